@@ -1,0 +1,33 @@
+"""Lightning callbacks that measure generalization."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gencallbacks import bounds
+from gencallbacks._report import load_report
+
+if TYPE_CHECKING:
+    from gencallbacks._callbacks.generalization import GeneralizationCallback
+    from gencallbacks._callbacks.launcher import Study
+    from gencallbacks._callbacks.monitor import GapMonitor
+    from gencallbacks._callbacks.tracker import WeightTracker
+
+__all__ = ["GapMonitor", "GeneralizationCallback", "Study", "WeightTracker", "bounds", "load_report"]
+
+# Loaded on first use, so that reading a report does not wait for torch and Lightning.
+_HOMES = {
+    "GapMonitor": "monitor",
+    "GeneralizationCallback": "generalization",
+    "Study": "launcher",
+    "WeightTracker": "tracker",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"gencallbacks._callbacks.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'gencallbacks' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,34 @@
+"""The direct estimate: can a layer's raw weights tell which training set they came from?"""
+
+import numpy as np
+from scipy.special import digamma
+
+from gencallbacks._analyse.ensemble import Ensemble
+from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._estimators.intervals import mean_of_samples
+from gencallbacks._estimators.knn import distances, ross_distance_terms
+from gencallbacks._report import Quantity
+
+_NEIGHBOURS = 3
+# With one repeat there are only 105 ways to pair eight runs, so the usual 99 nulls would often draw the true one.
+_NULLS = 199
+
+
+def direct(ensemble: Ensemble, layer: str, rng: np.random.Generator) -> Quantity:
+    repeated = {repeat.run for repeat in ensemble.repeats}
+    records = [record for record in ensemble.runs + ensemble.repeats if record.run in repeated]
+    labels = np.array([record.run for record in records])
+    sizes = np.unique(labels, return_counts=True)[1]
+    if np.sum(sizes > 1) < 2:
+        return unavailable("it needs runs that share a training set. Set `repeats` to 1 or more.", "nats")
+    distance = distances(np.stack([record.weights[layer] for record in records]))
+    terms = ross_distance_terms(labels, distance, k=_NEIGHBOURS, rng=rng)
+    nulls = [ross_distance_terms(rng.permutation(labels), distance, k=_NEIGHBOURS, rng=rng) for _ in range(_NULLS)]
+    sizes = sizes[sizes > 1]
+    return measured(
+        mean_of_samples(terms),
+        "nats",
+        f"From the raw weights of {len(records)} runs on {len(sizes)} training sets. No bound uses it.",
+        nulls=np.mean(nulls, axis=1),
+        ceiling=float(digamma(sizes.sum()) - np.average(digamma(sizes), weights=sizes)),
+    )

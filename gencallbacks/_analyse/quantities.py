@@ -1,0 +1,57 @@
+"""From estimates to the report's quantities."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gencallbacks._estimators.intervals import LEVEL, Estimate, p_value
+from gencallbacks._report import Quantity, Status
+
+NULLS = 99
+_SATURATED = 0.97
+
+
+def unavailable(note: str, unit: str = "") -> Quantity:
+    return Quantity(unit=unit, note=f"Missing: {note}")
+
+
+def measured(
+    estimate: Estimate,
+    unit: str,
+    note: str = "",
+    *,
+    nulls: np.ndarray | None = None,
+    ceiling: float | None = None,
+    noise_note: str = "Not distinguishable from its null.",
+) -> Quantity:
+    """An estimate with its status: `noise` against its nulls, `saturated` against its ceiling, or `ok`."""
+    status: Status = "ok"
+    if nulls is not None and p_value(estimate.value, nulls) > LEVEL:
+        status, note = "noise", f"{noise_note} {note}"
+    elif ceiling is not None and estimate.value >= _SATURATED * ceiling:
+        status, note = "saturated", f"At the estimator's ceiling: the truth may be far larger. {note}"
+    return Quantity(
+        value=float(estimate.value),
+        low=float(estimate.low),
+        high=float(estimate.high),
+        unit=unit,
+        status=status,
+        note=note.strip(),
+        null=None if nulls is None else float(nulls.mean()),
+        ceiling=ceiling,
+    )
+
+
+def estimate_of(quantity: Quantity) -> Estimate:
+    """The numbers of a quantity that has them. Without an interval, both ends are the value."""
+    value = quantity.value
+    if value is None:
+        raise ValueError(f"This quantity has no value: {quantity.note}")
+    low, high = (value if end is None else end for end in (quantity.low, quantity.high))
+    return Estimate(value, low, high)
+
+
+def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """The null of every test: coins that the runs cannot have seen."""
+    for _ in range(NULLS):
+        yield rng.integers(0, 2, shape, dtype=np.uint8)

@@ -1,0 +1,151 @@
+"""The bounds of a report, each with the status that says how far it can be trusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gencallbacks import bounds
+from gencallbacks._analyse.quantities import estimate_of
+from gencallbacks._analyse.transport import LossTransport
+from gencallbacks._estimators.intervals import Estimate
+from gencallbacks._report import Bound, Quantity, Status, Transport
+
+KEYS = ("contraction", "no_contraction", "loss_information", "contraction_weights", "transport_weights", "transport_loss")
+_ONE = Estimate(1.0, 1.0, 1.0)
+_MEANING = {
+    "noise": "What it rests on is not distinguishable from noise: read it as at most `high`, not as its value.",
+    "violated": "It is below the observed gap, beyond both intervals.",
+    "vacuous": "It is beyond the range of the loss, so it says nothing.",
+    "unproven": "No theorem covers this value.",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bounded loss: its name, the width B of its range, its observed gap and its information I_loss."""
+
+    name: str
+    B: float
+    gap: Estimate
+    information: Quantity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ingredients:
+    n: int
+    H: int
+    eta: Quantity
+    assumed_eta: float | None
+    information: Quantity
+    transport: Transport
+    K_is_given: bool
+    loss_transport: LossTransport
+    loss: Target
+    lipschitz: Target
+
+
+def all_bounds(parts: Ingredients) -> dict[str, Bound]:
+    eta = _ONE if parts.eta.value is None else estimate_of(parts.eta)
+    source = "eta could not be measured and is taken as 1" if parts.eta.value is None else "the measured eta"
+    KR = 2 * parts.loss.B
+    found = {
+        "contraction": _formula(parts, parts.loss, eta, KR, f"The paper's formula with K*R = 2B and {source}."),
+        "no_contraction": _formula(parts, parts.loss, _ONE, KR, "The paper's formula with K*R = 2B and eta = 1."),
+        "loss_information": _loss_information(parts.loss, parts.n),
+        "contraction_weights": _contraction_weights(parts, eta),
+        "transport_weights": _transport_weights(parts),
+        "transport_loss": _transport_loss(parts.loss_transport, parts.lipschitz),
+    }
+    if parts.assumed_eta is not None:
+        assumed = Estimate(parts.assumed_eta, parts.assumed_eta, parts.assumed_eta)
+        found["contraction_assumed"] = _formula(parts, parts.loss, assumed, KR, "As `contraction`, with your eta.")
+    return found
+
+
+def missing(reason: str, loss: str, gap: float | None = None) -> Bound:
+    return Bound(unit="loss", note=f"Missing: {reason}", loss=loss, gap=gap)
+
+
+def _formula(parts: Ingredients, target: Target, eta: Estimate, KR: float, note: str) -> Bound:
+    def formula(eta: float, information: float) -> float:
+        return bounds.contraction(H=parts.H, eta=eta, K=1.0, R=KR, information=information, n=parts.n) if eta else 0.0
+
+    information = _clamped(parts.information)
+    estimate = _apply(formula, eta, information)
+    theorem = bounds.loss_information(information=_clamped(target.information).value, n=parts.n, B=target.B)
+    inputs = {"H": parts.H, "eta": eta.value, "KR": KR, "information": information.value, "n": parts.n}
+    bound = _judged(estimate, target, inputs, note, parts.information.status == "noise", estimate.value >= theorem)
+    if bound.status == "violated":
+        return replace(bound, note=f"{bound.note} I(S_n;W) is a lower estimate, so this does not refute the paper.")
+    if bound.status == "ok":
+        return replace(bound, note=f"{bound.note} It is at or above the loss-difference bound, which is a theorem.")
+    return bound
+
+
+def _loss_information(target: Target, n: int) -> Bound:
+    information = _clamped(target.information)
+    estimate = _apply(lambda nats: bounds.loss_information(information=nats, n=n, B=target.B), information)
+    inputs = {"H": 0, "eta": 1.0, "KR": 2 * target.B, "B": target.B, "information": information.value, "n": n}
+    note = "B sqrt(2 I_loss / n), a theorem (Wang and Mao 2023). It needs the held-out losses: a check, not news."
+    return _judged(estimate, target, inputs, note, target.information.status == "noise", proven=True)
+
+
+def _contraction_weights(parts: Ingredients, eta: Estimate) -> Bound:
+    K, R, target = parts.transport.K.value, parts.transport.R.value, parts.lipschitz
+    if K is None or R is None:
+        return missing("it needs K and R. `gencallbacks report` takes --K and --R.", target.name, target.gap.value)
+    bound = _formula(parts, target, eta, max(K * R, 2 * target.B), "The paper's formula with max(K*R, 2B).")
+    return replace(bound, inputs={**bound.inputs, "K": K, "R": R})
+
+
+def _transport_weights(parts: Ingredients) -> Bound:
+    K, upper, target = parts.transport.K.value, parts.transport.upper, parts.lipschitz
+    if K is None or upper.value is None:
+        return missing("it needs K and the upper transport cost; see their notes.", target.name, target.gap.value)
+    estimate = _apply(lambda cost: bounds.transport(K=K, cost=cost), estimate_of(upper))
+    note = "K times the upper transport cost." + ("" if parts.K_is_given else " K is a lower estimate.")
+    if upper.high is None:
+        # One twin has no interval, so it cannot be beyond one.
+        bound = _judged(replace(estimate, high=float("inf")), target, {"K": K, "cost": upper.value}, note, False, False)
+        return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
+    return _judged(estimate, target, {"K": K, "cost": upper.value}, note, False, parts.K_is_given)
+
+
+def _transport_loss(transport: LossTransport, target: Target) -> Bound:
+    cost = transport.cost
+    if cost.value is None or transport.gap is None:
+        return Bound(unit="loss", note=cost.note, loss=target.name)
+    # The inequality is exact against these examples' own gap, so that is the gap to be judged by.
+    own = replace(target, gap=Estimate(transport.gap, transport.gap - 1e-12, transport.gap))
+    inputs = {"K": 1.0, "cost": cost.value, "examples": transport.examples, "skipped": transport.skipped}
+    return replace(_judged(estimate_of(cost), own, inputs, cost.note, cost.status == "noise", True), null=cost.null)
+
+
+def _judged(estimate: Estimate, target: Target, inputs: dict[str, float], note: str, noise: bool, proven: bool) -> Bound:
+    checks: list[tuple[Status, bool]] = [
+        ("noise", noise),
+        ("violated", estimate.high < target.gap.low),
+        ("vacuous", estimate.value > target.B),
+        ("unproven", not proven),
+        ("ok", True),
+    ]
+    status = next(status for status, applies in checks if applies)
+    return Bound(
+        value=estimate.value,
+        low=estimate.low,
+        high=estimate.high,
+        unit="loss",
+        status=status,
+        note=f"{note} {_MEANING.get(status, '')}".strip(),
+        loss=target.name,
+        gap=target.gap.value,
+        inputs=inputs,
+    )
+
+
+def _clamped(information: Quantity) -> Estimate:
+    return _apply(lambda nats: max(nats, 0.0), estimate_of(information))
+
+
+def _apply(rising: Callable[..., float], *inputs: Estimate) -> Estimate:
+    """Carry values and both ends through a function that rises in every input."""
+    return Estimate(*(rising(*(getattr(each, end) for each in inputs)) for end in ("value", "low", "high")))

@@ -1,0 +1,61 @@
+"""Errors and warnings, and the argument checks that several entry points share."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+
+class Refusal(ValueError):
+    """Something that cannot be measured as given. The message names the cause and the remedy."""
+
+
+class GeneralizationWarning(UserWarning):
+    """Something went wrong, or limits what the figures mean, and the user's script goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"gencallbacks: {message}", GeneralizationWarning, stacklevel=2)
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def whole_number(name: str, value: Any, least: int, why: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise Refusal(f"`{name}` must be a whole number of at least {least}, not {value!r}. {why}".strip())
+    return int(value)
+
+
+def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[float, ...] | None:
+    """An assumed contraction: None, a number in (0, 1], or one such number per layer."""
+    if eta is None:
+        return None
+    several = hasattr(eta, "__iter__") and not isinstance(eta, str)
+    values = list(eta) if several else [eta]
+    if not values or not all(is_number(value) and 0 < value <= 1 for value in values):
+        raise Refusal(
+            f"`eta` is the share of information that a layer hands on, so it must lie in (0, 1], not {eta!r}. "
+            "Give one number or one per layer, or leave it out to use only the measured value."
+        )
+    if several and layers is not None and len(values) != len(layers):
+        raise Refusal(
+            f"`eta` has {len(values)} values but the model has {len(layers)} layers ({', '.join(layers)}). "
+            "Give one value per layer, or a single number."
+        )
+    return tuple(map(float, values)) if several else float(eta)
+
+
+def checked_loss_range(loss_range: Any) -> tuple[float, float] | None:
+    if loss_range is None:
+        return None
+    ends = list(loss_range) if hasattr(loss_range, "__iter__") else []
+    if len(ends) != 2 or not all(map(is_number, ends)) or ends[0] >= ends[1]:
+        raise Refusal(f"`loss_range` must be two finite numbers (low, high) with low < high, not {loss_range!r}.")
+    return float(ends[0]), float(ends[1])

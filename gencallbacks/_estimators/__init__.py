@@ -1,0 +1,1 @@
+"""Estimators of information and transport cost: pure NumPy and SciPy functions. Information is in nats."""

@@ -1,0 +1,156 @@
+"""Nearest-neighbour estimators of mutual information.
+
+Estimates are returned as they are, negative ones included: clamping would bias every mean and null upwards.
+The `*_terms` functions return one term per sample, whose mean is the estimate; intervals are built from them.
+"""
+
+import numpy as np
+from scipy.spatial import cKDTree
+from scipy.special import digamma
+
+
+def ranks(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Replace each column of [N] or [N, d] by its ranks, with ties in random order.
+
+    Each rank is jittered, since whole ranks would tie a sample's left and right neighbours.
+    """
+    values = _finite(values)
+    if values.ndim > 1:
+        return np.stack([ranks(column, rng) for column in values.T], axis=1)
+    shuffle = rng.permutation(len(values))
+    ranked = np.empty(len(values))
+    ranked[shuffle[np.argsort(values[shuffle], kind="stable")]] = np.arange(len(values))
+    return ranked + rng.uniform(-0.25, 0.25, len(values))
+
+
+def ksg(x: np.ndarray, y: np.ndarray, *, k: int = 3, rank: bool = True, seed: int = 0) -> float:
+    """I(X;Y) for continuous X [N] or [N, d] and Y [N] or [N, e] (Kraskov, Stoegbauer and Grassberger, 2004).
+
+    psi(k) + psi(N) - mean(psi(n_x + 1) + psi(n_y + 1)), where n_x and n_y count the marginal neighbours that are
+    nearer than the k-th joint one in the maximum norm. `rank=False` takes the input as it is, and needs it free
+    of ties.
+
+    >>> x, noise = np.random.default_rng(1).normal(size=(2, 5000))
+    >>> bool(abs(ksg(x, x + noise) - np.log(2) / 2) < 0.03)
+    True
+    """
+    _check_lengths(x, y)
+    if not 1 <= k < len(x):
+        raise ValueError(f"`k` must be at least 1 and below the {len(x)} samples, not {k}.")
+    rng = np.random.default_rng(seed)
+    sides = [(ranks(side, rng) if rank else _finite(side)).reshape(len(x), -1) for side in (x, y)]
+    joint = np.hstack(sides)
+    radius = np.nextafter(cKDTree(joint).query(joint, k=[k + 1], p=np.inf)[0][:, 0], 0)
+    inside = [cKDTree(side).query_ball_point(side, radius, p=np.inf, return_length=True) for side in sides]
+    return float(digamma(k) + digamma(len(x)) - np.mean(digamma(inside[0]) + digamma(inside[1])))
+
+
+def ross(labels: np.ndarray, values: np.ndarray, *, k: int = 3, rank: bool = True, seed: int = 0) -> float:
+    """I(label; value) for discrete labels [N] and continuous values [N] or [N, d] (Ross, 2014).
+
+    psi(N) + mean(psi(k) - psi(N_label) - psi(m)), where m counts the samples of any label up to the k-th neighbour
+    with the same label. Samples whose label occurs once are left out. `rank=False` takes the input as it is, and
+    in one dimension needs it free of ties.
+
+    >>> labels = np.arange(1000) % 2
+    >>> round(ross(labels, labels + np.linspace(0, 0.5, 1000)), 2)
+    0.69
+    """
+    _check_lengths(labels, values)
+    rng = np.random.default_rng(seed)
+    values = ranks(values, rng) if rank else _finite(values)
+    if values.ndim > 1:
+        terms = ross_distance_terms(labels, distances(values), k=k, rng=rng)
+    else:
+        order = np.argsort(values)
+        terms = ross_sorted_terms(np.asarray(labels)[order], values[order], k=k)
+    return float(terms.mean())
+
+
+def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.ndarray:
+    """Ross's terms for ascending, distinct values [N], in O(N k) and without a tree."""
+    usable, members = _classes(labels, k)
+    line = values[usable]
+    terms = np.empty(len(line))
+    for member in members:
+        own, own_k = line[member], min(k, len(member) - 1)
+        inside = _count_nearer(line, own, _kth_distance(own, own_k))
+        terms[member] = digamma(own_k) - digamma(len(own)) - digamma(np.arange(1, inside.max() + 1))[inside - 1]
+    return _spread(terms + digamma(len(line)), usable)
+
+
+def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Ross's terms from a distance matrix [N, N]. Equal distances are put in random order."""
+    _check_lengths(labels, distance)
+    usable, members = _classes(labels, k)
+    distance = _finite(distance)[np.ix_(usable, usable)]
+    terms = np.empty(len(distance))
+    if len(distance):
+        distance += 1e-10 * (distance.max() or 1.0) * rng.random(distance.shape)
+    np.fill_diagonal(distance, np.inf)
+    for member in members:
+        rows, own_k = distance[member], min(k, len(member) - 1)
+        radius = np.partition(rows[:, member], own_k - 1, axis=1)[:, [own_k - 1]]
+        terms[member] = digamma(own_k) - digamma(len(member)) - digamma((rows <= radius).sum(axis=1))
+    return _spread(terms + digamma(len(distance)), usable)
+
+
+def distances(points: np.ndarray) -> np.ndarray:
+    """Euclidean distances between the rows of [N, d]."""
+    # Moving the origin into the cloud keeps the expanded square from cancelling, and a constant cloud exactly 0.
+    centred = np.asarray(points, dtype=np.float64) - points[0]
+    gram = centred @ centred.T
+    square = np.diag(gram)
+    return np.sqrt(np.maximum(square[:, None] + square[None, :] - 2 * gram, 0))
+
+
+def _classes(labels: np.ndarray, k: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Which samples have a neighbour with their label, and each label's positions among those."""
+    if k < 1:
+        raise ValueError(f"`k` must be at least 1, not {k}.")
+    labels = np.asarray(labels)
+    names, counts = np.unique(labels, return_counts=True)
+    usable = ~np.isin(labels, names[counts < 2])
+    kept = labels[usable]
+    return usable, [np.flatnonzero(kept == name) for name in names[counts > 1]]
+
+
+def _spread(terms: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """One term per sample: those left out get the mean, which keeps the estimate as it is."""
+    full = np.full(len(usable), terms.mean() if len(terms) else 0.0)
+    full[usable] = terms
+    return full
+
+
+def _kth_distance(line: np.ndarray, k: int) -> np.ndarray:
+    """On a sorted line the k nearest neighbours form a window, so take the tightest of the k + 1 windows."""
+    size = len(line)
+    padded = np.concatenate([np.full(k, -np.inf), line, np.full(k, np.inf)])
+    best = np.full(size, np.inf)
+    for start in range(k + 1):
+        reach = np.maximum(line - padded[start : start + size], padded[start + k : start + k + size] - line)
+        np.minimum(best, reach, out=best)
+    return best
+
+
+def _count_nearer(line: np.ndarray, centres: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """How many points of the line are strictly within each radius, the centre included."""
+    padded = np.concatenate([[-np.inf], line, [np.inf]])
+    first = np.searchsorted(padded, centres - radius, side="left")
+    last = np.searchsorted(padded, centres + radius, side="right") - 1
+    # centre +- radius is rounded, so the point on the rim is judged by its own distance.
+    first += centres - padded[first] >= radius
+    last -= padded[last] - centres >= radius
+    return np.maximum(last - first + 1, 1)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    values = np.asarray(values, dtype=np.float64)
+    if not np.isfinite(values).all():
+        raise ValueError("The samples hold NaN or infinity, which have no neighbours. Remove them first.")
+    return values
+
+
+def _check_lengths(first: np.ndarray, second: np.ndarray) -> None:
+    if len(first) != len(second):
+        raise ValueError(f"The two variables need one sample each per row, but have {len(first)} and {len(second)}.")

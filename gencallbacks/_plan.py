@@ -1,0 +1,103 @@
+"""The resampling plan: which examples form the pool, and which of them each run trains on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gencallbacks._errors import Refusal, whole_number
+
+MIN_RUNS = 4
+_POOL, _COINS, _SEED, _FLIP = range(4)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One training. A twin or repeat names the run that it follows; `number` tells several of them apart."""
+
+    kind: Literal["reference", "run", "twin", "repeat"]
+    run: int = 0
+    number: int = 0
+
+    @property
+    def name(self) -> str:
+        if self.kind == "reference":
+            return "reference"
+        return f"run-{self.run:03d}" if self.kind == "run" else f"{self.kind}-{self.run:03d}-{self.number}"
+
+
+REFERENCE = Job("reference")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """The user's choices, before the size of the data is known."""
+
+    runs: int
+    n: int | None
+    twins: int
+    repeats: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.")
+        for name in ("twins", "repeats", "seed"):
+            whole_number(name, getattr(self, name), 0)
+        if self.n is not None:
+            whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
+
+    def plan(self, size: int) -> "Plan":
+        n = size // 2 if self.n is None else self.n
+        if size < 2:
+            raise Refusal(f"The training data has {size} example(s), and a study needs at least 2. Give it more data.")
+        if 2 * n > size:
+            raise Refusal(
+                f"`n={n}` is more than half of the {size} training examples, and each run needs n examples to train "
+                f"on and n to hold out. Use `n={size // 2}` or less, or more data."
+            )
+        return Plan(size, int(n), int(self.runs), int(self.twins), int(self.repeats), int(self.seed))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every random choice of a study, as a function of the seed. No choice depends on `runs`."""
+
+    size: int
+    n: int
+    runs: int
+    twins: int
+    repeats: int
+    seed: int
+
+    def jobs(self) -> list[Job]:
+        """All trainings, the most valuable first."""
+        return [
+            REFERENCE,
+            *(Job("run", run) for run in range(1, self.runs + 1)),
+            *(Job("twin", 1 + twin % self.runs, twin // self.runs) for twin in range(self.twins)),
+            *(Job("repeat", run, number) for number in range(self.repeats) for run in range(1, MIN_RUNS + 1)),
+        ]
+
+    def pool(self) -> np.ndarray:
+        """Positions in the training data, [n, 2]: a row is a pair."""
+        return np.argsort(self._bits(self.size, _POOL), kind="stable")[: 2 * self.n].reshape(self.n, 2)
+
+    def coins(self, job: Job) -> np.ndarray:
+        """Which member of each pair the job trains on, [n]."""
+        coins = (self._bits(self.n, _COINS, job.run) >> np.uint64(63)).astype(np.uint8)
+        if job.kind == "twin":
+            coins[int(self._bits(1, _FLIP, job.run, job.number)[0]) % self.n] ^= 1
+        return coins
+
+    def subset(self, job: Job) -> np.ndarray:
+        """The job's training set in the order of the pairs, so a twin's new example takes its partner's place."""
+        return self.pool()[np.arange(self.n), self.coins(job)]
+
+    def seed_of(self, job: Job) -> int:
+        """The seed of data order and dropout. A twin shares its run's."""
+        repeat = 1 + job.number if job.kind == "repeat" else 0
+        return int(self._bits(1, _SEED, job.run, repeat)[0]) >> 33
+
+    def _bits(self, count: int, *purpose: int) -> np.ndarray:
+        # NumPy promises a stable stream only for raw bits, and a study must resume under any version.
+        return np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=purpose)).random_raw(count)

@@ -1,0 +1,1 @@
+"""A study on disk: a versioned manifest and one safetensors file per run."""

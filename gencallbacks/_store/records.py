@@ -1,0 +1,93 @@
+"""What the store holds. docs/store.md describes the format; a change here needs a new format and a migration."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What makes a study this study. Written once."""
+
+    fingerprint: dict[str, str]
+    size: int
+    n: int
+    twins: int
+    repeats: int
+    seed: int
+    stop_after: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the latest caller asked for. It changes the report, never a run."""
+
+    runs: int
+    loss: str
+    classification: bool
+    loss_range: list[float] | None = None
+    eta: float | list[float] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One finished training. The pool's examples are laid out as [n, 2]: pair, member.
+
+    Every record has `coins` and `diverged`. Twins and repeats add only `weights`. The reference adds the scores,
+    the description of the layers and its `state`. A run that waits for the reference keeps its `state` too.
+    """
+
+    kind: str
+    run: int
+    number: int
+    coins: np.ndarray
+    diverged: bool = False
+    # The digest of the reference that this record was probed against.
+    reference: str = ""
+
+    score: np.ndarray | None = None
+    loss: np.ndarray | None = None
+    predicted: np.ndarray | None = None
+    # Per layer: its flat parameters, or their sketch.
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    # [snapshots, 3] per layer (per parameter while waiting): norm, distance from the start, step.
+    trajectory: dict[str, np.ndarray] = field(default_factory=dict)
+    epochs: list[int] = field(default_factory=list)
+    # [layers, n, 2]: scores of the reference with one layer taken from this run, and [layers]: its mean loss.
+    probes: np.ndarray | None = None
+    swapped_loss: np.ndarray | None = None
+    # [layers, pairs, 2]: gradient of the score at the reference, times the weights; and that gradient's norm.
+    witness: np.ndarray | None = None
+    gradient_norm: np.ndarray | None = None
+    # [layers + 1, examples]: Ross's terms of J_0 .. J_H. A row of NaN is a place where the network cannot be cut.
+    chain: np.ndarray | None = None
+
+    # Per layer: the names of its parameters and of its buffers, and the modules that it starts and ends with.
+    layers: list[dict] = field(default_factory=list)
+    pool: np.ndarray | None = None
+    pool_digest: str = ""
+    labels: np.ndarray | None = None
+    cells: np.ndarray | None = None
+    chain_note: str = ""
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecord:
+    """The losses of the user's own model, one per example, or the reason that there are none."""
+
+    n: int
+    against: str | None = None
+    train_loss: np.ndarray | None = None
+    heldout_loss: np.ndarray | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The initial weights that the runs of a `Study` share."""
+
+    state: dict[str, np.ndarray]

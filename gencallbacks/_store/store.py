@@ -1,0 +1,190 @@
+"""The folder of one study."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from gencallbacks._errors import Refusal, warn
+from gencallbacks._plan import REFERENCE, Job
+from gencallbacks._store.files import Damaged, checksum, read_record, write_json, write_record
+from gencallbacks._store.records import FORMAT, Manifest, ModelRecord, Record, Request, Weights
+
+T = TypeVar("T")
+
+
+def study_name(fingerprint: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def reference_digest(reference: Record) -> str:
+    return checksum(reference.state)[:16]
+
+
+class Store:
+    """Reads and writes one study. Several processes may share it: each file has one writer, who holds its claim."""
+
+    def __init__(self, out: str | os.PathLike[str]) -> None:
+        self.path = Path(out).expanduser().absolute()
+        self.problems: dict[str, str] = {}
+
+    def exists(self) -> bool:
+        return (self.path / "manifest.json").exists()
+
+    def check(self, fingerprint: dict[str, str], needed_bytes: int = 0) -> None:
+        """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
+        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise Refusal(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
+        taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
+        if self.exists():
+            stored = self.manifest.fingerprint
+            if differing := [part for part, digest in fingerprint.items() if stored.get(part) != digest]:
+                raise Refusal(
+                    f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
+                    "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
+                    "that study, run it with the same seed and settings."
+                )
+        elif taken:
+            raise Refusal(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
+        needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
+        if needed_bytes > (free := shutil.disk_usage(nearest).free):
+            raise Refusal(
+                f"The study needs about {needed_bytes / 1e6:,.1f} MB in {self.path}, and {free / 1e6:,.1f} MB are "
+                "free. Free some space, put `out` on another disk, or lower `runs` or `n`."
+            )
+
+    def create(self, manifest: Manifest) -> None:
+        """Start the study, or join it if it is there."""
+        with self.claim("manifest"):
+            self.check(manifest.fingerprint)
+            if not self.exists():
+                write_json(self.path / "manifest.json", {"format": FORMAT, **asdict(manifest)})
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self._read_json("manifest.json", Manifest, "Restore it, or train the study again in another `out`.")
+
+    def read_request(self) -> Request:
+        return self._read_json("request.json", Request, "Run the training script again; finished runs are kept.")
+
+    def write_request(self, request: Request) -> None:
+        write_json(self.path / "request.json", {"format": FORMAT, **asdict(request)})
+
+    @contextmanager
+    def claim(self, name: str, wait: bool = True) -> Iterator[bool]:
+        """Hold the right to write `name`; gives False if another process has it and `wait` is off.
+
+        The system drops the lock when its holder dies, so a killed process blocks nobody.
+        """
+        (self.path / ".locks").mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".locks" / name)
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            lock.release()
+
+    def write(self, job: Job, record: Record) -> None:
+        write_record(self._file(f"runs/{job.name}"), record, self._name)
+        self.problems.pop(f"runs/{job.name}.safetensors", None)
+
+    def read(self, job: Job, reference: str | None = None) -> Record | None:
+        """The job's record. None if it is missing, damaged, or was probed against another than this reference."""
+        return self._probed(f"runs/{job.name}", reference)
+
+    def read_all(self) -> tuple[Record | None, list[Record]]:
+        """The reference, and every sound record that was probed against it."""
+        reference = self.read(REFERENCE)
+        if reference is None:
+            return None, []
+        digest = reference_digest(reference)
+        names = [file.stem for file in self.path.glob("runs/*.safetensors") if file.stem != REFERENCE.name]
+        records = [record for name in names if (record := self._probed(f"runs/{name}", digest))]
+        return reference, sorted(records, key=lambda record: (record.run, record.number))
+
+    def write_waiting(self, job: Job, record: Record) -> None:
+        write_record(self._file(f"waiting/{job.name}"), record, self._name)
+
+    def waiting(self) -> list[str]:
+        """The names of the runs that ended before the reference."""
+        return sorted(file.stem for file in self.path.glob("waiting/*.safetensors"))
+
+    def read_waiting(self, name: str) -> Record | None:
+        return self._read(f"waiting/{name}", Record)
+
+    def drop_waiting(self, name: str) -> None:
+        self._file(f"waiting/{name}").unlink(missing_ok=True)
+
+    def write_model(self, record: ModelRecord) -> None:
+        write_record(self._file("model"), record, self._name)
+
+    def read_model(self) -> ModelRecord | None:
+        return self._read("model", ModelRecord)
+
+    def write_start(self, weights: Weights) -> None:
+        write_record(self._file("start"), weights, self._name)
+
+    def read_start(self) -> Weights | None:
+        if not self._file("start").exists():
+            return None
+        if (weights := self._read("start", Weights)) is None:
+            raise Refusal(f"The initial weights in {self._file('start')} are damaged. Restore it, or change `out`.")
+        return weights
+
+    @property
+    def _name(self) -> str:
+        return study_name(self.manifest.fingerprint)
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.safetensors"
+
+    def _probed(self, name: str, reference: str | None) -> Record | None:
+        record = self._read(name, Record)
+        if record is not None and reference is not None and record.reference != reference:
+            self._note_problem(name, "it was probed against another reference")
+            return None
+        return record
+
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        try:
+            return read_record(self._file(name), kind, self._name)
+        except FileNotFoundError:
+            return None
+        except Damaged as reason:
+            self._note_problem(name, str(reason))
+            return None
+
+    def _note_problem(self, name: str, reason: str) -> None:
+        if f"{name}.safetensors" not in self.problems:
+            self.problems[f"{name}.safetensors"] = reason
+            warn(f"{self._file(name)} is not used: {reason}. Training the study again redoes it.")
+
+    def _read_json(self, name: str, kind: type[T], remedy: str) -> T:
+        path = self.path / name
+        if not self.exists():
+            inside = sorted(str(file.parent) for file in self.path.glob("*/manifest.json"))
+            hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
+            raise Refusal(f"{self.path} is not a study: it has no manifest.json. {hint}")
+        try:
+            content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+            if (found := content.pop("format")) <= FORMAT:
+                return kind(**content)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Refusal(f"{path} is missing or damaged ({error!r}). {remedy}") from error
+        raise Refusal(
+            f"The study in {self.path} has store format {found}, and this version reads up to {FORMAT}. "
+            "Upgrade gencallbacks to open it."
+        )

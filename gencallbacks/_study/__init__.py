@@ -1,0 +1,1 @@
+"""Joins training, recording, the store, the analysis and the displays into one study."""

@@ -1,0 +1,1 @@
+"""Faithful copies of the user's training."""

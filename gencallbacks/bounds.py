@@ -1,0 +1,66 @@
+"""Bounds on the expected generalization gap, as plain formulas. Information is in nats.
+
+These functions compute what is written and no more. Whether a theorem covers a result depends on where the
+inputs came from; a report's `status` says that.
+"""
+
+import math as _math
+
+__all__ = ["contraction", "loss_information", "transport"]
+
+
+def contraction(*, H: int, eta: float, K: float, R: float, information: float, n: int) -> float:
+    """exp(-(H/2) log(1/eta)) * sqrt(K^2 R^2 I(S_n;W) / (2n)).
+
+    From Zhang, Liu and Tao, "An Optimal Transport View on Generalization" (2018).
+
+    Args:
+        H: The number of layers.
+        eta: The mean factor by which a layer shrinks information, in (0, 1].
+        K: The Lipschitz constant of the loss in the weights.
+        R: The diameter of the weight space.
+        information: I(S_n;W) for the whole training set. Infinity gives infinity: no guarantee.
+        n: The size of the training set.
+
+    >>> round(contraction(H=4, eta=0.9, K=1.0, R=2.0, information=300.0, n=2000), 4)
+    0.4437
+    """
+    if not 0 < eta <= 1:
+        raise ValueError(f"`eta` must lie in (0, 1], not {eta!r}.")
+    _at_least(0, H=H, K=K, R=R, information=information)
+    _at_least(1, n=n)
+    if _math.inf in (K, R, information):
+        return _math.inf
+    return _math.exp(-H / 2 * _math.log(1 / eta)) * K * R * _math.sqrt(information / (2 * n))
+
+
+def loss_information(*, information: float, n: int, B: float = 1.0) -> float:
+    """B * sqrt(2 I_loss / n): the loss-difference bound of Wang and Mao (2023).
+
+    Args:
+        information: n times the information that the loss difference within a pair holds about the pair's coin.
+        n: The size of the training set.
+        B: The width of the loss's range.
+
+    >>> loss_information(information=10.0, n=2000)
+    0.1
+    """
+    _at_least(0, B=B)
+    return contraction(H=0, eta=1.0, K=1.0, R=2 * B, information=information, n=n)
+
+
+def transport(*, K: float, cost: float) -> float:
+    """K * Opt, for a loss that is K-Lipschitz in the weights (Zhang, Liu and Tao, 2018).
+
+    >>> transport(K=2.0, cost=0.25)
+    0.5
+    """
+    _at_least(0, K=K, cost=cost)
+    return _math.inf if _math.inf in (K, cost) else K * cost
+
+
+def _at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not value >= least:
+            hint = " Clamp a negative estimate at 0 first." if name == "information" else ""
+            raise ValueError(f"`{name}` must be at least {least}, not {value!r}.{hint}")
