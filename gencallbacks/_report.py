@@ -99,6 +99,7 @@ class Report:
     transport: Transport
     layers: list[Layer]
     bounds: dict[str, Bound]
+    replay: bool | None
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:

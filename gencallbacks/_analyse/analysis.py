@@ -33,7 +33,9 @@ class Assumptions:
         checked_eta(self.eta)
         for name, value in (("K", self.K), ("R", self.R)):
             if value is not None and not (is_number(value) and value > 0):
-                raise Refusal(f"`{name}` must be a positive number, not {value!r}. Leave it out to use the measured one.")
+                raise Refusal(
+                    f"`{name}` must be a positive number, not {value!r}. Leave it out to use the measured one."
+                )
 
 
 def analyse(store: Store, assumptions: Assumptions | None = None) -> Report:
@@ -58,7 +60,8 @@ def _empty(store: Store, request: Request, reference: Record | None, records: li
     lost = sum(record.kind == "run" for record in diverged)
     ends = loss_range(request, reference)
     model_gap = gaps.model_gap(store.read_model(), ends)
-    notes = [*request.notes, *(f"{name} is not used: {why}." for name, why in store.problems.items())]
+    notes = [*request.notes, *(reference.notes if reference else [])]
+    notes += [f"{name} is not used: {why}." for name, why in store.problems.items()]
     if finished < request.runs:
         notes.append(f"{finished} of {request.runs} runs are finished.")
     if waiting := store.waiting():
@@ -89,6 +92,7 @@ def _empty(store: Store, request: Request, reference: Record | None, records: li
         transport=Transport(absent, absent, absent, absent, absent),
         layers=[],
         bounds={key: missing(reason, request.loss) for key in KEYS},
+        replay=request.replay,
         notes=notes,
     )
 
@@ -135,7 +139,9 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
             direct=direct(ensemble, name, streams[4]),
             eta=etas.layers[index],
             transport=brackets[index],
-            distance=_over_runs([run.trajectory.get(name, np.full((1, 3), np.nan))[-1, 1] for run in ensemble.runs], "weights"),
+            distance=_over_runs(
+                [run.trajectory.get(name, np.full((1, 3), np.nan))[-1, 1] for run in ensemble.runs], "weights"
+            ),
             swapped_loss=_over_runs([np.nan] if swapped is None else list(swapped[:, index]), "loss"),
         )
         for index, name in enumerate(ensemble.layers)

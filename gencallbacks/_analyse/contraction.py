@@ -51,7 +51,9 @@ def _root_of_share(part: Estimate, information: Quantity, H: int, note: str) -> 
     whole = estimate_of(information)
     if whole.value <= 0:
         return unavailable("the information is not positive.")
-    value, low = ((max(top, 0) / bottom) ** (1 / H) for top, bottom in [(part.value, whole.value), (part.low, whole.high)])
+    value, low = (
+        (max(top, 0) / bottom) ** (1 / H) for top, bottom in [(part.value, whole.value), (part.low, whole.high)]
+    )
     if whole.low <= 0:
         return Quantity(value=value, low=low, status="ok", note=f"{note} The upper end is infinite.")
     return measured(Estimate(value, low, (part.high / whole.low) ** (1 / H)), "", note)

@@ -38,7 +38,9 @@ def model_gap(record: ModelRecord | None, ends: tuple[float, float] | None) -> M
     value = float(heldout.mean() - train.mean())
     low = high = None
     if min(len(train), len(heldout)) > 1:
-        margins = [_never_certain(mean_of_samples(side), ends, len(side)).high - side.mean() for side in (train, heldout)]
+        margins = [
+            _never_certain(mean_of_samples(side), ends, len(side)).high - side.mean() for side in (train, heldout)
+        ]
         low, high = value - float(np.hypot(*margins)), value + float(np.hypot(*margins))
     return ModelGap(
         value=value,
@@ -46,7 +48,7 @@ def model_gap(record: ModelRecord | None, ends: tuple[float, float] | None) -> M
         high=high,
         unit="loss",
         status="ok",
-        note=f"Your own model, which the bounds do not describe. The interval counts examples only. {record.note}".strip(),
+        note=f"Your own model, which no bound describes. The interval counts examples only. {record.note}".strip(),
         n=record.n,
         against=record.against,
         train_loss=float(train.mean()),

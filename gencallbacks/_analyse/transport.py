@@ -57,7 +57,9 @@ def loss_transport(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator
     by_pair = _pair_costs(loss, coins)
     known = ~np.isnan(by_pair)
     if not known.any():
-        return LossTransport(unavailable("no example was both trained on and held out.", "loss"), None, 0, 2 * len(known))
+        return LossTransport(
+            unavailable("no example was both trained on and held out.", "loss"), None, 0, 2 * len(known)
+        )
     blocks = min(_RUN_BLOCKS, len(coins))
     kept = [np.arange(len(coins)) % blocks != block for block in range(blocks)]
     jackknife = np.array([_mean_of_known(_pair_costs(loss[runs], coins[runs])) for runs in kept])

@@ -9,7 +9,14 @@ from gencallbacks._analyse.transport import LossTransport
 from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._report import Bound, Quantity, Status, Transport
 
-KEYS = ("contraction", "no_contraction", "loss_information", "contraction_weights", "transport_weights", "transport_loss")
+KEYS = (
+    "contraction",
+    "no_contraction",
+    "loss_information",
+    "contraction_weights",
+    "transport_weights",
+    "transport_loss",
+)
 _ONE = Estimate(1.0, 1.0, 1.0)
 _MEANING = {
     "noise": "What it rests on is not distinguishable from noise: read it as at most `high`, not as its value.",
@@ -120,7 +127,9 @@ def _transport_loss(transport: LossTransport, target: Target) -> Bound:
     return replace(_judged(estimate_of(cost), own, inputs, cost.note, cost.status == "noise", True), null=cost.null)
 
 
-def _judged(estimate: Estimate, target: Target, inputs: dict[str, float], note: str, noise: bool, proven: bool) -> Bound:
+def _judged(
+    estimate: Estimate, target: Target, inputs: dict[str, float], note: str, noise: bool, proven: bool
+) -> Bound:
     checks: list[tuple[Status, bool]] = [
         ("noise", noise),
         ("violated", estimate.high < target.gap.low),

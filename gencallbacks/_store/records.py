@@ -29,6 +29,7 @@ class Request:
     classification: bool
     loss_range: list[float] | None = None
     eta: float | list[float] | None = None
+    replay: bool | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -72,6 +73,7 @@ class Record:
     labels: np.ndarray | None = None
     cells: np.ndarray | None = None
     chain_note: str = ""
+    notes: list[str] = field(default_factory=list)
     state: dict[str, np.ndarray] = field(default_factory=dict)
 
 

@@ -1,0 +1,140 @@
+"""A study whose runs the user launches: one script, started once per run."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Subset
+
+from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn, whole_number
+from gencallbacks._plan import Design, Job
+from gencallbacks._record.layers import checked_patterns
+from gencallbacks._record.tracking import Tracking
+from gencallbacks._report import Report
+from gencallbacks._store.store import Store
+from gencallbacks._study.launched import Launched, LaunchedRun
+from gencallbacks._study.options import check_callable
+from gencallbacks._study.publish import publish
+from gencallbacks._train.loaders import is_indexed
+
+
+class Study:
+    """A study for your own launcher: a W&B sweep, a SLURM array or a shell loop.
+
+    For each `i in range(len(study))`, in any order and any process, train a new model on `study.subset(i)` with
+    the callback `study.recorder(i)`. Run 0 is the reference. `gencallbacks report` merges whatever has finished.
+
+    Args:
+        out: The study's folder, which all runs must be able to reach.
+        dataset: The training data, the same in every process.
+        runs: The number of resampled trainings, at least 4, not counting the reference.
+        seed: Fixes the pool, the coins and each run's own seed.
+        n: The size of each run's training set. By default half of `dataset`.
+        twins: As for `GeneralizationCallback`. They come after the runs in `range(len(study))`.
+        repeats: As for `GeneralizationCallback`. They come last.
+        loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
+        loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
+        unaugmented_dataset: `dataset`, in the same order, without random transforms.
+        eta: A contraction to assume, in (0, 1]: one number, or one per layer.
+        layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
+        strict: Raise, instead of warning, if recording fails after a training.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str],
+        dataset: Any,
+        runs: int = 16,
+        seed: int = 0,
+        *,
+        n: int | None = None,
+        twins: int = 0,
+        repeats: int = 0,
+        loss_fn: Callable[..., Any] | None = None,
+        loss_range: tuple[float, float] | None = None,
+        unaugmented_dataset: Any = None,
+        eta: float | list[float] | None = None,
+        layers: list[str] | dict[str, list[str]] | None = None,
+        strict: bool = False,
+    ) -> None:
+        if not is_indexed(dataset):
+            raise Refusal(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
+        check_callable("loss_fn", loss_fn)
+        self._strict = strict
+        self._launched = Launched(
+            store=Store(out),
+            plan=Design(runs=runs, n=n, twins=twins, repeats=repeats, seed=seed).plan(len(dataset)),
+            dataset=dataset,
+            unaugmented_dataset=unaugmented_dataset,
+            loss_fn=loss_fn,
+            loss_range=checked_loss_range(loss_range),
+            eta=checked_eta(eta),
+            layers=checked_patterns(layers),
+        )
+        self._launched.store.check(self._launched.identity())
+
+    @property
+    def out(self) -> Path:
+        return self._launched.store.path
+
+    def __len__(self) -> int:
+        return len(self._launched.plan.jobs())
+
+    def subset(self, i: int) -> Subset[Any]:
+        """The training set of run i."""
+        return Subset(self._launched.dataset, self._launched.plan.subset(self._job(i)).tolist())
+
+    def recorder(self, i: int) -> Any:
+        """The callback for run i. It loads the study's initial weights, seeds the run, and stores the result."""
+        return _Recorder(self._launched, self._job(i), self._strict)
+
+    def done(self, i: int) -> bool:
+        """Whether run i is stored and sound, so that a launcher can skip it."""
+        return self._launched.is_done(self._job(i))
+
+    def finish(self, model: Any) -> Report:
+        """Probe the runs that ended before the reference, then write, show and return the report.
+
+        `model` is a module like those of the runs, trained or not. It is given back unchanged.
+        """
+        self._launched.probe_waiting(model)
+        return publish(Store(self.out))
+
+    def _job(self, i: int) -> Job:
+        if whole_number("i", i, 0) >= len(self):
+            raise Refusal(f"This study has the runs 0 to {len(self) - 1}, so there is no run {i}. Raise `runs`.")
+        return self._launched.plan.jobs()[i]
+
+
+class _Recorder(Tracking):
+    def __init__(self, launched: Launched, job: Job, strict: bool) -> None:
+        super().__init__()
+        self._launched, self._job, self._strict = launched, job, strict
+        self._run: LaunchedRun | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._run = None if trainer.fast_dev_run else LaunchedRun(self._launched, self._job, trainer, pl_module)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is not None:
+            self._run.fit_starts()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is not None:
+            self._run.training_starts()
+        super().on_train_start(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is None or not trainer.is_global_zero or trainer.fit_loop.total_batch_idx < 0:
+            return
+        try:
+            self._run.record(self._recorded() if trainer.ckpt_path is None else {})
+        except Exception as error:
+            if self._strict:
+                raise
+            warn(f"Recording {self._job.name} failed ({describe(error)}). Launch it again; `strict=True` raises.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}

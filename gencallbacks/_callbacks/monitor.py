@@ -1,0 +1,119 @@
+"""Follows the gap through one training."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from gencallbacks._errors import Refusal, describe, warn, whole_number
+from gencallbacks._record.examples import Examples, examples_of
+from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
+from gencallbacks._record.sandbox import Sandbox, sandboxed
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.selftest import choose_scorer
+from gencallbacks._study.options import check_callable, check_test_loader
+from gencallbacks._train.copying import copy_module
+from gencallbacks._train.data import indexed_training_data
+from gencallbacks._train.namespaces import Callback
+from gencallbacks._train.randomness import Randomness
+
+
+@dataclass(frozen=True)
+class _Sides:
+    scorer: Scorer
+    train: Examples
+    heldout: Heldout
+
+
+class GapMonitor(Callback):
+    """Logs held-out loss minus training loss during one training, with both sides scored in eval mode.
+
+    The loss is the 0-1 error for a classifier, and otherwise the module's own loss, not clipped. The results are
+    in the lists `epochs`, `gaps`, `train_losses` and `heldout_losses`.
+
+    Args:
+        every_n_epochs: The number of epochs between measurements.
+        max_examples: The most examples to score on each side. They are drawn once.
+        loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
+        unaugmented_dataset: The training set, in the same order, without random transforms.
+        test_loader: The held-out data. By default the validation loader.
+    """
+
+    def __init__(
+        self,
+        every_n_epochs: int = 1,
+        max_examples: int = 2000,
+        *,
+        loss_fn: Callable[..., Any] | None = None,
+        unaugmented_dataset: Any = None,
+        test_loader: Any = None,
+    ) -> None:
+        self.every_n_epochs = whole_number("every_n_epochs", every_n_epochs, 1)
+        self.max_examples = whole_number("max_examples", max_examples, 1)
+        check_callable("loss_fn", loss_fn)
+        check_test_loader(test_loader)
+        self._loss_fn, self._unaugmented, self._test_loader = loss_fn, unaugmented_dataset, test_loader
+        self._sides: _Sides | None = None
+        self.epochs: list[int] = []
+        self.gaps: list[float] = []
+        self.train_losses: list[float] = []
+        self.heldout_losses: list[float] = []
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.epochs, self.gaps, self.train_losses, self.heldout_losses = [], [], [], []
+        with self._randomness(trainer).preserved():
+            train, notes = examples_of(indexed_training_data(trainer, self._unaugmented), self._unaugmented)
+            heldout = Heldout(trainer, self._test_loader, self.max_examples)
+            if heldout.loader is None:
+                raise Refusal(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
+            if heldout.examples is None:
+                raise Refusal("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
+            train = some_of(train, self.max_examples)
+            with _sandboxed_copy(pl_module, trainer) as sandbox:
+                self._sides = _Sides(choose_scorer(sandbox, train, self._loss_fn), train, heldout)
+        for note in notes:
+            warn(note)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        sides = self._sides
+        if sides is None or (trainer.current_epoch + 1) % self.every_n_epochs:
+            return
+        try:
+            with self._randomness(trainer).preserved(), _sandboxed_copy(pl_module, trainer) as sandbox:
+                record = record_model(sandbox, sides.scorer, sides.train, sides.heldout)
+        except Exception as error:
+            warn(f"GapMonitor failed and stops here ({describe(error)}). Your training goes on.")
+            self._sides = None
+            return
+        if record.train_loss is None or record.heldout_loss is None:
+            warn(f"GapMonitor has no gap for this epoch: {record.note}")
+            train = heldout = float("nan")
+        else:
+            train, heldout = (float(side.mean(dtype=float)) for side in (record.train_loss, record.heldout_loss))
+        self.epochs.append(trainer.current_epoch + 1)
+        self.gaps.append(heldout - train)
+        self.train_losses.append(train)
+        self.heldout_losses.append(heldout)
+        figures = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
+        pl_module.log_dict(
+            {f"generalization/monitor/{k}": v for k, v in figures.items()}, sync_dist=trainer.world_size > 1
+        )
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return {**vars(self), "_sides": None}
+
+    def _randomness(self, trainer: Any) -> Randomness:
+        return Randomness(
+            trainer.train_dataloader, trainer.val_dataloaders, trainer.datamodule, self._unaugmented, self._test_loader
+        )
+
+
+def _sandboxed_copy(module: Any, trainer: Any) -> AbstractContextManager[Sandbox]:
+    """Even in eval mode a step may update metrics or counters, so the module that is training is never called."""
+    try:
+        return sandboxed(copy_module(module)[0], trainer)
+    except Exception as error:
+        raise Refusal(
+            f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "
+            "Leave that attribute out in the module's `__getstate__`."
+        ) from error

@@ -1,0 +1,84 @@
+"""Parses the command line. Each command imports what it needs, so that the light ones start at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from gencallbacks._errors import Refusal
+from gencallbacks._show.text import printable
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if argv[:1] == ["run"]:
+            from gencallbacks._cli.run import run
+
+            run(argv[1:])
+        else:
+            arguments = _parser().parse_args(argv)
+            arguments.command(arguments)
+    except Refusal as refusal:
+        print(f"gencallbacks: error: {printable(str(refusal))}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except OSError as error:
+        print(f"gencallbacks: error: {printable(str(error))}. Finished runs are kept.", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("gencallbacks: interrupted. The same command goes on from the finished runs.", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gencallbacks", description="Measure generalization in deep learning.")
+    parser.add_argument("--version", action="version", version=version("gencallbacks"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    demo = commands.add_parser("demo", help="a whole study on scikit-learn's digits, with no download")
+    demo.add_argument("--out", help="the study's folder (default: generalization/<fingerprint>)")
+    demo.set_defaults(command=_demo)
+
+    toy = commands.add_parser("toy", help="the threshold learner: estimates beside the closed forms")
+    toy.add_argument("--n", type=int, default=10, help="the size of the training set (default: 10)")
+    toy.add_argument("--a", type=float, default=0.6, help="the true threshold (default: 0.6)")
+    toy.add_argument("--json", action="store_true", help="print JSON")
+    toy.set_defaults(command=_toy)
+
+    commands.add_parser("run", help="train and measure what a config describes")
+
+    report = commands.add_parser("report", help="analyse a stored study again, and rewrite its report.json")
+    report.add_argument("out", metavar="DIR", help="the study's folder")
+    report.add_argument("--eta", type=_numbers, help="a contraction to assume: 0.9, or one per layer: 0.9,0.8,0.95")
+    report.add_argument("--K", type=float, help="the loss's Lipschitz constant in the weights, if you know it")
+    report.add_argument("--R", type=float, help="the diameter of the weight space, if you know it")
+    report.set_defaults(command=_report)
+    return parser
+
+
+def _numbers(text: str) -> float | list[float]:
+    try:
+        values = [float(part) for part in text.strip("[] ").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers with commas between them") from None
+    return values if len(values) > 1 else values[0]
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from gencallbacks._cli.demo import demo
+
+    demo(arguments.out)
+
+
+def _toy(arguments: argparse.Namespace) -> None:
+    from gencallbacks._cli.toy import toy
+
+    toy(arguments.n, arguments.a, arguments.json)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from gencallbacks._analyse.analysis import Assumptions
+    from gencallbacks._store.store import Store
+    from gencallbacks._study.publish import publish
+
+    publish(Store(arguments.out), assumptions=Assumptions(arguments.eta, arguments.K, arguments.R))

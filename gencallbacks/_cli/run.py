@@ -1,0 +1,137 @@
+"""`gencallbacks run CONFIG [--key=value ...]`, with the keys of LightningCLI and one section of our own."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from pydoc import ErrorDuringImport, locate
+from types import ModuleType
+from typing import Any
+
+import pytorch_lightning
+import yaml
+from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser
+
+from gencallbacks._callbacks.generalization import GeneralizationCallback
+from gencallbacks._cli.config import read_config
+from gencallbacks._errors import Refusal
+from gencallbacks._train.namespaces import namespace_of
+from gencallbacks._train.shield import lightning_silenced
+
+_USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config]"
+
+
+def run(argv: Sequence[str]) -> None:
+    if not argv or argv[0].startswith("-"):
+        if not {"-h", "--help"} & set(argv):
+            raise Refusal(f"Name the config first: {_USAGE}")
+        _parser(pytorch_lightning).parse_args(["--help"])
+    text = read_config(argv[0])
+    overrides = [argument for argument in argv[1:] if argument != "--print_config"]
+    namespace = _namespace(text, overrides)
+    parser = _parser(namespace)
+    try:
+        config = parser.parse_args([f"--config={text}\n", *overrides])
+    except ArgumentError as error:
+        raise Refusal(_explained(error, parser, text, overrides)) from error
+    if "--print_config" in argv:
+        print(parser.dump(config), end="")
+        return
+    if config.trainer.default_root_dir is not None:
+        config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir).expanduser())
+    with lightning_silenced():
+        namespace.seed_everything(config.seed_everything, workers=True)
+        _fit(parser, config, namespace)
+
+
+def _parser(namespace: ModuleType) -> ArgumentParser:
+    parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False)
+    parser.add_argument("--config", action="config", help=SUPPRESS)
+    parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
+    parser.add_subclass_arguments(namespace.LightningModule, "model", required=True)
+    parser.add_subclass_arguments(namespace.LightningDataModule, "data", required=True)
+    parser.add_class_arguments(namespace.Trainer, "trainer", instantiate=False)
+    parser.add_class_arguments(
+        GeneralizationCallback, "generalization", instantiate=False, skip={"defer", "test_loader"}
+    )
+    parser.set_defaults({"generalization.strict": True, "trainer.logger": False, "trainer.enable_checkpointing": False})
+    return parser
+
+
+def _fit(parser: ArgumentParser, config: Any, namespace: ModuleType) -> None:
+    try:
+        built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
+        # Nonsense arguments are refused before any data is read or downloaded.
+        GeneralizationCallback(**built.generalization)
+    except (ValueError, TypeError) as error:
+        raise Refusal(str(error)) from error
+    test_loader = None
+    if type(built.data).test_dataloader is not namespace.LightningDataModule.test_dataloader:
+        built.data.prepare_data()
+        built.data.setup("test")
+        test_loader = built.data.test_dataloader()
+    callback = GeneralizationCallback(**built.generalization, test_loader=test_loader)
+    others = built.trainer.callbacks or []
+    arguments = {**built.trainer, "callbacks": [*(others if isinstance(others, list) else [others]), callback]}
+    try:
+        trainer = namespace.Trainer(**arguments)
+    except Exception as error:
+        raise Refusal(f"The `trainer` section does not work: {error}") from error
+    trainer.fit(built.model, datamodule=built.data)
+
+
+def _namespace(text: str, overrides: Sequence[str]) -> ModuleType:
+    """The Trainer must come from the same Lightning as the model."""
+    kind = _class_of("model", text, overrides)
+    return pytorch_lightning if kind is None else namespace_of(kind)
+
+
+def _class_of(section: str, text: str, overrides: Sequence[str]) -> type | None:
+    path = None
+    with suppress(yaml.YAMLError):
+        path = yaml.safe_load(text).get(section)
+    path = path.get("class_path") if isinstance(path, dict) else path
+    for found in re.findall(rf"--{section}(?:\.class_path)?[= ]([\w.]+)(?: |$)", " ".join(overrides)):
+        path = found
+    try:
+        kind = locate(path) if isinstance(path, str) else None
+    except ErrorDuringImport as error:
+        raise Refusal(f"`{section}.class_path` cannot be imported: {error}") from error
+    return kind if isinstance(kind, type) else None
+
+
+def _explained(error: ArgumentError, parser: ArgumentParser, text: str, overrides: Sequence[str]) -> str:
+    """The parser's message, or for an unknown key its name and the nearest valid one."""
+    valid = [action.dest for action in parser._actions if not action.dest.endswith("help")]
+    for section in ("model", "data"):
+        kind = _class_of(section, text, overrides)
+        names = [] if kind is None else list(inspect.signature(kind).parameters)
+        valid += [f"{section}.class_path", f"{section}.init_args", *(f"{section}.init_args.{name}" for name in names)]
+    given = [match[1].rstrip("+") for argument in overrides if (match := re.match(r"--([^=]+)", argument))]
+    given = [re.sub(r"^(model|data)\.(?!init_args|class_path)", r"\1.init_args.", key) for key in given]
+    with suppress(yaml.YAMLError):
+        given += _keys(yaml.safe_load(text), "", valid)
+    for key in given:
+        if key not in valid and (leaf := key.rpartition(".")[2]) in str(error):
+            return f"There is no key `{key}`. The nearest valid one is `{_nearest(key, leaf, valid)}`."
+    return f"The config does not work: {' '.join(str(error).split())}"
+
+
+def _keys(content: Any, prefix: str, valid: Sequence[str]) -> list[str]:
+    """The dotted keys of a config, down to the level at which the valid ones end."""
+    keys = []
+    for name, value in content.items():
+        key = f"{prefix}{name}"
+        inner = isinstance(value, dict) and any(other.startswith(f"{key}.") for other in valid)
+        keys += _keys(value, f"{key}.", valid) if inner else [key]
+    return keys
+
+
+def _nearest(key: str, leaf: str, valid: Sequence[str]) -> str:
+    def likeness(other: str) -> float:
+        pairs = ((leaf, other.rpartition(".")[2], 2), (key, other, 1))
+        return sum(weight * difflib.SequenceMatcher(None, ours, theirs).ratio() for ours, theirs, weight in pairs)
+
+    return max(valid, key=likeness)

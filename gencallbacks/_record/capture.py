@@ -1,0 +1,97 @@
+"""Watches a step for the calls that turn per-example values into one loss."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from gencallbacks._record.sandbox import Sandbox
+
+MULTI_CLASS = (F.cross_entropy, F.nll_loss)
+BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
+_LOSSES = {
+    *MULTI_CLASS,
+    *BINARY,
+    F.gaussian_nll_loss,
+    F.huber_loss,
+    F.kl_div,
+    F.l1_loss,
+    F.mse_loss,
+    F.poisson_nll_loss,
+    F.smooth_l1_loss,
+}
+_MEANS = {torch.mean, torch.Tensor.mean}
+_SUMS = {torch.sum, torch.Tensor.sum}
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A loss function, or a mean or sum down to one number."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    result: torch.Tensor
+
+    def per_example(self, size: int) -> torch.Tensor | None:
+        """What the call reduces, one number per example; None if its rows are not the examples or their tokens."""
+        if self.function in _LOSSES:
+            values = self.function(**{**self.arguments, "reduction": "none"})
+            summed = self.arguments.get("reduction", "mean") != "mean"
+        else:
+            values, summed = self.arguments["input"], self.function in _SUMS
+        if not values.ndim or not len(values) or len(values) % size:
+            return None
+        totals = values.reshape(size, -1).sum(dim=1)
+        if summed:
+            return totals
+        if self.function in MULTI_CLASS and not self.arguments["target"].is_floating_point():
+            counted = self.arguments["target"].reshape(size, -1) != self.arguments.get("ignore_index", -100)
+            return totals / counted.sum(dim=1).clamp(min=1)
+        return totals / (values.numel() // size)
+
+
+class _Enough(BaseException):
+    """Leaves a step early. Not an Exception, so that the step's own handlers do not catch it."""
+
+
+class Watch(TorchFunctionMode):
+    """Collects `calls`, and turns off functional dropout, which `eval()` does not reach."""
+
+    def __init__(self, enough: int | None = None) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._enough = enough
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        result = func(*args, **kwargs)
+        if func in _LOSSES:
+            self.calls.append(Call(func, dict(inspect.signature(func).bind(*args, **kwargs).arguments), result))
+        elif (func in _MEANS or func in _SUMS) and args and result.ndim == 0 and result.is_floating_point():
+            self.calls.append(Call(func, {"input": args[0]}, result))
+        if len(self.calls) == self._enough:
+            # What follows the loss is metrics and logging, which cost time and keep state.
+            self._enough = None
+            raise _Enough
+        return result
+
+
+def run_step(sandbox: Sandbox, step: str, data: Any, watch: Watch) -> torch.Tensor | None:
+    """Run a step of the module under the watch, and give its loss if it got that far."""
+    method, batch = getattr(sandbox.module, step), sandbox.feed(data)
+    try:
+        with watch:
+            output = method(batch, 0) if len(inspect.signature(method).parameters) > 1 else method(batch)
+    except _Enough:
+        return None
+    output = output.get("loss") if isinstance(output, Mapping) else output
+    if sandbox.backward:
+        output = torch.stack([loss.reshape(()) for loss in sandbox.backward]).sum()
+    return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None

@@ -1,0 +1,177 @@
+"""J_l = I(C; T_l) along the chain of activations T_0 -> ... -> T_H, where C is the k-means cell of the input."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+
+from gencallbacks._estimators.knn import distances, ross_distance_terms
+from gencallbacks._estimators.sketch import sketch
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.layers import LayerSpec
+from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.weights import as_array, plain
+
+EXAMPLES = 2000
+_CELLS = 64
+_PER_CELL = 8
+_NEIGHBOURS = 3
+_WIDTH = 4096
+
+
+class NoChain(Exception):
+    """Why the layers do not form a chain from the input to the output."""
+
+
+class Chain:
+    """Reads T_0 .. T_H from a module. T_l, what layer l hands on, is what the next layer takes in."""
+
+    def __init__(self, sandbox: Sandbox, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> None:
+        if not layers or not layers[0].modules or not layers[-1].modules:
+            raise NoChain("the layers are bare parameters, which have no activations")
+        if len(examples) < 4 * _PER_CELL:
+            raise NoChain(f"a pool of {len(examples)} examples is too small to be cut into cells")
+        self._sandbox, self._scorer, self._layers, self._examples = sandbox, scorer, layers, examples
+        self._modules = {plain(name): part for name, part in sandbox.module.named_modules()}
+        self._cuts = self._find_cuts()
+
+    def cells(self) -> np.ndarray:
+        inputs = self._activations([0])[0]
+        count = min(_CELLS, len(inputs) // _PER_CELL)
+        return np.asarray(KMeans(count, n_init=3, random_state=0).fit_predict(inputs), dtype=np.int32)
+
+    def terms(self, cells: np.ndarray, seed: int) -> np.ndarray:
+        """Ross's terms, [H + 1, examples], with NaN where the network cannot be cut."""
+        terms = np.full((len(self._layers) + 1, len(cells)), np.nan, dtype=np.float32)
+        for place, points in self._activations(self._cuts).items():
+            if np.isfinite(points).all():
+                rng = np.random.default_rng([seed, place])
+                terms[place] = ross_distance_terms(cells, distances(points), k=_NEIGHBOURS, rng=rng)
+        return terms
+
+    def _activations(self, places: Sequence[int]) -> dict[int, np.ndarray]:
+        rows: dict[int, list[np.ndarray]] = {place: [] for place in places}
+        with torch.no_grad():
+            for batch in self._scorer.batches(self._examples):
+                trace = self._trace(batch, graph=False)
+                for place in places:
+                    rows[place].append(trace.flat(place, batch))
+        if any(len({part.shape[1] for part in parts}) > 1 for parts in rows.values()):
+            raise NoChain("the activations have another size in each batch")
+        return {place: np.concatenate(parts) for place, parts in rows.items()}
+
+    def _find_cuts(self) -> list[int]:
+        """The places that every path from the input to the output passes, read from the autograd graph."""
+        with torch.enable_grad():
+            nodes = self._trace(self._scorer.alone(self._examples, 0), graph=True).nodes
+        first, last = nodes.get(0), nodes.get(len(self._layers))
+        if first is None or last is None or not (first is last or _reaches(last, first, None)):
+            raise NoChain("the output does not come from the first layer's input through the layers")
+        inner = [
+            p
+            for p, node in nodes.items()
+            if node is not None and (node in (first, last) or not _reaches(last, first, node))
+        ]
+        return sorted(inner)
+
+    def _trace(self, batch: Batch, graph: bool) -> "_Trace":
+        trace, H = _Trace(graph, batch.data), len(self._layers)
+        with self._hooked(trace):
+            logits = self._scorer.read(self._sandbox, batch).logits
+        if logits is not None:
+            trace.keep(H, logits)
+        return trace
+
+    @contextmanager
+    def _hooked(self, trace: "_Trace") -> Iterator[None]:
+        with ExitStack() as stack:
+            for place, layer in enumerate(self._layers):
+                # A container such as a ModuleList is never called, so whichever of its parts runs first counts.
+                for part in (part for path in layer.modules for part in self._modules[path].modules()):
+                    stack.enter_context(part.register_forward_pre_hook(partial(trace.enter, place), with_kwargs=True))
+                    if place == 0:
+                        stack.enter_context(part.register_forward_hook(trace.embedded))
+                    if place == len(self._layers) - 1:
+                        stack.enter_context(part.register_forward_hook(partial(trace.leave, place + 1)))
+            yield
+
+
+class _Trace:
+    """The activations of one forward pass, with their nodes in the autograd graph."""
+
+    def __init__(self, graph: bool, data: Any) -> None:
+        self.values: dict[int, torch.Tensor] = {}
+        self.nodes: dict[int, Any] = {}
+        self._graph = graph
+        self._entered: set[int] = set()
+        self._mask = data.get("attention_mask") if isinstance(data, Mapping) else None
+        self._tokens = self._mask is not None
+
+    def keep(self, place: int, tensor: torch.Tensor) -> None:
+        # Cloned, because the next operation may be in place.
+        self.values[place], self.nodes[place] = tensor.detach().clone(), tensor.grad_fn
+
+    def enter(self, place: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor = _first_tensor([*args, *kwargs.values()])
+        if place in self._entered or tensor is None:
+            return None
+        self._entered.add(place)
+        if not tensor.is_floating_point():
+            self._tokens |= place == 0 and tensor.ndim == 2
+            return None
+        tracked = self._tracked(tensor) if place == 0 else tensor
+        self.keep(place, tracked)
+        return tuple(tracked if a is tensor else a for a in args), {
+            k: tracked if v is tensor else v for k, v in kwargs.items()
+        }
+
+    def embedded(self, module: Any, args: Any, output: Any) -> Any:
+        """Token ids have no distances, so for them T_0 is what the first layer makes of them."""
+        if 0 not in self.values and isinstance(output, torch.Tensor) and output.is_floating_point():
+            output = self._tracked(output)
+            self.keep(0, output)
+        return output
+
+    def leave(self, place: int, module: Any, args: Any, output: Any) -> None:
+        if (tensor := _first_tensor(output)) is not None:
+            self.keep(place, tensor)
+
+    def flat(self, place: int, batch: Batch) -> np.ndarray:
+        """[examples, features], pooled over tokens and sketched if wide."""
+        value = self.values.get(place)
+        # A scorer that reads one example at a time feeds it twice.
+        if value is None or not value.ndim or len(value) not in (batch.size, 2 if batch.size == 1 else 0):
+            raise NoChain("the activations do not have one row per example")
+        if self._tokens and value.ndim == 3:
+            fits = isinstance(self._mask, torch.Tensor) and self._mask.shape == value.shape[:2]
+            weight = self._mask.to(value)[..., None] if fits else torch.ones_like(value[..., :1])  # type: ignore[union-attr]
+            value = (value * weight).sum(dim=1) / weight.sum(dim=1).clamp(min=1)
+        points = as_array(value[: batch.size].reshape(batch.size, -1).float())
+        return sketch(points, _WIDTH) if points.shape[1] > _WIDTH else points
+
+    def _tracked(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().requires_grad_().clone() if self._graph and tensor.grad_fn is None else tensor
+
+
+def _first_tensor(thing: Any) -> torch.Tensor | None:
+    if isinstance(thing, torch.Tensor):
+        return thing
+    parts = thing.values() if isinstance(thing, Mapping) else thing if isinstance(thing, list | tuple) else ()
+    return next((part for part in parts if isinstance(part, torch.Tensor)), None)
+
+
+def _reaches(start: Any, goal: Any, blocked: Any) -> bool:
+    seen, stack = {blocked, None}, [start]
+    while stack:
+        node = stack.pop()
+        if node is goal:
+            return True
+        if node not in seen:
+            seen.add(node)
+            stack.extend(parent for parent, _ in node.next_functions)
+    return False

@@ -1,0 +1,165 @@
+"""Examples to be scored: the same tensors for every run, however random the dataset is."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from gencallbacks._errors import Refusal
+from gencallbacks._train.loaders import Recipe, is_indexed, unwrap_subsets
+from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.weights import as_array
+
+_CACHE_BYTES = 2**31
+_CHECKED = 32
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: Any
+    size: int
+
+
+class Examples:
+    """Some examples of a dataset, in order. Fetching reseeds the generators, so callers preserve the user's."""
+
+    def __init__(self, dataset: Any, indices: np.ndarray, collate: Callable[[list[Any]], Any], batch_size: int) -> None:
+        self.dataset, self.indices, self.collate, self.batch_size = dataset, indices, collate, batch_size
+        self.randomness = Randomness(dataset, collate)
+        self._cache: list[Batch] | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, rows: np.ndarray | slice) -> "Examples":
+        return Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
+
+    def item(self, row: int, draw: int = 0) -> Any:
+        index = int(self.indices[row % len(self)])
+        self.randomness.seed(index + draw * 1_000_003)
+        return self.dataset[index]
+
+    def batch(self, rows: Iterable[int]) -> Batch:
+        items = [self.item(row) for row in rows]
+        return Batch(self.collate(items), len(items))
+
+    def batches(self) -> Iterator[Batch]:
+        """All examples. They are decoded once if they fit in memory, and on every pass if not."""
+        if self._cache is not None:
+            yield from self._cache
+            return
+        kept: list[Batch] = []
+        size = 0
+        for start in range(0, len(self), self.batch_size):
+            batch = self.batch(range(start, min(start + self.batch_size, len(self))))
+            size += sum(leaf.nbytes for leaf in leaves(batch.data))
+            kept = [*kept, batch] if size <= _CACHE_BYTES else []
+            yield batch
+        self._cache = kept or None
+
+    def digest(self) -> str:
+        return digest(batch.data for batch in self.batches())
+
+    def is_random(self) -> bool:
+        rows = range(min(len(self), _CHECKED))
+        return digest(self.item(row) for row in rows) != digest(self.item(row, draw=1) for row in rows)
+
+
+def examples_of(recipe: Recipe, unaugmented: Any = None) -> tuple[Examples, list[str]]:
+    """The examples that a loader can draw, made fit for scoring, with notes on what that took."""
+    # Scoring keeps no graph, so it can afford larger batches than training.
+    batch_size = max(recipe.batch_size, min(4 * recipe.batch_size, 512))
+    examples, notes = Examples(recipe.dataset, recipe.indices, recipe.options["collate_fn"], batch_size), []
+    if unaugmented is not None:
+        examples = _unaugmented(examples, unaugmented)
+    if examples.is_random():
+        if unaugmented is not None:
+            raise Refusal("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
+        rows = range(min(len(examples), _CHECKED))
+        if digest(map(examples.item, rows)) != digest(map(examples.item, rows)):
+            raise Refusal(
+                "The dataset gives other values on each fetch, from randomness that cannot be seeded. "
+                "Pass `unaugmented_dataset`: the same examples without random transforms."
+            )
+        notes.append(
+            "The data is augmented, so each example is scored on one fixed draw, which can hide part of the gap. "
+            "Pass `unaugmented_dataset` to score the plain examples."
+        )
+    if _collates_at_random(examples):
+        examples = Examples(examples.dataset, examples.indices, default_collate, batch_size)
+        notes.append("Your `collate_fn` is random, so examples are scored with the default one.")
+    return examples, notes
+
+
+def leaves(thing: Any) -> Iterator[np.ndarray]:
+    """The values in an example or batch of any structure, as arrays."""
+    if isinstance(thing, torch.Tensor):
+        yield as_array(thing.to_dense())
+    elif isinstance(thing, Mapping):
+        yield from leaves(list(thing.values()))
+    elif isinstance(thing, Sequence) and not isinstance(thing, str | bytes):
+        for part in thing:
+            yield from leaves(part)
+    elif (
+        array := np.asarray(thing) if np.isscalar(thing) or hasattr(thing, "__array_interface__") else None
+    ) is not None:
+        yield array.astype(str) if array.dtype == object else array
+    elif dataclasses.is_dataclass(thing):
+        yield from leaves([getattr(thing, field.name) for field in dataclasses.fields(thing)])
+    elif hasattr(thing, "to_dict"):
+        yield from leaves(thing.to_dict())
+    elif hasattr(thing, "__dict__"):
+        yield from leaves([value for value in vars(thing).values() if isinstance(value, torch.Tensor | np.ndarray)])
+
+
+def digest(things: Iterable[Any]) -> str:
+    hasher = hashlib.sha256()
+    for thing in things:
+        for leaf in leaves(thing):
+            hasher.update(np.ascontiguousarray(leaf).tobytes())
+    return hasher.hexdigest()[:16]
+
+
+def _collates_at_random(examples: Examples) -> bool:
+    items = [examples.item(row) for row in range(8)]
+    digests = set()
+    for seed in range(8):
+        examples.randomness.seed(seed)
+        digests.add(digest([examples.collate(copy.deepcopy(items))]))
+    return len(digests) > 1
+
+
+def _unaugmented(augmented: Examples, plain: Any) -> Examples:
+    if not is_indexed(plain):
+        raise Refusal(
+            f"`unaugmented_dataset` must be a dataset with a length and indices, not a {type(plain).__name__}."
+        )
+    # After `random_split` the user can only know the order of the data before the split.
+    dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
+    if len(dataset) != len(plain):
+        raise Refusal(
+            f"`unaugmented_dataset` has {len(plain)} examples and the training set has {len(augmented.dataset)}. "
+            "Pass the same examples in the same order."
+        )
+    examples = Examples(plain, indices, augmented.collate, augmented.batch_size)
+    rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
+    first, second, theirs = (
+        [_labels(e.item(row, draw)) for row in rows] for e, draw in [(augmented, 0), (augmented, 1), (examples, 0)]
+    )
+    if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
+        raise Refusal(
+            f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "
+            "Pass the same examples in the same order."
+        )
+    return examples
+
+
+def _labels(item: Any) -> list[Any]:
+    """The single values of an example: its class or target, as opposed to its input."""
+    return [leaf.item() for leaf in leaves(item) if leaf.size == 1]

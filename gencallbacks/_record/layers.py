@@ -1,0 +1,181 @@
+"""Splitting a module into layers."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
+
+from gencallbacks._errors import Refusal
+from gencallbacks._train.weights import plain, tensors
+
+Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LISTS = (nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """`weights` and `buffers` are tensor names. `modules` is empty for a bare parameter."""
+
+    name: str
+    weights: tuple[str, ...]
+    buffers: tuple[str, ...]
+    modules: tuple[str, ...]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "LayerSpec":
+        return cls(stored["name"], *(tuple(stored[key]) for key in ("weights", "buffers", "modules")))
+
+
+def checked_patterns(layers: Any) -> Patterns:
+    if layers is None:
+        return None
+    layers = [layers] if isinstance(layers, str) else layers
+    groups = list(layers.values()) if isinstance(layers, Mapping) else [layers]
+    listed = [[group] if isinstance(group, str) else group for group in groups]
+    if not listed or not all(isinstance(g, Sequence) and g and all(isinstance(p, str) for p in g) for g in listed):
+        raise Refusal(
+            '`layers` must be a list of name patterns such as ["encoder.*", "head"], or a dict from a name to its '
+            f"patterns, not {layers!r}."
+        )
+    return (
+        {name: list(group) for name, group in zip(layers, listed, strict=True)}
+        if isinstance(layers, Mapping)
+        else list(layers)
+    )
+
+
+def find_layers(
+    module: nn.Module, patterns: Patterns, moved: Collection[str] = (), order: Sequence[str] = ()
+) -> list[LayerSpec]:
+    """The layers that training can change, in the order of first use.
+
+    Args:
+        module: The model.
+        patterns: The user's choice or grouping, or None for one layer per block.
+        moved: Tensors that count even though they need no gradient, because training changed them.
+        order: Tensor names in the order in which the forward pass uses them; by default, as they were defined.
+    """
+    parameters = {plain(name): parameter for name, parameter in module.named_parameters()}
+    weights = [name for name, parameter in parameters.items() if parameter.requires_grad or name in moved]
+    buffers = [plain(name) for name, _ in module.named_buffers()]
+    if not weights:
+        # A learner without gradients may keep what it learns in buffers.
+        weights = [name for name, tensor in tensors(module).items() if name in moved and tensor.is_floating_point()]
+    modules = {plain(name): part for name, part in module.named_modules()}
+    rank = {name: index for index, name in enumerate(dict.fromkeys([*order, *weights]))}
+
+    def inside(names: Sequence[str], paths: Sequence[str]) -> tuple[str, ...]:
+        return tuple(name for name in names if any(name == path or name.startswith(f"{path}.") for path in paths))
+
+    def first_use(paths: Sequence[str]) -> int:
+        return min(rank[name] for name in inside(weights, paths))
+
+    groups = _blocks(modules, weights) if patterns is None else _matches(patterns, [*modules, *weights], weights)
+    groups = {name: [path for path in paths if inside(weights, [path])] for name, paths in groups.items()}
+    ordered = sorted(((name, paths) for name, paths in groups.items() if paths), key=lambda group: first_use(group[1]))
+    merged: list[tuple[str, list[str]]] = []
+    for name, paths in ordered:
+        if patterns is None and merged and _is_norm(modules.get(name)):
+            merged[-1][1].extend(paths)
+        else:
+            merged.append((name, sorted(paths, key=lambda path: first_use([path]))))
+    layers = [
+        LayerSpec(
+            name,
+            inside(weights, paths),
+            tuple(b for b in inside(buffers, paths) if b not in weights),
+            tuple(p for p in paths if p in modules),
+        )
+        for name, paths in merged
+    ]
+    claimed = [name for layer in layers for name in layer.weights]
+    if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
+        raise Refusal(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
+    return layers
+
+
+def order_of_use(module: nn.Module, forward: Callable[[], Any]) -> list[str]:
+    """The names of the tensors that a forward pass uses, in that order."""
+    mode = _FirstUse({id(tensor): name for name, tensor in tensors(module).items()})
+    with torch.no_grad(), mode:
+        forward()
+    return list(mode.used)
+
+
+class _FirstUse(TorchFunctionMode):
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self._names = names
+        self.used: dict[str, None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Asking for a parameter's dtype or shape is no use of it.
+        if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
+            for argument in (*args, *(kwargs or {}).values()):
+                for part in argument if isinstance(argument, list | tuple) else [argument]:
+                    if id(part) in self._names:
+                        self.used[self._names[id(part)]] = None
+        return result
+
+
+def _blocks(modules: dict[str, nn.Module], weights: Sequence[str]) -> dict[str, list[str]]:
+    units = list(_units("", modules[""], is_block=False))
+    covered = tuple(f"{unit}." for unit in units)
+    return {path: [path] for path in [*units, *(name for name in weights if not name.startswith(covered))]}
+
+
+def _units(path: str, module: nn.Module, is_block: bool) -> Iterator[str]:
+    """Modules that stay whole: those without weighted parts, and the repeated blocks of a deep model."""
+    module = getattr(module, "_orig_mod", module)
+    children = _weighted_children(module)
+    whole = not children or is_parametrized(module) or isinstance(module, nn.MultiheadAttention)
+    if path and not isinstance(module, _CONTAINERS + _LISTS) and (whole or (is_block and not _holds_blocks(module))):
+        yield path
+        return
+    for name, child in children.items():
+        yield from _units(f"{path}.{name}".lstrip("."), child, isinstance(module, _CONTAINERS) and len(children) > 1)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    containers = [part for part in module.modules() if isinstance(part, _CONTAINERS)]
+    lists = [[child for child in _weighted_children(part).values() if _is_composite(child)] for part in containers]
+    return any(len(blocks) > 1 for blocks in lists)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return bool(_weighted_children(module)) and not isinstance(module, _CONTAINERS) and not is_parametrized(module)
+
+
+def _weighted_children(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_children() if any(True for _ in child.parameters())}
+
+
+def _is_norm(module: nn.Module | None) -> bool:
+    return module is not None and "Norm" in type(module).__name__ and not _weighted_children(module)
+
+
+def _matches(patterns: Any, paths: Sequence[str], weights: Sequence[str]) -> dict[str, list[str]]:
+    """Each outermost match of a listed pattern is a layer; all matches of a dict's entry form one."""
+
+    def outermost(pattern: str) -> list[str]:
+        found = [path for path in dict.fromkeys(paths) if path and fnmatchcase(path, pattern)]
+        found = [path for path in found if not any(path.startswith(f"{other}.") for other in found)]
+        if not any(name == path or name.startswith(f"{path}.") for path in found for name in weights):
+            known = list(dict.fromkeys(name.rpartition(".")[0] or name for name in weights))
+            raise Refusal(
+                f"`layers` has the pattern {pattern!r}, which matches nothing that is trained. The model has: "
+                f"{', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
+            )
+        return found
+
+    if isinstance(patterns, Mapping):
+        return {name: [path for pattern in group for path in outermost(pattern)] for name, group in patterns.items()}
+    return {path: [path] for pattern in patterns for path in outermost(pattern)}

@@ -1,0 +1,71 @@
+"""The losses of one model on its own training data and on data that it has not seen."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gencallbacks._errors import Refusal, describe
+from gencallbacks._record.examples import Batch, Examples, examples_of
+from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._store.records import ModelRecord
+from gencallbacks._train.learner import validation_loaders
+from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.namespaces import INSTALLED
+
+NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
+
+
+class Heldout:
+    """The test loader if there is one, and else the Trainer's first validation loader."""
+
+    def __init__(self, trainer: Any, test_loader: Any, limit: int | None = None) -> None:
+        self.against = "validation" if test_loader is None else "test"
+        loaders = validation_loaders(trainer) if test_loader is None else test_loader
+        loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+        several = isinstance(loaders, list | tuple) and all(hasattr(loader, "dataset") for loader in loaders)
+        self.note = f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else ""
+        self.loader: Any = next(iter(loaders), None) if several else loaders
+        self.examples: Examples | None = None
+        # A stream may be endless, in which case the Trainer has a limit for it.
+        endless = test_loader is None and isinstance(trainer.limit_val_batches, int)
+        self._batches = (trainer.limit_val_batches or None) if endless else None
+        try:
+            recipe = read_loader(self.loader)
+        except Refusal:
+            return
+        if len(recipe.indices):
+            self.examples = some_of(examples_of(recipe)[0], limit)
+        else:
+            self.loader = None
+
+    def batches(self, scorer: Scorer) -> Iterator[Batch]:
+        if self.examples is not None:
+            return scorer.batches(self.examples)
+        size_of = INSTALLED[0].utilities.data.extract_batch_size
+        return (Batch(data, size_of(data)) for data in islice(self.loader, self._batches))
+
+
+def some_of(examples: Examples, limit: int | None) -> Examples:
+    """At most `limit` examples, drawn at random since datasets are often sorted by class."""
+    if limit is None or len(examples) <= limit:
+        return examples.take(slice(None))
+    return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
+
+
+def record_model(sandbox: Sandbox, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
+    if heldout.loader is None:
+        return ModelRecord(n=len(train), note=NO_HELDOUT)
+    try:
+        heldout_loss = scorer.score(sandbox, heldout.batches(scorer))["loss"]
+    except Exception as error:
+        note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
+        return ModelRecord(n=len(train), against=heldout.against, note=note)
+    train_loss = scorer.score(sandbox, scorer.batches(train))["loss"]
+    if not (np.isfinite(train_loss).all() and np.isfinite(heldout_loss).all()):
+        return ModelRecord(n=len(train), against=heldout.against, note="your model gives NaN or infinite losses.")
+    return ModelRecord(
+        n=len(train), against=heldout.against, train_loss=train_loss, heldout_loss=heldout_loss, note=heldout.note
+    )

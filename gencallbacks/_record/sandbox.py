@@ -1,0 +1,126 @@
+"""Running a module's own step outside of training: in eval mode, with nothing logged and nothing optimised."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from gencallbacks._train.learner import stand_in
+from gencallbacks._train.namespaces import classes
+from gencallbacks._train.shield import do_nothing, returning, silenced
+
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
+
+
+class Sandbox:
+    """A module that is ready to be scored. `backward` holds what its last step gave to `manual_backward`."""
+
+    def __init__(self, module: Any, datamodule: Any, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self.backward: list[torch.Tensor] = []
+        self._hooks = [getattr(datamodule if _overrides(datamodule, hook) else module, hook) for hook in _HOOKS]
+        floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+        self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
+
+    def feed(self, data: Any) -> Any:
+        """A batch as Lightning would hand it to a step. It is copied first, since steps may change it in place."""
+        data = copy.deepcopy(data)
+        if self._dtype is not None:
+            data = apply_to_collection(data, torch.Tensor, self._cast, allow_frozen=True)
+        before, transfer, after = self._hooks
+        self.backward.clear()
+        return after(transfer(before(data, 0), self.device, 0), 0)
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
+    """Put a module in a sandbox, and afterwards give it back with its own modes, device, precision and Trainer."""
+    bystander = _Bystander(trainer)
+    with ExitStack() as stack:
+        stack.enter_context(silenced())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
+        stack.callback(_restore_modes, {part: part.training for part in module.modules()})
+        stack.callback(setattr, module, "trainer", module._trainer)
+        stack.callback(module.to, next((p.device for p in module.parameters()), module.device))
+        module.trainer = bystander
+        module.eval()
+        module.to(trainer.strategy.root_device)
+        # Rounding in half precision would drown the differences between runs.
+        dtypes = {parameter.dtype for parameter in module.parameters()}
+        if dtypes in ({torch.float16}, {torch.bfloat16}):
+            stack.callback(module.to, dtypes.pop())
+            module.float()
+        sandbox = Sandbox(module, bystander.datamodule, trainer.strategy.root_device)
+        idle = [_Idle(optimizer) for optimizer in trainer.optimizers]
+        schedulers = [_Idle(config.scheduler) for config in trainer.lr_scheduler_configs]
+        stubs: dict[str, Callable[..., Any]] = {
+            **dict.fromkeys(_MUTED, do_nothing),
+            "manual_backward": lambda loss, *args, **kwargs: sandbox.backward.append(loss),
+            "optimizers": returning(idle[0] if len(idle) == 1 else idle),
+            "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
+            "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
+            "all_gather": lambda data, *args, **kwargs: data,
+        }
+        stack.callback(_restore_attributes, module, {name: vars(module).get(name) for name in stubs})
+        vars(module).update(stubs)
+        yield sandbox
+
+
+class _Bystander:
+    """Answers a step's questions about the Trainer, as one that is validating and has no logger."""
+
+    training = sanity_checking = False
+    validating = evaluating = True
+
+    def __init__(self, trainer: Any) -> None:
+        self._real = trainer
+        self.logger = classes("loggers.logger.DummyLogger")[0]()
+        self.loggers = [self.logger]
+        self.datamodule = None if trainer.datamodule is None else stand_in(trainer.datamodule)
+        if self.datamodule is not None:
+            self.datamodule.trainer = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_real"), name)
+
+
+class _Idle:
+    """An optimiser or scheduler that can be read, but takes no step."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+        self.optimizer = self
+
+    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return closure() if callable(closure) else None
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_real"), name)
+
+
+def _overrides(datamodule: Any, hook: str) -> bool:
+    return datamodule is not None and not getattr(datamodule, hook).__qualname__.startswith("DataHooks.")
+
+
+def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
+    for part, training in modes.items():
+        part.training = training
+
+
+def _restore_attributes(module: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if value is None:
+            del vars(module)[name]
+        else:
+            vars(module)[name] = value

@@ -1,0 +1,171 @@
+"""The ways to get one score and one loss per example out of a module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from gencallbacks._errors import Refusal
+from gencallbacks._record.capture import BINARY, MULTI_CLASS, Call, Watch, run_step
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._train.weights import as_array
+
+LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry per example. The last three are for classification."""
+
+    score: torch.Tensor
+    loss: torch.Tensor
+    predicted: torch.Tensor | None = None
+    label: torch.Tensor | None = None
+    logits: torch.Tensor | None = None
+
+
+class Scorer(ABC):
+    loss_name: ClassVar[str] = "training loss"
+    classification: ClassVar[bool] = False
+
+    @abstractmethod
+    def read(self, sandbox: Sandbox, batch: Batch) -> Scores: ...
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        return examples.batches()
+
+    def alone(self, examples: Examples, row: int) -> Batch:
+        """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
+        return examples.batch([row, row])
+
+    def score(self, sandbox: Sandbox, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
+        """`score` and `loss`, and for classification `predicted` and `label`, over all batches."""
+        names = ("score", "loss", "predicted", "label") if self.classification else ("score", "loss")
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
+        with torch.no_grad():
+            for batch in batches:
+                scores = self.read(sandbox, batch)
+                for name in names:
+                    parts[name].append(as_array(getattr(scores, name)))
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+
+@dataclass(frozen=True)
+class GivenLoss(Scorer):
+    loss_fn: Callable[[Any, Any], Any]
+    loss_name = "loss_fn"
+
+    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
+        data = sandbox.feed(batch.data)
+        with Watch():
+            loss = torch.as_tensor(self.loss_fn(sandbox.module, data))
+        if loss.numel() != batch.size:
+            raise Refusal(
+                f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
+                'loss per example: use `reduction="none"`, and average over any other dimension.'
+            )
+        return _from_loss(loss.reshape(-1) if loss.is_floating_point() else loss.reshape(-1).float())
+
+
+@dataclass(frozen=True)
+class Classifier(Scorer):
+    """Takes logits and labels from the step's classification loss, which is call number `index`."""
+
+    step: str
+    index: int
+    loss_name = "0-1 error"
+    classification = True
+
+    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
+        found = logits_and_labels(_calls(sandbox, self.step, batch, self.index + 1)[self.index], batch.size)
+        if found is None:
+            raise Refusal(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
+        logits, label = found
+        true = F.one_hot(label, logits.shape[1]).bool()
+        score = logits[true] - logits.masked_fill(true, -torch.inf).amax(dim=1)
+        predicted = logits.argmax(dim=1)
+        # A class that is masked out has a logit of minus infinity, which is no divergence.
+        score = score.clamp(-1e30, 1e30)
+        return Scores(
+            score, torch.where(score.isnan(), score, (predicted != label).to(score)), predicted, label, logits
+        )
+
+
+@dataclass(frozen=True)
+class Reductions(Scorer):
+    """Adds up what the step's means and sums reduce: `terms` holds each one's call number and coefficient."""
+
+    step: str
+    terms: tuple[tuple[int, float], ...]
+
+    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
+        calls = _calls(sandbox, self.step, batch, self.terms[-1][0] + 1)
+        parts = []
+        for index, coefficient in self.terms:
+            if (values := calls[index].per_example(batch.size)) is None:
+                raise Refusal(f"`{self.step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
+            parts.append(coefficient * values)
+        return _from_loss(torch.stack(parts).sum(dim=0))
+
+
+@dataclass(frozen=True)
+class OneByOne(Scorer):
+    """The step's own loss on batches that hold one example, twice. `share` is 1/2 if the step sums, and else 1."""
+
+    step: str
+    share: float
+
+    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
+        if batch.size != 1:
+            raise Refusal(
+                f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
+            )
+        return _from_loss(self.share * step_loss(sandbox, self.step, batch).reshape(1))
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        return (self.alone(examples, row) for row in range(len(examples)))
+
+    def alone(self, examples: Examples, row: int) -> Batch:
+        return Batch(super().alone(examples, row).data, 1)
+
+
+def step_loss(sandbox: Sandbox, step: str, batch: Batch) -> torch.Tensor:
+    if (loss := run_step(sandbox, step, batch.data, Watch())) is None:
+        raise Refusal("it returns no loss")
+    return loss
+
+
+def logits_and_labels(call: Call, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """[size, classes] and [size], if the call is a loss with exactly one class label per example."""
+    output, target = call.arguments["input"], call.arguments.get("target")
+    if target is None or not output.ndim or len(output) != size:
+        return None
+    if call.function in MULTI_CLASS and output.ndim == 2 and output.shape[1] > 1:
+        if target.is_floating_point():
+            return (output, target.argmax(dim=1)) if bool((target.amax(dim=1) > 0.5).all()) else None
+        labelled = (target >= 0) & (target != call.arguments.get("ignore_index", -100))
+        return (output, target.long()) if bool(labelled.all()) else None
+    if call.function in BINARY and output.numel() == size:
+        if not bool(((target == 0) | (target == 1)).all()):
+            return None
+        logit = output.reshape(-1)
+        logit = torch.logit(logit, eps=1e-7) if call.function is F.binary_cross_entropy else logit
+        return torch.stack([torch.zeros_like(logit), logit], dim=1), target.reshape(-1).long()
+    return None
+
+
+def _calls(sandbox: Sandbox, step: str, batch: Batch, count: int) -> list[Call]:
+    watch = Watch(enough=count)
+    run_step(sandbox, step, batch.data, watch)
+    if len(watch.calls) < count:
+        raise Refusal(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
+    return watch.calls
+
+
+def _from_loss(loss: torch.Tensor) -> Scores:
+    return Scores(-loss, loss)

@@ -1,0 +1,160 @@
+"""Finds a scorer for a module, and trusts it only if an example's score depends on nothing but that example."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from gencallbacks._errors import Refusal, describe
+from gencallbacks._record.capture import BINARY, MULTI_CLASS, Watch, run_step
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._record.scorers import (
+    LOSS_FN,
+    Classifier,
+    GivenLoss,
+    OneByOne,
+    Reductions,
+    Scorer,
+    logits_and_labels,
+    step_loss,
+)
+from gencallbacks._train.weights import changed, load_state, state_of
+
+# Two batches of different sizes that share examples 0 and 2, in other places and other company.
+_FIRST, _SECOND = (0, 1, 2), (3, 2, 4, 5, 0)
+_COMPANY = "an example's loss depends on the other examples in its batch, as a contrastive or ranking loss does"
+
+
+def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
+    if loss_fn is not None:
+        try:
+            return self_test(GivenLoss(loss_fn), sandbox, examples)
+        except Exception as error:
+            raise Refusal(f"`loss_fn` cannot be used: {describe(error)}") from error
+    module = sandbox.module
+    # A training step may mix or noise its batch even in eval mode; the validation step then has the plain loss.
+    steps = [
+        s
+        for s in ("training_step", "validation_step")
+        if not getattr(module, s).__qualname__.startswith("LightningModule.")
+    ]
+    ways = [*((_classifier, step) for step in steps), *((way, s) for s in steps for way in (_reductions, _one_by_one))]
+    failures: dict[str, Exception] = {}
+    before = state_of(module)
+    for way, step in ways:
+        try:
+            for scorer in way(sandbox, step, examples):
+                load_state(module, before)
+                return self_test(scorer, sandbox, examples)
+        except Exception as error:
+            failures[step] = error
+        finally:
+            load_state(module, before)
+    reasons = "; ".join(f"in `{step}`, {describe(error)}" for step, error in failures.items())
+    raise Refusal(
+        f"No loss per example can be read from {type(sandbox.module).__name__}: {reasons}. Pass {LOSS_FN} and "
+        "depends on that example alone."
+    ) from failures.get("training_step")
+
+
+def self_test(scorer: Scorer, sandbox: Sandbox, examples: Examples) -> Scorer:
+    """The same example twice, and in other company, must get the same score, and scoring must not train."""
+    before = state_of(sandbox.module)
+
+    def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
+        batches = (
+            [scorer.alone(examples, row) for row in rows] if isinstance(scorer, OneByOne) else [examples.batch(rows)]
+        )
+        examples.randomness.seed(seed)
+        return scorer.score(sandbox, batches)["score"]
+
+    first, again, second = read(_FIRST, 0), read(_FIRST, 1), read(_SECOND, 2)
+    if moved := changed(before, sandbox.module):
+        parameters = {name for name, _ in sandbox.module.named_parameters()}
+        if parameters & set(moved) or not _agree(first, again, sandbox):
+            raise Refusal(f"computing the loss changes {moved[0]}")
+    if not _agree(first, again, sandbox):
+        raise Refusal("the same example gets another loss each time, so something is random even in eval mode")
+    if not _agree(first[[0, 2]], second[[4, 1]], sandbox):
+        raise Refusal(_COMPANY)
+    return scorer
+
+
+def _classifier(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
+    batch, watch = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 32))), Watch()
+    # The scorer leaves the step at the loss, so a failure after that does not matter.
+    with suppress(Exception), torch.no_grad():
+        run_step(sandbox, step, batch.data, watch)
+    found = [
+        (i, logits_and_labels(c, batch.size)) for i, c in enumerate(watch.calls) if c.function in MULTI_CLASS + BINARY
+    ]
+    labels = [pair[1] for _, pair in found if pair is not None]
+    # Auxiliary heads share the labels. Several tasks do not, and have no single error rate.
+    if labels and len(labels) == len(found) and all(torch.equal(labels[0], other) for other in labels):
+        yield Classifier(step, found[0][0])
+
+
+def _reductions(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
+    """The loss as a fixed combination of reductions over examples, plus a constant such as a weight penalty."""
+    trials = []
+    for rows in (_FIRST, _SECOND):
+        watch = Watch()
+        with torch.enable_grad():
+            loss = run_step(sandbox, step, examples.batch(rows).data, watch)
+        if loss is None or not loss.requires_grad:
+            return
+        calls = {i: call for i, call in enumerate(watch.calls) if call.result.ndim == 0 and call.result.requires_grad}
+        results = [call.result for call in calls.values()]
+        slopes = torch.autograd.grad(loss, results, allow_unused=True) if calls else ()
+        terms = {
+            index: (float(slope), float(call.result.detach()))
+            for (index, call), slope in zip(calls.items(), slopes, strict=True)
+            if slope is not None and call.per_example(len(rows)) is not None
+        }
+        trials.append((float(loss.detach()), terms))
+    (loss_a, terms_a), (loss_b, terms_b) = trials
+    # A term that is equal on both batches is a weight penalty whose shape happens to fit.
+    shared = [index for index in terms_a if index in terms_b and terms_a[index][1] != terms_b[index][1]]
+    coefficients = []
+    for index in shared:
+        slope_a, slope_b = terms_a[index][0], terms_b[index][0]
+        if math.isclose(slope_a, slope_b, rel_tol=1e-6):
+            coefficients.append((index, slope_a))
+        elif math.isclose(slope_a * len(_FIRST), slope_b * len(_SECOND), rel_tol=1e-6):
+            coefficients.append((index, slope_a * len(_FIRST)))
+        else:
+            return
+    rests = [loss - sum(terms[i][0] * terms[i][1] for i in shared) for loss, terms in trials]
+    if coefficients and abs(rests[0] - rests[1]) <= 1e-5 * max(abs(loss_a), abs(loss_b)):
+        yield Reductions(step, tuple(coefficients))
+
+
+def _one_by_one(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
+    """The step's loss on copies of one example, if batch losses behave like means or sums of those."""
+
+    def loss(*rows: int) -> float:
+        batch = examples.batch(rows)
+        with torch.no_grad():
+            return float(step_loss(sandbox, step, batch))
+
+    scorer = OneByOne(step, 1.0)
+    self_test(scorer, sandbox, examples)
+    twos, threes = (np.array([loss(*[row] * count) for row in _SECOND]) for count in (2, 3))
+    together = np.array([loss(*_SECOND)])
+    if _agree(twos, threes, sandbox) and _agree(together, together.clip(twos.min(), twos.max()), sandbox):
+        yield scorer
+    elif _agree(1.5 * twos, threes, sandbox) and _agree(together, np.array([twos.sum() / 2]), sandbox):
+        yield OneByOne(step, 0.5)
+    else:
+        raise Refusal(_COMPANY)
+
+
+def _agree(first: np.ndarray, second: np.ndarray, sandbox: Sandbox) -> bool:
+    # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
+    tolerance = 1e-3 if sandbox.device.type == "cpu" else 1e-2
+    scale = float(np.nanmax(np.abs(first), initial=0))
+    return bool(np.allclose(first, second, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True))

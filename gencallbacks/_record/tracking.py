@@ -1,0 +1,55 @@
+"""The hooks that take snapshots of a training's weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.nn.parameter import is_lazy
+
+from gencallbacks._record.trajectory import Trajectory
+from gencallbacks._train.namespaces import Callback
+from gencallbacks._train.weights import plain
+
+
+class Tracking(Callback):
+    """Tracks each parameter on its own, since a study knows its layers only when the reference has finished."""
+
+    def __init__(self, every_n_epochs: int = 1) -> None:
+        self.every_n_epochs = every_n_epochs
+        self._trajectory: Trajectory | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._trajectory = None
+        self._start(trainer, pl_module)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        # Lazy layers exist only after the first forward pass.
+        if self._trajectory is None:
+            self._start(trainer, pl_module, waited=True)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._trajectory is not None and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            self._snapshot(self._trajectory, trainer, pl_module, trainer.current_epoch + 1)
+
+    def _recorded(self) -> dict[str, Any]:
+        """The `trajectory` and `epochs` of a record."""
+        if self._trajectory is None:
+            return {}
+        norms = {name: np.array(rows, dtype=np.float32) for name, rows in self._trajectory.norms.items()}
+        return {"trajectory": norms, "epochs": self._trajectory.epochs}
+
+    def _start(self, trainer: Any, module: Any, waited: bool = False) -> None:
+        if waited or not any(map(is_lazy, module.parameters())):
+            self._trajectory = Trajectory(self._groups(module))
+            self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
+
+    def _groups(self, module: Any) -> Mapping[str, Sequence[str]]:
+        named = [(plain(name), parameter) for name, parameter in module.named_parameters()]
+        return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
+
+    def _snapshot(self, trajectory: Trajectory, trainer: Any, module: Any, epoch: int) -> None:
+        try:
+            trajectory.snapshot(module, epoch)
+        except (KeyError, ValueError):
+            # Pruning and growing rename or reshape parameters; from there on no distance means anything.
+            self._trajectory = Trajectory({})

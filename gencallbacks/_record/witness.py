@@ -1,0 +1,79 @@
+"""The gradients of some examples' scores at the reference: the witnesses of the lower transport cost, and K."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.layers import LayerSpec
+from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.weights import State, tensors
+
+PAIRS = 128
+_CACHED_FLOATS = 2**26
+
+
+class NoGradient(Exception):
+    """The score does not depend smoothly on the weights."""
+
+
+class Witnesses:
+    """Gradients are kept if they fit in memory, and computed again for each run if not."""
+
+    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples, reference: State) -> None:
+        self._scorer, self._layers, self._examples, self._reference = scorer, layers, examples, reference
+        self._cache: list[list[torch.Tensor]] | None = None
+
+    def project(self, sandbox: Sandbox, state: State) -> tuple[np.ndarray, np.ndarray]:
+        """Each gradient times a run's weights, and its norm, both [layers, pairs, 2].
+
+        The sandbox must hold the reference's weights. They are subtracted from the run's, to keep precision.
+        """
+        moves = [
+            torch.cat([torch.from_numpy(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
+            for layer in self._layers
+        ]
+        moves = [move.to(sandbox.device, torch.float32) for move in moves]
+        if self._cache is None and len(self._examples) * sum(map(len, moves)) <= _CACHED_FLOATS:
+            self._cache = list(self._gradients(sandbox))
+        rows = [
+            [(float(gradient @ move), float(gradient.norm())) for gradient, move in zip(example, moves, strict=True)]
+            for example in self._cache or self._gradients(sandbox)
+        ]
+        products, norms = np.array(rows, dtype=np.float32).T.reshape(2, len(moves), -1, 2)
+        if not (np.isfinite(products).all() and np.isfinite(norms).all()):
+            raise NoGradient
+        return products, norms
+
+    def _gradients(self, sandbox: Sandbox) -> Iterator[list[torch.Tensor]]:
+        live = tensors(sandbox.module)
+        weights = [live[name] for layer in self._layers for name in layer.weights]
+        with _differentiable(weights):
+            for row in range(len(self._examples)):
+                # cuDNN cannot differentiate a recurrent layer in eval mode.
+                with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+                    score = self._scorer.read(sandbox, self._scorer.alone(self._examples, row)).score[0]
+                    if not score.requires_grad:
+                        raise NoGradient
+                    parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))
+                yield [
+                    torch.cat([next(parts).to_dense().reshape(-1).float() for _ in layer.weights])
+                    for layer in self._layers
+                ]
+
+
+@contextmanager
+def _differentiable(weights: list[torch.Tensor]) -> Iterator[None]:
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    if not all(weight.is_floating_point() and weight.is_leaf for weight in frozen):
+        raise NoGradient
+    try:
+        for weight in frozen:
+            weight.requires_grad_(True)
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)

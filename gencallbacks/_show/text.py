@@ -1,0 +1,40 @@
+"""Numbers and names as they are printed."""
+
+import math
+
+from gencallbacks._report import Quantity
+
+
+def printable(text: str) -> str:
+    """A user's text with control characters spelled out, so that it cannot steer the terminal.
+
+    >>> printable("a\\x1b[2Jb")
+    'a\\\\x1b[2Jb'
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def number(value: float | None) -> str:
+    """Three significant digits.
+
+    >>> number(0.09234), number(296.4), number(12345.6), number(0.00001234), number(None)
+    ('0.0923', '296', '12346', '1.2e-05', '-')
+    """
+    if value is None:
+        return "-"
+    if value == 0:
+        return "0"
+    if not 1e-4 <= abs(value) < 1e6:
+        return f"{value:.1e}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def interval(quantity: Quantity) -> str:
+    if quantity.low is None or quantity.high is None:
+        return ""
+    return f"{number(quantity.low)} to {number(quantity.high)}"
+
+
+def value_or_limit(quantity: Quantity) -> str:
+    """What is not distinguishable from noise has only an upper limit."""
+    return f"at most {number(quantity.high)}" if quantity.status == "noise" else number(quantity.value)

@@ -1,0 +1,42 @@
+"""What a report means, in two or three plain sentences."""
+
+from gencallbacks._report import Report
+from gencallbacks._show.text import number
+
+
+def verdict(report: Report) -> list[str]:
+    if report.gap.value is None:
+        return []
+    return [_gap(report), _information(report), _bound(report)]
+
+
+def _gap(report: Report) -> str:
+    gap, train, heldout = report.gap, report.train_loss.value or 0.0, report.heldout_loss.value or 0.0
+    if report.loss == "0-1 error":
+        sides = f"gets {heldout:.1%} of unseen examples wrong and {train:.1%} of its own"
+    else:
+        sides = f"has a loss of {number(heldout)} on unseen examples and {number(train)} on its own"
+    clear = gap.low is not None and gap.low > 0
+    return f"Trained on {report.n} examples, this learner {sides}: {'it overfits' if clear else 'no clear gap'}."
+
+
+def _information(report: Report) -> str:
+    if report.information.status == "noise":
+        return "No information about the training set is detectable in its weights, though there may be some."
+    total = f"Its weights hold at least {number(report.information.value)} nats about the training set"
+    found = [layer for layer in report.layers if layer.information.status in ("ok", "saturated")]
+    if not found:
+        return f"{total}, none of it detectable in a single layer."
+    return f"{total}, most visibly in {max(found, key=lambda layer: layer.information.value or 0).name}."
+
+
+def _bound(report: Report) -> str:
+    bound = report.bounds["contraction"]
+    value = number(bound.value)
+    return {
+        "ok": f"The formula puts the expected gap at {value} or less, and a theorem backs that value.",
+        "unproven": f"The formula predicts a gap of {value} or less, but no theorem backs a value that low.",
+        "violated": f"The formula gives {value}, less than the observed gap, so it fails here with these estimates.",
+        "vacuous": f"The formula gives {value}, more than the loss can vary, so it says nothing here.",
+        "noise": f"So the formula can only be said to be at most {number(bound.high)}.",
+    }.get(bound.status, f"There is no bound. {bound.note}")

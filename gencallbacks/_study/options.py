@@ -1,0 +1,87 @@
+"""The arguments of `GeneralizationCallback`, checked."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from gencallbacks._errors import Refusal, is_number
+from gencallbacks._plan import Design
+from gencallbacks._record.layers import Patterns
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    design: Design
+    out: Path | None
+    max_seconds: float | None
+    defer: bool
+    loss_fn: Callable[[Any, Any], Any] | None
+    loss_range: tuple[float, float] | None
+    unaugmented_dataset: Any
+    test_loader: Any
+    eta: float | tuple[float, ...] | None
+    layers: Patterns
+    model_factory: Callable[[], Any] | None
+    loader_factory: Callable[[Any], Any] | None
+    match: str
+    copy_callbacks: tuple[str, ...]
+    replay: bool
+    strict: bool
+
+    def __post_init__(self) -> None:
+        for name in ("loss_fn", "model_factory", "loader_factory"):
+            check_callable(name, getattr(self, name))
+        for name in ("defer", "replay", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise Refusal(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+        if self.match not in ("epochs", "steps"):
+            raise Refusal(f'`match` must be "epochs" or "steps", not {self.match!r}.')
+        if not all(isinstance(name, str) for name in self.copy_callbacks):
+            raise Refusal('`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"].')
+        check_test_loader(self.test_loader)
+
+
+def check_callable(name: str, value: Any) -> None:
+    if value is not None and not callable(value):
+        raise Refusal(f"`{name}` must be a function, not {value!r}.")
+
+
+def check_test_loader(loader: Any) -> None:
+    is_dataset = hasattr(loader, "__getitem__") and not isinstance(loader, list | tuple | dict)
+    if loader is not None and (is_dataset or not hasattr(loader, "__iter__")):
+        raise Refusal(
+            f"`test_loader` must give batches, and a {type(loader).__name__} does not. Wrap it in a DataLoader."
+        )
+
+
+def seconds_of(max_time: Any) -> float | None:
+    """Parse a duration.
+
+    >>> seconds_of("1h30m"), seconds_of("00:02:00:00"), seconds_of(90)
+    (5400.0, 7200.0, 90.0)
+    """
+    if max_time is None:
+        return None
+    seconds = max_time.total_seconds() if isinstance(max_time, timedelta) else max_time
+    if isinstance(max_time, str):
+        text = max_time.strip().lower()
+        if re.fullmatch(f"({_PART})+", text):
+            seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in re.findall(_PART, text))
+        elif re.fullmatch(r"\d+(:\d+){2,3}", text):
+            seconds = sum(
+                int(count) * unit for count, unit in zip(text.split(":")[::-1], _UNITS.values(), strict=False)
+            )
+        elif re.fullmatch(r"\d+(\.\d+)?", text):
+            seconds = float(text)
+    if not is_number(seconds) or seconds <= 0:
+        raise Refusal(
+            f'`max_time` must be a positive duration such as "90s", "30m", "1h30m" or "DD:HH:MM:SS", a number of '
+            f"seconds, or None for no limit, not {max_time!r}."
+        )
+    return float(seconds)

@@ -1,0 +1,172 @@
+"""One fit of the user's, from `setup` to the report."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from gencallbacks._errors import Refusal, warn
+from gencallbacks._plan import Job
+from gencallbacks._record.model_gap import Heldout, record_model, some_of
+from gencallbacks._record.sandbox import sandboxed
+from gencallbacks._show.progress import duration, progress, say
+from gencallbacks._store.records import Request
+from gencallbacks._study import fingerprint
+from gencallbacks._study.options import Options
+from gencallbacks._study.preflight import Prepared, manifest_for, prepare, request_for
+from gencallbacks._study.publish import publish
+from gencallbacks._study.replay import Replay
+from gencallbacks._study.runner import Runner, essential
+from gencallbacks._train.copying import copy_module
+from gencallbacks._train.learner import Learner
+from gencallbacks._train.namespaces import is_a
+from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.settings import check_strategy
+from gencallbacks._train.weights import load_state, state_of, untouched
+
+
+class Session:
+    """Each method belongs to one hook of the fit, in this order; `run` may come at any time after the last."""
+
+    def __init__(self, options: Options, trainer: Any, module: Any) -> None:
+        check_strategy(trainer)
+        self.options, self.trainer, self.module = options, trainer, module
+        with Randomness().preserved():
+            self._learner = Learner(trainer, module, options.model_factory, options.copy_callbacks)
+        self._learner.start = state_of(module)
+        self._identity = {"module": fingerprint.digest(self._learner.template)}
+        self._replay: Replay | None = None
+        self._trained: Any = None
+        self._seconds_per_batch = 0.0
+        self._began: tuple[float, int] | None = None
+        self.study: Prepared | None = None
+        self.notes: list[str] = []
+
+    @property
+    def ended(self) -> bool:
+        return self._trained is not None
+
+    @property
+    def trained_now(self) -> bool:
+        """False for a fit that resumed from the checkpoint of a finished one."""
+        return self._began is not None
+
+    def fit_starts(self) -> None:
+        if self.trainer.ckpt_path is None:
+            # The module's own `setup` has run now, and DDP has given every rank the same weights.
+            self._learner.start = state_of(self.module)
+        elif self.trainer.world_size > 1:
+            self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
+        self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
+        self._replay = Replay(self._learner) if self.options.replay else None
+
+    def training_starts(self) -> None:
+        if self._replay is not None:
+            self._replay.watch_data()
+        self._prepare()
+        self._began = time.perf_counter(), self.trainer.fit_loop.total_batch_idx
+
+    def fit_ends(self) -> None:
+        if self._began is not None:
+            batches = max(self.trainer.fit_loop.total_batch_idx - self._began[1], 1)
+            self._seconds_per_batch = (time.perf_counter() - self._began[0]) / batches
+        study = self.study or self._prepare()
+        try:
+            self._trained = copy_module(self.module)[0]
+        except Exception:
+            load_state(study.spare, state_of(self.module))
+            self._trained = study.spare
+
+    def run(self) -> None:
+        study = self.study or self._prepare()
+        store, plan, leader = study.store, study.copies.plan, self.trainer.is_global_zero
+        with self._harmless():
+            store.create(manifest_for(plan, study.fingerprint, self._stopped_from_outside()))
+            if leader:
+                request = self._request(study)
+                store.write_request(request)
+                self._record_own_model(study)
+            limit_note = self._train(study)
+            if leader:
+                store.write_request(replace(request, notes=[*request.notes, *limit_note]))
+                publish(store, self.trainer.loggers)
+
+    def _prepare(self) -> Prepared:
+        with self._harmless():
+            self.study = prepare(self.options, self._learner, self.module, self._identity)
+        if self.trainer.world_size > 1:
+            leaders = self.trainer.strategy.broadcast(self.study.fingerprint["data"])
+            if not self.trainer.strategy.reduce_boolean_decision(leaders == self.study.fingerprint["data"]):
+                raise Refusal("The ranks have different training sets. Seed the split, with `seed_everything`.")
+        return self.study
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        trainer, options = self.trainer, self.options
+        owners = (trainer.train_dataloader, trainer.val_dataloaders, options.unaugmented_dataset, options.test_loader)
+        with Randomness(*owners, trainer.datamodule).preserved(), untouched(self.module):
+            yield
+
+    def _stopped_from_outside(self) -> int | None:
+        """The batches after which a timer or callback ended the fit, if copies would not end by the same rule."""
+        stoppers = [callback for callback in self.trainer.callbacks if is_a(callback, "callbacks.EarlyStopping")]
+        if self.trainer.should_stop and not any(stopper.stopped_epoch for stopper in stoppers):
+            return int(self.trainer.fit_loop.total_batch_idx) + 1
+        return None
+
+    def _request(self, study: Prepared) -> Request:
+        options, notes, replayed = self.options, [*self.notes, *study.notes], None
+        if (stop_after := study.store.manifest.stop_after) is not None:
+            notes.append(f"Your training was stopped after {stop_after} batches, so copies stop at the same point.")
+        if self._replay is not None:
+            replayed, verdict = self._replay.check(state_of(self._trained), self._stopped_from_outside())
+            notes.append(verdict)
+            if replayed is False:
+                warn(verdict)
+        return replace(
+            request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes), replay=replayed
+        )
+
+    def _record_own_model(self, study: Prepared) -> None:
+        heldout = Heldout(self.trainer, self.options.test_loader)
+        with sandboxed(self._trained, self.trainer) as sandbox:
+            study.store.write_model(record_model(sandbox, study.scorer, some_of(study.examples, None), heldout))
+
+    def _train(self, study: Prepared) -> list[str]:
+        """Train what is missing and fits into `max_time`. Gives a note if not everything did."""
+        runner, limit, leader = (
+            Runner(study, self.options.layers),
+            self.options.max_seconds,
+            self.trainer.is_global_zero,
+        )
+        if not (jobs := runner.missing()):
+            return []
+        needed = self._projection(study, [job for job in jobs if essential(job)])
+        whole = self._projection(study, jobs)
+        choices = (
+            f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
+            "lower `n`, or spread the runs over machines with `Study`. Finished runs are kept."
+        )
+        if limit is not None and needed > limit:
+            cost = f"the first four need about {duration(needed)}, and `max_time` is {duration(limit)}"
+            return [f"No run was started: {cost}. {choices}"]
+        if leader:
+            self._announce(study, len(jobs), whole)
+        with progress(len(jobs), visible=leader) as advance:
+            finished = runner.run(jobs, limit, advance)
+        return [] if finished or limit is None else [f"The study stopped at `max_time`, {duration(limit)}. {choices}"]
+
+    def _announce(self, study: Prepared, trainings: int, seconds: float) -> None:
+        plan, limit = study.copies.plan, self.options.max_seconds
+        stored = len(plan.jobs()) - trainings
+        count = f"{trainings} trainings on {plan.n} examples each" + (f" ({stored} more are stored)" if stored else "")
+        cost = f"about {duration(seconds)}" if self.trained_now else "time unknown"
+        if limit is not None and seconds > limit:
+            cost += f" (it stops at `max_time`, {duration(limit)})"
+        say(f"{count}: {cost}, {study.disk_bytes / 1e6:,.1f} MB in {study.store.path}")
+
+    def _projection(self, study: Prepared, jobs: list[Job]) -> float:
+        """Seconds, from the user's own fit. Under DDP a copy takes longer and the ranks share the copies."""
+        fit = self._seconds_per_batch * (self.trainer.fit_loop.total_batch_idx + 1) * study.copies.data.ratio
+        return sum(fit + study.probe_seconds * (job.kind == "run") / self.trainer.world_size for job in jobs)

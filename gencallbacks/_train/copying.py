@@ -1,0 +1,100 @@
+"""Deep copies of a LightningModule that share nothing trainable with it."""
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+
+from gencallbacks._train.namespaces import classes
+from gencallbacks._train.randomness import filled_cells
+
+_SHARED = (
+    Dataset,
+    DataLoader,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    *classes("Trainer"),
+    *classes("LightningDataModule"),
+)
+_COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
+_WIDTH = 256
+
+
+def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None) -> tuple[Any, list[Any]]:
+    """Copy a module together with callbacks that may refer to it. `instead` stands in for the module's copy."""
+    memo: dict[int, Any] = {} if instead is None else {id(module): instead}
+    compiled = [name for name in _COMPILED_METHODS if name in vars(module)] if module._compiler_ctx else []
+    memo.update({id(vars(module)[name]): None for name in compiled})
+    closures = []
+    for part in _parts([*([module] if instead is None else []), *callbacks], memo):
+        if isinstance(part, _SHARED):
+            memo[id(part)] = part
+        elif isinstance(part, classes("loggers.Logger")):
+            memo[id(part)] = classes("loggers.logger.DummyLogger")[0]()
+        elif isinstance(part, torch.Tensor) and not part.is_leaf:
+            # Such as the weight under legacy weight_norm, which deepcopy refuses.
+            memo[id(part)] = part.detach().clone()
+        elif isinstance(part, FunctionType) and (part.__closure__ or part.__defaults__):
+            memo[id(part)] = _with_new_cells(part)
+            closures.append(part)
+    twin, twin_callbacks = copy.deepcopy((module, list(callbacks)), memo)
+    # deepcopy shares functions, so a lambda that closes over `self` would go on training the user's model.
+    for function in closures:
+        rebound = memo[id(function)]
+        for index, content in filled_cells(function).items():
+            rebound.__closure__[index].cell_contents = memo.get(id(content), content)
+        if function.__defaults__:
+            rebound.__defaults__ = tuple(memo.get(id(value), value) for value in function.__defaults__)
+    for name in compiled if instead is None else ():
+        delattr(twin, name)
+    twin._compiler_ctx = None
+    _make_plain_and_local(twin)
+    return twin, twin_callbacks
+
+
+def _parts(roots: list[Any], skip: dict[int, Any]) -> Iterator[Any]:
+    """The roots' attributes, through submodules and plain containers."""
+    seen, stack = set(skip), [value for root in roots for value in vars(root).values()]
+    seen.update(map(id, roots))
+    while stack:
+        part = stack.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        if isinstance(part, nn.Module):
+            stack.extend(vars(part).values())
+        elif isinstance(part, dict):
+            stack.extend(part.values())
+        elif isinstance(part, list | tuple):
+            stack.extend(islice(part, _WIDTH))
+
+
+def _with_new_cells(function: FunctionType) -> FunctionType:
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    fresh = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    fresh.__kwdefaults__ = function.__kwdefaults__
+    fresh.__dict__.update(function.__dict__)
+    return fresh
+
+
+def _make_plain_and_local(module: nn.Module) -> None:
+    for name, child in list(module.named_children()):
+        if isinstance(original := getattr(child, "_orig_mod", None), nn.Module):
+            setattr(module, name, original)
+            child = original
+        if isinstance(child, Metric):
+            # A copy trains on one rank alone, where a metric's collective would never be answered.
+            child.distributed_available_fn = _never
+        _make_plain_and_local(child)
+
+
+def _never() -> bool:
+    return False

@@ -1,0 +1,177 @@
+"""The user's learning algorithm, captured so that it can be run again on other examples."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from gencallbacks._errors import Refusal, describe
+from gencallbacks._train.copying import copy_module
+from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.namespaces import Callback, local_environment, namespace_of
+from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.settings import Settings, sort_callbacks
+from gencallbacks._train.shield import Scratch, do_nothing, returning, shielded
+from gencallbacks._train.weights import State, load_state
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A trained copy, with its Trainer."""
+
+    module: Any
+    trainer: Any
+
+
+class Learner:
+    """Holds an untrained copy of the module, from `setup`, and trains copies of that on one device."""
+
+    def __init__(self, trainer: Any, module: Any, factory: Callable[[], Any] | None, callbacks: Sequence[str]) -> None:
+        self.parent, self.factory = trainer, factory
+        self.namespace = namespace_of(type(module))
+        self.settings = Settings.of(trainer)
+        copied, self.left_out = sort_callbacks(trainer, callbacks)
+        try:
+            self.template, self.callbacks = copy_module(module, copied, self._built(module))
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal(
+                f"{type(module).__name__} cannot be copied ({describe(error)}). Pass `model_factory`, a function "
+                "that builds a new one, or use `Study` with your own launcher."
+            ) from error
+        self.start: State = {}
+        self.validate = False
+
+    def fit(
+        self,
+        loader: Any,
+        arguments: dict[str, Any],
+        prepare: Callable[[], None],
+        *extra: Any,
+        start: State | None = None,
+        validate: bool = False,
+    ) -> Fit:
+        """Train a copy, by default from the shared initial weights. `prepare` sets the random state for it."""
+        with shielded() as scratch:
+            prepare()
+            module, callbacks = copy_module(self.template, self.callbacks, self._built(self.template))
+            # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
+            module.configure_callbacks, module.prepare_data = returning([]), do_nothing
+            validation = local_loaders(validation_loaders(self.parent)) if self.validate or validate else None
+            if validation is None:
+                arguments = {**arguments, "limit_val_batches": 0}
+            trainer = self._trainer(
+                arguments, [_Start(self.start if start is None else start, prepare), *callbacks, *extra], scratch
+            )
+            try:
+                if self.parent.datamodule is None:
+                    trainer.fit(module, loader, validation)
+                else:
+                    trainer.fit(module, datamodule=stand_in(self.parent.datamodule, loader, validation))
+            except SystemExit as exit_:
+                # Lightning turns Ctrl-C into exit(1).
+                raise exit_.__context__ if isinstance(exit_.__context__, KeyboardInterrupt) else exit_ from None
+        return Fit(module, trainer)
+
+    def unscaled(self) -> dict[str, Any]:
+        return asdict(self.settings)
+
+    def _built(self, original: Any) -> Any:
+        if self.factory is None:
+            return None
+        built = self.factory()
+        if not isinstance(built, self.namespace.LightningModule):
+            raise Refusal(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
+        if built is original or {id(p) for p in built.parameters()} & {id(p) for p in original.parameters()}:
+            raise Refusal(
+                "`model_factory` returned parameters that are already in use. It must build new ones each time."
+            )
+        return built
+
+    def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], scratch: Scratch) -> Any:
+        device = self.parent.strategy.root_device
+        logger = type("Silent", (self.namespace.loggers.logger.DummyLogger,), {"save_dir": scratch.folder})()
+        benchmark = torch.backends.cudnn.benchmark
+        trainer = self.namespace.Trainer(
+            **arguments,
+            accelerator=device.type,
+            devices=[device.index or 0] if device.type == "cuda" else 1,
+            callbacks=callbacks,
+            logger=logger,
+            default_root_dir=scratch.folder,
+            benchmark=benchmark,
+            plugins=[local_environment(self.namespace)],
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+            num_sanity_val_steps=0,
+        )
+        save = trainer.save_checkpoint
+        trainer.save_checkpoint = lambda filepath, *args, **kwargs: save(scratch.writing(filepath), *args, **kwargs)
+        return trainer
+
+
+class _Start(Callback):
+    """Runs after the module's own `setup`, which may build layers or call `seed_everything`."""
+
+    def __init__(self, state: State, prepare: Callable[[], None]) -> None:
+        self._state, self._prepare = state, prepare
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        load_state(pl_module, self._state)
+        self._prepare()
+
+
+class StopAfter(Callback):
+    """Ends a training after some steps, without changing the length that its schedules were built for."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.fit_loop.total_batch_idx + 1 >= self._steps:
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            trainer.should_stop = True
+
+
+def seeding(seed: int, *owners: Any) -> Callable[[], None]:
+    randomness = Randomness(*owners)
+    return lambda: randomness.seed(seed)
+
+
+def stand_in(datamodule: Any, train: Any = None, validation: Any = None) -> Any:
+    """The datamodule's hooks around our loaders. Its `setup` is off: a second `random_split` would differ."""
+    proxy = copy.copy(datamodule)
+    proxy.prepare_data = proxy.setup = proxy.teardown = do_nothing
+    proxy.train_dataloader, proxy.val_dataloader = returning(train), returning([] if validation is None else validation)
+    return proxy
+
+
+def validation_loaders(trainer: Any) -> Any:
+    if trainer.val_dataloaders is not None:
+        return trainer.val_dataloaders
+    # Lightning sets up no validation loader for a module without `validation_step`, nor before it first validates.
+    with suppress(Exception):
+        return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+    return None
+
+
+def local_loaders(loaders: Any) -> Any:
+    """Validation loaders over all of their data, not one rank's share, and without the user's worker processes."""
+    if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
+        return [local_loaders(loader) for loader in loaders]
+    if isinstance(loaders, dict):
+        return {name: local_loaders(loader) for name, loader in loaders.items()}
+    if not isinstance(loaders, DataLoader):
+        return loaders
+    if not isinstance(loaders.sampler, torch.utils.data.DistributedSampler):
+        own = copy.copy(loaders)
+        own._iterator = None
+        return own
+    recipe = read_loader(loaders)
+    return DataLoader(Subset(recipe.dataset, recipe.indices.tolist()), batch_size=loaders.batch_size, **recipe.options)

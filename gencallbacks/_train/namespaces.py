@@ -1,0 +1,45 @@
+"""Lightning is published twice, as `lightning.pytorch` and as `pytorch_lightning`, and the two do not mix."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from gencallbacks._errors import Refusal
+
+INSTALLED = [
+    import_module(name) for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])
+]
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+else:
+
+    class Callback(*(namespace.Callback for namespace in INSTALLED)):
+        """A callback for the Trainers of both namespaces."""
+
+
+def namespace_of(kind: type) -> ModuleType:
+    """The namespace that a LightningModule class belongs to."""
+    for namespace in INSTALLED:
+        if issubclass(kind, namespace.LightningModule):
+            return namespace
+    raise Refusal(f"{kind.__name__} is not a LightningModule. Pass the module that you give to `Trainer.fit`.")
+
+
+@cache
+def classes(path: str) -> tuple[type, ...]:
+    """The class at a dotted path such as "callbacks.EarlyStopping", in every namespace that has it."""
+    package, _, name = path.rpartition(".")
+    homes = [import_module(f"{namespace.__name__}.{package}".rstrip(".")) for namespace in INSTALLED]
+    return tuple(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def is_a(thing: Any, *paths: str) -> bool:
+    return any(isinstance(thing, classes(path)) for path in paths)
+
+
+def local_environment(namespace: ModuleType) -> Any:
+    """A Trainer's plugin for one process. Without it, SLURM's variables make a single-device Trainer raise."""
+    return import_module(f"{namespace.__name__}.plugins.environments").LightningEnvironment()

@@ -1,0 +1,88 @@
+"""The settings of the user's Trainer that shape what it learns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from gencallbacks._errors import Refusal
+from gencallbacks._train.namespaces import is_a
+
+_SHAPING = tuple(
+    f"callbacks.{name}"
+    for name in (
+        "BaseFinetuning",
+        "EarlyStopping",
+        "GradientAccumulationScheduler",
+        "LearningRateFinder",
+        "ModelPruning",
+        "StochasticWeightAveraging",
+        "WeightAveraging",
+    )
+)
+_ONLOOKERS = ("gencallbacks", "lightning", "pytorch_lightning")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Arguments of a Trainer, by their own names."""
+
+    max_epochs: int | None
+    min_epochs: int | None
+    max_steps: int
+    min_steps: int | None
+    precision: str
+    gradient_clip_val: float | None
+    gradient_clip_algorithm: str | None
+    accumulate_grad_batches: int
+    val_check_interval: int | float | None
+    check_val_every_n_epoch: int | None
+    limit_val_batches: int | float
+    limit_train_batches: int | float
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Settings":
+        """Read in `setup`, since callbacks such as weight averaging change them later."""
+        algorithm = trainer.gradient_clip_algorithm
+        values = {name: getattr(trainer, name) for name in cls.__dataclass_fields__}
+        return cls(**{**values, "gradient_clip_algorithm": getattr(algorithm, "value", algorithm)})
+
+    def scaled(self, ratio: float, batches: int | None) -> dict[str, Any]:
+        """The arguments for epochs of `ratio` times the steps. `batches` is their length, if our loader sets it."""
+
+        def scale(count: Any) -> Any:
+            return math.ceil(count * ratio) if isinstance(count, int) and count > 0 else count
+
+        interval = scale(self.val_check_interval)
+        if isinstance(interval, int) and batches and self.check_val_every_n_epoch is not None:
+            interval = min(interval, batches)
+        limit = 1.0 if batches else scale(self.limit_train_batches)
+        steps = {"max_steps": scale(self.max_steps), "min_steps": scale(self.min_steps)}
+        return asdict(replace(self, **steps, val_check_interval=interval, limit_train_batches=limit))
+
+
+def check_strategy(trainer: Any) -> None:
+    sharded = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
+    if sharded or not is_a(trainer.strategy, "strategies.SingleDeviceStrategy", "strategies.DDPStrategy"):
+        raise Refusal(
+            f"{type(trainer.strategy).__name__} does not keep a whole model on each device, so it cannot be "
+            'measured. Use one device, `strategy="ddp"` or `strategy="ddp_spawn"`.'
+        )
+
+
+def sort_callbacks(trainer: Any, wanted: Sequence[str]) -> tuple[list[Any], list[str]]:
+    """The callbacks that copies get, and the names of the user's own ones that they do not."""
+    names = [type(callback).__name__ for callback in trainer.callbacks]
+    if unknown := [name for name in wanted if name not in names]:
+        raise Refusal(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
+    copied, left_out = [], []
+    for callback, name in zip(trainer.callbacks, names, strict=True):
+        package = type(callback).__module__.split(".")[0]
+        writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
+        if writes and name in wanted:
+            raise Refusal(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
+        if name in wanted or is_a(callback, *_SHAPING):
+            copied.append(callback)
+        elif not writes and (package not in _ONLOOKERS or is_a(callback, "callbacks.LambdaCallback")):
+            left_out.append(name)
+    return copied, left_out

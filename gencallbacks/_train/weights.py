@@ -1,0 +1,92 @@
+"""A module's parameters and buffers by their plain names, and moving them in and out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from gencallbacks._errors import Refusal
+
+State = dict[str, np.ndarray]
+
+
+def plain(name: str) -> str:
+    """A name without the wrappers of `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The live parameters and buffers. Tied weights appear once, and lazy ones only when they exist."""
+    named = chain(module.named_parameters(), module.named_buffers())
+    return {plain(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy that shares no memory with the tensor. NumPy has no bfloat16, so half precision is widened."""
+    half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True).numpy()
+
+
+def state_of(module: nn.Module) -> State:
+    return {name: as_array(tensor) for name, tensor in tensors(module).items()}
+
+
+def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
+    """Overwrite the named parameters and buffers in place, and leave the rest."""
+    live = {plain(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+    parameters = {plain(name) for name, _ in module.named_parameters()}
+    with torch.no_grad():
+        for name, array in state.items():
+            if name not in live:
+                continue
+            tensor, value = live[name], torch.from_numpy(array)
+            if is_lazy(tensor):
+                tensor.materialize(value.shape)  # type: ignore[attr-defined]
+            if tensor.shape == value.shape:
+                tensor.copy_(value)
+            elif name in parameters:
+                raise Refusal(
+                    f"The parameter {name} has the shape {tuple(tensor.shape)} here and {tuple(value.shape)} in "
+                    "the study. Every run must build the same model; check `model_factory` if you gave one."
+                )
+            else:
+                tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
+
+
+def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
+    """The names whose values differ from `before`."""
+    now = tensors(module)
+    return [name for name, array in before.items() if name in now and as_array(now[name]).tobytes() != array.tobytes()]
+
+
+def is_finite(state: Mapping[str, np.ndarray], module: nn.Module) -> bool:
+    """Whether no parameter diverged. Buffers may hold infinity by design, as attention masks do."""
+    names = (plain(name) for name, _ in module.named_parameters())
+    return all(np.isfinite(state[name]).all() for name in names if name in state)
+
+
+@contextmanager
+def untouched(module: nn.Module) -> Iterator[None]:
+    """Make sure that work on a copy did not reach the user's module; if it did, undo that and refuse."""
+    before = state_of(module)
+    gradients = [(p, None if p.grad is None else p.grad.clone()) for p in module.parameters() if not is_lazy(p)]
+    try:
+        yield
+    finally:
+        reached = changed(before, module)
+        load_state(module, {name: before[name] for name in reached})
+        for parameter, gradient in gradients:
+            if gradient is None and parameter.grad is not None:
+                reached.append("gradients")
+            if reached:
+                parameter.grad = gradient
+        if reached:
+            raise Refusal(
+                f"Training a copy reached your own model ({reached[0]}), so the copy still refers to it, for "
+                "example through a global variable. Your model was restored. Pass `model_factory`, a function that "
+                "builds an independent module, or use `Study` with your own launcher."
+            )
