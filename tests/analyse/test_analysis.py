@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+
+from gencallbacks import bounds
+from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._analyse.gap import gap
+from gencallbacks._analyse.information import information_in_loss
+from gencallbacks._analyse.transport import loss_transport
+from tests.support.stores import simulated
+
+
+def errors(rate):
+    return lambda trained, rng: ~trained & (rng.random(trained.shape) < rate)
+
+
+def layered(shares):
+    """One layer that gives the training set away, and activations that keep these shares of J."""
+
+    def extra(trained, rng):
+        return {
+            "layers": [{"name": "only"}],
+            "weights": {"only": rng.normal(size=3)},
+            "probes": (3 * trained + rng.normal(size=trained.shape))[None],
+            "chain": np.array(shares)[:, None] + 0.001 * rng.normal(size=(2, 500)),
+        }
+
+    return extra
+
+
+def test_at_zero_training_error_the_information_in_the_loss_is_log_2_times_the_gap(tmp_path):
+    report = analyse(simulated(tmp_path, errors(0.2), n=1000))
+    assert report.gap.value == pytest.approx(0.2, abs=0.015)
+    assert report.information_in_loss.value == pytest.approx(1000 * np.log(2) * report.gap.value, rel=0.01)
+    assert report.bounds["loss_information"].value == pytest.approx(np.sqrt(2 * np.log(2) * report.gap.value), rel=0.01)
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.5, "ok"), (0.1, "unproven"), (0.01, "violated"), (1.0, "vacuous")])
+def test_the_contraction_bound_is_ok_only_where_the_theorem_covers_it(tmp_path, share, status):
+    report = analyse(simulated(tmp_path, errors(0.2), extra=layered([1, share])))
+    bound, contraction = report.bounds["contraction"], report.contraction
+    assert bound.status == status
+    assert contraction.eta.value == pytest.approx(share, abs=0.001)
+    assert ("does not refute" in bound.note) == (status == "violated")
+
+    def formula(eta):
+        return bounds.contraction(H=1, eta=eta, K=1, R=2, information=report.information.value, n=200)
+
+    assert formula(contraction.safe_eta.value) == pytest.approx(report.bounds["loss_information"].value)
+    assert formula(contraction.critical_eta.value) == pytest.approx(report.gap.value)
+
+
+def test_an_output_that_holds_nothing_gives_no_bound_of_zero(tmp_path):
+    report = analyse(simulated(tmp_path, errors(0.2), extra=layered([1, 0])))
+    assert report.contraction.eta.status == "unavailable"
+    assert report.bounds["contraction"].value == report.bounds["no_contraction"].value
+
+
+def test_assumed_constants_are_used(tmp_path):
+    store = simulated(tmp_path, errors(0.2), extra=layered([1, 0.5]))
+    assert "contraction_assumed" not in analyse(store).bounds
+    report = analyse(store, Assumptions(eta=[0.25], K=3, R=5))
+    assert report.bounds["contraction_assumed"].value == pytest.approx(report.bounds["no_contraction"].value / 2)
+    assert report.bounds["contraction_weights"].inputs["KR"] == 15
+    assert report.bounds["contraction_weights"].loss == "ramp"
+    with pytest.raises(ValueError, match="2 values but the model has 1"):
+        analyse(store, Assumptions(eta=[0.5, 0.5]))
+
+
+def test_without_any_error_the_bound_is_an_upper_limit_and_not_zero(tmp_path):
+    report = analyse(simulated(tmp_path, errors(0)))
+    assert report.bounds["contraction"].status == report.bounds["loss_information"].status == "noise"
+    assert report.bounds["loss_information"].high > 0.1
+    assert report.gap.high > 0
+
+
+def test_perfect_memorisation_saturates(tmp_path):
+    information = analyse(simulated(tmp_path, errors(1))).information
+    assert information.status == "saturated"
+    assert information.value == pytest.approx(information.ceiling, rel=0.01) == pytest.approx(200 * np.log(2), rel=0.01)
+
+
+def test_a_constant_loss_asks_for_a_range(tmp_path):
+    report = analyse(simulated(tmp_path, errors(0), classification=False))
+    assert {bound.status for bound in report.bounds.values()} == {"unavailable"}
+    assert "loss_range" in report.bounds["contraction"].note
+
+
+def test_losses_are_clipped_and_the_share_is_reported(tmp_path):
+    store = simulated(
+        tmp_path, lambda trained, rng: 10 * errors(0.2)(trained, rng), classification=False, loss_range=[0, 2]
+    )
+    report = analyse(store)
+    assert report.clipped == pytest.approx(0.1, abs=0.02)
+    assert report.gap.value == pytest.approx(0.4, abs=0.06)
+    assert report.bounds["contraction"].inputs["KR"] == 4
+
+
+def test_the_default_range_covers_both_tails(tmp_path):
+    report = analyse(
+        simulated(tmp_path, lambda trained, rng: rng.normal(-5, 1, trained.shape), n=1000, classification=False)
+    )
+    assert report.loss_range == pytest.approx([-7.58, -2.42], abs=0.3)
+
+
+def test_a_blind_learner_is_rarely_called_informative(tmp_path):
+    """Hard and easy examples, and runs that differ, but no dependence on the coins."""
+    hardness = np.random.default_rng(0).normal(size=(40, 2))
+    stores = (
+        simulated(
+            tmp_path / str(seed),
+            lambda t, rng: hardness + rng.normal(size=t.shape) + rng.normal(),
+            n=40,
+            seed=seed,
+            classification=False,
+        )
+        for seed in range(40)
+    )
+    assert sum(analyse(store).information.status != "noise" for store in stores) <= 5
+
+
+def test_intervals_cover_the_gap_and_the_information_in_the_loss():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        coins = rng.integers(2, size=(8, 200), dtype=np.uint8)
+        hard = rng.random((200, 2)) < 0.2
+        loss = hard & (rng.random((8, 200, 2)) < 0.5) & (np.arange(2) != coins[..., None])
+        found_gap, found = gap(loss.astype(float), coins, (0, 1)), information_in_loss(loss.astype(float), coins, rng)
+        covered.append([found_gap.low <= 0.1 <= found_gap.high, found.low <= 200 * 0.1 * np.log(2) <= found.high])
+    assert np.mean(covered, axis=0).min() >= 0.9
+
+
+def test_transport_of_the_loss_bounds_its_own_gap_and_counts_what_it_skips():
+    rng = np.random.default_rng(0)
+    coins = rng.integers(2, size=(4, 300), dtype=np.uint8)
+    loss = rng.random((4, 300, 2)) * 0.5 + 0.3 * (np.arange(2) != coins[..., None])
+    found = loss_transport(loss, coins, rng)
+    assert found.cost.value >= found.gap == pytest.approx(0.3, abs=0.03)
+    assert found.skipped == 2 * np.sum(np.ptp(coins, axis=0) == 0) > 0
+    assert found.cost.status == "ok"

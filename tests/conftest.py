@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before torch and wandb are imported, and for every process that a test starts.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo" if Path("/sys/class/net/lo").exists() else "lo0",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    COLUMNS="80",
+)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("GENCALLBACKS_DATA"):
+        pytest.skip("GENCALLBACKS_DATA does not name a folder with MNIST/ and cifar10-jpeg/")
+    return Path(os.environ["GENCALLBACKS_DATA"])

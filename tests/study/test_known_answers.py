@@ -1,0 +1,73 @@
+"""Learners with known answers, through the callback."""
+
+import numpy as np
+import pytest
+
+from experiments.threshold_pools import over_pools
+from gencallbacks._analyse.threshold import exact_transport
+from tests.support.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
+from tests.support.training import loader, measure, seeded
+
+ONE_EPOCH = {"max_epochs": 1}
+
+
+def planted(size, a=PLANTED, **options):
+    options = {"loss_fn": planted_loss, "loss_range": (0, 16), "trainer": ONE_EPOCH, **options}
+    return measure(Planted(size, a), indices(size), **options).report
+
+
+def test_planted_information_is_found_in_the_middle_layer():
+    report = planted(2000, runs=32, twins=4)
+    in_weights, in_loss = (1000 * channel_capacity(PLANTED / np.sqrt(variance)) for variance in (2, 6))
+    first, middle, last = report.layers
+    for found, truth in [
+        (middle.information, in_weights),
+        (report.information, in_weights),
+        (report.information_in_loss, in_loss),
+    ]:
+        assert found.status == "ok"
+        assert 0.8 * truth <= found.value <= 1.1 * truth
+    assert max(abs(first.information.value), abs(last.information.value)) < 0.02 * in_weights
+    assert report.gap.low < PLANTED < report.gap.high
+
+    # A twin moves two entries by a. The witness sees one of them: along three tables, or along the middle one.
+    assert report.transport.upper.value == pytest.approx(PLANTED * np.sqrt(2), rel=1e-5)
+    assert report.transport.K.value == pytest.approx(np.sqrt(3))
+    assert report.transport.lower.value == pytest.approx(PLANTED / np.sqrt(3), rel=0.1)
+    assert middle.transport.lower.value == pytest.approx(PLANTED, rel=0.1)
+    assert first.transport.upper.status == "unavailable"
+    assert report.transport.R.value == pytest.approx(np.sqrt(2 * 6000 + 1000 * PLANTED**2), rel=0.05)
+
+    assert report.contraction.eta.status == "unavailable"
+    assert report.bounds["contraction"].inputs["eta"] == 1
+
+
+def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
+    first, middle, _ = planted(200, a=6.0, repeats=3).layers
+    assert middle.direct.status == "saturated"
+    assert middle.direct.value == pytest.approx(middle.direct.ceiling) == pytest.approx(np.log(4), abs=0.15)
+    assert first.direct.status == "noise"
+
+
+def test_the_funnels_layers_each_lose_one_bit():
+    report = measure(seeded(Funnel), bits(2000), trainer=ONE_EPOCH).report
+    assert [layer.eta.value for layer in report.layers] == pytest.approx([5 / 6, 4 / 5, 3 / 4], abs=0.03)
+    assert report.contraction.eta.value == pytest.approx(0.5 ** (1 / 3), abs=0.02)
+
+
+def test_a_blind_learner_is_noise(capsys):
+    report = measure(seeded(Blind), loader(600, batch_size=100), runs=16, twins=2).report
+    figures = [report.information, report.bounds["contraction"], report.bounds["transport_loss"]]
+    assert [figure.status for figure in figures] == ["noise"] * 3
+    assert report.gap.low < 0 < report.gap.high
+    assert report.bounds["contraction"].high > 0
+    assert report.contraction.safe_eta.value is None
+    assert report.transport.upper.status == "unavailable"
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("contraction "))
+    assert "at most" in line
+
+
+def test_the_threshold_learner_has_its_transport_cost_on_average():
+    """A short version of experiments/threshold_pools.py."""
+    transport = over_pools(pools=12, n=10, a=0.6, runs=4, twins=24)["transport"]
+    assert abs(transport.mean - exact_transport(10, 0.6)) < 3 * transport.error < exact_transport(10, 0.6)

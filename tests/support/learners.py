@@ -1,0 +1,83 @@
+"""Learners whose answers are known."""
+
+import lightning.pytorch as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+PLANTED = 1.5
+
+
+def channel_capacity(s):
+    """The information that s * (+-1) + N(0, 1) holds about the sign."""
+    z, weights = np.polynomial.hermite_e.hermegauss(120)
+    return np.log(2) - np.sum(weights * np.logaddexp(0, -2 * s * (s + z))) / np.sqrt(2 * np.pi)
+
+
+class Planted(L.LightningModule):
+    """Three tables of noise. Training adds `a` to the middle one's entries of the training examples."""
+
+    def __init__(self, size, a=PLANTED):
+        super().__init__()
+        self.a = a
+        self.tables = nn.ModuleList(nn.Embedding(size, 1, _weight=torch.zeros(size, 1)) for _ in range(3))
+        self.automatic_optimization = False
+
+    def on_train_start(self):
+        for table in self.tables:
+            table.weight.data += torch.randn_like(table.weight)
+
+    def training_step(self, batch, batch_idx):
+        self.tables[1].weight.data[batch[0]] += self.a
+
+    def configure_optimizers(self):
+        return None
+
+
+def planted_loss(module, batch):
+    return 8 - sum(table(batch[0])[:, 0] for table in module.tables)
+
+
+def indices(size):
+    return DataLoader(TensorDataset(torch.arange(size)), batch_size=size, shuffle=True)
+
+
+class Funnel(L.LightningModule):
+    """Each layer drops one coordinate, and nothing is learnt."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(width, width - 1, bias=False) for width in (6, 5, 4)))
+        for layer in self.net:
+            nn.init.eye_(layer.weight)
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.0)
+
+
+def bits(size):
+    x = torch.randint(2, (size, 6)).float() + 0.01 * torch.randn(size, 6)
+    return DataLoader(TensorDataset(x, torch.randn(size, 3)), batch_size=500)
+
+
+class Blind(L.LightningModule):
+    """A classifier whose training is a random walk."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+
+    def training_step(self, batch, batch_idx):
+        return 0 * F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def on_train_epoch_end(self):
+        for parameter in self.parameters():
+            parameter.data += 0.3 * torch.randn_like(parameter)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
