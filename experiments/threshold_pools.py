@@ -56,6 +56,5 @@ if __name__ == "__main__":
     found = over_pools(pools, n=10, a=0.6, runs=8, twins=16, out=sys.argv[2] if sys.argv[2:] else None)
     for name, exact in (("transport", exact_transport(10, 0.6)), ("gap", exact_transport(10, 0.6) / 2)):
         mean, error = found[name].mean, found[name].error
-        print(
-            f"{name:10}{mean:.5f} +- {error:.5f} ({error / exact:.1%}), exact {exact:.5f}, {(mean - exact) / error:+.1f} errors"
-        )
+        distance = (mean - exact) / error
+        print(f"{name:10}{mean:.5f} +- {error:.5f} ({error / exact:.1%}), exact {exact:.5f}, {distance:+.1f} errors")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,18 @@ def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, 
     ways = [*((_classifier, step) for step in steps), *((way, s) for s in steps for way in (_reductions, _one_by_one))]
     failures: dict[str, Exception] = {}
     before = state_of(module)
+    unsound: set[str] = set()
     for way, step in ways:
+        if step in unsound:
+            continue
         try:
             for scorer in way(sandbox, step, examples):
                 load_state(module, before)
                 return self_test(scorer, sandbox, examples)
         except Exception as error:
             failures[step] = error
+            # Logits that fail the self-test are not saved by reading their loss in another way.
+            unsound |= {step} if way is _classifier else set()
         finally:
             load_state(module, before)
     reasons = "; ".join(f"in `{step}`, {describe(error)}" for step, error in failures.items())
@@ -144,10 +150,13 @@ def _one_by_one(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Sco
     scorer = OneByOne(step, 1.0)
     self_test(scorer, sandbox, examples)
     twos, threes = (np.array([loss(*[row] * count) for row in _SECOND]) for count in (2, 3))
-    together = np.array([loss(*_SECOND)])
-    if _agree(twos, threes, sandbox) and _agree(together, together.clip(twos.min(), twos.max()), sandbox):
+    pairs = np.array(list(combinations(range(len(_SECOND)), 2)))
+    together = np.array([loss(_SECOND[first], _SECOND[second]) for first, second in pairs])
+    # A weighted mean, or the root of a mean, lies between its two parts.
+    between = together.clip(twos[pairs].min(axis=1), twos[pairs].max(axis=1))
+    if _agree(twos, threes, sandbox) and _agree(together, between, sandbox):
         yield scorer
-    elif _agree(1.5 * twos, threes, sandbox) and _agree(together, np.array([twos.sum() / 2]), sandbox):
+    elif _agree(1.5 * twos, threes, sandbox) and _agree(together, twos[pairs].mean(axis=1), sandbox):
         yield OneByOne(step, 0.5)
     else:
         raise Refusal(_COMPANY)

@@ -33,7 +33,7 @@ class Witnesses:
         The sandbox must hold the reference's weights. They are subtracted from the run's, to keep precision.
         """
         moves = [
-            torch.cat([torch.from_numpy(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
+            torch.cat([torch.as_tensor(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
             for layer in self._layers
         ]
         moves = [move.to(sandbox.device, torch.float32) for move in moves]

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from gencallbacks import bounds
 from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information_in_loss
 from gencallbacks._analyse.transport import loss_transport
@@ -137,3 +140,13 @@ def test_transport_of_the_loss_bounds_its_own_gap_and_counts_what_it_skips():
     assert found.cost.value >= found.gap == pytest.approx(0.3, abs=0.03)
     assert found.skipped == 2 * np.sum(np.ptp(coins, axis=0) == 0) > 0
     assert found.cost.status == "ok"
+
+
+def test_the_direct_estimate_of_unrelated_weights_is_rarely_more_than_noise():
+    rng = np.random.default_rng(0)
+
+    def status():
+        runs = [SimpleNamespace(run=run % 4, weights={"w": rng.normal(size=50)}) for run in range(12)]
+        return direct(SimpleNamespace(runs=runs[:4], repeats=runs[4:]), "w", rng).status
+
+    assert sum(status() != "noise" for _ in range(100)) <= 9

@@ -167,7 +167,7 @@ def test_arguments_that_do_not_fit_the_training_are_refused_before_it(options, m
 def test_an_out_that_holds_another_study_is_refused_and_untouched():
     measure(out="study")
     before = files_of("study")
-    with pytest.raises(ValueError, match="holds another study, which differs in its plan"):
+    with pytest.raises(ValueError, match=r"holds another study, which differs in its .*plan"):
         fit(seeded(), [small(out="study", seed=1), L.callbacks.LambdaCallback(on_train_batch_start=lambda *_: 1 / 0)])
     assert files_of("study") == before
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,6 +42,7 @@ def test_a_failure_in_mid_training_does_not_end_the_training():
         return batch[1] / (1 // (module.current_epoch != 1))
 
     monitor = GapMonitor(loss_fn=fragile)
-    with pytest.warns(UserWarning, match="training goes on"):
+    with pytest.warns(UserWarning, match="no gap for this epoch.*ZeroDivisionError"):
         trainer = fit(Net(), [monitor], val=loader(), max_epochs=3)
-    assert (trainer.current_epoch, monitor.epochs) == (3, [1])
+    assert trainer.current_epoch == 3
+    assert [math.isnan(gap) for gap in monitor.gaps] == [False, True, False]

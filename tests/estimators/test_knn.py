@@ -25,7 +25,9 @@ def test_ksg_equals_npeet(rng, k, dimensions):
 def test_ksg_with_ranks_equals_npeet_on_the_same_ranks(rng):
     x, noise = rng.normal(size=(2, 800))
     same = np.random.default_rng(0)
-    assert ksg(x, x + noise) == pytest.approx(npeet_mi(ranks(x, same), ranks(x + noise, same), base=np.e), abs=1e-3)
+    # NPEET shrinks its radius by a fixed 1e-15, which rounding swallows unless the input is of order 1.
+    scaled = [ranks(side, same) / 800 for side in (x, x + noise)]
+    assert ksg(x, x + noise) == pytest.approx(npeet_mi(*scaled, base=np.e), abs=1e-6)
 
 
 @pytest.mark.parametrize("rho", [0.0, 0.6, 0.9])

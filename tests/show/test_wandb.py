@@ -29,11 +29,7 @@ def history():
         [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file], capture_output=True, check=True
     )
     records = [json.loads(line) for line in output.stdout.splitlines()]
-    items = [record["history"]["item"] for record in records if "history" in record]
-    return [
-        {item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"]) for item in row}
-        for row in items
-    ]
+    return [record["history"]["item"] for record in records if "history" in record]
 
 
 def test_the_figures_and_the_layer_table_go_to_the_users_own_run(logger):
@@ -49,7 +45,7 @@ def test_the_figures_and_the_layer_table_go_to_the_users_own_run(logger):
     assert ours["generalization/gap"] == report.gap.value
     assert ours["generalization/information"] == report.information.value
     assert ours["generalization/bounds/contraction"] == report.bounds["contraction"].value
-    assert [row["trainer/global_step"] for row in rows if "trainer/global_step" in row] == [99, 199]
+    assert [row["trainer/global_step"] for row in rows if "train_loss" in row] == [99, 199]
     assert sum("ended" in row for row in rows) == sum("afterwards" in row for row in rows) == 1
     (file,) = Path("wandb").glob("offline-run-*/files/media/table/generalization/layers*.json")
     table = json.loads(file.read_text())

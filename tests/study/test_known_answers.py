@@ -46,7 +46,7 @@ def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
     first, middle, _ = planted(200, a=6.0, repeats=3).layers
     assert middle.direct.status == "saturated"
     assert middle.direct.value == pytest.approx(middle.direct.ceiling) == pytest.approx(np.log(4), abs=0.15)
-    assert first.direct.status == "noise"
+    assert first.direct.value < middle.direct.value / 4
 
 
 def test_the_funnels_layers_each_lose_one_bit():

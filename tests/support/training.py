@@ -1,6 +1,7 @@
 """A small classifier, its data, and short ways to fit and measure it."""
 
 import json
+import os
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -55,9 +56,19 @@ class Net(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=self.lr)
 
 
+class Blobs(L.LightningDataModule):
+    def train_dataloader(self):
+        return loader()
+
+
 def seeded(kind=Net, *args, **kwargs):
     torch.manual_seed(0)
     return kind(*args, **kwargs)
+
+
+def around(build, **kwargs):
+    """A Net around the network that `build` makes, from a fixed seed."""
+    return Net(net=seeded(build), **kwargs)
 
 
 def small(**options):
@@ -76,8 +87,21 @@ def fit(module, callbacks, train=None, val=None, *, datamodule=None, ckpt_path=N
 def measure(module=None, train=None, val=None, *, others=(), trainer=None, datamodule=None, **options):
     """Fit with a small study, and give its callback."""
     callback = small(**options)
-    fit(module or seeded(), [*others, callback], train, val, datamodule=datamodule, **(trainer or {}))
+    fit(
+        seeded() if module is None else module,
+        [*others, callback],
+        train,
+        val,
+        datamodule=datamodule,
+        **(trainer or {}),
+    )
     return callback
+
+
+def measure_in(folder):
+    """A whole seeded script, for a process of its own."""
+    os.chdir(folder)
+    measure(seeded(), loader(128), loader(seed=1), runs=24, twins=4, trainer={"max_epochs": 3})
 
 
 def runs_of(out):

@@ -1,0 +1,167 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from torchvision.datasets import cifar
+
+from gencallbacks import bounds, load_report
+from gencallbacks._cli.main import main
+from tests.support.training import ROOT
+
+TOY = (ROOT / "configs/toy.yaml").read_text()
+MNIST = (ROOT / "configs/mnist.yaml").read_text()
+TINY = ["--generalization.runs=4", "--generalization.twins=1", "--generalization.repeats=0", "--trainer.max_epochs=1"]
+
+
+def run(config, *overrides):
+    main(
+        [
+            "run",
+            str(ROOT / "configs" / config),
+            "--generalization.out=study",
+            "--trainer.enable_progress_bar=false",
+            *overrides,
+        ]
+    )
+    return load_report("study")
+
+
+def parsed(capsys, content, *overrides):
+    Path("my config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    main(["run", "my config.yaml", *overrides, "--print_config"])
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def refusal(capsys, content, *overrides):
+    Path("config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "config.yaml", *overrides])
+    assert not Path("generalization").exists()
+    return capsys.readouterr().err
+
+
+def test_the_toy_config_runs_with_overrides():
+    report = run("toy.yaml", "--generalization.runs", "6", "--generalization.twins=2", "--data.size=30")
+    assert (report.runs, report.n, report.model_gap.against) == (6, 15, "test")
+    assert report.train_loss.value == 0 < report.heldout_loss.value
+
+
+def test_a_folder_of_images_with_a_tilde_and_spaces_in_its_path(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for split in ("train", "test"):
+        for shade, name in enumerate(["dark", "light"]):
+            (folder := tmp_path / "my images" / split / name).mkdir(parents=True)
+            for index in range(20):
+                Image.fromarray(np.full((12, 9 + index), 200 * shade + index, np.uint8)).save(folder / f"{index}.png")
+    where = ["--data.source=folder", "--data.root=~/my images", "--data.size=null", "--generalization.out=~/study"]
+    report = run("cifar10.yaml", *TINY, *where, "--model.classes=2", "--trainer.max_epochs=20")
+    assert (report.n, report.model_gap.against, report.model_gap.heldout_loss) == (20, "test", 0)
+
+
+@pytest.mark.parametrize(("source", "classes"), [("cifar10", 10), ("cifar100", 100)])
+def test_torchvisions_cifar_files_are_read(monkeypatch, source, classes):
+    """Files in the official layout, with random pixels; only torchvision's checksums are turned off."""
+    kind, rng = getattr(cifar, source.upper()), np.random.default_rng(0)
+    monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)
+    (folder := Path("data", kind.base_folder)).mkdir(parents=True)
+    for name, _ in kind.train_list + kind.test_list:
+        batch = {
+            "data": rng.integers(256, size=(40, 3072), dtype=np.uint8),
+            "labels": rng.integers(classes, size=40).tolist(),
+        }
+        (folder / name).write_bytes(pickle.dumps(batch))
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: list(map(str, range(classes)))}))
+    report = run(
+        "cifar10.yaml",
+        *TINY,
+        f"--data.source={source}",
+        f"--model.classes={classes}",
+        "--data.size=40",
+        "--data.download=false",
+    )
+    assert (report.n, len(report.layers), report.model_gap.against) == (20, 4, "test")
+
+
+def test_a_model_from_the_other_namespace_gets_its_own_trainer():
+    Path("config.yaml").write_text("model: tests.support.training.Net\ndata: tests.support.training.Blobs\n")
+    main(["run", "config.yaml", *TINY, "--generalization.out=study"])
+    assert load_report("study").runs == 4
+
+
+def check_formula(report):
+    for key in ("contraction", "no_contraction", "contraction_weights", "loss_information"):
+        inputs = report.bounds[key].inputs
+        again = bounds.contraction(
+            K=1, R=inputs["KR"], **{name: inputs[name] for name in ("H", "eta", "information", "n")}
+        )
+        assert again == pytest.approx(report.bounds[key].value)
+    return sorted(report.layers, key=lambda layer: -layer.information.value)
+
+
+def test_mnist(real_data):
+    report = run("mnist.yaml", f"--data.root={real_data}", "--data.download=false", "--generalization.repeats=0")
+    assert (report.n, report.runs) == (2000, 16)
+    assert report.gap.value == pytest.approx(0.09, abs=0.015)
+    assert report.information.value >= 250
+    assert check_formula(report)[0] == report.layers[0]
+    assert report.contraction.eta.value == pytest.approx(0.93, abs=0.02)
+    assert report.bounds["contraction"].value == pytest.approx(0.47, abs=0.05)
+
+
+def test_cifar10_with_eight_runs(real_data):
+    fewer = ["--generalization.runs=8", "--generalization.twins=1", "--generalization.repeats=0"]
+    report = run("cifar10.yaml", "--data.source=folder", f"--data.root={real_data / 'cifar10-jpeg'}", *fewer)
+    assert report.gap.value == pytest.approx(0.35, abs=0.03)
+    assert report.information.value >= 400
+    assert {layer.name for layer in check_formula(report)[:2]} == {layer.name for layer in report.layers[2:]}
+    assert report.contraction.eta.value == pytest.approx(0.78, abs=0.04)
+    assert report.bounds["contraction"].value == pytest.approx(0.43, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["crlf", "bom", "utf-16"],
+)
+def test_configs_as_editors_save_them(capsys, saved):
+    found = parsed(capsys, saved(MNIST))
+    assert found == parsed(capsys, MNIST)
+    assert found["model"]["init_args"]["lr"] == 0.001
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "parts"),
+    [
+        (TOY.replace("runs:", "run:"), [], ["`generalization.run`", "`generalization.runs`"]),
+        (TOY.replace("trainer:", "traner:"), [], ["`traner`", "`trainer`"]),
+        (MNIST.replace("widths", "width"), [], ["`model.init_args.width`", "`model.init_args.widths`"]),
+        (TOY + "max_epochs: 3\n", [], ["`max_epochs`", "`trainer.max_epochs`"]),
+        (TOY, ["--trainer.max_epoch=3"], ["`trainer.max_epoch`", "`trainer.max_epochs`"]),
+        (MNIST, ["--model.rl=3"], ["`model.init_args.rl`", "`model.init_args.lr`"]),
+        (TOY.replace("runs: 64", "runs: many"), [], ["generalization.runs", "int", "many"]),
+        (MNIST.replace("1e-3", "0,001"), [], ["lr", "float", "0,001"]),
+        (TOY.replace("models.Threshold", "models.Treshold"), [], ["Treshold"]),
+        (MNIST, ["--generalization.runs=3"], ["`runs`", "at least 4"]),
+        (TOY, ["--generalization.n=11"], ["`n=10`"]),
+        (MNIST, ["--data.download=false"], ["MNIST is not in data", "`root`"]),
+        (TOY + "trainer: {}\n", [], ["`trainer` again in line"]),
+        (TOY.replace("  runs", "\truns"), [], ["line", "tabs"]),
+        ("", [], ["must be a mapping"]),
+        (TOY.encode() + b"# caf\xe9", [], ["UTF-8"]),
+        (TOY + "#" * 1_000_000, [], ["over 1 MB"]),
+        ("a: &a [*a]", [], ["aliases"]),
+        ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)), [], ["aliases"]),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) and value else "",
+)
+def test_a_config_that_cannot_work_is_refused_with_its_cause(capsys, content, overrides, parts):
+    message = refusal(capsys, content, *overrides)
+    assert all(part in message for part in parts), message
+    assert len(message) < 600

@@ -1,0 +1,204 @@
+"""Nothing is lost, and nothing is mixed."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from gencallbacks import load_report
+from gencallbacks._analyse.analysis import analyse
+from gencallbacks._store import files
+from gencallbacks._store.store import Store
+from tests.support.training import Net, around, blobs, files_of, fit, loader, measure, seeded, small
+
+COPIES = []
+
+
+class Eventful(Net):
+    """Calls `COPIES[0](module, number)` in each copy; number 0 is the trial, and 1 the reference."""
+
+    def on_train_start(self):
+        if self.logger is not None and COPIES:
+            COPIES.append(None)
+            COPIES[0](self, len(COPIES) - 2)
+
+
+def eventful(event=None, **options):
+    COPIES[:] = [event] if event else []
+    return measure(seeded(Eventful), **options)
+
+
+def trained_copies(**options):
+    eventful(lambda module, number: None, **options)
+    return len(COPIES) - 2
+
+
+def test_the_same_script_trains_nothing_again_and_more_runs_extend_the_study():
+    assert trained_copies() == 6
+    assert trained_copies() == 0
+    assert trained_copies(runs=6) == 2
+    (out,) = Path("generalization").iterdir()
+    assert load_report(out) == eventful(runs=6, out="fresh").report
+
+
+def relabelled():
+    x, y = blobs().tensors
+    y[7] = (y[7] + 1) % 3
+    return DataLoader(TensorDataset(x, y), 16, shuffle=True)
+
+
+def other_code():
+    def forward(self, x):
+        return 2 * self.net(x)
+
+    return seeded(type("Net", (Net,), {"forward": forward}))
+
+
+def dropout(p):
+    return around(lambda: nn.Sequential(nn.Dropout(p), nn.Linear(8, 3)))
+
+
+def scaled(factor):
+    return seeded(type("Scaled", (Net,), {"forward": lambda self, x: factor * self.net(x)}))
+
+
+def test_every_change_of_the_learner_gets_its_own_study():
+    def out(*args, **options):
+        return measure(*args, defer=True, **options).out
+
+    outs = [
+        out(),
+        out(seeded(lr=0.03)),
+        out(Net()),
+        out(other_code()),
+        *(out(dropout(p)) for p in (0.1, 0.2)),
+        *(out(scaled(factor)) for factor in (2, 3)),
+        out(None, relabelled()),
+        out(None, loader(batch_size=8)),
+        out(trainer={"max_epochs": 3}),
+        out(trainer={"gradient_clip_val": 1.0}),
+        out(n=20),
+        out(seed=1),
+        out(match="steps"),
+        out(layers=["net.0"]),
+        *(out(loss_fn=loss_fn) for loss_fn in (lambda m, b: m(b[0])[:, 0], lambda m, b: m(b[0])[:, 1])),
+    ]
+    assert len(set(outs)) == len(outs)
+    assert out(runs=9, eta=0.5, max_time="2h") == outs[0]
+
+
+def test_trials_that_differ_only_in_the_optimisers_learning_rate_get_separate_studies():
+    rates = iter([0.01, 0.01, 0.02, 0.02])
+
+    class Hidden(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=next(rates))
+
+    assert measure(seeded(Hidden), defer=True).out != measure(seeded(Hidden), defer=True).out
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-5] + b"wrong", lambda b: b""])
+@pytest.mark.parametrize("name", ["run-002", "reference"])
+def test_a_damaged_file_is_named_and_redone(damage, name):
+    whole = eventful(out="study").report
+    file = Path(f"study/runs/{name}.safetensors")
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.warns(UserWarning, match=f"{name}.safetensors is not used"):
+        assert trained_copies(out="study") == 1
+    assert load_report("study") == whole
+
+
+def test_a_run_from_another_study_is_not_used():
+    measure(out="study", runs=5), measure(seeded(lr=0.5), out="other")
+    shutil.copy("other/runs/run-001.safetensors", "study/runs")
+    with pytest.warns(UserWarning, match="belongs to another study"):
+        report = analyse(Store("study"))
+    assert report.runs == 4
+    assert any("run-001" in note for note in report.notes)
+
+
+def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(monkeypatch):
+    def fill(module, number):
+        if number == 4:
+            monkeypatch.setattr(
+                files.os, "fsync", lambda _: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left"))
+            )
+
+    fsync = os.fsync
+    with pytest.warns(UserWarning, match="No space left.*finished runs are kept"):
+        eventful(fill, out="study", strict=False)
+    monkeypatch.setattr(files.os, "fsync", fsync)
+    assert sorted(os.listdir("study/runs")) == ["reference.safetensors", "run-001.safetensors", "run-002.safetensors"]
+    assert trained_copies(out="study") == 3
+
+
+def test_ctrl_c_ends_the_study_but_not_the_script():
+    def interrupt(module, number):
+        if number == 3:
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    COPIES[:] = []
+    fit(seeded(Eventful), [])
+    before = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="was interrupted"):
+        callback = eventful(interrupt, strict=False)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert len(os.listdir(callback.out / "runs")) == 2
+    assert callback.run() == eventful(out="unbroken").report
+
+
+def test_strict_raises_a_failure_after_the_training():
+    with pytest.raises(ZeroDivisionError):
+        eventful(lambda module, number: 1 / (number - 2))
+
+
+def diverge(*numbers):
+    return lambda module, number: module.net[0].weight.data.fill_(torch.nan) if number in numbers else None
+
+
+def test_diverged_runs_are_counted_and_reported(capsys):
+    report = eventful(diverge(3, 4), runs=6).report
+    assert (report.runs, report.diverged, report.gap.status) == (4, 2, "ok")
+    assert "2 of 6 runs" in capsys.readouterr().out
+
+
+def test_too_many_diverged_runs_give_no_figures():
+    report = eventful(diverge(2)).report
+    assert (report.runs, report.diverged, report.gap.status) == (3, 1, "unavailable")
+
+
+def test_a_diverged_reference_costs_only_the_probes():
+    report = eventful(diverge(1)).report
+    assert report.gap.status == "ok"
+    assert {layer.information.status for layer in report.layers} == {"unavailable"}
+    assert any("reference run diverged" in note for note in report.notes)
+
+
+def test_a_study_that_cannot_fit_on_the_disk_is_refused_before_training(monkeypatch):
+    used = sum(len(content) for _, content in files_of(measure(train=loader(600)).out).values())
+    model = seeded()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=used - 1))
+    with pytest.raises(ValueError, match="MB are free"):
+        fit(model, [small(out="study")], loader(600))
+    assert model.trainer.global_step == 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * used))
+    assert measure(train=loader(600), out="study").report.runs == 4
+
+
+def test_a_newer_format_asks_for_an_upgrade():
+    out = measure(out="study").out
+    for name in ("manifest.json", "report.json"):
+        (out / name).write_text(json.dumps({"format": 2, "all": "new"}))
+    for call in (lambda: analyse(Store(out)), lambda: load_report(out), lambda: measure(out="study")):
+        with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+            call()

@@ -1,0 +1,124 @@
+"""Each example works, leaves the user's training as it is, and never trains a copy on a held-out example."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import DistilBertConfig, DistilBertModel, DistilBertTokenizerFast
+
+from examples import launcher
+from gencallbacks import load_report
+from gencallbacks._cli.main import main
+from gencallbacks._store.store import Store
+from tests.support.examples import run_example
+from tests.support.training import ROOT, same_weights
+
+
+def equal(first, second):
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(equal(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(equal, first, second))
+    if isinstance(first, str):
+        return first.replace("plain", "measured") == second
+    return torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
+
+
+def compare(run, monkeypatch):
+    """Run in `plain/` and `measured/`, check the three promises, and give the report and the copies' logs."""
+    top = Path.cwd()
+    for folder in ("plain", "measured"):
+        (top / folder).mkdir()
+        monkeypatch.chdir(top / folder)
+        run(folder == "measured")
+    assert same_weights(torch.load(top / "plain/final.pt"), torch.load("final.pt"))
+    (checkpoint,) = Path("checkpoints").iterdir()
+    assert equal(torch.load(top / "plain" / checkpoint, weights_only=True), torch.load(checkpoint, weights_only=True))
+
+    (out,) = Path("generalization").iterdir()
+    reference, records = Store(out).read_all()
+    logs = [json.loads(line) for file in Path().glob("witness-*.jsonl") for line in file.read_text().splitlines()]
+    keys = np.array(next(log["everything"] for log in logs if log["whose"] == "user"))
+    assert len(set(keys)) == len(keys)
+    assert len(np.unique(reference.pool)) == reference.pool.size
+    pairs = np.arange(len(reference.pool))
+    allowed = [set(keys[reference.pool[pairs, record.coins]]) for record in [reference, *records]]
+    copies = [log for log in logs if log["whose"] == "copy"]
+    # Each copy saw nothing but the training set of a stored run, and each stored run has a copy of its own.
+    homes = [[index for index, own in enumerate(allowed) if set(log["seen"]) <= own] for log in copies]
+    assert all(homes)
+    assert {index for home in homes for index in home} == set(range(6))
+    copies = [log for log in copies if len(log["sizes"]) > 1]
+    assert len(copies) == 6
+    return load_report(out), copies
+
+
+def test_a_datamodule_with_early_stopping(monkeypatch):
+    report, _ = compare(lambda measured: run_example("datamodule", measured, size=300, epochs=12), monkeypatch)
+    assert (report.n, report.loss, report.model_gap.against) == (120, "0-1 error", "validation")
+    assert [layer.name for layer in report.layers] == ["net.0", "net.4"]
+    assert report.gap.low > 0
+
+
+def test_a_resnet_with_augmentation(monkeypatch):
+    images, labels = torch.rand(140, 3, 8, 8), torch.randint(10, (140,))
+    images[:, 0, 4, 4] = 2 + torch.arange(140) / 140
+    report, _ = compare(lambda m: run_example("resnet", m, images, labels, epochs=3, depth=1, width=4), monkeypatch)
+    assert [layer.name for layer in report.layers] == ["stem.0", "blocks.0", "blocks.1", "blocks.2", "head"]
+    assert {layer.eta.status for layer in report.layers[:2]} == {"ok"}
+    assert report.notes == []
+
+
+def test_fine_tuning_a_hugging_face_model(monkeypatch, tmp_path):
+    words = [f"w{index}" for index in range(40)]
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+    DistilBertModel(DistilBertConfig(vocab_size=45, dim=16, n_layers=3, n_heads=2, hidden_dim=16)).save_pretrained(
+        "tiny"
+    )
+    DistilBertTokenizerFast.from_pretrained("tiny").save_pretrained("tiny")
+    rng = np.random.default_rng(0)
+    labelled = {" ".join(rng.choice(words, rng.integers(4, 9))): index % 3 for index in range(100)}
+    report, _ = compare(
+        lambda m: run_example("huggingface", m, labelled, str(tmp_path / "tiny"), epochs=2), monkeypatch
+    )
+    names = [layer.name.removeprefix("model.") for layer in report.layers]
+    assert names == ["distilbert.transformer.layer.1", "distilbert.transformer.layer.2", "pre_classifier", "classifier"]
+    assert (report.loss, report.model_gap.status, report.transport.K.status) == ("0-1 error", "ok", "ok")
+    assert "detectable" in report.contraction.eta.note or report.contraction.eta.status == "ok"
+
+
+def test_regression_with_a_hand_written_loss(monkeypatch):
+    report, _ = compare(lambda measured: run_example("regression", measured, epochs=25), monkeypatch)
+    assert report.loss == "training loss"
+    assert report.gap.low > 0
+    assert report.bounds["loss_information"].high > report.gap.value
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatch, strategy):
+    def run(measured):
+        command = [sys.executable, ROOT / "tests/support/examples.py", "measured" if measured else "plain", strategy]
+        path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=300, env={**os.environ, "PYTHONPATH": path}
+        )
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("observed gap") == done.stdout.count("RUNS 4") == measured
+
+    report, copies = compare(run, monkeypatch)
+    assert (report.n, report.model_gap.n) == (50, 101)
+    assert len(Store(next(Path("generalization").iterdir())).read_model().heldout_loss) == 301
+    assert {tuple(log["sizes"]) for log in copies} == {(32, 18, 32, 18)}
+
+
+def test_the_launcher_example_feeds_the_report_command():
+    for i in (3, 0, 1, 2, 4, 4):
+        launcher.main(i, epochs=2)
+    main(["report", "digits-study"])
+    assert (load_report("digits-study").runs, load_report("digits-study").n) == (4, 898)

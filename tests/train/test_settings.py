@@ -1,0 +1,140 @@
+"""Copies are the same learning algorithm."""
+
+import lightning.pytorch as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
+
+from tests.support.training import Net, loader, measure, seeded, seen_by_copies
+
+
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(F.cross_entropy(self(batch[0]), batch[1]))
+        self.clip_gradients(optimizer, 0.5, "norm")
+        optimizer.step()
+
+
+class Plateau(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+
+class ReadsValidation(Net):
+    def on_train_epoch_end(self):
+        self.optimizers().param_groups[0]["lr"] = 0.01 * float(self.trainer.callback_metrics["val_loss"])
+
+
+class FixedLength(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8), "interval": "step"}
+        ]
+
+
+class Shrink(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.net[0].weight.data *= 0.5
+
+
+class StopAtOnce(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = trainer.current_epoch == 2
+
+
+class Unfreeze(L.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.net[0])
+
+
+def steps(trainer, module):
+    return trainer.current_epoch, trainer.global_step
+
+
+@pytest.mark.parametrize(
+    ("kind", "trainer", "others"),
+    [
+        (Net, {"precision": "bf16-mixed"}, list),
+        (Net, {"precision": "bf16-true"}, list),
+        (Net, {"precision": "64-true"}, list),
+        (Net, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value", "accumulate_grad_batches": 3}, list),
+        (Net, {"max_epochs": -1, "max_steps": 7, "val_check_interval": 3, "limit_train_batches": 3}, list),
+        (Net, {"max_epochs": 4}, lambda: [StochasticWeightAveraging(0.01, swa_epoch_start=2)]),
+        (Net, {"max_epochs": 9}, lambda: [EarlyStopping("val_loss", min_delta=9, patience=2)]),
+        (Net, {}, lambda: [GradientAccumulationScheduler({1: 2})]),
+        (Net, {}, lambda: [Unfreeze()]),
+        (Manual, {}, list),
+        (Plateau, {"max_epochs": 4}, list),
+        (ReadsValidation, {}, list),
+    ],
+)
+def test_the_replay_matches(kind, trainer, others):
+    report = measure(
+        seeded(kind), val=loader(seed=1, shuffle=False), trainer=trainer, others=others(), replay=True
+    ).report
+    assert (report.replay, report.loss, report.runs) == (True, "0-1 error", 4)
+    assert [layer.name for layer in report.layers] == ["net.0", "net.2"]
+    assert report.model_gap.status == report.contraction.eta.status == "ok"
+
+
+def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
+    with pytest.warns(UserWarning, match="replay differs"):
+        report = measure(others=[Shrink()], replay=True).report
+    assert report.replay is False
+    assert any("without Shrink" in note for note in report.notes)
+    assert measure(others=[Shrink()], replay=True, copy_callbacks=["Shrink"]).report.replay is True
+
+
+@pytest.mark.parametrize(
+    ("match", "trainer", "expected"),
+    [
+        ("epochs", {"max_epochs": 3}, (3, 6)),
+        ("steps", {"max_epochs": 3}, (3, 12)),
+        ("epochs", {"max_epochs": -1, "max_steps": 12}, (3, 6)),
+        ("steps", {"max_epochs": -1, "max_steps": 12}, (3, 12)),
+        ("epochs", {"max_epochs": 3, "limit_train_batches": 2}, (3, 3)),
+    ],
+)
+def test_copies_take_equal_epochs_or_equal_steps(match, trainer, expected):
+    assert set(seen_by_copies(steps, match=match, trainer=trainer)[1]) == {expected}
+
+
+def test_copies_stop_where_the_users_training_was_stopped():
+    user, copies = seen_by_copies(steps, others=[StopAtOnce()], trainer={"max_epochs": -1})
+    assert (user, set(copies)) == ((3, 12), {(3, 6)})
+
+
+def test_copies_stop_early_by_their_own_validation():
+    stopper = EarlyStopping("val_loss", min_delta=9, patience=2)
+    options = {"max_epochs": 50, "val_check_interval": 4}
+    assert set(seen_by_copies(steps, val=loader(seed=1), others=[stopper], trainer=options)[1]) == {(3, 6)}
+
+
+def test_validation_is_off_in_copies_when_nothing_needs_it():
+    validated = []
+
+    class Counting(Net):
+        def on_validation_end(self):
+            validated.append(self.logger)
+
+    measure(Counting(), val=loader(seed=1), trainer={"num_sanity_val_steps": 0})
+    assert validated == [None, None]
+
+
+def test_a_schedule_of_fixed_length_is_noticed_and_equal_steps_mend_it():
+    assert any('match="steps"' in note for note in measure(seeded(FixedLength)).report.notes)
+    assert measure(seeded(FixedLength), match="steps").report.notes == []
