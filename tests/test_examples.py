@@ -15,13 +15,13 @@ from examples import launcher
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
 from gencallbacks._store.store import Store
-from tests.support.examples import run_example
 from tests.support.training import ROOT, same_weights
+from tests.support.witnessed import run_example
 
 
 def equal(first, second):
     if isinstance(first, dict):
-        return first.keys() == second.keys() and all(equal(first[key], second[key]) for key in first)
+        return equal(list(first.items()), list(second.items()))
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(equal, first, second))
     if isinstance(first, str):
@@ -103,7 +103,7 @@ def test_regression_with_a_hand_written_loss(monkeypatch):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatch, strategy):
     def run(measured):
-        command = [sys.executable, ROOT / "tests/support/examples.py", "measured" if measured else "plain", strategy]
+        command = [sys.executable, ROOT / "tests/support/witnessed.py", "measured" if measured else "plain", strategy]
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=300, env={**os.environ, "PYTHONPATH": path}

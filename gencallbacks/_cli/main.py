@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gencallbacks", description="Measure generalization in deep learning.")
+    parser = argparse.ArgumentParser(
+        prog="gencallbacks", description="Measure generalization in deep learning.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=version("gencallbacks"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

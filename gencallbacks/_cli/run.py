@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _parser(namespace: ModuleType) -> ArgumentParser:
-    parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False)
+    parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", action="config", help=SUPPRESS)
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
     parser.add_subclass_arguments(namespace.LightningModule, "model", required=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from gencallbacks._errors import Refusal, checked_eta, describe
@@ -24,7 +23,7 @@ from gencallbacks._study.options import Options
 from gencallbacks._train.data import TrainingData, read_training_loader, training_data
 from gencallbacks._train.learner import Fit, Learner, StopAfter, seeding
 from gencallbacks._train.namespaces import Callback, is_a
-from gencallbacks._train.weights import changed, state_of, tensors
+from gencallbacks._train.weights import as_array, changed, tensors
 
 HASHED_EXAMPLES = 4096
 _HEADER_BYTES = 8192
@@ -181,18 +180,17 @@ class _Built(Callback):
         self.trained: Fit | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._add(state_of(pl_module))
-
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        parameters = {name for name, tensor in tensors(pl_module).items() if isinstance(tensor, torch.nn.Parameter)}
-        if parameters - set(self._start):
-            self._add({name: array for name, array in state_of(pl_module).items() if name in parameters})
+        self._add(pl_module)
+        for part in pl_module.modules():
+            if hasattr(part, "has_uninitialized_params"):
+                # It runs after the layer's own hook has made its weights, and before the layer has seen any data.
+                part.register_forward_pre_hook(lambda *_: self._add(pl_module) if self.trained is None else None)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self.trained = Fit(pl_module, trainer)
 
-    def _add(self, state: dict[str, np.ndarray]) -> None:
-        self._start.update({name: array for name, array in state.items() if name not in self._start})
+    def _add(self, module: Any) -> None:
+        self._start.update({name: as_array(t) for name, t in tensors(module).items() if name not in self._start})
 
 
 def _stable_digest(examples: Examples) -> str:

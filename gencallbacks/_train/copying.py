@@ -39,7 +39,7 @@ def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None)
         elif isinstance(part, classes("loggers.Logger")):
             memo[id(part)] = classes("loggers.logger.DummyLogger")[0]()
         elif isinstance(part, nn.UninitializedBuffer):
-            memo[id(part)] = nn.UninitializedBuffer(device=part.device, dtype=part.dtype)
+            memo[id(part)] = nn.UninitializedBuffer().to(part.device, part.dtype)
         elif isinstance(part, torch.Tensor) and not part.is_leaf:
             # Such as the weight under legacy weight_norm, which deepcopy refuses.
             memo[id(part)] = part.detach().clone()

@@ -160,11 +160,11 @@ def test_a_language_model_is_scored_by_each_texts_mean_token_loss():
 
 def test_a_language_model_gets_a_whole_report():
     report = measure(
-        seeded(LanguageModel), DataLoader(texts(80), 20, True, collate_fn=padded), trainer={"max_epochs": 12}
+        seeded(LanguageModel), DataLoader(texts(320), 80, True, collate_fn=padded), trainer={"max_epochs": 12}
     ).report
     assert [layer.name.removeprefix("gpt.transformer.") for layer in report.layers] == ["wte", "wpe", "h.0", "h.1"]
     assert report.gap.low > 0
-    assert report.contraction.eta.status == report.layers[2].eta.status == "ok", report.layers[2].eta.note
+    assert report.contraction.eta.status == report.layers[2].eta.status == "ok"
 
 
 @dataclass

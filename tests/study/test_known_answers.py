@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 
-from experiments.threshold_pools import over_pools
-from gencallbacks._analyse.threshold import exact_transport
+from gencallbacks._plan import Job, Plan
+from gencallbacks.data import ThresholdData
+from gencallbacks.models import Threshold
 from tests.support.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
 from tests.support.training import loader, measure, seeded
 
@@ -67,7 +69,15 @@ def test_a_blind_learner_is_noise(capsys):
     assert "at most" in line
 
 
-def test_the_threshold_learner_has_its_transport_cost_on_average():
-    """A short version of experiments/threshold_pools.py."""
-    transport = over_pools(pools=12, n=10, a=0.6, runs=4, twins=24)["transport"]
-    assert abs(transport.mean - exact_transport(10, 0.6)) < 3 * transport.error < exact_transport(10, 0.6)
+def test_the_threshold_learners_report_is_what_its_training_sets_imply():
+    """experiments/threshold_pools.py averages these figures over pools, and so reaches the closed forms."""
+    data, plan = ThresholdData(a=0.6, size=20, seed=1), Plan(20, 10, 8, 24, 0, 0)
+    options = {"runs": 8, "twins": 24, "loss_range": (0, 1), "trainer": {**ONE_EPOCH, "namespace": pl}}
+    report = measure(Threshold(), datamodule=data, **options).report
+    x = data.train_dataloader().dataset.tensors[0].numpy()
+    w = {job: np.max(x[plan.subset(job)], where=x[plan.subset(job)] < 0.6, initial=0) for job in plan.jobs()}
+    moves = [abs(w[job] - w[Job("run", job.run)]) for job in w if job.kind == "twin"]
+    gaps = [np.sum(x - w[job], where=(x > w[job]) & (x < 0.6)) / 10 for job in w if job.kind == "run"]
+    assert report.transport.upper.value == pytest.approx(np.mean(moves), rel=1e-5)
+    assert report.gap.value == pytest.approx(np.mean(gaps), rel=1e-5)
+    assert min(np.mean(moves), np.mean(gaps)) > 0
