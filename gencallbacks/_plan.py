@@ -60,7 +60,7 @@ class Design:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every random choice of a study, as a function of the seed. No choice depends on `runs`."""
+    """Every random choice of a study, as a function of the seed. What a job does never depends on `runs`."""
 
     size: int
     n: int

@@ -106,7 +106,7 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
         command = [sys.executable, ROOT / "tests/support/witnessed.py", "measured" if measured else "plain", strategy]
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         done = subprocess.run(
-            command, capture_output=True, text=True, timeout=300, env={**os.environ, "PYTHONPATH": path}
+            command, capture_output=True, text=True, timeout=180, env={**os.environ, "PYTHONPATH": path}
         )
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("observed gap") == done.stdout.count("RUNS 4") == measured

@@ -125,7 +125,7 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
             information=known.network,
             transport=transport,
             K_is_given=assumptions.K is not None,
-            loss_transport=loss_transport(ensemble.lipschitz_loss, coins, streams[3]),
+            loss_transport=loss_transport(ensemble.lipschitz_loss, coins, B, streams[3]),
             loss=loss,
             lipschitz=lipschitz,
         )

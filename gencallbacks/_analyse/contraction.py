@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gencallbacks._analyse.ensemble import Ensemble
-from gencallbacks._analyse.quantities import estimate_of, measured, unavailable
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid
+from gencallbacks._analyse.quantities import estimate_of, measured, theorems_information, unavailable
+from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
 from gencallbacks._report import Quantity
 
 
@@ -42,7 +42,9 @@ def thresholds(
         return unavailable(reason), unavailable(reason)
     squared = Estimate(*(n * max(end, 0) ** 2 / (2 * B**2) for end in (gap.value, gap.low, gap.high)))
     return (
-        _root_of_share(estimate_of(in_loss), information, H, "At or above this eta the formula is a theorem."),
+        _root_of_share(
+            theorems_information(in_loss, information), information, H, "At or above this eta the formula is a theorem."
+        ),
         _root_of_share(squared, information, H, "Below this eta the formula falls under the observed gap."),
     )
 
@@ -61,7 +63,7 @@ def _root_of_share(part: Estimate, information: Quantity, H: int, note: str) -> 
 
 def _layer_eta(after: np.ndarray, before: np.ndarray) -> Quantity:
     if np.isnan(after).any() or np.isnan(before).any():
-        return unavailable("a path bypasses this layer's input or output. `layers` can group it with its neighbours.")
+        return unavailable("a path bypasses its input or output, or one has no row per example. `layers` can group it.")
     if not _detected(before):
         return unavailable("no information about the input's cells is detectable in what enters this layer.")
     return measured(_ratio(after, before), "", f"J falls from {before.mean():.3g} to {after.mean():.3g} nats.")
@@ -69,7 +71,7 @@ def _layer_eta(after: np.ndarray, before: np.ndarray) -> Quantity:
 
 def _detected(terms: np.ndarray) -> bool:
     # Twice the margin: neighbours' terms are correlated, and a chance J near 0 would give a bound near 0.
-    estimate = mean_of_grid(terms)
+    estimate = mean_of_samples(terms.mean(axis=0))
     return estimate.value > max(2 * (estimate.high - estimate.value), 1e-9)
 
 

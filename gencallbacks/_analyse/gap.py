@@ -20,7 +20,9 @@ def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def gap(loss: np.ndarray, coins: np.ndarray, ends: tuple[float, float] | None) -> Estimate:
     train, heldout = sides(loss, coins)
-    return _never_certain(mean_of_grid(heldout - train), ends, coins.shape[1])
+    estimate = _never_certain(mean_of_grid(heldout - train), ends, coins.shape[1])
+    B = np.inf if ends is None else ends[1] - ends[0]
+    return Estimate(estimate.value, max(estimate.low, -B), min(estimate.high, B))
 
 
 def mean_loss(side: np.ndarray, ends: tuple[float, float] | None) -> Quantity:

@@ -14,11 +14,12 @@ from gencallbacks._analyse.ensemble import Ensemble
 from gencallbacks._analyse.gap import RULE_OF_THREE
 from gencallbacks._analyse.quantities import measured, redrawn_coins, unavailable
 from gencallbacks._estimators.counting import counting_terms
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid
+from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, p_value
 from gencallbacks._estimators.knn import ranks, ross_sorted_terms
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 20
+_LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
 
 # A frozen statistic: given coins [runs, n], the estimator's terms [runs * n].
 Channel = Callable[[np.ndarray], np.ndarray]
@@ -49,10 +50,10 @@ def information(ensemble: Ensemble, rng: np.random.Generator) -> Information:
     combined = _read(_continuous(_combine(differences, ensemble.score, coins), rng), coins, redraws)
     unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(ensemble.layers)
     return Information(
-        network=_largest([combined, *loss, *layers], ensemble.n, "A lower estimate of I(S_n;W)."),
+        network=_largest([combined, *loss, *layers], ensemble.n, f"I(S_n;W). {_LOWER}"),
         in_loss=_largest(loss, ensemble.n, "What the loss difference within a pair tells about its coin."),
-        layers=[_largest([layer], ensemble.n, "A lower estimate, from this layer alone.") for layer in layers]
-        or unprobed,
+        # Each layer is tested against all layers' nulls, or a deep model would always have one that stands out.
+        layers=[_largest([layer], ensemble.n, _LOWER, rivals=layers) for layer in layers] or unprobed,
     )
 
 
@@ -80,20 +81,29 @@ def _read(channel: Channel, coins: np.ndarray, redraws: Sequence[np.ndarray]) ->
     return Reading(mean_of_grid(n * channel(coins).reshape(coins.shape), float(nulls.var())), nulls)
 
 
-def _largest(readings: Sequence[Reading], n: int, note: str) -> Quantity:
-    """The best of several lower estimates, tested against the best of their nulls."""
+def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Reading] = ()) -> Quantity:
+    """The best of several lower estimates. It must beat the best null among them and their rivals."""
     best = max((reading.estimate for reading in readings), key=lambda estimate: estimate.value)
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     high = max(min(RULE_OF_THREE * np.log(2), ceiling), *(reading.estimate.high for reading in readings))
+    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
+    p = p_value(max(_standardised(reading)[0] for reading in readings), nulls)
     return measured(
-        Estimate(best.value, best.low, max(best.value, min(high, ceiling))),
+        Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling))),
         "nats",
         note,
         nulls=np.max([reading.nulls for reading in readings], axis=0),
+        p=p,
         ceiling=ceiling,
         noise_note="Not detectable with these runs, which does not mean that nothing is memorised.",
     )
+
+
+def _standardised(reading: Reading) -> np.ndarray:
+    """The estimate, then its nulls, on one scale: else Ross's wide null would drown a count's narrow one."""
+    values = np.append(reading.estimate.value, reading.nulls)
+    return (values - values.mean()) / values.std() if np.ptp(values) > 1e-9 else np.zeros_like(values)
 
 
 def _pair_difference(score: np.ndarray) -> np.ndarray:

@@ -21,12 +21,16 @@ def measured(
     note: str = "",
     *,
     nulls: np.ndarray | None = None,
+    p: float | None = None,
     ceiling: float | None = None,
     noise_note: str = "Not distinguishable from its null.",
 ) -> Quantity:
-    """An estimate with its status: `noise` against its nulls, `saturated` against its ceiling, or `ok`."""
+    """An estimate with its status: `noise` against its nulls, `saturated` against its ceiling, or `ok`.
+
+    `p` takes the place of the plain test against `nulls`.
+    """
     status: Status = "ok"
-    if nulls is not None and p_value(estimate.value, nulls) > LEVEL:
+    if nulls is not None and (p_value(estimate.value, nulls) if p is None else p) > LEVEL:
         status, note = "noise", f"{noise_note} {note}"
     elif ceiling is not None and estimate.value >= _SATURATED * ceiling:
         status, note = "saturated", f"At the estimator's ceiling: the truth may be far larger. {note}"
@@ -49,6 +53,16 @@ def estimate_of(quantity: Quantity) -> Estimate:
         raise ValueError(f"This quantity has no value: {quantity.note}")
     low, high = (value if end is None else end for end in (quantity.low, quantity.high))
     return Estimate(value, low, high)
+
+
+def theorems_information(in_loss: Quantity, information: Quantity) -> Estimate:
+    """The I_loss that a formula must reach to be proven. If it is noise, that is its upper end, though at most I_0."""
+    estimate = estimate_of(in_loss)
+    if in_loss.status != "noise":
+        return estimate
+    return Estimate(
+        max(estimate.value, min(estimate.high, estimate_of(information).value)), estimate.low, estimate.high
+    )
 
 
 def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[np.ndarray]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gencallbacks._analyse.ensemble import Ensemble, membership
+from gencallbacks._analyse.gap import RULE_OF_THREE
 from gencallbacks._analyse.quantities import NULLS, measured, redrawn_coins, unavailable
 from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
 from gencallbacks._estimators.knn import distances
@@ -46,7 +47,7 @@ def weight_transport(ensemble: Ensemble, rng: np.random.Generator) -> tuple[Tran
     return network, [Bracket(lower, _upper(cost)) for lower, cost in zip(lowers[:-1], costs.T, strict=True)]
 
 
-def loss_transport(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> LossTransport:
+def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random.Generator) -> LossTransport:
     """The mean over examples of W1 between an example's losses [runs, n, 2] in runs with it and without it."""
     order = np.argsort(loss, axis=0)
     line = np.take_along_axis(loss, order, axis=0)
@@ -64,9 +65,10 @@ def loss_transport(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator
     kept = [np.arange(len(coins)) % blocks != block for block in range(blocks)]
     jackknife = np.array([_mean_of_known(_pair_costs(loss[runs], coins[runs])) for runs in kept])
     estimate = mean_of_grid(by_pair[None, known], (blocks - 1) * float(jackknife.var()))
+    high = estimate.high or B * min(RULE_OF_THREE / len(by_pair), 1)
     skipped = 2 * int(np.sum(~known))
     cost = measured(
-        Estimate(estimate.value, max(estimate.low, 0), estimate.high),
+        Estimate(estimate.value, max(estimate.low, 0), high),
         "loss",
         f"It bounds the same examples' gaps, and nearly restates them. {skipped} examples lack a side.",
         nulls=np.array([mean_cost(redraw) for redraw in redrawn_coins(coins.shape, rng)]),
@@ -105,7 +107,8 @@ def _upper(costs: np.ndarray) -> Quantity:
     if len(costs) == 1:
         return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
     estimate = mean_of_samples(costs)
-    return measured(Estimate(estimate.value, max(estimate.low, 0), estimate.high), _UNIT, note)
+    rough = " Twins' distances are skewed, so with this few the interval tends to be too low." * (len(costs) < 30)
+    return measured(Estimate(estimate.value, max(estimate.low, 0), estimate.high), _UNIT, note + rough)
 
 
 def _lower(witness: np.ndarray, norm: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
@@ -133,9 +136,9 @@ def _clouds(distance: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -
     costs = np.array([[w1_between_clouds(distance[:, s]) for s in (side, rng.permutation(side))] for side in sides])
     # Under the null an example's true and shuffled costs are exchangeable, so no further transport is solved.
     nulls = np.where(rng.integers(0, 2, (NULLS, len(costs))), costs[:, 0], costs[:, 1]).mean(axis=1)
-    note = "Exact W1 between clouds of runs. It is informative in a few dimensions only, and no bound uses it."
+    note = "Exact W1 between clouds of runs. Noise inflates it: compare it with `null`. The interval is missing."
     quantity = measured(mean_of_samples(costs[:, 0]), _UNIT, note, nulls=nulls)
-    return replace(quantity, null=float(costs[:, 1].mean()))
+    return replace(quantity, low=None, high=None, null=float(costs[:, 1].mean()))
 
 
 def _supremum(value: float, unit: str, what: str) -> Quantity:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gencallbacks import bounds
-from gencallbacks._analyse.quantities import estimate_of
+from gencallbacks._analyse.quantities import estimate_of, theorems_information
 from gencallbacks._analyse.transport import LossTransport
 from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._report import Bound, Quantity, Status, Transport
@@ -20,6 +20,7 @@ KEYS = (
 _ONE = Estimate(1.0, 1.0, 1.0)
 _MEANING = {
     "noise": "What it rests on is not distinguishable from noise: read it as at most `high`, not as its value.",
+    "saturated": "The information is at the estimator's ceiling, so the formula's true value may be far larger.",
     "violated": "It is below the observed gap, beyond both intervals.",
     "vacuous": "It is beyond the range of the loss, so it says nothing.",
     "unproven": "No theorem covers this value.",
@@ -78,9 +79,10 @@ def _formula(parts: Ingredients, target: Target, eta: Estimate, KR: float, note:
 
     information = _clamped(parts.information)
     estimate = _apply(formula, eta, information)
-    theorem = bounds.loss_information(information=_clamped(target.information).value, n=parts.n, B=target.B)
+    needed = max(theorems_information(target.information, parts.information).value, 0)
+    theorem = bounds.loss_information(information=needed, n=parts.n, B=target.B)
     inputs = {"H": parts.H, "eta": eta.value, "KR": KR, "information": information.value, "n": parts.n}
-    bound = _judged(estimate, target, inputs, note, parts.information.status == "noise", estimate.value >= theorem)
+    bound = _judged(estimate, target, inputs, note, parts.information.status, estimate.value >= theorem)
     if bound.status == "violated":
         return replace(bound, note=f"{bound.note} I(S_n;W) is a lower estimate, so this does not refute the paper.")
     if bound.status == "ok":
@@ -93,7 +95,9 @@ def _loss_information(target: Target, n: int) -> Bound:
     estimate = _apply(lambda nats: bounds.loss_information(information=nats, n=n, B=target.B), information)
     inputs = {"H": 0, "eta": 1.0, "KR": 2 * target.B, "B": target.B, "information": information.value, "n": n}
     note = "B sqrt(2 I_loss / n), a theorem (Wang and Mao 2023). It needs the held-out losses: a check, not news."
-    return _judged(estimate, target, inputs, note, target.information.status == "noise", proven=True)
+    # n log 2 is the most that I_loss can be, so reaching it hides nothing.
+    basis: Status = "noise" if target.information.status == "noise" else "ok"
+    return _judged(estimate, target, inputs, note, basis, proven=True)
 
 
 def _contraction_weights(parts: Ingredients, eta: Estimate) -> Bound:
@@ -112,9 +116,9 @@ def _transport_weights(parts: Ingredients) -> Bound:
     note = "K times the upper transport cost." + ("" if parts.K_is_given else " K is a lower estimate.")
     if upper.high is None:
         # One twin has no interval, so it cannot be beyond one.
-        bound = _judged(replace(estimate, high=float("inf")), target, {"K": K, "cost": upper.value}, note, False, False)
+        bound = _judged(replace(estimate, high=float("inf")), target, {"K": K, "cost": upper.value}, note, "ok", False)
         return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
-    return _judged(estimate, target, {"K": K, "cost": upper.value}, note, False, parts.K_is_given)
+    return _judged(estimate, target, {"K": K, "cost": upper.value}, note, "ok", parts.K_is_given)
 
 
 def _transport_loss(transport: LossTransport, target: Target) -> Bound:
@@ -124,14 +128,15 @@ def _transport_loss(transport: LossTransport, target: Target) -> Bound:
     # The inequality is exact against these examples' own gap, so that is the gap to be judged by.
     own = replace(target, gap=Estimate(transport.gap, transport.gap - 1e-12, transport.gap))
     inputs = {"K": 1.0, "cost": cost.value, "examples": transport.examples, "skipped": transport.skipped}
-    return replace(_judged(estimate_of(cost), own, inputs, cost.note, cost.status == "noise", True), null=cost.null)
+    return replace(_judged(estimate_of(cost), own, inputs, cost.note, cost.status, True), null=cost.null)
 
 
 def _judged(
-    estimate: Estimate, target: Target, inputs: dict[str, float], note: str, noise: bool, proven: bool
+    estimate: Estimate, target: Target, inputs: dict[str, float], note: str, basis: Status, proven: bool
 ) -> Bound:
     checks: list[tuple[Status, bool]] = [
-        ("noise", noise),
+        ("noise", basis == "noise"),
+        ("saturated", basis == "saturated"),
         ("violated", estimate.high < target.gap.low),
         ("vacuous", estimate.value > target.B),
         ("unproven", not proven),

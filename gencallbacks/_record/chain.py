@@ -41,7 +41,10 @@ class Chain:
         self._cuts = self._find_cuts()
 
     def cells(self) -> np.ndarray:
-        inputs = self._activations([0])[0]
+        ends = self._activations([0, len(self._layers)])
+        if len(ends) < 2:
+            raise NoChain("the input or the output does not have one row of a fixed size per example")
+        inputs = ends[0]
         count = min(_CELLS, len(inputs) // _PER_CELL)
         return np.asarray(KMeans(count, n_init=3, random_state=0).fit_predict(inputs), dtype=np.int32)
 
@@ -55,14 +58,17 @@ class Chain:
         return terms
 
     def _activations(self, places: Sequence[int]) -> dict[int, np.ndarray]:
+        """Those of the places whose activations have one row per example, of the same size in every batch."""
         rows: dict[int, list[np.ndarray]] = {place: [] for place in places}
         with torch.no_grad():
             for batch in self._scorer.batches(self._examples):
                 trace = self._trace(batch, graph=False)
-                for place in places:
-                    rows[place].append(trace.flat(place, batch))
-        if any(len({part.shape[1] for part in parts}) > 1 for parts in rows.values()):
-            raise NoChain("the activations have another size in each batch")
+                for place, parts in list(rows.items()):
+                    part = trace.flat(place, batch)
+                    if part is None or (parts and part.shape[1] != parts[0].shape[1]):
+                        del rows[place]
+                    else:
+                        parts.append(part)
         return {place: np.concatenate(parts) for place, parts in rows.items()}
 
     def _find_cuts(self) -> list[int]:
@@ -141,12 +147,12 @@ class _Trace:
         if (tensor := _first_tensor(output)) is not None:
             self.keep(place, tensor)
 
-    def flat(self, place: int, batch: Batch) -> np.ndarray:
+    def flat(self, place: int, batch: Batch) -> np.ndarray | None:
         """[examples, features], pooled over tokens and sketched if wide."""
         value = self.values.get(place)
         # A scorer that reads one example at a time feeds it twice.
         if value is None or not value.ndim or len(value) not in (batch.size, 2 if batch.size == 1 else 0):
-            raise NoChain("the activations do not have one row per example")
+            return None
         if self._tokens and value.ndim == 3:
             fits = isinstance(self._mask, torch.Tensor) and self._mask.shape == value.shape[:2]
             weight = self._mask.to(value)[..., None] if fits else torch.ones_like(value[..., :1])  # type: ignore[union-attr]

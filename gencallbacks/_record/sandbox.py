@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from gencallbacks._train.learner import stand_in
 from gencallbacks._train.namespaces import classes
-from gencallbacks._train.shield import do_nothing, returning, silenced
+from gencallbacks._train.shield import do_nothing, isolated, returning
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
@@ -44,7 +44,7 @@ def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
     """Put a module in a sandbox, and afterwards give it back with its own modes, device, precision and Trainer."""
     bystander = _Bystander(trainer)
     with ExitStack() as stack:
-        stack.enter_context(silenced())
+        stack.enter_context(isolated())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
         stack.callback(_restore_modes, {part: part.training for part in module.modules()})

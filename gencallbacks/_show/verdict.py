@@ -21,12 +21,15 @@ def _gap(report: Report) -> str:
 
 
 def _information(report: Report) -> str:
+    if report.information.status == "noise" and report.information_in_loss.status != "noise":
+        return "Its losses hold a little information about the training set, at the edge of what is detectable."
     if report.information.status == "noise":
         return "No information about the training set is detectable in its weights, though there may be some."
     total = f"Its weights hold at least {number(report.information.value)} nats about the training set"
     found = [layer for layer in report.layers if layer.information.status in ("ok", "saturated")]
     if not found:
-        return f"{total}, none of it detectable in a single layer."
+        probed = any(layer.information.status == "noise" for layer in report.layers)
+        return f"{total}, none of it detectable in a single layer." if probed else f"{total}."
     return f"{total}, most visibly in {max(found, key=lambda layer: layer.information.value or 0).name}."
 
 
@@ -37,6 +40,7 @@ def _bound(report: Report) -> str:
         "ok": f"The formula puts the expected gap at {value} or less, and a theorem backs that value.",
         "unproven": f"The formula predicts a gap of {value} or less, but no theorem backs a value that low.",
         "violated": f"The formula gives {value}, less than the observed gap, so it fails here with these estimates.",
+        "saturated": f"That is all the estimator can see, so the formula's true value may be far above {value}.",
         "vacuous": f"The formula gives {value}, more than the loss can vary, so it says nothing here.",
         "noise": f"So the formula can only be said to be at most {number(bound.high)}.",
     }.get(bound.status, f"There is no bound. {bound.note}")

@@ -26,7 +26,7 @@ from gencallbacks._train.loaders import Recipe, is_indexed, read_loader, unwrap_
 from gencallbacks._train.namespaces import local_environment, namespace_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import Settings, check_strategy
-from gencallbacks._train.shield import silenced
+from gencallbacks._train.shield import isolated
 from gencallbacks._train.weights import load_state, state_of, tensors
 
 _BATCH_SIZE = 32
@@ -97,7 +97,7 @@ class Launched:
             raise Refusal("Run 0, the reference, is not finished, so nothing can be probed. Launch it first.")
         trainer = self.seen
         if trainer is None:
-            with silenced():
+            with isolated():
                 namespace = namespace_of(type(module))
                 environment = local_environment(namespace)
                 trainer = namespace.Trainer(devices=1, logger=False, enable_checkpointing=False, plugins=[environment])

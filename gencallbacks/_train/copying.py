@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from torchmetrics import Metric
 
 from gencallbacks._train.namespaces import classes
 from gencallbacks._train.randomness import filled_cells
@@ -57,7 +56,7 @@ def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None)
     for name in compiled if instead is None else ():
         delattr(twin, name)
     twin._compiler_ctx = None
-    _make_plain_and_local(twin)
+    _uncompile_children(twin)
     return twin, twin_callbacks
 
 
@@ -87,16 +86,9 @@ def _with_new_cells(function: FunctionType) -> FunctionType:
     return fresh
 
 
-def _make_plain_and_local(module: nn.Module) -> None:
+def _uncompile_children(module: nn.Module) -> None:
     for name, child in list(module.named_children()):
         if isinstance(original := getattr(child, "_orig_mod", None), nn.Module):
             setattr(module, name, original)
             child = original
-        if isinstance(child, Metric):
-            # A copy trains on one rank alone, where a metric's collective would never be answered.
-            child.distributed_available_fn = _never
-        _make_plain_and_local(child)
-
-
-def _never() -> bool:
-    return False
+        _uncompile_children(child)

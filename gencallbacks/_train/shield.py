@@ -43,7 +43,7 @@ def shielded() -> Iterator[Scratch]:
         save, load = torch.save, torch.load
         stack.enter_context(patch("torch.save", lambda obj, f, *a, **k: save(obj, scratch.writing(f), *a, **k)))
         stack.enter_context(patch("torch.load", lambda f, *a, **k: load(scratch.reading(f), *a, **k)))
-        stack.enter_context(silenced())
+        stack.enter_context(isolated())
         if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGINT)):
             # After Ctrl-C, Lightning leaves the signal ignored.
             stack.callback(signal.signal, signal.SIGINT, handler)
@@ -53,12 +53,15 @@ def shielded() -> Iterator[Scratch]:
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """The user has seen the warnings of their training once, and their W&B run is not for a copy's metrics."""
+def isolated() -> Iterator[None]:
+    """Without warnings that the user has seen once, without their W&B run, and without the other ranks."""
     with ExitStack() as stack:
         stack.enter_context(lightning_silenced())
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", GeneralizationWarning)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # A copy runs on one rank alone. Lightning and torchmetrics would start collectives that nobody answers.
+            stack.enter_context(patch("torch.distributed.is_initialized", returning(False)))
         if getattr(sys.modules.get("wandb"), "run", None) is not None:
             stack.enter_context(patch("wandb.log", do_nothing))
         yield

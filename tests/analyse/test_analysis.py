@@ -73,12 +73,13 @@ def test_without_any_error_the_bound_is_an_upper_limit_and_not_zero(tmp_path):
     report = analyse(simulated(tmp_path, errors(0)))
     assert report.bounds["contraction"].status == report.bounds["loss_information"].status == "noise"
     assert report.bounds["loss_information"].high > 0.1
-    assert report.gap.high > 0
+    assert min(report.gap.high, report.bounds["transport_loss"].high) > 0
 
 
 def test_perfect_memorisation_saturates(tmp_path):
-    information = analyse(simulated(tmp_path, errors(1))).information
-    assert information.status == "saturated"
+    report = analyse(simulated(tmp_path, errors(1)))
+    information = report.information
+    assert information.status == report.bounds["contraction"].status == "saturated"
     assert information.value == pytest.approx(information.ceiling, rel=0.01) == pytest.approx(200 * np.log(2), rel=0.01)
 
 
@@ -136,7 +137,7 @@ def test_transport_of_the_loss_bounds_its_own_gap_and_counts_what_it_skips():
     rng = np.random.default_rng(0)
     coins = rng.integers(2, size=(4, 300), dtype=np.uint8)
     loss = rng.random((4, 300, 2)) * 0.5 + 0.3 * (np.arange(2) != coins[..., None])
-    found = loss_transport(loss, coins, rng)
+    found = loss_transport(loss, coins, 1.0, rng)
     assert found.cost.value >= found.gap == pytest.approx(0.3, abs=0.03)
     assert found.skipped == 2 * np.sum(np.ptp(coins, axis=0) == 0) > 0
     assert found.cost.status == "ok"
@@ -150,3 +151,30 @@ def test_the_direct_estimate_of_unrelated_weights_is_rarely_more_than_noise():
         return direct(SimpleNamespace(runs=runs[:4], repeats=runs[4:]), "w", rng).status
 
     assert sum(status() != "noise" for _ in range(100)) <= 9
+
+
+def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stands_out(tmp_path):
+    def unrelated(trained, rng):
+        names = list("abcdefghijkl")
+        layers = {"layers": [{"name": name} for name in names], "weights": dict.fromkeys(names, np.zeros(1))}
+        return {**layers, "probes": rng.normal(size=(12, *trained.shape))}
+
+    stores = (
+        simulated(tmp_path / str(seed), errors(0.3), n=30, runs=4, seed=seed, extra=unrelated) for seed in range(15)
+    )
+    assert sum(any(layer.information.status != "noise" for layer in analyse(store).layers) for store in stores) <= 2
+
+
+def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_path):
+    report = analyse(
+        simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.13 - 0.03 * trained, n=1000)
+    )
+    assert report.information_in_loss.status == report.information.status == "ok"
+
+
+def test_nothing_is_proven_by_a_theorem_whose_own_value_is_noise(tmp_path):
+    store = simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.1, extra=layered([1, 0.5]))
+    bounds = analyse(store, Assumptions(eta=0.01)).bounds
+    assert bounds["loss_information"].status == "noise"
+    assert bounds["loss_information"].value < bounds["contraction_assumed"].value < bounds["loss_information"].high
+    assert bounds["contraction_assumed"].status == "unproven"

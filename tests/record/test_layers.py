@@ -103,3 +103,17 @@ def test_a_probe_depends_on_its_own_layer_alone():
     assert np.array_equal(first.probes[0], second.probes[0])
     assert np.array_equal(first.probes[1], first.score)
     assert not np.array_equal(first.score, second.score)
+
+
+def test_activations_that_are_not_batch_first_cost_only_their_own_eta():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.gru, self.head = nn.Linear(4, 6), nn.GRU(6, 6), nn.Linear(6, 3)
+
+        def forward(self, x):
+            return self.head(self.gru(self.embed(x.view(-1, 2, 4)).transpose(0, 1))[0][-1])
+
+    report = measure(around(Recurrent), loader(400)).report
+    assert [layer.eta.status for layer in report.layers] == ["unavailable", "unavailable", "ok"]
+    assert report.contraction.eta.status == "ok"
