@@ -19,8 +19,8 @@ from gencallbacks._study.session import Session
 from gencallbacks._train.namespaces import Callback
 
 _FITTED_BEFORE = (
-    "This module was fitted before. If that was on the same examples, copies start from weights that have seen "
-    "their held-out examples, and every figure is too low."
+    "This module has gradients, so it seems to have been fitted before. If that was on the same examples, copies "
+    "start from weights that have seen their held-out examples, and every figure is too low."
 )
 
 
@@ -140,7 +140,13 @@ class GeneralizationCallback(Callback):
             warn("This Trainer goes on from an earlier fit, so the initial weights are gone and no study is made.")
             return
         earlier, self._session = self._session, Session(self._options, trainer, pl_module)
-        if earlier is not None and earlier.module is pl_module and earlier.trained_now:
+        # A Tuner leaves gradients behind too, but restores the weights.
+        tuned = earlier is not None and not earlier.trained_now
+        if (
+            not tuned
+            and trainer.ckpt_path is None
+            and any(weight.grad is not None for weight in pl_module.parameters())
+        ):
             self._session.notes.append(_FITTED_BEFORE)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:

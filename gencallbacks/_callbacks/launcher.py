@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Subset
 
 from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn, whole_number
@@ -16,6 +17,7 @@ from gencallbacks._store.store import Store
 from gencallbacks._study.launched import Launched, LaunchedRun
 from gencallbacks._study.options import check_callable
 from gencallbacks._study.publish import publish
+from gencallbacks._train.data import check_distinct
 from gencallbacks._train.loaders import is_indexed
 
 
@@ -60,6 +62,7 @@ class Study:
     ) -> None:
         if not is_indexed(dataset):
             raise Refusal(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
+        check_distinct(dataset, np.arange(len(dataset)))
         check_callable("loss_fn", loss_fn)
         self._strict = strict
         self._launched = Launched(

@@ -104,7 +104,12 @@ class GapMonitor(Callback):
 
     def _randomness(self, trainer: Any) -> Randomness:
         return Randomness(
-            trainer.train_dataloader, trainer.val_dataloaders, trainer.datamodule, self._unaugmented, self._test_loader
+            trainer.train_dataloader,
+            trainer.val_dataloaders,
+            trainer.datamodule,
+            trainer.lightning_module,
+            self._unaugmented,
+            self._test_loader,
         )
 
 

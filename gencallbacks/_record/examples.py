@@ -18,6 +18,7 @@ from gencallbacks._train.weights import as_array
 
 _CACHE_BYTES = 2**31
 _CHECKED = 32
+_HASHED = 4096
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class Examples:
     def digest(self) -> str:
         return digest(batch.data for batch in self.batches())
 
+    def item_digests(self) -> list[str]:
+        return [digest([self.item(row)]) for row in range(len(self))]
+
     def is_random(self) -> bool:
         rows = range(min(len(self), _CHECKED))
         return digest(self.item(row) for row in rows) != digest(self.item(row, draw=1) for row in rows)
@@ -95,6 +99,14 @@ def examples_of(recipe: Recipe, unaugmented: Any = None) -> tuple[Examples, list
         examples = Examples(examples.dataset, examples.indices, default_collate, batch_size)
         notes.append("Your `collate_fn` is random, so examples are scored with the default one.")
     return examples, notes
+
+
+def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
+    """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
+    digests = pool.take(slice(_HASHED)).item_digests()
+    share = 1 - len(set(digests)) / len(digests)
+    note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
+    return digests, [note] if share >= 0.01 else []
 
 
 def leaves(thing: Any) -> Iterator[np.ndarray]:

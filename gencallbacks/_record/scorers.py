@@ -33,6 +33,10 @@ class Scorer(ABC):
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
 
+    @property
+    def notes(self) -> list[str]:
+        return []
+
     @abstractmethod
     def read(self, sandbox: Sandbox, batch: Batch) -> Scores: ...
 
@@ -78,8 +82,14 @@ class Classifier(Scorer):
 
     step: str
     index: int
+    heads: int = 1
     loss_name = "0-1 error"
     classification = True
+
+    @property
+    def notes(self) -> list[str]:
+        note = f"`{self.step}` classifies {self.heads} times. The error is that of the last loss of the largest weight."
+        return [note] if self.heads > 1 else []
 
     def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
         found = logits_and_labels(_calls(sandbox, self.step, batch, self.index + 1)[self.index], batch.size)
@@ -147,7 +157,9 @@ def logits_and_labels(call: Call, size: int) -> tuple[torch.Tensor, torch.Tensor
         return None
     if call.function in MULTI_CLASS and output.ndim == 2 and output.shape[1] > 1:
         if target.is_floating_point():
-            return (output, target.argmax(dim=1)) if bool((target.amax(dim=1) > 0.5).all()) else None
+            # One-hot labels, smoothed or not, all peak at the same height. A teacher's guesses do not.
+            peaks = target.amax(dim=1)
+            return (output, target.argmax(dim=1)) if peaks[0] > 0.5 and torch.allclose(peaks, peaks[0]) else None
         labelled = (target >= 0) & (target != call.arguments.get("ignore_index", -100))
         return (output, target.long()) if bool(labelled.all()) else None
     if call.function in BINARY and output.numel() == size:

@@ -91,17 +91,28 @@ def self_test(scorer: Scorer, sandbox: Sandbox, examples: Examples) -> Scorer:
 
 
 def _classifier(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
-    batch, watch = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 32))), Watch()
+    batch, watch, loss = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16))), Watch(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
-    with suppress(Exception), torch.no_grad():
-        run_step(sandbox, step, batch.data, watch)
-    found = [
-        (i, logits_and_labels(c, batch.size)) for i, c in enumerate(watch.calls) if c.function in MULTI_CLASS + BINARY
-    ]
-    labels = [pair[1] for _, pair in found if pair is not None]
+    with suppress(Exception), torch.enable_grad():
+        loss = run_step(sandbox, step, batch.data, watch)
+    labels = {}
+    for index, call in enumerate(watch.calls):
+        if call.function in MULTI_CLASS + BINARY:
+            if (found := logits_and_labels(call, batch.size)) is not None:
+                labels[index] = found[1]
+            elif call.function in BINARY or not call.arguments["target"].is_floating_point():
+                return
     # Auxiliary heads share the labels. Several tasks do not, and have no single error rate.
-    if labels and len(labels) == len(found) and all(torch.equal(labels[0], other) for other in labels):
-        yield Classifier(step, found[0][0])
+    if labels and all(torch.equal(label, labels[min(labels)]) for label in labels.values()):
+        main = max(labels, key=lambda index: (_weight(loss, watch.calls[index].result), index))
+        yield Classifier(step, main, heads=len(labels))
+
+
+def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
+    if loss is None or not (loss.requires_grad and part.requires_grad):
+        return 0.0
+    (slope,) = torch.autograd.grad(loss, part, allow_unused=True, retain_graph=True)
+    return 0.0 if slope is None else round(float(slope.sum()), 6)
 
 
 def _reductions(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:

@@ -90,6 +90,8 @@ class ModelRecord:
 
 @dataclass(frozen=True)
 class Weights:
-    """The initial weights that the runs of a `Study` share."""
+    """The initial weights that the runs of a `Study` share, and the number and settings of the run that gave them."""
 
-    state: dict[str, np.ndarray]
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+    number: int = 0
+    settings: list[list] = field(default_factory=list)

@@ -1,8 +1,8 @@
 """Digests of what a study is about. Equal scripts must agree, and different learners must not."""
 
-import dis
 import hashlib
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -16,9 +16,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from gencallbacks._train.code import codes, instructions, is_users_file, methods, outer_values, users_methods, words
 from gencallbacks._train.namespaces import is_a
-from gencallbacks._train.randomness import filled_cells
-from gencallbacks._train.weights import as_array
+from gencallbacks._train.weights import as_array, tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), Enum, PurePath, torch.dtype, np.generic, range)
 _LIBRARIES = (
@@ -37,6 +37,7 @@ _MACHINERY = {
     *("_metric_attributes", "_param_requires_grad_state", "_hparams_initial", "_parameters", "_buffers"),
     *("_non_persistent_buffers_set", "_is_full_backward_hook", "log", "log_dict"),
 }
+_COLLECTING = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "clear"})
 _DEPTH = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -74,9 +75,9 @@ class _Walk:
             yield from self._array(thing)
         elif depth < 0 or self._is_outside(thing):
             yield type(thing).__name__
-        elif isinstance(thing, Mapping):
+        elif (entries := as_settings(thing)) is not None:
             # Hooks are keyed by a counter that runs through the whole process.
-            for key, value in thing.items():
+            for key, value in entries.items() if self._first_visit(thing) else ():
                 yield from self.tokens((key, value) if isinstance(key, str) else value, depth)
         elif isinstance(thing, set | frozenset):
             yield from sorted(repr(part) for part in thing if isinstance(part, _PLAIN))
@@ -130,17 +131,12 @@ class _Walk:
         for base in kind.__mro__:
             if base.__module__.split(".")[0] in _LIBRARIES:
                 continue
-            members = {
-                name: getattr(member, "__func__", getattr(member, "fget", member))
-                for name, member in vars(base).items()
-            }
-            functions = {name: member for name, member in members.items() if isinstance(member, FunctionType)}
-            # What the code assigns to is state, such as a counter, and not a setting.
-            state = frozenset(name for function in functions.values() for name in _assigned(function.__code__))
-            for name, member in sorted(members.items()):
+            functions = methods(base)
+            state = frozenset(name for function in functions.values() for name in _assigned(function))
+            for name, member in sorted(vars(base).items()):
                 if name in functions:
                     yield name
-                    yield from self._function(member, _DEPTH, state)
+                    yield from self._function(functions[name], _DEPTH, state)
                 elif not name.startswith("_") and name not in state and isinstance(member, (*_PLAIN, tuple)):
                     yield from self.tokens((name, member), depth)
 
@@ -148,47 +144,60 @@ class _Walk:
         if (function.__module__ or "").split(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__"):
             yield function.__qualname__
             return
-        codes = list(_codes(function.__code__))
-        for code in codes:
+        for code in codes(function.__code__):
             yield code.co_code
             yield from self.tokens((code.co_names, tuple(c for c in code.co_consts if not isinstance(c, CodeType))), 1)
-        state |= frozenset(_assigned(function.__code__))
-        used = {name: function.__globals__.get(name) for code in codes for name in code.co_names if name not in state}
-        used.update({function.__code__.co_freevars[i]: value for i, value in filled_cells(function).items()})
-        for name, value in used.items():
-            own = isinstance(value, FunctionType | type) and value.__module__ == function.__module__
-            settings = isinstance(value, (*_PLAIN, tuple)) or type(value).__name__.endswith(("Namespace", "Config"))
-            if isinstance(value, dict):
-                # Of a global dict only the entries that the code names are settings; the rest may be results.
-                keys = (
-                    [] if _writes_items(codes) else [c for code in codes for c in code.co_consts if isinstance(c, str)]
-                )
-                value, settings = (
-                    {key: value[key] for key in keys if isinstance(value.get(key), _PLAIN) and key in value},
-                    True,
-                )
-            if own or (settings and name not in state and (value is not None) and _is_users(function)):
-                yield from self.tokens(value, depth - 1)
         yield from self.tokens((function.__defaults__, function.__kwdefaults__), depth - 1)
+        # The globals of installed libraries are caches and registries, which fill as the process runs.
+        if not is_users_file(function.__code__.co_filename):
+            yield from self.tokens(getattr(function, "__wrapped__", None), depth - 1)
+            return
+        state |= frozenset(_assigned(function))
+        named = [word for word in words(function) if word not in state]
+        collects = bool(instructions(function, "STORE_SUBSCR")) or not _COLLECTING.isdisjoint(named)
+        for name, value in outer_values(function).items():
+            if name not in state:
+                yield from self._outer(value, named, collects, depth - 1)
+
+    def _outer(self, value: Any, named: list[str], collects: bool, depth: int) -> Iterator[str | bytes]:
+        """A value from outside a function. Of settings such as `args`, only what the function names counts."""
+        if depth < 0 or (collects and isinstance(value, list | dict | set)):
+            return
+        if isinstance(value, nn.Module):
+            yield from self.tokens((value, {name: tensor.detach() for name, tensor in tensors(value).items()}), depth)
+        elif isinstance(value, (*_PLAIN, tuple, list, torch.Tensor, np.ndarray, partial, FunctionType)):
+            yield from self.tokens(value, depth)
+        elif isinstance(value, type):
+            library = "site-packages" in (getattr(sys.modules.get(value.__module__), "__file__", None) or "")
+            yield from self.tokens(value.__name__ if library else value, depth)
+        elif isinstance(value, ModuleType):
+            if is_users_file(getattr(value, "__file__", None)) or value.__name__ == "wandb":
+                yield from self._entries(
+                    vars(value), ["config"] if value.__name__ == "wandb" else named, False, depth, named
+                )
+        elif (entries := as_settings(value)) is not None:
+            yield from self._entries(entries, named, collects, depth)
+        elif not self._is_outside(value):
+            yield from self.tokens(type(value), depth) if users_methods(type(value)) else ()
+            yield from self._entries(getattr(value, "__dict__", {}), named, collects, depth)
+
+    def _entries(
+        self, entries: Mapping[Any, Any], keys: list[str], collects: bool, depth: int, named: list[str] | None = None
+    ) -> Iterator[str | bytes]:
+        for key in keys:
+            if key in entries:
+                yield key
+                yield from self._outer(entries[key], named or keys, collects, depth - 1)
 
 
-def _is_users(function: FunctionType) -> bool:
-    """The globals of installed libraries are caches and registries, which fill as the process runs."""
-    return "site-packages" not in function.__code__.co_filename
+def as_settings(thing: Any) -> Mapping[Any, Any] | None:
+    if type(thing).__module__.startswith("wandb") and type(thing).__name__ == "Config":
+        return dict(thing)
+    return thing if isinstance(thing, Mapping) else None
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _assigned(code: CodeType) -> Iterator[str]:
-    if code.co_name != "__init__":
-        steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
-        yield from (step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"))
-
-
-def _writes_items(codes: list[CodeType]) -> bool:
-    return any(step.opname == "STORE_SUBSCR" for code in codes for step in dis.get_instructions(code))
+def _assigned(function: FunctionType) -> list[str]:
+    """What code assigns to is state, such as a counter, and not a setting."""
+    return (
+        [] if function.__name__ == "__init__" else instructions(function, "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
+    )

@@ -5,13 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import Refusal, checked_eta
 from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._record.examples import Examples, examples_of
+from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.layers import Patterns
 from gencallbacks._record.recorder import Prober, describe_reference, record_run, trace_layers
 from gencallbacks._record.sandbox import Sandbox, sandboxed
@@ -19,10 +18,11 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import Weights
 from gencallbacks._store.store import Store, reference_digest
-from gencallbacks._study.fingerprint import digest, optimiser_settings
-from gencallbacks._study.preflight import HASHED_EXAMPLES, disk_needed, manifest_for, request_for
+from gencallbacks._study.fingerprint import digest
+from gencallbacks._study.preflight import disk_needed, manifest_for, request_for
+from gencallbacks._study.sameness import check_loader, check_settings, learner_identity, plain_settings
 from gencallbacks._train.copying import copy_module
-from gencallbacks._train.loaders import Recipe, is_indexed, read_loader, unwrap_subsets
+from gencallbacks._train.loaders import Recipe
 from gencallbacks._train.namespaces import local_environment, namespace_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import Settings, check_strategy
@@ -80,7 +80,7 @@ class Launched:
     @contextmanager
     def borrowed(self, module: Any, trainer: Any) -> Iterator[Sandbox]:
         """A sandbox with a copy of the module, or failing that with the module itself, which is then restored."""
-        with Randomness(self.dataset, self.unaugmented_dataset, trainer.train_dataloader).preserved():
+        with Randomness(self.dataset, self.unaugmented_dataset, trainer.train_dataloader, module).preserved():
             with suppress(Exception):
                 module = copy_module(module)[0]
             state = state_of(module)
@@ -102,7 +102,7 @@ class Launched:
                 environment = local_environment(namespace)
                 trainer = namespace.Trainer(devices=1, logger=False, enable_checkpointing=False, plugins=[environment])
         with self.borrowed(module, trainer) as sandbox:
-            load_state(sandbox.module, (self.store.read_start() or Weights({})).state)
+            load_state(sandbox.module, (self.store.read_start() or Weights()).state)
             pool = self.pool(trainer.train_dataloader)[0]
             if self.seen is None and pool.digest() != getattr(self.store.read(REFERENCE), "pool_digest", None):
                 raise Refusal(
@@ -130,24 +130,16 @@ class LaunchedRun:
         check_strategy(trainer)
         self._study, self._store, self._job, self._trainer, self._module = study, study.store, job, trainer, module
         self._identity = {**study.identity(), "training": digest(Settings.of(trainer))}
+        self._number, self._settings = study.plan.jobs().index(job), plain_settings(module)
         self._ready: tuple[Scorer, Examples] | None = None
 
     def fit_starts(self) -> None:
         if any(map(is_lazy, self._module.parameters())):
             raise Refusal("Runs must share their initial weights, and lazy layers have none yet. Run one batch first.")
-        # Settings are left out: a launcher's script often keeps the run's own number among them.
-        kinds = [type(getattr(part, "_orig_mod", part)) for part in self._module.modules()]
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors(self._module).items()}
-        plain = [
-            repr(part)
-            for part in self._module.modules()
-            if type(part).__module__.startswith("torch.nn") and not part._modules
-        ]
-        self._identity["module"] = digest(tuple(kinds), shapes, plain)
-        self._identity["optimiser"] = digest(optimiser_settings(self._trainer))
+        self._identity.update(learner_identity(self._trainer, self._module))
         # Before `on_train_start`, by which time the loader has drawn its first seeds.
         seed = self._study.plan.seed_of(self._job) + self._trainer.global_rank
-        Randomness(self._study.dataset).seed(seed)
+        Randomness(self._study.dataset, self._module).seed(seed)
 
     def training_starts(self) -> None:
         self._prepare()
@@ -156,7 +148,8 @@ class LaunchedRun:
             if (start := self._store.read_start()) is None:
                 if resumed:
                     raise Refusal("A study cannot begin with a resumed fit: its initial weights are gone. Start anew.")
-                self._store.write_start(start := Weights(state_of(self._module)))
+                self._store.write_start(start := Weights(state_of(self._module), self._number, self._settings))
+        check_settings(start, self._settings, self._number)
         if not resumed:
             load_state(self._module, start.state)
 
@@ -168,7 +161,7 @@ class LaunchedRun:
                 if not study.is_done(job):
                     record = replace(record_run(job, study.plan.coins(job), sandbox, scorer, pool), **tracked)
                     if job is REFERENCE:
-                        start = (store.read_start() or Weights({})).state
+                        start = (store.read_start() or Weights()).state
                         store.write(job, describe_reference(record, sandbox, scorer, pool, study.layers, start))
                     else:
                         # Stored before looking for the reference, so that one of the two always sees the other.
@@ -177,39 +170,19 @@ class LaunchedRun:
 
     def _prepare(self) -> tuple[Scorer, Examples]:
         study, plan, loader = self._study, self._study.plan, self._trainer.train_dataloader
-        self._check_loader(loader)
+        check_loader(loader, study.dataset, plan.subset(self._job), self._job.name)
         with study.borrowed(self._module, self._trainer) as sandbox:
             pool, notes = study.pool(loader)
             scorer = choose_scorer(sandbox, pool, study.loss_fn)
             layers = trace_layers(sandbox, scorer, pool, study.layers, [])
-            data = digest(pool.take(slice(HASHED_EXAMPLES)).digest(), getattr(loader, "batch_size", None))
+            digests, repeated = sample_digests(pool)
         checked_eta(study.eta, [layer.name for layer in layers])
-        fingerprint = {**self._identity, "data": data}
+        fingerprint = {**self._identity, "data": digest(digests, getattr(loader, "batch_size", None))}
         sizes = [sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers]
         self._store.check(fingerprint, disk_needed(plan, sizes))
         self._store.create(manifest_for(plan, fingerprint))
-        self._store.write_request(request_for(plan, scorer, study.loss_range, study.eta, notes))
+        self._store.write_request(
+            request_for(plan, scorer, study.loss_range, study.eta, [*notes, *repeated, *scorer.notes])
+        )
         study.seen, self._ready = self._trainer, (scorer, pool)
         return self._ready
-
-    def _check_loader(self, loader: Any) -> None:
-        """A run that trains on anything but its subset would give plausible, wrong figures."""
-        expected = self._study.plan.subset(self._job)
-        dataset = getattr(loader, "dataset", None)
-        if not is_indexed(dataset):
-            return
-        indices = np.arange(len(dataset))  # type: ignore[arg-type]
-        with suppress(Refusal):
-            indices = read_loader(loader).indices
-        dataset, indices = unwrap_subsets(dataset, indices, lambda inner: inner is self._study.dataset)
-        # Behind a wrapper of the user's own, only the length can be seen.
-        same = (
-            np.array_equal(np.sort(indices), np.sort(expected))
-            if dataset is self._study.dataset
-            else len(indices) == len(expected)
-        )
-        if not same:
-            raise Refusal(
-                f"The Trainer's data is not the training set of {self._job.name}. Train on `study.subset(i)`, whole, "
-                "with the same i as in `study.recorder(i)`."
-            )

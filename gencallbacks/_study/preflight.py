@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from gencallbacks._errors import Refusal, checked_eta, describe
-from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._record.examples import Examples, examples_of
+from gencallbacks._errors import Refusal, checked_eta
+from gencallbacks._plan import Plan
+from gencallbacks._record.examples import Examples, examples_of, sample_digests
+from gencallbacks._record.model_gap import Heldout
 from gencallbacks._record.recorder import stored_size, trace_layers
 from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import Scorer
@@ -20,30 +21,14 @@ from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store, study_name
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
-from gencallbacks._train.data import TrainingData, read_training_loader, training_data
-from gencallbacks._train.learner import Fit, Learner, StopAfter, seeding
-from gencallbacks._train.namespaces import Callback, is_a
-from gencallbacks._train.weights import as_array, changed, tensors
+from gencallbacks._train.copies import Copies, try_a_copy
+from gencallbacks._train.data import read_training_loader, training_data
+from gencallbacks._train.learner import Learner
+from gencallbacks._train.namespaces import is_a
+from gencallbacks._train.shared import Dials
+from gencallbacks._train.weights import changed, tensors
 
-HASHED_EXAMPLES = 4096
 _HEADER_BYTES = 8192
-
-
-@dataclass(frozen=True, kw_only=True)
-class Copies:
-    """Trains the copy of any job of a plan."""
-
-    learner: Learner
-    plan: Plan
-    data: TrainingData
-
-    def fit(self, job: Job, *callbacks: Any, **overrides: Any) -> Fit:
-        seed = self.plan.seed_of(job)
-        prepare = seeding(seed, self.data.recipe.dataset, self.data.recipe.options, self.learner.parent.val_dataloaders)
-        prepare()
-        batches = None if self.data.factory else self.data.recipe.batches(self.data.draws)
-        arguments = {**self.learner.settings.scaled(self.data.ratio, batches), **overrides}
-        return self.learner.fit(self.data.loader(self.plan.subset(job), seed), arguments, prepare, *callbacks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +56,8 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
     examples, notes = examples_of(recipe, options.unaugmented_dataset)
     pool = examples.take(plan.pool().ravel())
     copies = Copies(learner=learner, plan=plan, data=data)
-    trial = _trial(copies)
+    learner.dials = Dials(recipe.dataset, recipe.options, trainer.datamodule)
+    trial, first_loss = try_a_copy(copies)
     with sandboxed(trial.module, trial.trainer) as sandbox:
         scorer = choose_scorer(sandbox, pool, options.loss_fn)
         layers = trace_layers(sandbox, scorer, pool, options.layers, changed(learner.start, trial.module))
@@ -86,13 +72,14 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
             "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss_fn`."
         )
 
-    augmented = Examples(recipe.dataset, pool.indices, examples.collate, examples.batch_size).take(slice(32))
+    digests, repeated = sample_digests(pool)
+    augmented = Examples(recipe.dataset, pool.indices[:32], recipe.options["collate_fn"], examples.batch_size)
+    validation = Heldout(trainer, None, 1024).examples if learner.validate else None
     draws = (recipe.batch_size, recipe.drop_last, recipe.shuffle, recipe.replacement, recipe.weights, recipe.draws)
     fingerprint = {
         "initial weights": checksum(learner.start)[:16],
-        "data": digest(
-            recipe.indices, pool.take(slice(HASHED_EXAMPLES)).digest(), _stable_digest(augmented), _hooks(trainer)
-        ),
+        "data": digest(recipe.indices, digests, _stable_digest(augmented), _stable_digest(validation), _hooks(trainer)),
+        "first step": digest(first_loss),
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
         "measurement": digest(options.loss_fn, options.layers),
@@ -112,7 +99,7 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
         pool=pool,
         scorer=scorer,
         spare=trial.module,
-        notes=[*notes, *data.notes, *_learner_notes(learner, module)],
+        notes=[*notes, *repeated, *scorer.notes, *data.notes, *_learner_notes(learner, module)],
         disk_bytes=disk_bytes,
         probe_seconds=pass_seconds * (len(layers) + 1),
     )
@@ -146,55 +133,10 @@ def disk_needed(plan: Plan, layer_sizes: list[int]) -> int:
     return math.ceil(4 * sum(layer_sizes) + (len(plan.jobs()) - 1) * weights + (plan.runs + 1) * scores + 8 * plan.size)
 
 
-def _trial(copies: Copies) -> Fit:
-    """One step of a copy, which shows whether copies can train, and whether they need validation to."""
-    learner = copies.learner
-    plateau = any(
-        isinstance(c.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) for c in learner.parent.lr_scheduler_configs
-    )
-    watching = any(
-        not is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in learner.callbacks
-    )
-    for validate in [True] if plateau or watching else [False, True]:
-        learner.validate, built = validate, _Built(learner)
-        try:
-            return copies.fit(
-                REFERENCE, built, StopAfter(1), limit_val_batches=2 if learner.settings.limit_val_batches else 0
-            )
-        except Exception as error:
-            failure = error
-    if built.trained is not None:
-        # An epoch cut to one step can upset hooks at its end, which a whole epoch would not.
-        return built.trained
-    raise Refusal(
-        f"A copy of {type(learner.template).__name__} failed in its first step ({describe(failure)}). If your own "
-        "model trains on this data, pass `model_factory` to build copies, or `copy_callbacks` if it needs a callback."
-    ) from failure
-
-
-class _Built(Callback):
-    """Adds to the shared initial weights those that did not exist when they were read, such as lazy layers'."""
-
-    def __init__(self, learner: Learner) -> None:
-        self._start = learner.start
-        self.trained: Fit | None = None
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._add(pl_module)
-        for part in pl_module.modules():
-            if hasattr(part, "has_uninitialized_params"):
-                # It runs after the layer's own hook has made its weights, and before the layer has seen any data.
-                part.register_forward_pre_hook(lambda *_: self._add(pl_module) if self.trained is None else None)
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self.trained = Fit(pl_module, trainer)
-
-    def _add(self, module: Any) -> None:
-        self._start.update({name: as_array(t) for name, t in tensors(module).items() if name not in self._start})
-
-
-def _stable_digest(examples: Examples) -> str:
-    """What the augmentation does to some examples, unless that cannot be seeded."""
+def _stable_digest(examples: Examples | None) -> str:
+    """Of examples that may be augmented, unless that cannot be seeded."""
+    if examples is None:
+        return ""
     first, second = (examples.take(slice(None)).digest() for _ in range(2))
     return first if first == second else ""
 

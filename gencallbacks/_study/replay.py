@@ -21,7 +21,7 @@ class Replay:
 
     def watch_data(self) -> None:
         """Called in `on_train_start`, the first hook that can see the loader's own generators."""
-        own = Randomness(self._learner.parent.train_dataloader, include_global=False)
+        own = Randomness(self._learner.parent.train_dataloader, self._learner.template, include_global=False)
         self._own = own, own.state()
 
     def check(self, final: State, stop_after: int | None) -> tuple[bool | None, str]:
@@ -30,7 +30,7 @@ class Replay:
             return None, "No replay was made: it needs one device and a fit that was not resumed."
         own, own_state = self._own
 
-        def prepare() -> None:
+        def prepare(module: Any) -> None:
             Randomness().restore(self._random)
             own.restore(own_state)
             # Lightning has already drawn from the loader's generator by `on_train_start`.

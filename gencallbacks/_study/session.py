@@ -23,6 +23,7 @@ from gencallbacks._train.learner import Learner
 from gencallbacks._train.namespaces import is_a
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
+from gencallbacks._train.shared import Dials
 from gencallbacks._train.weights import load_state, state_of, untouched
 
 
@@ -82,6 +83,7 @@ class Session:
         study = self.study or self._prepare()
         store, plan, leader = study.store, study.copies.plan, self.trainer.is_global_zero
         with self._harmless():
+            self._learner.dials.restore()
             store.create(manifest_for(plan, study.fingerprint, self._stopped_from_outside()))
             if leader:
                 request = self._request(study)
@@ -105,8 +107,15 @@ class Session:
     def _harmless(self) -> Iterator[None]:
         trainer, options = self.trainer, self.options
         owners = (trainer.train_dataloader, trainer.val_dataloaders, options.unaugmented_dataset, options.test_loader)
-        with Randomness(*owners, trainer.datamodule).preserved(), untouched(self.module):
-            yield
+        dials = Dials(*owners, trainer.datamodule)
+        try:
+            with (
+                Randomness(*owners, trainer.datamodule, self.module, options.loss_fn).preserved(),
+                untouched(self.module),
+            ):
+                yield
+        finally:
+            dials.restore()
 
     def _stopped_from_outside(self) -> int | None:
         """The batches after which a timer or callback ended the fit, if copies would not end by the same rule."""

@@ -3,16 +3,16 @@
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from types import CellType, FunctionType
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from gencallbacks._train.code import filled_cells
 from gencallbacks._train.namespaces import classes
-from gencallbacks._train.randomness import filled_cells
 
 _SHARED = (
     Dataset,
@@ -23,7 +23,6 @@ _SHARED = (
     *classes("LightningDataModule"),
 )
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
-_WIDTH = 256
 
 
 def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None) -> tuple[Any, list[Any]]:
@@ -50,9 +49,12 @@ def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None)
     for function in closures:
         rebound = memo[id(function)]
         for index, content in filled_cells(function).items():
-            rebound.__closure__[index].cell_contents = memo.get(id(content), content)
+            rebound.__closure__[index].cell_contents = _own(content, memo)
         if function.__defaults__:
-            rebound.__defaults__ = tuple(memo.get(id(value), value) for value in function.__defaults__)
+            rebound.__defaults__ = tuple(_own(value, memo) for value in function.__defaults__)
+    for name, method in list(vars(twin).items()) if instead is None else ():
+        if isinstance(method, MethodType):
+            setattr(twin, name, MethodType(_own(method.__func__, memo), method.__self__))
     for name in compiled if instead is None else ():
         delattr(twin, name)
     twin._compiler_ctx = None
@@ -72,10 +74,24 @@ def _parts(roots: list[Any], skip: dict[int, Any]) -> Iterator[Any]:
         yield part
         if isinstance(part, nn.Module):
             stack.extend(vars(part).values())
+        elif isinstance(part, MethodType):
+            stack.append(part.__func__)
         elif isinstance(part, dict):
             stack.extend(part.values())
         elif isinstance(part, list | tuple):
-            stack.extend(islice(part, _WIDTH))
+            stack.extend(part)
+
+
+def _own(held: Any, memo: dict[int, Any]) -> Any:
+    """The copy's version of something that a function holds. LightningCLI keeps its optimiser in a partial."""
+    if isinstance(held, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        return copy.deepcopy(held, memo)
+    if isinstance(held, partial) and id(held) not in memo:
+        keywords = {name: _own(value, memo) for name, value in held.keywords.items()}
+        fresh = partial(held.func, *(_own(value, memo) for value in held.args), **keywords)
+        vars(fresh).update(vars(held))
+        return fresh
+    return memo.get(id(held), held)
 
 
 def _with_new_cells(function: FunctionType) -> FunctionType:

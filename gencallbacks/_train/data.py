@@ -7,12 +7,24 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from gencallbacks._errors import Refusal
-from gencallbacks._train.loaders import Recipe, is_indexed, read_loader
+from gencallbacks._train.loaders import Recipe, is_indexed, read_loader, unwrap_subsets
 
 _BATCH_SIZE = 32
+
+
+class _Part(Subset[Any]):
+    """A Subset that also answers for its dataset's attributes, cut down where they have one entry per example."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "dataset" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self.dataset, name)
+        if isinstance(value, list) and len(value) == len(self.dataset):  # type: ignore[arg-type]
+            return [value[index] for index in self.indices]
+        return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (len(self.dataset),) else value  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class TrainingData:
     notes: tuple[str, ...]
 
     def loader(self, positions: np.ndarray, seed: int) -> Any:
-        subset = Subset(self.recipe.dataset, self.recipe.indices[positions].tolist())
+        subset = _Part(self.recipe.dataset, self.recipe.indices[positions].tolist())
         return self.factory(subset) if self.factory else self.recipe.loader(subset, positions, self.draws, seed)
 
 
@@ -69,6 +81,7 @@ def training_data(
     recipe: Recipe, factory: Callable[[Any], Any] | None, module: nn.Module, n: int, equal_steps: bool
 ) -> TrainingData:
     """Plan the loaders of copies that train on n examples, and refuse what would fail after the user's training."""
+    check_distinct(recipe.dataset, recipe.indices)
     share = n / len(recipe.indices)
     if factory is not None:
         if equal_steps:
@@ -104,3 +117,23 @@ def indexed_training_data(trainer: Any, fallback: Any) -> Recipe:
     batched = getattr(loader, "batch_sampler", None) is not None
     collate = loader.collate_fn if batched else default_collate
     return read_training_loader(trainer, lambda dataset: DataLoader(dataset, _BATCH_SIZE, collate_fn=collate), fallback)
+
+
+def check_distinct(dataset: Any, indices: np.ndarray) -> None:
+    sources = _sources(dataset, indices)
+    if len(np.unique(sources, axis=0)) < len(sources):
+        raise Refusal(
+            "The training set lists some examples more than once, so a run would train on its own held-out examples. "
+            "List each once, and oversample with a WeightedRandomSampler."
+        )
+
+
+def _sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
+    """For each example, the id of the innermost dataset and its index there, [examples, 2]."""
+    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
+    if not isinstance(dataset, ConcatDataset):
+        return np.stack([np.full(len(indices), id(dataset)), indices], axis=1)
+    spans = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)
+    return np.concatenate(
+        [_sources(part, indices[(start <= indices) & (indices < end)] - start) for part, start, end in spans]
+    )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Subset
 from gencallbacks._errors import Refusal, describe
 from gencallbacks._train.copying import copy_module
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.namespaces import Callback, local_environment, namespace_of
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.namespaces import Callback, is_a, local_environment, namespace_of
 from gencallbacks._train.settings import Settings, sort_callbacks
+from gencallbacks._train.shared import Dials
 from gencallbacks._train.shield import Scratch, do_nothing, returning, shielded
 from gencallbacks._train.weights import State, load_state
 
@@ -34,7 +34,7 @@ class Learner:
         self.parent, self.factory = trainer, factory
         self.namespace = namespace_of(type(module))
         self.settings = Settings.of(trainer)
-        copied, self.left_out = sort_callbacks(trainer, callbacks)
+        copied, self.left_out = sort_callbacks(trainer, module, callbacks)
         try:
             self.template, self.callbacks = copy_module(module, copied, self._built(module))
         except Refusal:
@@ -46,19 +46,22 @@ class Learner:
             ) from error
         self.start: State = {}
         self.validate = False
+        self.dials = Dials()
 
     def fit(
         self,
         loader: Any,
         arguments: dict[str, Any],
-        prepare: Callable[[], None],
+        prepare: Callable[[Any], None],
         *extra: Any,
         start: State | None = None,
         validate: bool = False,
     ) -> Fit:
-        """Train a copy, by default from the shared initial weights. `prepare` sets the random state for it."""
-        with shielded() as scratch:
-            prepare()
+        """Train a copy, by default from the shared initial weights. `prepare(copy)` sets its random state."""
+        with shielded() as scratch, ExitStack() as stack:
+            self.dials.restore()
+            stack.callback(self.dials.restore)
+            prepare(None)
             module, callbacks = copy_module(self.template, self.callbacks, self._built(self.template))
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             module.configure_callbacks, module.prepare_data = returning([]), do_nothing
@@ -95,7 +98,14 @@ class Learner:
 
     def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], scratch: Scratch) -> Any:
         device = self.parent.strategy.root_device
-        logger = type("Silent", (self.namespace.loggers.logger.DummyLogger,), {"save_dir": scratch.folder})()
+        logger = type(
+            "Silent",
+            (self.namespace.loggers.logger.DummyLogger,),
+            dict.fromkeys(("save_dir", "log_dir"), scratch.folder),
+        )()
+        checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
+        for checkpointer in checkpointers:
+            checkpointer.dirpath = scratch.folder
         benchmark = torch.backends.cudnn.benchmark
         trainer = self.namespace.Trainer(
             **arguments,
@@ -106,7 +116,7 @@ class Learner:
             default_root_dir=scratch.folder,
             benchmark=benchmark,
             plugins=[local_environment(self.namespace)],
-            enable_checkpointing=False,
+            enable_checkpointing=bool(checkpointers),
             enable_model_summary=False,
             enable_progress_bar=False,
             num_sanity_val_steps=0,
@@ -119,12 +129,23 @@ class Learner:
 class _Start(Callback):
     """Runs after the module's own `setup`, which may build layers or call `seed_everything`."""
 
-    def __init__(self, state: State, prepare: Callable[[], None]) -> None:
+    def __init__(self, state: State, prepare: Callable[[Any], None]) -> None:
         self._state, self._prepare = state, prepare
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        held = {
+            id(weight)
+            for optimizer in trainer.optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
+        if held and held.isdisjoint(map(id, pl_module.parameters())):
+            raise Refusal(
+                "A copy's optimiser holds none of the copy's parameters, so it would train your own model instead. "
+                "Build the optimiser in `configure_optimizers`, from `self`'s parameters, or use `Study`."
+            )
         load_state(pl_module, self._state)
-        self._prepare()
+        self._prepare(pl_module)
 
 
 class StopAfter(Callback):
@@ -135,13 +156,12 @@ class StopAfter(Callback):
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if trainer.fit_loop.total_batch_idx + 1 >= self._steps:
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
-            trainer.should_stop = True
+            stop_now(trainer)
 
 
-def seeding(seed: int, *owners: Any) -> Callable[[], None]:
-    randomness = Randomness(*owners)
-    return lambda: randomness.seed(seed)
+def stop_now(trainer: Any) -> None:
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    trainer.should_stop = True
 
 
 def stand_in(datamodule: Any, train: Any = None, validation: Any = None) -> Any:

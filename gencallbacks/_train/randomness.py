@@ -2,26 +2,26 @@
 
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
+from gencallbacks._train.code import users_methods
+from gencallbacks._train.shared import reachable
+
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DEPTH = 8
-_WIDTH = 64
 
 
 class Randomness:
-    """The global generators, and any that the given datasets, loaders or transforms keep for themselves."""
+    """The global generators, and any that the given modules, datasets or loaders keep for themselves."""
 
     def __init__(self, *owners: Any, include_global: bool = True) -> None:
         self._include_global = include_global
-        self._own = list(_generators_in(owners, _DEPTH, set()))
+        self._own = _generators_in(owners)
 
     def state(self) -> list[Any]:
         return [_state_of(generator) for generator in self._all()]
@@ -57,35 +57,18 @@ class Randomness:
         return [torch.default_generator, np.random, random, *self._own, *devices]
 
 
-def _generators_in(thing: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    if id(thing) in seen or depth < 0 or isinstance(thing, type | ModuleType | torch.Tensor | random.SystemRandom):
-        return
-    seen.add(id(thing))
-    if isinstance(thing, _GENERATORS):
-        if thing is not torch.default_generator:
-            yield thing
-        return
-    if isinstance(thing, FunctionType):
-        named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-        inner: Any = [*filled_cells(thing).values(), *(value for value in named if isinstance(value, _GENERATORS))]
-    elif isinstance(thing, list | tuple | dict):
-        inner = islice(thing.values() if isinstance(thing, dict) else thing, _WIDTH)
-    else:
-        attributes = getattr(thing, "__dict__", None)
-        inner = [v for k, v in attributes.items() if "trainer" not in k] if isinstance(attributes, Mapping) else []
-    for part in inner:
-        yield from _generators_in(part, depth - 1, seen)
-
-
-def filled_cells(function: FunctionType) -> dict[int, Any]:
-    """What a function closes over, by the position of the cell."""
-    contents = {}
-    for index, cell in enumerate(function.__closure__ or ()):
-        try:
-            contents[index] = cell.cell_contents
-        except ValueError:
-            continue
-    return contents
+def _generators_in(owners: Any) -> list[Any]:
+    """Those that the owners hold, and those that their code reads from a global."""
+    found = list(reachable(*owners))
+    functions = [thing for thing in found if isinstance(thing, FunctionType)]
+    functions += [method for kind in dict.fromkeys(map(type, found)) for method in users_methods(kind)]
+    found += [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
+    own = {id(thing): thing for thing in found if isinstance(thing, _GENERATORS)}
+    return [
+        thing
+        for thing in own.values()
+        if thing is not torch.default_generator and not isinstance(thing, random.SystemRandom)
+    ]
 
 
 def _state_of(generator: Any) -> Any:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from gencallbacks._errors import Refusal
+from gencallbacks._train.code import instructions, users_methods, words
 from gencallbacks._train.namespaces import is_a
 
 _SHAPING = tuple(
@@ -51,7 +53,7 @@ class Settings:
         """The arguments for epochs of `ratio` times the steps. `batches` is their length, if our loader sets it."""
 
         def scale(count: Any) -> Any:
-            return math.ceil(count * ratio) if isinstance(count, int) and count > 0 else count
+            return math.ceil(int(count) * ratio) if isinstance(count, Integral) and int(count) > 0 else count
 
         interval = scale(self.val_check_interval)
         if isinstance(interval, int) and batches and self.check_val_every_n_epoch is not None:
@@ -70,19 +72,41 @@ def check_strategy(trainer: Any) -> None:
         )
 
 
-def sort_callbacks(trainer: Any, wanted: Sequence[str]) -> tuple[list[Any], list[str]]:
+def sort_callbacks(trainer: Any, module: Any, wanted: Sequence[str]) -> tuple[list[Any], list[str]]:
     """The callbacks that copies get, and the names of the user's own ones that they do not."""
     names = [type(callback).__name__ for callback in trainer.callbacks]
     if unknown := [name for name in wanted if name not in names]:
         raise Refusal(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
     copied, left_out = [], []
+    reads_checkpoints = _names(module, "checkpoint_callback", "checkpoint_callbacks")
     for callback, name in zip(trainer.callbacks, names, strict=True):
         package = type(callback).__module__.split(".")[0]
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
         if writes and name in wanted:
             raise Refusal(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
-        if name in wanted or is_a(callback, *_SHAPING):
+        if (
+            name in wanted
+            or is_a(callback, *_SHAPING)
+            or (reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint"))
+        ):
             copied.append(callback)
         elif not writes and (package not in _ONLOOKERS or is_a(callback, "callbacks.LambdaCallback")):
             left_out.append(name)
     return copied, left_out
+
+
+def needs_validation(trainer: Any, module: Any, callbacks: Sequence[Any]) -> bool:
+    """Whether validation may shape the training. If not, copies save its time."""
+    own = {method.__name__: method for method in reversed(users_methods(type(module)))}
+    return (
+        any("Plateau" in type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs)
+        or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
+        or any(name.startswith("on_validation") for name in own)
+        or ("validation_step" in own and bool(instructions(own["validation_step"], "STORE_ATTR", "STORE_SUBSCR")))
+        or ("validation_step" in own and "append" in words(own["validation_step"]))
+        or _names(module, "callback_metrics", "logged_metrics")
+    )
+
+
+def _names(module: Any, *wanted: str) -> bool:
+    return any(word in wanted for method in users_methods(type(module)) for word in words(method))

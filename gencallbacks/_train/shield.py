@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import safetensors.torch
 import torch
 
 from gencallbacks._errors import GeneralizationWarning
@@ -34,6 +35,19 @@ class Scratch:
     def reading(self, path: Any) -> Any:
         return self._moved.get(os.path.abspath(path), path) if isinstance(path, str | os.PathLike) else path
 
+    def opener(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        """An `open` with which the copy's thread cannot overwrite a file that exists. It may append, or add files."""
+        thread = threading.get_ident()
+
+        def guarded(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and isinstance(file, str | os.PathLike):
+                # An empty file has nothing to lose, and is often a temporary one that is about to be renamed.
+                overwrites = "w" in mode and os.path.isfile(file) and os.path.getsize(file) > 0
+                file = self.writing(file) if overwrites else self.reading(file)
+            return real(file, mode, *args, **kwargs)
+
+        return guarded
+
 
 @contextmanager
 def shielded() -> Iterator[Scratch]:
@@ -43,6 +57,15 @@ def shielded() -> Iterator[Scratch]:
         save, load = torch.save, torch.load
         stack.enter_context(patch("torch.save", lambda obj, f, *a, **k: save(obj, scratch.writing(f), *a, **k)))
         stack.enter_context(patch("torch.load", lambda f, *a, **k: load(scratch.reading(f), *a, **k)))
+        guarded = scratch.opener(open)
+        for name in ("builtins.open", "io.open"):
+            stack.enter_context(patch(name, guarded))
+        serialize = safetensors.torch.serialize_file
+        stack.enter_context(
+            patch(
+                "safetensors.torch.serialize_file", lambda data, path, **k: serialize(data, scratch.writing(path), **k)
+            )
+        )
         stack.enter_context(isolated())
         if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGINT)):
             # After Ctrl-C, Lightning leaves the signal ignored.

@@ -256,6 +256,7 @@ def test_tuning_and_dry_runs_start_no_study():
     assert not Path("generalization").exists()
     trainer.fit(model, loader(), loader())
     assert callback.report.runs == 4
+    assert not any("fitted before" in note for note in callback.report.notes)
     assert len(list(Path("generalization").iterdir())) == 1
 
 
@@ -265,8 +266,7 @@ def test_a_second_fit_of_one_module_says_that_its_start_has_seen_the_data():
     trainer.fit_loop.max_epochs = 3
     with pytest.warns(UserWarning, match="initial weights are gone"):
         trainer.fit(model, loader())
-    fit(model, [callback])
-    assert any("fitted before" in note for note in callback.report.notes)
+    assert any("fitted before" in note for note in measure(model).report.notes)
 
 
 def test_lightning_cli_configures_the_callbacks_from_yaml():

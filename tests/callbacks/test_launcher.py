@@ -78,7 +78,9 @@ def test_a_script_that_always_seeds_the_same_still_gives_the_known_answer():
     assert found == pytest.approx(0.95 * 500 * channel_capacity(PLANTED / 2**0.5), rel=0.15)
 
 
-@pytest.mark.parametrize("data", [lambda mine: mine.subset(2), lambda mine: blobs()])
+@pytest.mark.parametrize(
+    "data", [lambda mine: mine.subset(2), lambda mine: blobs(), lambda mine: [(2 * x, y) for x, y in mine.subset(1)]]
+)
 def test_training_on_other_data_than_the_subset_is_refused(data):
     mine = study()
     with pytest.raises(ValueError, match=r"study\.subset\(i\)"):
@@ -95,3 +97,16 @@ def test_runs_of_another_learner_or_plan_are_refused():
     with pytest.raises(ValueError, match="no run 5"):
         study().subset(5)
     assert files_of("study") == before
+
+
+def test_settings_may_carry_the_runs_number_but_not_differ_otherwise():
+    def numbered(i, smoothing=0.0):
+        model = Net()
+        model.seed, model.folder, model.smoothing = 100 + i, f"logs/{i}", smoothing
+        return model
+
+    for i in (0, 1):
+        launch(i, lambda i=i: numbered(i))
+    with pytest.raises(ValueError, match="differs from the study's first in `smoothing`"):
+        launch(2, lambda: numbered(2, smoothing=0.1))
+    assert [study().done(i) for i in range(3)] == [True, True, False]

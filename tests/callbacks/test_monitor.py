@@ -46,3 +46,13 @@ def test_a_failure_in_mid_training_does_not_end_the_training():
         trainer = fit(Net(), [monitor], val=loader(), max_epochs=3)
     assert trainer.current_epoch == 3
     assert [math.isnan(gap) for gap in monitor.gaps] == [False, True, False]
+
+
+def test_a_module_may_collect_many_losses_with_their_graphs():
+    class Collecting(Net):
+        def on_before_backward(self, loss):
+            self.losses = [*getattr(self, "losses", []), loss]
+
+    monitor = GapMonitor()
+    fit(Collecting(), [monitor], loader(300, batch_size=1), loader(seed=1), max_epochs=1)
+    assert monitor.epochs == [1]

@@ -60,10 +60,22 @@ def penalty(module):
         lambda m, x, y: F.nll_loss(m(x).log_softmax(1), target=y),
         lambda m, x, y: F.cross_entropy(m(x), F.one_hot(y, 3).float(), reduction="none").mean(),
         lambda m, x, y: F.cross_entropy(m(x), y) + 0.3 * F.cross_entropy(m(x).flip(1), y),
+        lambda m, x, y: 0.3 * F.cross_entropy(m(x).flip(1), y) + F.cross_entropy(m(x), y),
+        lambda m, x, y: F.cross_entropy(m(x), (9 * x[:, :3]).softmax(1)) + F.cross_entropy(m(x), y),
         lambda m, x, y: F.cross_entropy(m(F.dropout(x, 0.5)), y),
         lambda m, x, y: F.cross_entropy(m(x.mul_(2) / 2), y),
     ],
-    ids=["plain", "weights and penalty", "nll", "one-hot", "auxiliary head", "bare dropout", "in place"],
+    ids=[
+        "plain",
+        "weights and penalty",
+        "nll",
+        "one-hot",
+        "auxiliary head",
+        "auxiliary head first",
+        "distillation",
+        "bare dropout",
+        "in place",
+    ],
 )
 def test_a_classifier_is_scored_by_its_margin_and_its_error(loss):
     module = seeded(WithLoss, loss)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -23,12 +24,12 @@ COPIES = []
 
 
 class Eventful(Net):
-    """Calls `COPIES[0](module, number)` in each copy; number 0 is the trial, and 1 the reference."""
+    """Calls `COPIES[0](module, number)` in each copy; numbers up to 0 are the trials, and 1 is the reference."""
 
     def on_train_start(self):
         if self.logger is not None and COPIES:
             COPIES.append(None)
-            COPIES[0](self, len(COPIES) - 2)
+            COPIES[0](self, len(COPIES) - 3)
 
 
 def eventful(event=None, **options):
@@ -38,7 +39,7 @@ def eventful(event=None, **options):
 
 def trained_copies(**options):
     eventful(lambda module, number: None, **options)
-    return len(COPIES) - 2
+    return len(COPIES) - 3
 
 
 def test_the_same_script_trains_nothing_again_and_more_runs_extend_the_study():
@@ -96,13 +97,56 @@ def test_every_change_of_the_learner_gets_its_own_study():
 
 
 def test_trials_that_differ_only_in_the_optimisers_learning_rate_get_separate_studies():
-    rates = iter([0.01, 0.01, 0.02, 0.02])
+    def out(rate):
+        model = seeded()
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        model.configure_optimizers = lambda: optimizer
+        return measure(model, defer=True).out
 
-    class Hidden(Net):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=next(rates))
+    assert out(0.01) == out(0.01) != out(0.02)
 
-    assert measure(seeded(Hidden), defer=True).out != measure(seeded(Hidden), defer=True).out
+
+SCRIPT = """
+from types import SimpleNamespace
+import os, torch, torch.nn.functional as F
+from tests.support.training import Net
+{settings}
+class Model(Net):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1]) * (1 + (batch_idx > 0 or {at_once}) * {use})
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "use", "at_once"),
+    [
+        ("S = {}", "S", False),
+        ("args = SimpleNamespace(s={}, other=os.urandom(4))", "args.s", False),
+        ("cfg = dict(loss=dict(s={}), other=os.urandom(4))", "cfg['loss']['s']", False),
+        ("weights = torch.tensor([{}])", "weights[0]", False),
+        ("criterion = torch.nn.Softplus(beta={})", "criterion(torch.ones(()))", False),
+        ("def helper(): return {}", "helper()", False),
+        ("os.environ['GENCALLBACKS_TEST'] = '{}'", "float(os.getenv('GENCALLBACKS_TEST'))", True),
+    ],
+)
+def test_settings_outside_the_module_count_and_unused_ones_do_not(settings, use, at_once):
+    def out(value):
+        script = {"__name__": "script"}
+        exec(
+            compile(SCRIPT.format(settings=settings.format(value), use=use, at_once=at_once), "script.py", "exec"),
+            script,
+        )
+        return measure(seeded(script["Model"]), defer=True).out
+
+    assert out(0.1) == out(0.1) != out(0.2)
+
+
+def test_the_validation_data_counts_where_it_steers_the_training():
+    def out(seed, *others):
+        return measure(val=loader(seed=seed), others=others, defer=True).out
+
+    assert out(1) == out(2)
+    assert out(1, EarlyStopping("val_loss")) != out(2, EarlyStopping("val_loss"))
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-5] + b"wrong", lambda b: b""])

@@ -7,13 +7,29 @@ import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from gencallbacks._train.weights import state_of
-from tests.support.training import Net, fit, loader, measure, runs_of, same_weights, seeded, seen_by_copies, small
+from tests.support.training import (
+    QUIET,
+    Blobs,
+    Net,
+    blobs,
+    fit,
+    loader,
+    measure,
+    runs_of,
+    same_weights,
+    seeded,
+    seen_by_copies,
+    small,
+)
 
 ESCAPED = {}
+RNG = np.random.default_rng()
 
 
 class Closure(Net):
@@ -117,7 +133,9 @@ def test_a_factory_that_returns_the_users_own_model_is_refused():
 def test_a_copy_that_reaches_the_users_model_is_refused_and_the_model_restored():
     class Leaky(Net):
         def configure_optimizers(self):
-            return torch.optim.SGD(ESCAPED["net"].parameters(), lr=1)
+            return torch.optim.SGD(
+                [*ESCAPED["net"].parameters(), *([] if self.logger is None else self.parameters())], lr=1
+            )
 
         def forward(self, x):
             return ESCAPED["net"](x)
@@ -138,16 +156,22 @@ def test_copies_write_nothing_into_the_users_folder():
         def on_train_end(self):
             self.logger and self.logger.experiment.add_text("copies", "have a logger that takes anything")
             torch.save(self.state_dict(), "model.pt")
+            save_file(self.state_dict(), "model.safetensors")
+            np.save("bias.npy", self.net[0].bias.detach())
             self.trainer.save_checkpoint("final.ckpt")
             assert same_weights(torch.load("model.pt"), self)
 
     model = seeded(Saving)
     fit(model, [small(out="study")])
     assert sorted(str(file) for file in Path().rglob("*.*") if "study" not in file.parts) == [
+        "bias.npy",
         "checkpoints/epoch=1-step=8.ckpt",
         "final.ckpt",
         "model.pt",
+        "model.safetensors",
     ]
+    assert same_weights(load_file("model.safetensors"), model)
+    assert np.array_equal(np.load("bias.npy"), model.net[0].bias.detach())
     assert same_weights(torch.load("model.pt"), model)
     assert same_weights(torch.load("final.ckpt")["state_dict"], model)
 
@@ -176,3 +200,82 @@ def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
     draws = seen_by_copies(lambda trainer, module: float(torch.rand(())), seeded(Seeding))[1]
     assert len(set(draws[:5])) == 5
     assert draws[5] == draws[1]
+
+
+class NoOptimizer(Net):
+    configure_optimizers = L.LightningModule.configure_optimizers
+
+    def __init__(self):
+        super().__init__()
+
+
+def test_copies_get_their_own_version_of_lightning_clis_optimiser():
+    def train(*callbacks):
+        defaults = {**QUIET, "max_epochs": 3, "callbacks": list(callbacks)}
+        args = [
+            "fit",
+            "--optimizer=Adam",
+            "--optimizer.lr=0.02",
+            "--lr_scheduler=ExponentialLR",
+            "--lr_scheduler.gamma=0.9",
+        ]
+        return LightningCLI(
+            NoOptimizer,
+            Blobs,
+            args=args,
+            trainer_defaults=defaults,
+            seed_everything_default=0,
+            save_config_callback=None,
+        )
+
+    callback = small(replay=True)
+    plain, measured = train(), train(callback)
+    assert same_weights(plain.model, measured.model)
+    assert measured.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.02 * 0.9**3)
+    assert callback.report.replay
+    assert callback.report.layers[0].distance.value > 0.1
+
+
+def test_an_optimiser_from_outside_the_module_is_refused():
+    class Outside(Net):
+        def configure_optimizers(self):
+            return ESCAPED["optimizer"]
+
+    model = Outside()
+    ESCAPED["optimizer"] = torch.optim.Adam(model.parameters())
+    with pytest.raises(ValueError, match="optimiser holds none of the copy's parameters"):
+        measure(model)
+    assert not ESCAPED["optimizer"].state
+
+
+def test_a_global_generator_and_a_curriculum_are_left_as_they_were():
+    class Fading(torch.utils.data.Dataset):
+        def __init__(self):
+            self.plain, self.scale = blobs(), 1.0
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return self.scale * self.plain[index][0], self.plain[index][1]
+
+    class Curriculum(Net):
+        def on_before_backward(self, loss):
+            self.net[0].bias.data += 0.1 * RNG.random()
+
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.fade()
+
+    Fading.fade = lambda self: setattr(self, "scale", self.scale / 2)
+
+    def train(*callbacks):
+        RNG.bit_generator.state = np.random.PCG64(0).state
+        model, data = seeded(Curriculum), Fading()
+        fit(model, callbacks, torch.utils.data.DataLoader(data, 16, shuffle=True))
+        return model, data.scale, RNG.random()
+
+    callback = small(replay=True)
+    plain, measured = train(), train(callback)
+    assert same_weights(plain[0], measured[0])
+    assert plain[1:] == measured[1:]
+    assert callback.report.replay

@@ -10,6 +10,7 @@ from torch.utils.data import (
     DataLoader,
     IterableDataset,
     RandomSampler,
+    Subset,
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -164,3 +165,14 @@ def test_a_last_batch_of_one_does_not_crash_batch_norm():
     report = measure(model, loader(66)).report
     assert report.runs == 4
     assert any("last batch" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("repeat", [lambda data: Subset(data, [*range(64), 3]), lambda data: data + Subset(data, [3])])
+def test_oversampling_by_repeating_examples_is_refused(repeat):
+    with pytest.raises(ValueError, match="more than once"):
+        measure(train=DataLoader(repeat(blobs()), 16, shuffle=True))
+
+
+def test_equal_examples_get_a_note():
+    notes = measure(train=DataLoader(blobs() + blobs(), 16, shuffle=True)).report.notes
+    assert any("50% of the pool repeats" in note for note in notes)

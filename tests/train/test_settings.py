@@ -1,6 +1,9 @@
 """Copies are the same learning algorithm."""
 
+import os
+
 import lightning.pytorch as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,6 +108,7 @@ def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
         ("epochs", {"max_epochs": 3}, (3, 6)),
         ("steps", {"max_epochs": 3}, (3, 12)),
         ("epochs", {"max_epochs": -1, "max_steps": 12}, (3, 6)),
+        ("epochs", {"max_epochs": -1, "max_steps": np.int64(12)}, (3, 6)),
         ("steps", {"max_epochs": -1, "max_steps": 12}, (3, 12)),
         ("epochs", {"max_epochs": 3, "limit_train_batches": 2}, (3, 3)),
     ],
@@ -124,15 +128,47 @@ def test_copies_stop_early_by_their_own_validation():
     assert set(seen_by_copies(steps, val=loader(seed=1), others=[stopper], trainer=options)[1]) == {(3, 6)}
 
 
-def test_validation_is_off_in_copies_when_nothing_needs_it():
-    validated = []
+def test_validation_is_off_in_copies_when_nothing_needs_it(capsys):
+    class Telling(Net):
+        def validation_step(self, batch, batch_idx):
+            print("validated by", "the user" if self.logger is None else "a copy")
 
-    class Counting(Net):
-        def on_validation_end(self):
-            validated.append(self.logger)
+    measure(Telling(), val=loader(seed=1))
+    printed = capsys.readouterr().out
+    assert "by the user" in printed
+    assert "by a copy" not in printed
 
-    measure(Counting(), val=loader(seed=1), trainer={"num_sanity_val_steps": 0})
-    assert validated == [None, None]
+
+def test_a_module_that_keeps_its_best_epoch_gets_validation_and_checkpoints():
+    class KeepsFirst(Net):
+        first = None
+
+        def on_validation_epoch_end(self):
+            if self.first is None and not self.trainer.sanity_checking:
+                self.first = {name: tensor.clone() for name, tensor in self.state_dict().items()}
+
+        def on_train_end(self):
+            self.load_state_dict(self.first or self.state_dict())
+
+    class LoadsFirst(Net):
+        def on_train_end(self):
+            self.load_state_dict(torch.load(self.trainer.checkpoint_callback.best_model_path)["state_dict"])
+
+    first = measure(trainer={"max_epochs": 1}).report.gap
+    assert measure(seeded(KeepsFirst), val=loader(seed=1), trainer={"max_epochs": 3}).report.gap == first
+    checkpointer = L.callbacks.ModelCheckpoint("checkpoints", monitor="epoch")
+    options = {"max_epochs": 3, "enable_checkpointing": True}
+    assert measure(seeded(LoadsFirst), val=loader(seed=1), others=[checkpointer], trainer=options).report.gap == first
+    assert os.listdir("checkpoints") == ["epoch=0-step=4.ckpt"]
+
+
+def test_a_hook_that_fails_in_copies_is_refused_before_training():
+    class NeedsCallback(Net):
+        def on_train_epoch_end(self):
+            assert any(isinstance(callback, Shrink) for callback in self.trainer.callbacks)
+
+    with pytest.raises(ValueError, match=r"(?s)failed in its first epoch.*`copy_callbacks`"):
+        measure(NeedsCallback(), others=[Shrink()])
 
 
 def test_a_schedule_of_fixed_length_is_noticed_and_equal_steps_mend_it():

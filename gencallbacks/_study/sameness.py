@@ -1,0 +1,98 @@
+"""Checks that runs which the user launches are one learner, each on its own training set."""
+
+import re
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import is_dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from gencallbacks._errors import Refusal
+from gencallbacks._record.examples import digest as digest_of_values
+from gencallbacks._store.records import Weights
+from gencallbacks._study.fingerprint import as_settings, digest, optimiser_settings
+from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
+from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.weights import plain, tensors
+
+_COMPARED = 64
+
+
+def learner_identity(trainer: Any, module: Any) -> dict[str, str]:
+    """The fingerprint's parts for a module whose attributes may hold the run's own number."""
+    parts = [getattr(part, "_orig_mod", part) for part in module.modules()]
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}
+    leaves = [repr(part) for part in parts if type(part).__module__.startswith("torch.nn") and not part._modules]
+    frozen = {plain(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad}
+    return {
+        "module": digest(tuple(map(type, parts)), shapes, leaves),
+        "frozen weights": digest(frozen),
+        "optimiser": digest(optimiser_settings(trainer)),
+    }
+
+
+def plain_settings(module: Any) -> list[list[Any]]:
+    """A module's hyperparameters and plain attributes, as [name, value]. The digits in text and paths are left out."""
+    settings = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
+    settings.update({f"hparams.{name}": value for name, value in module.hparams.items()})
+    for name, value in list(settings.items()):
+        inner = as_settings(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
+        settings.update({f"{name}.{key}": part for key, part in inner.items()})
+    return [
+        [
+            name,
+            re.sub(r"\d", "", str(value))
+            if isinstance(value, str | PurePath)
+            else value
+            if type(value) is int
+            else repr(value),
+        ]
+        for name, value in settings.items()
+        if isinstance(value, bool | int | float | str | PurePath)
+    ]
+
+
+def check_settings(first: Weights, settings: list[list[Any]], number: int) -> None:
+    """Refuse a run whose settings differ from the first run's, other than by counting along with the run."""
+    theirs = {name: value for name, value in first.settings}  # noqa: C416 (the pairs are lists)
+    for name, value in settings:
+        other = theirs.get(name, value)
+        counts = isinstance(value, int) and isinstance(other, int) and value - other == number - first.number
+        if value != other and not counts:
+            raise Refusal(
+                f"This run's module differs from the study's first in `{name}`. All runs must be the same learner: "
+                "give each setting its own `out`, and keep what differs by run out of the module's attributes."
+            )
+
+
+def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> None:
+    """A run that trains on anything but its subset of the whole would give plausible, wrong figures."""
+    dataset: Any = getattr(loader, "dataset", None)
+    if not is_indexed(dataset):
+        return
+    indices = np.arange(len(dataset))
+    with suppress(Refusal):
+        indices = read_loader(loader).indices
+    dataset, indices = unwrap_subsets(dataset, indices, lambda inner: inner is whole)
+    if dataset is whole:
+        same = np.array_equal(np.sort(indices), np.sort(expected))
+    else:
+        # Behind a wrapper of the user's own, the examples themselves must be compared.
+        rows = zip(indices[:_COMPARED], expected, strict=False)
+        same = len(indices) == len(expected) and all(
+            _seeded(dataset, ours) == _seeded(whole, its) for ours, its in rows
+        )
+    if not same:
+        raise Refusal(
+            f"The Trainer's data is not the training set of {name}. Train on `study.subset(i)`, whole, with the same "
+            "i as in `study.recorder(i)`. Transforms belong in the dataset that you give to `Study`."
+        )
+
+
+def _seeded(dataset: Any, index: int) -> str:
+    randomness = Randomness(dataset)
+    with randomness.preserved():
+        randomness.seed(0)
+        return digest_of_values([dataset[int(index)]])
