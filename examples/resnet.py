@@ -1,6 +1,7 @@
 """A CIFAR-style ResNet with `pytorch_lightning`, bare loaders, augmentation, `drop_last`, workers and OneCycle.
 
-Usage: python examples/resnet.py DIR, where DIR has one folder of 32x32 images per class.
+Usage: python examples/resnet.py DIR, where DIR has one folder of images per class. They are scaled to 16x16, so
+that a CPU will do, and 30% of their labels are drawn again, so that there is something to memorise.
 """
 
 import sys
@@ -64,22 +65,23 @@ class ResNet(pl.LightningModule):
 
 def load(folder: str, size: int, redrawn: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Some images, with a share of their labels drawn again at random."""
-    pictures, generator = datasets.ImageFolder(folder, transforms.ToTensor()), torch.Generator().manual_seed(0)
+    pictures = datasets.ImageFolder(folder, transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()]))
+    generator = torch.Generator().manual_seed(0)
     images, labels = zip(*(pictures[i] for i in torch.randperm(len(pictures), generator=generator)[:size]), strict=True)
     noise = torch.randint(10, (size,), generator=generator)
     return 4 * torch.stack(images) - 2, torch.where(torch.arange(size) < redrawn * size, noise, torch.tensor(labels))
 
 
-def main(images: torch.Tensor, labels: torch.Tensor, epochs: int = 60, depth: int = 3, width: int = 16) -> pl.Trainer:
+def main(images: torch.Tensor, labels: torch.Tensor, epochs: int = 50, depth: int = 3, width: int = 16) -> pl.Trainer:
     pl.seed_everything(0, workers=True)
     augment = transforms.Compose(
-        [transforms.RandomCrop(images.shape[-1], padding=2), transforms.RandomHorizontalFlip()]
+        [transforms.RandomCrop(images.shape[-1], padding=1), transforms.RandomHorizontalFlip()]
     )
     train = DataLoader(Pictures(images, labels, augment), 32, shuffle=True, drop_last=True, num_workers=1)
     callbacks = [pl.callbacks.ModelCheckpoint("checkpoints")]
-    callbacks.append(GeneralizationCallback(runs=8, twins=0, unaugmented_dataset=Pictures(images, labels)))
+    callbacks.append(GeneralizationCallback(unaugmented_dataset=Pictures(images, labels)))
     trainer = pl.Trainer(max_epochs=epochs, callbacks=callbacks, logger=False)
-    trainer.fit(ResNet(depth, width), train)
+    trainer.fit(ResNet(depth, width).to(memory_format=torch.channels_last), train)
     return trainer
 
 

@@ -45,15 +45,15 @@ def information(ensemble: Ensemble, rng: np.random.Generator) -> Information:
     # All statistics meet the same redraws, so that the null of a maximum is the maximum of the nulls.
     redraws = list(redrawn_coins(coins.shape, rng))
     differences = [] if probes is None else [_pair_difference(probe) for probe in np.moveaxis(probes, 1, 0)]
-    layers = [_read(_continuous(difference, rng), coins, redraws) for difference in differences]
+    layers = [[_read(channel, coins, redraws) for channel in _probe_channels(each, rng)] for each in differences]
+    all_layers = [reading for readings in layers for reading in readings]
     loss = [_read(channel, coins, redraws) for channel in _loss_channels(ensemble.loss, rng)]
     combined = _read(_continuous(_combine(differences, ensemble.score, coins), rng), coins, redraws)
     unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(ensemble.layers)
     return Information(
-        network=_largest([combined, *loss, *layers], ensemble.n, f"I(S_n;W). {_LOWER}"),
+        network=_largest([combined, *loss, *all_layers], ensemble.n, f"I(S_n;W). {_LOWER}"),
         in_loss=_largest(loss, ensemble.n, "What the loss difference within a pair tells about its coin."),
-        # Each layer is tested against all layers' nulls, or a deep model would always have one that stands out.
-        layers=[_largest([layer], ensemble.n, _LOWER, rivals=layers) for layer in layers] or unprobed,
+        layers=[_layer(readings, all_layers, ensemble.n) for readings in layers] or unprobed,
     )
 
 
@@ -74,6 +74,23 @@ def _loss_channels(loss: np.ndarray, rng: np.random.Generator) -> list[Channel]:
     return [_continuous(difference, rng), _discrete(4 * sign + quartile)]
 
 
+def _probe_channels(difference: np.ndarray, rng: np.random.Generator) -> list[Channel]:
+    """Ross's estimate, and a count on quartiles. The count sees less, but with far less noise, as deep models need."""
+    quartile = np.searchsorted(np.quantile(difference, [0.25, 0.5, 0.75]), difference)
+    return [_continuous(difference, rng), _discrete(quartile)]
+
+
+def _layer(readings: Sequence[Reading], all_layers: Sequence[Reading], n: int) -> Quantity:
+    """A layer is tested against all layers' nulls, or a deep model would always have one that stands out."""
+    detected = [reading for reading in readings if _p_value([reading], all_layers) <= LEVEL]
+    return _largest(detected or readings[:1], n, _LOWER, rivals=all_layers)
+
+
+def _p_value(readings: Sequence[Reading], rivals: Sequence[Reading]) -> float:
+    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
+    return p_value(max(_standardised(reading)[0] for reading in readings), nulls)
+
+
 def _read(channel: Channel, coins: np.ndarray, redraws: Sequence[np.ndarray]) -> Reading:
     n = coins.shape[1]
     nulls = np.array([n * channel(redraw).mean() for redraw in redraws])
@@ -87,8 +104,7 @@ def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Re
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     high = max(min(RULE_OF_THREE * np.log(2), ceiling), *(reading.estimate.high for reading in readings))
-    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
-    p = p_value(max(_standardised(reading)[0] for reading in readings), nulls)
+    p = _p_value(readings, rivals)
     return measured(
         Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling))),
         "nats",

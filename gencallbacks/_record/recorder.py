@@ -14,6 +14,7 @@ from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_
 from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
+from gencallbacks._record.swap import swap
 from gencallbacks._store.records import Record
 from gencallbacks._store.store import reference_digest
 from gencallbacks._train.weights import State, changed, is_finite, load_state, plain, state_of
@@ -122,20 +123,12 @@ class Prober:
         with suppress(witness.NoGradient):
             products, norms = self._witnesses.project(sandbox, state)
             record = replace(record, witness=products, gradient_norm=norms)
-        swaps = [self._swap(sandbox, layer, state) for layer in self._layers]
+        swaps = [swap(sandbox, self._scorer, self._pool, layer, state, self._reference.state) for layer in self._layers]
         return replace(
             record,
-            probes=np.stack([swap["score"].reshape(-1, 2) for swap in swaps]),
-            swapped_loss=np.array([swap["loss"].mean() for swap in swaps]),
+            probes=np.stack([each["score"].reshape(-1, 2) for each in swaps]),
+            swapped_loss=np.array([each["loss"].mean() for each in swaps]),
         )
-
-    def _swap(self, sandbox: Sandbox, layer: LayerSpec, state: State) -> dict[str, np.ndarray]:
-        """Score the pool with the reference, but for one layer. The result depends on the run through it alone."""
-        names = [name for name in layer.weights + layer.buffers if name in state and name in self._reference.state]
-        load_state(sandbox.module, {name: state[name] for name in names})
-        scores = self._scorer.score(sandbox, self._scorer.batches(self._pool))
-        load_state(sandbox.module, {name: self._reference.state[name] for name in names})
-        return scores
 
 
 def _kept_weights(layer: LayerSpec, state: State) -> np.ndarray:

@@ -9,6 +9,7 @@ from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information_in_loss
 from gencallbacks._analyse.transport import loss_transport
+from tests.support.learners import channel_capacity
 from tests.support.stores import simulated
 
 
@@ -178,3 +179,12 @@ def test_nothing_is_proven_by_a_theorem_whose_own_value_is_noise(tmp_path):
     assert bounds["loss_information"].status == "noise"
     assert bounds["loss_information"].value < bounds["contraction_assumed"].value < bounds["loss_information"].high
     assert bounds["contraction_assumed"].status == "unproven"
+
+
+def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_path):
+    def faint(trained, rng):
+        return {**layered([1, 1])(trained, rng), "probes": (0.08 * trained + rng.normal(size=trained.shape))[None]}
+
+    found = analyse(simulated(tmp_path, errors(0.2), n=400, runs=16, extra=faint)).layers[0].information
+    assert found.status == "ok"
+    assert found.low < 400 * channel_capacity(0.08 / np.sqrt(2)) < found.high < 2

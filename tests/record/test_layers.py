@@ -117,3 +117,18 @@ def test_activations_that_are_not_batch_first_cost_only_their_own_eta():
     report = measure(around(Recurrent), loader(400)).report
     assert [layer.eta.status for layer in report.layers] == ["unavailable", "unavailable", "ok"]
     assert report.contraction.eta.status == "ok"
+
+
+def test_a_swap_is_scored_with_batch_norm_statistics_that_fit_it():
+    """The first layer's scale differs wildly between runs. BatchNorm undoes that, but only with fresh statistics."""
+
+    class Rescaled(Net):
+        def on_train_start(self):
+            self.net[0].weight.data *= 10 ** (3 * torch.rand(()))
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 3))
+
+    runs = runs_of(measure(Rescaled(lr=0.0, net=seeded(build)), layers=["net.0", "net.2"]).out)
+    assert all(run.probes == pytest.approx(runs[0].probes[[1, 1]], abs=1e-3) for run in runs)
+    assert runs[0].probes.std() > 0.1

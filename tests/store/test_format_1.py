@@ -1,0 +1,51 @@
+"""format-1/ is a study as a release stored it. Every later version must open it: never write it again."""
+
+import shutil
+
+import pytest
+
+from gencallbacks import load_report
+from gencallbacks._cli.main import main
+from gencallbacks._store.store import Store
+from tests.support.training import ROOT, strict_json
+
+
+@pytest.fixture
+def study(tmp_path):
+    return shutil.copytree(ROOT / "tests/store/format-1", tmp_path / "study")
+
+
+def keys(content, path=""):
+    if isinstance(content, dict):
+        return {path}.union(*(keys(value, f"{path}/{key}") for key, value in content.items()))
+    return {path}.union(*(keys(value, path) for value in content)) if isinstance(content, list) else {path}
+
+
+def test_every_record_opens(study):
+    store = Store(study)
+    reference, records = store.read_all()
+    assert sorted(record.kind for record in records) == ["repeat"] * 4 + ["run"] * 4 + ["twin"] * 2
+    assert [layer["name"] for layer in reference.layers] == ["net.0", "net.2"]
+    assert len(store.read_model().train_loss) == 128
+    assert store.problems == {}
+
+
+def test_the_stored_report_loads_whole(study):
+    assert keys(load_report(study).to_dict()) >= keys(strict_json(study / "report.json"))
+
+
+def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(study):
+    stored = strict_json(study / "report.json")
+    main(["report", str(study)])
+    again = strict_json(study / "report.json")
+    assert keys(again) >= keys(stored)
+    for figure in (
+        lambda report: report["gap"],
+        lambda report: report["model_gap"],
+        lambda report: report["contraction"]["eta"],
+        lambda report: report["transport"]["lower"],
+        lambda report: report["transport"]["upper"],
+    ):
+        assert figure(again)["value"] == pytest.approx(figure(stored)["value"], rel=1e-6)
+        assert figure(again)["value"] != 0
+    assert stored["information"]["low"] <= again["information"]["value"] <= stored["information"]["high"]
