@@ -68,7 +68,7 @@ def test_a_datamodule_with_early_stopping(monkeypatch):
 def test_a_resnet_with_augmentation(monkeypatch):
     images, labels = torch.rand(140, 3, 8, 8), torch.randint(10, (140,))
     images[:, 0, 4, 4] = 2 + torch.arange(140) / 140
-    report, _ = compare(lambda m: run_example("resnet", m, images, labels, epochs=3, depth=1, width=4), monkeypatch)
+    report, _ = compare(lambda m: run_example("resnet", m, images, labels, epochs=3, depth=1, width=8), monkeypatch)
     assert [layer.name for layer in report.layers] == ["stem.0", "blocks.0", "blocks.1", "blocks.2", "head"]
     assert {layer.eta.status for layer in report.layers[:2]} == {"ok"}
     assert report.notes == []

@@ -81,14 +81,8 @@ def _probe_channels(difference: np.ndarray, rng: np.random.Generator) -> list[Ch
 
 
 def _layer(readings: Sequence[Reading], all_layers: Sequence[Reading], n: int) -> Quantity:
-    """A layer is tested against all layers' nulls, or a deep model would always have one that stands out."""
-    detected = [reading for reading in readings if _p_value([reading], all_layers) <= LEVEL]
-    return _largest(detected or readings[:1], n, _LOWER, rivals=all_layers)
-
-
-def _p_value(readings: Sequence[Reading], rivals: Sequence[Reading]) -> float:
-    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
-    return p_value(max(_standardised(reading)[0] for reading in readings), nulls)
+    """The reading that proves the most, tested against all layers' nulls: else a deep model always has a winner."""
+    return _largest([max(readings, key=lambda reading: reading.estimate.low)], n, _LOWER, rivals=all_layers)
 
 
 def _read(channel: Channel, coins: np.ndarray, redraws: Sequence[np.ndarray]) -> Reading:
@@ -104,7 +98,8 @@ def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Re
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     high = max(min(RULE_OF_THREE * np.log(2), ceiling), *(reading.estimate.high for reading in readings))
-    p = _p_value(readings, rivals)
+    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
+    p = p_value(max(_standardised(reading)[0] for reading in readings), nulls)
     return measured(
         Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling))),
         "nats",

@@ -39,6 +39,8 @@ def run(argv: Sequence[str]) -> None:
     if "--print_config" in argv:
         print(parser.dump(config), end="")
         return
+    if not 0 <= config.seed_everything < 2**32:
+        raise Refusal(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
     if config.trainer.default_root_dir is not None:
         config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir).expanduser())
     with lightning_silenced():
@@ -116,7 +118,27 @@ def _explained(error: ArgumentError, parser: ArgumentParser, text: str, override
     for key in given:
         if key not in valid and (leaf := key.rpartition(".")[2]) in str(error):
             return f"There is no key `{key}`. The nearest valid one is `{_nearest(key, leaf, valid)}`."
-    return f"The config does not work: {' '.join(str(error).split())}"
+    return _wrong_value(" ".join(str(error).split()))
+
+
+def _wrong_value(message: str) -> str:
+    """The innermost complaint of the parser, which nests one for each type that a section could have had."""
+    keys = re.findall(r'Parser key "([^"]+)"', message)
+    if not keys:
+        return f"The config does not work: {message}"
+    last = message.rpartition(f'Parser key "{keys[-1]}":')[2]
+    expected = [
+        kind
+        for kind in re.findall(r"Expected an? (<class '[\w.]+'>|typing\.\w+\[.*?\])", last)
+        if "NoneType" not in kind
+    ]
+    value = re.search(r"(?:Got|Given) value: (.*?)(?: - | Given |$)", last)
+    if missing := re.search(r"(module '.*?' has no attribute '.*?'|No module named '.*?')", last):
+        return f"`{keys[0]}.class_path` cannot be imported: {missing[1]}."
+    if not expected or value is None:
+        return f"`{'.'.join(keys)}` does not work:{last}"
+    kinds = " or ".join(dict.fromkeys(re.sub(r"<class '|'>|typing\.(Literal)?", "", kind) for kind in expected))
+    return f"`{'.init_args.'.join(keys)}` must be {kinds}, not {value[1]}."
 
 
 def _keys(content: Any, prefix: str, valid: Sequence[str]) -> list[str]:

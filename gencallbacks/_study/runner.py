@@ -11,7 +11,6 @@ from gencallbacks._record.layers import Patterns
 from gencallbacks._record.recorder import Prober, describe_reference, record_run
 from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.tracking import Tracking
-from gencallbacks._store.store import reference_digest
 from gencallbacks._study.preflight import Prepared
 from gencallbacks._train.learner import StopAfter
 
@@ -29,14 +28,15 @@ class Runner:
     def __init__(self, study: Prepared, patterns: Patterns) -> None:
         self._study, self._store, self._patterns = study, study.store, patterns
         self._prober: Prober | None = None
+        if self._store.read(REFERENCE) is not None:
+            # Made at once, because it refuses a study whose pool differs beyond the part in the fingerprint.
+            self._ready_prober()
 
     def missing(self) -> list[Job]:
         jobs = self._study.copies.plan.jobs()
-        reference = self._store.read(REFERENCE) if self._store.exists() else None
-        if reference is None:
+        if self._prober is None:
             return jobs
-        digest = reference_digest(reference)
-        return [job for job in jobs[1:] if self._store.read(job, digest) is None]
+        return [job for job in jobs[1:] if self._store.read(job, self._prober.digest) is None]
 
     def run(self, jobs: list[Job], max_seconds: float | None, advance: Callable[[], None]) -> bool:
         """Finish the jobs; False if the time ran out first."""

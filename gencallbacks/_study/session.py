@@ -85,11 +85,12 @@ class Session:
         with self._harmless():
             self._learner.dials.restore()
             store.create(manifest_for(plan, study.fingerprint, self._stopped_from_outside()))
+            runner = Runner(study, self.options.layers)
             if leader:
                 request = self._request(study)
                 store.write_request(request)
                 self._record_own_model(study)
-            limit_note = self._train(study)
+            limit_note = self._train(study, runner)
             if leader:
                 store.write_request(replace(request, notes=[*request.notes, *limit_note]))
                 publish(store, self.trainer.loggers)
@@ -127,7 +128,7 @@ class Session:
     def _request(self, study: Prepared) -> Request:
         options, notes, replayed = self.options, [*self.notes, *study.notes], None
         if (stop_after := study.store.manifest.stop_after) is not None:
-            notes.append(f"Your training was stopped after {stop_after} batches, so copies stop at the same point.")
+            notes.append(f"The fit that began this study was stopped after {stop_after} batches, and so are copies.")
         if self._replay is not None:
             replayed, verdict = self._replay.check(state_of(self._trained), self._stopped_from_outside())
             notes.append(verdict)
@@ -142,13 +143,9 @@ class Session:
         with sandboxed(self._trained, self.trainer) as sandbox:
             study.store.write_model(record_model(sandbox, study.scorer, some_of(study.examples, None), heldout))
 
-    def _train(self, study: Prepared) -> list[str]:
+    def _train(self, study: Prepared, runner: Runner) -> list[str]:
         """Train what is missing and fits into `max_time`. Gives a note if not everything did."""
-        runner, limit, leader = (
-            Runner(study, self.options.layers),
-            self.options.max_seconds,
-            self.trainer.is_global_zero,
-        )
+        limit, leader = self.options.max_seconds, self.trainer.is_global_zero
         if not (jobs := runner.missing()):
             return []
         needed = self._projection(study, [job for job in jobs if essential(job)])

@@ -187,4 +187,4 @@ def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_p
 
     found = analyse(simulated(tmp_path, errors(0.2), n=400, runs=16, extra=faint)).layers[0].information
     assert found.status == "ok"
-    assert found.low < 400 * channel_capacity(0.08 / np.sqrt(2)) < found.high < 2
+    assert found.value == pytest.approx(400 * channel_capacity(0.08 / np.sqrt(2)), rel=0.5)

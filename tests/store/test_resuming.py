@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
+from gencallbacks._plan import Plan
+from gencallbacks._record import examples
 from gencallbacks._store import files
 from gencallbacks._store.store import Store
 from tests.support.training import Net, around, blobs, files_of, fit, loader, measure, seeded, small
@@ -246,3 +248,14 @@ def test_a_newer_format_asks_for_an_upgrade():
     for call in (lambda: analyse(Store(out)), lambda: load_report(out), lambda: measure(out="study")):
         with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
             call()
+
+
+def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkeypatch):
+    monkeypatch.setattr(examples, "_HASHED", 4)
+    x, y = blobs(200).tensors
+    measure(train=DataLoader(TensorDataset(x, y), 4), out="study", defer=True).run()
+    before = files_of("study/runs"), load_report("study")
+    x[Plan(200, 100, 4, 1, 0, 0).pool()[-1, 0]] += 1
+    with pytest.raises(ValueError, match="other data"):
+        measure(train=DataLoader(TensorDataset(x, y), 4), out="study")
+    assert (files_of("study/runs"), load_report("study")) == before
