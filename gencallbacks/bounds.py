@@ -4,7 +4,7 @@ These functions compute what is written and no more. Whether a theorem covers a 
 inputs came from; a report's `status` says that.
 """
 
-import math as _math
+import math
 
 __all__ = ["contraction", "loss_information", "transport"]
 
@@ -29,9 +29,9 @@ def contraction(*, H: int, eta: float, K: float, R: float, information: float, n
         raise ValueError(f"`eta` must lie in (0, 1], not {eta!r}.")
     _at_least(0, H=H, K=K, R=R, information=information)
     _at_least(1, n=n)
-    if _math.inf in (K, R, information):
-        return _math.inf
-    return _math.exp(-H / 2 * _math.log(1 / eta)) * K * R * _math.sqrt(information / (2 * n))
+    if math.inf in (K, R, information):
+        return math.inf
+    return math.exp(-H / 2 * math.log(1 / eta)) * K * R * math.sqrt(information / (2 * n))
 
 
 def loss_information(*, information: float, n: int, B: float = 1.0) -> float:
@@ -56,7 +56,7 @@ def transport(*, K: float, cost: float) -> float:
     0.5
     """
     _at_least(0, K=K, cost=cost)
-    return _math.inf if _math.inf in (K, cost) else K * cost
+    return math.inf if math.inf in (K, cost) else K * cost
 
 
 def _at_least(least: int, **values: float) -> None:

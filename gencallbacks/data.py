@@ -1,16 +1,14 @@
 """The datamodules that the shipped configs name."""
 
-from pathlib import Path as _Path
-from typing import Any as _Any
-from typing import Literal as _Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gencallbacks._errors import Refusal as _Refusal
-from gencallbacks._errors import whole_number as _whole_number
+from gencallbacks._errors import Refusal, whole_number
 
 __all__ = ["Images", "ThresholdData"]
 
@@ -33,7 +31,7 @@ class Images(pl.LightningDataModule):
 
     def __init__(
         self,
-        source: _Literal["mnist", "cifar10", "cifar100", "folder"] = "mnist",
+        source: Literal["mnist", "cifar10", "cifar100", "folder"] = "mnist",
         root: str = "data",
         size: int | None = None,
         batch_size: int = 64,
@@ -42,11 +40,11 @@ class Images(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         if source not in _MEAN_AND_STD:
-            raise _Refusal(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
-        self._source, self._root, self._download = source, _Path(root).expanduser(), download
-        self._size = None if size is None else _whole_number("size", size, 2)
-        self._batch_size = _whole_number("batch_size", batch_size, 1)
-        self._image_size = _whole_number("image_size", image_size, 1)
+            raise Refusal(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
+        self._source, self._root, self._download = source, Path(root).expanduser(), download
+        self._size = None if size is None else whole_number("size", size, 2)
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._image_size = whole_number("image_size", image_size, 1)
         self._train: TensorDataset | None = None
         self._test: TensorDataset | None = None
 
@@ -55,17 +53,17 @@ class Images(pl.LightningDataModule):
             return
         train, test = self._folders() if self._source == "folder" else (self._official(True), self._official(False))
         if self._size is not None and self._size > len(train):
-            raise _Refusal(f"`size` is {self._size}, but {self._root} has only {len(train)} training images. Lower it.")
+            raise Refusal(f"`size` is {self._size}, but {self._root} has only {len(train)} training images. Lower it.")
         self._train = self._in_memory(train, np.random.RandomState(0).permutation(len(train))[: self._size])
         self._test = None if test is None else self._in_memory(test, np.arange(len(test)))
 
-    def train_dataloader(self) -> _Any:
+    def train_dataloader(self) -> Any:
         return None if self._train is None else DataLoader(self._train, self._batch_size, shuffle=True)
 
-    def test_dataloader(self) -> _Any:
+    def test_dataloader(self) -> Any:
         return None if self._test is None else DataLoader(self._test, self._batch_size)
 
-    def _official(self, train: bool) -> _Any:
+    def _official(self, train: bool) -> Any:
         from torchvision import datasets
 
         kind = {"mnist": datasets.MNIST, "cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}[self._source]
@@ -75,12 +73,12 @@ class Images(pl.LightningDataModule):
             tried = (
                 f"and the download failed ({str(error).splitlines()[0]})" if self._download else "and `download` is off"
             )
-            raise _Refusal(
+            raise Refusal(
                 f"{kind.__name__} is not in {self._root}, {tried}. Set `root` to a folder that has it, or use "
                 "`source: folder` for image files."
             ) from error
 
-    def _folders(self) -> tuple[_Any, _Any]:
+    def _folders(self) -> tuple[Any, Any]:
         from torchvision import datasets, transforms
 
         fit = transforms.Compose([transforms.Resize(self._image_size), transforms.CenterCrop(self._image_size)])
@@ -93,23 +91,23 @@ class Images(pl.LightningDataModule):
                 else None
             )
         except OSError as error:
-            raise _Refusal(
+            raise Refusal(
                 f"`root` must hold one subfolder of images per class, or `train` with those: {error}"
             ) from error
         if test is not None and test.classes != train.classes:
             odd = sorted(set(test.classes) ^ set(train.classes))
-            raise _Refusal(
+            raise Refusal(
                 f"`train` and `test` in {self._root} must have the same classes, but only one has {odd[0]!r}."
             )
         return train, test
 
-    def _in_memory(self, dataset: _Any, indices: np.ndarray) -> TensorDataset:
+    def _in_memory(self, dataset: Any, indices: np.ndarray) -> TensorDataset:
         try:
             images, labels = zip(
                 *((np.atleast_3d(np.asarray(x)), y) for x, y in map(dataset.__getitem__, indices)), strict=True
             )
         except OSError as error:
-            raise _Refusal(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
+            raise Refusal(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
         mean, std = _MEAN_AND_STD[self._source]
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().float()
         return TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels))
@@ -127,8 +125,8 @@ class ThresholdData(pl.LightningDataModule):
     def __init__(self, a: float = 0.6, size: int = 20, seed: int = 0) -> None:
         super().__init__()
         if not 0 < a < 1:
-            raise _Refusal(f"`a` must lie strictly between 0 and 1, not {a!r}.")
-        x = torch.rand(_whole_number("size", size, 2) + 10_000, generator=torch.Generator().manual_seed(seed))
+            raise Refusal(f"`a` must lie strictly between 0 and 1, not {a!r}.")
+        x = torch.rand(whole_number("size", size, 2) + 10_000, generator=torch.Generator().manual_seed(seed))
         self._train, self._test = (TensorDataset(part, (part >= a).long()) for part in (x[:size], x[size:]))
 
     def train_dataloader(self) -> DataLoader:

@@ -1,8 +1,8 @@
 """The models that the shipped configs name."""
 
-from collections.abc import Sequence as _Sequence
-from itertools import pairwise as _pairwise
-from typing import Any as _Any
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -38,9 +38,9 @@ class MLP(_Classifier):
     """
 
     def __init__(
-        self, inputs: int = 784, widths: _Sequence[int] = (64, 64, 64), classes: int = 10, lr: float = 1e-3
+        self, inputs: int = 784, widths: Sequence[int] = (64, 64, 64), classes: int = 10, lr: float = 1e-3
     ) -> None:
-        layers = [part for sizes in _pairwise([inputs, *widths]) for part in (nn.Linear(*sizes), nn.ReLU())]
+        layers = [part for sizes in pairwise([inputs, *widths]) for part in (nn.Linear(*sizes), nn.ReLU())]
         super().__init__(nn.Sequential(nn.Flatten(), *layers, nn.Linear([inputs, *widths][-1], classes)), lr)
 
 
@@ -59,7 +59,7 @@ class CNN(_Classifier):
         self,
         channels: int = 3,
         image_size: int = 32,
-        widths: _Sequence[int] = (16, 32, 32),
+        widths: Sequence[int] = (16, 32, 32),
         classes: int = 10,
         lr: float = 1e-3,
     ) -> None:
@@ -85,5 +85,5 @@ class Threshold(pl.LightningModule):
                 self.w.copy_(torch.maximum(self.w, torch.where(y == 0, x, 0).max()))
         return ((x - self.w).abs() * ((x >= self.w) != (y == 1))).mean()
 
-    def configure_optimizers(self) -> _Any:
+    def configure_optimizers(self) -> Any:
         return None

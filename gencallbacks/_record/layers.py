@@ -65,9 +65,14 @@ def find_layers(
     parameters = {plain(name): parameter for name, parameter in module.named_parameters()}
     weights = [name for name, parameter in parameters.items() if parameter.requires_grad or name in moved]
     buffers = [plain(name) for name, _ in module.named_buffers()]
-    if not weights:
-        # A learner without gradients may keep what it learns in buffers.
-        weights = [name for name, tensor in tensors(module).items() if name in moved and tensor.is_floating_point()]
+    # A learner without gradients may keep what it learns in a buffer, outside of any layer with parameters.
+    owners = {name.rpartition(".")[0] for name in weights} - {""}
+    weights += [
+        name
+        for name, tensor in tensors(module).items()
+        if name in buffers and name in moved and name in order and tensor.is_floating_point()
+        if "running_" not in name and not any(name.startswith(f"{owner}.") for owner in owners)
+    ]
     modules = {plain(name): part for name, part in module.named_modules()}
     rank = {name: index for index, name in enumerate(dict.fromkeys([*order, *weights]))}
 

@@ -99,7 +99,7 @@ class Prober:
         self._reference, self._scorer, self._pool = reference, scorer, pool
         self._layers = [LayerSpec.from_dict(layer) for layer in reference.layers]
         self._chain_examples = pool.take(slice(chain.EXAMPLES))
-        self._witnesses = witness.Witnesses(scorer, self._layers, pool.take(slice(2 * witness.PAIRS)), reference.state)
+        self._witnesses = witness.Witnesses(scorer, self._layers, pool, reference.state)
 
     def complete(self, record: Record, sandbox: Sandbox) -> Record:
         """Probe a record's weights, and keep them per layer. This overwrites the weights in the sandbox."""

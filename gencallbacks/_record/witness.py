@@ -12,7 +12,9 @@ from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import State, tensors
 
-PAIRS = 128
+_PAIRS = 128
+_PAIRS_OF_LARGE_MODELS = 24
+_LARGE = 2**21
 _CACHED_FLOATS = 2**26
 
 
@@ -23,8 +25,11 @@ class NoGradient(Exception):
 class Witnesses:
     """Gradients are kept if they fit in memory, and computed again for each run if not."""
 
-    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples, reference: State) -> None:
-        self._scorer, self._layers, self._examples, self._reference = scorer, layers, examples, reference
+    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], pool: Examples, reference: State) -> None:
+        self._scorer, self._layers, self._reference = scorer, layers, reference
+        # Each example costs a large model a whole gradient per run, which would outweigh a short fine-tuning.
+        large = sum(reference[name].size for layer in layers for name in layer.weights if name in reference) > _LARGE
+        self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[list[torch.Tensor]] | None = None
 
     def project(self, sandbox: Sandbox, state: State) -> tuple[np.ndarray, np.ndarray]:

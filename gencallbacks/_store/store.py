@@ -98,6 +98,9 @@ class Store:
             lock.release()
 
     def write(self, job: Job, record: Record) -> None:
+        """The caller holds the job's claim, so a partial file can only be that of a process that was killed."""
+        for partial in self.path.glob(f"runs/.{job.name}.safetensors.*.partial"):
+            partial.unlink()
         write_record(self._file(f"runs/{job.name}"), record, self._name)
         self.problems.pop(f"runs/{job.name}.safetensors", None)
 

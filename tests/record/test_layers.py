@@ -132,3 +132,22 @@ def test_a_swap_is_scored_with_batch_norm_statistics_that_fit_it():
     runs = runs_of(measure(Rescaled(lr=0.0, net=seeded(build)), layers=["net.0", "net.2"]).out)
     assert all(run.probes == pytest.approx(runs[0].probes[[1, 1]], abs=1e-3) for run in runs)
     assert runs[0].probes.std() > 0.1
+
+
+def test_a_buffer_that_does_the_learning_is_a_layer_and_a_counter_is_not():
+    class RunningMean(Net):
+        def __init__(self):
+            super().__init__(net=nn.Linear(1, 1))
+            self.register_buffer("mean", torch.zeros(8))
+            self.register_buffer("steps", torch.zeros(()))
+
+        def training_step(self, batch, batch_idx):
+            self.mean += batch[0].sum(0) / 32
+            self.steps += 1
+
+    def squared_error(module, batch):
+        return (batch[0] - module.mean).square().sum(1)
+
+    report = measure(RunningMean(), loss_fn=squared_error, trainer={"max_epochs": 1}).report
+    assert [layer.name for layer in report.layers] == ["mean", "net"]
+    assert report.transport.upper.value == report.layers[0].transport.upper.value > 0
