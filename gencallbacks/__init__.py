@@ -11,21 +11,23 @@ if TYPE_CHECKING:
     from gencallbacks._callbacks.launcher import Study
     from gencallbacks._callbacks.monitor import GapMonitor
     from gencallbacks._callbacks.tracker import WeightTracker
+    from gencallbacks._study.plain_learner import measure_learner
 
-__all__ = ["GapMonitor", "GeneralizationCallback", "Study", "WeightTracker", "bounds", "load_report"]
+__all__ = ["GapMonitor", "GeneralizationCallback", "Study", "WeightTracker", "bounds", "load_report", "measure_learner"]
 
 # Loaded on first use, so that reading a report does not wait for torch and Lightning.
 _HOMES = {
-    "GapMonitor": "monitor",
-    "GeneralizationCallback": "generalization",
-    "Study": "launcher",
-    "WeightTracker": "tracker",
+    "GapMonitor": "_callbacks.monitor",
+    "GeneralizationCallback": "_callbacks.generalization",
+    "Study": "_callbacks.launcher",
+    "WeightTracker": "_callbacks.tracker",
+    "measure_learner": "_study.plain_learner",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"gencallbacks._callbacks.{_HOMES[name]}"), name)
+        return getattr(import_module(f"gencallbacks.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'gencallbacks' has no attribute {name!r}")
 
 

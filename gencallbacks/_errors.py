@@ -11,6 +11,10 @@ class Refusal(ValueError):
     """Something that cannot be measured as given. The message names the cause and the remedy."""
 
 
+class Unfit(Exception):
+    """Why a fast path cannot train this learner as a plain fit would."""
+
+
 class GeneralizationWarning(UserWarning):
     """Something went wrong, or limits what the figures mean, and the user's script goes on."""
 
@@ -20,7 +24,7 @@ def warn(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, Refusal | Unfit) else f"{type(error).__name__}: {error}"
 
 
 def is_number(value: Any) -> bool:

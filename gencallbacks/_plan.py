@@ -1,6 +1,9 @@
 """The resampling plan: which examples form the pool, and which of them each run trains on."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -8,6 +11,8 @@ import numpy as np
 from gencallbacks._errors import Refusal, whole_number
 
 MIN_RUNS = 4
+PROBE_PAIRS = 4000
+CHECKPOINTS = 4
 _POOL, _COINS, _SEED, _FLIP = range(4)
 
 
@@ -38,13 +43,36 @@ class Design:
     twins: int
     repeats: int
     seed: int
+    probe_pairs: int = PROBE_PAIRS
+    checkpoints: int | Sequence[int] = CHECKPOINTS
 
     def __post_init__(self) -> None:
+        whole_number("probe_pairs", self.probe_pairs, 2)
+        listed = isinstance(self.checkpoints, list | tuple | range)
+        for count in self.checkpoints if listed else [self.checkpoints]:  # type: ignore[union-attr]
+            whole_number("checkpoints", count, int(listed), "Give a number of checkpoints, or a list of epochs.")
         whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.")
         for name in ("twins", "repeats", "seed"):
             whole_number(name, getattr(self, name), 0)
         if self.n is not None:
             whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
+
+    def identity(self) -> tuple[int, tuple[int, ...] | int]:
+        """What the fingerprint takes from the choices that a `Plan` does not have."""
+        listed = self.checkpoints
+        return int(self.probe_pairs), tuple(sorted(map(int, listed))) if isinstance(listed, Sequence) else int(listed)
+
+    def epochs(self, last: int) -> list[int]:
+        """The epochs before the end at which runs are measured: evenly spaced on a log scale, from an eighth on.
+
+        >>> Design(runs=4, n=None, twins=0, repeats=0, seed=0).epochs(20)
+        [2, 5, 10]
+        """
+        if isinstance(self.checkpoints, Sequence):
+            return sorted(set(map(int, self.checkpoints)))
+        count = int(self.checkpoints) - 1
+        span = max(8, 2 * count)
+        return sorted({math.floor(last / span ** (step / count) + 1e-9) for step in range(1, count + 1)} - {0})
 
     def plan(self, size: int) -> "Plan":
         n = size // 2 if self.n is None else self.n
@@ -80,6 +108,10 @@ class Plan:
 
     def pool(self) -> np.ndarray:
         """Positions in the training data, [n, 2]: a row is a pair."""
+        return self._pool.copy()
+
+    @cached_property
+    def _pool(self) -> np.ndarray:
         return np.argsort(self._bits(self.size, _POOL), kind="stable")[: 2 * self.n].reshape(self.n, 2)
 
     def coins(self, job: Job) -> np.ndarray:
@@ -91,7 +123,7 @@ class Plan:
 
     def subset(self, job: Job) -> np.ndarray:
         """The job's training set in the order of the pairs, so a twin's new example takes its partner's place."""
-        return self.pool()[np.arange(self.n), self.coins(job)]
+        return self._pool[np.arange(self.n), self.coins(job)]
 
     def seed_of(self, job: Job) -> int:
         """The seed of data order and dropout. A twin shares its run's."""

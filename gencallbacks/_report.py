@@ -2,14 +2,18 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from heapq import nlargest, nsmallest
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from gencallbacks._errors import Refusal
 
 FORMAT = 1
-FILE = "report.json"
+FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
+SHOWN = 24
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
 
@@ -79,6 +83,41 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Moment:
+    """The main figures after `epoch` epochs, measured on `pairs` pairs. `stopped` runs had ended before."""
+
+    epoch: int
+    stopped: int
+    pairs: int
+    gap: Quantity
+    train_loss: Quantity
+    heldout_loss: Quantity
+    information: Quantity
+    information_in_loss: Quantity
+    eta: Quantity
+    transport: Bracket
+    layer_information: list[Quantity]
+    bounds: dict[str, Bound]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """One example of the pool. `picture` is a PNG file in base64, for the examples that are shown."""
+
+    index: int
+    source_index: int
+    label: str | None
+    heldout_prediction: str | None
+    runs_with: int
+    loss_with: float | None
+    loss_without: float | None
+    memorisation: float | None
+    transport: float | None
+    heldout_score: float | None
+    picture: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """What a study found. docs/report.md explains every field."""
 
@@ -101,10 +140,51 @@ class Report:
     bounds: dict[str, Bound]
     replay: bool | None
     notes: list[str]
+    engine: str = ""
+    engine_note: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    ladder: dict[str, Quantity] = field(default_factory=dict)
+    predictors: dict[str, Quantity] = field(default_factory=dict)
+    curve: list[Moment] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`."""
-        return asdict(self, dict_factory=_without_idle_keys)
+        content = asdict(replace(self, examples=[]), dict_factory=_without_idle_keys)
+        return {**content, "examples": [_without_idle_keys(vars(example).items()) for example in self.examples]}
+
+    def __repr__(self) -> str:
+        return f"Report(n={self.n}, runs={self.runs}, loss={self.loss!r}, gap={self.gap.value}, ...)"
+
+    def _repr_html_(self) -> str:
+        from gencallbacks._show.page import framed
+
+        return framed(self)
+
+
+def figures(report: Report) -> Iterator[tuple[str, Quantity]]:
+    """The figures of the whole network, by the names under which they are logged."""
+    for name in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss"):
+        yield name, getattr(report, name)
+    yield from vars(report.contraction).items()
+    for name in ("lower", "upper", "K", "R"):
+        yield f"transport/{name}", getattr(report.transport, name)
+    yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
+    yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
+
+
+def most_memorised(examples: Iterable[Example]) -> list[Example]:
+    """Ties, which a 0-1 error has many of, go to the example whose two sides rest on the most runs."""
+    found = [example for example in examples if (example.memorisation or 0) > 0]
+    middle = fmean(example.runs_with for example in found) if found else 0
+    return nlargest(SHOWN, found, key=lambda e: (e.memorisation, -round(abs(e.runs_with - middle)), e.transport))
+
+
+def probably_mislabelled(examples: Iterable[Example]) -> list[Example]:
+    """Those that runs which never saw them get most wrong. For a classifier, only if they do get them wrong."""
+    scored = [e for e in examples if e.heldout_score is not None and (e.label is None or e.heldout_score < 0)]
+    return nsmallest(SHOWN, scored, key=lambda example: example.heldout_score or 0.0)
 
 
 def load_report(out: str | os.PathLike[str]) -> Report:
@@ -123,11 +203,13 @@ def load_report(out: str | os.PathLike[str]) -> Report:
     raise Refusal(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
 
 
-def _without_idle_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in items if value is not None or key not in ("null", "ceiling")}
+def _without_idle_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in items if value is not None or key not in ("null", "ceiling", "picture")}
 
 
 def _build(kind: Any, content: Any) -> Any:
+    if kind is Example:
+        return Example(**{name: value for name, value in content.items() if name in Example.__dataclass_fields__})
     if hasattr(kind, "__dataclass_fields__"):
         return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
     if getattr(kind, "__origin__", None) is list:

@@ -27,6 +27,10 @@ class Images(pl.LightningDataModule):
         batch_size: The size of a training batch.
         image_size: For "folder": the side to which images are scaled and cropped.
         download: Whether torchvision may download a missing dataset.
+        test_size: How many test images to draw at random. By default all.
+        classes: Keep only these classes, numbered anew in this order.
+        label_noise: The share of labels that are drawn again at random, in the test set too.
+        seed: Fixes which images are drawn, and the noise.
     """
 
     def __init__(
@@ -37,10 +41,20 @@ class Images(pl.LightningDataModule):
         batch_size: int = 64,
         image_size: int = 32,
         download: bool = True,
+        *,
+        test_size: int | None = None,
+        classes: list[int] | None = None,
+        label_noise: float = 0.0,
+        seed: int = 0,
     ) -> None:
         super().__init__()
         if source not in _MEAN_AND_STD:
             raise Refusal(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
+        if not 0 <= label_noise <= 1:
+            raise Refusal(f"`label_noise` is a share, so it must lie between 0 and 1, not {label_noise!r}.")
+        self.save_hyperparameters(ignore=["root", "download"], logger=False)
+        self._test_size = None if test_size is None else whole_number("test_size", test_size, 2)
+        self._classes, self._noise, self._seed = classes, label_noise, whole_number("seed", seed, 0)
         self._source, self._root, self._download = source, Path(root).expanduser(), download
         self._size = None if size is None else whole_number("size", size, 2)
         self._batch_size = whole_number("batch_size", batch_size, 1)
@@ -52,10 +66,11 @@ class Images(pl.LightningDataModule):
         if self._train is not None:
             return
         train, test = self._folders() if self._source == "folder" else (self._official(True), self._official(False))
-        if self._size is not None and self._size > len(train):
-            raise Refusal(f"`size` is {self._size}, but {self._root} has only {len(train)} training images. Lower it.")
-        self._train = self._in_memory(train, np.random.RandomState(0).permutation(len(train))[: self._size])
-        self._test = None if test is None else self._in_memory(test, np.arange(len(test)))
+        self._train = self._in_memory(train, self._size)
+        if self._size is not None and self._size > len(self._train):
+            found, self._train = len(self._train), None
+            raise Refusal(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
+        self._test = None if test is None else self._in_memory(test, self._test_size)
 
     def train_dataloader(self) -> Any:
         return None if self._train is None else DataLoader(self._train, self._batch_size, shuffle=True)
@@ -101,16 +116,25 @@ class Images(pl.LightningDataModule):
             )
         return train, test
 
-    def _in_memory(self, dataset: Any, indices: np.ndarray) -> TensorDataset:
+    def _in_memory(self, dataset: Any, size: int | None) -> TensorDataset:
+        kept, targets = self._classes or list(range(len(dataset.classes))), np.asarray(dataset.targets)
+        if len(set(kept)) < len(kept) or not set(kept) <= set(range(len(dataset.classes))):
+            raise Refusal(f"`classes` must be distinct numbers from 0 to {len(dataset.classes) - 1}, not {kept}.")
+        rng = np.random.RandomState(self._seed)
+        indices = rng.permutation(len(dataset))
+        indices = indices[np.isin(targets[indices], kept)][:size]
+        labels = np.array([kept.index(target) for target in targets[indices]])
+        labels = np.where(rng.random(len(labels)) < self._noise, rng.randint(len(kept), size=len(labels)), labels)
         try:
-            images, labels = zip(
-                *((np.atleast_3d(np.asarray(x)), y) for x, y in map(dataset.__getitem__, indices)), strict=True
-            )
+            images = [np.atleast_3d(np.asarray(dataset[index][0])) for index in indices]
         except OSError as error:
             raise Refusal(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
         mean, std = _MEAN_AND_STD[self._source]
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().float()
-        return TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels))
+        drawn = TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels, dtype=torch.int64))
+        # A report names examples by these.
+        vars(drawn).update(classes=[dataset.classes[index] for index in kept], _drawn=indices)
+        return drawn
 
 
 class ThresholdData(pl.LightningDataModule):

@@ -8,23 +8,35 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-__all__ = ["CNN", "MLP", "Threshold"]
+from gencallbacks._errors import whole_number
+
+__all__ = ["CNN", "MLP", "BatchNormCNN", "Threshold"]
 
 
 class _Classifier(pl.LightningModule):
-    def __init__(self, net: nn.Module, lr: float) -> None:
+    def __init__(self, net: nn.Module, lr: float, weight_decay: float = 0.0, shift: int = 0) -> None:
         super().__init__()
-        self.net, self.lr = net, lr
+        self.net, self.lr, self.weight_decay, self.shift = net, lr, weight_decay, whole_number("shift", shift, 0)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.net(x)
 
     def training_step(self, batch: tuple[torch.Tensor, torch.Tensor], batch_idx: int) -> torch.Tensor:
         x, y = batch
-        return nn.functional.cross_entropy(self(x), y)
+        return nn.functional.cross_entropy(self(_shifted(x, self.shift) if self.shift and self.training else x), y)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.lr)
+        kind = torch.optim.AdamW if self.weight_decay else torch.optim.Adam
+        return kind(self.parameters(), lr=self.lr, weight_decay=self.weight_decay)
+
+
+class _Residual(nn.Module):
+    def __init__(self, *parts: nn.Module) -> None:
+        super().__init__()
+        self.path = nn.Sequential(*parts)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.path(x)
 
 
 class MLP(_Classifier):
@@ -35,13 +47,29 @@ class MLP(_Classifier):
         widths: The sizes of the hidden layers.
         classes: The number of classes.
         lr: The learning rate.
+        blocks: How many residual layers follow the last hidden one.
+        dropout: The share of each hidden layer's outputs to drop.
+        weight_decay: AdamW's decoupled decay.
+        shift: Augmentation: the most pixels by which each training image is moved.
     """
 
     def __init__(
-        self, inputs: int = 784, widths: Sequence[int] = (64, 64, 64), classes: int = 10, lr: float = 1e-3
+        self,
+        inputs: int = 784,
+        widths: Sequence[int] = (64, 64, 64),
+        classes: int = 10,
+        lr: float = 1e-3,
+        *,
+        blocks: int = 0,
+        dropout: float = 0.0,
+        weight_decay: float = 0.0,
+        shift: int = 0,
     ) -> None:
-        layers = [part for sizes in pairwise([inputs, *widths]) for part in (nn.Linear(*sizes), nn.ReLU())]
-        super().__init__(nn.Sequential(nn.Flatten(), *layers, nn.Linear([inputs, *widths][-1], classes)), lr)
+        sizes = [inputs, *widths]
+        layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), *_activation(dropout))]
+        layers += [_Residual(nn.Linear(sizes[-1], sizes[-1]), *_activation(dropout)) for _ in range(blocks)]
+        super().__init__(nn.Sequential(nn.Flatten(), *layers, nn.Linear(sizes[-1], classes)), lr, weight_decay, shift)
+        self.save_hyperparameters(logger=False)
 
 
 class CNN(_Classifier):
@@ -53,6 +81,10 @@ class CNN(_Classifier):
         widths: The channels of each convolution.
         classes: The number of classes.
         lr: The learning rate.
+        blocks: How many residual convolutions follow the last of those.
+        dropout: The share of each convolution's outputs to drop.
+        weight_decay: AdamW's decoupled decay.
+        shift: Augmentation: the most pixels by which each training image is moved.
     """
 
     def __init__(
@@ -62,12 +94,37 @@ class CNN(_Classifier):
         widths: Sequence[int] = (16, 32, 32),
         classes: int = 10,
         lr: float = 1e-3,
+        *,
+        blocks: int = 0,
+        dropout: float = 0.0,
+        weight_decay: float = 0.0,
+        shift: int = 0,
     ) -> None:
         layers: list[nn.Module] = []
+        last, side = channels, image_size
         for width in widths:
-            layers += [nn.Conv2d(channels, width, 3, stride=2, padding=1), nn.ReLU()]
-            channels, image_size = width, (image_size + 1) // 2
-        super().__init__(nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * image_size**2, classes)), lr)
+            layers += [nn.Conv2d(last, width, 3, stride=2, padding=1), *_activation(dropout)]
+            last, side = width, (side + 1) // 2
+        layers += [_Residual(nn.Conv2d(last, last, 3, padding=1), *_activation(dropout)) for _ in range(blocks)]
+        super().__init__(
+            nn.Sequential(*layers, nn.Flatten(), nn.Linear(last * side**2, classes)), lr, weight_decay, shift
+        )
+        self.save_hyperparameters(logger=False)
+
+
+class BatchNormCNN(_Classifier):
+    """The network of Harutyunyan, Raginsky, Ver Steeg and Galstyan (2021) for two of MNIST's digits.
+
+    Args:
+        classes: The number of classes.
+        lr: Adam's learning rate.
+    """
+
+    def __init__(self, classes: int = 2, lr: float = 1e-3) -> None:
+        shapes = [(1, 32, 4, 2, 1), (32, 32, 4, 2, 1), (32, 64, 3, 2, 0), (64, 256, 3, 1, 0)]
+        layers = [part for shape in shapes for part in (nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU())]
+        head = nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, classes)
+        super().__init__(nn.Sequential(*layers, *head), lr)
 
 
 class Threshold(pl.LightningModule):
@@ -87,3 +144,16 @@ class Threshold(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         return None
+
+
+def _activation(dropout: float) -> list[nn.Module]:
+    return [nn.ReLU(), nn.Dropout(dropout)] if dropout else [nn.ReLU()]
+
+
+def _shifted(images: torch.Tensor, most: int) -> torch.Tensor:
+    """Each image [channels, height, width] moved by its own offset, with its edge repeated."""
+    offsets = torch.randint(-most, most + 1, (2, len(images), 1, 1, 1), device=images.device)
+    for axis, offset, shape in zip((2, 3), offsets, ((-1, 1), (-1,)), strict=True):
+        places = torch.arange(images.shape[axis], device=images.device).reshape(shape) + offset
+        images = images.gather(axis, places.clamp(0, images.shape[axis] - 1).expand_as(images))
+    return images

@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gencallbacks._analyse import comparison
 from gencallbacks._analyse import gap as gaps
 from gencallbacks._analyse.contraction import measured_etas, thresholds
+from gencallbacks._analyse.curve import curve
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.ensemble import Ensemble, loss_range
+from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.information import information, information_in_loss
-from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.predictors import predictors
+from gencallbacks._analyse.quantities import measured, over_runs, unavailable
 from gencallbacks._analyse.transport import loss_transport, weight_transport
 from gencallbacks._analyse.verdicts import KEYS, Ingredients, Target, all_bounds, missing
-from gencallbacks._errors import Refusal, checked_eta, is_number
-from gencallbacks._estimators.intervals import mean_of_samples
+from gencallbacks._errors import Refusal, checked_eta, is_number, whole_number
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import FILE, Contraction, Layer, Quantity, Report, Transport
 from gencallbacks._store.files import write_json
@@ -28,9 +31,12 @@ class Assumptions:
     eta: float | list[float] | None = None
     K: float | None = None
     R: float | None = None
+    vc_dimension: int | None = None
 
     def __post_init__(self) -> None:
         checked_eta(self.eta)
+        if self.vc_dimension is not None:
+            whole_number("vc_dimension", self.vc_dimension, 1)
         for name, value in (("K", self.K), ("R", self.R)):
             if value is not None and not (is_number(value) and value > 0):
                 raise Refusal(
@@ -42,11 +48,21 @@ def analyse(store: Store, assumptions: Assumptions | None = None) -> Report:
     """The report on whatever runs have finished. The same store always gives the same report."""
     request = store.read_request()
     reference, records = store.read_all()
-    runs, twins, repeats = ([r for r in records if r.kind == k and not r.diverged] for k in ("run", "twin", "repeat"))
-    report = _empty(store, request, reference, records)
-    if reference is None or len(runs) < MIN_RUNS:
+    report, assumptions = _empty(store, request, reference, records), assumptions or Assumptions()
+    if (ensemble := ensemble_of(request, reference, records)) is None:
         return report
-    return _filled(report, Ensemble(request, reference, runs, twins, repeats), assumptions or Assumptions())
+    report = _filled(report, ensemble, assumptions)
+    return replace(
+        report,
+        predictors=predictors(ensemble),
+        curve=curve(ensemble, store.manifest, report),
+        examples=examples(ensemble, store.read_pictures().images),
+    )
+
+
+def ensemble_of(request: Request, reference: Record | None, records: list[Record]) -> Ensemble | None:
+    runs, twins, repeats = ([r for r in records if r.kind == k and not r.diverged] for k in ("run", "twin", "repeat"))
+    return None if reference is None or len(runs) < MIN_RUNS else Ensemble(request, reference, runs, twins, repeats)
 
 
 def write_report(store: Store, report: Report) -> None:
@@ -91,9 +107,13 @@ def _empty(store: Store, request: Request, reference: Record | None, records: li
         contraction=Contraction(absent, absent, absent),
         transport=Transport(absent, absent, absent, absent, absent),
         layers=[],
-        bounds={key: missing(reason, request.loss) for key in KEYS},
+        bounds={key: missing(reason, request.loss) for key in (*KEYS, *comparison.KEYS)},
         replay=request.replay,
         notes=notes,
+        engine=request.engine,
+        engine_note=request.engine_note,
+        settings=request.settings,
+        fingerprint=store.manifest.fingerprint,
     )
 
 
@@ -101,7 +121,7 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
     request, coins, ends = ensemble.request, ensemble.coins, ensemble.loss_range
     eta = checked_eta(request.eta if assumptions.eta is None else assumptions.eta, ensemble.layers)
     # One stream per part, so that a change to one part moves no other part's figures.
-    streams = [np.random.default_rng([int(ensemble.reference.coins.sum()), part]) for part in range(5)]
+    streams = [np.random.default_rng([int(ensemble.reference.coins.sum()), part]) for part in range(7)]
     H, B = max(len(ensemble.layers), 1), None if ends is None else ends[1] - ends[0]
     gap = gaps.gap(ensemble.loss, coins, ends)
     known = information(ensemble, streams[0])
@@ -111,7 +131,7 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
 
     if B is None:
         reason = "the reference run's losses give no range. Pass `loss_range=(low, high)`."
-        bounds = {key: missing(reason, request.loss, gap.value) for key in KEYS}
+        bounds = {key: missing(reason, request.loss, gap.value) for key in (*KEYS, *comparison.KEYS)}
     else:
         loss = lipschitz = Target(request.loss, B, gap, known.in_loss)
         if request.classification:
@@ -129,7 +149,8 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
             loss=loss,
             lipschitz=lipschitz,
         )
-        bounds = all_bounds(ingredients)
+        dimension = assumptions.vc_dimension or request.vc_dimension
+        bounds = {**all_bounds(ingredients), **comparison.other_bounds(ensemble, loss, dimension, streams[5])}
 
     swapped = ensemble.stack("swapped_loss")
     layers = [
@@ -139,10 +160,10 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
             direct=direct(ensemble, name, streams[4]),
             eta=etas.layers[index],
             transport=brackets[index],
-            distance=_over_runs(
+            distance=over_runs(
                 [run.trajectory.get(name, np.full((1, 3), np.nan))[-1, 1] for run in ensemble.runs], "weights"
             ),
-            swapped_loss=_over_runs([np.nan] if swapped is None else list(swapped[:, index]), "loss"),
+            swapped_loss=over_runs([np.nan] if swapped is None else list(swapped[:, index]), "loss"),
         )
         for index, name in enumerate(ensemble.layers)
     ]
@@ -159,6 +180,7 @@ def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Rep
         transport=transport,
         layers=layers,
         bounds=bounds,
+        ladder={} if B is None else comparison.ladder_of_metrics(ensemble, B, streams[6]),
     )
 
 
@@ -166,9 +188,3 @@ def _given(value: float | None, measurement: Quantity) -> Quantity:
     if value is None:
         return measurement
     return Quantity(value=value, unit=measurement.unit, status="ok", note="Given by you, so the interval is missing.")
-
-
-def _over_runs(values: list[float], unit: str) -> Quantity:
-    if not np.isfinite(values).all():
-        return unavailable("it was not recorded, or is infinite.", unit)
-    return measured(mean_of_samples(np.array(values, dtype=np.float64)), unit)

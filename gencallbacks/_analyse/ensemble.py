@@ -1,5 +1,6 @@
 """The finished runs of a study, as arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +33,12 @@ class Ensemble:
         """A field of every run, [runs, ...], or None if the runs do not have it."""
         arrays = [getattr(run, field) for run in self.runs]
         return None if any(array is None for array in arrays) else np.stack(arrays).astype(np.float64)
+
+    def probes(self) -> Iterator[np.ndarray]:
+        """One layer's probes after another, each [runs, probed pairs, 2]."""
+        probes = [run.probes for run in self.runs if run.probes is not None]
+        for index in range(len(self.layers) if len(probes) == len(self.runs) else 0):
+            yield np.array([each[index] for each in probes], dtype=np.float64)
 
     @cached_property
     def coins(self) -> np.ndarray:

@@ -12,10 +12,10 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 from gencallbacks._analyse.ensemble import Ensemble
 from gencallbacks._analyse.gap import RULE_OF_THREE
-from gencallbacks._analyse.quantities import measured, redrawn_coins, unavailable
+from gencallbacks._analyse.quantities import NULLS, measured, redrawn_coins, unavailable
 from gencallbacks._estimators.counting import counting_terms
 from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, p_value
-from gencallbacks._estimators.knn import ranks, ross_sorted_terms
+from gencallbacks._estimators.knn import ranks, ross_coin_terms
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 20
@@ -31,6 +31,7 @@ class Reading:
 
     estimate: Estimate
     nulls: np.ndarray
+    pairs: int
 
 
 @dataclass(frozen=True)
@@ -40,27 +41,56 @@ class Information:
     layers: list[Quantity]
 
 
-def information(ensemble: Ensemble, rng: np.random.Generator) -> Information:
-    coins, probes = ensemble.coins, ensemble.stack("probes")
+def information(ensemble: Ensemble, rng: np.random.Generator, nulls: int = NULLS) -> Information:
+    coins, n = ensemble.coins, ensemble.n
     # All statistics meet the same redraws, so that the null of a maximum is the maximum of the nulls.
-    redraws = list(redrawn_coins(coins.shape, rng))
-    differences = [] if probes is None else [_pair_difference(probe) for probe in np.moveaxis(probes, 1, 0)]
-    layers = [[_read(channel, coins, redraws) for channel in _probe_channels(each, rng)] for each in differences]
+    trials = _Trials(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
+    differences = [_pair_difference(probe) for probe in ensemble.probes()]
+    layers = [trials.read(_probe_channels(each, rng), each.shape[1]) for each in differences]
     all_layers = [reading for readings in layers for reading in readings]
-    loss = [_read(channel, coins, redraws) for channel in _loss_channels(ensemble.loss, rng)]
-    combined = _read(_continuous(_combine(differences, ensemble.score, coins), rng), coins, redraws)
+    loss = trials.read(_loss_channels(ensemble.loss, rng))
+    combined = trials.read([_continuous(_combine(differences, ensemble.score, coins), rng)])
     unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(ensemble.layers)
     return Information(
-        network=_largest([combined, *loss, *all_layers], ensemble.n, f"I(S_n;W). {_LOWER}"),
-        in_loss=_largest(loss, ensemble.n, "What the loss difference within a pair tells about its coin."),
-        layers=[_layer(readings, all_layers, ensemble.n) for readings in layers] or unprobed,
+        network=_largest([*combined, *loss, *all_layers], n, f"I(S_n;W). {_LOWER}"),
+        in_loss=_largest(loss, n, "What the loss difference within a pair tells about its coin."),
+        layers=[_layer(readings, all_layers, n) for readings in layers] or unprobed,
     )
 
 
 def information_in_loss(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
     """I_loss alone, for losses [runs, n, 2]."""
-    redraws = list(redrawn_coins(coins.shape, rng))
-    return _largest([_read(channel, coins, redraws) for channel in _loss_channels(loss, rng)], coins.shape[1], "")
+    trials = _Trials(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
+    return _largest(trials.read(_loss_channels(loss, rng)), coins.shape[1], "")
+
+
+def counted_information(cells: list[np.ndarray], coins: np.ndarray, n: int, rng: np.random.Generator) -> Quantity:
+    """n * I(U; cell) for whole numbers [runs, n]. Given each member's cells, it is what one says of its own side."""
+    joined = np.stack(cells).ravel()
+
+    def channel(some_coins: np.ndarray) -> np.ndarray:
+        sides = np.stack([some_coins, 1 - some_coins][: len(cells)])
+        return counting_terms(sides.ravel(), joined).reshape(len(cells), -1).mean(axis=0)
+
+    return _largest(_Trials(coins, list(redrawn_coins(coins.shape, rng)), n).read([channel]), n, "")
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """The true coins and their redraws. `n` is the size of a training set, of which these may be some pairs only."""
+
+    coins: np.ndarray
+    redraws: list[np.ndarray]
+    n: int
+
+    def read(self, channels: Sequence[Channel], pairs: int | None = None) -> list[Reading]:
+        coins, readings = self.coins[:, :pairs], []
+        for channel in channels:
+            nulls = np.array([self.n * channel(redraw[:, :pairs]).mean() for redraw in self.redraws])
+            # The terms show how samples differ, but not the noise that neighbours share. The null shows that.
+            estimate = mean_of_grid(self.n * channel(coins).reshape(coins.shape), float(nulls.var()))
+            readings.append(Reading(estimate, nulls, coins.shape[1]))
+        return readings
 
 
 def _loss_channels(loss: np.ndarray, rng: np.random.Generator) -> list[Channel]:
@@ -85,19 +115,15 @@ def _layer(readings: Sequence[Reading], all_layers: Sequence[Reading], n: int) -
     return _largest([max(readings, key=lambda reading: reading.estimate.low)], n, _LOWER, rivals=all_layers)
 
 
-def _read(channel: Channel, coins: np.ndarray, redraws: Sequence[np.ndarray]) -> Reading:
-    n = coins.shape[1]
-    nulls = np.array([n * channel(redraw).mean() for redraw in redraws])
-    # The terms show how samples differ, but not the noise that neighbours share. The null shows that.
-    return Reading(mean_of_grid(n * channel(coins).reshape(coins.shape), float(nulls.var())), nulls)
-
-
 def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Reading] = ()) -> Quantity:
     """The best of several lower estimates. It must beat the best null among them and their rivals."""
     best = max((reading.estimate for reading in readings), key=lambda estimate: estimate.value)
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
-    high = max(min(RULE_OF_THREE * np.log(2), ceiling), *(reading.estimate.high for reading in readings))
+    high = max(
+        ceiling * min(RULE_OF_THREE / max(reading.pairs for reading in readings), 1),
+        *(reading.estimate.high for reading in readings),
+    )
     nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
     p = p_value(max(_standardised(reading)[0] for reading in readings), nulls)
     return measured(
@@ -129,7 +155,9 @@ def _pair_difference(score: np.ndarray) -> np.ndarray:
 def _combine(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
     """One number per run and pair: a classifier's guess at the coin, from a classifier that never saw that pair."""
     mean = np.broadcast_to(score.mean(axis=0), score.shape)
-    features = np.dstack([*differences, _pair_difference(score), score, mean])
+    # The trees take a pair that was not probed as one with missing values.
+    padded = [np.pad(d, ((0, 0), (0, coins.shape[1] - d.shape[1])), constant_values=np.nan) for d in differences]
+    features = np.dstack([*padded, _pair_difference(score), score, mean])
     fold = np.arange(coins.shape[1]) % 2 == 0
     guess = np.zeros(coins.shape)
     for held in (fold, ~fold):
@@ -143,11 +171,9 @@ def _combine(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray
 
 
 def _continuous(statistic: np.ndarray, rng: np.random.Generator) -> Channel:
-    ranked = ranks(statistic.ravel(), rng)
-    order = np.argsort(ranked)
-    line, back = ranked[order], np.argsort(order)
-    k = min(_NEIGHBOURS, max(1, statistic.size // 10))
-    return lambda coins: ross_sorted_terms(coins.ravel()[order], line, k=k)[back]
+    order = np.argsort(ranks(statistic.ravel(), rng))
+    back, k = np.argsort(order), min(_NEIGHBOURS, max(1, statistic.size // 10))
+    return lambda coins: ross_coin_terms(coins.ravel().take(order), k=k).take(back)
 
 
 def _discrete(statistic: np.ndarray) -> Channel:

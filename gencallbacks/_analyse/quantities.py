@@ -1,13 +1,16 @@
 """From estimates to the report's quantities."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gencallbacks._estimators.intervals import LEVEL, Estimate, p_value
+from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, mean_of_samples, p_value
 from gencallbacks._report import Quantity, Status
 
 NULLS = 99
+# The fewest that can give p = 0.05.
+FEW_NULLS = 19
+_RUN_BLOCKS = 8
 _SATURATED = 0.97
 
 
@@ -46,6 +49,23 @@ def measured(
     )
 
 
+def over_runs(values: Sequence[float] | np.ndarray, unit: str, note: str = "") -> Quantity:
+    if len(values) < 2 or not np.isfinite(values).all():
+        return unavailable("it was not recorded, or is infinite.", unit)
+    return measured(mean_of_samples(np.array(values, dtype=np.float64)), unit, note)
+
+
+def all_but_a_block(runs: int) -> list[np.ndarray]:
+    """The masks of a jackknife over runs."""
+    blocks = min(runs, _RUN_BLOCKS)
+    return [np.arange(runs) % blocks != block for block in range(blocks)]
+
+
+def over_pairs(by_pair: np.ndarray, jackknife: np.ndarray) -> Estimate:
+    """The mean of the pairs' values that are not NaN. `jackknife` is that mean without each block of runs."""
+    return mean_of_grid(by_pair[None, ~np.isnan(by_pair)], (len(jackknife) - 1) * float(jackknife.var()))
+
+
 def estimate_of(quantity: Quantity) -> Estimate:
     """The numbers of a quantity that has them. Without an interval, both ends are the value."""
     value = quantity.value
@@ -65,7 +85,7 @@ def theorems_information(in_loss: Quantity, information: Quantity) -> Estimate:
     )
 
 
-def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[np.ndarray]:
+def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator, count: int = NULLS) -> Iterator[np.ndarray]:
     """The null of every test: coins that the runs cannot have seen."""
-    for _ in range(NULLS):
+    for _ in range(count):
         yield rng.integers(0, 2, shape, dtype=np.uint8)

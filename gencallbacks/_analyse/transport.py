@@ -6,7 +6,7 @@ import numpy as np
 
 from gencallbacks._analyse.ensemble import Ensemble, membership
 from gencallbacks._analyse.gap import RULE_OF_THREE
-from gencallbacks._analyse.quantities import NULLS, measured, redrawn_coins, unavailable
+from gencallbacks._analyse.quantities import NULLS, all_but_a_block, measured, over_pairs, redrawn_coins, unavailable
 from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
 from gencallbacks._estimators.knn import distances
 from gencallbacks._estimators.transport import coupling_costs, w1_between_clouds, w1_on_line, witness_terms
@@ -14,7 +14,6 @@ from gencallbacks._report import Bracket, Quantity, Transport
 
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
-_RUN_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,15 @@ def weight_transport(ensemble: Ensemble, rng: np.random.Generator) -> tuple[Tran
     return network, [Bracket(lower, _upper(cost)) for lower, cost in zip(lowers[:-1], costs.T, strict=True)]
 
 
+def bracket(ensemble: Ensemble, rng: np.random.Generator, nulls: int) -> Bracket:
+    """For the whole network alone."""
+    witness, norm = ensemble.stack("witness"), ensemble.stack("gradient_norm")
+    upper = _upper(np.linalg.norm(_twin_costs(ensemble), axis=1) if ensemble.layers else np.zeros(0))
+    if witness is None or norm is None:
+        return Bracket(unavailable("the score has no finite gradient at the reference.", _UNIT), upper)
+    return Bracket(_lower(witness.sum(axis=1), np.linalg.norm(norm, axis=1), ensemble.coins, rng, nulls), upper)
+
+
 def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random.Generator) -> LossTransport:
     """The mean over examples of W1 between an example's losses [runs, n, 2] in runs with it and without it."""
     order = np.argsort(loss, axis=0)
@@ -61,10 +69,8 @@ def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random
         return LossTransport(
             unavailable("no example was both trained on and held out.", "loss"), None, 0, 2 * len(known)
         )
-    blocks = min(_RUN_BLOCKS, len(coins))
-    kept = [np.arange(len(coins)) % blocks != block for block in range(blocks)]
-    jackknife = np.array([_mean_of_known(_pair_costs(loss[runs], coins[runs])) for runs in kept])
-    estimate = mean_of_grid(by_pair[None, known], (blocks - 1) * float(jackknife.var()))
+    jackknife = np.array([_mean_of_known(_pair_costs(loss[runs], coins[runs])) for runs in all_but_a_block(len(coins))])
+    estimate = over_pairs(by_pair, jackknife)
     high = estimate.high or B * min(RULE_OF_THREE / len(by_pair), 1)
     skipped = 2 * int(np.sum(~known))
     cost = measured(
@@ -93,7 +99,7 @@ def _twin_costs(ensemble: Ensemble) -> np.ndarray:
     costs = [
         [coupling_costs(twin.weights[name], runs[twin.run].weights[name]) for name in ensemble.layers]
         for twin in ensemble.twins
-        if twin.run in runs
+        if twin.run in runs and runs[twin.run].weights
     ]
     return np.array(costs).reshape(-1, len(ensemble.layers))
 
@@ -111,10 +117,13 @@ def _upper(costs: np.ndarray) -> Quantity:
     return measured(Estimate(estimate.value, max(estimate.low, 0), estimate.high), _UNIT, note + rough)
 
 
-def _lower(witness: np.ndarray, norm: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
+def _lower(
+    witness: np.ndarray, norm: np.ndarray, coins: np.ndarray, rng: np.random.Generator, count: int = NULLS
+) -> Quantity:
     """Project the weights on each example's unit gradient, and compare the runs with it to those without."""
-    projection = np.divide(witness, norm, out=np.zeros_like(witness), where=norm > 0)
-    coins = coins[:, : witness.shape[1]]
+    pairs = min(witness.shape[1], coins.shape[1])
+    projection = np.divide(witness, norm, out=np.zeros_like(witness), where=norm > 0)[:, :pairs]
+    coins = coins[:, :pairs]
 
     def terms(some_coins: np.ndarray) -> np.ndarray:
         return witness_terms(projection, membership(some_coins)).mean(axis=-1)
@@ -123,7 +132,7 @@ def _lower(witness: np.ndarray, norm: np.ndarray, coins: np.ndarray, rng: np.ran
     observed = observed[:, ~np.isnan(observed[0])]
     if not observed.size:
         return unavailable("no example was both trained on and held out.", _UNIT)
-    nulls = np.array([_mean_of_known(terms(redraw)) for redraw in redrawn_coins(coins.shape, rng)])
+    nulls = np.array([_mean_of_known(terms(redraw)) for redraw in redrawn_coins(coins.shape, rng, count)])
     note = f"From a 1-Lipschitz witness on {2 * observed.shape[1]} examples."
     return measured(mean_of_grid(observed), _UNIT, note, nulls=nulls)
 

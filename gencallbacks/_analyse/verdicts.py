@@ -52,37 +52,48 @@ class Ingredients:
 
 
 def all_bounds(parts: Ingredients) -> dict[str, Bound]:
-    eta = _ONE if parts.eta.value is None else estimate_of(parts.eta)
-    source = "eta could not be measured and is taken as 1" if parts.eta.value is None else "the measured eta"
-    KR = 2 * parts.loss.B
     found = {
-        "contraction": _formula(parts, parts.loss, eta, KR, f"The paper's formula with K*R = 2B and {source}."),
-        "no_contraction": _formula(parts, parts.loss, _ONE, KR, "The paper's formula with K*R = 2B and eta = 1."),
-        "loss_information": _loss_information(parts.loss, parts.n),
-        "contraction_weights": _contraction_weights(parts, eta),
+        **information_bounds(parts.loss, parts.information, parts.eta, H=parts.H, n=parts.n),
+        "contraction_weights": _contraction_weights(parts),
         "transport_weights": _transport_weights(parts),
         "transport_loss": _transport_loss(parts.loss_transport, parts.lipschitz),
     }
     if parts.assumed_eta is not None:
-        assumed = Estimate(parts.assumed_eta, parts.assumed_eta, parts.assumed_eta)
-        found["contraction_assumed"] = _formula(parts, parts.loss, assumed, KR, "As `contraction`, with your eta.")
+        assumed, note = Estimate(*[parts.assumed_eta] * 3), "As `contraction`, with your eta."
+        KR = 2 * parts.loss.B
+        found["contraction_assumed"] = _formula(parts.information, parts.H, parts.n, parts.loss, assumed, KR, note)
     return found
+
+
+def information_bounds(target: Target, information: Quantity, eta: Quantity, *, H: int, n: int) -> dict[str, Bound]:
+    """The bounds that need no weights."""
+    source = "eta could not be measured and is taken as 1" if eta.value is None else "the measured eta"
+    note = "The paper's formula with K*R = 2B and"
+    return {
+        "contraction": _formula(information, H, n, target, _or_one(eta), 2 * target.B, f"{note} {source}."),
+        "no_contraction": _formula(information, H, n, target, _ONE, 2 * target.B, f"{note} eta = 1."),
+        "loss_information": _loss_information(target, n),
+    }
 
 
 def missing(reason: str, loss: str, gap: float | None = None) -> Bound:
     return Bound(unit="loss", note=f"Missing: {reason}", loss=loss, gap=gap)
 
 
-def _formula(parts: Ingredients, target: Target, eta: Estimate, KR: float, note: str) -> Bound:
-    def formula(eta: float, information: float) -> float:
-        return bounds.contraction(H=parts.H, eta=eta, K=1.0, R=KR, information=information, n=parts.n) if eta else 0.0
+def _or_one(eta: Quantity) -> Estimate:
+    return _ONE if eta.value is None else estimate_of(eta)
 
-    information = _clamped(parts.information)
+
+def _formula(known: Quantity, H: int, n: int, target: Target, eta: Estimate, KR: float, note: str) -> Bound:
+    def formula(eta: float, information: float) -> float:
+        return bounds.contraction(H=H, eta=eta, K=1.0, R=KR, information=information, n=n) if eta else 0.0
+
+    information = _clamped(known)
     estimate = _apply(formula, eta, information)
-    needed = max(theorems_information(target.information, parts.information).value, 0)
-    theorem = bounds.loss_information(information=needed, n=parts.n, B=target.B)
-    inputs = {"H": parts.H, "eta": eta.value, "KR": KR, "information": information.value, "n": parts.n}
-    bound = _judged(estimate, target, inputs, note, parts.information.status, estimate.value >= theorem)
+    needed = max(theorems_information(target.information, known).value, 0)
+    theorem = bounds.loss_information(information=needed, n=n, B=target.B)
+    inputs = {"H": H, "eta": eta.value, "KR": KR, "information": information.value, "n": n}
+    bound = judged(estimate, target, inputs, note, known.status, estimate.value >= theorem)
     if bound.status == "violated":
         return replace(bound, note=f"{bound.note} I(S_n;W) is a lower estimate, so this does not refute the paper.")
     if bound.status == "ok":
@@ -97,14 +108,15 @@ def _loss_information(target: Target, n: int) -> Bound:
     note = "B sqrt(2 I_loss / n), a theorem (Wang and Mao 2023). It needs the held-out losses: a check, not news."
     # n log 2 is the most that I_loss can be, so reaching it hides nothing.
     basis: Status = "noise" if target.information.status == "noise" else "ok"
-    return _judged(estimate, target, inputs, note, basis, proven=True)
+    return judged(estimate, target, inputs, note, basis, proven=True)
 
 
-def _contraction_weights(parts: Ingredients, eta: Estimate) -> Bound:
+def _contraction_weights(parts: Ingredients) -> Bound:
     K, R, target = parts.transport.K.value, parts.transport.R.value, parts.lipschitz
     if K is None or R is None:
         return missing("it needs K and R. `gencallbacks report` takes --K and --R.", target.name, target.gap.value)
-    bound = _formula(parts, target, eta, max(K * R, 2 * target.B), "The paper's formula with max(K*R, 2B).")
+    KR, note = max(K * R, 2 * target.B), "The paper's formula with max(K*R, 2B)."
+    bound = _formula(parts.information, parts.H, parts.n, target, _or_one(parts.eta), KR, note)
     return replace(bound, inputs={**bound.inputs, "K": K, "R": R})
 
 
@@ -116,9 +128,9 @@ def _transport_weights(parts: Ingredients) -> Bound:
     note = "K times the upper transport cost." + ("" if parts.K_is_given else " K is a lower estimate.")
     if upper.high is None:
         # One twin has no interval, so it cannot be beyond one.
-        bound = _judged(replace(estimate, high=float("inf")), target, {"K": K, "cost": upper.value}, note, "ok", False)
+        bound = judged(replace(estimate, high=float("inf")), target, {"K": K, "cost": upper.value}, note, "ok", False)
         return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
-    return _judged(estimate, target, {"K": K, "cost": upper.value}, note, "ok", parts.K_is_given)
+    return judged(estimate, target, {"K": K, "cost": upper.value}, note, "ok", parts.K_is_given)
 
 
 def _transport_loss(transport: LossTransport, target: Target) -> Bound:
@@ -128,10 +140,10 @@ def _transport_loss(transport: LossTransport, target: Target) -> Bound:
     # The inequality is exact against these examples' own gap, so that is the gap to be judged by.
     own = replace(target, gap=Estimate(transport.gap, transport.gap - 1e-12, transport.gap))
     inputs = {"K": 1.0, "cost": cost.value, "examples": transport.examples, "skipped": transport.skipped}
-    return replace(_judged(estimate_of(cost), own, inputs, cost.note, cost.status, True), null=cost.null)
+    return replace(judged(estimate_of(cost), own, inputs, cost.note, cost.status, True), null=cost.null)
 
 
-def _judged(
+def judged(
     estimate: Estimate, target: Target, inputs: dict[str, float], note: str, basis: Status, proven: bool
 ) -> Bound:
     checks: list[tuple[Status, bool]] = [

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn
-from gencallbacks._plan import Design
+from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._report import Report, load_report
 from gencallbacks._show.progress import say
@@ -50,6 +50,11 @@ class GeneralizationCallback(Callback):
         copy_callbacks: The class names of your own callbacks that copies need too.
         replay: Train one more copy on all the data, to check that copies train as the original does.
         strict: Raise, instead of warning, if the study fails or is interrupted after your training.
+        engine: How copies are trained. "auto" takes the fastest way whose trial matches a plain Lightning fit.
+        workers: The most worker processes or Ray tasks at a time. By default one per core or GPU.
+        checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
+        probe_pairs: The most pairs on which each layer is probed.
+        vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
     """
 
     def __init__(
@@ -75,11 +80,24 @@ class GeneralizationCallback(Callback):
         copy_callbacks: Sequence[str] = (),
         replay: bool = False,
         strict: bool = False,
+        engine: Literal["auto", "lightning", "stacked", "workers", "ray"] = "auto",
+        workers: int | None = None,
+        checkpoints: int | list[int] = CHECKPOINTS,
+        probe_pairs: int = PROBE_PAIRS,
+        vc_dimension: int | None = None,
     ) -> None:
         if out is not None and not isinstance(out, str | os.PathLike):
             raise Refusal(f"`out` must be the path of a folder, not {out!r}.")
         self._options = Options(
-            design=Design(runs=runs, n=n, twins=twins, repeats=repeats, seed=seed),
+            design=Design(
+                runs=runs,
+                n=n,
+                twins=twins,
+                repeats=repeats,
+                seed=seed,
+                probe_pairs=probe_pairs,
+                checkpoints=checkpoints,
+            ),
             out=None if out is None else Path(out).expanduser().absolute(),
             max_seconds=seconds_of(max_time),
             defer=defer,
@@ -95,6 +113,9 @@ class GeneralizationCallback(Callback):
             copy_callbacks=(copy_callbacks,) if isinstance(copy_callbacks, str) else tuple(copy_callbacks),
             replay=replay,
             strict=strict,
+            engine=engine,
+            workers=workers,
+            vc_dimension=vc_dimension,
         )
         self._session: Session | None = None
         self._active = False

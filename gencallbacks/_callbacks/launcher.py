@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn, whole_number
-from gencallbacks._plan import Design, Job
+from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design, Job
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._report import Report
@@ -41,6 +41,8 @@ class Study:
         eta: A contraction to assume, in (0, 1]: one number, or one per layer.
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
         strict: Raise, instead of warning, if recording fails after a training.
+        checkpoints: As for `GeneralizationCallback`, spread over the Trainer's `max_epochs`.
+        probe_pairs: As for `GeneralizationCallback`.
     """
 
     def __init__(
@@ -59,15 +61,21 @@ class Study:
         eta: float | list[float] | None = None,
         layers: list[str] | dict[str, list[str]] | None = None,
         strict: bool = False,
+        checkpoints: int | list[int] = CHECKPOINTS,
+        probe_pairs: int = PROBE_PAIRS,
     ) -> None:
         if not is_indexed(dataset):
             raise Refusal(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
         check_distinct(dataset, np.arange(len(dataset)))
         check_callable("loss_fn", loss_fn)
         self._strict = strict
+        design = Design(
+            runs=runs, n=n, twins=twins, repeats=repeats, seed=seed, probe_pairs=probe_pairs, checkpoints=checkpoints
+        )
         self._launched = Launched(
             store=Store(out),
-            plan=Design(runs=runs, n=n, twins=twins, repeats=repeats, seed=seed).plan(len(dataset)),
+            design=design,
+            plan=design.plan(len(dataset)),
             dataset=dataset,
             unaugmented_dataset=unaugmented_dataset,
             loss_fn=loss_fn,
@@ -127,6 +135,7 @@ class _Recorder(Tracking):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
             self._run.training_starts()
+            self._checkpoints = self._launched.store.manifest.checkpoints
         super().on_train_start(trainer, pl_module)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:

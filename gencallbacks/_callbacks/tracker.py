@@ -55,12 +55,12 @@ class WeightTracker(Tracking):
         if self._trajectory is not trajectory:
             warn("The model's parameters changed their names or shapes, so WeightTracker stops here.")
             return
-        self._keep(epoch, dict(trajectory.latest))
+        self._keep(epoch, {name: now[0].numpy() for name, now in trajectory.latest.items()})
         if len(trajectory.epochs) > 1:
             figures = {
                 f"generalization/{what}/{layer}": value
                 for layer, rows in trajectory.norms.items()
-                for what, value in zip(("norm", "distance", "step"), rows[-1], strict=True)
+                for what, value in zip(("norm", "distance", "step"), rows[-1][0].tolist(), strict=True)
             }
             module.log_dict(figures, sync_dist=trainer.world_size > 1)
 

@@ -49,12 +49,21 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("run", help="train and measure what a config describes")
 
-    report = commands.add_parser("report", help="analyse a stored study again, and rewrite its report.json")
+    report = commands.add_parser("report", help="analyse a stored study again, and rewrite its report")
     report.add_argument("out", metavar="DIR", help="the study's folder")
     report.add_argument("--eta", type=_numbers, help="a contraction to assume: 0.9, or one per layer: 0.9,0.8,0.95")
     report.add_argument("--K", type=float, help="the loss's Lipschitz constant in the weights, if you know it")
     report.add_argument("--R", type=float, help="the diameter of the weight space, if you know it")
+    report.add_argument("--vc-dimension", type=int, help="a classifier's VC dimension, if you know it")
+    report.add_argument("--figures", action="store_true", help="save each chart as PNG and PDF in DIR/figures")
+    report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
+    report.add_argument("--workspace", action="store_true", help="as --wandb, and save a layout for its project")
     report.set_defaults(command=_report)
+
+    compare = commands.add_parser("compare", help="studies side by side, with the settings that differ")
+    compare.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders")
+    compare.add_argument("--out", default="compare.html", help="the page to write (default: compare.html)")
+    compare.set_defaults(command=_compare)
     return parser
 
 
@@ -79,8 +88,12 @@ def _toy(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from gencallbacks._analyse.analysis import Assumptions
-    from gencallbacks._store.store import Store
-    from gencallbacks._study.publish import publish
+    from gencallbacks._cli.stored import report
 
-    publish(Store(arguments.out), assumptions=Assumptions(arguments.eta, arguments.K, arguments.R))
+    report(arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from gencallbacks._cli.stored import compare
+
+    compare(arguments.studies, arguments.out)

@@ -16,7 +16,9 @@ from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import read_config
+from gencallbacks._cli.sweep import Planned, Sweep, run_sweep
 from gencallbacks._errors import Refusal
+from gencallbacks._show.wandb_account import never_prompt
 from gencallbacks._train.namespaces import namespace_of
 from gencallbacks._train.shield import lightning_silenced
 
@@ -32,20 +34,44 @@ def run(argv: Sequence[str]) -> None:
     overrides = [argument for argument in argv[1:] if argument != "--print_config"]
     namespace = _namespace(text, overrides)
     parser = _parser(namespace)
+    config = _parsed(parser, text, overrides)
+    if "--print_config" in argv:
+        print(parser.dump(config), end="")
+        return
+    if config.sweep.grid is None and config.sweep.pools == 1:
+        _fit(parser, config, namespace)
+        return
+
+    def plan(changes: Sequence[str], pool: int) -> Planned:
+        point = _parsed(parser, text, [*overrides, *changes])
+        point.generalization.seed += pool
+        # If the data is itself a draw, a pool of all of it would be the same pool every time.
+        if isinstance(point.data.get("init_args.seed"), int):
+            point.data.init_args.seed += pool
+        point.sweep, point.trainer.logger = parser.get_defaults().sweep, False
+        GeneralizationCallback(**_built(parser, point, "generalization"))
+
+        def study(folder: Path) -> None:
+            point.generalization.out = folder
+            _fit(parser, point, namespace)
+
+        return Planned(parser.dump(point), lambda key: point.get(key, point.get(_in_full(key))), study)
+
+    if config.generalization.out is not None:
+        raise Refusal("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
+    run_sweep(Sweep(**config.sweep), plan, lambda: _loggers(_built(parser, config, "trainer").logger))
+
+
+def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Any:
     try:
         config = parser.parse_args([f"--config={text}\n", *overrides])
     except ArgumentError as error:
         raise Refusal(_explained(error, parser, text, overrides)) from error
-    if "--print_config" in argv:
-        print(parser.dump(config), end="")
-        return
     if not 0 <= config.seed_everything < 2**32:
         raise Refusal(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
     if config.trainer.default_root_dir is not None:
         config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir).expanduser())
-    with lightning_silenced():
-        namespace.seed_everything(config.seed_everything, workers=True)
-        _fit(parser, config, namespace)
+    return config
 
 
 def _parser(namespace: ModuleType) -> ArgumentParser:
@@ -58,17 +84,35 @@ def _parser(namespace: ModuleType) -> ArgumentParser:
     parser.add_class_arguments(
         GeneralizationCallback, "generalization", instantiate=False, skip={"defer", "test_loader"}
     )
+    parser.add_class_arguments(Sweep, "sweep", instantiate=False)
     parser.set_defaults({"generalization.strict": True, "trainer.logger": False, "trainer.enable_checkpointing": False})
     return parser
 
 
-def _fit(parser: ArgumentParser, config: Any, namespace: ModuleType) -> None:
+def _built(parser: ArgumentParser, config: Any, section: str | None = None) -> Any:
+    """The config with its classes made, or only one section of it."""
+    config = config if section is None else type(config)({section: config[section]})
     try:
         built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
-        # Nonsense arguments are refused before any data is read or downloaded.
-        GeneralizationCallback(**built.generalization)
     except (ValueError, TypeError) as error:
         raise Refusal(str(error)) from error
+    return built if section is None else built[section]
+
+
+def _loggers(logger: Any) -> list[Any]:
+    loggers = [each for each in (logger if isinstance(logger, list) else [logger]) if not isinstance(each, bool | None)]
+    for each in loggers:
+        never_prompt(each)
+    return loggers
+
+
+@lightning_silenced()
+def _fit(parser: ArgumentParser, config: Any, namespace: ModuleType) -> None:
+    namespace.seed_everything(config.seed_everything, workers=True)
+    built = _built(parser, config)
+    # Nonsense arguments are refused before any data is read or downloaded.
+    GeneralizationCallback(**built.generalization)
+    _loggers(built.trainer.logger)
     test_loader = None
     if type(built.data).test_dataloader is not namespace.LightningDataModule.test_dataloader:
         built.data.prepare_data()
@@ -112,13 +156,17 @@ def _explained(error: ArgumentError, parser: ArgumentParser, text: str, override
         names = [] if kind is None else list(inspect.signature(kind).parameters)
         valid += [f"{section}.class_path", f"{section}.init_args", *(f"{section}.init_args.{name}" for name in names)]
     given = [match[1].rstrip("+") for argument in overrides if (match := re.match(r"--([^=]+)", argument))]
-    given = [re.sub(r"^(model|data)\.(?!init_args|class_path)", r"\1.init_args.", key) for key in given]
+    given = list(map(_in_full, given))
     with suppress(yaml.YAMLError):
         given += _keys(yaml.safe_load(text), "", valid)
     for key in given:
         if key not in valid and (leaf := key.rpartition(".")[2]) in str(error):
             return f"There is no key `{key}`. The nearest valid one is `{_nearest(key, leaf, valid)}`."
     return _wrong_value(" ".join(str(error).split()))
+
+
+def _in_full(key: str) -> str:
+    return re.sub(r"^(model|data)\.(?!init_args|class_path)", r"\1.init_args.", key)
 
 
 def _wrong_value(message: str) -> str:

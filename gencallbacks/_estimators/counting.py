@@ -1,6 +1,9 @@
 """Mutual information between two discrete variables, by counting."""
 
+from collections.abc import Callable
+
 import numpy as np
+from scipy.special import xlogy
 
 
 def counting_terms(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -13,4 +16,27 @@ def counting_terms(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     x, y = np.asarray(x, dtype=np.int64), np.asarray(y, dtype=np.int64)
     cell = x * (y.max() + 1) + y
-    return np.log(np.bincount(cell)[cell] * len(x) / (np.bincount(x)[x] * np.bincount(y)[y]))
+    table = np.bincount(cell, minlength=(x.max() + 1) * (y.max() + 1)).reshape(x.max() + 1, -1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log(table * len(x) / np.outer(table.sum(axis=1), table.sum(axis=0))).ravel()[cell]
+
+
+def counting_by_column(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """For whole numbers [N, columns]: a function from bits [N, columns] to each column's plug-in information.
+
+    >>> counting_by_column(np.array([[4, 4], [7, 4]]))(np.array([[0, 0], [1, 1]])).round(4)
+    array([0.6931, 0.    ])
+    """
+    size, columns = values.shape
+    names, cell, totals = np.unique(values * columns + np.arange(columns), return_inverse=True, return_counts=True)
+    x_log_x = xlogy(*[np.arange(size + 1)] * 2)
+
+    def entropy(ones: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+        return x_log_x[total] - x_log_x[ones] - x_log_x[total - ones]
+
+    def information(bits: np.ndarray) -> np.ndarray:
+        ones = np.bincount(cell.ravel(), bits.ravel(), len(names)).astype(np.int64)
+        left = np.bincount(names % columns, entropy(ones, totals), columns)
+        return np.maximum(entropy(bits.sum(axis=0, dtype=np.int64), size) - left, 0) / size
+
+    return information

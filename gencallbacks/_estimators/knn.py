@@ -68,7 +68,7 @@ def ross(labels: np.ndarray, values: np.ndarray, *, k: int = 3, rank: bool = Tru
 
 
 def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.ndarray:
-    """Ross's terms for ascending, distinct values [N], in O(N k) and without a tree."""
+    """Ross's terms for ascending, distinct values [N], without a tree."""
     usable, members = _classes(labels, k)
     line = values[usable]
     terms = np.empty(len(line))
@@ -77,6 +77,29 @@ def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.n
         inside = _count_nearer(line, own, _kth_distance(own, own_k))
         terms[member] = digamma(own_k) - digamma(len(own)) - digamma(np.arange(1, inside.max() + 1))[inside - 1]
     return _spread(terms + digamma(len(line)), usable)
+
+
+def ross_coin_terms(coins: np.ndarray, *, k: int) -> np.ndarray:
+    """Ross's terms for bits [N] that are listed by the rank of their values. It needs whole numbers only.
+
+    Of two neighbours at the same distance the left one is nearer: its distance counts as 2d, the right one's as 2d + 1.
+    """
+    size, sides = len(coins), [np.flatnonzero(coins == side) for side in (0, 1)]
+    if min(map(len, sides)) <= k:
+        return ross_sorted_terms(coins, np.arange(size) * (1 + np.arange(size) / (4 * size**2)), k=k)
+    terms = np.empty(size)
+    for side in sides:
+        own, far = side.astype(np.int32), np.full(k, 2**29, dtype=np.int32)
+        twice, padded = 2 * own, np.concatenate([-far, 2 * own, far])
+        reach, left, right, before = np.full_like(own, 2**30), np.empty_like(own), np.empty_like(own), twice - 1
+        for start in range(k + 1):
+            np.subtract(twice, padded[start : start + len(own)], out=left)
+            np.subtract(padded[start + k : start + k + len(own)], before, out=right)
+            np.minimum(reach, np.maximum(left, right, out=left), out=reach)
+        inside = np.minimum(reach >> 1, own) + np.minimum((reach - 1) >> 1, size - 1 - own)
+        table = digamma(size) + digamma(k) - digamma(len(own)) - digamma(np.arange(inside.max() + 1).clip(1))
+        terms[side] = table.take(inside)
+    return terms
 
 
 def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -123,14 +146,9 @@ def _spread(terms: np.ndarray, usable: np.ndarray) -> np.ndarray:
 
 
 def _kth_distance(line: np.ndarray, k: int) -> np.ndarray:
-    """On a sorted line the k nearest neighbours form a window, so take the tightest of the k + 1 windows."""
-    size = len(line)
-    padded = np.concatenate([np.full(k, -np.inf), line, np.full(k, np.inf)])
-    best = np.full(size, np.inf)
-    for start in range(k + 1):
-        reach = np.maximum(line - padded[start : start + size], padded[start + k : start + k + size] - line)
-        np.minimum(best, reach, out=best)
-    return best
+    """On a sorted line the k nearest neighbours form a window, which moves on at the midpoint of its two rivals."""
+    start = np.searchsorted(line[: -k - 1] + line[k + 1 :], 2 * line)
+    return np.maximum(line - line[start], line[start + k] - line)
 
 
 def _count_nearer(line: np.ndarray, centres: np.ndarray, radius: np.ndarray) -> np.ndarray:

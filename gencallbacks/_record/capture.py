@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _LOSSES = {
 _MEANS = {torch.mean, torch.Tensor.mean}
 _SUMS = {torch.sum, torch.Tensor.sum}
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+_signature = cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Watch(TorchFunctionMode):
             return args[0] if args else kwargs["input"]
         result = func(*args, **kwargs)
         if func in _LOSSES:
-            self.calls.append(Call(func, dict(inspect.signature(func).bind(*args, **kwargs).arguments), result))
+            self.calls.append(Call(func, dict(_signature(func).bind(*args, **kwargs).arguments), result))
         elif (func in _MEANS or func in _SUMS) and args and result.ndim == 0 and result.is_floating_point():
             self.calls.append(Call(func, {"input": args[0]}, result))
         if len(self.calls) == self._enough:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from gencallbacks._errors import Refusal
 from gencallbacks._train.loaders import Recipe, is_indexed, unwrap_subsets
@@ -17,6 +17,7 @@ from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
 
 _CACHE_BYTES = 2**31
+_SMALL_BATCH_BYTES = 2**22
 _CHECKED = 32
 _HASHED = 4096
 
@@ -34,20 +35,41 @@ class Examples:
         self.dataset, self.indices, self.collate, self.batch_size = dataset, indices, collate, batch_size
         self.randomness = Randomness(dataset, collate)
         self._cache: list[Batch] | None = None
+        self._held: dict[int, Any] = {}
+        self._digest = ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle would write a whole tensor for each example that is a view of it.
+        return {**vars(self), "_cache": None, "_held": {}, "_digest": ""}
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
-        return Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
+        taken = Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
+        taken._held = self._held
+        return taken
+
+    def first(self, count: int) -> "Examples":
+        return self if count >= len(self) else self.take(slice(count))
+
+    def hold(self) -> None:
+        """Fetch all examples for good, so that a forked worker never calls the dataset."""
+        self._held.update({int(index): self.item(row) for row, index in enumerate(self.indices)})
 
     def item(self, row: int, draw: int = 0) -> Any:
         index = int(self.indices[row % len(self)])
-        self.randomness.seed(index + draw * 1_000_003)
+        if not draw and index in self._held:
+            return self._held[index]
+        # Nothing random happens in a TensorDataset, and seeding takes far longer than its lookup.
+        if type(self.dataset).__getitem__ is not TensorDataset.__getitem__:
+            self.randomness.seed(index + draw * 1_000_003)
         return self.dataset[index]
 
     def batch(self, rows: Iterable[int]) -> Batch:
         items = [self.item(row) for row in rows]
+        if self.collate is not default_collate:
+            self.randomness.seed(0)
         return Batch(self.collate(items), len(items))
 
     def batches(self) -> Iterator[Batch]:
@@ -65,7 +87,8 @@ class Examples:
         self._cache = kept or None
 
     def digest(self) -> str:
-        return digest(batch.data for batch in self.batches())
+        self._digest = self._digest or digest(batch.data for batch in self.batches())
+        return self._digest
 
     def item_digests(self) -> list[str]:
         return [digest([self.item(row)]) for row in range(len(self))]
@@ -80,6 +103,9 @@ def examples_of(recipe: Recipe, unaugmented: Any = None) -> tuple[Examples, list
     # Scoring keeps no graph, so it can afford larger batches than training.
     batch_size = max(recipe.batch_size, min(4 * recipe.batch_size, 512))
     examples, notes = Examples(recipe.dataset, recipe.indices, recipe.options["collate_fn"], batch_size), []
+    # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
+    if recipe.batch_size >= 64 and 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES:
+        examples.batch_size = batch_size = max(batch_size, 1024) if examples.collate is default_collate else batch_size
     if unaugmented is not None:
         examples = _unaugmented(examples, unaugmented)
     if examples.is_random():

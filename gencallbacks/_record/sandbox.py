@@ -28,7 +28,8 @@ class Sandbox:
 
     def feed(self, data: Any) -> Any:
         """A batch as Lightning would hand it to a step. It is copied first, since steps may change it in place."""
-        data = copy.deepcopy(data)
+        flat = type(data) is list and all(type(part) is torch.Tensor for part in data)
+        data = [part.clone() for part in data] if flat else copy.deepcopy(data)
         if self._dtype is not None:
             data = apply_to_collection(data, torch.Tensor, self._cast, allow_frozen=True)
         before, transfer, after = self._hooks

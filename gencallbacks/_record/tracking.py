@@ -1,21 +1,20 @@
 """The hooks that take snapshots of a training's weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.namespaces import Callback
-from gencallbacks._train.weights import plain
+from gencallbacks._train.weights import plain, tensors
 
 
 class Tracking(Callback):
     """Tracks each parameter on its own, since a study knows its layers only when the reference has finished."""
 
-    def __init__(self, every_n_epochs: int = 1) -> None:
-        self.every_n_epochs = every_n_epochs
+    def __init__(self, every_n_epochs: int = 1, checkpoints: Collection[int] = ()) -> None:
+        self.every_n_epochs, self._checkpoints = every_n_epochs, checkpoints
         self._trajectory: Trajectory | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -32,15 +31,12 @@ class Tracking(Callback):
             self._snapshot(self._trajectory, trainer, pl_module, trainer.current_epoch + 1)
 
     def _recorded(self) -> dict[str, Any]:
-        """The `trajectory` and `epochs` of a record."""
-        if self._trajectory is None:
-            return {}
-        norms = {name: np.array(rows, dtype=np.float32) for name, rows in self._trajectory.norms.items()}
-        return {"trajectory": norms, "epochs": self._trajectory.epochs}
+        return {} if self._trajectory is None else self._trajectory.recorded()
 
     def _start(self, trainer: Any, module: Any, waited: bool = False) -> None:
         if waited or not any(map(is_lazy, module.parameters())):
-            self._trajectory = Trajectory(self._groups(module))
+            frozen = {plain(name) for name, weight in module.named_parameters() if not weight.requires_grad}
+            self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
             self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
 
     def _groups(self, module: Any) -> Mapping[str, Sequence[str]]:
@@ -49,7 +45,7 @@ class Tracking(Callback):
 
     def _snapshot(self, trajectory: Trajectory, trainer: Any, module: Any, epoch: int) -> None:
         try:
-            trajectory.snapshot(module, epoch)
-        except (KeyError, ValueError):
+            trajectory.snapshot(epoch, {name: tensor.detach()[None] for name, tensor in tensors(module).items()})
+        except (KeyError, RuntimeError):
             # Pruning and growing rename or reshape parameters; from there on no distance means anything.
             self._trajectory = Trajectory({})

@@ -1,35 +1,49 @@
-"""How far groups of weights move during one training."""
+"""How far groups of weights move during a training, and the weights themselves at some epochs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from gencallbacks._train.weights import as_array, tensors
+from gencallbacks._train.weights import as_array
 
 
 class Trajectory:
-    """For each group and snapshot: the norm, the distance from the start, and the step since the last snapshot."""
+    """Follows one training, or several at once: every tensor that it is shown is [members, ...].
 
-    def __init__(self, groups: Mapping[str, Sequence[str]]) -> None:
-        self.groups = groups
+    `norms` has, for each group and snapshot, the norm, the distance from the start and the step since the last one.
+    """
+
+    def __init__(
+        self, groups: Mapping[str, Sequence[str]], checkpoints: Collection[int] = (), frozen: Collection[str] = ()
+    ) -> None:
+        self._checkpoints, self._frozen = checkpoints, frozen
+        self.follow(groups)
         self.epochs: list[int] = []
-        self.norms: dict[str, list[tuple[float, float, float]]] = {name: [] for name in groups}
-        self.latest: dict[str, np.ndarray] = {}
-        self._start: dict[str, np.ndarray] = {}
+        self.latest: dict[str, torch.Tensor] = {}
+        self._start: dict[str, torch.Tensor] = {}
+        self._kept: dict[str, np.ndarray] = {}
 
-    def snapshot(self, module: nn.Module, epoch: int) -> None:
-        live = tensors(module)
-        for name, members in self.groups.items():
-            now = as_array(torch.cat([live[member].detach().reshape(-1) for member in members]))
-            start = self._start.setdefault(name, now)
-            with np.errstate(all="ignore"):
-                self.norms[name].append((_norm(now), _norm(now - start), _norm(now - self.latest.get(name, now))))
+    def follow(self, groups: Mapping[str, Sequence[str]]) -> None:
+        self.groups = groups
+        self.norms: dict[str, list[np.ndarray]] = {name: [] for name in groups}
+
+    def snapshot(self, epoch: int, live: Mapping[str, torch.Tensor]) -> None:
+        for name, parts in self.groups.items():
+            now = torch.cat([torch.from_numpy(as_array(live[part])).reshape(len(live[part]), -1) for part in parts], 1)
+            vectors = (now, now - self._start.setdefault(name, now), now - self.latest.get(name, now))
+            self.norms[name].append(torch.stack([vector.norm(dim=1) for vector in vectors], dim=1).numpy())
             self.latest[name] = now
+        if epoch in self._checkpoints:
+            still = {n for n in self._frozen if n in self.norms and not self.norms[n][-1][:, 1].any()}
+            self._kept.update({f"{epoch}/{n}": as_array(tensor) for n, tensor in live.items() if n not in still})
         self.epochs.append(epoch)
 
-
-def _norm(vector: np.ndarray) -> float:
-    # NumPy's BLAS would wake a second pool of threads, which then competes with torch's for the cores.
-    return float(torch.from_numpy(vector).norm())
+    def recorded(self, member: int = 0) -> dict[str, Any]:
+        """The `trajectory`, `epochs` and `snapshots` of one member's record."""
+        return {
+            "trajectory": {name: np.array(rows, dtype=np.float32)[:, member] for name, rows in self.norms.items()},
+            "epochs": self.epochs,
+            "snapshots": {key: array[member, ...] for key, array in self._kept.items()},
+        }

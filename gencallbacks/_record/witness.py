@@ -30,7 +30,7 @@ class Witnesses:
         # Each example costs a large model a whole gradient per run, which would outweigh a short fine-tuning.
         large = sum(reference[name].size for layer in layers for name in layer.weights if name in reference) > _LARGE
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
-        self._cache: list[list[torch.Tensor]] | None = None
+        self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
     def project(self, sandbox: Sandbox, state: State) -> tuple[np.ndarray, np.ndarray]:
         """Each gradient times a run's weights, and its norm, both [layers, pairs, 2].
@@ -43,12 +43,15 @@ class Witnesses:
         ]
         moves = [move.to(sandbox.device, torch.float32) for move in moves]
         if self._cache is None and len(self._examples) * sum(map(len, moves)) <= _CACHED_FLOATS:
-            self._cache = list(self._gradients(sandbox))
-        rows = [
-            [(float(gradient @ move), float(gradient.norm())) for gradient, move in zip(example, moves, strict=True)]
-            for example in self._cache or self._gradients(sandbox)
+            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(sandbox), strict=True)]
+        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(sandbox))
+        parts = [
+            torch.stack(
+                [torch.stack([rows @ move, norms]) for (rows, norms), move in zip(block, moves, strict=True)], 1
+            )
+            for block in blocks
         ]
-        products, norms = np.array(rows, dtype=np.float32).T.reshape(2, len(moves), -1, 2)
+        products, norms = torch.cat(parts, dim=2).cpu().numpy().reshape(2, len(moves), -1, 2)
         if not (np.isfinite(products).all() and np.isfinite(norms).all()):
             raise NoGradient
         return products, norms
@@ -68,6 +71,10 @@ class Witnesses:
                     torch.cat([next(parts).to_dense().reshape(-1).float() for _ in layer.weights])
                     for layer in self._layers
                 ]
+
+
+def _with_norms(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return rows, rows.norm(dim=1)
 
 
 @contextmanager

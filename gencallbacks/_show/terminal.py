@@ -6,13 +6,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import Bracket, Layer, Quantity, Report
+from gencallbacks._report import PAGE_FILE, Bracket, Layer, Quantity, Report
 from gencallbacks._show.text import interval, number, printable, value_or_limit
 from gencallbacks._show.verdict import verdict
 
 _STYLES = {"ok": "green", "violated": "bold red", "unproven": "yellow", "saturated": "yellow"}
 _LAYER_ROWS = 8
 _WIDTH = 100
+_FOR_COMPARISON = ("f_cmi", "e_cmi", "variance", "binary_js")
 
 
 def show(report: Report, out: Path) -> None:
@@ -20,42 +21,42 @@ def show(report: Report, out: Path) -> None:
     console.width = min(console.width, _WIDTH)
     console.print()
     console.print(
-        _line(f"Generalization: {report.runs} runs on n = {report.n} examples each; loss: {report.loss}", "bold")
+        line(f"Generalization: {report.runs} runs on n = {report.n} examples each; loss: {report.loss}", "bold")
     )
     console.print(_figures(report))
     if report.gap.value is not None:
-        for line in _ingredients(report):
-            console.print(_line(line))
+        for text in _ingredients(report):
+            console.print(line(text))
         if report.layers:
             console.print(_layers(report.layers))
-        console.print(_line(" ".join(verdict(report)), "bold"))
-    for note in _notes(report):
-        console.print(_line(f"Note: {note}", "yellow"))
-    console.print(_line(f"Full report: {out / 'report.json'}", "dim"), soft_wrap=True)
+        console.print(line(" ".join(verdict(report)), "bold"))
+    for note in notes(report):
+        console.print(line(f"Note: {note}", "yellow"))
+    console.print(line(f"Full report: {out / PAGE_FILE}", "dim"), soft_wrap=True)
 
 
-def _line(text: str, style: str = "") -> Text:
+def line(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def _table(*headers: str) -> Table:
+def plain_table(*headers: str) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="underline")
     for header in headers:
-        table.add_column(header, overflow="fold")
+        table.add_column(line(header), overflow="fold")
     return table
 
 
 def _figures(report: Report) -> Table:
-    table = _table("", "value", "95% interval", "status", "")
+    table = plain_table("", "value", "95% interval", "status", "")
 
     def row(name: str, quantity: Quantity, remark: str, style: str = "") -> None:
         span = "" if quantity.status == "noise" else interval(quantity)
-        status = _line(quantity.status, _STYLES.get(quantity.status, "dim"))
-        table.add_row(_line(name, style), _line(value_or_limit(quantity), style), _line(span), status, _line(remark))
+        status = line(quantity.status, _STYLES.get(quantity.status, "dim"))
+        table.add_row(line(name, style), line(value_or_limit(quantity), style), line(span), status, line(remark))
 
     row("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"), "bold")
     for key, bound in report.bounds.items():
-        if report.gap.value is not None:
+        if report.gap.value is not None and key not in _FOR_COMPARISON:
             other = bound.loss != report.loss and bound.gap is not None
             row(
                 key,
@@ -83,7 +84,7 @@ def _ingredients(report: Report) -> list[str]:
     K, R = number(transport.K.value), number(transport.R.value)
     return [
         "",
-        *_formula(report),
+        *formula(report),
         f"I(S_n;W) in nats: {_estimate(report.information)}; in the loss: {_estimate(report.information_in_loss)}",
         f"eta: {eta}",
         f"transport cost of the weights: {_bracket(transport)}; K = {K}, R = {R}",
@@ -91,7 +92,7 @@ def _ingredients(report: Report) -> list[str]:
     ]
 
 
-def _formula(report: Report) -> list[str]:
+def formula(report: Report) -> list[str]:
     bound = report.bounds["contraction"]
     if not bound.inputs:
         return []
@@ -125,23 +126,23 @@ def _layers(layers: list[Layer]) -> Table:
     top = sorted(range(len(layers)), key=lambda index: -(layers[index].information.value or 0))[:_LAYER_ROWS]
     direct = any(layer.direct.value is not None for layer in layers)
     name = "layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers"
-    table = _table(name, "information, nats", "eta", "transport cost", *(["direct, nats"] if direct else []))
+    table = plain_table(name, "information, nats", "eta", "transport cost", *(["direct, nats"] if direct else []))
     for layer in (layers[index] for index in sorted(top)):
         cells = [layer.name, _estimate(layer.information), number(layer.eta.value), _bracket(layer.transport)]
         if direct:
             cells.append(
                 "noise" if layer.direct.status == "noise" else f"{number(layer.direct.value)} {layer.direct.status}"
             )
-        table.add_row(*map(_line, cells))
+        table.add_row(*map(line, cells))
     table.add_row()
     return table
 
 
-def _notes(report: Report) -> list[str]:
-    notes = list(report.notes)
+def notes(report: Report) -> list[str]:
+    found = list(report.notes)
     if report.clipped and report.loss_range is not None:
         low, high = map(number, report.loss_range)
-        notes.append(f"Losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
+        found.append(f"Losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
     if report.model_gap.value is None and report.model_gap.n is not None:
-        notes.append(f"Your own model has no gap: {report.model_gap.note.removeprefix('Missing: ')}")
-    return notes
+        found.append(f"Your own model has no gap: {report.model_gap.note.removeprefix('Missing: ')}")
+    return found

@@ -10,6 +10,17 @@ def verdict(report: Report) -> list[str]:
     return [_gap(report), _information(report), _bound(report)]
 
 
+def since(report: Report) -> list[str]:
+    """From which checkpoint on the gap stays clear of 0."""
+    clear = [moment.gap.low is not None and moment.gap.low > 0 for moment in report.curve]
+    if not clear or not clear[-1] or (report.gap.low or 0) <= 0:
+        return []
+    if all(clear):
+        return [f"The gap is already there at epoch {report.curve[0].epoch}, the first that was measured."]
+    before = len(clear) - 1 - clear[::-1].index(False)
+    return [f"The gap becomes clear between epochs {report.curve[before].epoch} and {report.curve[before + 1].epoch}."]
+
+
 def _gap(report: Report) -> str:
     gap, train, heldout = report.gap, report.train_loss.value or 0.0, report.heldout_loss.value or 0.0
     if report.loss == "0-1 error":

@@ -1,62 +1,111 @@
 """The report in the user's own W&B run, which stays open and keeps its own step axis."""
 
-from collections.abc import Iterator
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from gencallbacks._report import Quantity, Report
+from PIL import Image
 
-_PREFIX = "generalization/"
-_AXIS = f"{_PREFIX}runs"
+from gencallbacks._report import FILES, Report, figures, most_memorised, probably_mislabelled
+from gencallbacks._show.panels import Panel, panels
+from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline, is_logger
+from gencallbacks._show.tables import EXAMPLE_COLUMNS
+
+_RUNS = f"{PREFIX}runs"
+# W&B cuts a longer table without a word.
+_ROWS = 10_000
+_ENDS = ("value", "low", "high", "null", "status")
 
 
-def log_report(report: Report, run: Any) -> None:
+def log_report(report: Report, run: Any, out: Path) -> None:
     import wandb
 
-    scalars: dict[str, float] = {}
-    for name, quantity in _figures(report):
-        # The value of a figure that is noise would be read as a result, so only its interval is logged.
-        ends = {
-            "": None if quantity.status == "noise" else quantity.value,
-            "_low": quantity.low,
-            "_high": quantity.high,
-        }
-        scalars.update({f"{_PREFIX}{name}{end}": value for end, value in ends.items() if value is not None})
-    run.define_metric(_AXIS)
+    for moment in report.curve:
+        _log(run, EPOCH, moment.epoch, at_epoch(moment), {})
+    media = {**_tables(report), **_pictures(report), **{f"charts/{p.key}": _chart(p) for p in panels(report)}}
+    _log(run, _RUNS, report.runs, headline(report), {PREFIX + key: each for key, each in media.items()})
+    run.summary.update({f"{PREFIX}{name}_status": figure.status for name, figure in figures(report)})
+    artifact = wandb.Artifact(f"generalization-{run.id}"[:128], type="generalization-report")
+    for name in FILES:
+        if (out / name).exists():
+            artifact.add_file(str(out / name))
+    run.log_artifact(artifact)
+
+
+def log_tables(
+    loggers: Sequence[Any], tables: Mapping[str, Sequence[Mapping[str, Any]]], files: Sequence[Path]
+) -> None:
+    """A sweep's tables and figures, in one run."""
+    for logger in loggers:
+        if is_logger(logger, "WandbLogger"):
+            import wandb
+
+            media = {f"figures/{file.stem[:60]}": wandb.Image(str(file)) for file in files if file.suffix == ".png"}
+            for name, rows in tables.items():
+                columns = list(dict.fromkeys(key for row in rows for key in row))
+                media.update(_in_parts(name, columns, [[row.get(key) for key in columns] for row in rows]))
+            logger.experiment.log({f"{PREFIX}sweep/{key}": each for key, each in media.items()})
+
+
+def _log(run: Any, axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> None:
+    run.define_metric(axis)
     for key in scalars:
         # Each key by itself: a pattern loses to the "*" that Lightning's logger defines.
-        run.define_metric(key, step_metric=_AXIS)
-    figures = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in _figures(report)]
-    layers = [
-        [
-            layer.name,
-            *(
-                cell
-                for q in (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
-                for cell in (q.value, q.low, q.high, q.status)
-            ),
-        ]
-        for layer in report.layers
-    ]
-    names = ("information", "direct", "eta", "transport_lower", "transport_upper")
-    tables = {
-        f"{_PREFIX}figures": wandb.Table(
-            columns=["figure", "value", "low", "high", "unit", "status", "note"], data=figures
-        ),
-        f"{_PREFIX}layers": wandb.Table(
-            columns=["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))],
-            data=layers,
-        ),
+        run.define_metric(key, step_metric=axis)
+    run.log({axis: place, **scalars, **media})
+
+
+def _tables(report: Report) -> dict[str, Any]:
+    listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in figures(report)]
+    names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper"), []
+    for layer in report.layers:
+        own = (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
+        layers.append([layer.name, *(cell for q in own for cell in (q.value, q.low, q.high, q.status))])
+    by_layer = ["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))]
+    examples = [[getattr(example, name) for name in EXAMPLE_COLUMNS] for example in report.examples]
+    return {
+        **_in_parts("figures", ["figure", "value", "low", "high", "unit", "status", "note"], listed),
+        **_in_parts("layers", by_layer, layers),
+        **_in_parts("examples", EXAMPLE_COLUMNS, examples),
     }
-    run.log({_AXIS: report.runs, **scalars, **tables})
-    run.summary.update({f"{_PREFIX}{name}_status": quantity.status for name, quantity in _figures(report)})
 
 
-def _figures(report: Report) -> Iterator[tuple[str, Quantity]]:
-    for name in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss"):
-        yield name, getattr(report, name)
-    for name in ("eta", "safe_eta", "critical_eta"):
-        yield name, getattr(report.contraction, name)
-    for name in ("lower", "upper", "K", "R"):
-        yield f"transport/{name}", getattr(report.transport, name)
-    for name, bound in report.bounds.items():
-        yield f"bounds/{name}", bound
+def _in_parts(key: str, columns: list[str], rows: list[list[Any]]) -> dict[str, Any]:
+    import wandb
+
+    parts = [rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS)]
+    names = [key] if len(parts) == 1 else [f"{key}_{part}_of_{len(parts)}" for part in range(1, len(parts) + 1)]
+    return {name: wandb.Table(columns=list(columns), data=part) for name, part in zip(names, parts, strict=True)}
+
+
+def _pictures(report: Report) -> dict[str, Any]:
+    import wandb
+
+    found: dict[str, list[Any]] = {}
+    for pick in (most_memorised, probably_mislabelled):
+        for example in (each for each in pick(report.examples) if each.picture):
+            picture = Image.open(io.BytesIO(base64.b64decode(example.picture or "")))
+            label = "" if example.label is None else f": {example.label}, taken for {example.heldout_prediction}"
+            found.setdefault(pick.__name__, []).append(wandb.Image(picture, caption=f"#{example.source_index}{label}"))
+    return found
+
+
+def _chart(panel: Panel) -> Any:
+    """One of W&B's own charts, which need no server. They draw `shown`, which a vacuous or noisy figure lacks."""
+    import wandb
+
+    rows = []
+    for point in panel.points:
+        status = point.figure.status
+        name = f"{point.x}" + f", {point.series}" * (len(panel.points) > len(panel.rows))
+        shown = None if status == "vacuous" or (status == "noise" and not point.is_limit) else point.shown
+        label = f"{name} ({'at most, ' * point.is_limit}{status})"
+        rows.append([point.series, point.x, label, shown, *(getattr(point.figure, end) for end in _ENDS)])
+    table = wandb.Table(columns=["series", "x", "label", "shown", *_ENDS], data=rows)
+    if panel.kind == "rows":
+        return wandb.plot.bar(table, "label", "shown", title=panel.title)
+    if panel.kind == "bars":
+        return wandb.plot.scatter(table, "x", "shown", title=panel.title)
+    return wandb.plot.line(table, "x", "shown", stroke="series", title=panel.title)

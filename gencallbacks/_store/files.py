@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,28 @@ T = TypeVar("T")
 
 class Damaged(Exception):
     """A file that does not hold what was written."""
+
+
+class OnDisk(Mapping[str, np.ndarray]):
+    """One dict of arrays in a file that has been checked. Each is read when it is asked for, and not kept."""
+
+    def __init__(self, path: Path, group: str, keys: Iterable[str]) -> None:
+        self._path, self._group, self._keys = path, group, dict.fromkeys(keys)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self._keys:
+            raise KeyError(key)
+        with safe_open(self._path, framework="np") as file:
+            return file.get_tensor(f"{self._group}/{key}")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -43,7 +66,7 @@ def write_record(path: Path, record: Any, study: str) -> None:
     for name, value in ((f.name, getattr(record, f.name)) for f in fields(record)):
         if isinstance(value, np.ndarray):
             tensors[name] = value
-        elif isinstance(value, dict):
+        elif isinstance(value, Mapping):
             tensors.update({f"{name}/{key}": array for key, array in value.items()})
         else:
             plain[name] = value

@@ -1,5 +1,6 @@
 """What the store holds. docs/store.md describes the format; a change here needs a new format and a migration."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,10 @@ class Manifest:
     repeats: int
     seed: int
     stop_after: int | None = None
+    # Probes use the first pairs, which are a random sample. So do all measurements at the `checkpoints`, in epochs.
+    probe_pairs: int = 4000
+    curve_pairs: int = 400
+    checkpoints: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +34,11 @@ class Request:
     classification: bool
     loss_range: list[float] | None = None
     eta: float | list[float] | None = None
+    vc_dimension: int | None = None
     replay: bool | None = None
+    engine: str = ""
+    engine_note: str = ""
+    settings: dict[str, bool | int | float | str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,11 +62,11 @@ class Record:
     loss: np.ndarray | None = None
     predicted: np.ndarray | None = None
     # Per layer: its flat parameters, or their sketch.
-    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
     # [snapshots, 3] per layer (per parameter while waiting): norm, distance from the start, step.
     trajectory: dict[str, np.ndarray] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
-    # [layers, n, 2]: scores of the reference with one layer taken from this run, and [layers]: its mean loss.
+    # [layers, probed pairs, 2]: the reference's scores with one layer from this run, and [layers]: its mean loss.
     probes: np.ndarray | None = None
     swapped_loss: np.ndarray | None = None
     # [layers, pairs, 2]: gradient of the score at the reference, times the weights; and that gradient's norm.
@@ -65,12 +74,22 @@ class Record:
     gradient_norm: np.ndarray | None = None
     # [layers + 1, examples]: Ross's terms of J_0 .. J_H. A row of NaN is a place where the network cannot be cut.
     chain: np.ndarray | None = None
+    # [1]: the sum of log10 of the spectral norms. Only the first runs have it.
+    spectral: np.ndarray | None = None
+    # "<epoch>/<field>" and "<epoch>/weights/<layer>": the same fields at a checkpoint, on the curve's pairs.
+    earlier: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # "<epoch>/<tensor>": the weights at the checkpoints, until they are probed.
+    snapshots: dict[str, np.ndarray] = field(default_factory=dict)
 
     # Per layer: the names of its parameters and of its buffers, and the modules that it starts and ends with.
     layers: list[dict] = field(default_factory=list)
     pool: np.ndarray | None = None
     pool_digest: str = ""
+    # The pool's indices in what the user's Subsets wrap.
+    source: np.ndarray | None = None
     labels: np.ndarray | None = None
+    classes: list[str] = field(default_factory=list)
+    parameters: int = 0
     cells: np.ndarray | None = None
     chain_note: str = ""
     notes: list[str] = field(default_factory=list)
@@ -95,3 +114,10 @@ class Weights:
     state: dict[str, np.ndarray] = field(default_factory=dict)
     number: int = 0
     settings: list[list] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Small copies [height, width, channels] of the inputs that a report shows, by their row in the flat pool."""
+
+    images: dict[str, np.ndarray] = field(default_factory=dict)

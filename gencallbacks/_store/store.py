@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from gencallbacks._errors import Refusal, warn
 from gencallbacks._plan import REFERENCE, Job
-from gencallbacks._store.files import Damaged, checksum, read_record, write_json, write_record
-from gencallbacks._store.records import FORMAT, Manifest, ModelRecord, Record, Request, Weights
+from gencallbacks._store.files import Damaged, OnDisk, checksum, read_record, write_json, write_record
+from gencallbacks._store.records import FORMAT, Manifest, ModelRecord, Pictures, Record, Request, Weights
 
 T = TypeVar("T")
 
@@ -109,14 +109,14 @@ class Store:
         return self._probed(f"runs/{job.name}", reference)
 
     def read_all(self) -> tuple[Record | None, list[Record]]:
-        """The reference, and every sound record that was probed against it."""
+        """The reference, and every sound record that was probed against it. Their weights stay on the disk."""
         reference = self.read(REFERENCE)
         if reference is None:
             return None, []
         digest = reference_digest(reference)
         names = [file.stem for file in self.path.glob("runs/*.safetensors") if file.stem != REFERENCE.name]
-        records = [record for name in names if (record := self._probed(f"runs/{name}", digest))]
-        return reference, sorted(records, key=lambda record: (record.run, record.number))
+        records = [self._light(record, name) for name in names if (record := self._probed(f"runs/{name}", digest))]
+        return replace(reference, state={}), sorted(records, key=lambda record: (record.run, record.number))
 
     def write_waiting(self, job: Job, record: Record) -> None:
         write_record(self._file(f"waiting/{job.name}"), record, self._name)
@@ -137,6 +137,12 @@ class Store:
     def read_model(self) -> ModelRecord | None:
         return self._read("model", ModelRecord)
 
+    def write_pictures(self, pictures: Pictures) -> None:
+        write_record(self._file("pictures"), pictures, self._name)
+
+    def read_pictures(self) -> Pictures:
+        return self._read("pictures", Pictures) or Pictures()
+
     def write_start(self, weights: Weights) -> None:
         write_record(self._file("start"), weights, self._name)
 
@@ -153,6 +159,11 @@ class Store:
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
+
+    def _light(self, record: Record, name: str) -> Record:
+        file = self._file(f"runs/{name}")
+        weights, earlier = OnDisk(file, "weights", record.weights), OnDisk(file, "earlier", record.earlier)
+        return replace(record, weights=weights, earlier=earlier)
 
     def _probed(self, name: str, reference: str | None) -> Record | None:
         record = self._read(name, Record)

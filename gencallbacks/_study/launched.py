@@ -9,18 +9,21 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import Refusal, checked_eta
-from gencallbacks._plan import REFERENCE, Job, Plan
+from gencallbacks._plan import REFERENCE, Design, Job, Plan
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.layers import Patterns
-from gencallbacks._record.recorder import Prober, describe_reference, record_run, trace_layers
+from gencallbacks._record.prober import Prober
+from gencallbacks._record.recorder import describe_reference, record_run, trace_layers
 from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import Weights
 from gencallbacks._store.store import Store, reference_digest
 from gencallbacks._study.fingerprint import digest
+from gencallbacks._study.pictures import store_pictures
 from gencallbacks._study.preflight import disk_needed, manifest_for, request_for
 from gencallbacks._study.sameness import check_loader, check_settings, learner_identity, plain_settings
+from gencallbacks._study.settings import learner_settings, plan_settings
 from gencallbacks._train.copying import copy_module
 from gencallbacks._train.loaders import Recipe
 from gencallbacks._train.namespaces import local_environment, namespace_of
@@ -37,6 +40,7 @@ class Launched:
     """What all runs of a `Study` share. `seen` is the Trainer of the latest run in this process."""
 
     store: Store
+    design: Design
     plan: Plan
     dataset: Any
     unaugmented_dataset: Any
@@ -53,7 +57,7 @@ class Launched:
         """The parts of the fingerprint that are known without a model."""
         plan = self.plan
         return {
-            "plan": digest(plan.size, plan.n, plan.twins, plan.repeats, plan.seed),
+            "plan": digest(plan.size, plan.n, plan.twins, plan.repeats, plan.seed, self.design.identity()),
             "measurement": digest(self.loss_fn, self.layers),
         }
 
@@ -114,13 +118,14 @@ class Launched:
     def complete_waiting(self, sandbox: Sandbox, scorer: Scorer, pool: Examples) -> None:
         if not self.store.waiting() or (reference := self.store.read(REFERENCE)) is None:
             return
-        prober = Prober(reference, scorer, pool)
+        prober = Prober(reference, scorer, pool, self.store.manifest)
         for name in self.store.waiting():
             with self.store.claim(name):
                 if (record := self.store.read_waiting(name)) is not None:
                     job = Job(record.kind, record.run, record.number)  # type: ignore[arg-type]
                     self.store.write(job, prober.complete(record, sandbox))
                     self.store.drop_waiting(name)
+        store_pictures(self.store, pool)
 
 
 class LaunchedRun:
@@ -131,12 +136,14 @@ class LaunchedRun:
         self._study, self._store, self._job, self._trainer, self._module = study, study.store, job, trainer, module
         self._identity = {**study.identity(), "training": digest(Settings.of(trainer))}
         self._number, self._settings = study.plan.jobs().index(job), plain_settings(module)
+        self._readable: dict[str, Any] = {}
         self._ready: tuple[Scorer, Examples] | None = None
 
     def fit_starts(self) -> None:
         if any(map(is_lazy, self._module.parameters())):
             raise Refusal("Runs must share their initial weights, and lazy layers have none yet. Run one batch first.")
         self._identity.update(learner_identity(self._trainer, self._module))
+        self._readable = learner_settings(self._trainer, self._module)
         # Before `on_train_start`, by which time the loader has drawn its first seeds.
         seed = self._study.plan.seed_of(self._job) + self._trainer.global_rank
         Randomness(self._study.dataset, self._module).seed(seed)
@@ -179,10 +186,16 @@ class LaunchedRun:
         checked_eta(study.eta, [layer.name for layer in layers])
         fingerprint = {**self._identity, "data": digest(digests, getattr(loader, "batch_size", None))}
         sizes = [sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers]
-        self._store.check(fingerprint, disk_needed(plan, sizes))
-        self._store.create(manifest_for(plan, fingerprint))
+        self._store.check(fingerprint, disk_needed(study.design, plan, sizes))
+        self._store.create(manifest_for(study.design, plan, fingerprint, _planned_epochs(self._trainer)))
+        settings = {**self._readable, **plan_settings(plan, getattr(loader, "batch_size", None))}
         self._store.write_request(
-            request_for(plan, scorer, study.loss_range, study.eta, [*notes, *repeated, *scorer.notes])
+            request_for(plan, scorer, study.loss_range, study.eta, [*notes, *repeated, *scorer.notes], settings)
         )
         study.seen, self._ready = self._trainer, (scorer, pool)
         return self._ready
+
+
+def _planned_epochs(trainer: Any) -> int:
+    by_steps = trainer.max_steps * trainer.accumulate_grad_batches / trainer.num_training_batches
+    return int(min((count for count in (trainer.max_epochs or 0, by_steps) if count > 0), default=0))

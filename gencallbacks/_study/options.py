@@ -7,7 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from gencallbacks._errors import Refusal, is_number
+from gencallbacks._engines.choose import ENGINES
+from gencallbacks._errors import Refusal, is_number, whole_number
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns
 
@@ -33,6 +34,9 @@ class Options:
     copy_callbacks: tuple[str, ...]
     replay: bool
     strict: bool
+    engine: str
+    workers: int | None
+    vc_dimension: int | None
 
     def __post_init__(self) -> None:
         for name in ("loss_fn", "model_factory", "loader_factory"):
@@ -45,6 +49,11 @@ class Options:
         if not all(isinstance(name, str) for name in self.copy_callbacks):
             raise Refusal('`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"].')
         check_test_loader(self.test_loader)
+        if self.engine not in ENGINES:
+            raise Refusal(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
+        for name in ("workers", "vc_dimension"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
 
 
 def check_callable(name: str, value: Any) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from gencallbacks._errors import Refusal, checked_eta
-from gencallbacks._plan import Plan
+from gencallbacks._plan import Design, Plan
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.model_gap import Heldout
-from gencallbacks._record.recorder import stored_size, trace_layers
+from gencallbacks._record.prober import stored_size
+from gencallbacks._record.recorder import trace_layers
 from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
@@ -29,6 +30,9 @@ from gencallbacks._train.shared import Dials
 from gencallbacks._train.weights import changed, tensors
 
 _HEADER_BYTES = 8192
+_PAGE_BYTES = 5_500_000
+# In report.json and examples.csv.
+_BYTES_PER_PAIR = 800
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +87,11 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
         "measurement": digest(options.loss_fn, options.layers),
-        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed),
+        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.design.identity()),
     }
     store = Store(options.out or Path(trainer.default_root_dir) / "generalization" / study_name(fingerprint))
     sizes = [sum(tensors(trial.module)[name].numel() for name in layer.weights) for layer in layers]
-    disk_bytes = disk_needed(plan, sizes)
+    disk_bytes = disk_needed(options.design, plan, sizes)
     store.check(fingerprint, disk_bytes)
     trial.module.trainer = None
     trial.module.zero_grad()
@@ -101,13 +105,27 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
         spare=trial.module,
         notes=[*notes, *repeated, *scorer.notes, *data.notes, *_learner_notes(learner, module)],
         disk_bytes=disk_bytes,
-        probe_seconds=pass_seconds * (len(layers) + 1),
+        probe_seconds=pass_seconds * (len(layers) * min(options.design.probe_pairs / plan.n, 1) + 1),
     )
 
 
-def manifest_for(plan: Plan, fingerprint: dict[str, str], stop_after: int | None = None) -> Manifest:
-    choices = {"size": plan.size, "n": plan.n, "twins": plan.twins, "repeats": plan.repeats, "seed": plan.seed}
-    return Manifest(fingerprint=fingerprint, stop_after=stop_after, **choices)
+def manifest_for(
+    design: Design, plan: Plan, fingerprint: dict[str, str], epochs: int, stop_after: int | None = None
+) -> Manifest:
+    """`epochs` is how long a training is expected to be."""
+    probed = min(int(design.probe_pairs), plan.n)
+    return Manifest(
+        fingerprint=fingerprint,
+        size=plan.size,
+        n=plan.n,
+        twins=plan.twins,
+        repeats=plan.repeats,
+        seed=plan.seed,
+        stop_after=stop_after,
+        probe_pairs=probed,
+        curve_pairs=min(Manifest.curve_pairs, probed),
+        checkpoints=design.epochs(epochs),
+    )
 
 
 def request_for(
@@ -116,6 +134,7 @@ def request_for(
     loss_range: tuple[float, float] | None,
     eta: float | tuple[float, ...] | None,
     notes: list[str],
+    settings: dict[str, Any],
 ) -> Request:
     return Request(
         runs=plan.runs,
@@ -124,13 +143,17 @@ def request_for(
         loss_range=None if loss_range is None else list(loss_range),
         eta=list(eta) if isinstance(eta, tuple) else eta,
         notes=notes,
+        settings=settings,
     )
 
 
-def disk_needed(plan: Plan, layer_sizes: list[int]) -> int:
+def disk_needed(design: Design, plan: Plan, layer_sizes: list[int]) -> int:
+    layers, moments = len(layer_sizes), len(design.epochs(1000))
     weights = 4 * sum(map(stored_size, layer_sizes)) + _HEADER_BYTES + plan.n
-    scores = 2 * plan.n * (4 * len(layer_sizes) + 16) + 2048 * len(layer_sizes)
-    return math.ceil(4 * sum(layer_sizes) + (len(plan.jobs()) - 1) * weights + (plan.runs + 1) * scores + 8 * plan.size)
+    scores = 32 * plan.n + layers * (8 * min(plan.n, design.probe_pairs) + 2048)
+    curves = moments * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
+    runs = (len(plan.jobs()) - 1 + 2 * plan.twins * moments) * weights + (plan.runs + 1) * (scores + curves)
+    return math.ceil(4 * sum(layer_sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * plan.n)
 
 
 def _stable_digest(examples: Examples | None) -> str:

@@ -7,23 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 from gencallbacks._errors import Refusal, warn
-from gencallbacks._plan import Job
 from gencallbacks._record.model_gap import Heldout, record_model, some_of
 from gencallbacks._record.sandbox import sandboxed
-from gencallbacks._show.progress import duration, progress, say
 from gencallbacks._store.records import Request
+from gencallbacks._store.store import Store
 from gencallbacks._study import fingerprint
 from gencallbacks._study.options import Options
+from gencallbacks._study.pictures import store_pictures
 from gencallbacks._study.preflight import Prepared, manifest_for, prepare, request_for
 from gencallbacks._study.publish import publish
 from gencallbacks._study.replay import Replay
-from gencallbacks._study.runner import Runner, essential
+from gencallbacks._study.settings import learner_settings, plan_settings
+from gencallbacks._study.training import Cost, Training, check_engine
 from gencallbacks._train.copying import copy_module
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.namespaces import is_a
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
 from gencallbacks._train.shared import Dials
+from gencallbacks._train.shield import do_nothing
 from gencallbacks._train.weights import load_state, state_of, untouched
 
 
@@ -38,6 +40,7 @@ class Session:
         self._learner.start = state_of(module)
         self._identity = {"module": fingerprint.digest(self._learner.template)}
         self._replay: Replay | None = None
+        self._settings: dict[str, Any] = {}
         self._trained: Any = None
         self._seconds_per_batch = 0.0
         self._began: tuple[float, int] | None = None
@@ -60,6 +63,7 @@ class Session:
         elif self.trainer.world_size > 1:
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
+        self._settings = learner_settings(self.trainer, self.module)
         self._replay = Replay(self._learner) if self.options.replay else None
 
     def training_starts(self) -> None:
@@ -84,20 +88,34 @@ class Session:
         store, plan, leader = study.store, study.copies.plan, self.trainer.is_global_zero
         with self._harmless():
             self._learner.dials.restore()
-            store.create(manifest_for(plan, study.fingerprint, self._stopped_from_outside()))
-            runner = Runner(study, self.options.layers)
-            if leader:
-                request = self._request(study)
-                store.write_request(request)
-                self._record_own_model(study)
-            limit_note = self._train(study, runner)
-            if leader:
-                store.write_request(replace(request, notes=[*request.notes, *limit_note]))
-                publish(store, self.trainer.loggers)
+            epochs = int(self.trainer.current_epoch)
+            store.create(
+                manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside())
+            )
+            batches = self.trainer.fit_loop.total_batch_idx + 1
+            training = Training(self.options, study, self.trainer, Cost(batches, self._seconds_per_batch * batches))
+            engine, note = _engine_so_far(store)
+            if not leader:
+                training.run(engine, do_nothing)
+                return
+            store.write_request(replace(self._request(study), engine=engine, engine_note=note))
+            self._record_own_model(study)
+
+            def remember(name: str, why: str) -> None:
+                if name != engine:
+                    store.write_request(replace(store.read_request(), engine=name, engine_note=why))
+
+            limit_note = training.run(engine, remember)
+            request = store.read_request()
+            store.write_request(replace(request, notes=list(dict.fromkeys([*request.notes, *limit_note]))))
+            store_pictures(store, study.pool)
+            publish(store, self.trainer.loggers, self.trainer.global_step)
 
     def _prepare(self) -> Prepared:
         with self._harmless():
-            self.study = prepare(self.options, self._learner, self.module, self._identity)
+            self.study = study = prepare(self.options, self._learner, self.module, self._identity)
+            manifest = manifest_for(self.options.design, study.copies.plan, study.fingerprint, 1000)
+            check_engine(self.options, study, manifest, self.trainer)
         if self.trainer.world_size > 1:
             leaders = self.trainer.strategy.broadcast(self.study.fingerprint["data"])
             if not self.trainer.strategy.reduce_boolean_decision(leaders == self.study.fingerprint["data"]):
@@ -134,45 +152,19 @@ class Session:
             notes.append(verdict)
             if replayed is False:
                 warn(verdict)
-        return replace(
-            request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes), replay=replayed
-        )
+        settings = {**self._settings, **plan_settings(study.copies.plan, study.copies.data.recipe.batch_size)}
+        request = request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes, settings)
+        return replace(request, replay=replayed, vc_dimension=options.vc_dimension)
 
     def _record_own_model(self, study: Prepared) -> None:
         heldout = Heldout(self.trainer, self.options.test_loader)
         with sandboxed(self._trained, self.trainer) as sandbox:
             study.store.write_model(record_model(sandbox, study.scorer, some_of(study.examples, None), heldout))
 
-    def _train(self, study: Prepared, runner: Runner) -> list[str]:
-        """Train what is missing and fits into `max_time`. Gives a note if not everything did."""
-        limit, leader = self.options.max_seconds, self.trainer.is_global_zero
-        if not (jobs := runner.missing()):
-            return []
-        needed = self._projection(study, [job for job in jobs if essential(job)])
-        whole = self._projection(study, jobs)
-        choices = (
-            f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
-            "lower `n`, or spread the runs over machines with `Study`. Finished runs are kept."
-        )
-        if limit is not None and needed > limit:
-            cost = f"the first four need about {duration(needed)}, and `max_time` is {duration(limit)}"
-            return [f"No run was started: {cost}. {choices}"]
-        if leader:
-            self._announce(study, len(jobs), whole)
-        with progress(len(jobs), visible=leader) as advance:
-            finished = runner.run(jobs, limit, advance)
-        return [] if finished or limit is None else [f"The study stopped at `max_time`, {duration(limit)}. {choices}"]
 
-    def _announce(self, study: Prepared, trainings: int, seconds: float) -> None:
-        plan, limit = study.copies.plan, self.options.max_seconds
-        stored = len(plan.jobs()) - trainings
-        count = f"{trainings} trainings on {plan.n} examples each" + (f" ({stored} more are stored)" if stored else "")
-        cost = f"about {duration(seconds)}" if self.trained_now else "time unknown"
-        if limit is not None and seconds > limit:
-            cost += f" (it stops at `max_time`, {duration(limit)})"
-        say(f"{count}: {cost}, {study.disk_bytes / 1e6:,.1f} MB in {study.store.path}")
-
-    def _projection(self, study: Prepared, jobs: list[Job]) -> float:
-        """Seconds, from the user's own fit. Under DDP a copy takes longer and the ranks share the copies."""
-        fit = self._seconds_per_batch * (self.trainer.fit_loop.total_batch_idx + 1) * study.copies.data.ratio
-        return sum(fit + study.probe_seconds * (job.kind == "run") / self.trainer.world_size for job in jobs)
+def _engine_so_far(store: Store) -> tuple[str, str]:
+    try:
+        request = store.read_request()
+    except Refusal:
+        return "", ""
+    return request.engine, request.engine_note

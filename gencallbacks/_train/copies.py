@@ -24,7 +24,7 @@ class Copies:
         seed, recipe = self.plan.seed_of(job), self.data.recipe
 
         def prepare(module: Any) -> None:
-            Randomness(recipe.dataset, recipe.options, self.learner.parent.datamodule, module).seed(seed)
+            Randomness(recipe.dataset, recipe.options, self.learner.datamodule, module).seed(seed)
 
         prepare(None)
         batches = None if self.data.factory else recipe.batches(self.data.draws)

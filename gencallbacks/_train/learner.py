@@ -32,6 +32,7 @@ class Learner:
 
     def __init__(self, trainer: Any, module: Any, factory: Callable[[], Any] | None, callbacks: Sequence[str]) -> None:
         self.parent, self.factory = trainer, factory
+        self.device, self.datamodule = trainer.strategy.root_device, trainer.datamodule
         self.namespace = namespace_of(type(module))
         self.settings = Settings.of(trainer)
         copied, self.left_out = sort_callbacks(trainer, module, callbacks)
@@ -47,6 +48,10 @@ class Learner:
         self.start: State = {}
         self.validate = False
         self.dials = Dials()
+        self._validation: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "parent": None, "_validation": self._validation_loaders() if self.validate else None}
 
     def fit(
         self,
@@ -65,17 +70,17 @@ class Learner:
             module, callbacks = copy_module(self.template, self.callbacks, self._built(self.template))
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             module.configure_callbacks, module.prepare_data = returning([]), do_nothing
-            validation = local_loaders(validation_loaders(self.parent)) if self.validate or validate else None
+            validation = self._validation_loaders() if self.validate or validate else None
             if validation is None:
                 arguments = {**arguments, "limit_val_batches": 0}
             trainer = self._trainer(
                 arguments, [_Start(self.start if start is None else start, prepare), *callbacks, *extra], scratch
             )
             try:
-                if self.parent.datamodule is None:
+                if self.datamodule is None:
                     trainer.fit(module, loader, validation)
                 else:
-                    trainer.fit(module, datamodule=stand_in(self.parent.datamodule, loader, validation))
+                    trainer.fit(module, datamodule=stand_in(self.datamodule, loader, validation))
             except SystemExit as exit_:
                 # Lightning turns Ctrl-C into exit(1).
                 raise exit_.__context__ if isinstance(exit_.__context__, KeyboardInterrupt) else exit_ from None
@@ -83,6 +88,9 @@ class Learner:
 
     def unscaled(self) -> dict[str, Any]:
         return asdict(self.settings)
+
+    def _validation_loaders(self) -> Any:
+        return local_loaders(self._validation if self.parent is None else validation_loaders(self.parent))
 
     def _built(self, original: Any) -> Any:
         if self.factory is None:
@@ -97,7 +105,7 @@ class Learner:
         return built
 
     def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], scratch: Scratch) -> Any:
-        device = self.parent.strategy.root_device
+        device = self.device
         logger = type(
             "Silent",
             (self.namespace.loggers.logger.DummyLogger,),

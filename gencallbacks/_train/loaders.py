@@ -53,15 +53,18 @@ class Recipe:
 
     def loader(self, dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
         """A loader over `dataset`, which holds `indices[positions]`. Its order depends on the seed alone."""
-        weights = None if self.weights is None else torch.as_tensor(self.weights[positions])
         return DataLoader(
             dataset,
             batch_size=self.batch_size,
             drop_last=self.drop_last,
-            sampler=_Draws(len(positions), draws, self.shuffle, self.replacement, weights, seed),
+            sampler=self.sampler(positions, draws, seed),
             generator=torch.Generator().manual_seed(seed + 1),
             **self.options,
         )
+
+    def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_Draws":
+        weights = None if self.weights is None else torch.as_tensor(self.weights[positions])
+        return _Draws(len(positions), draws, self.shuffle, self.replacement, weights, seed)
 
 
 class _Draws(Sampler[int]):
@@ -80,11 +83,11 @@ class _Draws(Sampler[int]):
         return self.draws
 
     def __iter__(self) -> Iterator[int]:
-        generator = torch.Generator().manual_seed(
-            int(np.random.SeedSequence([self.seed, self.epoch]).generate_state(1)[0])
-        )
-        passes = [self._one_pass(generator) for _ in range(math.ceil(self.draws / self.size))]
-        yield from torch.cat(passes)[: self.draws].tolist()
+        yield from self.order(self.epoch).tolist()
+
+    def order(self, epoch: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0]))
+        return torch.cat([self._one_pass(generator) for _ in range(math.ceil(self.draws / self.size))])[: self.draws]
 
     def _one_pass(self, generator: torch.Generator) -> torch.Tensor:
         if self.weights is not None:

@@ -1,6 +1,7 @@
 """Seeding our own work, and leaving the user's random state exactly as it was."""
 
 import os
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gencallbacks._errors import Unfit
 from gencallbacks._train.code import users_methods
 from gencallbacks._train.shared import reachable
 
@@ -46,6 +48,17 @@ class Randomness:
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = value
+
+    @contextmanager
+    def unused(self, reason: str) -> Iterator[None]:
+        """Raise `Unfit` if the block draws from any of the generators."""
+        before = self._comparable()
+        yield
+        if self._comparable()[: len(before)] != before:
+            raise Unfit(reason)
+
+    def _comparable(self) -> list[bytes]:
+        return [each.numpy().tobytes() if torch.is_tensor(each) else pickle.dumps(each) for each in self.state()]
 
     def _all(self) -> list[Any]:
         if not self._include_global:

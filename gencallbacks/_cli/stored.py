@@ -1,0 +1,44 @@
+"""`gencallbacks report` and `gencallbacks compare`, which read stored studies and train nothing."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._errors import Refusal
+from gencallbacks._report import FILE, Report, load_report
+from gencallbacks._show.compare import comparison_page, show_comparison
+from gencallbacks._show.figures import save_figures
+from gencallbacks._show.panels import panels
+from gencallbacks._show.progress import say
+from gencallbacks._show.wandb_account import log_stored
+from gencallbacks._store.files import write_atomically
+from gencallbacks._store.store import Store
+from gencallbacks._study.publish import publish
+
+
+def report(arguments: argparse.Namespace) -> None:
+    store = Store(arguments.out)
+    found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
+    if arguments.figures:
+        say(f"{len(save_figures(panels(found), store.path / 'figures'))} files are in {store.path / 'figures'}")
+    if arguments.wandb or arguments.workspace:
+        log_stored(found, store.path, arguments.workspace)
+
+
+def compare(folders: Sequence[str], out: str) -> None:
+    paths, page = list(dict.fromkeys(Path(each).expanduser().resolve() for each in folders)), Path(out).expanduser()
+    if len(paths) < 2:
+        raise Refusal("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
+    if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
+        raise Refusal(f"`--out` must name an HTML file other than a study's own report, not {out}.")
+    shared = os.path.commonpath([path.parent for path in paths])
+    reports = {str(path.relative_to(shared)): _report_of(path) for path in paths}
+    show_comparison(reports)
+    write_atomically(page, comparison_page(reports).encode())
+    say(f"The page is {page}")
+
+
+def _report_of(path: Path) -> Report:
+    return load_report(path) if path.is_file() or (path / FILE).exists() else analyse(Store(path))

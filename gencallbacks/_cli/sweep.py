@@ -1,0 +1,97 @@
+"""A config's `sweep` section: one study per point of a grid and pool, and what goes with the gap across them."""
+
+import contextlib
+import hashlib
+import io
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from gencallbacks._analyse.sweep import correlations, points, row_of
+from gencallbacks._errors import Refusal, whole_number
+from gencallbacks._report import load_report
+from gencallbacks._show.progress import say
+from gencallbacks._show.sweep import save_sweep_figures, show_sweep
+from gencallbacks._show.tables import as_csv
+from gencallbacks._show.wandb import log_tables
+from gencallbacks._store.files import write_atomically
+from gencallbacks._study.publish import try_to_log
+
+_MOST_STUDIES = 10_000
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Many studies from one config.
+
+    Args:
+        grid: Lists of values by key, all combinations of which are run. A list of such grids joins them.
+        pools: The number of studies per point, each on a pool of its own.
+        out: The folder of the studies, tables and figures.
+    """
+
+    grid: dict[str, list[Any]] | list[dict[str, list[Any]]] | None = None
+    pools: int = 1
+    out: str = "sweep"
+
+    def settings(self) -> list[dict[str, Any]]:
+        grids = self.grid if isinstance(self.grid, list) else [self.grid or {}]
+        count = whole_number("sweep.pools", self.pools, 1) * len(grids)
+        for grid in grids:
+            for key, values in grid.items():
+                if not values or key.startswith("sweep") or key == "generalization.out":
+                    raise Refusal(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
+            if count * _size(grid) > _MOST_STUDIES:
+                raise Refusal(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
+        found = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
+        return list({json.dumps(each, sort_keys=True): each for each in found}.values())
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One study: its whole config as text, the value of a key in it, and a function that runs it in a folder."""
+
+    text: str
+    value_of: Callable[[str], Any]
+    run: Callable[[Path], None]
+
+
+def run_sweep(sweep: Sweep, plan: Callable[[Sequence[str], int], Planned], loggers: Callable[[], list[Any]]) -> None:
+    """`plan(overrides, pool)` checks a study's config."""
+    out, settings = Path(sweep.out).expanduser(), sweep.settings()
+    keys = list(dict.fromkeys(key for setting in settings for key in setting))
+    # Every point is parsed before the first is run, so that a mistyped value costs no training.
+    studies: dict[str, tuple[dict[str, str], int, Planned]] = {}
+    for setting in settings:
+        plans = [plan([f"--{key}={_typed(v)}" for key, v in setting.items()], pool) for pool in range(sweep.pools)]
+        point = {key: _typed(setting.get(key, plans[0].value_of(key))) for key in keys}
+        for pool, study in enumerate(plans):
+            studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
+    rows: list[dict[str, Any]] = []
+    for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
+        folder = out / "studies" / name
+        if not (folder / "config.yaml").exists() or not (folder / "report.json").exists():
+            say(f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}")
+            with contextlib.redirect_stdout(io.StringIO()):
+                study.run(folder)
+            if not any("`max_time`" in note for note in load_report(folder).notes):
+                write_atomically(folder / "config.yaml", study.text.encode())
+        rows.append(row_of(point, pool, name, load_report(folder)))
+    tables = {"studies": rows, "points": points(rows, keys), "correlations": correlations(points(rows, keys))}
+    for name, table in tables.items():
+        write_atomically(out / f"{name}.csv", as_csv(table))
+    files = save_sweep_figures(out, tables["points"], keys)
+    show_sweep(out, tables["points"], tables["correlations"], keys)
+    try_to_log("W&B", out, lambda: log_tables(loggers(), tables, files))
+
+
+def _typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _size(grid: dict[str, list[Any]]) -> int:
+    return math.prod(map(len, grid.values()))

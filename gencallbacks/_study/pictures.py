@@ -1,0 +1,34 @@
+"""Keeps small copies of the inputs that a report will show, since the analysis never sees the data."""
+
+import numpy as np
+from PIL import Image
+
+from gencallbacks._analyse.analysis import ensemble_of
+from gencallbacks._analyse.examples import examples, shown_rows
+from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._store.records import Pictures
+from gencallbacks._store.store import Store
+
+_SMALLEST, _LARGEST = 8, 96
+
+
+def store_pictures(store: Store, pool: Examples) -> None:
+    if _picture(pool, 0) is None or (ensemble := ensemble_of(store.read_request(), *store.read_all())) is None:
+        return
+    found = {str(row): _picture(pool, row) for row in shown_rows(examples(ensemble, {}))}
+    store.write_pictures(Pictures({row: pixels for row, pixels in found.items() if pixels is not None}))
+
+
+def _picture(pool: Examples, row: int) -> np.ndarray | None:
+    """The example's first array that is shaped like an image, stretched to the full range of brightness."""
+    for leaf in leaves(pool.item(row)):
+        image = leaf[None] if leaf.ndim == 2 and leaf.shape[0] == leaf.shape[1] else leaf
+        image = np.moveaxis(image, 0, -1) if image.ndim == 3 and len(image) in (1, 3) else image
+        shaped = image.ndim == 3 and image.shape[-1] in (1, 3) and min(image.shape[:2]) >= _SMALLEST
+        if shaped and (image.dtype.kind == "f" or image.dtype == np.uint8) and np.isfinite(image).all():
+            values = image.astype(np.float64) - image.min()
+            pixels = np.rint(255 * values / (values.max() or 1)).astype(np.uint8)
+            small = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+            small.thumbnail((_LARGEST, _LARGEST))
+            return np.atleast_3d(np.asarray(small))
+    return None

@@ -1,0 +1,49 @@
+"""A study's settings in readable form, by which `compare` and sweeps tell studies apart."""
+
+import math
+import re
+from dataclasses import asdict
+from typing import Any
+
+from gencallbacks._plan import Plan
+from gencallbacks._train.settings import Settings
+
+Plain = bool | int | float | str
+_SECRET = re.compile("key|token|secret|password|credential", re.IGNORECASE)
+_LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
+
+
+def learner_settings(trainer: Any, module: Any) -> dict[str, Plain]:
+    """Read in `on_fit_start`, before a schedule has changed the optimiser's."""
+    settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(Settings.of(trainer)).items()}
+    for section, owner in (("model", module), ("data", trainer.datamodule)):
+        if owner is not None:
+            numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
+            named = {**numbers, **owner.hparams}
+            settings[section] = type(owner).__name__
+            settings.update({f"{section}.{name}": value for name, value in named.items() if str(name)[:1] != "_"})
+    for optimizer in trainer.optimizers[:1]:
+        settings["optimizer"] = type(optimizer).__name__
+        group = optimizer.param_groups[0]
+        settings.update({f"optimizer.{name}": group.get(name) for name in ("lr", "weight_decay", "momentum")})
+    return plain_values(settings)
+
+
+def plain_values(settings: dict[str, Any]) -> dict[str, Plain]:
+    return {name: plain for name, value in settings.items() if (plain := _plain(name, value)) is not None}
+
+
+def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Plain]:
+    sizes = {"examples": plan.size, "n": plan.n, "seed": plan.seed}
+    return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
+
+
+def _plain(name: str, value: Any) -> Plain | None:
+    if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
+        return str(list(value))[:80]
+    if isinstance(value, str):
+        # A report is made to be passed on.
+        return None if _SECRET.search(name) else value[:80]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return value if isinstance(value, int) else None

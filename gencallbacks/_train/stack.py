@@ -1,0 +1,116 @@
+"""Many copies of one module, trained at once: their weights are stacked, and the step is mapped over the stack."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gencallbacks._errors import Unfit
+from gencallbacks._train.weights import tensors
+
+# Each number's update depends on that number's gradient alone. Adafactor, Muon and their like would mix members.
+_ELEMENTWISE = tuple(
+    getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW", "RMSprop", "Adamax", "Adadelta", "NAdam", "RAdam")
+)
+
+
+class Stack:
+    """Takes over the module's optimiser, so that its groups and schedules now drive all members."""
+
+    def __init__(self, module: Any, optimizer: Any, step: Callable[[Any, int], Any], seeds: Sequence[int]) -> None:
+        if type(optimizer) not in _ELEMENTWISE or optimizer.state:
+            raise Unfit(f"{type(optimizer).__name__} is not known to update each weight on its own")
+        if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters()):
+            raise Unfit("a parameter has a gradient hook")
+        self._step, self._size = _Step(module, step), len(seeds)
+        self._names = {id(tensor): name for name, tensor in tensors(module).items()}
+        self._paths = {id(t): name for name, t in (*self._step.named_parameters(), *self._step.named_buffers())}
+        self._stacks = {id(buffer): self._repeated(buffer) for buffer in module.buffers()}
+        # With a matrix stored transposed, its gradient arrives in the same layout and needs no copy.
+        self._flipped = {id(part.weight) for part in module.modules() if isinstance(part, nn.Linear)}
+        self._flipped &= {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        self._leaves: list[torch.Tensor] = []
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                stack = self._repeated(weight.mT if id(weight) in self._flipped else weight)
+                self._stacks[id(weight)] = stack.requires_grad_(weight.requires_grad)
+                self._leaves.append(stack)
+            group["params"] = [self._stacks[id(weight)] for weight in group["params"]]
+        self._generators = [torch.Generator(module.device).manual_seed(seed) for seed in seeds]
+
+    def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
+        """The members' losses, summed: a mean would shrink each one's gradient."""
+
+        def one(own: dict[str, torch.Tensor], batch: Any) -> Any:
+            given = dict(own)
+            with _OwnMasks(self._generators):
+                loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
+            if any(given[name] is not own[name] for name in own):
+                raise Unfit("the step replaces a buffer")
+            return loss
+
+        return torch.func.vmap(one)({self._paths[key]: self._view(key) for key in self._stacks}, batches).sum()
+
+    def clip_norm(self, limit: float) -> None:
+        """Each member by its own norm."""
+        gradients = [leaf.grad for leaf in self._leaves if leaf.grad is not None]
+        norms = torch.stack([gradient.reshape(self._size, -1).norm(dim=1) for gradient in gradients]).norm(dim=0)
+        factor = (limit / (norms + 1e-6)).clamp(max=1)
+        for gradient in gradients:
+            gradient.mul_(factor.reshape(-1, *[1] * (gradient.ndim - 1)))
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """What can differ between members, each [members, ...]."""
+        return {self._names[key]: self._view(key).detach() for key in self._stacks}
+
+    def _view(self, key: int) -> torch.Tensor:
+        return self._stacks[key].mT if key in self._flipped else self._stacks[key]
+
+    def _repeated(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().expand(self._size, *tensor.shape).clone(memory_format=torch.contiguous_format)
+
+
+class _Step(nn.Module):
+    def __init__(self, module: nn.Module, step: Callable[[Any, int], Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, step
+
+
+class _OwnMasks(TorchFunctionMode):
+    """Dropout from each member's own generator: the masks of its plain fit, and so the same for a twin and its run."""
+
+    def __init__(self, generators: list[torch.Generator]) -> None:
+        super().__init__()
+        self._generators = generators
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
+            return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+        return func(*args, **kwargs)
+
+    def _draw(self, keep: float, masks: torch.Tensor) -> torch.Tensor:
+        for mask, generator in zip(masks, self._generators, strict=True):
+            mask.bernoulli_(keep, generator=generator)
+        return masks.div_(keep)
+
+
+class _Mask(torch.autograd.Function):
+    """Its `vmap` rule is the one place inside a mapped step that sees all members."""
+
+    @staticmethod
+    def forward(like: torch.Tensor, draw: Any) -> torch.Tensor:
+        raise Unfit("dropout is applied to something that all members share")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        return None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, like: torch.Tensor, draw: Any) -> tuple[torch.Tensor, int]:
+        return draw(like.new_empty(like.movedim(in_dims[0], 0).shape)), 0

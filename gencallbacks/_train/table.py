@@ -1,0 +1,58 @@
+"""The pool's training examples as whole tensors on the device, from which a batch is one lookup."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import default_collate
+
+from gencallbacks._errors import Unfit, describe
+from gencallbacks._train.loaders import Recipe
+from gencallbacks._train.randomness import Randomness
+
+_BYTES = 2**30
+
+
+class Table:
+    """Exists only for data that is the same on every fetch, and whose batches are plain stacks of examples."""
+
+    def __init__(self, recipe: Recipe, positions: np.ndarray) -> None:
+        if recipe.options["collate_fn"] is not default_collate:
+            raise Unfit("the loader has its own `collate_fn`")
+        indices = recipe.indices[positions].tolist()
+        randomness = Randomness(recipe.dataset)
+        try:
+            with randomness.unused("the dataset is random"):
+                first, again = (_tensors(default_collate([recipe.dataset[i] for i in indices[:8]])) for _ in range(2))
+                if not all(a.numpy().tobytes() == b.numpy().tobytes() for a, b in zip(first, again, strict=True)):
+                    raise Unfit("the dataset is random")
+            if sum(tensor[0].nbytes for tensor in first) * len(indices) > _BYTES:
+                raise Unfit("the pool is over 1 GiB")
+            # An augmentation that is rarely applied still draws a random number.
+            with randomness.unused("the dataset is random"):
+                self._data = default_collate([recipe.dataset[index] for index in indices])
+        except (RuntimeError, TypeError) as error:
+            raise Unfit(f"the examples cannot be stacked ({describe(error)})") from error
+        self._row = np.zeros(len(recipe.indices), dtype=np.int64)
+        self._row[positions] = np.arange(len(positions))
+
+    def on(self, device: torch.device) -> Any:
+        return apply_to_collection(self._data, torch.Tensor, torch.Tensor.to, device)
+
+    def rows(self, positions: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(self._row[positions])
+
+
+def look_up(data: Any, rows: torch.Tensor) -> Any:
+    """The batch of these rows, or for rows [members, size] one batch per member."""
+    flat = rows.reshape(-1)
+    return apply_to_collection(data, torch.Tensor, lambda whole: whole.index_select(0, flat).unflatten(0, rows.shape))
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        return [batch]
+    if not isinstance(batch, list | tuple | dict):
+        raise Unfit(f"a batch holds a {type(batch).__name__}, which is no tensor")
+    return [tensor for part in (batch.values() if isinstance(batch, dict) else batch) for tensor in _tensors(part)]
