@@ -11,6 +11,7 @@ from gencallbacks._show.palette import GREY, point_colour, series_colour
 from gencallbacks._show.panels import Panel, Point, short
 from gencallbacks._show.text import number, printable
 
+_MOST_MARKERS = 16
 _STYLE = {
     "font.size": 8,
     "axes.spines.top": False,
@@ -91,7 +92,7 @@ def _curves(axes: Any, panel: Panel) -> None:
         banded = [p for p in points if p.figure.low is not None and not (panel.log and p.figure.low <= 0)]
         ends = [point.figure.low for point in banded], [point.figure.high for point in banded]
         axes.fill_between([point.x for point in banded], *ends, color=colour, alpha=0.15, lw=0)
-        for point in points:
+        for point in points if len(points) <= _MOST_MARKERS else ():
             axes.plot(
                 point.x, point.shown, "o", color=colour, mfc=colour if point.figure.status == "ok" else "white", ms=4
             )
@@ -100,10 +101,14 @@ def _curves(axes: Any, panel: Panel) -> None:
     if panel.log_x:
         axes.set_xscale("log")
     ticks = list(dict.fromkeys(point.x for point in panel.points))
-    axes.set_xticks(ticks, [printable(short(x)) if isinstance(x, str) else f"{x:g}" for x in ticks])
-    axes.set_xticks([], minor=True)
+    if len(ticks) <= _MOST_MARKERS:
+        axes.set_xticks(ticks, [printable(short(x)) if isinstance(x, str) else f"{x:g}" for x in ticks])
+        axes.set_xticks([], minor=True)
+    elif panel.log_x:
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
     axes.set(xlabel=printable(panel.x_title), ylabel=printable(panel.unit))
-    axes.figure.legend(loc="outside lower center", ncols=3)
+    axes.figure.legend(loc="outside lower center", ncols=3 if max(map(len, panel.series)) < 24 else 2)
     _scale(axes, "y", panel)
 
 

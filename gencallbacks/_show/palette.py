@@ -3,7 +3,7 @@
 from gencallbacks._show.panels import Panel, Point
 
 GREY = "#8a8f98"
-_SERIES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_SERIES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5c00")
 _STATUS = {"violated": "#d55e00", "unproven": "#e69f00", "saturated": "#e69f00", "noise": GREY, "vacuous": GREY}
 
 

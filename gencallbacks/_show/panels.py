@@ -147,8 +147,8 @@ def _curves(report: Report) -> list[Panel]:
             reading="The transport cost lies between the two lines. The scale is logarithmic.",
             unit="distance between weights",
             points=[
-                *over_epochs("upper", (m.transport.upper for m in curve)),
                 *over_epochs("lower", (m.transport.lower for m in curve)),
+                *over_epochs("upper", (m.transport.upper for m in curve)),
             ],
             log=True,
         ),

@@ -22,7 +22,7 @@ def learner_settings(trainer: Any, module: Any) -> dict[str, Plain]:
             named = {**numbers, **owner.hparams}
             settings[section] = type(owner).__name__
             settings.update({f"{section}.{name}": value for name, value in named.items() if str(name)[:1] != "_"})
-    for optimizer in trainer.optimizers[:1]:
+    for optimizer in [each for each in trainer.optimizers if each.param_groups][:1]:
         settings["optimizer"] = type(optimizer).__name__
         group = optimizer.param_groups[0]
         settings.update({f"optimizer.{name}": group.get(name) for name in ("lr", "weight_decay", "momentum")})

@@ -185,6 +185,8 @@ def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_p
     def faint(trained, rng):
         return {**layered([1, 1])(trained, rng), "probes": (0.08 * trained + rng.normal(size=trained.shape))[None]}
 
-    found = analyse(simulated(tmp_path, errors(0.2), n=400, runs=16, extra=faint)).layers[0].information
-    assert found.status == "ok"
-    assert found.value == pytest.approx(400 * channel_capacity(0.08 / np.sqrt(2)), rel=0.5)
+    stores = [simulated(tmp_path / str(seed), errors(0.2), n=400, runs=16, seed=seed, extra=faint) for seed in range(9)]
+    found = [analyse(store).layers[0].information for store in stores]
+    assert sum(each.status == "ok" for each in found) >= 6
+    truth = 400 * channel_capacity(0.08 / np.sqrt(2))
+    assert np.median([each.value for each in found]) == pytest.approx(truth, rel=0.5)

@@ -6,7 +6,7 @@ from npeet_plus import mi as npeet_mi
 from sklearn.feature_selection import mutual_info_classif
 from sklearn.feature_selection._mutual_info import _compute_mi_cd
 
-from gencallbacks._estimators.knn import distances, ksg, ranks, ross, ross_distance_terms
+from gencallbacks._estimators.knn import distances, ksg, ranks, ross, ross_coin_terms, ross_distance_terms
 from tests.support.learners import channel_capacity
 
 
@@ -116,3 +116,15 @@ def test_distances_stay_exact_far_from_the_origin():
 def test_unusable_samples_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("size", "k"), [(600, 20), (200, 3), (30, 20)])
+def test_ross_on_ranked_coins_is_scikit_learns_on_a_line_that_favours_the_left(size, k):
+    rank = np.arange(size)
+    coins = (np.random.default_rng(0).random(size) < 0.1 + 0.8 * rank / size).astype(np.uint8)
+    line, found = rank * (1 + rank / (4 * size**2)), ross_coin_terms(coins, k=k)
+    assert found == pytest.approx(
+        ross_distance_terms(coins, distances(line[:, None]), k=k, rng=np.random.default_rng(0))
+    )
+    # With k near the size of a class, scikit-learn rounds its radii in another way.
+    assert found.mean() == pytest.approx(_compute_mi_cd(line, coins, k), abs=1e-9 if size > 10 * k else 0.01)

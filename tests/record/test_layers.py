@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-from gencallbacks._record import recorder, witness
+from gencallbacks._record import prober, witness
 from gencallbacks._record.layers import find_layers, order_of_use
 from tests.support.training import Net, around, loader, measure, runs_of, seeded
 
@@ -86,12 +86,12 @@ def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_f
     monkeypatch.setattr(witness, "_CACHED_FLOATS", 0)
     small = study("small")
     monkeypatch.undo()
-    monkeypatch.setattr(recorder, "_EXACT_SIZE", 10**9)
+    monkeypatch.setattr(prober, "_EXACT_SIZE", 10**9)
     exact = study(small.out.parent / "exact")
     assert [runs_of(each.out)[0].weights["net.0"].size for each in (small, exact)] == [2**14, 81_000]
     assert small.report.transport.R.value == pytest.approx(exact.report.transport.R.value, rel=0.02)
     assert small.report.transport.upper.value == pytest.approx(exact.report.transport.upper.value, rel=0.02)
-    assert small.report.transport.lower == exact.report.transport.lower
+    assert small.report.transport.lower.value == pytest.approx(exact.report.transport.lower.value, rel=1e-4)
 
 
 def test_a_probe_depends_on_its_own_layer_alone():

@@ -1,14 +1,22 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
+from gencallbacks import load_report
+from gencallbacks._cli.main import main
+from gencallbacks._show.wandb import log_report
+from gencallbacks._show.wandb_account import workspace
 from gencallbacks._study import publish
-from tests.support.training import Net, loader, measure, seeded
+from tests.support.reports import pictured
+from tests.support.training import ROOT, Net, loader, measure, seeded, strict_json
+
+ENDS = ("value", "low", "high", "null", "status")
 
 
 class Chatty(Net):
@@ -16,43 +24,160 @@ class Chatty(Net):
         wandb.log({"ended": 1})
 
 
-@pytest.fixture
-def logger(tmp_path):
-    yield WandbLogger(save_dir=tmp_path, offline=True, project="test")
+@pytest.fixture(autouse=True)
+def _own_wandb(tmp_path, monkeypatch):
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    yield
     wandb.finish()
     wandb.teardown()
 
 
-def history():
+@pytest.fixture
+def logger(tmp_path):
+    return WandbLogger(save_dir=tmp_path, offline=True, project="test")
+
+
+def records(kind):
     (file,) = Path("wandb").glob("offline-run-*/*.wandb")
-    output = subprocess.run(
-        [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file], capture_output=True, check=True
-    )
-    records = [json.loads(line) for line in output.stdout.splitlines()]
-    return [record["history"]["item"] for record in records if "history" in record]
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
+    found = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
+    return [record[kind] for record in found if kind in record]
 
 
-def test_the_figures_and_the_layer_table_go_to_the_users_own_run(logger):
+def history():
+    return [record["item"] for record in records("history")]
+
+
+def table(key):
+    (file,) = Path("wandb").glob(f"offline-run-*/files/media/table/generalization/{key}_[0-9]*.json")
+    content = json.loads(file.read_text())
+    return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
+
+
+def test_the_users_run_keeps_its_metrics_and_its_axis_and_stays_open(logger):
     options = {"logger": logger, "max_epochs": 20, "log_every_n_steps": 100}
     report = measure(seeded(Chatty), loader(200), runs=8, trainer=options).report
     assert wandb.run is logger.experiment
+    assert logger.experiment.summary["generalization/gap"] == report.gap.value
     assert logger.experiment.summary["generalization/bounds/contraction_status"] == report.bounds["contraction"].status
     logger.experiment.log({"afterwards": 1})
     wandb.finish()
 
     rows = history()
-    (ours,) = [row for row in rows if "generalization/gap" in row]
-    assert ours["generalization/gap"] == report.gap.value
-    assert ours["generalization/information"] == report.information.value
-    assert ours["generalization/bounds/contraction"] == report.bounds["contraction"].value
     assert [row["trainer/global_step"] for row in rows if "train_loss" in row] == [99, 199]
+    assert {row.get("trainer/global_step") for row in rows} <= {99, 199, None}
     assert sum("ended" in row for row in rows) == sum("afterwards" in row for row in rows) == 1
-    (file,) = Path("wandb").glob("offline-run-*/files/media/table/generalization/layers*.json")
-    table = json.loads(file.read_text())
-    assert [row[:2] for row in table["data"]] == [[layer.name, layer.information.value] for layer in report.layers]
+    axes = {metric.get("name"): metric.get("step_metric") for metric in records("metric")}
+    assert (axes["generalization/gap"], axes["generalization/curve/gap"]) == (
+        "generalization/runs",
+        "generalization/epoch",
+    )
+
+
+def test_every_panel_holds_the_stored_report(logger):
+    stored = strict_json(pictured(trainer={"logger": logger}).out / "report.json")
+    wandb.finish()
+    rows, curve, layers = history(), stored["curve"], stored["layers"]
+
+    def over_epochs(**picks):
+        return {(name, moment["epoch"]): pick(moment) for name, pick in picks.items() for moment in curve}
+
+    bounds = {key: (lambda m, key=key: m["bounds"][key]) for key in curve[0]["bounds"]}
+    whole = [{"name": "whole network", "transport": stored["transport"]}, *layers]
+    expected = {
+        "bounds": {("gap", "observed gap"): stored["gap"], **{("bound", k): b for k, b in stored["bounds"].items()}},
+        "bounds_by_epoch": over_epochs(**{"observed gap": lambda m: m["gap"]}, **bounds),
+        "information_by_epoch": over_epochs(
+            **{"in the weights": lambda m: m["information"], "in the loss": lambda m: m["information_in_loss"]}
+        ),
+        "transport_by_epoch": over_epochs(
+            lower=lambda m: m["transport"]["lower"], upper=lambda m: m["transport"]["upper"]
+        ),
+        "information_by_layer_and_epoch": {
+            (layer["name"], m["epoch"]): m["layer_information"][i] for i, layer in enumerate(layers) for m in curve
+        },
+        "information_by_layer": {("information", layer["name"]): layer["information"] for layer in layers},
+        "eta_by_layer": {("eta", layer["name"]): layer["eta"] for layer in layers},
+        "transport": {(end, each["name"]): each["transport"][end] for each in whole for end in ("lower", "upper")},
+        "ladder": {
+            ("metric", name): figure for name, figure in stored["ladder"].items() if figure["value"] is not None
+        },
+    }
+    for key, figures in expected.items():
+        logged = {(row["series"], row["x"]): row for row in table(f"charts/{key}_table")}
+        assert logged.keys() == figures.keys()
+        for place, row in logged.items():
+            assert [row[end] for end in ENDS] == [figures[place].get(end) for end in ENDS]
+            assert row["status"] in row["label"]
+    known = sum(example["memorisation"] is not None for example in stored["examples"])
+    assert sum(row["value"] for row in table("charts/memorisation_table")) == known
+    assert table("examples") == [{k: v for k, v in each.items() if k != "picture"} for each in stored["examples"]]
+    assert [row["information"] for row in table("layers")] == [layer["information"]["value"] for layer in layers]
+    points = [
+        (row["generalization/epoch"], row["generalization/curve/gap"])
+        for row in rows
+        if "generalization/curve/gap" in row
+    ]
+    assert points == [(moment["epoch"], moment["gap"]["value"]) for moment in curve]
+    assert len(list(Path("wandb").glob("offline-run-*/files/media/images/generalization/most_memorised*"))) == 24
+    (artifact,) = [each for each in records("artifact") if each["type"] == "generalization-report"]
+    assert {file["path"] for file in artifact["manifest"]["contents"]} == {"report.json", "report.html", "examples.csv"}
+
+    logged = {key.split(".")[0] for row in rows for key in row}
+    layout = workspace("entity", "project")._to_model().model_dump_json()
+    named = {part.split('"')[0].rstrip("\\") for part in layout.split("generalization/")[1:]} - {"model_gap"}
+    assert len(named) > 10
+    assert {f"generalization/{name}" for name in named} <= logged
+
+
+def test_a_pool_of_30000_examples_is_not_cut(logger):
+    callback = measure()
+    examples = [replace(callback.report.examples[0], index=index) for index in range(30_000)]
+    log_report(replace(callback.report, examples=examples), logger.experiment, callback.out)
+    wandb.finish()
+    assert [row["index"] for part in (1, 2, 3) for row in table(f"examples_{part}_of_3")] == list(range(30_000))
 
 
 def test_a_failure_of_wandb_costs_no_result(logger, monkeypatch):
     monkeypatch.setattr(publish, "log_report", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="W&B did not take it"):
-        assert measure(trainer={"logger": logger}).report.runs == 4
+        callback = measure(trainer={"logger": logger})
+    assert callback.report.runs == 4
+    assert {"report.html", "examples.csv"} <= {file.name for file in callback.out.iterdir()}
+
+
+def test_a_stored_study_is_logged_later_but_a_workspace_needs_a_server(capsys):
+    report = measure(out="study").report
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "study", "--workspace"])
+    assert "wandb login" in capsys.readouterr().err
+    main(["report", "study", "--wandb"])
+    assert [row["generalization/gap"] for row in history() if "generalization/gap" in row] == [report.gap.value]
+
+
+def test_a_config_that_asks_for_wandb_stays_offline_without_a_login(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    start = wandb.init
+
+    def offline_only(**options):
+        assert options["mode"] == "offline"
+        return start(**options)
+
+    monkeypatch.setattr(wandb, "init", offline_only)
+    tiny = ["--generalization.runs=4", "--generalization.twins=0", "--generalization.out=study"]
+    main(["run", str(ROOT / "configs/toy.yaml"), "--trainer.logger=WandbLogger", *tiny])
+    assert "kept offline" in capsys.readouterr().err
+    wandb.finish()
+    assert [row["generalization/gap"] for row in history() if "generalization/gap" in row] == [
+        load_report("study").gap.value
+    ]
+
+
+def test_a_sweep_is_one_run_with_its_tables():
+    tiny = ["--generalization.runs=4", "--generalization.twins=0", "--sweep.grid={data.a: [0.3, 0.6]}"]
+    main(["run", str(ROOT / "configs/toy.yaml"), "--trainer.logger=WandbLogger", *tiny])
+    wandb.finish()
+    assert [row["data.a"] for row in table("sweep/points")] == ["0.3", "0.6"]

@@ -1,0 +1,84 @@
+"""Simulated studies with known answers: how often do the intervals cover the truth, and is a blind learner noise?"""
+
+import numpy as np
+from scipy.special import xlogy
+
+from experiments.tables import Row, curves, markdown, where
+from gencallbacks._analyse.ensemble import Ensemble, membership
+from gencallbacks._analyse.gap import gap
+from gencallbacks._analyse.information import information
+from gencallbacks._estimators.knn import distances
+from gencallbacks._show.panels import Panel
+from gencallbacks._store.records import Record, Request
+from tests.support.learners import PLANTED, channel_capacity
+
+N, RUNS, STUDIES = 200, 8, 200
+LEARNERS = ("memoriser", "planted", "blind", "neighbour")
+CELLS = [{"learner": learner, "seed": seed} for learner in LEARNERS for seed in range(STUDIES)]
+# A memoriser errs on an unseen example with that example's hardness times the run's luck, and less often on a seen one.
+_HARDNESS, _LUCK, _IF_SEEN = (0.5, 2.0), np.array([0.8, 0.9, 1.0]), 0.2
+
+
+def measure(learner: str, seed: int) -> list[Row]:
+    rng = np.random.default_rng([LEARNERS.index(learner), seed])
+    coins = rng.integers(0, 2, (RUNS, N), dtype=np.uint8)
+    trained = membership(coins)
+    tables = rng.normal(size=(RUNS, 3, N, 2))
+    if learner == "memoriser":
+        chance = rng.beta(*_HARDNESS, (N, 2)) * rng.choice(_LUCK, (RUNS, 1, 1)) * np.where(trained, _IF_SEEN, 1)
+        loss, ends = (rng.random(chance.shape) < chance).astype(float), [0.0, 1.0]
+        true_gap, true_nats = _memorisers_truth()
+    elif learner == "neighbour":
+        # One nearest neighbour on random labels. An example's loss depends on other pairs, as in any real learner.
+        x, y = rng.normal(size=(2 * N, 5)), rng.integers(0, 2, 2 * N)
+        distance = np.where(trained.reshape(RUNS, 1, -1), distances(x), np.inf)
+        loss, ends = (y[distance.argmin(axis=-1)] != y).reshape(trained.shape).astype(float), [0.0, 1.0]
+        true_gap, true_nats = 0.5, 0.5 * np.log(2)
+    else:
+        a = PLANTED * (learner == "planted")
+        tables[:, 1] += a * trained
+        loss, ends = 8 - tables.sum(axis=1), [-8.0, 24.0]
+        true_gap, true_nats = a, channel_capacity(a / np.sqrt(6))
+    layers = [{"name": str(index)} for index in range(3)]
+    fields = [
+        {"coins": c, "loss": each, "score": -each, "probes": t} for c, each, t in zip(coins, loss, tables, strict=True)
+    ]
+    runs = [Record(kind="run", run=run, number=0, layers=layers, **each) for run, each in enumerate(fields)]
+    ensemble = Ensemble(Request(runs=RUNS, loss="loss", classification=False, loss_range=ends), runs[0], runs, [], [])
+    found, known = gap(loss, coins, ensemble.loss_range), information(ensemble, rng)
+    return [
+        {
+            "learner": learner,
+            "seed": seed,
+            "gap_covered": int(found.low <= true_gap <= found.high),
+            "information_covered": int(known.in_loss.low - 1e-9 <= N * true_nats <= known.in_loss.high),
+            "noise": int(known.network.status == "noise"),
+        }
+    ]
+
+
+def _memorisers_truth() -> tuple[float, float]:
+    unseen = _HARDNESS[0] / sum(_HARDNESS) * _LUCK
+    seen = _IF_SEEN * unseen
+    up, down = np.mean(unseen * (1 - seen)), np.mean(seen * (1 - unseen))
+    return float(up - down), float(sum(xlogy(side, 2 * side / (up + down)) for side in (up, down)))
+
+
+def summarise(rows: list[Row]) -> None:
+    shares = ("gap_covered", "information_covered", "noise")
+    markdown(
+        ["learner", *shares],
+        ([name, *(float(np.mean([r[s] for r in where(rows, learner=name)])) for s in shares)] for name in LEARNERS),
+    )
+
+
+def draw(rows: list[Row]) -> list[Panel]:
+    lines = {}
+    for learner, column in [
+        *((name, c) for name in LEARNERS if name != "blind" for c in ("gap_covered", "information_covered")),
+        ("blind", "noise"),
+    ]:
+        hits = np.cumsum([row[column] for row in where(rows, learner=learner)])
+        shares = [{"studies": count, "share": hits[count - 1] / count} for count in range(40, len(hits) + 1, 40)]
+        lines[f"{learner}: {column.replace('_', ' ')}"] = shares, "share"
+    return [curves("coverage", lines, "studies", "share of the studies so far")]

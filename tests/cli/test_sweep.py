@@ -1,0 +1,114 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from scipy.stats import kendalltau
+
+from gencallbacks import load_report
+from gencallbacks._cli import run as command
+from gencallbacks._cli.main import main
+from gencallbacks._cli.sweep import Sweep
+from tests.support.training import ROOT
+
+TOY = ["run", str(ROOT / "configs/toy.yaml"), "--generalization.runs=4", "--generalization.twins=0"]
+SHIPPED = sorted((ROOT / "configs").rglob("*.yaml"))
+
+
+def rows(name):
+    return list(csv.DictReader(Path(f"sweep/{name}.csv").open()))
+
+
+def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypatch, capsys):
+    arguments = [*TOY, "--sweep.grid={data.size: [8, 20, 200]}", "--sweep.pools=2"]
+    main(arguments)
+    studies, points = rows("studies"), rows("points")
+    for point in points:
+        gaps = [
+            load_report(f"sweep/studies/{s['study']}").gap.value
+            for s in studies
+            if s["data.size"] == point["data.size"]
+        ]
+        assert gaps[0] != gaps[1]
+        assert [float(point["gap"]), float(point["gap_sd"])] == pytest.approx(
+            [np.mean(gaps), np.std(gaps, ddof=1)], rel=0.01
+        )
+    found = {row["figure"]: row for row in rows("correlations")}
+    tau = kendalltau(*([float(point[name]) for point in points] for name in ("weight_norm", "gap"))).statistic
+    assert (float(found["weight_norm"]["tau"]), found["weight_norm"]["restates_gap"]) == (
+        pytest.approx(tau, abs=1e-3),
+        "no",
+    )
+    assert (found["heldout_loss"]["tau"], found["heldout_loss"]["restates_gap"], found["parameters"]["tau"]) == (
+        "1.0",
+        "yes",
+        "",
+    )
+    assert {"data.size-bounds.png", "data.size-bounds.pdf"} <= {file.name for file in Path("sweep/figures").iterdir()}
+    assert "Kendall" in capsys.readouterr().out
+
+    fitted, fit = [], command._fit
+    monkeypatch.setattr(command, "_fit", lambda *given: fitted.append(fit(*given)))
+    Path(f"sweep/studies/{studies[3]['study']}/config.yaml").unlink()
+    main(arguments)
+    assert (len(fitted), rows("studies")) == (1, studies)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ("{data.size: [20, many]}", "must be int"),
+        ("{data.sise: [20]}", "data.init_args.size"),
+        ("{generalization.runs: [4, 2]}", "at least 4"),
+        ("{data.size: []}", "cannot vary"),
+        ("{" + ", ".join(f"key{i}: {list(range(10))}" for i in range(9)) + "}", "over 10,000"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_any_study(grid, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*TOY, f"--sweep.grid={grid}"])
+    assert message in capsys.readouterr().err
+    assert not Path("sweep").exists()
+
+
+@pytest.fixture(scope="module")
+def tiny_data(tmp_path_factory):
+    """Random pixels, in MNIST's own files and as a folder of images."""
+    root, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    (raw := root / "MNIST/raw").mkdir(parents=True)
+    for split in ("train", "t10k"):
+        images, labels = rng.integers(256, size=(200, 28, 28), dtype=np.uint8), np.arange(200, dtype=np.uint8) % 10
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(
+            np.array([2051, 200, 28, 28], ">i4").tobytes() + images.tobytes()
+        )
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(np.array([2049, 200], ">i4").tobytes() + labels.tobytes())
+    for index in range(30):
+        (folder := root / "images" / str(index % 10)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(folder / f"{index}.png")
+    return root
+
+
+@pytest.mark.parametrize("config", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_each_shipped_config_runs_at_tiny_size(config, tiny_data):
+    """A sweep is cut to one point that has the last value of every key but those of size."""
+    content = yaml.safe_load(config.read_text())
+    tiny = [
+        "--generalization.runs=4",
+        "--generalization.twins=0",
+        "--generalization.repeats=0",
+        "--trainer.max_epochs=1",
+    ]
+    if "mnist" in str(content["data"]):
+        tiny += [f"--data.root={tiny_data}", "--data.download=false"]
+    if "cifar" in str(content["data"]):
+        tiny += [f"--data.root={tiny_data / 'images'}", "--data.source=folder"]
+    if "sweep" in content:
+        point = {key: value for setting in Sweep(content["sweep"]["grid"]).settings() for key, value in setting.items()}
+        point.update({"data.size": 24, "trainer.max_epochs": 1})
+        content["sweep"] = {"grid": {key: [value] for key, value in point.items()}}
+    Path("tiny.yaml").write_text(yaml.safe_dump(content))
+    main(["run", "tiny.yaml", *tiny, "--data.size=24"])
+    (file,) = Path().glob("**/report.json")
+    assert (load_report(file).runs, load_report(file).n) == (4, 12)

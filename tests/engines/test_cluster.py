@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import killing_after, two_nodes
+from tests.support.engines import assert_same_study
+from tests.support.training import measure, seeded
+
+MODULE = """
+from tests.support.training import Net
+
+class OnlyHere(Net):
+    def on_train_end(self):
+        import os, time
+        if "RAY_JOB_ID" in os.environ:
+            import ray
+            print(ray.get_runtime_context().get_node_id(), file=open({log!r}, "a"))
+            time.sleep(0.5)
+"""
+
+
+def test_a_study_on_two_nodes_outlives_one_of_them(tmp_path, monkeypatch):
+    """The nodes cannot import the module's class: its file is on the driver's path alone."""
+    with two_nodes() as kill:
+        (folder := tmp_path / "driver").mkdir()
+        (folder / "only_here.py").write_text(MODULE.format(log=str(tmp_path / "nodes")))
+        monkeypatch.syspath_prepend(folder)
+        from only_here import OnlyHere
+
+        def once_both_work():
+            if len(set(Path("nodes").read_text().split())) == 2:
+                killed.append(kill())
+
+        killed = []
+        with killing_after(8, once_both_work) as written:
+            found = measure(seeded(OnlyHere), runs=12, engine="ray", out="ray")
+    assert killed
+    assert (found.report.engine, found.report.runs) == ("ray", 12)
+    assert len(written) == len(set(written)) == 14
+    assert_same_study(measure(seeded(OnlyHere), runs=12, engine="lightning"), found, tolerance=0)
+
+
+def test_without_ray_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ValueError, match=r"extra \[ray\]"):
+        measure(engine="ray")

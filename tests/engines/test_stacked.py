@@ -1,0 +1,216 @@
+"""Each way in which vmap goes silently wrong is shown to be right, or to fall back."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
+from torchmetrics.classification import MulticlassAccuracy
+
+from gencallbacks._engines import choose
+from gencallbacks._store.store import Store
+from gencallbacks._train.stack import Stack
+from tests.support.engines import assert_same_study
+from tests.support.training import Net, blobs, loader, measure, seeded
+
+
+class Custom(Net):
+    def __init__(self, build=None, optimiser=None, change=None):
+        super().__init__(net=build() if build else None)
+        self.optimiser, self.change = optimiser, change
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1])
+        self.log("loss", loss)
+        return self.change(self, loss, batch) if self.change and self.training else loss
+
+    def configure_optimizers(self):
+        return self.optimiser(self) if self.optimiser else torch.optim.SGD(self.parameters(), 0.2, momentum=0.9)
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+    net[2].weight = net[0].weight
+    return net
+
+
+def frozen():
+    return nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.ReLU(), nn.Linear(8, 3))
+
+
+def around(*middle):
+    return lambda: nn.Sequential(nn.Linear(8, 16), *(make() for make in middle), nn.ReLU(), nn.Linear(16, 3))
+
+
+def scheduled(make, interval):
+    def configure(module):
+        optimizer = torch.optim.SGD(module.parameters(), 0.2)
+        return [optimizer], [{"scheduler": make(optimizer, module), "interval": interval, "monitor": "loss"}]
+
+    return configure
+
+
+def groups(module):
+    return torch.optim.AdamW(
+        [{"params": module.net[0].parameters(), "lr": 0.03}, {"params": module.net[2].parameters()}]
+    )
+
+
+def weighted():
+    return loader(72, sampler=WeightedRandomSampler(torch.linspace(0.1, 1, 72), 72), drop_last=True)
+
+
+def study(engine, module=None, train=None, trainer=None, others=list, **options):
+    trainer = {"max_epochs": 4, **(trainer or {})}
+    data = (train or (lambda: loader(72)))()
+    return measure(
+        seeded(Custom, **(module or {})), data, others=others(), trainer=trainer, engine=engine, out=engine, **options
+    )
+
+
+EXACT = {
+    "adam": {"module": {"optimiser": lambda m: torch.optim.Adam(m.parameters(), 0.02)}},
+    "adamw groups": {"module": {"optimiser": groups}},
+    "rmsprop": {"module": {"optimiser": lambda m: torch.optim.RMSprop(m.parameters(), 0.003)}},
+    "clipped norm": {"trainer": {"gradient_clip_val": 0.3}},
+    "clipped value": {"trainer": {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}},
+    "tied": {"module": {"build": tied}},
+    "frozen": {"module": {"build": frozen}},
+    "batch norm": {"module": {"build": around(lambda: nn.BatchNorm1d(16))}},
+    "dropout": {"module": {"build": around(lambda: nn.Dropout(0.3), lambda: nn.Dropout(0.2, inplace=True))}},
+    "epoch schedule": {"module": {"optimiser": scheduled(lambda o, m: lr_scheduler.StepLR(o, 1, 0.5), "epoch")}},
+    "one cycle": {
+        "module": {
+            "optimiser": scheduled(
+                lambda o, m: lr_scheduler.OneCycleLR(o, 0.5, m.trainer.estimated_stepping_batches), "step"
+            )
+        }
+    },
+    "max_steps": {"trainer": {"max_steps": 13, "max_epochs": -1}},
+    "reads the clock": {"module": {"change": lambda m, loss, _: loss * (m.current_epoch + 1) / (m.global_step + 1)}},
+    "weighted sampler": {"train": weighted},
+}
+
+
+@pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
+def test_a_stack_trains_as_plain_fits_do(case):
+    stacked = study("stacked", **case)
+    assert stacked.report.engine == "stacked"
+    assert_same_study(study("lightning", **case), stacked)
+
+
+def test_a_twin_shares_its_runs_dropout_masks():
+    """All examples are equal, so a twin differs from its run only if its masks or its order do."""
+    same = DataLoader(TensorDataset(torch.ones(64, 8), torch.zeros(64, dtype=torch.long)), 16, shuffle=True)
+    out = study("stacked", {"build": around(lambda: nn.Dropout(0.5))}, lambda: same).out
+    weights = {(record.kind, record.run): record.weights["net.0"] for record in Store(out).read_all()[1]}
+    assert weights["twin", 1] == pytest.approx(weights["run", 1], abs=1e-6)
+    assert np.abs(weights["run", 2] - weights["run", 1]).max() > 1e-2
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 3)
+
+    def forward(self, x):
+        return self.lstm(x[None])[0][0]
+
+
+class Measured(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 3))
+        vars(self)["accuracy"] = MulticlassAccuracy(3)
+
+
+class Rare(Dataset):
+    """An augmentation that a few fetches do not show."""
+
+    def __init__(self):
+        self.plain = blobs(72)
+
+    def __len__(self):
+        return 72
+
+    def __getitem__(self, index):
+        return self.plain[index][0] * (1 if random.random() > 1e-4 else -1), self.plain[index][1]
+
+
+PLATEAU = scheduled(lambda o, m: lr_scheduler.ReduceLROnPlateau(o, patience=0), "epoch")
+UNFIT = {
+    "Adafactor": {"module": {"optimiser": lambda m: torch.optim.Adafactor(m.parameters(), 0.05)}},
+    "validation may shape": {"module": {"optimiser": PLATEAU}},
+    "callback EarlyStopping": {"others": lambda: [EarlyStopping("loss", check_on_train_epoch_end=True)]},
+    "draws random numbers": {"module": {"change": lambda m, loss, _: loss * np.random.uniform(0.999, 1)}},
+    "randomness": {"module": {"change": lambda m, loss, _: loss * torch.rand(())}},
+    "item": {"module": {"change": lambda m, loss, _: loss / loss.item()}},
+    "dynamic shape": {"module": {"change": lambda m, loss, batch: loss * batch[0][batch[1] > 0].mean()}},
+    "trial failed": {"module": {"build": Recurrent}},
+    "its trial failed": {"module": {"build": Measured, "change": lambda m, loss, b: loss + m.net.accuracy(b[1], b[1])}},
+    "lazy": {"module": {"build": lambda: nn.Sequential(nn.LazyLinear(3))}},
+    "trainer.strategy": {"module": {"change": lambda m, loss, _: loss * m.optimizers().param_groups[0]["lr"]}},
+    "accumulated": {"trainer": {"accumulate_grad_batches": 2}},
+    "dataset is random": {"train": lambda: DataLoader(Rare(), 16, shuffle=True)},
+}
+
+
+@pytest.mark.parametrize(("reason", "case"), UNFIT.items(), ids=UNFIT)
+def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, case, monkeypatch):
+    with pytest.raises(ValueError, match=f"engine=.stacked.. cannot be used.*{reason}"):
+        study("stacked", **case)
+    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
+    monkeypatch.setattr(choose, "_FASTER", 0)
+    automatic = study("auto", **case)
+    assert automatic.report.engine in ("lightning", "loop")
+    assert reason in automatic.report.engine_note
+    assert_same_study(study("lightning", **case), automatic)
+
+
+def test_a_hook_that_acts_only_after_the_trial_rules_out_the_loop():
+    class Late(Net):
+        def on_train_epoch_start(self):
+            self.net[0].requires_grad_(self.current_epoch < 10)
+
+    with pytest.raises(ValueError, match="its own `on_train_epoch_start`"):
+        measure(seeded(Late), engine="stacked")
+
+
+def test_a_step_that_turns_random_after_the_trial_falls_back():
+    case = {"module": {"change": lambda m, loss, _: loss * (random.random() if m.current_epoch == 3 else 1)}}
+    stacked = study("stacked", **case)
+    assert stacked.report.engine == "lightning"
+    assert "failed after its trial (the step draws random numbers)" in stacked.report.engine_note
+    assert_same_study(study("lightning", **case), stacked)
+
+
+def test_the_trial_catches_a_stack_that_is_wrong(monkeypatch):
+    monkeypatch.setattr(Stack, "clip_norm", lambda stack, limit: nn.utils.clip_grad_norm_(stack._leaves, limit))
+    with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
+        study("stacked", trainer={"gradient_clip_val": 0.3})
+
+
+def test_a_member_that_diverges_leaves_the_others_alone():
+    x, y = blobs(72).tensors
+    case = {
+        "train": lambda: DataLoader(TensorDataset(x, y), 16, shuffle=True),
+        "module": {
+            "change": lambda m, loss, b: loss / ((b[0] != x[5]).any(1).all() | torch.tensor(m.current_epoch < 3))
+        },
+        "runs": 12,
+    }
+    stacked = study("stacked", **case)
+    assert 0 < stacked.report.diverged < 12
+    assert stacked.report.engine == "stacked"
+    assert_same_study(study("lightning", **case), stacked)
+
+
+def test_a_study_that_was_cut_short_keeps_its_engine_and_its_figures():
+    whole = study("stacked").report
+    for name in ("run-002", "twin-001-0"):
+        (Store("stacked").path / f"runs/{name}.safetensors").unlink()
+    assert measure(seeded(Custom), loader(72), trainer={"max_epochs": 4}, out="stacked").report == whole

@@ -1,0 +1,135 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import nn
+
+from gencallbacks import load_report
+from gencallbacks._engines import choose, workers
+from tests.support.engines import assert_same_study
+from tests.support.training import Net, around, fit, loader, measure, same_weights, seeded, small
+
+SCRIPT = """
+import os, lightning as L, torch
+from torch.utils.data import DataLoader, TensorDataset
+from gencallbacks import GeneralizationCallback
+print("started", file=open("starts", "a"))
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 2)
+    def training_step(self, batch, _):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+    def on_train_end(self):
+        print(os.getpid(), torch.get_num_threads(), file=open("fits", "a"))
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+data = DataLoader(TensorDataset(torch.randn(40, 4), torch.arange(40) % 2), 8, num_workers=1)
+callback = GeneralizationCallback(runs=4, twins=0, out="study", engine="workers", workers=1, strict=True)
+L.Trainer(max_epochs=1, callbacks=[callback], logger=False, enable_checkpointing=False).fit(Model(), data)
+"""
+
+
+def with_dropout():
+    return around(lambda: nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.3), nn.ReLU(), nn.Linear(16, 3)))
+
+
+def children():
+    return {child.pid for child in psutil.Process().children() if "tracker" not in " ".join(child.cmdline())}
+
+
+def test_any_number_of_workers_gives_the_plain_study_and_leaves_no_process():
+    before = children()
+    one, three = (measure(with_dropout(), engine="workers", workers=count, out=str(count)) for count in (1, 3))
+    assert children() <= before
+    assert one.report.engine == "workers+loop"
+    assert one.report == three.report
+    assert_same_study(measure(with_dropout(), engine="lightning"), three)
+
+
+def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_workers(monkeypatch):
+    monkeypatch.setattr("gencallbacks._study.session.check_engine", lambda *_: None)
+
+    def study(engine):
+        others, trainer = [EarlyStopping("val_loss", patience=1)], {"max_epochs": 20}
+        return measure(with_dropout(), val=loader(seed=1), others=others, trainer=trainer, engine=engine, out=engine)
+
+    found = study("workers")
+    assert found.report.engine == "workers"
+    assert_same_study(study("lightning"), found, tolerance=0)
+
+
+def test_workers_take_the_classes_of_a_script_without_running_it_again():
+    """The script has no main guard. As in a notebook, its class exists only in `__main__`."""
+    Path("script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "script.py"], check=True, capture_output=True, timeout=400)
+    assert Path("starts").read_text() == "started\n"
+    assert (load_report("study").engine, load_report("study").runs) == ("workers", 4)
+    fits = [line.split() for line in Path("fits").read_text().splitlines()]
+    assert all(pid != fits[0][0] and threads == "1" for pid, threads in fits[-4:])
+
+
+def test_a_worker_that_dies_costs_no_run(monkeypatch):
+    monkeypatch.setattr(workers.Workshop, "work", dying(workers.Workshop.work, os.getpid()))
+    found = measure(engine="workers", workers=2, out="workers")
+    assert "BrokenProcessPool" in found.report.engine_note
+    assert_same_study(measure(engine="lightning"), found)
+
+
+def dying(work, driver):
+    return lambda self, way, group, *rest: (
+        os._exit(9) if os.getpid() != driver and group[0].run == 3 else work(self, way, group, *rest)
+    )
+
+
+def test_a_module_that_cannot_travel_is_refused_before_training():
+    class Locked(Net):
+        def __init__(self):
+            super().__init__()
+            self.lock = threading.Lock()
+
+        def on_train_end(self):
+            pass
+
+    module = seeded(Locked)
+    with pytest.raises(ValueError, match="cannot be pickled"):
+        measure(module, engine="workers")
+    assert same_weights(module, seeded(Locked))
+
+
+@pytest.mark.parametrize("engine", ["auto", "stacked", "workers"])
+def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch):
+    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
+    ends = []
+    for callbacks in ([], [small(engine=engine, workers=2)]):
+        fit(module := with_dropout(), callbacks)
+        ends.append(
+            {**module.state_dict(), "random": torch.get_rng_state(), "threads": torch.tensor(torch.get_num_threads())}
+        )
+    assert same_weights(*ends)
+
+
+def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys):
+    assert "too short" in measure(out="short").report.engine_note
+    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
+    monkeypatch.setattr(choose, "_FASTER", 1e9)
+    assert measure(out="slow").report.engine == "lightning"
+    assert "its trial was not the fastest" in capsys.readouterr().err
+    monkeypatch.setattr(choose, "_FASTER", 0)
+    assert measure(out="fast").report.engine in ("loop", "stacked")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"engine": "vmap"}, "auto, lightning"), ({"workers": 0}, "`workers`")]
+)
+def test_nonsense_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        small(**options)

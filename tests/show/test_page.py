@@ -1,0 +1,139 @@
+"""The pages, in a real browser."""
+
+import csv
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from gencallbacks import load_report
+from gencallbacks._analyse.analysis import analyse
+from gencallbacks._cli.main import main
+from gencallbacks._show.page import page
+from gencallbacks._show.panels import panels
+from tests.support.reports import HOSTILE, pictured
+from tests.support.stores import simulated
+from tests.support.training import measure, seeded
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+MARKS = ".point, .heatmaplayer image"
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    return pictured(out=tmp_path_factory.mktemp("pictured")).out
+
+
+@pytest.fixture(scope="module")
+def opened():
+    """Opens a file, and gives the tab with the errors and requests that it made."""
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium")
+    from playwright.sync_api import sync_playwright
+
+    def open_file(path, width=1200):
+        tab, problems = browser.new_page(viewport={"width": width, "height": 900}), []
+        tab.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        tab.on("pageerror", lambda error: problems.append(error))
+        tab.on(
+            "request", lambda asked: None if asked.url.startswith(("file:", "data:")) else problems.append(asked.url)
+        )
+        tab.goto(Path(path).absolute().as_uri(), timeout=120_000)
+        return tab, problems
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield open_file
+
+
+def assert_drawn(tab, keys):
+    for key in keys:
+        tab.locator(f"#chart-{key}").locator(MARKS).first.wait_for(state="attached", timeout=60_000)
+        assert tab.locator(f"#chart-{key} .nsewdrag").bounding_box()["width"] > 100
+    assert tab.locator(".chart").count() == len(keys)
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_every_chart_is_drawn_without_an_error_or_a_request(opened, study, width):
+    tab, problems = opened(study / "report.html", width)
+    keys = [panel.key for panel in panels(load_report(study))]
+    assert len(keys) == 10
+    assert_drawn(tab, keys)
+    assert tab.evaluate("[...document.images].filter(image => image.naturalWidth == 8).length") == 48
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+    assert "it overfits" in tab.locator("section").first.inner_text()
+    assert problems == []
+
+
+def test_the_charts_hold_the_reports_numbers_and_vacuous_bounds_do_not_flatten_them(opened, study):
+    (tab, _), report = opened(study / "report.html"), load_report(study)
+    assert_drawn(tab, [panel.key for panel in panels(report)])
+    chart = "document.getElementById('chart-bounds')"
+    useful = [bound for bound in report.bounds.values() if bound.status not in ("vacuous", "noise", "unavailable")]
+    assert {bound.value for bound in useful} <= set(tab.evaluate(f"{chart}.data[1].x"))
+    assert tab.evaluate(f"{chart}.layout.xaxis.range[1]") < 1.5 < report.bounds["contraction_weights"].value
+    assert tab.evaluate("document.getElementById('chart-bounds_by_epoch').data[1].y") == [
+        m.gap.value for m in report.curve
+    ]
+
+
+def test_names_stay_text_in_the_page_and_the_csv(opened, study):
+    tab, problems = opened(study / "report.html")
+    assert tab.title() == "Generalization report"
+    assert set(tab.locator("figcaption b").all_inner_texts()) == set(HOSTILE)
+    ticks = tab.locator("#chart-eta_by_layer .ytick").all_text_contents()
+    assert [tick.split()[0] for tick in ticks] == ["</script><b>", "=1+1"]
+    assert (tab.locator("script").count(), tab.locator("main a[href]").count(), problems) == (3, 0, [])
+    assert {row["label"] for row in csv.DictReader((study / "examples.csv").open())} == {
+        HOSTILE[0],
+        "'=1+1",
+        HOSTILE[2],
+    }
+
+
+def test_a_notebook_shows_the_page(opened, study):
+    Path("cell.html").write_text(load_report(study)._repr_html_(), encoding="utf-8")
+    tab, problems = opened("cell.html")
+    assert_drawn(tab.frame_locator("iframe"), [panel.key for panel in panels(load_report(study))])
+    assert problems == []
+
+
+@pytest.mark.parametrize("runs", [2, 8])
+def test_a_study_without_a_result_or_without_a_signal_has_a_page(opened, runs):
+    report = analyse(simulated("blind", lambda trained, rng: 0 * trained, runs=runs))
+    Path("page.html").write_text(page(replace(report, notes=["<i>"])), encoding="utf-8")
+    tab, problems = opened("page.html")
+    assert_drawn(tab, [panel.key for panel in panels(report)])
+    assert ("no result yet" if runs == 2 else "no clear gap") in tab.inner_text("main")
+    assert ("<i>" in tab.inner_text("main"), problems) == (True, [])
+
+
+def test_compare_shows_the_settings_that_differ_and_no_other(opened, capsys):
+    gaps = [measure(seeded(lr=lr), out=name).report.gap.value for name, lr in (("slow", 0.001), ("<b>", 0.05))]
+    capsys.readouterr()
+    main(["compare", "slow", "<b>"])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["optimizer.lr", "0.001", "0.05"] in lines
+    assert not any("batch_size" in line for line in lines)
+    assert [float(cell) for cell in next(line for line in lines if line[:1] == ["gap"])[1:]] == pytest.approx(
+        gaps, rel=0.01
+    )
+    tab, problems = opened("compare.html")
+    assert_drawn(tab, ["gap", "bounds_contraction", "information", "eta", "curves"])
+    assert (tab.locator("th").all_inner_texts()[:3], problems) == (["", "slow", "<b>"], [])
+
+
+@pytest.mark.parametrize("arguments", [["one", "one"], ["one", "two"], ["one", "two", "--out=data.csv"]])
+def test_compare_refuses_what_is_not_two_studies_and_a_page(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", *arguments])
+    assert not list(Path().iterdir())
+
+
+def test_figures_are_saved_as_png_and_pdf(study):
+    main(["report", str(shutil.copytree(study, "copy")), "--figures"])
+    for panel in panels(load_report(study)):
+        assert len(Image.open(f"copy/figures/{panel.key}.png").getcolors(2**20)) > 50
+        assert b"/Type3" not in Path(f"copy/figures/{panel.key}.pdf").read_bytes()

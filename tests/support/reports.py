@@ -1,0 +1,20 @@
+"""Small studies for the tests of the displays."""
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.support.training import around, measure
+
+HOSTILE = ["<script>document.title='x'</script>", "=1+1", "<a href='x'>$\\y$"]
+
+
+def pictured(**options):
+    """A study on noisy images, whose classes and first layer have hostile names."""
+    y = torch.arange(160) % 3
+    data = TensorDataset(torch.randn(160, 1, 8, 8) + 0.3 * y[:, None, None, None], y)
+    data.classes = HOSTILE
+    module = around(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 3)))
+    options = {"runs": 8, "twins": 2, "layers": {"</script><b>": ["net.1"], "=1+1": ["net.3"]}, **options}
+    trainer = {"max_epochs": 8, **options.pop("trainer", {})}
+    return measure(module, DataLoader(data, 16, shuffle=True), trainer=trainer, **options)
