@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: bench demo figures test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
@@ -12,6 +12,12 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 -q
+
+bench: .venv/installed-dev
+	$(BIN)/python -m experiments.bench
+
+figures: .venv/installed-dev
+	$(BIN)/python -m experiments figures
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

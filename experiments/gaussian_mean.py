@@ -15,7 +15,7 @@ from gencallbacks._show.panels import Panel
 N, RUNS, SETS = 100, 32, 4
 DIMENSIONS, NOISES = (1, 4, 16, 64, 256), (0.03, 0.1, 0.3)
 CELLS = [{"d": d, "t": t} for t in NOISES for d in DIMENSIONS]
-ESTIMATES = ("truth", "pooled", "direct", "npeet_mean", "npeet_membership")
+ESTIMATES = ("truth", "within_pool", "pooled", "direct", "npeet_mean", "npeet_membership")
 
 
 def measure(d: int, t: float, folder: Path) -> list[Row]:
@@ -36,6 +36,8 @@ def measure(d: int, t: float, folder: Path) -> list[Row]:
     from_pool = np.array([fit(pool[2 * np.arange(N) + row]) for row in coins])
     row = {
         "truth": d / 2 * np.log1p(1 / (N * t**2)),
+        # The pooled estimate is of what W tells about the coins, given the pool, which is at most this.
+        "within_pool": min(d / 2 * np.log1p(1 / (2 * N * t**2)), N * np.log(2)),
         "pooled": report.information.value,
         "direct": ross(which, np.array([fit(sets[index]) for index in which]), rank=False),
         # The training set's mean is all that W depends on, so this is the best case for raw weights.

@@ -13,18 +13,8 @@ from gencallbacks._show.sweep import sweep_panel
 
 CELLS = [{"config": file.stem} for file in sorted((ROOT / "configs/experiments").glob("*.yaml"))]
 DATA = ("mnist", "cifar10")
-BOUNDS = (
-    "contraction",
-    "no_contraction",
-    "loss_information",
-    "f_cmi",
-    "e_cmi",
-    "variance",
-    "binary_js",
-    "transport_loss",
-    "contraction_weights",
-    "transport_weights",
-)
+# Those that are about the 0-1 error, whose gap the tables hold.
+BOUNDS = ("contraction", "no_contraction", "loss_information", "f_cmi", "e_cmi", "variance", "binary_js")
 _LINES = ("gap", "train_loss", "contraction", "no_contraction", "loss_information", "f_cmi")
 _TRENDS = {"n": "data.size", "noise": "data.label_noise", "epochs": "trainer.max_epochs"}
 _LAYERS_KEPT = 4
@@ -49,11 +39,9 @@ def summarise(rows: list[Row]) -> None:
     studies = [row for each in distinct.values() for row in each]
     found = {data: _points(each) for data, each in distinct.items()}
     print({data: len(each) for data, each in found.items()}, "points,", len(studies), "studies\n")
+    usable = [point for each in found.values() for point in each if point["gap"] > 0]
     ratios = {
-        key: [
-            p[key] / p["gap"] for each in found.values() for p in each if p["gap"] > 0 and p[f"{key}_status"] != "noise"
-        ]
-        for key in BOUNDS
+        key: [p[key] / p["gap"] for p in usable if p[key] and "noise" not in p[f"{key}_status"]] for key in BOUNDS
     }
     statuses = {key: dict(Counter(row[f"{key}_status"] for row in studies)) for key in BOUNDS}
     markdown(["bound", "median ratio", "statuses"], ([key, median(ratios[key]), statuses[key]] for key in BOUNDS))

@@ -174,6 +174,12 @@ def figures(report: Report) -> Iterator[tuple[str, Quantity]]:
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
 
 
+def shown_examples(report: Report) -> dict[str, list[Example]]:
+    """Where the losses hold no information, the most memorised examples would be the luckiest."""
+    memorised = [] if report.information_in_loss.status == "noise" else most_memorised(report.examples)
+    return {"most_memorised": memorised, "probably_mislabelled": probably_mislabelled(report.examples)}
+
+
 def most_memorised(examples: Iterable[Example]) -> list[Example]:
     """Ties, which a 0-1 error has many of, go to the example whose two sides rest on the most runs."""
     found = [example for example in examples if (example.memorisation or 0) > 0]

@@ -81,7 +81,8 @@ def ladder_of_metrics(ensemble: Ensemble, B: float, rng: np.random.Generator) ->
     """Per example, between its loss's law in the runs with it and in those without, averaged over examples."""
     loss, coins = _unit_loss(ensemble)[:, :_LADDER_PAIRS], ensemble.coins[:, :_LADDER_PAIRS]
     levels = 2 if np.isin(loss, (0, 1)).all() else _LEVELS
-    at_level = np.eye(levels)[np.rint(loss * (levels - 1)).astype(int)]
+    # A loss is shared between the two levels around it, which keeps its mean, so each rung still bounds the gap.
+    at_level = np.maximum(1 - np.abs(loss[..., None] * (levels - 1) - np.arange(levels)), 0)
 
     def by_pair(some_coins: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
         """[rungs, pairs], NaN for a pair whose coin never varies."""
@@ -96,7 +97,7 @@ def ladder_of_metrics(ensemble: Ensemble, B: float, rng: np.random.Generator) ->
         return dict.fromkeys(_RUNGS, unavailable("too few examples were both trained on and held out.", "loss"))
     nulls = np.stack([by_pair(redraw) for redraw in redrawn_coins(coins.shape, rng, FEW_NULLS)])
     left_out = np.stack([by_pair(coins, runs) for runs in all_but_a_block(len(coins))])
-    rounded = f" The loss is rounded to {levels} levels." * (levels > 2)
+    rounded = f" The loss is spread over {levels} levels." * (levels > 2) + f" From {known.sum()} pairs."
     found = {}
     for index, (name, note) in enumerate(_RUNGS.items()):
         if (infinite := np.isinf(observed[index, known])).any():
@@ -104,6 +105,7 @@ def ladder_of_metrics(ensemble: Ensemble, B: float, rng: np.random.Generator) ->
             found[name] = Quantity(unit="loss", note=note)
             continue
         estimate = over_pairs(observed[index], _finite_means(left_out[:, index]))
+        estimate = replace(estimate, high=estimate.high or B * min(RULE_OF_THREE / known.sum(), 1))
         found[name] = measured(estimate, "loss", note + rounded, nulls=_finite_means(nulls[:, index]))
     return found
 

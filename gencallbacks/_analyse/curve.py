@@ -23,19 +23,22 @@ def curve(ensemble: Ensemble, manifest: Manifest, report: Report) -> list[Moment
     if not all(run.epochs for run in ensemble.runs):
         return []
     ends, pairs = np.array([run.epochs[-1] for run in ensemble.runs]), manifest.curve_pairs
-    moments = []
+    moments, has_eta = [], report.contraction.eta.value is not None
     for epoch in (epoch for epoch in manifest.checkpoints if epoch < ends.max()):
         runs = [_at(run, epoch, pairs) for run in ensemble.runs]
         if all(run is not None and run.score is not None and np.isfinite(run.score).all() for run in runs):
             twins = [twin for each in ensemble.twins if (twin := _at(each, epoch, pairs))]
             then = replace(ensemble, runs=runs, twins=twins)  # type: ignore[arg-type]
-            moments.append(_moment(then, epoch, int(np.sum(ends < epoch))))
+            moments.append(_moment(then, epoch, int(np.sum(ends < epoch)), has_eta))
     if not moments:
         return []
     last, stopped = int(ends.max()), int(np.sum(ends < ends.max()))
     if pairs == ensemble.n:
         return [*moments, _final(report, last, stopped)]
-    return [*moments, _moment(replace(ensemble, runs=[_at_end(run, pairs) for run in ensemble.runs]), last, stopped)]
+    return [
+        *moments,
+        _moment(replace(ensemble, runs=[_at_end(run, pairs) for run in ensemble.runs]), last, stopped, has_eta),
+    ]
 
 
 def _at(record: Record, epoch: int, pairs: int) -> Record | None:
@@ -52,16 +55,20 @@ def _at(record: Record, epoch: int, pairs: int) -> Record | None:
 def _at_end(record: Record, pairs: int) -> Record:
     arrays = {name: getattr(record, name) for name in ("score", "loss", "probes")}
     fewer = {name: array[..., :pairs, :] for name, array in arrays.items() if array is not None}
-    return replace(record, coins=record.coins[:pairs], chain=record.earlier.get("end/chain"), **fewer)
+    whole = record.chain if record.run == 1 and pairs == len(record.coins) else None
+    return replace(record, coins=record.coins[:pairs], chain=record.earlier.get("end/chain", whole), **fewer)
 
 
-def _moment(ensemble: Ensemble, epoch: int, stopped: int) -> Moment:
+def _moment(ensemble: Ensemble, epoch: int, stopped: int, has_eta: bool) -> Moment:
     rng, ends = np.random.default_rng([int(ensemble.reference.coins.sum()), 100, epoch]), ensemble.loss_range
     gap, known = gaps.gap(ensemble.loss, ensemble.coins, ends), information(ensemble, rng, FEW_NULLS)
     eta, bounds = measured_etas(ensemble).overall, {}
     if ends is not None:
         target = Target(ensemble.request.loss, ends[1] - ends[0], gap, known.in_loss)
         bounds = information_bounds(target, known.network, eta, H=max(len(ensemble.layers), 1), n=ensemble.n)
+        if eta.value is None and has_eta:
+            # With eta taken as 1 at this point alone, the curve would jump.
+            del bounds["contraction"]
     train, heldout = (gaps.mean_loss(side, ends) for side in gaps.sides(ensemble.loss, ensemble.coins))
     return Moment(
         epoch=epoch,

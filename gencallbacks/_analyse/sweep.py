@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy.stats import kendalltau
 
-from gencallbacks._report import Report, figures
+from gencallbacks._report import Bound, Report, figures
 
 Row = dict[str, Any]
 
@@ -24,16 +24,18 @@ RESTATING = (
 # I_0 is at least I_loss, and is read from the held-out scores too.
 PARTLY_RESTATING = (
     *("information", "contraction", "no_contraction", "contraction_weights", "contraction_assumed", "f_cmi"),
-    *("safe_eta", "critical_eta", "train_loss", "model_gap"),
+    *("safe_eta", "critical_eta", "train_loss", "model_gap", "transport_lower"),
 )
 
 
 def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -> Row:
+    """A bound that is noise is entered with its upper limit."""
     row: Row = {**setting, "pool": pool, "study": folder, "n": report.n, "runs": report.runs, "H": len(report.layers)}
     layers = [(f"information_layer_{number}", layer.information) for number, layer in enumerate(report.layers, 1)]
     for name, quantity in [*figures(report), *layers]:
         name = name.removeprefix("bounds/").removeprefix("predictors/").replace("/", "_")
-        row[name] = None if quantity.value is None else float(f"{quantity.value:.5g}")
+        value = quantity.high if isinstance(quantity, Bound) and quantity.status == "noise" else quantity.value
+        row[name] = None if value is None else float(f"{value:.5g}")
         row[f"{name}_status"] = quantity.status
     return row
 

@@ -57,7 +57,7 @@ class Prober:
                 earlier.update({prefix + name: array for name, array in measured.items()})
         if record.kind != "run":
             return replace(record, earlier=earlier)
-        if earlier and record.run == 1 and self._manifest.curve_pairs < self._manifest.n:
+        if self._manifest.checkpoints and record.run == 1 and self._manifest.curve_pairs < self._manifest.n:
             earlier.update(
                 {f"end/{name}": terms for name, terms in self._chain(state, sandbox, self._curve, 1).items()}
             )

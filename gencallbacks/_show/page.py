@@ -3,7 +3,7 @@
 import html
 from collections.abc import Sequence
 
-from gencallbacks._report import Bound, Example, Quantity, Report, figures, most_memorised, probably_mislabelled
+from gencallbacks._report import Bound, Example, Quantity, Report, figures, shown_examples
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
 from gencallbacks._show.panels import panels
 from gencallbacks._show.terminal import formula, notes
@@ -56,7 +56,7 @@ def _cards(report: Report) -> Html:
     cards = [
         ("Observed gap", report.gap, "held-out loss minus training loss"),
         ("Contraction bound", report.bounds["contraction"], "the paper's formula"),
-        ("Information, nats", report.information, "about the training set, at least"),
+        ("Information, nats", report.information, "about the training set; a lower estimate"),
         ("Your own model's gap", own, f"trained on {own.n}, against your {own.against} data"),
     ]
 
@@ -86,24 +86,15 @@ def _doubts(report: Report) -> Html:
 
 def _examples(report: Report) -> list[Html]:
     rest = "Numbers are indices in your dataset; examples.csv has the whole pool."
-    hardest = "Which labels are probably wrong?" if report.loss == "0-1 error" else "Which targets are probably wrong?"
-    lists = [
-        (
-            "Which examples are memorised most?",
-            "Runs that train on them fit them, and the other runs do not.",
-            most_memorised,
-        ),
-        (
-            hardest,
+    texts = {
+        "most_memorised": ("Which examples are memorised most?", "Runs fit them far better if they trained on them."),
+        "probably_mislabelled": (
+            f"Which {'labels' if report.loss == '0-1 error' else 'targets'} are probably wrong?",
             "Runs that never saw them are most sure of something else. They may just be hard.",
-            probably_mislabelled,
         ),
-    ]
-    return [
-        section(title, f"{why} {rest}", _gallery(shown))
-        for title, why, pick in lists
-        if (shown := pick(report.examples))
-    ]
+    }
+    lists = {key: shown for key, shown in shown_examples(report).items() if shown}
+    return [section(texts[key][0], f"{texts[key][1]} {rest}", _gallery(shown)) for key, shown in lists.items()]
 
 
 def _gallery(examples: Sequence[Example]) -> Html:

@@ -125,7 +125,7 @@ def _curves(report: Report) -> list[Panel]:
             key="bounds_by_epoch",
             kind="curves",
             title="Since when does it overfit?",
-            reading=f"From the epoch at which the gap's band leaves 0. Hollow points are not `ok`.{fewer}",
+            reading=f"At the latest from where the gap's band leaves 0. Hollow points are not `ok`.{fewer}",
             unit=report.loss,
             points=[*over_epochs("observed gap", (m.gap for m in curve)), *bounds],
         ),
@@ -206,9 +206,9 @@ def _memorisation(report: Report) -> Panel:
     return Panel(
         key="memorisation",
         kind="bars",
-        title="Is the gap spread evenly, or does it come from a few examples?",
-        reading="Memorisation is an example's loss in runs without it minus that in runs with it. What lies left of 0 "
-        "is noise, and shows how much of the right side is noise too. The scale is logarithmic.",
+        title="How much is each example memorised?",
+        reading="Memorisation is an example's loss in runs without it minus that in runs with it. Each value rests on "
+        "few runs, so chance spreads them even where all examples are alike. The scale is logarithmic.",
         unit="examples",
         x_title="memorisation",
         points=[Point("examples", b * step, Quantity(value=count, status="ok")) for b, count in sorted(counts.items())],

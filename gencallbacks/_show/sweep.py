@@ -25,9 +25,9 @@ def show_sweep(out: Path, points: Sequence[Row], correlations: Sequence[Row], ke
         grid.add_row(*(line(str(point[key])) for key in keys), *(line(_cell(point, name)) for name in _COLUMNS))
     console.print(line("Means over pools, +- the standard deviation between pools", "bold"), grid, sep="\n")
     if ranked := sorted((row for row in correlations if row["tau"] is not None), key=lambda row: -row["tau"]):
-        grid = plain_table("figure", "Kendall's tau with the gap", "points", "restates the gap")
+        grid = plain_table("figure", "Kendall's tau with the gap", "p", "points", "restates the gap")
         for row in ranked:
-            grid.add_row(row["figure"], f"{row['tau']:+.2f}", str(row["points"]), row["restates_gap"])
+            grid.add_row(row["figure"], f"{row['tau']:+.2f}", str(row["p"]), str(row["points"]), row["restates_gap"])
         console.print()
         console.print(grid)
     console.print(line(f"Tables and figures: {out}", "dim"), soft_wrap=True)

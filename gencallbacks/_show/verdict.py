@@ -3,6 +3,8 @@
 from gencallbacks._report import Report
 from gencallbacks._show.text import number
 
+_MUCH_CLIPPED = 0.1
+
 
 def verdict(report: Report) -> list[str]:
     if report.gap.value is None:
@@ -18,7 +20,7 @@ def since(report: Report) -> list[str]:
     if all(clear):
         return [f"The gap is already there at epoch {report.curve[0].epoch}, the first that was measured."]
     before = len(clear) - 1 - clear[::-1].index(False)
-    return [f"The gap becomes clear between epochs {report.curve[before].epoch} and {report.curve[before + 1].epoch}."]
+    return [f"The gap is detectable from epoch {report.curve[before + 1].epoch} on, and may have begun earlier."]
 
 
 def _gap(report: Report) -> str:
@@ -27,8 +29,10 @@ def _gap(report: Report) -> str:
         sides = f"gets {heldout:.1%} of unseen examples wrong and {train:.1%} of its own"
     else:
         sides = f"has a loss of {number(heldout)} on unseen examples and {number(train)} on its own"
-    clear = gap.low is not None and gap.low > 0
-    return f"Trained on {report.n} examples, this learner {sides}: {'it overfits' if clear else 'no clear gap'}."
+    meaning = "it overfits" if (gap.low or 0) > 0 else "a negative gap" if (gap.high or 0) < 0 else "no clear gap"
+    if (report.clipped or 0) > _MUCH_CLIPPED:
+        meaning += f", after {report.clipped:.0%} of the losses were clipped to `loss_range`"
+    return f"Trained on {report.n} examples, this learner {sides}: {meaning}."
 
 
 def _information(report: Report) -> str:
@@ -36,7 +40,7 @@ def _information(report: Report) -> str:
         return "Its losses hold a little information about the training set, at the edge of what is detectable."
     if report.information.status == "noise":
         return "No information about the training set is detectable in its weights, though there may be some."
-    total = f"Its weights hold at least {number(report.information.value)} nats about the training set"
+    total = f"Its weights hold an estimated {number(report.information.value)} nats or more about the training set"
     found = [layer for layer in report.layers if layer.information.status in ("ok", "saturated")]
     if not found:
         probed = any(layer.information.status == "noise" for layer in report.layers)
@@ -47,6 +51,8 @@ def _information(report: Report) -> str:
 def _bound(report: Report) -> str:
     bound = report.bounds["contraction"]
     value = number(bound.value)
+    if bound.status == "ok" and (bound.value or 0) < (bound.gap or 0):
+        return f"The formula gives {value}, a little under the observed gap, which its uncertainty explains."
     return {
         "ok": f"The formula puts the expected gap at {value} or less, and a theorem backs that value.",
         "unproven": f"The formula predicts a gap of {value} or less, but no theorem backs a value that low.",

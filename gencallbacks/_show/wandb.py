@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from gencallbacks._report import FILES, Report, figures, most_memorised, probably_mislabelled
+from gencallbacks._report import FILES, Report, figures, shown_examples
 from gencallbacks._show.panels import Panel, panels
 from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline, is_logger
 from gencallbacks._show.tables import EXAMPLE_COLUMNS
@@ -84,11 +84,11 @@ def _pictures(report: Report) -> dict[str, Any]:
     import wandb
 
     found: dict[str, list[Any]] = {}
-    for pick in (most_memorised, probably_mislabelled):
-        for example in (each for each in pick(report.examples) if each.picture):
+    for key, shown in shown_examples(report).items():
+        for example in (each for each in shown if each.picture):
             picture = Image.open(io.BytesIO(base64.b64decode(example.picture or "")))
             label = "" if example.label is None else f": {example.label}, taken for {example.heldout_prediction}"
-            found.setdefault(pick.__name__, []).append(wandb.Image(picture, caption=f"#{example.source_index}{label}"))
+            found.setdefault(key, []).append(wandb.Image(picture, caption=f"#{example.source_index}{label}"))
     return found
 
 

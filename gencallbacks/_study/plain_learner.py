@@ -100,9 +100,12 @@ class _Learner:
         if y is not None and _length(y) != _length(X):
             raise Refusal(f"`X` has {_length(X)} examples and `y` has {_length(y)}. Give one target per example.")
         self._fit, self._loss = clone(fit) if self._estimator else fit, loss
+        classifies = loss is None and is_classifier(fit)
+        if classifies and np.size(y) != _length(y):
+            raise Refusal("A classifier with several outputs has no single error. Pass `loss(model, X, y)`.")
+        y = np.ravel(y) if classifies else y
         self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
-        single = loss is None and is_classifier(fit) and np.ndim(y) == 1
-        self.classes = np.unique(y) if single else None
+        self.classes = np.unique(y) if classifies else None
 
     def identity(self) -> dict[str, str]:
         parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in self._data]
@@ -160,7 +163,8 @@ def _classified(model: Any, X: Any, y: Any, classes: np.ndarray) -> dict[str, An
         if hasattr(model, method) and len(own):
             raw = np.asarray(getattr(model, method)(X), dtype=float)
             raw = np.stack([np.zeros_like(raw), raw], axis=1) if raw.ndim == 1 else raw
-            if raw.shape[1] == len(own):
+            # A one-against-one machine's columns are pairs of classes, and with three classes there are three.
+            if raw.shape[1] == len(own) and np.mean(own[raw.argmax(axis=1)] == predicted) > 0.95:
                 # A class that this run never saw gets the lowest value that it gave.
                 values = np.full(values.shape, min(raw.min(), 0))
                 values[:, own] = raw

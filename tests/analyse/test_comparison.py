@@ -73,3 +73,8 @@ def test_the_intervals_cover_the_truth(learner):
 
 def test_a_blind_learners_information_is_mostly_noise():
     assert sum(row["noise"] for seed in range(20) for row in coverage.measure(learner="blind", seed=seed)) >= 17
+
+
+def test_the_ladder_sees_a_gap_that_is_smaller_than_its_levels(tmp_path):
+    report = analyse(simulated(tmp_path, lambda trained, rng: 0.1 * ~trained, classification=False, loss_range=[0, 1]))
+    assert report.ladder["gap"].value == pytest.approx(report.ladder["w1"].value) == pytest.approx(0.1)

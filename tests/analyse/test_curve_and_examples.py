@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from experiments import mislabelled
 from gencallbacks import Study
 from gencallbacks._plan import Job, Plan
-from gencallbacks._report import probably_mislabelled
+from gencallbacks._report import probably_mislabelled, shown_examples
 from gencallbacks._store.store import Store
-from tests.support.learners import Planted, channel_capacity, indices, planted_loss
-from tests.support.training import around, blobs, fit, loader, measure, runs_of, seeded
+from tests.support.learners import Blind, Planted, channel_capacity, indices, planted_loss
+from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 
 def test_a_checkpoint_shows_what_a_study_of_that_length_shows():
@@ -51,6 +51,7 @@ def test_a_run_that_stops_early_counts_with_its_final_weights():
     callback = measure(seeded(lr=0.05), val=loader(seed=1), checkpoints=list(range(1, 50)), **options)
     ends = np.array([run.epochs[-1] for run in runs_of(callback.out)])
     assert ends.min() < ends.max()
+    assert all(moment.eta.value is not None for moment in callback.report.curve)
     assert [(m.epoch, m.stopped) for m in callback.report.curve] == [
         (e, sum(ends < e)) for e in range(1, ends.max() + 1)
     ]
@@ -128,3 +129,23 @@ def test_redrawn_labels_on_mnist_are_found_while_gap_and_information_rise(real_d
     for name in ("gap", "information"):
         assert [row[name] for row in rows] == sorted(row[name] for row in rows)
     assert rows[-1]["gap"] > 5 * rows[0]["gap"]
+
+
+def test_a_layer_that_thaws_late_is_at_its_start_in_earlier_checkpoints():
+    class Thawing(Net):
+        def __init__(self):
+            super().__init__()
+            self.net[0].requires_grad_(False)
+
+        def on_train_epoch_start(self):
+            self.net[0].requires_grad_(self.current_epoch >= 4)
+
+    long, short = (measure(seeded(Thawing), trainer={"max_epochs": epochs}).report for epochs in (16, 2))
+    assert (long.curve[0].epoch, long.curve[0].gap.value) == (2, short.gap.value)
+
+
+def test_a_blind_learner_has_no_most_memorised_examples():
+    report = measure(seeded(Blind), loader(200), runs=8).report
+    assert report.information_in_loss.status == "noise"
+    assert max(example.memorisation or 0 for example in report.examples) > 0.5
+    assert shown_examples(report)["most_memorised"] == []

@@ -3,9 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.datasets import load_iris
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC
 
 from gencallbacks import load_report, measure_learner
 
@@ -81,3 +83,12 @@ def test_nonsense_is_refused_and_leaves_nothing(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         measure_learner(*arguments, **options)
     assert not list(Path().iterdir())
+
+
+def test_labels_in_a_column_and_scores_for_pairs_of_classes_are_read_rightly():
+    flowers, kinds = load_iris(return_X_y=True)
+    report = measure_learner(SVC(decision_function_shape="ovo"), flowers, kinds[:, None], runs=8)
+    assert report.loss == "0-1 error"
+    always_right = [example for example in report.examples if example.loss_without == 0]
+    assert len(always_right) > 100
+    assert all(example.heldout_score > 0 for example in always_right)

@@ -23,6 +23,7 @@ def two_nodes():
         patch.dict(os.environ, _QUIET),
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch,
     ):
+        os.environ["RAY_TMPDIR"] = scratch
         import ray
         from ray.cluster_utils import Cluster
 
@@ -36,7 +37,7 @@ def two_nodes():
         try:
             # Even without dashboard and usage statistics, this process would ask cloud metadata addresses where it is.
             with patch("ray._private.node.Node.start_api_server"):
-                cluster.add_node(**node, include_dashboard=False, temp_dir=scratch, _system_config=checks)
+                cluster.add_node(**node, include_dashboard=False, _system_config=checks)
             second = cluster.add_node(**node)
             ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
 

@@ -1,0 +1,245 @@
+"""Speed and memory, side by side in one run.
+
+Usage: python -m experiments.bench [--data DIR] [PART ...]. Each measurement is made in a new process.
+"""
+
+import argparse
+import contextlib
+import io
+import logging
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+import timeit
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from gencallbacks import GapMonitor, GeneralizationCallback, WeightTracker
+from gencallbacks._analyse.analysis import analyse
+from gencallbacks._estimators.knn import distances, ross
+from gencallbacks._store.store import Store
+from gencallbacks.data import Images
+from gencallbacks.models import CNN, MLP, _Classifier
+from tests.support.training import QUIET
+
+Rows = Iterator[tuple[str, str]]
+EPOCHS = 20
+
+
+def images(data: Path, kind: str, size: int) -> Images:
+    source = {"mnist": ("mnist", data), "cifar": ("folder", data / "cifar10-jpeg")}[kind]
+    module = Images(*source if source[1].is_dir() else ("cifar10", data), size=size, test_size=2000)
+    module.setup("fit")
+    return module
+
+
+def seconds_to_fit(model: Callable[[], Any], loader: Any, callbacks: Any = (), epochs: int = EPOCHS) -> float:
+    pl.seed_everything(0)
+    began = time.perf_counter()
+    pl.Trainer(max_epochs=epochs, callbacks=list(callbacks), **QUIET).fit(model(), loader)
+    return time.perf_counter() - began
+
+
+def plain_loop(data: Path, kind: str, fits: int) -> float:
+    whole, model = images(data, kind, 4000).train_dataloader().dataset, MLP if kind == "mnist" else CNN
+    seconds_to_fit(model, DataLoader(whole, 64), epochs=1)
+    halves = (Subset(whole, np.random.default_rng(fit).permutation(4000)[:2000].tolist()) for fit in range(fits))
+    return sum(seconds_to_fit(model, DataLoader(half, 64, shuffle=True)) for half in halves)
+
+
+def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int = 4000, epochs: int = EPOCHS) -> Any:
+    """The seconds that the callback takes: from its hooks before the training and after it. And the report."""
+    loader, spent = images(data, kind, size).train_dataloader(), [0.0]
+    callback = GeneralizationCallback(out=out, strict=True, **options)
+
+    def timed(hook: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> None:
+            began = time.perf_counter()
+            hook(*args, **kwargs)
+            spent.append(time.perf_counter() - began)
+
+        return run
+
+    for name in ("setup", "on_fit_start", "on_train_start", "on_fit_end"):
+        setattr(callback, name, timed(getattr(callback, name)))
+    seconds_to_fit(MLP if kind == "mnist" else CNN, loader, [callback], epochs)
+    return sum(spent), callback.report
+
+
+def study_without_dashboards(data: Path, kind: str, out: Path, options: dict[str, Any]) -> Any:
+    with (
+        patch("gencallbacks._analyse.analysis.examples", return_value=[]),
+        patch("gencallbacks._study.session.store_pictures"),
+        patch("gencallbacks._study.publish.page", return_value=""),
+    ):
+        return study(data, kind, out, {**options, "checkpoints": 0})
+
+
+def whole_study(data: Path, scratch: Path, kind: str, runs: int) -> Rows:
+    plain = fresh(plain_loop, data, kind, runs + 5)
+    ours, report = fresh(study, data, kind, scratch / kind, {"runs": runs})
+    bare, _ = fresh(study_without_dashboards, data, kind, scratch / f"{kind}-bare", {"runs": runs})
+    yield f"{kind}: {runs + 5} plain fits", f"{plain:.1f} s"
+    yield (
+        f"{kind}: the study of {runs} runs, engine `{report.engine}`",
+        f"{ours:.1f} s, {plain / ours:.2f} times faster",
+    )
+    saving = f"{bare:.1f} s, {plain / bare:.2f} times faster; they add {ours / bare - 1:.0%}"
+    yield f"{kind}: the same without curves, examples and page", saving
+
+
+def engines(data: Path, scratch: Path) -> Rows:
+    for engine in ("lightning", "workers", "stacked"):
+        seconds, report = fresh(study, data, "mnist", scratch / engine, {"runs": 8, "engine": engine}, 4000, 5)
+        shown = {"gap": report.gap, "information": report.information, "contraction": report.bounds["contraction"]}
+        figures = ", ".join(f"{name} {q.value:.3g} ({q.low:.3g} to {q.high:.3g})" for name, q in shown.items())
+        yield f"mnist, 8 runs of 5 epochs, `{report.engine}`", f"{seconds:.1f} s; {figures}"
+
+
+def estimators(data: Path, scratch: Path) -> Rows:
+    from npeet_plus import micd
+    from sklearn.feature_selection._mutual_info import _compute_mi_cd
+
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, 100_000)
+    values = labels + rng.normal(size=len(labels))
+    ways = {
+        "Ross, ours": lambda: ross(labels, values, k=20, rank=False),
+        "Ross, scikit-learn's": lambda: _compute_mi_cd(values, labels, 20),
+        "NPEET's `micd`": lambda: micd(values[:, None], labels[:, None], k=20, base=np.e),
+    }
+    for name, way in ways.items():
+        yield (
+            f"100,000 samples, k = 20: {name}",
+            f"{1000 * min(timeit.repeat(way, number=1, repeat=3)):.1f} ms for {way():.9f} nats",
+        )
+
+
+def analysis_seconds(out: Path) -> float:
+    return timeit.timeit(lambda: analyse(Store(out)), number=1)
+
+
+def analysis(data: Path, scratch: Path) -> Rows:
+    for n in (2000, 20_000):
+        fresh(study, data, "mnist", scratch / f"n{n}", {"checkpoints": [1, 2, 3]}, 2 * n, 4)
+        yield (
+            f"analysis of 16 runs with 4 checkpoints, n = {n:,}",
+            f"{fresh(analysis_seconds, scratch / f'n{n}'):.2f} s",
+        )
+
+
+class ResNet18(_Classifier):
+    """Each training leaves its exact weights in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        from torchvision.models import resnet18
+
+        super().__init__(resnet18(num_classes=10), 1e-3)
+        self.folder = folder
+
+    def on_train_end(self) -> None:
+        if self.trainer.current_epoch == 2 and len(saved := list(self.folder.iterdir())) < 6:
+            np.savez(self.folder / f"{len(saved)}.npz", **{n: w.detach().numpy() for n, w in self.named_parameters()})
+
+
+def resnet_study(data: Path, out: Path, runs: int) -> float:
+    (exact := out / "exact").mkdir(parents=True)
+    callback = GeneralizationCallback(runs=runs, twins=2, out=out, strict=True, engine="lightning")
+    seconds_to_fit(lambda: ResNet18(exact), images(data, "cifar", 64).train_dataloader(), [callback], 2)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def large_model(data: Path, scratch: Path) -> Rows:
+    few, many = (fresh(resnet_study, data, scratch / f"resnet{runs}", runs) for runs in (4, 16))
+    yield (
+        "ResNet-18, n = 32, 2 epochs: peak memory at 4 and 16 runs",
+        f"{few:.0f} and {many:.0f} MB, {many / few:.2f} times",
+    )
+    sizes = {file.stem: file.stat().st_size / 1e6 for file in (scratch / "resnet16/runs").iterdir()}
+    mean, reference = sum(sizes.values()) / 16, sizes.pop("reference")
+    yield (
+        "ResNet-18: stored",
+        f"at most {max(sizes.values()):.2f} MB a run, {mean:.1f} MB with the reference's {reference:.0f} MB shared out",
+    )
+    host, records = Store(scratch / "resnet4").read_all()
+    runs, errors = [record for record in records if record.kind == "run"], []
+    # The user's own fit is number 0, and the reference number 1.
+    weights = [np.load(scratch / f"resnet4/exact/{number}.npz") for number in range(2, 6)]
+    for layer in host.layers:
+        exact = distances(np.stack([np.concatenate([w[name].ravel() for name in layer["weights"]]) for w in weights]))
+        kept = distances(np.stack([run.weights[layer["name"]] for run in runs]))
+        errors += list(np.abs(kept / np.where(exact > 0, exact, 1) - 1)[exact > 0])
+    yield f"ResNet-18: {len(errors) // 2} sketched distances against exact ones", f"at most {max(errors):.1%} off"
+
+
+def overhead(data: Path, size: int, epochs: int) -> tuple[float, float]:
+    """The least of three alternating times."""
+    module = images(data, "cifar", size)
+    times = [
+        seconds_to_fit(CNN, module.train_dataloader(), callbacks, epochs)
+        for _ in range(3)
+        for callbacks in ([], [WeightTracker(), GapMonitor(test_loader=module.test_dataloader())])
+    ]
+    return min(times[::2]), min(times[1::2])
+
+
+def monitors(data: Path, scratch: Path) -> Rows:
+    for size, epochs in ((50_000, 2), (4000, 10)):
+        plain, watched = fresh(overhead, data, size, epochs)
+        what = f"`WeightTracker` and `GapMonitor`, CNN on {size:,} images, {epochs} epochs"
+        yield what, f"{watched:.2f} s against {plain:.2f} s, {watched / plain - 1:+.0%}"
+
+
+def study_that_loses_a_node(data: Path, out: Path) -> str:
+    from tests.support.cluster import killing_after, two_nodes
+
+    with two_nodes() as kill, killing_after(6, kill) as written:
+        seconds, report = study(data, "mnist", out, {"engine": "ray"}, 4000, 5)
+    files = f"{len(written)} files written, {len(set(written))} distinct"
+    return f"{report.runs} runs by `{report.engine}` in {seconds:.0f} s; {files}"
+
+
+def cluster(data: Path, scratch: Path) -> Rows:
+    yield "two Ray nodes, one killed after 6 of 21 trainings", fresh(study_that_loses_a_node, data, scratch / "ray")
+
+
+def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(quietly, function, *arguments).result()
+
+
+def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return function(*arguments)
+
+
+PARTS: dict[str, Callable[[Path, Path], Rows]] = {
+    "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32),
+    "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16),
+    **{part.__name__: part for part in (engines, estimators, analysis, large_model, monitors, cluster)},
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}")
+    parser.add_argument("--data", type=Path, default=os.environ.get("GENCALLBACKS_DATA", "data"))
+    arguments = parser.parse_args()
+    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print("| Measurement | Result |\n|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for part in arguments.parts or PARTS:
+            for what, result in PARTS[part](arguments.data, Path(folder)):
+                print(f"| {what} | {result} |", flush=True)
