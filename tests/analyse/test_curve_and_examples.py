@@ -51,7 +51,7 @@ def test_a_run_that_stops_early_counts_with_its_final_weights():
     callback = measure(seeded(lr=0.05), val=loader(seed=1), checkpoints=list(range(1, 50)), **options)
     ends = np.array([run.epochs[-1] for run in runs_of(callback.out)])
     assert ends.min() < ends.max()
-    assert all(moment.eta.value is not None for moment in callback.report.curve)
+    assert not any("is finished" in moment.eta.note for moment in callback.report.curve)
     assert [(m.epoch, m.stopped) for m in callback.report.curve] == [
         (e, sum(ends < e)) for e in range(1, ends.max() + 1)
     ]
