@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design
 from gencallbacks._record.layers import checked_patterns
-from gencallbacks._report import Report, load_report
+from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.progress import say
 from gencallbacks._study.options import Options, seconds_of
 from gencallbacks._study.session import Session
@@ -134,10 +135,10 @@ class GeneralizationCallback(Callback):
     @property
     def report(self) -> Report | None:
         """The same as `load_report(self.out)`, or None while there is no report."""
-        try:
-            return None if (out := self.out) is None else load_report(out)
-        except FileNotFoundError:
+        if (out := self.out) is None or not (out / FILE).is_file():
             return None
+        status = (out / FILE).stat()
+        return _cached_report(out, (status.st_ino, status.st_mtime_ns, status.st_size))
 
     def run(self) -> Report | None:
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
@@ -219,3 +220,9 @@ class GeneralizationCallback(Callback):
 
 def _is_spawned(trainer: Any) -> bool:
     return "MultiProcessing" in type(trainer.strategy.launcher).__name__
+
+
+@lru_cache(maxsize=2)
+def _cached_report(out: Path, version: tuple[int, ...]) -> Report:
+    """Reading a large pool's report takes a second, and scripts write `callback.report` inside loops."""
+    return load_report(out)

@@ -69,7 +69,7 @@ class Chooser:
             "loop": self._loop,
             "stacked": self._stack,
             "workers": lambda: Workers(self._workshop, "fit", count),
-            "workers+loop": lambda: Workers(self._workshop, "loop", count),
+            "workers+loop": lambda: Workers(self._workshop, self._loop().way, count),
         }
         if earlier in makers and (again := self._attempt(f"`{earlier}`", makers[earlier])):
             return again
@@ -123,8 +123,21 @@ class Chooser:
         return Choice(engine, engine.slots * (self._plain.seconds / trial.seconds if timed else 1.0))
 
     def _loop(self) -> Engine:
-        self._workshop.load_table()
+        self._workshop.load_table().channels_last = self._channels_last
         return Engine(self._workshop, "loop")
+
+    @cached_property
+    def _channels_last(self) -> bool:
+        """Convolutions on the CPU are faster in this layout, but it breaks `.view` and reorders dropout's masks."""
+        parts = self._workshop.copies.learner.template.modules()
+        if self._device.type != "cpu" or not any(isinstance(part, torch.nn.Conv2d) for part in parts):
+            return False
+        self._workshop.load_table().channels_last = True
+        try:
+            self._tried(lambda: Engine(self._workshop, "loop"))
+        except Unfit:
+            return False
+        return True
 
     def _stack(self) -> Engine:
         self._workshop.load_table()

@@ -1,5 +1,6 @@
 """Runs on a Ray cluster. The data goes out once and the records come back, so no disk needs to be shared."""
 
+import signal
 import uuid
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
 
 _RETRIES = 5
+_TRIAL_SECONDS = 600
 _unpacked: dict[str, Workshop] = {}
 
 
@@ -24,10 +26,15 @@ def connected_ray() -> Any:
     except ImportError:
         raise Unfit("Ray is not installed; install gencallbacks with its extra [ray]") from None
     if not ray.is_initialized():
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address="auto", log_to_driver=False)
         except ConnectionError:
             raise Unfit("no cluster is running; set RAY_ADDRESS, or call `ray.init()` before the fit") from None
+        finally:
+            # Ray replaces the handler by which Lightning ends the user's training in good order.
+            if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:
+                signal.signal(signal.SIGTERM, handler)
     return ray
 
 
@@ -44,6 +51,8 @@ class Cluster(Engine):
         # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
         self._parcel = uuid.uuid4().hex, [self._ray.put(pack(workshop, with_code=True))]
         self._options = {"num_cpus": 1, "num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD"}
+        # By default Ray starts a new process for each task on a GPU.
+        self._options["max_calls"] = 0
         self._work = self._ray.remote(**self._options)(_work)
         self._reference: Any = None
         self._tasks: dict[Future[Records], Any] = {}
@@ -53,7 +62,11 @@ class Cluster(Engine):
         return "ray" if self.way == "fit" else "ray+loop"
 
     def trial(self) -> Trial:
-        return self._ray.get(self._ray.remote(**self._options)(_trial).remote(*self._parcel, self.way))
+        task = self._ray.remote(**self._options)(_trial).remote(*self._parcel, self.way)
+        if not self._ray.wait([task], timeout=_TRIAL_SECONDS)[0]:
+            self._ray.cancel(task, force=True)
+            raise Unfit(f"the cluster did not finish a trial in {_TRIAL_SECONDS} s; it may have no free worker")
+        return self._ray.get(task)
 
     def submit(self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None) -> "Future[Records]":
         if reference is None:

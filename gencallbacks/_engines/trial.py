@@ -1,7 +1,6 @@
 """A few steps of training, by which a fast path is held to the plain one and timed against it."""
 
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,16 +42,17 @@ def run_trial(workshop: Workshop, way: Way, members: int = _COMPARED) -> Trial:
     copies = replace(workshop.copies, data=replace(data, draws=data.draws if data.factory else draws))
     jobs = [Job("run", run) for run in range(1, members + 1)]
     if way == "fit":
-        watches = [_Watch() for _ in jobs]
+        watches = [_Watch(copies.learner.device) for _ in jobs]
         states = [state_of(copies.fit(job, w, StopAfter(_STEPS)).module) for job, w in zip(jobs, watches, strict=True)]
         last = watches[-1]
-        return Trial(states, _typical(last.step_ends), last.activation_bytes, last.process_bytes, last.idle)
+        return Trial(states, last.clock.typical(), last.activation_bytes, last.process_bytes, last.idle)
     states = []
     for group in [jobs] if way == "stack" else [[job] for job in jobs]:
         loop = Loop(copies, workshop.load_table(), group, way == "stack", _STEPS, do_nothing)
+        loop.after_step = clock = _Stopwatch(copies.learner.device)
         copies.fit(group[0], loop)
         states += [{n: as_array(t[i]) for n, t in loop.weights.items()} for i in range(min(len(group), _COMPARED))]
-    return Trial(states, _typical(loop.step_ends) / len(group), process_bytes=_own_memory())
+    return Trial(states, clock.typical() / len(group), process_bytes=_own_memory())
 
 
 def check_match(plain_trial: Trial, fast: Trial, start: State) -> None:
@@ -67,8 +67,20 @@ def check_match(plain_trial: Trial, fast: Trial, start: State) -> None:
                 raise Unfit(f"its trial differs from a plain fit in {name}")
 
 
-def _typical(step_ends: Sequence[float]) -> float:
-    return float(np.median(np.diff(step_ends))) if len(step_ends) > 1 else float("inf")
+class _Stopwatch:
+    """Called at the end of each step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.ends: list[float] = []
+
+    def __call__(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.ends.append(time.perf_counter())
+
+    def typical(self) -> float:
+        return float(np.median(np.diff(self.ends))) if len(self.ends) > 1 else float("inf")
 
 
 def _own_memory() -> int:
@@ -78,25 +90,25 @@ def _own_memory() -> int:
 class _Watch(Callback):
     """Times a plain fit's steps, and weighs what its first one keeps for the backward pass."""
 
-    def __init__(self) -> None:
-        self.step_ends: list[float] = []
+    def __init__(self, device: torch.device) -> None:
+        self.clock = _Stopwatch(device)
         self.activation_bytes = self.process_bytes = 0
         self.idle: set[str] = set()
         self._hooks = ExitStack()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if not self.step_ends and pl_module.automatic_optimization:
+        if not self.clock.ends and pl_module.automatic_optimization:
             self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda tensor: tensor))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
-        if not self.step_ends:
+        if not self.clock.ends:
             named = [(plain(name), weight.grad) for name, weight in pl_module.named_parameters()]
             sizes = {name: float(grad.norm()) for name, grad in named if grad is not None}
             # Such as a bias just before BatchNorm, which Adam moves at random and which changes no output.
             self.idle = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}
             self.process_bytes = _own_memory()
-        self.step_ends.append(time.perf_counter())
+        self.clock()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()

@@ -1,5 +1,6 @@
 """Single-threaded worker processes on this machine."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -27,6 +28,7 @@ from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
 
 _TRIAL_SECONDS = 1800
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _workshop: Workshop
 
 
@@ -50,7 +52,7 @@ class Workers(Engine):
         self.slots = min(count, len(workshop.copies.plan.jobs()) - 1)
         self._cargo = workshop if can_fork(way) else pack(workshop)
         self._executors: dict[Any, Future[Any]] = {}
-        self._pids: list[Future[int]] = []
+        self._starts: list[Future[int]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="gencallbacks-", ignore_cleanup_errors=True)
 
     @property
@@ -73,19 +75,19 @@ class Workers(Engine):
         if reference is None:
             return super().submit(group, wanted, reference)
         executor = next((each for each, last in self._executors.items() if last.done()), None)
-        executor = executor or next(each for each, last in self._executors.items() if last in self._pids)
+        executor = executor or next(each for each, last in self._executors.items() if last in self._starts)
         self._executors[executor] = future = executor.submit(_work, self.way, group, wanted, reference)
         return future
 
     def close(self) -> None:
-        for pid in self._pids:
-            with suppress(Exception):
-                worker = psutil.Process(pid.result(timeout=60))
-                for process in [*worker.children(recursive=True), worker]:
-                    process.kill()
         for executor in self._executors:
+            # loky replaces a worker whose memory has grown, so only the executor knows the present one.
+            for pid in list(executor._processes or ()):
+                with suppress(psutil.Error):
+                    for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+                        process.kill()
             executor.shutdown(wait=True)
-        self._executors, self._pids = {}, []
+        self._executors, self._starts = {}, []
         self._scratch.cleanup()
 
     def _grow(self, count: int) -> None:
@@ -101,7 +103,7 @@ class Workers(Engine):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*fork", category=DeprecationWarning)
                 self._executors[executor] = executor.submit(os.getpid)
-            self._pids.append(self._executors[executor])
+            self._starts.append(self._executors[executor])
 
 
 def _free_memory() -> int:
@@ -116,12 +118,21 @@ def _free_memory() -> int:
 def _settle(cargo: Workshop | bytes, gpu: int, driver: int, scratch: str) -> None:
     global _workshop
     one_thread()
+    _keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(psutil.Process(driver),), daemon=True).start()
     # loky's own start method cannot start a DataLoader's workers.
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     tempfile.tempdir = scratch
     _workshop = unpack(cargo, gpu) if isinstance(cargo, bytes) else cargo
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and the next batch pays for its pages again."""
+    with suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def _end_with(driver: psutil.Process) -> None:

@@ -15,6 +15,8 @@ from gencallbacks._store.store import Store
 
 # The reference and the first runs may overrun `max_time` by this factor, since fewer of them give no report.
 _GRACE = 1.5
+# Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
+_PATIENCE = 2
 
 
 class EngineFailed(Exception):
@@ -73,7 +75,10 @@ class Runner:
                     else:
                         claims.close()
                     continue
-                for future in wait(pending, timeout=1, return_when=FIRST_COMPLETED).done:
+                done = wait(pending, timeout=1, return_when=FIRST_COMPLETED).done
+                if not done and time.perf_counter() - began > _PATIENCE * (max_seconds or math.inf):
+                    return False
+                for future in done:
                     claims, started = pending.pop(future)
                     for job, record in _results(future):
                         self._store.write(job, record)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import math
-import time
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -20,7 +20,7 @@ from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.shield import do_nothing
 from gencallbacks._train.stack import Stack
-from gencallbacks._train.table import Table, look_up
+from gencallbacks._train.table import Table
 from gencallbacks._train.weights import tensors
 
 _IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint")
@@ -29,7 +29,7 @@ _SHAPING = (
     *("optimizer_zero_grad", "transfer_batch_to_device"),
 )
 _FIXED = (
-    *("max_epochs", "max_steps", "estimated_stepping_batches", "logger", "loggers", "log_every_n_steps", "datamodule"),
+    *("max_epochs", "max_steps", "estimated_stepping_batches", "logger", "loggers", "log_every_n_steps"),
     *("is_global_zero", "global_rank", "local_rank", "world_size"),
     *("training", "validating", "testing", "evaluating", "sanity_checking"),
 )
@@ -67,7 +67,7 @@ class Loop(Callback):
         self._copies, self._table, self._jobs, self._stacked = copies, table, jobs, stacked
         self._steps, self._observe = steps, observe
         self.weights: Mapping[str, torch.Tensor] = {}
-        self.step_ends: list[float] = []
+        self.after_step: Callable[[], None] = do_nothing
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.fit_loop.run = lambda: self._run(trainer, pl_module)
@@ -77,7 +77,7 @@ class Loop(Callback):
         step, seeds = _step_of(module), [self._copies.plan.seed_of(job) for job in self._jobs]
         stack = Stack(module, optimizer, step, seeds) if self._stacked else None
         self.weights = stack.weights() if stack else {n: t.detach()[None] for n, t in tensors(module).items()}
-        data, clock = self._table.on(module.device), _Clock(trainer, self._copies)
+        look_up, clock = self._table.batches(module.device, self._stacked), _Clock(trainer, self._copies)
         limit = min((count for count in (self._steps, trainer.max_steps) if count not in (None, -1)), default=None)
         total = min(
             limit or math.inf, clock.num_training_batches * trainer.max_epochs if trainer.max_epochs > 0 else math.inf
@@ -90,20 +90,26 @@ class Loop(Callback):
                 for batch_idx, rows in enumerate(self._batches(clock.current_epoch, seeds, module.device)):
                     if clock.global_step == limit:
                         break
-                    loss = (stack.loss if stack else step)(look_up(data, rows if stack else rows[0]), batch_idx)
+                    loss = (stack.loss if stack else step)(look_up(rows), batch_idx)
                     optimizer.zero_grad()
                     loss.backward()
+                    if stack:
+                        stack.check_gradients()
                     _clip(trainer, optimizer, stack)
                     optimizer.step()
                     clock.global_step += 1
                     _advance(schedules, "step")
-                    self.step_ends.append(time.perf_counter())
+                    self.after_step()
+                    if trainer.received_sigterm:
+                        raise SystemExit(128 + signal.SIGTERM)
                 _advance(schedules, "epoch")
                 if not stack:
                     self.weights = {name: tensor.detach()[None] for name, tensor in tensors(module).items()}
                 self._observe(clock.current_epoch + 1, clock.global_step / total, self.weights)
                 if clock.global_step == limit:
                     break
+        if self._copies.learner.dials.turned():
+            raise Unfit("the step changes the dataset")
 
     def _batches(self, epoch: int, seeds: list[int], device: torch.device) -> Sequence[torch.Tensor]:
         """The rows of each batch, [members, size], in the order that each member's own loader would draw."""

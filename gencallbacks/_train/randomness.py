@@ -34,7 +34,8 @@ class Randomness:
 
     def seed(self, seed: int) -> None:
         for offset, generator in enumerate(self._all()):
-            _seed(generator, (seed + 7919 * offset) % 2**32)
+            # All devices get the same seed, since a twin may train on another GPU than its run.
+            _seed(generator, (seed + 7919 * min(offset, 3 + len(self._own))) % 2**32)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

@@ -51,6 +51,9 @@ class Dials:
             (h, {name: v for name, v in vars(h).items() if isinstance(v, _PLAIN)}) for h in holders if _is_data(h)
         ]
 
+    def turned(self) -> bool:
+        return any(vars(holder).get(name) is not v for holder, values in self._values for name, v in values.items())
+
     def restore(self) -> None:
         for holder, values in self._values:
             attributes = vars(holder)

@@ -34,13 +34,15 @@ class Stack:
         self._flipped = {id(part.weight) for part in module.modules() if isinstance(part, nn.Linear)}
         self._flipped &= {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         self._leaves: list[torch.Tensor] = []
+        self._originals = [weight for group in optimizer.param_groups for weight in group["params"]]
+        optimizer.zero_grad()
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 stack = self._repeated(weight.mT if id(weight) in self._flipped else weight)
                 self._stacks[id(weight)] = stack.requires_grad_(weight.requires_grad)
                 self._leaves.append(stack)
             group["params"] = [self._stacks[id(weight)] for weight in group["params"]]
-        self._generators = [torch.Generator(module.device).manual_seed(seed) for seed in seeds]
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
@@ -54,6 +56,11 @@ class Stack:
             return loss
 
         return torch.func.vmap(one)({self._paths[key]: self._view(key) for key in self._stacks}, batches).sum()
+
+    def check_gradients(self) -> None:
+        """A parameter that the step takes from a plain list is not swapped for the stack, which then misses a term."""
+        if any(weight.grad is not None for weight in self._originals):
+            raise Unfit("the step reaches a parameter other than through its layer")
 
     def clip_norm(self, limit: float) -> None:
         """Each member by its own norm."""
@@ -89,7 +96,12 @@ class _OwnMasks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__self__", None) is torch.Tensor.requires_grad:
+            # Under vmap it reads False, and setting it does nothing.
+            raise Unfit("the step uses `requires_grad`")
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            if args[0].device.type != "cpu":
+                raise Unfit("dropout's masks can be reproduced only on the CPU")
             mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
         return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The pool's training examples as whole tensors on the device, from which a batch is one lookup."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,20 +35,25 @@ class Table:
                 self._data = default_collate([recipe.dataset[index] for index in indices])
         except (RuntimeError, TypeError) as error:
             raise Unfit(f"the examples cannot be stacked ({describe(error)})") from error
+        self.channels_last = False
         self._row = np.zeros(len(recipe.indices), dtype=np.int64)
         self._row[positions] = np.arange(len(positions))
 
-    def on(self, device: torch.device) -> Any:
-        return apply_to_collection(self._data, torch.Tensor, torch.Tensor.to, device)
+    def batches(self, device: torch.device, stacked: bool) -> Callable[[torch.Tensor], Any]:
+        """A function from rows [members, size] to each member's batch, or without `stacked` to the only one's."""
+
+        def pick(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+            picked = whole.index_select(0, rows.reshape(-1))
+            if stacked:
+                return picked.unflatten(0, rows.shape)
+            turned = self.channels_last and picked.ndim == 4 and picked.is_floating_point()
+            return picked.to(memory_format=torch.channels_last, copy=True) if turned else picked
+
+        data = apply_to_collection(self._data, torch.Tensor, torch.Tensor.to, device)
+        return lambda rows: apply_to_collection(data, torch.Tensor, pick, rows)
 
     def rows(self, positions: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(self._row[positions])
-
-
-def look_up(data: Any, rows: torch.Tensor) -> Any:
-    """The batch of these rows, or for rows [members, size] one batch per member."""
-    flat = rows.reshape(-1)
-    return apply_to_collection(data, torch.Tensor, lambda whole: whole.index_select(0, flat).unflatten(0, rows.shape))
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:

@@ -287,3 +287,10 @@ def test_lightning_cli_configures_the_callbacks_from_yaml():
     LightningCLI(args=["fit", "--config=config.yaml"], seed_everything_default=0)
     assert load_report("study").runs == 5
     assert load_report("study").bounds["contraction_assumed"].inputs["eta"] == 0.5
+
+
+def test_the_report_is_read_once_and_again_when_its_file_changes():
+    callback = measure(out="study")
+    assert callback.report is callback.report
+    measure(out="study", runs=5)
+    assert callback.report.runs == 5

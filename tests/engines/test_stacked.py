@@ -1,11 +1,13 @@
 """Each way in which vmap goes silently wrong is shown to be right, or to fall back."""
 
 import random
+import signal
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 from torch.optim import lr_scheduler
@@ -141,6 +143,17 @@ class Rare(Dataset):
         return self.plain[index][0] * (1 if random.random() > 1e-4 else -1), self.plain[index][1]
 
 
+class Listed(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 3))
+        self.decayed = [self[0].weight]
+
+
+def decayed(weights):
+    """Too small a term for the trial to see."""
+    return lambda module, loss, _: loss + 1e-5 * sum(weight.square().sum() for weight in weights(module))
+
+
 PLATEAU = scheduled(lambda o, m: lr_scheduler.ReduceLROnPlateau(o, patience=0), "epoch")
 UNFIT = {
     "Adafactor": {"module": {"optimiser": lambda m: torch.optim.Adafactor(m.parameters(), 0.05)}},
@@ -152,6 +165,8 @@ UNFIT = {
     "dynamic shape": {"module": {"change": lambda m, loss, batch: loss * batch[0][batch[1] > 0].mean()}},
     "trial failed": {"module": {"build": Recurrent}},
     "its trial failed": {"module": {"build": Measured, "change": lambda m, loss, b: loss + m.net.accuracy(b[1], b[1])}},
+    "requires_grad": {"module": {"change": decayed(lambda m: [w for w in m.parameters() if w.requires_grad])}},
+    "other than through its layer": {"module": {"build": Listed, "change": decayed(lambda m: m.net.decayed)}},
     "lazy": {"module": {"build": lambda: nn.Sequential(nn.LazyLinear(3))}},
     "trainer.strategy": {"module": {"change": lambda m, loss, _: loss * m.optimizers().param_groups[0]["lr"]}},
     "accumulated": {"trainer": {"accumulate_grad_batches": 2}},
@@ -186,6 +201,39 @@ def test_a_step_that_turns_random_after_the_trial_falls_back():
     assert stacked.report.engine == "lightning"
     assert "failed after its trial (the step draws random numbers)" in stacked.report.engine_note
     assert_same_study(study("lightning", **case), stacked)
+
+
+class Scaled(TensorDataset):
+    def __getitem__(self, index):
+        return self.scale * self.tensors[0][index], self.tensors[1][index]
+
+
+CURRICULUM = Scaled(*blobs(72).tensors)
+
+
+def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
+    def change(module, loss, _):
+        CURRICULUM.scale = 0.1 if module.current_epoch >= 2 else CURRICULUM.scale
+        return loss
+
+    def train():
+        CURRICULUM.scale = 1.0
+        return DataLoader(CURRICULUM, 8, shuffle=True)
+
+    case = {"module": {"change": change}, "train": train}
+    stacked = study("stacked", **case)
+    assert "the step changes the dataset" in stacked.report.engine_note
+    assert_same_study(study("lightning", **case), stacked)
+
+
+def test_sigterm_ends_a_stack():
+    def change(module, loss, _):
+        if module.current_epoch == 3 and not isinstance(module.trainer, Trainer):
+            signal.raise_signal(signal.SIGTERM)
+        return loss
+
+    with pytest.raises(SystemExit, match="143"):
+        study("stacked", {"change": change})
 
 
 def test_the_trial_catches_a_stack_that_is_wrong(monkeypatch):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import wait
 from pathlib import Path
 
 import psutil
@@ -9,11 +10,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import load_report
 from gencallbacks._engines import choose, workers
+from gencallbacks._study import runner
+from gencallbacks._train.table import Table
 from tests.support.engines import assert_same_study
-from tests.support.training import Net, around, fit, loader, measure, same_weights, seeded, small
+from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small
 
 SCRIPT = """
 import os, lightning as L, torch
@@ -84,6 +88,24 @@ def test_a_worker_that_dies_costs_no_run(monkeypatch):
     assert_same_study(measure(engine="lightning"), found)
 
 
+def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
+    work, driver = workers.Workshop.work, os.getpid()
+
+    def stuck(self, way, group, *rest):
+        return (
+            threading.Event().wait() if os.getpid() != driver and group[0].run == 5 else work(self, way, group, *rest)
+        )
+
+    monkeypatch.setattr(workers.Workshop, "work", stuck)
+    monkeypatch.setattr(runner, "_PATIENCE", 0)
+    monkeypatch.setattr(runner, "wait", lambda futures, **_: wait(futures, timeout=5))
+    before = children()
+    report = measure(engine="workers", workers=1, runs=5).report
+    assert report.runs == 4
+    assert any("stopped at `max_time`" in note for note in report.notes)
+    assert children() <= before
+
+
 def dying(work, driver):
     return lambda self, way, group, *rest: (
         os._exit(9) if os.getpid() != driver and group[0].run == 3 else work(self, way, group, *rest)
@@ -133,3 +155,24 @@ def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys
 def test_nonsense_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         small(**options)
+
+
+class Convolving(Net):
+    def __init__(self, flatten):
+        super().__init__(net=nn.Sequential(nn.Conv2d(2, 4, 1), nn.Linear(16, 3)))
+        self.flatten = flatten
+
+    def forward(self, x):
+        return self.net[1](self.flatten(self.net[0](x).relu()))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "turned"), [(nn.Flatten(), True), (lambda x: x.view(len(x), -1), False)], ids=["flatten", "view"]
+)
+def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, monkeypatch):
+    x, y = blobs().tensors
+    images, layouts, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), [], Table.batches
+    monkeypatch.setattr(Table, "batches", lambda self, *a: layouts.append(self.channels_last) or batches(self, *a))
+    plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "workers"))
+    assert (fast.report.engine, layouts[-1]) == ("workers+loop", turned)
+    assert_same_study(plain, fast)

@@ -42,6 +42,7 @@ def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(s
     for figure in (
         lambda report: report["gap"],
         lambda report: report["model_gap"],
+        lambda report: report["curve"][1]["gap"],
         lambda report: report["contraction"]["eta"],
         lambda report: report["transport"]["lower"],
         lambda report: report["transport"]["upper"],
