@@ -19,6 +19,8 @@ from gencallbacks._estimators.knn import ranks, ross_coin_terms
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 20
+# Only the order of the guesses is used, and more or larger trees do not improve it.
+_TREES = {"max_iter": 20, "learning_rate": 0.3, "max_leaf_nodes": 12}
 _LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
 
 # A frozen statistic: given coins [runs, n], the estimator's terms [runs * n].
@@ -163,7 +165,7 @@ def _combine(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray
     for held in (fold, ~fold):
         seen = coins[:, ~held].ravel()
         if held.any() and len(np.unique(seen)) == 2:
-            classifier = HistGradientBoostingClassifier(max_iter=60, random_state=0)
+            classifier = HistGradientBoostingClassifier(**_TREES, early_stopping=False, random_state=0)
             classifier.fit(features[:, ~held].reshape(len(seen), -1), seen)
             unseen = features[:, held].reshape(-1, features.shape[-1])
             guess[:, held] = classifier.decision_function(unseen).reshape(len(coins), -1)

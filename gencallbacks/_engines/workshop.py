@@ -68,6 +68,10 @@ class Workshop:
         steps = self.manifest.stop_after
         steps = None if steps is None else math.ceil(steps * self.copies.data.ratio)
         fit, members = self._fit(group[0], steps) if way == "fit" else self._loop(group, way == "stack", steps)
+        if way == "loop" and self.load_table().channels_last:
+            for part in fit.module.modules():
+                if isinstance(part, torch.nn.Conv2d):
+                    part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         prober = None if reference is None else self.prober(reference)
         for job, (state, tracked) in zip(group, members, strict=True):
             if job not in wanted:

@@ -106,10 +106,12 @@ def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng
     """Ross's terms from a distance matrix [N, N]. Equal distances are put in random order."""
     _check_lengths(labels, distance)
     usable, members = _classes(labels, k)
-    distance = _finite(distance)[np.ix_(usable, usable)]
+    distance = _finite(distance).copy() if usable.all() else _finite(distance)[np.ix_(usable, usable)]
     terms = np.empty(len(distance))
     if len(distance):
-        distance += 1e-10 * (distance.max() or 1.0) * rng.random(distance.shape)
+        # Each row gets its own window on one series of random numbers.
+        jitter = 1e-10 * (distance.max() or 1.0) * rng.random(2 * len(distance) - 1)
+        distance += np.lib.stride_tricks.sliding_window_view(jitter, len(distance))
     np.fill_diagonal(distance, np.inf)
     for member in members:
         rows, own_k = distance[member], min(k, len(member) - 1)
@@ -123,8 +125,10 @@ def distances(points: np.ndarray) -> np.ndarray:
     # Moving the origin into the cloud keeps the expanded square from cancelling, and a constant cloud exactly 0.
     centred = np.asarray(points, dtype=np.float64) - points[0]
     gram = centred @ centred.T
-    square = np.diag(gram)
-    return np.sqrt(np.maximum(square[:, None] + square[None, :] - 2 * gram, 0))
+    square = np.diag(gram).copy()
+    gram *= -2
+    gram += np.add.outer(square, square)
+    return np.sqrt(np.maximum(gram, 0, out=gram), out=gram)
 
 
 def _classes(labels: np.ndarray, k: int) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -28,7 +28,8 @@ def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A copy that shares no memory with the tensor. NumPy has no bfloat16, so half precision is widened."""
     half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True).numpy()
+    dtype = torch.float32 if half else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
 def state_of(module: nn.Module) -> State:
