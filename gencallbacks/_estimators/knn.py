@@ -109,9 +109,7 @@ def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng
     distance = _finite(distance).copy() if usable.all() else _finite(distance)[np.ix_(usable, usable)]
     terms = np.empty(len(distance))
     if len(distance):
-        # Each row gets its own window on one series of random numbers.
-        jitter = 1e-10 * (distance.max() or 1.0) * rng.random(2 * len(distance) - 1)
-        distance += np.lib.stride_tricks.sliding_window_view(jitter, len(distance))
+        distance += 1e-10 * (distance.max() or 1.0) * rng.random(distance.shape)
     np.fill_diagonal(distance, np.inf)
     for member in members:
         rows, own_k = distance[member], min(k, len(member) - 1)

@@ -108,7 +108,7 @@ def _curves(axes: Any, panel: Panel) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     axes.set(xlabel=printable(panel.x_title), ylabel=printable(panel.unit))
-    axes.figure.legend(loc="outside lower center", ncols=3 if max(map(len, panel.series)) < 24 else 2)
+    axes.figure.legend(loc="outside lower center", ncols=3 if max(map(len, panel.series)) < 18 else 2)
     _scale(axes, "y", panel)
 
 
