@@ -9,6 +9,6 @@ sweep:
   out: sweeps/cifar10-trends
   pools: 2
   grid:
-    - data.size: [250, 800, 2000, 6000]
+    - data.size: [250, 800, 2000, 4000]
     - data.label_noise: [0.3, 0.6]
-    - trainer.max_epochs: [3, 8, 40]
+    - trainer.max_epochs: [3, 8, 30]

@@ -53,8 +53,10 @@ def information(ensemble: Ensemble, rng: np.random.Generator, nulls: int = NULLS
     loss = trials.read(_loss_channels(ensemble.loss, rng))
     combined = trials.read([_continuous(_combine(differences, ensemble.score, coins), rng)])
     unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(ensemble.layers)
+    # Among many weak readings the largest is the luckiest, so of all but the loss's only the surest is a candidate.
+    candidates = [_surest([*combined, *all_layers, *loss]), *loss]
     return Information(
-        network=_largest([*combined, *loss, *all_layers], n, f"I(S_n;W). {_LOWER}"),
+        network=_largest([*combined, *loss, *all_layers], n, f"I(S_n;W). {_LOWER}", candidates=candidates),
         in_loss=_largest(loss, n, "What the loss difference within a pair tells about its coin."),
         layers=[_layer(readings, all_layers, n) for readings in layers] or unprobed,
     )
@@ -113,13 +115,20 @@ def _probe_channels(difference: np.ndarray, rng: np.random.Generator) -> list[Ch
 
 
 def _layer(readings: Sequence[Reading], all_layers: Sequence[Reading], n: int) -> Quantity:
-    """The reading that proves the most, tested against all layers' nulls: else a deep model always has a winner."""
-    return _largest([max(readings, key=lambda reading: reading.estimate.low)], n, _LOWER, rivals=all_layers)
+    """It is tested against all layers' nulls: else a deep model always has a winner."""
+    return _largest([_surest(readings)], n, _LOWER, rivals=all_layers)
 
 
-def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Reading] = ()) -> Quantity:
-    """The best of several lower estimates. It must beat the best null among them and their rivals."""
-    best = max((reading.estimate for reading in readings), key=lambda estimate: estimate.value)
+def _surest(readings: Sequence[Reading]) -> Reading:
+    return max(readings, key=lambda reading: reading.estimate.low)
+
+
+def _largest(
+    readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Reading] = (), candidates: Sequence[Reading] = ()
+) -> Quantity:
+    """The best of several lower estimates, or of `candidates` among them. It must beat their and the rivals' nulls."""
+    candidates = candidates or readings
+    best = max((reading.estimate for reading in candidates), key=lambda estimate: estimate.value)
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     high = max(
@@ -132,7 +141,7 @@ def _largest(readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Re
         Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling))),
         "nats",
         note,
-        nulls=np.max([reading.nulls for reading in readings], axis=0),
+        nulls=np.max([reading.nulls for reading in candidates], axis=0),
         p=p,
         ceiling=ceiling,
         noise_note="Not detectable with these runs, which does not mean that nothing is memorised.",

@@ -111,7 +111,12 @@ def _value_axis(panel: Panel) -> Spec:
     axis: Spec = {"title": {"text": _text(panel.unit)}}
     if panel.log:
         ends = [point.shown for point in panel.points if _drawable(panel, point) and point.shown]
-        return {**axis, "type": "log", **({"dtick": 1} if ends and max(ends) > 30 * min(ends) else {})}
+        return {
+            **axis,
+            "type": "log",
+            "tickformat": "~g",
+            **({"dtick": 1} if ends and max(ends) > 30 * min(ends) else {}),
+        }
     if (limit := panel.limit) is None:
         return axis
     return {**axis, "range": [min(-0.03 * limit, *(point.figure.low or 0 for point in panel.points)), limit]}

@@ -17,6 +17,7 @@ _DOUBTS = {
     "noise": "Cannot be told from noise; do not quote the value",
     "vacuous": "Beyond the range of the loss, so it says nothing",
 }
+_OFTEN_WRONG = 0.25
 _FIRST_PANELS = ("bounds", "bounds_by_epoch", "information_by_layer", "information_by_layer_and_epoch")
 
 
@@ -81,16 +82,24 @@ def _doubts(report: Report) -> Html:
         if doubted:
             items.append(tag("li", status(name), f" {meaning}: {', '.join(doubted)}."))
     reading = "No bound is a certificate: each is about an expected gap, and none replaces a validation set."
-    return section("Which numbers to distrust", reading, tag("ul", *items, *(tag("li", n) for n in notes(report))))
+    return section(
+        "Which numbers to distrust",
+        reading,
+        tag("ul", *items, *(tag("li", n.replace("`", '"')) for n in notes(report))),
+    )
 
 
 def _examples(report: Report) -> list[Html]:
     rest = "Numbers are indices in your dataset; examples.csv has the whole pool."
+    error = (report.heldout_loss.value or 0) if report.loss == "0-1 error" else 0
+    hard = "They may just be hard."
+    if error > _OFTEN_WRONG:
+        hard = f"But this learner gets {error:.0%} of unseen examples wrong, so many of these labels may be right."
     texts = {
         "most_memorised": ("Which examples are memorised most?", "Runs fit them far better if they trained on them."),
         "probably_mislabelled": (
             f"Which {'labels' if report.loss == '0-1 error' else 'targets'} are probably wrong?",
-            "Runs that never saw them are most sure of something else. They may just be hard.",
+            f"Runs that never saw them are most sure of something else. {hard}",
         ),
     }
     lists = {key: shown for key, shown in shown_examples(report).items() if shown}

@@ -144,7 +144,7 @@ def _curves(report: Report) -> list[Panel]:
             key="transport_by_epoch",
             kind="curves",
             title="How far does one example move the weights?",
-            reading="The transport cost lies between the two lines. The scale is logarithmic.",
+            reading="The transport cost lies between the lines; the lower may be noise. The scale is logarithmic.",
             unit="distance between weights",
             points=[
                 *over_epochs("lower", (m.transport.lower for m in curve)),

@@ -4,6 +4,7 @@ from gencallbacks._report import Report
 from gencallbacks._show.text import number
 
 _MUCH_CLIPPED = 0.1
+_MOSTLY_WRONG = 0.5
 
 
 def verdict(report: Report) -> list[str]:
@@ -30,6 +31,8 @@ def _gap(report: Report) -> str:
     else:
         sides = f"has a loss of {number(heldout)} on unseen examples and {number(train)} on its own"
     meaning = "it overfits" if (gap.low or 0) > 0 else "a negative gap" if (gap.high or 0) < 0 else "no clear gap"
+    if report.loss == "0-1 error" and train > _MOSTLY_WRONG:
+        meaning = f"it underfits, with {'a gap besides' if (gap.low or 0) > 0 else meaning}"
     if (report.clipped or 0) > _MUCH_CLIPPED:
         meaning += f", after {report.clipped:.0%} of the losses were clipped to `loss_range`"
     return f"Trained on {report.n} examples, this learner {sides}: {meaning}."

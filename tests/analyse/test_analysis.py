@@ -163,7 +163,10 @@ def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stan
     stores = (
         simulated(tmp_path / str(seed), errors(0.3), n=30, runs=4, seed=seed, extra=unrelated) for seed in range(15)
     )
-    assert sum(any(layer.information.status != "noise" for layer in analyse(store).layers) for store in stores) <= 2
+    reports = list(map(analyse, stores))
+    assert sum(any(layer.information.status != "noise" for layer in report.layers) for report in reports) <= 2
+    # The losses hold all that there is, and the luckiest layer must not add to it.
+    assert sum(report.information.value > 1.05 * report.information_in_loss.value for report in reports) <= 3
 
 
 def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_path):

@@ -112,7 +112,8 @@ def test_mnist(real_data):
 
 
 def test_cifar10_with_eight_runs(real_data):
-    fewer = ["--generalization.runs=8", "--generalization.twins=1", "--generalization.repeats=0"]
+    fewer = ["--generalization.runs=8", "--generalization.twins=0", "--generalization.repeats=0"]
+    fewer += ["--generalization.checkpoints=0", "--data.test_size=500"]
     report = run("cifar10.yaml", "--data.source=folder", f"--data.root={real_data / 'cifar10-jpeg'}", *fewer)
     assert report.gap.value == pytest.approx(0.35, abs=0.03)
     assert report.information.value >= 400

@@ -176,6 +176,7 @@ UNFIT = {
 
 @pytest.mark.parametrize(("reason", "case"), UNFIT.items(), ids=UNFIT)
 def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, case, monkeypatch):
+    case = {**case, "checkpoints": 0}
     with pytest.raises(ValueError, match=f"engine=.stacked.. cannot be used.*{reason}"):
         study("stacked", **case)
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)

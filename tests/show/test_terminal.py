@@ -3,8 +3,11 @@ from pathlib import Path
 
 from torch import nn
 
+from gencallbacks._analyse.analysis import analyse
 from gencallbacks._show.terminal import show
 from gencallbacks._show.text import number
+from gencallbacks._show.verdict import verdict
+from tests.support.stores import simulated
 from tests.support.training import loader, measure, seeded
 
 
@@ -40,3 +43,8 @@ def test_names_stay_text(capsys):
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("[/red]:smile:\\x1b[2J", "[bold]x", "[b]"))
     assert "\x1b" not in printed
+
+
+def test_a_learner_that_gets_most_of_its_own_examples_wrong_is_not_said_to_overfit(tmp_path):
+    report = analyse(simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.85 - 0.1 * trained))
+    assert verdict(report)[0].endswith("it underfits, with a gap besides.")
