@@ -1,12 +1,11 @@
 """Runs the sweeps in configs/experiments, and joins their tables."""
 
-import csv
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
-from experiments.tables import ROOT, Row, markdown, run_config, where
+from experiments.tables import ROOT, Row, markdown, read_csv, run_config, where
 from gencallbacks._analyse.sweep import correlations, points
 from gencallbacks._show.panels import Panel
 from gencallbacks._show.sweep import sweep_panel
@@ -22,8 +21,7 @@ _LAYERS_KEPT = 4
 
 def measure(config: str, data: Path) -> list[Row]:
     run_config(f"experiments/{config}", data)
-    with Path("sweeps", config, "studies.csv").open(encoding="utf-8") as file:
-        rows = [{"config": config, **row} for row in csv.DictReader(file)]
+    rows = [{"config": config, **row} for row in read_csv(Path("sweeps", config, "studies.csv"))]
     deep = tuple(f"information_layer_{number}" for number in range(_LAYERS_KEPT + 1, 100))
     return [{key: value for key, value in row.items() if key.removesuffix("_status") not in deep} for row in rows]
 

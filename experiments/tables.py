@@ -22,8 +22,12 @@ def write_table(name: str, rows: Sequence[Row]) -> None:
 
 
 def read_table(name: str) -> list[Row]:
-    with (ROOT / f"experiments/data/{name}.csv").open(encoding="utf-8") as file:
-        return [{key: _typed(text) for key, text in row.items()} for row in csv.DictReader(file)]
+    return read_csv(ROOT / f"experiments/data/{name}.csv")
+
+
+def read_csv(path: Path) -> list[Row]:
+    with path.open(encoding="utf-8") as file:
+        return [{k: text if k == "study" else _typed(text) for k, text in row.items()} for row in csv.DictReader(file)]
 
 
 def where(rows: Iterable[Row], **values: Any) -> list[Row]:

@@ -52,7 +52,7 @@ def points(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
             values = [row[name] for row in group if row.get(name) is not None]
             point[name] = float(f"{fmean(values):.5g}") if values else None
             point[f"{name}_sd"] = float(f"{stdev(values):.3g}") if len(values) > 1 else None
-            point[f"{name}_status"] = "/".join(Counter(row.get(f"{name}_status", "unavailable") for row in group))
+            point[f"{name}_status"] = "/".join(Counter(row.get(f"{name}_status") or "unavailable" for row in group))
         found.append(point)
     return found
 
