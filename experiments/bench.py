@@ -58,10 +58,8 @@ def plain_loop(data: Path, kind: str, fits: int) -> float:
     return sum(seconds_to_fit(model, DataLoader(half, 64, shuffle=True)) for half in halves)
 
 
-def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int = 4000, epochs: int = EPOCHS) -> Any:
-    """The seconds that the callback takes: from its hooks before the training and after it. And the report."""
-    loader, spent = images(data, kind, size).train_dataloader(), [0.0]
-    callback = GeneralizationCallback(out=out, strict=True, **options)
+def time_hooks(callbacks: list[Any]) -> list[float]:
+    """A list that gets the seconds of each call of a hook that these callbacks define."""
 
     def timed(hook: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> None:
@@ -71,8 +69,17 @@ def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int =
 
         return run
 
-    for name in ("setup", "on_fit_start", "on_train_start", "on_fit_end"):
-        setattr(callback, name, timed(getattr(callback, name)))
+    spent: list[float] = []
+    for callback in callbacks:
+        for name in [name for name in vars(type(callback)) if name == "setup" or name.startswith("on_")]:
+            setattr(callback, name, timed(getattr(callback, name)))
+    return spent
+
+
+def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int = 4000, epochs: int = EPOCHS) -> Any:
+    """The seconds that the callback takes: from its hooks before the training and after it. And the report."""
+    loader = images(data, kind, size).train_dataloader()
+    spent = time_hooks([callback := GeneralizationCallback(out=out, strict=True, **options)])
     seconds_to_fit(MLP if kind == "mnist" else CNN, loader, [callback], epochs)
     return sum(spent), callback.report
 
@@ -86,10 +93,16 @@ def study_without_dashboards(data: Path, kind: str, out: Path, options: dict[str
         return study(data, kind, out, {**options, "checkpoints": 0})
 
 
-def whole_study(data: Path, scratch: Path, kind: str, runs: int) -> Rows:
+def whole_study(data: Path, scratch: Path, kind: str, runs: int, tries: int) -> Rows:
+    """A short study is timed several times, in turn with and without the dashboards, and the medians count."""
     plain = fresh(plain_loop, data, kind, runs + 5)
-    ours, report = fresh(study, data, kind, scratch / kind, {"runs": runs})
-    bare, _ = fresh(study_without_dashboards, data, kind, scratch / f"{kind}-bare", {"runs": runs})
+    found = [
+        fresh(way, data, kind, scratch / f"{kind}-{way.__name__}-{count}", {"runs": runs})
+        for count in range(tries)
+        for way in (study, study_without_dashboards)
+    ]
+    ours, bare = (float(np.median([seconds for seconds, _ in found[way::2]])) for way in (0, 1))
+    report = found[0][1]
     yield f"{kind}: {runs + 5} plain fits", f"{plain:.1f} s"
     yield (
         f"{kind}: the study of {runs} runs, engine `{report.engine}`",
@@ -184,21 +197,18 @@ def large_model(data: Path, scratch: Path) -> Rows:
 
 
 def overhead(data: Path, size: int, epochs: int) -> tuple[float, float]:
-    """The least of three alternating times."""
+    """A training's own seconds and those in the callbacks' hooks, which share any drift in the machine's speed."""
     module = images(data, "cifar", size)
-    times = [
-        seconds_to_fit(CNN, module.train_dataloader(), callbacks, epochs)
-        for _ in range(3)
-        for callbacks in ([], [WeightTracker(), GapMonitor(test_loader=module.test_dataloader())])
-    ]
-    return min(times[::2]), min(times[1::2])
+    spent = time_hooks(callbacks := [WeightTracker(), GapMonitor(test_loader=module.test_dataloader())])
+    whole = seconds_to_fit(CNN, module.train_dataloader(), callbacks, epochs)
+    return whole - sum(spent), sum(spent)
 
 
 def monitors(data: Path, scratch: Path) -> Rows:
     for size, epochs in ((50_000, 2), (4000, 10)):
-        plain, watched = fresh(overhead, data, size, epochs)
+        plain, added = fresh(overhead, data, size, epochs)
         what = f"`WeightTracker` and `GapMonitor`, CNN on {size:,} images, {epochs} epochs"
-        yield what, f"{watched:.2f} s against {plain:.2f} s, {watched / plain - 1:+.0%}"
+        yield what, f"{added:.2f} s on top of {plain:.2f} s, {added / plain:+.0%}"
 
 
 def study_that_loses_a_node(data: Path, out: Path) -> str:
@@ -227,8 +237,8 @@ def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 PARTS: dict[str, Callable[[Path, Path], Rows]] = {
-    "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32),
-    "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16),
+    "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32, 3),
+    "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16, 1),
     **{part.__name__: part for part in (engines, estimators, analysis, large_model, monitors, cluster)},
 }
 

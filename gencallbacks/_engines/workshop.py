@@ -1,5 +1,6 @@
 """Turns jobs into records. It knows nothing of the store or of the user's Trainer, so it can work anywhere."""
 
+import gc
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ from gencallbacks._train.weights import State, as_array, load_state
 
 # A Lightning fit, the bare loop, or the bare loop over a stack.
 Way = Literal["fit", "loop", "stack"]
+_LARGE_BYTES = 2**22
 
 
 @dataclass(kw_only=True)
@@ -65,6 +67,9 @@ class Workshop:
         self, way: Way, group: Sequence[Job], wanted: Collection[Job], reference: Record | None
     ) -> Iterator[tuple[Job, Record]]:
         """Train a group and record its wanted jobs. Without a reference, the group begins with it."""
+        if sum(array.nbytes for array in self.copies.learner.start.values()) > _LARGE_BYTES:
+            # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
+            gc.collect()
         steps = self.manifest.stop_after
         steps = None if steps is None else math.ceil(steps * self.copies.data.ratio)
         fit, members = self._fit(group[0], steps) if way == "fit" else self._loop(group, way == "stack", steps)

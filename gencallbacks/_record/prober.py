@@ -48,20 +48,24 @@ class Prober:
         if record.diverged:
             return replace(record, trajectory={})
         record = replace(record, weights=self._kept(state), trajectory=_by_layer(record.trajectory, self._layers))
-        earlier: State = {}
+        moments = {}
         for epoch in self._manifest.checkpoints if record.kind != "repeat" else ():
             prefix = f"{epoch}/"
             own = {key.removeprefix(prefix): array for key, array in snapshots.items() if key.startswith(prefix)}
             if own and all(name in state and state[name].shape == array.shape for name, array in own.items()):
-                measured = self._moment(record, {**state, **own}, sandbox)
-                earlier.update({prefix + name: array for name, array in measured.items()})
+                moments[prefix] = {**state, **own}
+        found, *witnessed = self._witness(record, [state, *moments.values()], sandbox)
+        earlier: State = {}
+        for (prefix, then), known in zip(moments.items(), witnessed, strict=True):
+            measured = {**known, **self._moment(record, then, sandbox)}
+            earlier.update({prefix + name: array for name, array in measured.items()})
         if record.kind != "run":
             return replace(record, earlier=earlier)
         if self._manifest.checkpoints and record.run == 1 and self._manifest.curve_pairs < self._manifest.n:
             earlier.update(
                 {f"end/{name}": terms for name, terms in self._chain(state, sandbox, self._curve, 1).items()}
             )
-        found = self._chain(state, sandbox, self._chained, record.run) if record.run <= _CHAIN_RUNS else {}
+        found.update(self._chain(state, sandbox, self._chained, record.run) if record.run <= _CHAIN_RUNS else {})
         found.update(self._probe(state, sandbox, self._probed))
         if record.run <= MIN_RUNS:
             found["spectral"] = log_spectral_product([state[name] for layer in self._layers for name in layer.weights])
@@ -91,13 +95,19 @@ class Prober:
         if self._reference.diverged or not self._layers:
             return {}
         load_state(sandbox.module, self._reference.state)
-        found = {}
-        with suppress(witness.NoGradient):
-            found["witness"], found["gradient_norm"] = self._witnesses.project(sandbox, state)
         swaps = [swap(sandbox, self._scorer, examples, layer, state, self._reference.state) for layer in self._layers]
-        found["probes"] = np.stack([each["score"].reshape(-1, 2) for each in swaps])
-        found["swapped_loss"] = np.array([each["loss"].mean() for each in swaps])
-        return found
+        return {
+            "probes": np.stack([each["score"].reshape(-1, 2) for each in swaps]),
+            "swapped_loss": np.array([each["loss"].mean() for each in swaps]),
+        }
+
+    def _witness(self, record: Record, states: list[State], sandbox: Sandbox) -> list[State]:
+        """All of a run's states in one pass, since reading or computing the gradients is what takes the time."""
+        if record.kind == "run" and not self._reference.diverged and self._layers:
+            load_state(sandbox.module, self._reference.state)
+            with suppress(witness.NoGradient):
+                return self._witnesses.project(sandbox, states)
+        return [{} for _ in states]
 
     def _kept(self, state: State) -> State:
         flats = {layer.name: np.concatenate([state[n].reshape(-1) for n in layer.weights]) for layer in self._layers}

@@ -32,29 +32,29 @@ class Witnesses:
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
-    def project(self, sandbox: Sandbox, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """Each gradient times a run's weights, and its norm, both [layers, pairs, 2].
+    def project(self, sandbox: Sandbox, states: Sequence[State]) -> list[State]:
+        """For each of a run's states: each gradient times its weights, and the gradient's norm, [layers, pairs, 2].
 
         The sandbox must hold the reference's weights. They are subtracted from the run's, to keep precision.
         """
-        moves = [
-            torch.cat([torch.as_tensor(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
-            for layer in self._layers
-        ]
+        moves = [torch.stack([self._move(layer, state) for state in states]) for layer in self._layers]
         moves = [move.to(sandbox.device, torch.float32) for move in moves]
-        if self._cache is None and len(self._examples) * sum(map(len, moves)) <= _CACHED_FLOATS:
+        if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(sandbox), strict=True)]
         blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(sandbox))
         parts = [
             torch.stack(
-                [torch.stack([rows @ move, norms]) for (rows, norms), move in zip(block, moves, strict=True)], 1
+                [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)], 1
             )
             for block in blocks
         ]
-        products, norms = torch.cat(parts, dim=2).cpu().numpy().reshape(2, len(moves), -1, 2)
-        if not (np.isfinite(products).all() and np.isfinite(norms).all()):
-            raise NoGradient
-        return products, norms
+        norms, *products = torch.cat(parts, dim=2).cpu().numpy().reshape(1 + len(states), len(moves), -1, 2)
+        return [
+            {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
+        ]
+
+    def _move(self, layer: LayerSpec, state: State) -> torch.Tensor:
+        return torch.cat([torch.as_tensor(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
 
     def _gradients(self, sandbox: Sandbox) -> Iterator[list[torch.Tensor]]:
         live = tensors(sandbox.module)

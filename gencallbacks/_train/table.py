@@ -42,14 +42,19 @@ class Table:
     def batches(self, device: torch.device, stacked: bool) -> Callable[[torch.Tensor], Any]:
         """A function from rows [members, size] to each member's batch, or without `stacked` to the only one's."""
 
+        def turned(tensor: torch.Tensor) -> bool:
+            return self.channels_last and not stacked and tensor.ndim == 4 and tensor.is_floating_point()
+
+        def placed(whole: torch.Tensor) -> torch.Tensor:
+            return (whole.permute(0, 2, 3, 1).contiguous() if turned(whole) else whole).to(device)
+
         def pick(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
             picked = whole.index_select(0, rows.reshape(-1))
-            if stacked:
-                return picked.unflatten(0, rows.shape)
-            turned = self.channels_last and picked.ndim == 4 and picked.is_floating_point()
-            return picked.to(memory_format=torch.channels_last, copy=True) if turned else picked
+            if turned(whole):
+                return picked.permute(0, 3, 1, 2)
+            return picked.unflatten(0, rows.shape) if stacked else picked
 
-        data = apply_to_collection(self._data, torch.Tensor, torch.Tensor.to, device)
+        data = apply_to_collection(self._data, torch.Tensor, placed)
         return lambda rows: apply_to_collection(data, torch.Tensor, pick, rows)
 
     def rows(self, positions: np.ndarray) -> torch.Tensor:
