@@ -2,6 +2,7 @@
 
 import random
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -227,7 +228,9 @@ def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
     assert_same_study(study("lightning", **case), stacked)
 
 
-def test_sigterm_ends_a_stack():
+def test_sigterm_ends_a_stack(request):
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL)))
+
     def change(module, loss, _):
         if module.current_epoch == 3 and not isinstance(module.trainer, Trainer):
             signal.raise_signal(signal.SIGTERM)

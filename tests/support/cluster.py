@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes on loopback."""
 
 import os
+import signal
 import tempfile
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -33,7 +34,7 @@ def two_nodes():
             "health_check_period_ms": 1000,
             "health_check_failure_threshold": 5,
         }
-        cluster = Cluster()
+        cluster, handler = Cluster(), signal.getsignal(signal.SIGTERM)
         try:
             # Even without dashboard and usage statistics, this process would ask cloud metadata addresses where it is.
             with patch("ray._private.node.Node.start_api_server"):
@@ -50,6 +51,8 @@ def two_nodes():
         finally:
             ray.shutdown()
             cluster.shutdown()
+            # Ray leaves its own handler behind, which would end a later test.
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
