@@ -140,6 +140,8 @@ class Report:
     bounds: dict[str, Bound]
     replay: bool | None
     notes: list[str]
+    twins: int | None = None
+    repeats: int | None = None
     engine: str = ""
     engine_note: str = ""
     settings: dict[str, Any] = field(default_factory=dict)

@@ -110,6 +110,8 @@ def _empty(store: Store, request: Request, reference: Record | None, records: li
         bounds={key: missing(reason, request.loss) for key in (*KEYS, *comparison.KEYS)},
         replay=request.replay,
         notes=notes,
+        twins=sum(record.kind == "twin" for record in records),
+        repeats=sum(record.kind == "repeat" for record in records),
         engine=request.engine,
         engine_note=request.engine_note,
         settings=request.settings,
