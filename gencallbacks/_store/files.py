@@ -93,7 +93,13 @@ def read_record(path: Path, kind: type[T], study: str) -> T:
             values.setdefault(group, {})[key] = array
         else:
             values[name] = array
-    return kind(**values)
+    return from_fields(kind, values)
+
+
+def from_fields(kind: type[T], values: Mapping[str, Any]) -> T:
+    """Build a dataclass, without the fields that a later version has added."""
+    known = {each.name for each in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in known})
 
 
 def checksum(tensors: dict[str, np.ndarray], header: str = "") -> str:

@@ -1,4 +1,4 @@
-"""What the store holds. docs/store.md describes the format; a change here needs a new format and a migration."""
+"""What the store holds. docs/store.md describes the format; a new field needs a default."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ class Manifest:
     """What makes a study this study. Written once."""
 
     fingerprint: dict[str, str]
+    # The first release did not write it.
+    fingerprint_version: int = 1
     size: int
     n: int
     twins: int

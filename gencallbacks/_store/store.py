@@ -1,11 +1,10 @@
 """The folder of one study."""
 
-import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +14,11 @@ from filelock import FileLock, Timeout
 
 from gencallbacks._errors import Refusal, warn
 from gencallbacks._plan import REFERENCE, Job
-from gencallbacks._store.files import Damaged, OnDisk, checksum, read_record, write_json, write_record
+from gencallbacks._store.files import Damaged, OnDisk, checksum, from_fields, read_record, write_json, write_record
+from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
 from gencallbacks._store.records import FORMAT, Manifest, ModelRecord, Pictures, Record, Request, Weights
 
 T = TypeVar("T")
-
-
-def study_name(fingerprint: dict[str, str]) -> str:
-    return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def reference_digest(reference: Record) -> str:
@@ -36,18 +32,28 @@ class Store:
         self.path = Path(out).expanduser().absolute()
         self.problems: dict[str, str] = {}
 
+    @classmethod
+    def under(cls, root: Path, fingerprint: Fingerprint) -> "Store":
+        """The default folder of a study. One from an earlier version of the fingerprint has another name."""
+        store = cls(root / study_name(values_of(fingerprint)))
+        for file in () if store.exists() else sorted(root.glob("*/manifest.json")):
+            with suppress(Refusal, OSError):
+                other = cls(file.parent)
+                if other.path.name == other._name and not other._differences(fingerprint):
+                    return other
+        return store
+
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
 
-    def check(self, fingerprint: dict[str, str], needed_bytes: int = 0) -> None:
+    def check(self, fingerprint: Fingerprint, needed_bytes: int = 0) -> None:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise Refusal(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
         taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
         if self.exists():
-            stored = self.manifest.fingerprint
-            if differing := [part for part, digest in fingerprint.items() if stored.get(part) != digest]:
+            if differing := self._differences(fingerprint):
                 raise Refusal(
                     f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
@@ -62,10 +68,10 @@ class Store:
                 "free. Free some space, put `out` on another disk, or lower `runs` or `n`."
             )
 
-    def create(self, manifest: Manifest) -> None:
+    def create(self, manifest: Manifest, fingerprint: Fingerprint | None = None) -> None:
         """Start the study, or join it if it is there."""
         with self.claim("manifest"):
-            self.check(manifest.fingerprint)
+            self.check(fingerprint or {})
             if not self.exists():
                 write_json(self.path / "manifest.json", {"format": FORMAT, **asdict(manifest)})
 
@@ -157,6 +163,14 @@ class Store:
     def _name(self) -> str:
         return study_name(self.manifest.fingerprint)
 
+    def _differences(self, fingerprint: Fingerprint) -> list[str]:
+        if self.manifest.fingerprint_version > VERSION:
+            raise Refusal(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
+        settings = {}
+        with suppress(Refusal):
+            settings = self.read_request().settings
+        return differing_parts(fingerprint, self.manifest, settings)
+
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
@@ -195,7 +209,7 @@ class Store:
         try:
             content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
             if (found := content.pop("format")) <= FORMAT:
-                return kind(**content)
+                return from_fields(kind, content)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Refusal(f"{path} is missing or damaged ({error!r}). {remedy}") from error
         raise Refusal(

@@ -1,12 +1,17 @@
-"""Digests of what a study is about. Equal scripts must agree, and different learners must not."""
+"""Digests of what a study is about. Equal scripts must agree, and different learners must not.
 
+A change to what is hashed needs a new `VERSION` in `_store/identity.py`, and the earlier ones must still be computed.
+"""
+
+import dis
 import hashlib
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from enum import Enum
-from functools import partial
-from pathlib import PurePath
+from functools import lru_cache, partial
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,8 +21,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from gencallbacks._store.identity import Digest
+from gencallbacks._study import version_1
 from gencallbacks._train.code import codes, instructions, is_users_file, methods, outer_values, users_methods, words
 from gencallbacks._train.namespaces import is_a
+from gencallbacks._train.settings import Settings
 from gencallbacks._train.weights import as_array, tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), Enum, PurePath, torch.dtype, np.generic, range)
@@ -42,11 +50,22 @@ _DEPTH = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def digest(*things: Any) -> str:
-    hasher = hashlib.sha256()
-    for token in _Walk().tokens(things, _DEPTH):
-        hasher.update(token if isinstance(token, bytes) else f"{token}\0".encode(errors="replace"))
-    return hasher.hexdigest()[:16]
+def digest(*things: Any) -> Digest:
+    """One part of a fingerprint, in today's version and as version 1 computed it."""
+    earlier = tuple(version_1.Settings(**vars(each)) if isinstance(each, Settings) else each for each in things)
+    walk = _WalkOfVersion1(installed=False)
+    values = {walk.digest(earlier)}
+    if walk.met_our_code:
+        values.add(_WalkOfVersion1(installed=True).digest(earlier))
+    current = tuple(vars(each) if isinstance(each, Settings) else each for each in things)
+    return Digest(_Walk().digest(current), frozenset(values))
+
+
+def with_settings(part: Digest, module: Any, settings: Mapping[str, Any]) -> Digest:
+    """For a model of this package, whose code version 1 hashed, the hyperparameters identify such a study."""
+    if not any(map(_is_ours, type(module).__mro__)):
+        return part
+    return replace(part, settings={name: value for name, value in settings.items() if name.split(".")[0] == "model"})
 
 
 def optimiser_settings(trainer: Any) -> list[Any]:
@@ -62,11 +81,30 @@ def optimiser_settings(trainer: Any) -> list[Any]:
 
 
 class _Walk:
-    """Describes objects by value and code by bytecode, never by address, file or line."""
+    """Describes objects by value and code by bytecode, never by address, file, line or docstring."""
+
+    ignored = frozenset({*_MACHINERY, "__doc__"})
 
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being reused.
         self._seen: dict[int, Any] = {}
+
+    def digest(self, things: tuple[Any, ...]) -> str:
+        hasher = hashlib.sha256()
+        for token in self.tokens(things, _DEPTH):
+            hasher.update(token if isinstance(token, bytes) else f"{token}\0".encode(errors="replace"))
+        return hasher.hexdigest()[:16]
+
+    def is_read(self, code: type | FunctionType) -> bool:
+        """Whether a class or function is hashed. Those of this package change with it, so only their names count."""
+        return not _is_ours(code)
+
+    def follows_globals(self, function: FunctionType) -> bool:
+        """The globals of installed libraries are caches and registries, which fill as the process runs."""
+        return is_users_file(function.__code__.co_filename)
+
+    def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
+        return self.tokens(_operations(code), 1)
 
     def tokens(self, thing: Any, depth: int) -> Iterator[str | bytes]:
         if isinstance(thing, _PLAIN):
@@ -123,13 +161,14 @@ class _Walk:
             if isinstance(thing, nn.Module):
                 yield str([parameter.requires_grad for parameter in thing.parameters(recurse=False)])
             if not type(thing).__module__.startswith(("torchmetrics", "logging", "threading", "wandb")):
-                settings = {name: value for name, value in sorted(attributes.items()) if name not in _MACHINERY}
+                settings = {name: value for name, value in sorted(attributes.items()) if name not in self.ignored}
                 yield from self.tokens(settings, _DEPTH if isinstance(thing, nn.Module) else depth - 1)
 
     def _class(self, kind: type, depth: int) -> Iterator[str | bytes]:
-        yield kind.__name__
+        if self.is_read(kind) or not kind.__name__.startswith("_"):
+            yield kind.__name__
         for base in kind.__mro__:
-            if base.__module__.split(".")[0] in _LIBRARIES:
+            if base.__module__.split(".")[0] in _LIBRARIES or not self.is_read(base):
                 continue
             functions = methods(base)
             state = frozenset(name for function in functions.values() for name in _assigned(function))
@@ -141,15 +180,14 @@ class _Walk:
                     yield from self.tokens((name, member), depth)
 
     def _function(self, function: FunctionType, depth: int, state: frozenset[str]) -> Iterator[str | bytes]:
-        if (function.__module__ or "").split(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__"):
+        of_library = (function.__module__ or "").split(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__")
+        if of_library or not self.is_read(function):
             yield function.__qualname__
             return
         for code in codes(function.__code__):
-            yield code.co_code
-            yield from self.tokens((code.co_names, tuple(c for c in code.co_consts if not isinstance(c, CodeType))), 1)
+            yield from self.bytecode(code)
         yield from self.tokens((function.__defaults__, function.__kwdefaults__), depth - 1)
-        # The globals of installed libraries are caches and registries, which fill as the process runs.
-        if not is_users_file(function.__code__.co_filename):
+        if not self.follows_globals(function):
             yield from self.tokens(getattr(function, "__wrapped__", None), depth - 1)
             return
         state |= frozenset(_assigned(function))
@@ -188,6 +226,47 @@ class _Walk:
             if key in entries:
                 yield key
                 yield from self._outer(entries[key], named or keys, collects, depth - 1)
+
+
+class _WalkOfVersion1(_Walk):
+    """Version 1 hashed docstrings and this package's code, and its globals too unless it was `installed`."""
+
+    ignored = frozenset(_MACHINERY)
+
+    def __init__(self, installed: bool) -> None:
+        super().__init__()
+        self._installed, self.met_our_code = installed, False
+
+    def is_read(self, code: type | FunctionType) -> bool:
+        self.met_our_code |= _is_ours(code)
+        return True
+
+    def follows_globals(self, function: FunctionType) -> bool:
+        ours = Path(function.__code__.co_filename).is_relative_to(Path(__file__).parents[1])
+        return not self._installed if ours else super().follows_globals(function)
+
+    def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
+        yield code.co_code
+        yield from self.tokens((code.co_names, tuple(c for c in code.co_consts if not isinstance(c, CodeType))), 1)
+
+
+def _is_ours(code: type | FunctionType) -> bool:
+    return (code.__module__ or "").split(".")[0] == "gencallbacks"
+
+
+@lru_cache(maxsize=4096)
+def _operations(code: CodeType) -> tuple[Any, ...]:
+    """A function's instructions with their constants and names. No instruction loads its docstring."""
+    found: list[tuple[str, Any]] = []
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_NAME" and step.argval == "__doc__":
+            found.pop()
+        elif step.opcode in dis.hasconst:
+            constant = code.co_consts[step.arg or 0]
+            found.append((step.opname, None if isinstance(constant, CodeType) else constant))
+        elif step.opname not in ("NOP", "EXTENDED_ARG"):
+            found.append((step.opname, step.argval if step.opcode in dis.hasname else step.arg))
+    return tuple(found)
 
 
 def as_settings(thing: Any) -> Mapping[Any, Any] | None:

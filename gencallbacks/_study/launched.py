@@ -17,9 +17,10 @@ from gencallbacks._record.recorder import describe_reference, record_run, trace_
 from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
+from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Weights
 from gencallbacks._store.store import Store, reference_digest
-from gencallbacks._study.fingerprint import digest
+from gencallbacks._study.fingerprint import digest, with_settings
 from gencallbacks._study.pictures import store_pictures
 from gencallbacks._study.preflight import disk_needed, manifest_for, request_for
 from gencallbacks._study.sameness import check_loader, check_settings, learner_identity, plain_settings
@@ -53,7 +54,7 @@ class Launched:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "seen": None}
 
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Digest]:
         """The parts of the fingerprint that are known without a model."""
         plan = self.plan
         return {
@@ -144,6 +145,7 @@ class LaunchedRun:
             raise Refusal("Runs must share their initial weights, and lazy layers have none yet. Run one batch first.")
         self._identity.update(learner_identity(self._trainer, self._module))
         self._readable = learner_settings(self._trainer, self._module)
+        self._identity["module"] = with_settings(self._identity["module"], self._module, self._readable)
         # Before `on_train_start`, by which time the loader has drawn its first seeds.
         seed = self._study.plan.seed_of(self._job) + self._trainer.global_rank
         Randomness(self._study.dataset, self._module).seed(seed)
@@ -187,7 +189,7 @@ class LaunchedRun:
         fingerprint = {**self._identity, "data": digest(digests, getattr(loader, "batch_size", None))}
         sizes = [sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers]
         self._store.check(fingerprint, disk_needed(study.design, plan, sizes))
-        self._store.create(manifest_for(study.design, plan, fingerprint, _planned_epochs(self._trainer)))
+        self._store.create(manifest_for(study.design, plan, fingerprint, _planned_epochs(self._trainer)), fingerprint)
         settings = {**self._readable, **plan_settings(plan, getattr(loader, "batch_size", None))}
         self._store.write_request(
             request_for(plan, scorer, study.loss_range, study.eta, [*notes, *repeated, *scorer.notes], settings)

@@ -17,8 +17,9 @@ from gencallbacks._plan import REFERENCE, Design, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
+from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Record, Request
-from gencallbacks._store.store import Store, reference_digest, study_name
+from gencallbacks._store.store import Store, reference_digest
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import check_callable
 from gencallbacks._study.preflight import disk_needed, manifest_for
@@ -74,11 +75,11 @@ def measure_learner(
         vc_dimension=None if vc_dimension is None else whole_number("vc_dimension", vc_dimension, 1),
         settings={**learner.settings(), **plan_settings(plan, None)},
     )
-    store = Store(out or Path("generalization") / study_name(fingerprint))
+    store = Store(out) if out else Store.under(Path("generalization"), fingerprint)
     store.check(fingerprint, disk_needed(design, plan, []))
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
     first = None if store.exists() else learner.record(plan, REFERENCE)
-    store.create(manifest_for(design, plan, fingerprint, 0))
+    store.create(manifest_for(design, plan, fingerprint, 0), fingerprint)
     store.write_request(request)
     with progress(len(plan.jobs()), visible=True) as shown:
         for job in plan.jobs():
@@ -107,10 +108,11 @@ class _Learner:
         self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
         self.classes = np.unique(y) if classifies else None
 
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Digest]:
         parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in self._data]
         values = [part.to_numpy() if hasattr(part, "to_numpy") else part for part in parts]
-        return {"module": digest(self._fit), "data": digest_of_values(values), "measurement": digest(self._loss)}
+        data = Digest.of_values(digest_of_values(values))
+        return {"module": digest(self._fit), "data": data, "measurement": digest(self._loss)}
 
     def settings(self) -> dict[str, Any]:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}

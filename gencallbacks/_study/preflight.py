@@ -18,8 +18,9 @@ from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.files import checksum
+from gencallbacks._store.identity import VERSION, Digest, Fingerprint, values_of
 from gencallbacks._store.records import Manifest, Request
-from gencallbacks._store.store import Store, study_name
+from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._train.copies import Copies, try_a_copy
@@ -41,7 +42,7 @@ class Prepared:
 
     copies: Copies
     store: Store
-    fingerprint: dict[str, str]
+    fingerprint: Fingerprint
     examples: Examples
     pool: Examples
     scorer: Scorer
@@ -51,7 +52,7 @@ class Prepared:
     probe_seconds: float
 
 
-def prepare(options: Options, learner: Learner, module: Any, identity: dict[str, str]) -> Prepared:
+def prepare(options: Options, learner: Learner, module: Any, identity: Fingerprint) -> Prepared:
     """`identity` holds the parts of the fingerprint that had to be read earlier in the fit."""
     trainer = learner.parent
     recipe = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
@@ -81,7 +82,7 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
     validation = Heldout(trainer, None, 1024).examples if learner.validate else None
     draws = (recipe.batch_size, recipe.drop_last, recipe.shuffle, recipe.replacement, recipe.weights, recipe.draws)
     fingerprint = {
-        "initial weights": checksum(learner.start)[:16],
+        "initial weights": Digest.of_values(checksum(learner.start)[:16]),
         "data": digest(recipe.indices, digests, _stable_digest(augmented), _stable_digest(validation), _hooks(trainer)),
         "first step": digest(first_loss),
         **identity,
@@ -89,7 +90,8 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
         "measurement": digest(options.loss_fn, options.layers),
         "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.design.identity()),
     }
-    store = Store(options.out or Path(trainer.default_root_dir) / "generalization" / study_name(fingerprint))
+    root = Path(trainer.default_root_dir) / "generalization"
+    store = Store(options.out) if options.out else Store.under(root, fingerprint)
     sizes = [sum(tensors(trial.module)[name].numel() for name in layer.weights) for layer in layers]
     disk_bytes = disk_needed(options.design, plan, sizes)
     store.check(fingerprint, disk_bytes)
@@ -110,12 +112,13 @@ def prepare(options: Options, learner: Learner, module: Any, identity: dict[str,
 
 
 def manifest_for(
-    design: Design, plan: Plan, fingerprint: dict[str, str], epochs: int, stop_after: int | None = None
+    design: Design, plan: Plan, fingerprint: Fingerprint, epochs: int, stop_after: int | None = None
 ) -> Manifest:
     """`epochs` is how long a training is expected to be."""
     probed = min(int(design.probe_pairs), plan.n)
     return Manifest(
-        fingerprint=fingerprint,
+        fingerprint=values_of(fingerprint),
+        fingerprint_version=VERSION,
         size=plan.size,
         n=plan.n,
         twins=plan.twins,

@@ -11,6 +11,7 @@ import numpy as np
 
 from gencallbacks._errors import Refusal
 from gencallbacks._record.examples import digest as digest_of_values
+from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Weights
 from gencallbacks._study.fingerprint import as_settings, digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
@@ -20,7 +21,7 @@ from gencallbacks._train.weights import plain, tensors
 _COMPARED = 64
 
 
-def learner_identity(trainer: Any, module: Any) -> dict[str, str]:
+def learner_identity(trainer: Any, module: Any) -> dict[str, Digest]:
     """The fingerprint's parts for a module whose attributes may hold the run's own number."""
     parts = [getattr(part, "_orig_mod", part) for part in module.modules()]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}

@@ -64,6 +64,7 @@ class Session:
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
         self._settings = learner_settings(self.trainer, self.module)
+        self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
 
     def training_starts(self) -> None:
@@ -90,7 +91,8 @@ class Session:
             self._learner.dials.restore()
             epochs = int(self.trainer.current_epoch)
             store.create(
-                manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside())
+                manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside()),
+                study.fingerprint,
             )
             batches = self.trainer.fit_loop.total_batch_idx + 1
             training = Training(self.options, study, self.trainer, Cost(batches, self._seconds_per_batch * batches))

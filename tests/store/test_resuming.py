@@ -8,9 +8,13 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
+from safetensors import safe_open
+from safetensors.numpy import save_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -20,7 +24,10 @@ from gencallbacks._plan import Plan
 from gencallbacks._record import examples
 from gencallbacks._store import files
 from gencallbacks._store.store import Store
-from tests.support.training import Net, around, blobs, files_of, fit, loader, measure, seeded, small
+from gencallbacks._study.fingerprint import digest
+from gencallbacks._train.settings import Settings
+from gencallbacks.models import MLP
+from tests.support.training import QUIET, Net, around, blobs, files_of, fit, loader, measure, seeded, small
 
 COPIES = []
 
@@ -106,6 +113,49 @@ def test_trials_that_differ_only_in_the_optimisers_learning_rate_get_separate_st
         return measure(model, defer=True).out
 
     assert out(0.01) == out(0.01) != out(0.02)
+
+
+def test_a_docstring_is_no_part_of_the_fingerprint():
+    def out(docstring, factor=2):
+        script = {"__name__": "script", "Net": Net}
+        source = f"""
+class Model(Net):
+    {docstring}
+    def forward(self, x):
+        {docstring}
+        if self.lr is None:
+            return None
+        return {factor} * self.net(x) if self.current_epoch else self.net(x)
+"""
+        exec(compile(source, "script.py", "exec"), script)
+        return measure(seeded(script["Model"]), defer=True).out
+
+    assert out("") == out("'One wording.'") == out("'Another.'") != out("", factor=3)
+
+
+def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch):
+    def parts(**options):
+        return digest(Settings.of(Trainer(**QUIET, **options))).value, digest(MLP(8, [4], 3, blocks=1)).value
+
+    before = parts(max_epochs=3)
+    monkeypatch.setattr(Settings, "added", lambda self: 1, raising=False)
+    monkeypatch.setattr(MLP, "forward", lambda self, x: x)
+    assert parts(max_epochs=3) == before
+    assert parts(max_epochs=4)[0] != before[0]
+    assert digest(MLP(8, [4], 3, blocks=1, lr=0.5)).value != before[1]
+    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}).value == "f7fcdecc865ea600"
+
+
+def test_fields_that_a_later_version_adds_are_skipped():
+    whole = measure(out="study").report
+    for name in ("manifest.json", "request.json"):
+        (path := Path("study", name)).write_text(json.dumps({**json.loads(path.read_text()), "later": 1}))
+    with safe_open(file := "study/runs/run-002.safetensors", "np") as stored:
+        tensors, header = {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata()  # noqa: SIM118
+    tensors.update({"later": np.ones(2), "later_group/array": np.ones(2)})
+    header["fields"] = json.dumps({**json.loads(header["fields"]), "later_setting": None})
+    save_file(tensors, file, {**header, "sha256": files.checksum(tensors, header["fields"])})
+    assert analyse(Store("study")) == whole
 
 
 SCRIPT = """
