@@ -1,10 +1,15 @@
 """Errors and warnings, and the argument checks that several entry points share."""
 
+import logging
 import math
 import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
+
+# Failures that the package goes on from are logged here, with their traceback. A study keeps them in errors.log.
+log = logging.getLogger("gencallbacks")
+log.addHandler(logging.NullHandler())
 
 
 class Refusal(ValueError):
@@ -25,6 +30,11 @@ def warn(message: str) -> None:
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, Refusal | Unfit) else f"{type(error).__name__}: {error}"
+
+
+def first_line(error: BaseException) -> str:
+    """A short description of an error, for a note."""
+    return describe(error).splitlines()[0][:160]
 
 
 def is_number(value: Any) -> bool:

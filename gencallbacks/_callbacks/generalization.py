@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,11 +11,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn
+from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, log, warn
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.progress import say
+from gencallbacks._study.error_log import FILE as ERROR_FILE
+from gencallbacks._study.fit_end import after_the_fit
 from gencallbacks._study.options import Options, seconds_of
 from gencallbacks._study.session import Session
 from gencallbacks._train.namespaces import Callback
@@ -123,6 +126,7 @@ class GeneralizationCallback(Callback):
         self._out = self._options.out
         # Under ddp_spawn no hook runs in this process, so the child leaves the study's path in this file.
         self._pointer = Path(tempfile.gettempdir()) / f"gencallbacks-{uuid.uuid4().hex}.path"
+        weakref.finalize(self, self._pointer.unlink, missing_ok=True)
 
     @property
     def out(self) -> Path | None:
@@ -144,7 +148,8 @@ class GeneralizationCallback(Callback):
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
         if self._session is None or not self._session.ended:
             raise Refusal("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
-        with self._contained():
+        with self._contained(self._session), self._session.interrupts.caught():
+            self._session.save_weights()
             self._session.run()
         if self._session.trainer.world_size > 1:
             # The other ranks wait here only for the analysis: they have shared the runs.
@@ -177,22 +182,33 @@ class GeneralizationCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._active and self._session is not None:
-            self._session.training_starts()
+            with self._session.errors.collecting():
+                self._session.training_starts()
             self._remember_out(self._session)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         session = self._session
         if not self._active or session is None or trainer.fit_loop.total_batch_idx < 0:
             return
-        with self._contained():
-            session.fit_ends()
-            self._remember_out(session)
-        if self._options.defer or not session.ended or session.study is None:
-            return
-        if session.trained_now or session.study.store.exists():
-            self.run()
-        elif trainer.is_global_zero:
+        starts = False
+        # A signal waits until the weights are safe.
+        with self._contained(session):
+            with session.interrupts.caught(at_once=False):
+                session.fit_ends()
+                self._remember_out(session)
+                if wanted := not self._options.defer and session.has_work:
+                    session.save_weights()
+                if wanted and trainer.received_sigterm:
+                    raise KeyboardInterrupt
+            starts = wanted
+        if starts:
+            session.pending = after_the_fit(trainer, self.run)
+        elif session.ended and not session.has_work and not self._options.defer and trainer.is_global_zero:
             say("This fit had nothing left to train, so no study is started. `callback.run()` starts one.")
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._session is not None:
+            self._session.pending.close()
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_session": None, "_active": False}
@@ -204,18 +220,23 @@ class GeneralizationCallback(Callback):
                 self._pointer.write_text(str(self._out), encoding="utf-8")
 
     @contextmanager
-    def _contained(self) -> Iterator[None]:
-        """The user's script has a trained model that it may not have saved yet, so it must go on."""
-        try:
-            yield
-        except (Exception, KeyboardInterrupt) as error:
-            if self._options.strict:
-                raise
-            what = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed ({describe(error)})"
-            warn(
-                f"The study {what}. Your own training is not affected, and finished runs are kept in {self._out}: "
-                "the same script, or `callback.run()`, goes on from them. `strict=True` raises instead."
-            )
+    def _contained(self, session: Session) -> Iterator[None]:
+        """Let the user's script go on if the block fails: it has a trained model that it may not have saved yet."""
+        with session.errors.collecting(lambda: self._out):
+            try:
+                yield
+            except (Exception, KeyboardInterrupt) as error:
+                interrupted = isinstance(error, KeyboardInterrupt)
+                log.error("The study %s.", "was interrupted" if interrupted else "failed", exc_info=not interrupted)
+                if (weights := session.saved_weights) is not None:
+                    say(f"Your trained model is safe: `model.load_state_dict(torch.load({str(weights)!r}))` loads it.")
+                if self._options.strict:
+                    raise
+                what = "was interrupted" if interrupted else f"failed ({describe(error)}; see {ERROR_FILE})"
+                warn(
+                    f"The study {what}. Your own training is not affected, and finished runs are kept in {self._out}: "
+                    "the same script, or `callback.run()`, goes on from them. `strict=True` raises instead."
+                )
 
 
 def _is_spawned(trainer: Any) -> bool:

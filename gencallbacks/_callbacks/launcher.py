@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, warn, whole_number
+from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, log, warn, whole_number
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design, Job
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._report import Report
 from gencallbacks._store.store import Store
+from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.launched import Launched, LaunchedRun
 from gencallbacks._study.options import check_callable
 from gencallbacks._study.publish import publish
@@ -141,12 +142,14 @@ class _Recorder(Tracking):
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is None or not trainer.is_global_zero or trainer.fit_loop.total_batch_idx < 0:
             return
-        try:
-            self._run.record(self._recorded() if trainer.ckpt_path is None else {})
-        except Exception as error:
-            if self._strict:
-                raise
-            warn(f"Recording {self._job.name} failed ({describe(error)}). Launch it again; `strict=True` raises.")
+        with ErrorLog().collecting(lambda: self._launched.store.path):
+            try:
+                self._run.record(self._recorded() if trainer.ckpt_path is None else {})
+            except Exception as error:
+                log.error("Recording %s failed.", self._job.name, exc_info=True)
+                if self._strict:
+                    raise
+                warn(f"Recording {self._job.name} failed ({describe(error)}). Launch it again; `strict=True` raises.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None}

@@ -18,9 +18,9 @@ from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import read_config
 from gencallbacks._cli.sweep import Planned, Sweep, run_sweep
 from gencallbacks._errors import Refusal
+from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.wandb_account import never_prompt
 from gencallbacks._train.namespaces import namespace_of
-from gencallbacks._train.shield import lightning_silenced
 
 _USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config]"
 

@@ -1,26 +1,60 @@
-"""Runs on a Ray cluster. The data goes out once and the records come back, so no disk needs to be shared."""
+"""The executor for a Ray cluster. The data goes out once and the records come back, so no disk need be shared."""
 
 import signal
 import uuid
-from collections.abc import Collection, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from gencallbacks._engines.engine import Engine, Records
-from gencallbacks._engines.shipping import one_thread, pack, unpack
+from gencallbacks._engines.backends import Backend
+from gencallbacks._engines.engine import Executor
+from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._engines.serialization import pack, run_guarded, unpack
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workshop import Way, Workshop
 from gencallbacks._errors import Unfit
-from gencallbacks._plan import Job
-from gencallbacks._store.records import Record
+from gencallbacks._isolation.isolate import Isolation
 
+T = TypeVar("T")
 _RETRIES = 5
 _TRIAL_SECONDS = 600
-_unpacked: dict[str, Workshop] = {}
+_unpacked: dict[str, JobRunner] = {}
 
 
-def connected_ray() -> Any:
+class Cluster(Executor):
+    """One Ray task per job. Ray repeats a task whose worker or node is lost."""
+
+    name = "ray"
+
+    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
+        self._ray, gpus = _connected_ray(), int(jobs.copies.learner.device.type == "cuda")
+        resource = "GPU" if gpus else "CPU"
+        if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
+            raise Unfit(f"the cluster has no {resource}")
+        self.slots = slots or capacity
+        # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
+        self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, jobs, True))]
+        # Without `max_calls=0`, Ray starts a new process for each task on a GPU.
+        options = {"num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD", "max_calls": 0}
+        self._remote = self._ray.remote(num_cpus=1, **options)(_run_on_node).remote
+        self._tasks: dict[int, Any] = {}
+
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
+        self._tasks[slot] = self._remote(*self._payload, task, *args)
+        yield from self._ray.get(self._tasks[slot], timeout=timeout)
+
+    def trial(self, backend: Backend) -> Trial:
+        try:
+            return next(self.run(0, run_trial, backend, timeout=_TRIAL_SECONDS))
+        except TimeoutError:
+            raise Unfit(f"the cluster finished no trial in {_TRIAL_SECONDS} s; it may have no free worker") from None
+
+    def close(self) -> None:
+        for task in list(self._tasks.values()):
+            with suppress(Exception):
+                self._ray.cancel(task, force=True)
+
+
+def _connected_ray() -> Any:
     try:
         import ray
     except ImportError:
@@ -38,67 +72,10 @@ def connected_ray() -> Any:
     return ray
 
 
-class Cluster(Engine):
-    """One task per job. Ray repeats a task whose worker or node is lost. The reference is trained here."""
-
-    def __init__(self, workshop: Workshop, way: Way, count: int | None) -> None:
-        super().__init__(workshop, way)
-        self._ray, gpus = connected_ray(), int(workshop.copies.learner.device.type == "cuda")
-        resource = "GPU" if gpus else "CPU"
-        if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
-            raise Unfit(f"the cluster has no {resource}")
-        self.slots = count or capacity
-        # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
-        self._parcel = uuid.uuid4().hex, [self._ray.put(pack(workshop, with_code=True))]
-        self._options = {"num_cpus": 1, "num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD"}
-        # By default Ray starts a new process for each task on a GPU.
-        self._options["max_calls"] = 0
-        self._work = self._ray.remote(**self._options)(_work)
-        self._reference: Any = None
-        self._tasks: dict[Future[Records], Any] = {}
-
-    @property
-    def name(self) -> str:
-        return "ray" if self.way == "fit" else "ray+loop"
-
-    def trial(self) -> Trial:
-        task = self._ray.remote(**self._options)(_trial).remote(*self._parcel, self.way)
-        if not self._ray.wait([task], timeout=_TRIAL_SECONDS)[0]:
-            self._ray.cancel(task, force=True)
-            raise Unfit(f"the cluster did not finish a trial in {_TRIAL_SECONDS} s; it may have no free worker")
-        return self._ray.get(task)
-
-    def submit(self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None) -> "Future[Records]":
-        if reference is None:
-            return super().submit(group, wanted, reference)
-        self._reference = self._reference or self._ray.put(reference)
-        task = self._work.remote(*self._parcel, self.way, group, wanted, self._reference)
-        future: Future[Records] = task.future()
-        self._tasks = {**{each: old for each, old in self._tasks.items() if not each.done()}, future: task}
-        return future
-
-    def close(self) -> None:
-        for task in self._tasks.values():
-            with suppress(Exception):
-                self._ray.cancel(task, force=True)
-        self._tasks = {}
-
-
-def _workshop(key: str, parcel: list[Any]) -> Workshop:
+def _run_on_node(key: str, payload: list[Any], task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
     import ray
 
     if key not in _unpacked:
         _unpacked.clear()
-        one_thread()
-        _unpacked[key] = unpack(ray.get(parcel[0]), 0)
-    return _unpacked[key]
-
-
-def _trial(key: str, parcel: list[Any], way: Way) -> Trial:
-    return run_trial(_workshop(key, parcel), way)
-
-
-def _work(
-    key: str, parcel: list[Any], way: Way, group: Sequence[Job], wanted: Collection[Job], host: Record
-) -> Records:
-    return list(_workshop(key, parcel).work(way, group, wanted, host))
+        _unpacked[key] = unpack(ray.get(payload[0]), 0)
+    return run_guarded(_unpacked[key], task, *args)

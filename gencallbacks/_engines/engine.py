@@ -1,43 +1,101 @@
-"""What every engine offers, and the engine that works in the user's own process."""
+"""An engine is a backend, which trains copies, and an executor, which is the place where that happens."""
 
-from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import Future
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
+from gencallbacks._engines.backends import Backend, LightningBackend
+from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workshop import Way, Workshop
+from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
 
-Records = Iterable[tuple[Job, Record]]
+T = TypeVar("T")
 
 
+class Executor(ABC):
+    """Runs tasks in up to `slots` other processes at a time. Making one raises `Unfit` if it cannot work.
+
+    Args:
+        jobs: What each task gets as its first argument.
+        local: The user's own device, where `jobs` may be worked on and pickled.
+        slots: The user's `workers`, if given.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
+        self.slots = slots or 1
+
+    @abstractmethod
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+        """Yield what `task(jobs, *args)` yields. Each slot is used by one thread at a time."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop whatever is still at work."""
+
+    def start(self) -> None:  # noqa: B027 (optional)
+        """Get every slot ready."""
+
+    def trial(self, backend: Backend) -> Trial:
+        (trial,) = self.run(0, run_trial, backend)
+        return trial
+
+
+@dataclass(frozen=True)
 class Engine:
-    """Trains groups of `members` jobs here. Other engines keep up to `slots` groups at work elsewhere."""
+    """Turns groups of jobs into records. Without an executor, and for the reference, it works on the user's device.
 
-    slots = 1
+    Attributes:
+        speedup: Its trial's speed over that of plain fits, one after another.
+        note: Why faster engines were not taken.
+    """
 
-    def __init__(self, workshop: Workshop, way: Way = "fit", members: int = 1) -> None:
-        self.workshop, self.way, self.members = workshop, way, members
+    jobs: JobRunner
+    local: Isolation
+    backend: Backend = field(default_factory=LightningBackend)
+    executor: Executor | None = None
+    speedup: float = 1.0
+    note: str = ""
 
     @property
     def name(self) -> str:
-        return {"fit": "lightning", "loop": "loop", "stack": "stacked"}[self.way]
+        """Such as "stacked", "workers" for Lightning fits in workers, or "workers+loop"."""
+        if self.executor is None:
+            return self.backend.name
+        plain = isinstance(self.backend, LightningBackend)
+        return self.executor.name if plain else f"{self.executor.name}+{self.backend.name}"
+
+    @property
+    def members(self) -> int:
+        return self.backend.members
+
+    @property
+    def slots(self) -> int:
+        """How many groups can be at work elsewhere."""
+        return 0 if self.executor is None else self.executor.slots
 
     def trial(self) -> Trial:
-        return run_trial(self.workshop, self.way, max(self.members, 2))
+        if self.executor is not None:
+            return self.executor.trial(self.backend)
+        (trial,) = self.local.stream(run_trial, self.jobs, self.backend)
+        return trial
 
-    def groups(self) -> list[list[Job]]:
-        """The same whichever jobs are stored: a member's place in a stack decides its rounding."""
-        jobs = self.workshop.copies.plan.jobs()
-        return [jobs[start : start + self.members] for start in range(0, len(jobs), self.members)]
+    def run_here(
+        self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None, on_progress: Callable[..., None]
+    ) -> Iterator[tuple[Job, Record]]:
+        task = self.jobs.train_and_record
+        return self.local.stream(task, self.backend, group, wanted, reference, on_progress=on_progress)
 
-    def submit(self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None) -> "Future[Records]":
-        future: Future[Records] = Future()
-        future.set_result(self.workshop.work(self.way, group, wanted, reference))
-        return future
-
-    def start(self) -> None:
-        """Called before any job is claimed, since a forked process would inherit the claim."""
+    def run_elsewhere(
+        self, slot: int, group: Sequence[Job], wanted: Collection[Job], reference: Record
+    ) -> Iterator[tuple[Job, Record]]:
+        assert self.executor is not None
+        return self.executor.run(slot, JobRunner.train_and_record, self.backend, group, wanted, reference)
 
     def close(self) -> None:
-        """Stop whatever is still at work."""
+        if self.executor is not None:
+            self.executor.close()

@@ -1,6 +1,7 @@
-"""A few steps of training, by which a fast path is held to the plain one and timed against it."""
+"""A trial: a few steps of training, by which an engine is compared with a plain fit and timed against it."""
 
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,13 +10,13 @@ import numpy as np
 import psutil
 import torch
 
-from gencallbacks._engines.workshop import Way, Workshop
+from gencallbacks._engines.backends import Backend
+from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import Unfit
 from gencallbacks._plan import Job
+from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import StopAfter
-from gencallbacks._train.loop import Loop
 from gencallbacks._train.namespaces import Callback
-from gencallbacks._train.shield import do_nothing
 from gencallbacks._train.weights import State, as_array, plain, state_of
 
 _STEPS = 7
@@ -26,38 +27,47 @@ _TOLERANCE = 0.02
 
 @dataclass(frozen=True)
 class Trial:
-    """`seconds` is the time of one step of one copy. `idle` names weights whose gradient is rounding noise."""
+    """What a trial found.
+
+    Attributes:
+        states: The weights of the first two runs after their first steps.
+        seconds: The time of one step of one copy.
+        process_bytes: The memory that the process did not share with any other.
+        activation_bytes: What one step kept for its backward pass. Only the baseline has it.
+        noisy: The weights whose gradient is rounding noise, which cannot be compared. Only the baseline has them.
+    """
 
     states: list[State]
     seconds: float
-    activation_bytes: int = 0
     process_bytes: int = 0
-    idle: set[str] = field(default_factory=set)
+    activation_bytes: int = 0
+    noisy: set[str] = field(default_factory=set)
 
 
-def run_trial(workshop: Workshop, way: Way, members: int = _COMPARED) -> Trial:
-    """The first runs' first steps, in epochs cut so short that a last, smaller batch and a new epoch are among them."""
-    data, size = workshop.copies.data, workshop.copies.data.recipe.batch_size
-    draws = min(data.draws, 3 * size + data.draws % size)
-    copies = replace(workshop.copies, data=replace(data, draws=data.draws if data.factory else draws))
-    jobs = [Job("run", run) for run in range(1, members + 1)]
-    if way == "fit":
-        watches = [_Watch(copies.learner.device) for _ in jobs]
-        states = [state_of(copies.fit(job, w, StopAfter(_STEPS)).module) for job, w in zip(jobs, watches, strict=True)]
-        last = watches[-1]
-        return Trial(states, last.clock.typical(), last.activation_bytes, last.process_bytes, last.idle)
-    states = []
-    for group in [jobs] if way == "stack" else [[job] for job in jobs]:
-        loop = Loop(copies, workshop.load_table(), group, way == "stack", _STEPS, do_nothing)
-        loop.after_step = clock = _Stopwatch(copies.learner.device)
-        copies.fit(group[0], loop)
-        states += [{n: as_array(t[i]) for n, t in loop.weights.items()} for i in range(min(len(group), _COMPARED))]
-    return Trial(states, clock.typical() / len(group), process_bytes=_own_memory())
+def baseline_trial(jobs: JobRunner) -> Trial:
+    """The trial of plain Lightning fits, with which all others are compared."""
+    copies, states = _with_short_epochs(jobs.copies), []
+    for run in range(1, _COMPARED + 1):
+        observer = _FirstStep(copies.learner.device)
+        states.append(state_of(copies.fit(Job("run", run), observer, StopAfter(_STEPS)).module))
+    return Trial(states, observer.clock.typical(), activation_bytes=observer.activation_bytes, noisy=observer.noisy)
 
 
-def check_match(plain_trial: Trial, fast: Trial, start: State) -> None:
-    for expected, found in zip(plain_trial.states, fast.states, strict=True):
-        for name in sorted(expected.keys() - plain_trial.idle):
+def run_trial(jobs: JobRunner, backend: Backend) -> Iterator[Trial]:
+    """The trial of a backend, at its full width. It yields its one result, as an executor's tasks do."""
+    copies, states = _with_short_epochs(jobs.copies), []
+    for first in range(1, _COMPARED + 1, backend.members):
+        clock = _Stopwatch(copies.learner.device)
+        group = [Job("run", run) for run in range(first, first + backend.members)]
+        members = backend.train(copies, group, _STEPS, (), clock).weights[:_COMPARED]
+        states += [{name: as_array(tensor) for name, tensor in weights.items()} for weights in members]
+    yield Trial(states, clock.typical() / backend.members, int(psutil.Process().memory_full_info().uss))
+
+
+def check_match(baseline: Trial, trial: Trial, start: State) -> None:
+    """Raise `Unfit` unless each tensor agrees with the baseline's, to a small share of how far it moved."""
+    for expected, found in zip(baseline.states, trial.states, strict=True):
+        for name in sorted(expected.keys() - baseline.noisy):
             first = start.get(name, expected[name])
             wanted, got = (np.asarray(each, dtype=np.float64) for each in (expected[name], found.get(name, first)))
             if np.array_equal(wanted, got):
@@ -67,6 +77,13 @@ def check_match(plain_trial: Trial, fast: Trial, start: State) -> None:
                 raise Unfit(f"its trial differs from a plain fit in {name}")
 
 
+def _with_short_epochs(copies: Copies) -> Copies:
+    """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps."""
+    data, size = copies.data, copies.data.recipe.batch_size
+    draws = data.draws if data.factory else min(data.draws, 3 * size + data.draws % size)
+    return replace(copies, data=replace(data, draws=draws))
+
+
 class _Stopwatch:
     """Called at the end of each step."""
 
@@ -74,26 +91,23 @@ class _Stopwatch:
         self._device = device
         self.ends: list[float] = []
 
-    def __call__(self) -> None:
+    def __call__(self, share: float = 0) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         self.ends.append(time.perf_counter())
 
     def typical(self) -> float:
+        """The median time of a step."""
         return float(np.median(np.diff(self.ends))) if len(self.ends) > 1 else float("inf")
 
 
-def _own_memory() -> int:
-    return int(psutil.Process().memory_full_info().uss)
-
-
-class _Watch(Callback):
-    """Times a plain fit's steps, and weighs what its first one keeps for the backward pass."""
+class _FirstStep(Callback):
+    """Times a plain fit's steps, and looks at the memory and the gradients of the first."""
 
     def __init__(self, device: torch.device) -> None:
         self.clock = _Stopwatch(device)
-        self.activation_bytes = self.process_bytes = 0
-        self.idle: set[str] = set()
+        self.activation_bytes = 0
+        self.noisy: set[str] = set()
         self._hooks = ExitStack()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
@@ -106,8 +120,7 @@ class _Watch(Callback):
             named = [(plain(name), weight.grad) for name, weight in pl_module.named_parameters()]
             sizes = {name: float(grad.norm()) for name, grad in named if grad is not None}
             # Such as a bias just before BatchNorm, which Adam moves at random and which changes no output.
-            self.idle = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}
-            self.process_bytes = _own_memory()
+            self.noisy = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}
         self.clock()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:

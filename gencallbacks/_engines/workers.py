@@ -1,109 +1,101 @@
-"""Single-threaded worker processes on this machine."""
+"""The executor for single-threaded worker processes on this machine."""
 
 import ctypes
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
-import warnings
-from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 from joblib import cpu_count
 from joblib.externals import loky
 
-from gencallbacks._engines.engine import Engine, Records
-from gencallbacks._engines.shipping import one_thread, pack, unpack
-from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workshop import Way, Workshop
-from gencallbacks._plan import Job
-from gencallbacks._store.records import Record
+from gencallbacks._engines.backends import Backend
+from gencallbacks._engines.engine import Executor
+from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._engines.serialization import pack, run_guarded, unpack, use_one_thread
+from gencallbacks._engines.trial import Trial
+from gencallbacks._isolation.child import Child
+from gencallbacks._isolation.guard import new_scratch_path
+from gencallbacks._isolation.isolate import Isolation
 
-_TRIAL_SECONDS = 1800
+T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_workshop: Workshop
+_jobs: JobRunner
 
 
 def free_workers(device: torch.device, all_gpus: bool) -> int:
-    """No more cores than the user lets torch have, and other GPUs only on request."""
+    """How many workers to start: no more cores than the user lets torch have, and other GPUs only on request."""
     if device.type == "cpu":
         return int(min(torch.get_num_threads(), cpu_count()))
     return torch.cuda.device_count() if all_gpus and device.type == "cuda" else 1
 
 
-def can_fork(way: Way) -> bool:
-    """A fork starts at once, but shares open files, so it is safe only for a loop over data that is in memory."""
-    return way == "loop" and sys.platform == "linux" and not torch.cuda.is_available()
+class Workers(Executor):
+    """Forked children where those work, and else new Python processes, each with a GPU of its own."""
 
+    name = "workers"
 
-class Workers(Engine):
-    """One executor per worker, so that each keeps to its own GPU. The reference is trained here."""
+    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
+        self._jobs, self._device = jobs, jobs.copies.learner.device
+        self.slots = min(slots or free_workers(self._device, all_gpus=True), len(jobs.copies.plan.jobs()) - 1)
+        self._payload = None if local.fork else local.call(pack, jobs)
+        self._workers: list[Child | _Spawned] = []
 
-    def __init__(self, workshop: Workshop, way: Way, count: int) -> None:
-        super().__init__(workshop, way)
-        self.slots = min(count, len(workshop.copies.plan.jobs()) - 1)
-        self._cargo = workshop if can_fork(way) else pack(workshop)
-        self._executors: dict[Any, Future[Any]] = {}
-        self._starts: list[Future[int]] = []
-        self._scratch = tempfile.TemporaryDirectory(prefix="gencallbacks-", ignore_cleanup_errors=True)
-
-    @property
-    def name(self) -> str:
-        return "workers" if self.way == "fit" else "workers+loop"
-
-    def trial(self) -> Trial:
+    def trial(self, backend: Backend) -> Trial:
         """In one worker, which also shows how many of them fit into half of the free memory."""
         self._grow(1)
-        trial: Trial = next(iter(self._executors)).submit(_trial, self.way).result(_TRIAL_SECONDS)
+        trial = super().trial(backend)
         # Snapshots, probes and the reference add to what a trial holds.
-        weights = sum(array.nbytes for array in self.workshop.copies.learner.start.values())
-        self.slots = max(min(self.slots, _free_memory() // (2 * (trial.process_bytes + 10 * weights))), 1)
+        needed = trial.process_bytes + 10 * self._jobs.copies.learner.weight_bytes
+        self.slots = max(min(self.slots, _free_memory() // (2 * needed)), 1)
         return trial
 
     def start(self) -> None:
         self._grow(self.slots)
 
-    def submit(self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None) -> "Future[Records]":
-        if reference is None:
-            return super().submit(group, wanted, reference)
-        executor = next((each for each, last in self._executors.items() if last.done()), None)
-        executor = executor or next(each for each, last in self._executors.items() if last in self._starts)
-        self._executors[executor] = future = executor.submit(_work, self.way, group, wanted, reference)
-        return future
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+        worker = self._workers[slot]
+        return worker.stream(task, self._jobs, *args) if isinstance(worker, Child) else worker.stream(task, *args)
 
     def close(self) -> None:
-        for executor in self._executors:
-            # loky replaces a worker whose memory has grown, so only the executor knows the present one.
-            for pid in list(executor._processes or ()):
-                with suppress(psutil.Error):
-                    for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-                        process.kill()
-            executor.shutdown(wait=True)
-        self._executors, self._starts = {}, []
-        self._scratch.cleanup()
+        while self._workers:
+            self._workers.pop().close()
 
     def _grow(self, count: int) -> None:
-        for index in range(len(self._executors), count):
-            gpu = (self.workshop.copies.learner.device.index or 0) + index
-            setup = {"initializer": _settle, "initargs": (self._cargo, gpu, os.getpid(), self._scratch.name)}
-            executor: Any
-            if isinstance(self._cargo, bytes):
-                threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-                executor = loky.ProcessPoolExecutor(1, env=threads, **setup)
+        for index in range(len(self._workers), count):
+            if self._payload is None:
+                self._workers.append(Child([self._jobs], _tune_worker))
             else:
-                executor = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), **setup)  # type: ignore[call-overload]
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*fork", category=DeprecationWarning)
-                self._executors[executor] = executor.submit(os.getpid)
-            self._starts.append(self._executors[executor])
+                self._workers.append(_Spawned(self._payload, (self._device.index or 0) + index))
+
+
+class _Spawned:
+    """A new Python process that has unpickled the runner."""
+
+    def __init__(self, payload: bytes, gpu: int) -> None:
+        self._scratch = new_scratch_path()
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        arguments = (payload, gpu, os.getpid(), self._scratch)
+        self._pool = loky.ProcessPoolExecutor(1, env=threads, initializer=_init_spawned, initargs=arguments)
+        self._pool.submit(os.getpid)
+
+    def stream(self, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+        yield from self._pool.submit(_run_spawned, task, *args).result()
+
+    def close(self) -> None:
+        self._pool.shutdown(kill_workers=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _free_memory() -> int:
@@ -115,36 +107,36 @@ def _free_memory() -> int:
     return free
 
 
-def _settle(cargo: Workshop | bytes, gpu: int, driver: int, scratch: str) -> None:
-    global _workshop
-    one_thread()
-    _keep_freed_memory()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(psutil.Process(driver),), daemon=True).start()
-    # loky's own start method cannot start a DataLoader's workers.
-    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
-    tempfile.tempdir = scratch
-    _workshop = unpack(cargo, gpu) if isinstance(cargo, bytes) else cargo
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next batch pays for its pages again."""
+@cache
+def _tune_worker() -> AbstractContextManager[None]:
+    """Use one thread, and keep freed memory: glibc hands each large tensor back, and the next batch pays again."""
+    use_one_thread()
     with suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)
+    return nullcontext()
 
 
-def _end_with(driver: psutil.Process) -> None:
+def _init_spawned(payload: bytes, gpu: int, parent: int, scratch: Path) -> None:
+    global _jobs
+    _tune_worker()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(psutil.Process(parent), scratch), daemon=True).start()
+    # loky's own start method cannot start a DataLoader's workers.
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    scratch.mkdir(mode=0o700)
+    tempfile.tempdir = str(scratch)
+    _jobs = unpack(payload, gpu)
+
+
+def _run_spawned(task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
+    return run_guarded(_jobs, task, *args)
+
+
+def _exit_with_parent(parent: psutil.Process, scratch: Path) -> None:
     with suppress(psutil.Error):
-        while driver.is_running() and driver.status() != psutil.STATUS_ZOMBIE:
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
-
-
-def _trial(way: Way) -> Trial:
-    return run_trial(_workshop, way)
-
-
-def _work(way: Way, group: Sequence[Job], wanted: Collection[Job], reference: Record) -> Records:
-    return list(_workshop.work(way, group, wanted, reference))

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,34 +34,27 @@ class Examples:
 
     def __init__(self, dataset: Any, indices: np.ndarray, collate: Callable[[list[Any]], Any], batch_size: int) -> None:
         self.dataset, self.indices, self.collate, self.batch_size = dataset, indices, collate, batch_size
-        self.randomness = Randomness(dataset, collate)
         self._cache: list[Batch] | None = None
-        self._held: dict[int, Any] = {}
         self._digest = ""
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickle would write a whole tensor for each example that is a view of it.
-        return {**vars(self), "_cache": None, "_held": {}, "_digest": ""}
+        return {"_cache": None, **{k: v for k, v in vars(self).items() if k not in ("_cache", "randomness")}}
+
+    @cached_property
+    def randomness(self) -> Randomness:
+        return Randomness(self.dataset, self.collate)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
-        taken = Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
-        taken._held = self._held
-        return taken
+        return Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
 
     def first(self, count: int) -> "Examples":
         return self if count >= len(self) else self.take(slice(count))
 
-    def hold(self) -> None:
-        """Fetch all examples for good, so that a forked worker never calls the dataset."""
-        self._held.update({int(index): self.item(row) for row, index in enumerate(self.indices)})
-
     def item(self, row: int, draw: int = 0) -> Any:
         index = int(self.indices[row % len(self)])
-        if not draw and index in self._held:
-            return self._held[index]
         # Nothing random happens in a TensorDataset, and seeding takes far longer than its lookup.
         if type(self.dataset).__getitem__ is not TensorDataset.__getitem__:
             self.randomness.seed(index + draw * 1_000_003)

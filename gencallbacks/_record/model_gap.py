@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gencallbacks._errors import Refusal, describe
+from gencallbacks._errors import Refusal, describe, log
 from gencallbacks._record.examples import Batch, Examples, examples_of
 from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._train.learner import validation_loaders
+from gencallbacks._train.learner import local_loaders, validation_loaders
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.namespaces import INSTALLED
 
@@ -45,7 +45,7 @@ class Heldout:
         if self.examples is not None:
             return scorer.batches(self.examples)
         size_of = INSTALLED[0].utilities.data.extract_batch_size
-        return (Batch(data, size_of(data)) for data in islice(self.loader, self._batches))
+        return (Batch(data, size_of(data)) for data in islice(local_loaders(self.loader), self._batches))
 
 
 def some_of(examples: Examples, limit: int | None) -> Examples:
@@ -61,6 +61,7 @@ def record_model(sandbox: Sandbox, scorer: Scorer, train: Examples, heldout: Hel
     try:
         heldout_loss = scorer.score(sandbox, heldout.batches(scorer))["loss"]
     except Exception as error:
+        log.warning("The %s data cannot be scored.", heldout.against, exc_info=True)
         note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
         return ModelRecord(n=len(train), against=heldout.against, note=note)
     train_loss = scorer.score(sandbox, scorer.batches(train))["loss"]

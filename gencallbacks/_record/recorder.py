@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gencallbacks._errors import Refusal, describe
+from gencallbacks._errors import Refusal, describe, log
 from gencallbacks._plan import Job
 from gencallbacks._record import chain
 from gencallbacks._record.examples import Examples
@@ -78,6 +78,7 @@ def describe_reference(
     except chain.NoChain as reason:
         return replace(record, chain_note=str(reason))
     except Exception as error:
+        log.warning("The activations could not be read.", exc_info=True)
         return replace(record, chain_note=f"the activations could not be read ({describe(error)})")
 
 

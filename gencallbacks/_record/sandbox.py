@@ -1,16 +1,20 @@
 """Running a module's own step outside of training: in eval mode, with nothing logged and nothing optimised."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from gencallbacks._isolation.switches import replaced
 from gencallbacks._train.learner import stand_in
 from gencallbacks._train.namespaces import classes
-from gencallbacks._train.shield import do_nothing, isolated, returning
+from gencallbacks._train.stubs import do_nothing, returning
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
@@ -43,10 +47,8 @@ class Sandbox:
 @contextmanager
 def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
     """Put a module in a sandbox, and afterwards give it back with its own modes, device, precision and Trainer."""
-    bystander = _Bystander(trainer)
+    bystander = _Bystander(trainer, module)
     with ExitStack() as stack:
-        stack.enter_context(isolated())
-        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
         stack.callback(_restore_modes, {part: part.training for part in module.modules()})
         stack.callback(setattr, module, "trainer", module._trainer)
@@ -60,29 +62,42 @@ def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
             stack.callback(module.to, dtypes.pop())
             module.float()
         sandbox = Sandbox(module, bystander.datamodule, trainer.strategy.root_device)
-        idle = [_Idle(optimizer) for optimizer in trainer.optimizers]
-        schedulers = [_Idle(config.scheduler) for config in trainer.lr_scheduler_configs]
+        idle, schedulers = bystander.optimizers, [config.scheduler for config in bystander.lr_scheduler_configs]
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
             "manual_backward": lambda loss, *args, **kwargs: sandbox.backward.append(loss),
             "optimizers": returning(idle[0] if len(idle) == 1 else idle),
             "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
             "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
-            "all_gather": lambda data, *args, **kwargs: data,
+            "all_gather": _unchanged,
         }
-        stack.callback(_restore_attributes, module, {name: vars(module).get(name) for name in stubs})
-        vars(module).update(stubs)
+        for name, stub in stubs.items():
+            stack.enter_context(replaced(module, name, stub))
         yield sandbox
 
 
 class _Bystander:
-    """Answers a step's questions about the Trainer, as one that is validating and has no logger."""
+    """Answers a step's questions about the Trainer, as one that is validating and has no logger.
+
+    It hands out nothing with which the step could change the real training.
+    """
 
     training = sanity_checking = False
     validating = evaluating = True
+    save_checkpoint = staticmethod(do_nothing)
 
-    def __init__(self, trainer: Any) -> None:
-        self._real = trainer
+    def __init__(self, trainer: Any, module: Any) -> None:
+        self._real, self.lightning_module, self.model = trainer, module, module
+        self.optimizers = [_Idle(optimizer) for optimizer in trainer.optimizers]
+        self.lr_scheduler_configs = [replace(c, scheduler=_Idle(c.scheduler)) for c in trainer.lr_scheduler_configs]
+        self.callback_metrics, self.logged_metrics = dict(trainer.callback_metrics), dict(trainer.logged_metrics)
+        self.strategy = SimpleNamespace(
+            root_device=trainer.strategy.root_device,
+            optimizers=self.optimizers,
+            lr_scheduler_configs=self.lr_scheduler_configs,
+            barrier=do_nothing,
+            **dict.fromkeys(("all_gather", "broadcast", "reduce"), _unchanged),
+        )
         self.logger = classes("loggers.logger.DummyLogger")[0]()
         self.loggers = [self.logger]
         self.datamodule = None if trainer.datamodule is None else stand_in(trainer.datamodule)
@@ -94,20 +109,33 @@ class _Bystander:
 
 
 class _Idle:
-    """An optimiser or scheduler that can be read, but takes no step."""
+    """An optimiser or scheduler whose settings can be read, as copies. Its methods do nothing, but for the getters."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
-        self.optimizer = self
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         return closure() if callable(closure) else None
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_real"), name)
+        real = object.__getattribute__(self, "_real")
+        # Lightning's wrapper has the optimiser under this name.
+        return self if name == "optimizer" and not hasattr(real, name) else _detached(name, getattr(real, name))
+
+
+def _detached(name: str, value: Any) -> Any:
+    """An attribute of an optimiser or scheduler, in a form through which the original cannot be changed."""
+    if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        return _Idle(value)
+    if name == "param_groups":
+        return [{**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": []} for group in value]
+    if callable(value):
+        return (lambda: copy.deepcopy(value())) if name.startswith("get_") else do_nothing
+    return defaultdict(dict) if name == "state" else copy.deepcopy(value)
+
+
+def _unchanged(data: Any, *args: Any, **kwargs: Any) -> Any:
+    return data
 
 
 def _overrides(datamodule: Any, hook: str) -> bool:
@@ -117,11 +145,3 @@ def _overrides(datamodule: Any, hook: str) -> bool:
 def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
     for part, training in modes.items():
         part.training = training
-
-
-def _restore_attributes(module: Any, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        if value is None:
-            del vars(module)[name]
-        else:
-            vars(module)[name] = value

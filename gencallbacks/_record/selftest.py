@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._errors import Refusal, describe
+from gencallbacks._errors import Refusal, describe, log
 from gencallbacks._record.capture import BINARY, MULTI_CLASS, Watch, run_step
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.sandbox import Sandbox
@@ -55,6 +55,7 @@ def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, 
                 load_state(module, before)
                 return self_test(scorer, sandbox, examples)
         except Exception as error:
+            log.debug("`%s` cannot be read by %s.", step, way.__name__, exc_info=True)
             failures[step] = error
             # Logits that fail the self-test are not saved by reading their loss in another way.
             unsound |= {step} if way is _classifier else set()

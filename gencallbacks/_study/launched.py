@@ -1,14 +1,17 @@
 """Recording runs that the user launches. Their models need not be copyable, so they are probed in place."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, default_collate
 
-from gencallbacks._errors import Refusal, checked_eta
+from gencallbacks._errors import Refusal, checked_eta, log
+from gencallbacks._isolation.guard import lightning_silenced
+from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import REFERENCE, Design, Job, Plan
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.layers import Patterns
@@ -18,20 +21,19 @@ from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.identity import Digest
-from gencallbacks._store.records import Weights
+from gencallbacks._store.records import Record, Weights
 from gencallbacks._store.store import Store, reference_digest
 from gencallbacks._study.fingerprint import digest, with_settings
-from gencallbacks._study.pictures import store_pictures
+from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.preflight import disk_needed, manifest_for, request_for
 from gencallbacks._study.sameness import check_loader, check_settings, learner_identity, plain_settings
 from gencallbacks._study.settings import learner_settings, plan_settings
-from gencallbacks._train.copying import copy_module
+from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.loaders import Recipe
 from gencallbacks._train.namespaces import local_environment, namespace_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import Settings, check_strategy
-from gencallbacks._train.shield import isolated
-from gencallbacks._train.weights import load_state, state_of, tensors
+from gencallbacks._train.weights import State, load_state, state_of, tensors
 
 _BATCH_SIZE = 32
 
@@ -82,51 +84,102 @@ class Launched:
         )
         return examples_of(recipe, self.unaugmented_dataset)
 
-    @contextmanager
-    def borrowed(self, module: Any, trainer: Any) -> Iterator[Sandbox]:
-        """A sandbox with a copy of the module, or failing that with the module itself, which is then restored."""
-        with Randomness(self.dataset, self.unaugmented_dataset, trainer.train_dataloader, module).preserved():
-            with suppress(Exception):
-                module = copy_module(module)[0]
-            state = state_of(module)
-            try:
-                with sandboxed(module, trainer) as sandbox:
-                    yield sandbox
-            finally:
-                load_state(module, state)
-
     def probe_waiting(self, module: Any) -> None:
         if not self.store.exists() or not self.store.waiting():
             return
-        if self.store.read(REFERENCE) is None:
+        if (reference := self.store.read(REFERENCE)) is None:
             raise Refusal("Run 0, the reference, is not finished, so nothing can be probed. Launch it first.")
         trainer = self.seen
         if trainer is None:
-            with isolated():
+            with lightning_silenced():
                 namespace = namespace_of(type(module))
                 environment = local_environment(namespace)
                 trainer = namespace.Trainer(devices=1, logger=False, enable_checkpointing=False, plugins=[environment])
-        with self.borrowed(module, trainer) as sandbox:
-            load_state(sandbox.module, (self.store.read_start() or Weights()).state)
-            pool = self.pool(trainer.train_dataloader)[0]
-            if self.seen is None and pool.digest() != getattr(self.store.read(REFERENCE), "pool_digest", None):
-                raise Refusal(
-                    "`finish` does not get the batches that the runs got: they had another dataset, or a `collate_fn`. "
-                    "In the second case launch any one run again, and its recorder probes those that wait."
-                )
-            self.complete_waiting(sandbox, choose_scorer(sandbox, pool, self.loss_fn), pool)
+        host = _Host(self, module, trainer)
+        with host.isolated() as local:
+            local.call(host.adopt, (self.store.read_start() or Weights()).state, reference.pool_digest)
+            host.complete_waiting(local)
 
-    def complete_waiting(self, sandbox: Sandbox, scorer: Scorer, pool: Examples) -> None:
-        if not self.store.waiting() or (reference := self.store.read(REFERENCE)) is None:
+
+class _Host:
+    """A user's module, in which the weights of any run of a `Study` can be measured."""
+
+    def __init__(self, study: Launched, module: Any, trainer: Any) -> None:
+        self.study, self._module, self._trainer = study, module, trainer
+        self._found: tuple[Scorer, Examples, list[str]] | None = None
+        self._start: State = {}
+        self._prober: Prober | None = None
+
+    def isolated(self) -> Isolation:
+        study = self.study
+        randomness = Randomness(study.dataset, study.unaugmented_dataset, self._trainer.train_dataloader, self._module)
+        return Isolation(self, study.dataset, study.loss_fn, around=randomness.preserved)
+
+    def inspect(self, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
+        """The scorer, the notes, the digests of the pool's first examples, and each layer's size."""
+        check_loader(self._trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
+        with self._borrowed() as (sandbox, scorer, pool):
+            layers = trace_layers(sandbox, scorer, pool, self.study.layers, [])
+        digests, repeated = sample_digests(pool)
+        sizes = {layer.name: sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers}
+        assert self._found is not None
+        return scorer, [*self._found[2], *repeated, *scorer.notes], digests, sizes
+
+    def adopt(self, start: State, pool_digest: str) -> None:
+        """Prepare a module that need not have been in any run."""
+        self._start = start
+        if self.study.seen is None and self.study.pool(self._trainer.train_dataloader)[0].digest() != pool_digest:
+            raise Refusal(
+                "`finish` does not get the batches that the runs got: they had another dataset, or a `collate_fn`. "
+                "In the second case launch any one run again, and its recorder probes those that wait."
+            )
+
+    def record(self, job: Job, scorer: Scorer, tracked: dict[str, Any], start: State) -> Record:
+        self._found = scorer, *self.study.pool(self._trainer.train_dataloader)
+        with self._borrowed() as (sandbox, scorer, pool):
+            record = replace(record_run(job, self.study.plan.coins(job), sandbox, scorer, pool), **tracked)
+            if job == REFERENCE:
+                return describe_reference(record, sandbox, scorer, pool, self.study.layers, start)
+            return record
+
+    def complete_waiting(self, local: Isolation) -> None:
+        store = self.study.store
+        if not store.waiting() or (reference := store.read(REFERENCE)) is None:
             return
-        prober = Prober(reference, scorer, pool, self.store.manifest)
-        for name in self.store.waiting():
-            with self.store.claim(name):
-                if (record := self.store.read_waiting(name)) is not None:
+        for name in store.waiting():
+            with store.claim(name):
+                if (record := store.read_waiting(name)) is not None:
                     job = Job(record.kind, record.run, record.number)  # type: ignore[arg-type]
-                    self.store.write(job, prober.complete(record, sandbox))
-                    self.store.drop_waiting(name)
-        store_pictures(self.store, pool)
+                    store.write(job, local.call(self.probe, record, reference))
+                    store.drop_waiting(name)
+        store_pictures(store, partial(local.call, self.pictures))
+
+    def probe(self, record: Record, reference: Record) -> Record:
+        with self._borrowed() as (sandbox, scorer, pool):
+            self._prober = self._prober or Prober(reference, scorer, pool, self.study.store.manifest)
+            return self._prober.complete(record, sandbox)
+
+    def pictures(self, rows: list[int]) -> State:
+        return pictures_of(self.study.pool(self._trainer.train_dataloader)[0], rows)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[tuple[Sandbox, Scorer, Examples]]:
+        """A sandbox with a copy of the module, or failing that with the module itself, which is then restored."""
+        try:
+            module = remove_wandb_hooks(copy_module(self._module)[0])
+        except Exception:
+            log.debug("The module cannot be copied, so it is measured in place.", exc_info=True)
+            module = self._module
+        state = state_of(module)
+        try:
+            load_state(module, self._start)
+            with sandboxed(module, self._trainer) as sandbox:
+                if self._found is None:
+                    pool, notes = self.study.pool(self._trainer.train_dataloader)
+                    self._found = choose_scorer(sandbox, pool, self.study.loss_fn), pool, notes
+                yield sandbox, *self._found[:2]
+        finally:
+            load_state(module, state)
 
 
 class LaunchedRun:
@@ -138,7 +191,7 @@ class LaunchedRun:
         self._identity = {**study.identity(), "training": digest(Settings.of(trainer))}
         self._number, self._settings = study.plan.jobs().index(job), plain_settings(module)
         self._readable: dict[str, Any] = {}
-        self._ready: tuple[Scorer, Examples] | None = None
+        self._scorer: Scorer | None = None
 
     def fit_starts(self) -> None:
         if any(map(is_lazy, self._module.parameters())):
@@ -164,38 +217,29 @@ class LaunchedRun:
 
     def record(self, tracked: dict[str, Any]) -> None:
         study, store, job = self._study, self._store, self._job
-        scorer, pool = self._ready or self._prepare()
-        with study.borrowed(self._module, self._trainer) as sandbox:
+        scorer, host = self._scorer or self._prepare(), _Host(study, self._module, self._trainer)
+        with host.isolated() as local:
             with store.claim(job.name):
                 if not study.is_done(job):
-                    record = replace(record_run(job, study.plan.coins(job), sandbox, scorer, pool), **tracked)
-                    if job is REFERENCE:
-                        start = (store.read_start() or Weights()).state
-                        store.write(job, describe_reference(record, sandbox, scorer, pool, study.layers, start))
-                    else:
-                        # Stored before looking for the reference, so that one of the two always sees the other.
-                        store.write_waiting(job, record)
-            study.complete_waiting(sandbox, scorer, pool)
+                    start = (store.read_start() or Weights()).state if job == REFERENCE else {}
+                    record = local.call(host.record, job, scorer, tracked, start)
+                    # Stored before looking for the reference, so that one of the two always sees the other.
+                    (store.write if job == REFERENCE else store.write_waiting)(job, record)
+            host.complete_waiting(local)
 
-    def _prepare(self) -> tuple[Scorer, Examples]:
+    def _prepare(self) -> Scorer:
         study, plan, loader = self._study, self._study.plan, self._trainer.train_dataloader
-        check_loader(loader, study.dataset, plan.subset(self._job), self._job.name)
-        with study.borrowed(self._module, self._trainer) as sandbox:
-            pool, notes = study.pool(loader)
-            scorer = choose_scorer(sandbox, pool, study.loss_fn)
-            layers = trace_layers(sandbox, scorer, pool, study.layers, [])
-            digests, repeated = sample_digests(pool)
-        checked_eta(study.eta, [layer.name for layer in layers])
+        host = _Host(study, self._module, self._trainer)
+        with host.isolated() as local:
+            scorer, notes, digests, sizes = local.call(host.inspect, self._job)
+        checked_eta(study.eta, list(sizes))
         fingerprint = {**self._identity, "data": digest(digests, getattr(loader, "batch_size", None))}
-        sizes = [sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers]
-        self._store.check(fingerprint, disk_needed(study.design, plan, sizes))
+        self._store.check(fingerprint, disk_needed(study.design, plan, list(sizes.values())))
         self._store.create(manifest_for(study.design, plan, fingerprint, _planned_epochs(self._trainer)), fingerprint)
         settings = {**self._readable, **plan_settings(plan, getattr(loader, "batch_size", None))}
-        self._store.write_request(
-            request_for(plan, scorer, study.loss_range, study.eta, [*notes, *repeated, *scorer.notes], settings)
-        )
-        study.seen, self._ready = self._trainer, (scorer, pool)
-        return self._ready
+        self._store.write_request(request_for(plan, scorer, study.loss_range, study.eta, notes, settings))
+        study.seen, self._scorer = self._trainer, scorer
+        return scorer
 
 
 def _planned_epochs(trainer: Any) -> int:

@@ -1,5 +1,7 @@
 """Keeps small copies of the inputs that a report will show, since the analysis never sees the data."""
 
+from collections.abc import Callable
+
 import numpy as np
 from PIL import Image
 
@@ -12,11 +14,14 @@ from gencallbacks._store.store import Store
 _SMALLEST, _LARGEST = 8, 96
 
 
-def store_pictures(store: Store, pool: Examples) -> None:
-    if _picture(pool, 0) is None or (ensemble := ensemble_of(store.read_request(), *store.read_all())) is None:
-        return
-    found = {str(row): _picture(pool, row) for row in shown_rows(examples(ensemble, {}))}
-    store.write_pictures(Pictures({row: pixels for row, pixels in found.items() if pixels is not None}))
+def store_pictures(store: Store, fetch: Callable[[list[int]], dict[str, np.ndarray]]) -> None:
+    """`fetch(rows)` gives the pictures of these rows of the pool."""
+    if fetch([0]) and (ensemble := ensemble_of(store.read_request(), *store.read_all())):
+        store.write_pictures(Pictures(fetch(shown_rows(examples(ensemble, {})))))
+
+
+def pictures_of(pool: Examples, rows: list[int]) -> dict[str, np.ndarray]:
+    return {str(row): pixels for row in rows if (pixels := _picture(pool, row)) is not None}
 
 
 def _picture(pool: Examples, row: int) -> np.ndarray | None:

@@ -2,13 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gencallbacks._errors import Refusal, checked_eta
+from gencallbacks._errors import Refusal, checked_eta, log
+from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Design, Plan
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.model_gap import Heldout
@@ -28,7 +31,7 @@ from gencallbacks._train.data import read_training_loader, training_data
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.namespaces import is_a
 from gencallbacks._train.shared import Dials
-from gencallbacks._train.weights import changed, tensors
+from gencallbacks._train.weights import State, changed, tensors
 
 _HEADER_BYTES = 8192
 _PAGE_BYTES = 5_500_000
@@ -38,7 +41,7 @@ _BYTES_PER_PAIR = 800
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A study that is known to work. `spare` is a built copy, for a model that cannot be copied once trained."""
+    """A study that is known to work. `fork` is False if its copies cannot run in a forked child."""
 
     copies: Copies
     store: Store
@@ -46,22 +49,93 @@ class Prepared:
     examples: Examples
     pool: Examples
     scorer: Scorer
-    spare: Any
+    fork: bool
     notes: list[str]
     disk_bytes: int
     probe_seconds: float
 
 
-def prepare(options: Options, learner: Learner, module: Any, identity: Fingerprint) -> Prepared:
+@dataclass(frozen=True, kw_only=True)
+class _Findings:
+    """What trying a copy has shown."""
+
+    start: State
+    validate: bool
+    first_loss: str
+    examples: Examples
+    scorer: Scorer
+    layer_sizes: dict[str, int]
+    data_digests: tuple[list[str], str, str]
+    pass_seconds: float
+    notes: list[str]
+
+
+def prepare(
+    options: Options, learner: Learner, identity: Fingerprint, preserving: Callable[[], AbstractContextManager[Any]]
+) -> Prepared:
     """`identity` holds the parts of the fingerprint that had to be read earlier in the fit."""
     trainer = learner.parent
-    recipe = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
+    module = trainer.lightning_module
+    with preserving() if options.loader_factory else nullcontext():
+        recipe = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
     plan = options.design.plan(len(recipe.indices))
     data = training_data(recipe, options.loader_factory, module, plan.n, options.match == "steps")
-    examples, notes = examples_of(recipe, options.unaugmented_dataset)
-    pool = examples.take(plan.pool().ravel())
     copies = Copies(learner=learner, plan=plan, data=data)
     learner.dials = Dials(recipe.dataset, recipe.options, trainer.datamodule)
+    theirs = (recipe.dataset, recipe.options["collate_fn"], options.unaugmented_dataset, options.loss_fn)
+    with Isolation(options, copies, *theirs, around=preserving) as local:
+        local.fork = local.fork and local.call(_can_fetch, recipe.dataset, int(recipe.indices[0]))
+        found = local.call(_try, options, copies)
+    learner.start, learner.validate = found.start, found.validate
+    if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
+        checked_eta(options.eta, list(found.layer_sizes))
+    if found.scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
+        raise Refusal(
+            "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss_fn`."
+        )
+    draws = (recipe.batch_size, recipe.drop_last, recipe.shuffle, recipe.replacement, recipe.weights, recipe.draws)
+    fingerprint = {
+        "initial weights": Digest.of_values(checksum(learner.start)[:16]),
+        "data": digest(recipe.indices, *found.data_digests, _hooks(trainer)),
+        "first step": digest(found.first_loss),
+        **identity,
+        "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
+        "measurement": digest(options.loss_fn, options.layers),
+        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.design.identity()),
+    }
+    root = Path(trainer.default_root_dir) / "generalization"
+    store = Store(options.out) if options.out else Store.under(root, fingerprint)
+    disk_bytes = disk_needed(options.design, plan, list(found.layer_sizes.values())) + learner.weight_bytes
+    store.check(fingerprint, disk_bytes)
+    return Prepared(
+        copies=copies,
+        store=store,
+        fingerprint=fingerprint,
+        examples=found.examples,
+        pool=found.examples.take(plan.pool().ravel()),
+        scorer=found.scorer,
+        fork=local.fork,
+        notes=[*found.notes, *found.scorer.notes, *data.notes, *_learner_notes(learner, module)],
+        disk_bytes=disk_bytes,
+        probe_seconds=found.pass_seconds * (len(found.layer_sizes) * min(options.design.probe_pairs / plan.n, 1) + 1),
+    )
+
+
+def _can_fetch(dataset: Any, index: int) -> bool:
+    """Whether the dataset works in this forked child. One that needs the user's open connections does not."""
+    try:
+        dataset[index]
+    except Exception:
+        log.warning("Copies run in your own process, because the dataset fails in a forked one.", exc_info=True)
+        return False
+    return True
+
+
+def _try(options: Options, copies: Copies) -> _Findings:
+    """Train a copy for a step, find its loss per example and its layers, and read the data."""
+    learner, recipe = copies.learner, copies.data.recipe
+    examples, notes = examples_of(recipe, options.unaugmented_dataset)
+    pool = examples.take(copies.plan.pool().ravel())
     trial, first_loss = try_a_copy(copies)
     with sandboxed(trial.module, trial.trainer) as sandbox:
         scorer = choose_scorer(sandbox, pool, options.loss_fn)
@@ -70,44 +144,20 @@ def prepare(options: Options, learner: Learner, module: Any, identity: Fingerpri
         began = time.perf_counter()
         scorer.score(sandbox, [batch])
         pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size
-    if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
-        checked_eta(options.eta, [layer.name for layer in layers])
-    if scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
-        raise Refusal(
-            "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss_fn`."
-        )
-
     digests, repeated = sample_digests(pool)
     augmented = Examples(recipe.dataset, pool.indices[:32], recipe.options["collate_fn"], examples.batch_size)
-    validation = Heldout(trainer, None, 1024).examples if learner.validate else None
-    draws = (recipe.batch_size, recipe.drop_last, recipe.shuffle, recipe.replacement, recipe.weights, recipe.draws)
-    fingerprint = {
-        "initial weights": Digest.of_values(checksum(learner.start)[:16]),
-        "data": digest(recipe.indices, digests, _stable_digest(augmented), _stable_digest(validation), _hooks(trainer)),
-        "first step": digest(first_loss),
-        **identity,
-        "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
-        "measurement": digest(options.loss_fn, options.layers),
-        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.design.identity()),
-    }
-    root = Path(trainer.default_root_dir) / "generalization"
-    store = Store(options.out) if options.out else Store.under(root, fingerprint)
-    sizes = [sum(tensors(trial.module)[name].numel() for name in layer.weights) for layer in layers]
-    disk_bytes = disk_needed(options.design, plan, sizes)
-    store.check(fingerprint, disk_bytes)
-    trial.module.trainer = None
-    trial.module.zero_grad()
-    return Prepared(
-        copies=copies,
-        store=store,
-        fingerprint=fingerprint,
+    validation = Heldout(learner.parent, None, 1024).examples if learner.validate else None
+    live = tensors(trial.module)
+    return _Findings(
+        start=learner.start,
+        validate=learner.validate,
+        first_loss=first_loss,
         examples=examples,
-        pool=pool,
         scorer=scorer,
-        spare=trial.module,
-        notes=[*notes, *repeated, *scorer.notes, *data.notes, *_learner_notes(learner, module)],
-        disk_bytes=disk_bytes,
-        probe_seconds=pass_seconds * (len(layers) * min(options.design.probe_pairs / plan.n, 1) + 1),
+        layer_sizes={layer.name: sum(live[name].numel() for name in layer.weights) for layer in layers},
+        data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
+        pass_seconds=pass_seconds,
+        notes=[*notes, *repeated],
     )
 
 

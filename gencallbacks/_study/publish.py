@@ -1,12 +1,13 @@
 """Analysing a study, and showing the result."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
-from gencallbacks._errors import describe, warn
-from gencallbacks._report import EXAMPLES_FILE, PAGE_FILE, Report
+from gencallbacks._errors import Refusal, describe, log, warn
+from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report, load_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv
@@ -19,6 +20,7 @@ from gencallbacks._store.store import Store
 def publish(store: Store, loggers: Sequence[Any] = (), step: int = 0, assumptions: Assumptions | None = None) -> Report:
     """The files come first, so that no failure of a display loses the result."""
     report = analyse(store, assumptions)
+    _refuse_poorer(report, store)
     write_report(store, report)
     write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))
     write_atomically(store.path / PAGE_FILE, page(report).encode())
@@ -27,15 +29,51 @@ def publish(store: Store, loggers: Sequence[Any] = (), step: int = 0, assumption
         if is_logger(logger, "WandbLogger"):
             try_to_log("W&B", store.path, partial(_to_wandb, report, logger, store))
         else:
-            try_to_log(type(logger).__name__, store.path, partial(log_scalars, report, logger, step))
+            try_to_log(type(logger).__name__, store.path, partial(_to_logger, report, logger, step))
     return report
 
 
-def try_to_log(whom: str, out: Any, log: Callable[[], None]) -> None:
+def try_to_log(whom: str, out: Any, send: Callable[[], None]) -> None:
     try:
-        log()
+        send()
     except Exception as error:
-        warn(f"The report is in {out}, but {whom} did not take it ({describe(error)}).")
+        log.warning("%s did not take the report.", whom, exc_info=True)
+        remedy = f" `gencallbacks report {out} --wandb` logs it to a new run." if whom == "W&B" else ""
+        warn(f"The report is in {out}, but {whom} did not take it ({describe(error)}).{remedy}")
+
+
+def _refuse_poorer(new: Report, store: Store) -> None:
+    """Keep the study's present report if it rests on files that are now missing or damaged."""
+    lost = []
+    with suppress(FileNotFoundError, Refusal):
+        old = load_report(store.path)
+        # The first release's reports do not count twins and repeats, but show whether there were any.
+        counts = {
+            "runs": (old.runs + old.diverged, new.runs + new.diverged),
+            "twins": (old.twins or int(old.transport.upper.value is not None), new.twins or 0),
+            "repeats": (
+                old.repeats or int(any(each.direct.value is not None for each in old.layers)),
+                new.repeats or 0,
+            ),
+        }
+        lost = [f"{before - now} of its {name}" for name, (before, now) in counts.items() if now < before]
+        if old.model_gap.value is not None and new.model_gap.n is None:
+            lost.append("model.safetensors")
+        if any(each.picture for each in old.examples) and not store.read_pictures().images:
+            lost.append("pictures.safetensors")
+        lost = lost if old.fingerprint == new.fingerprint else []
+    if lost:
+        raise Refusal(
+            f"The report in {store.path} was made from files that are now missing or damaged ({', '.join(lost)}), so "
+            f"it is left as it is. Restore them or run the training script again. Or remove {FILE}, for a report on "
+            "what is left."
+        )
+
+
+def _to_logger(report: Report, logger: Any, step: int) -> None:
+    log_scalars(report, logger, step)
+    # Lightning has finalised the logger already, and logging may have opened it again.
+    logger.finalize("success")
 
 
 def _to_wandb(report: Report, logger: Any, store: Store) -> None:

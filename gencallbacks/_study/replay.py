@@ -1,5 +1,6 @@
 """The replay: a copy that is given the user's own data and random state must end with the user's own weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,9 +38,8 @@ class Replay:
             if isinstance(generator := getattr(parent.train_dataloader, "generator", None), torch.Generator):
                 generator.manual_seed(generator.initial_seed())
 
-        stop = [] if stop_after is None else [StopAfter(stop_after)]
-        loader = local_loaders(parent.train_dataloader)
-        fit = learner.fit(loader, learner.unscaled(), prepare, *stop, start=self._start, validate=True)
+        loader = partial(local_loaders, parent.train_dataloader)
+        fit = learner.fit(loader, learner.unscaled(), prepare, StopAfter(stop_after), start=self._start, validate=True)
         if differing := changed(final, fit.module):
             return False, (
                 f"The replay differs from your training, first in {differing[0]}, so copies may be another learner. "

@@ -1,115 +1,140 @@
-"""Has an engine train the runs that a study still lacks, and stores each as it finishes."""
+"""Hands the jobs that a study still lacks to an engine, within a time limit."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from gencallbacks._engines.engine import Engine, Records
-from gencallbacks._engines.workshop import Workshop
-from gencallbacks._plan import MIN_RUNS, REFERENCE, Job
+from gencallbacks._plan import MIN_RUNS, REFERENCE, Job, Plan
+from gencallbacks._show.progress import Count
 from gencallbacks._store.records import Record
-from gencallbacks._store.store import Store
+from gencallbacks._store.store import Store, reference_digest
 
+Records = Iterator[tuple[Job, Record]]
 # The reference and the first runs may overrun `max_time` by this factor, since fewer of them give no report.
 _GRACE = 1.5
 # Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
 _PATIENCE = 2
 
 
-class EngineFailed(Exception):
-    """Training or recording failed, as opposed to storing. The cause is the error itself."""
+class Trains(Protocol):
+    """What the runner needs of an engine. It trains `members` jobs together, and `slots` such groups elsewhere."""
+
+    @property
+    def members(self) -> int: ...
+
+    @property
+    def slots(self) -> int: ...
+
+    def run_here(
+        self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None, on_progress: Callable[..., None]
+    ) -> Records: ...
+
+    def run_elsewhere(self, slot: int, group: Sequence[Job], wanted: Collection[Job], reference: Record) -> Records: ...
 
 
-def essential(job: Job) -> bool:
-    return job.kind == "reference" or (job.kind == "run" and job.run <= MIN_RUNS)
+@dataclass(frozen=True)
+class _Running:
+    """A group that is at work elsewhere."""
+
+    slot: int
+    records: Records
+    claims: ExitStack
+    began: float
+
+
+def is_essential(job: Job) -> bool:
+    """Whether there is no report without this job."""
+    return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
 
 
 class Runner:
-    """Any number of processes may run one study: each takes the jobs that no other has claimed."""
+    """Schedules one study's jobs. Any number of processes may do so: each takes those that no other has claimed.
 
-    def __init__(self, store: Store, workshop: Workshop, terminated: Callable[[], bool]) -> None:
-        self._store, self._workshop, self._terminated = store, workshop, terminated
+    Attributes:
+        out_of_time: Whether jobs were left undone because of `max_seconds`.
+    """
+
+    def __init__(self, store: Store, plan: Plan, max_seconds: float | None = None) -> None:
+        self._store, self._jobs, self._limit = store, plan.jobs(), max_seconds or math.inf
         self._reference: Record | None = None
-        self._digest = ""
-        self._began: float | None = None
-        # Read at once, because a study whose pool differs beyond the part in the fingerprint is refused.
-        self._read_reference()
+        self._digest, self._began, self._group_seconds, self.out_of_time = "", 0.0, 0.0, False
 
-    def missing(self) -> list[Job]:
-        return [job for job in self._workshop.copies.plan.jobs() if self._lacks(job)]
-
-    def run(self, engine: Engine, max_seconds: float | None, advance: Callable[[], None]) -> bool:
-        """Finish the missing jobs; False if the time ran out first."""
-        self._began = began = self._began or time.perf_counter()
-        missing, last, in_time = set(self.missing()), 0.0, True
-        queue = deque((group, REFERENCE in group) for group in engine.groups() if missing.intersection(group))
-        pending: dict[Future[Records], tuple[ExitStack, float]] = {}
-        with ExitStack() as held:
-            with _blamed():
-                engine.start()
-            while queue or pending:
-                if self._terminated():
-                    raise SystemExit(128 + 15)
-                # Waiting for a claim while holding others could deadlock, and probes need the reference.
-                if queue and len(pending) < engine.slots and not (pending and (queue[0][1] or not self._reference)):
-                    group, patient = queue.popleft()
-                    allowed = (max_seconds or math.inf) * (_GRACE if essential(group[0]) else 1)
-                    if time.perf_counter() - began + last > allowed:
-                        queue, in_time = deque(), False
-                        continue
-                    claims = held.enter_context(ExitStack())
-                    if not all(claims.enter_context(self._store.claim(job.name, patient)) for job in group):
-                        # Another process has it. Come back last, to wait for it or to take over if it died.
-                        claims.close()
-                        queue.append((group, True))
-                        continue
-                    wanted = [job for job in group if self._lacks(job)]
-                    for _ in missing.intersection(group).difference(wanted):
-                        advance()
-                    if wanted:
-                        with _blamed():
-                            pending[engine.submit(group, wanted, self._host(wanted))] = claims, time.perf_counter()
-                    else:
-                        claims.close()
-                    continue
-                done = wait(pending, timeout=1, return_when=FIRST_COMPLETED).done
-                if not done and time.perf_counter() - began > _PATIENCE * (max_seconds or math.inf):
-                    return False
-                for future in done:
-                    claims, started = pending.pop(future)
-                    for job, record in _results(future):
-                        self._store.write(job, record)
-                        advance()
-                    claims.close()
-                    last = time.perf_counter() - started
-                    self._read_reference()
-        return in_time
-
-    def _lacks(self, job: Job) -> bool:
-        return not self._read_reference() or (job != REFERENCE and self._store.read(job, self._digest) is None)
-
-    def _host(self, wanted: list[Job]) -> Record | None:
-        if self._reference is None and REFERENCE not in wanted:
-            raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
+    def reference(self) -> Record | None:
+        """The stored reference, if there is one yet."""
+        if self._reference is None and (found := self._store.read(REFERENCE)) is not None:
+            self._reference, self._digest = found, reference_digest(found)
         return self._reference
 
-    def _read_reference(self) -> bool:
-        if self._reference is None and (reference := self._store.read(REFERENCE)) is not None:
-            self._digest, self._reference = self._workshop.prober(reference).digest, reference
-        return self._reference is not None
+    def missing(self, jobs: Sequence[Job] | None = None) -> list[Job]:
+        """Those of the jobs, by default of all, that have no sound record."""
+        jobs = self._jobs if jobs is None else jobs
+        if self.reference() is None:
+            return list(jobs)
+        return [job for job in jobs if job != REFERENCE and self._store.read(job, self._digest) is None]
 
+    def run(self, engine: Trains, count: Count) -> Records:
+        """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed."""
+        self._began = self._began or time.perf_counter()
+        missing = set(self.missing())
+        # The groups are the same whichever jobs are stored, because a member's place in a stack decides its rounding.
+        groups = [self._jobs[start : start + engine.members] for start in range(0, len(self._jobs), engine.members)]
+        queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
+        running: dict[Future[Any], _Running] = {}
+        with ExitStack() as held:
+            threads = ThreadPoolExecutor(max(engine.slots, 1))
+            held.callback(threads.shutdown, wait=False)
+            while queue or running:
+                # Waiting for a claim while holding others could deadlock.
+                if running and (not queue or len(running) == engine.slots or queue[0][1]):
+                    yield from self._collect(running, threads, count)
+                    if running and self._elapsed() > _PATIENCE * self._limit:
+                        self.out_of_time = True
+                        return
+                    continue
+                group, blocking = queue.popleft()
+                if self._elapsed() + self._group_seconds > self._limit * (_GRACE if is_essential(group[0]) else 1):
+                    queue, self.out_of_time = deque(), True
+                    continue
+                claims, began = held.enter_context(ExitStack()), time.perf_counter()
+                if not all(claims.enter_context(self._store.claim(job.name, blocking)) for job in group):
+                    # Another process has it. Come back last, to wait for it or to take over if it died.
+                    claims.close()
+                    queue.append((group, True))
+                    continue
+                wanted, reference = self.missing(group), self.reference()
+                for _ in missing.intersection(group).difference(wanted):
+                    count.advance()
+                if reference is None and REFERENCE not in group:
+                    raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
+                if wanted and reference is not None and engine.slots:
+                    slot = min(set(range(engine.slots)) - {each.slot for each in running.values()})
+                    records = engine.run_elsewhere(slot, group, wanted, reference)
+                    running[threads.submit(next, records, None)] = _Running(slot, records, claims, began)
+                    continue
+                with claims:
+                    if wanted:
+                        with closing(engine.run_here(group, wanted, reference, count.under_way)) as records:  # type: ignore[type-var]
+                            for item in records:
+                                yield item
+                                count.advance()
+                        self._group_seconds = time.perf_counter() - began
 
-def _results(future: "Future[Records]") -> Iterator[tuple[Job, Record]]:
-    with _blamed():
-        yield from future.result()
+    def _collect(self, running: dict[Future[Any], _Running], threads: ThreadPoolExecutor, count: Count) -> Records:
+        """Wait a second for the next records of the groups that are at work elsewhere."""
+        for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+            group = running.pop(future)
+            if (item := future.result()) is None:
+                group.claims.close()
+                self._group_seconds = time.perf_counter() - group.began
+            else:
+                yield item
+                count.advance()
+                running[threads.submit(next, group.records, None)] = group
 
-
-@contextmanager
-def _blamed() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise EngineFailed from error
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._began

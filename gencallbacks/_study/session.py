@@ -1,32 +1,46 @@
 """One fit of the user's, from `setup` to the report."""
 
+import io
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from gencallbacks._errors import Refusal, warn
+import torch
+
+from gencallbacks._engines.engine import Engine
+from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._errors import Refusal, log, warn
+from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.model_gap import Heldout, record_model, some_of
 from gencallbacks._record.sandbox import sandboxed
-from gencallbacks._store.records import Request
+from gencallbacks._store.files import write_atomically
+from gencallbacks._store.records import Manifest, ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study import fingerprint
+from gencallbacks._study.error_log import ErrorLog
+from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
-from gencallbacks._study.pictures import store_pictures
+from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.preflight import Prepared, manifest_for, prepare, request_for
 from gencallbacks._study.publish import publish
 from gencallbacks._study.replay import Replay
 from gencallbacks._study.settings import learner_settings, plan_settings
-from gencallbacks._study.training import Cost, Training, check_engine
-from gencallbacks._train.copying import copy_module
+from gencallbacks._study.training import FitCost, Training, check_engine
+from gencallbacks._train.copies import try_a_copy
+from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.namespaces import is_a
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
 from gencallbacks._train.shared import Dials
-from gencallbacks._train.shield import do_nothing
-from gencallbacks._train.weights import load_state, state_of, untouched
+from gencallbacks._train.stubs import do_nothing
+from gencallbacks._train.weights import State, changed, load_state, state_of, untouched
+
+WEIGHTS_FILE = "trained_model.pt"
 
 
 class Session:
@@ -42,19 +56,27 @@ class Session:
         self._replay: Replay | None = None
         self._settings: dict[str, Any] = {}
         self._trained: Any = None
+        self._final: State | None = None
         self._seconds_per_batch = 0.0
         self._began: tuple[float, int] | None = None
         self.study: Prepared | None = None
         self.notes: list[str] = []
+        self.interrupts, self.errors, self.pending = Interrupts(), ErrorLog(), ExitStack()
+        self.saved_weights: Path | None = None
 
     @property
     def ended(self) -> bool:
-        return self._trained is not None
+        return self._final is not None
 
     @property
     def trained_now(self) -> bool:
         """False for a fit that resumed from the checkpoint of a finished one."""
         return self._began is not None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there is a study to start or to go on with."""
+        return self.study is not None and (self.trained_now or self.study.store.exists())
 
     def fit_starts(self) -> None:
         if self.trainer.ckpt_path is None:
@@ -66,6 +88,7 @@ class Session:
         self._settings = learner_settings(self.trainer, self.module)
         self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
+        self.interrupts = Interrupts.of(self.trainer)
 
     def training_starts(self) -> None:
         if self._replay is not None:
@@ -77,47 +100,55 @@ class Session:
         if self._began is not None:
             batches = max(self.trainer.fit_loop.total_batch_idx - self._began[1], 1)
             self._seconds_per_batch = (time.perf_counter() - self._began[0]) / batches
-        study = self.study or self._prepare()
+        if self.study is None:
+            self._prepare()
         try:
-            self._trained = copy_module(self.module)[0]
+            self._trained = remove_wandb_hooks(copy_module(self.module)[0])
         except Exception:
-            load_state(study.spare, state_of(self.module))
-            self._trained = study.spare
+            log.debug("The trained module cannot be copied, so a new one gets its weights.", exc_info=True)
+        self._final = state_of(self.module)
+
+    def save_weights(self) -> None:
+        """Put the module's `state_dict` into the study's folder, unless it is there as it is now."""
+        assert self.study is not None
+        assert self._final is not None
+        if self.trainer.is_global_zero and (self.saved_weights is None or changed(self._final, self.module)):
+            torch.save(self.module.state_dict(), file := io.BytesIO())
+            write_atomically(self.study.store.path / WEIGHTS_FILE, file.getvalue())
+            self.saved_weights = self.study.store.path / WEIGHTS_FILE
 
     def run(self) -> None:
         study = self.study or self._prepare()
         store, plan, leader = study.store, study.copies.plan, self.trainer.is_global_zero
-        with self._harmless():
-            self._learner.dials.restore()
-            epochs = int(self.trainer.current_epoch)
-            store.create(
-                manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside()),
-                study.fingerprint,
-            )
-            batches = self.trainer.fit_loop.total_batch_idx + 1
-            training = Training(self.options, study, self.trainer, Cost(batches, self._seconds_per_batch * batches))
-            engine, note = _engine_so_far(store)
+        epochs, batches = int(self.trainer.current_epoch), self.trainer.fit_loop.total_batch_idx + 1
+        manifest = manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside())
+        store.create(manifest, study.fingerprint)
+        with self._isolated(study, store.manifest) as (jobs, local):
+            training = Training(self.options, study, jobs, local, FitCost(batches, self._seconds_per_batch * batches))
+            earlier, note = _engine_so_far(store)
+            if leader:
+                store.write_request(replace(self._request(study, local), engine=earlier, engine_note=note))
+                store.write_model(local.call(self._score_own_model))
+
+            def remember(engine: Engine) -> None:
+                if engine.name != earlier:
+                    store.write_request(replace(store.read_request(), engine=engine.name, engine_note=engine.note))
+
+            with closing(training.records(earlier, remember if leader else do_nothing)) as records:  # type: ignore[type-var]
+                for job, record in records:
+                    store.write(job, record)
             if not leader:
-                training.run(engine, do_nothing)
                 return
-            store.write_request(replace(self._request(study), engine=engine, engine_note=note))
-            self._record_own_model(study)
-
-            def remember(name: str, why: str) -> None:
-                if name != engine:
-                    store.write_request(replace(store.read_request(), engine=name, engine_note=why))
-
-            limit_note = training.run(engine, remember)
             request = store.read_request()
-            store.write_request(replace(request, notes=list(dict.fromkeys([*request.notes, *limit_note]))))
-            store_pictures(store, study.pool)
-            publish(store, self.trainer.loggers, self.trainer.global_step)
+            store.write_request(replace(request, notes=list(dict.fromkeys([*request.notes, *training.notes]))))
+            store_pictures(store, partial(local.call, pictures_of, study.pool))
+        publish(store, self.trainer.loggers, self.trainer.global_step)
 
     def _prepare(self) -> Prepared:
-        with self._harmless():
-            self.study = study = prepare(self.options, self._learner, self.module, self._identity)
-            manifest = manifest_for(self.options.design, study.copies.plan, study.fingerprint, 1000)
-            check_engine(self.options, study, manifest, self.trainer)
+        self.study = study = prepare(self.options, self._learner, self._identity, self._preserving_user_state)
+        manifest = manifest_for(self.options.design, study.copies.plan, study.fingerprint, 1000)
+        with self._isolated(study, manifest) as (jobs, local):
+            check_engine(self.options, jobs, local)
         if self.trainer.world_size > 1:
             leaders = self.trainer.strategy.broadcast(self.study.fingerprint["data"])
             if not self.trainer.strategy.reduce_boolean_decision(leaders == self.study.fingerprint["data"]):
@@ -125,7 +156,18 @@ class Session:
         return self.study
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _isolated(self, study: Prepared, manifest: Manifest) -> Iterator[tuple[JobRunner, Isolation]]:
+        patterns = self.options.layers
+        jobs = JobRunner(
+            copies=study.copies, scorer=study.scorer, pool=study.pool, patterns=patterns, manifest=manifest
+        )
+        shared = (self, jobs, study.pool)
+        with Isolation(*shared, around=self._preserving_user_state, fork=study.fork) as local:
+            yield jobs, local
+
+    @contextmanager
+    def _preserving_user_state(self) -> Iterator[None]:
+        """Start from the data's initial attributes, and afterwards put back the user's, with their random state."""
         trainer, options = self.trainer, self.options
         owners = (trainer.train_dataloader, trainer.val_dataloaders, options.unaugmented_dataset, options.test_loader)
         dials = Dials(*owners, trainer.datamodule)
@@ -134,6 +176,7 @@ class Session:
                 Randomness(*owners, trainer.datamodule, self.module, options.loss_fn).preserved(),
                 untouched(self.module),
             ):
+                self._learner.dials.restore()
                 yield
         finally:
             dials.restore()
@@ -145,12 +188,12 @@ class Session:
             return int(self.trainer.fit_loop.total_batch_idx) + 1
         return None
 
-    def _request(self, study: Prepared) -> Request:
+    def _request(self, study: Prepared, local: Isolation) -> Request:
         options, notes, replayed = self.options, [*self.notes, *study.notes], None
         if (stop_after := study.store.manifest.stop_after) is not None:
             notes.append(f"The fit that began this study was stopped after {stop_after} batches, and so are copies.")
         if self._replay is not None:
-            replayed, verdict = self._replay.check(state_of(self._trained), self._stopped_from_outside())
+            replayed, verdict = local.call(self._check_replay)
             notes.append(verdict)
             if replayed is False:
                 warn(verdict)
@@ -158,10 +201,19 @@ class Session:
         request = request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes, settings)
         return replace(request, replay=replayed, vc_dimension=options.vc_dimension)
 
-    def _record_own_model(self, study: Prepared) -> None:
-        heldout = Heldout(self.trainer, self.options.test_loader)
-        with sandboxed(self._trained, self.trainer) as sandbox:
-            study.store.write_model(record_model(sandbox, study.scorer, some_of(study.examples, None), heldout))
+    def _check_replay(self) -> tuple[bool | None, str]:
+        assert self._replay is not None
+        return self._replay.check(self._final or {}, self._stopped_from_outside())
+
+    def _score_own_model(self) -> ModelRecord:
+        study = self.study
+        assert study is not None
+        if (module := self._trained) is None:
+            module = try_a_copy(study.copies)[0].module
+            load_state(module, self._final or {})
+        with sandboxed(module, self.trainer) as sandbox:
+            heldout = Heldout(self.trainer, self.options.test_loader)
+            return record_model(sandbox, study.scorer, some_of(study.examples, None), heldout)
 
 
 def _engine_so_far(store: Store) -> tuple[str, str]:

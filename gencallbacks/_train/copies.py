@@ -1,16 +1,18 @@
 """The copies of a plan's jobs, and the trial that shows beforehand whether they can train."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from gencallbacks._errors import Refusal, describe, warn
+from gencallbacks._errors import Refusal, describe, log, warn
 from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._train.data import TrainingData
 from gencallbacks._train.learner import Fit, Learner, StopAfter, stop_now
 from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation
+from gencallbacks._train.table import Table
 from gencallbacks._train.weights import State, as_array, tensors
 
 
@@ -19,6 +21,7 @@ class Copies:
     learner: Learner
     plan: Plan
     data: TrainingData
+    _tables: list[Table] = field(default_factory=list)
 
     def fit(self, job: Job, *callbacks: Any, **overrides: Any) -> Fit:
         seed, recipe = self.plan.seed_of(job), self.data.recipe
@@ -26,10 +29,18 @@ class Copies:
         def prepare(module: Any) -> None:
             Randomness(recipe.dataset, recipe.options, self.learner.datamodule, module).seed(seed)
 
-        prepare(None)
         batches = None if self.data.factory else recipe.batches(self.data.draws)
         arguments = {**self.learner.settings.scaled(self.data.ratio, batches), **overrides}
-        return self.learner.fit(self.data.loader(self.plan.subset(job), seed), arguments, prepare, *callbacks)
+        return self.learner.fit(partial(self.data.loader, self.plan.subset(job), seed), arguments, prepare, *callbacks)
+
+    def table(self) -> Table:
+        """The pool's training examples as whole tensors. They are fetched once."""
+        if not self._tables:
+            self._tables.append(Table(self.data.recipe, self.plan.pool().ravel()))
+        return self._tables[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tables": []}
 
 
 def try_a_copy(copies: Copies) -> tuple[Fit, str]:
@@ -52,9 +63,11 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
         raise Refusal(
             f"A copy of {type(learner.template).__name__} failed in its first epoch ({cause}). "
             "If your own model trains on this data, the copy lacks something: a callback (`copy_callbacks`), or what "
-            "a copy loses (`model_factory`). `Study` needs no copies."
+            "a copy loses (`model_factory`). A copy cannot change your files through compiled code or other programs, "
+            "or use your open connections. `Study` needs no copies."
         ) from trial.failure
     if trial.failure is not None:
+        log.warning("A hook failed at the end of a short trial.", exc_info=trial.failure)
         # It may only miss what later epochs would have done, so this is no reason to refuse.
         warn(
             f"A hook failed at the end of a short trial ({describe(trial.failure)}), and the study may fail there too."

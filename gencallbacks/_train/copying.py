@@ -62,6 +62,15 @@ def copy_module(module: Any, callbacks: Sequence[Any] = (), instead: Any = None)
     return twin, twin_callbacks
 
 
+def remove_wandb_hooks(module: Any) -> Any:
+    """Take the hooks of `wandb.watch` off a copy. They count their calls in a list that the original's share."""
+    for part in module.modules():
+        for key, hook in list(part._forward_hooks.items()):
+            if (getattr(hook, "__module__", None) or "").startswith("wandb."):
+                del part._forward_hooks[key]
+    return module
+
+
 def _parts(roots: list[Any], skip: dict[int, Any]) -> Iterator[Any]:
     """The roots' attributes, through submodules and plain containers."""
     seen, stack = set(skip), [value for root in roots for value in vars(root).values()]

@@ -1,8 +1,9 @@
 """The user's learning algorithm, captured so that it can be run again on other examples."""
 
 import copy
+import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from gencallbacks._errors import Refusal, describe
-from gencallbacks._train.copying import copy_module
+from gencallbacks._isolation.guard import guarded
+from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.namespaces import Callback, is_a, local_environment, namespace_of
-from gencallbacks._train.settings import Settings, sort_callbacks
+from gencallbacks._train.settings import Settings, is_plateau, sort_callbacks
 from gencallbacks._train.shared import Dials
-from gencallbacks._train.shield import Scratch, do_nothing, returning, shielded
+from gencallbacks._train.stubs import do_nothing, returning
 from gencallbacks._train.weights import State, load_state
 
 
@@ -37,7 +39,8 @@ class Learner:
         self.settings = Settings.of(trainer)
         copied, self.left_out = sort_callbacks(trainer, module, callbacks)
         try:
-            self.template, self.callbacks = copy_module(module, copied, self._built(module))
+            with nullcontext() if factory is None else guarded():
+                self.template, self.callbacks = copy_module(module, copied, self._built(module))
         except Refusal:
             raise
         except Exception as error:
@@ -53,9 +56,13 @@ class Learner:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "parent": None, "_validation": self._validation_loaders() if self.validate else None}
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.start.values())
+
     def fit(
         self,
-        loader: Any,
+        make_loader: Callable[[], Any],
         arguments: dict[str, Any],
         prepare: Callable[[Any], None],
         *extra: Any,
@@ -63,18 +70,21 @@ class Learner:
         validate: bool = False,
     ) -> Fit:
         """Train a copy, by default from the shared initial weights. `prepare(copy)` sets its random state."""
-        with shielded() as scratch, ExitStack() as stack:
+        with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             self.dials.restore()
             stack.callback(self.dials.restore)
             prepare(None)
+            loader = make_loader()
+            prepare(None)
             module, callbacks = copy_module(self.template, self.callbacks, self._built(self.template))
+            remove_wandb_hooks(module)
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             module.configure_callbacks, module.prepare_data = returning([]), do_nothing
             validation = self._validation_loaders() if self.validate or validate else None
             if validation is None:
                 arguments = {**arguments, "limit_val_batches": 0}
             trainer = self._trainer(
-                arguments, [_Start(self.start if start is None else start, prepare), *callbacks, *extra], scratch
+                arguments, [_Start(self.start if start is None else start, prepare), *callbacks, *extra], folder
             )
             try:
                 if self.datamodule is None:
@@ -82,9 +92,25 @@ class Learner:
                 else:
                     trainer.fit(module, datamodule=stand_in(self.datamodule, loader, validation))
             except SystemExit as exit_:
-                # Lightning turns Ctrl-C into exit(1).
-                raise exit_.__context__ if isinstance(exit_.__context__, KeyboardInterrupt) else exit_ from None
+                # Lightning turns Ctrl-C into exit(1). Any other exit must not end the user's script.
+                if isinstance(exit_.__context__, KeyboardInterrupt):
+                    raise exit_.__context__ from None
+                raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
+
+    def schedule_notes(self, copy_trainer: Any) -> list[str]:
+        """A note if a schedule whose length is written into the module has stopped midway in a copy."""
+        trainers, configs = (self.parent, copy_trainer), self.parent.lr_scheduler_configs
+        if not configs or any(each.should_stop for each in trainers) or any(is_plateau(c) for c in configs):
+            return []
+        theirs, ours = (each.lr_scheduler_configs[0].scheduler.optimizer.param_groups[0] for each in trainers)
+        scale = max(float(theirs.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
+        if abs(float(theirs["lr"]) - float(ours["lr"])) <= 0.1 * scale:
+            return []
+        return [
+            f"Copies end at a learning rate of {float(ours['lr']):.2g} and your training at {float(theirs['lr']):.2g}: "
+            'the schedule counts steps, and copies take fewer. `match="steps"` gives them as many.'
+        ]
 
     def unscaled(self) -> dict[str, Any]:
         return asdict(self.settings)
@@ -104,24 +130,24 @@ class Learner:
             )
         return built
 
-    def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], scratch: Scratch) -> Any:
+    def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
         device = self.device
         logger = type(
             "Silent",
             (self.namespace.loggers.logger.DummyLogger,),
-            dict.fromkeys(("save_dir", "log_dir"), scratch.folder),
+            dict.fromkeys(("save_dir", "log_dir"), folder),
         )()
         checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
         for checkpointer in checkpointers:
-            checkpointer.dirpath = scratch.folder
+            checkpointer.dirpath = folder
         benchmark = torch.backends.cudnn.benchmark
-        trainer = self.namespace.Trainer(
+        return self.namespace.Trainer(
             **arguments,
             accelerator=device.type,
             devices=[device.index or 0] if device.type == "cuda" else 1,
             callbacks=callbacks,
             logger=logger,
-            default_root_dir=scratch.folder,
+            default_root_dir=folder,
             benchmark=benchmark,
             plugins=[local_environment(self.namespace)],
             enable_checkpointing=bool(checkpointers),
@@ -129,9 +155,6 @@ class Learner:
             enable_progress_bar=False,
             num_sanity_val_steps=0,
         )
-        save = trainer.save_checkpoint
-        trainer.save_checkpoint = lambda filepath, *args, **kwargs: save(scratch.writing(filepath), *args, **kwargs)
-        return trainer
 
 
 class _Start(Callback):
@@ -159,12 +182,22 @@ class _Start(Callback):
 class StopAfter(Callback):
     """Ends a training after some steps, without changing the length that its schedules were built for."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self._steps = steps
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if trainer.fit_loop.total_batch_idx + 1 >= self._steps:
+        if self._steps is not None and trainer.fit_loop.total_batch_idx + 1 >= self._steps:
             stop_now(trainer)
+
+
+class AfterEachStep(Callback):
+    """Calls a function after each training step."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._function()
 
 
 def stop_now(trainer: Any) -> None:

@@ -3,24 +3,21 @@
 import inspect
 import itertools
 import math
-import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._errors import Unfit
+from gencallbacks._isolation.switches import replaced
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.learner import Learner
 from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.shield import do_nothing
 from gencallbacks._train.stack import Stack
-from gencallbacks._train.table import Table
+from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import tensors
 
 _IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint")
@@ -33,12 +30,13 @@ _FIXED = (
     *("is_global_zero", "global_rank", "local_rank", "world_size"),
     *("training", "validating", "testing", "evaluating", "sanity_checking"),
 )
-# Gets the number of finished epochs, the share of the training that is done, and the weights, each [members, ...].
-Observer = Callable[[int, float, Mapping[str, torch.Tensor]], None]
+# Gets the number of finished epochs, and the weights, each [members, ...].
+EpochObserver = Callable[[int, Mapping[str, torch.Tensor]], None]
 
 
-def check_plain(learner: Learner) -> None:
+def check_plain(copies: Copies) -> None:
     """Raise `Unfit` if anything but the step and the optimiser shapes the training. A trial sees only its start."""
+    learner = copies.learner
     settings, module, namespace = learner.settings, learner.template, learner.namespace
     hooks = [
         *_own_hooks(module, namespace.LightningModule),
@@ -52,6 +50,7 @@ def check_plain(learner: Learner) -> None:
         "gradients are accumulated": settings.accumulate_grad_batches != 1,
         f"the precision is {settings.precision}": settings.precision != "32-true",
         "the module has lazy layers": any(map(is_lazy, module.parameters())),
+        "the loader comes from `loader_factory`": copies.data.factory,
     }
     for reason, applies in obstacles.items():
         if applies:
@@ -62,12 +61,20 @@ class Loop(Callback):
     """Trains the first job's copy itself, or with `stacked` all jobs at once. `weights` then holds the result."""
 
     def __init__(
-        self, copies: Copies, table: Table, jobs: Sequence[Job], stacked: bool, steps: int | None, observe: Observer
+        self,
+        copies: Copies,
+        jobs: Sequence[Job],
+        stacked: bool,
+        channels_last: bool,
+        steps: int | None,
+        on_step: Callable[[float], None],
+        on_epoch: EpochObserver,
     ) -> None:
-        self._copies, self._table, self._jobs, self._stacked = copies, table, jobs, stacked
-        self._steps, self._observe = steps, observe
+        self._copies, self._jobs, self._stacked, self._channels_last = copies, jobs, stacked, channels_last
+        self._steps, self._on_step, self._on_epoch = steps, on_step, on_epoch
+        copies.learner.dials.restore()
+        self._table = copies.table()
         self.weights: Mapping[str, torch.Tensor] = {}
-        self.after_step: Callable[[], None] = do_nothing
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.fit_loop.run = lambda: self._run(trainer, pl_module)
@@ -77,7 +84,10 @@ class Loop(Callback):
         step, seeds = _step_of(module), [self._copies.plan.seed_of(job) for job in self._jobs]
         stack = Stack(module, optimizer, step, seeds) if self._stacked else None
         self.weights = stack.weights() if stack else {n: t.detach()[None] for n, t in tensors(module).items()}
-        look_up, clock = self._table.batches(module.device, self._stacked), _Clock(trainer, self._copies)
+        look_up, clock = (
+            self._table.batches(module.device, self._stacked, self._channels_last),
+            _Clock(trainer, self._copies),
+        )
         limit = min((count for count in (self._steps, trainer.max_steps) if count not in (None, -1)), default=None)
         total = min(
             limit or math.inf, clock.num_training_batches * trainer.max_epochs if trainer.max_epochs > 0 else math.inf
@@ -85,7 +95,7 @@ class Loop(Callback):
         # One draw from a global generator would serve all members, where each plain fit makes its own.
         guard = Randomness(module).unused("the step draws random numbers") if stack else nullcontext()
         with _unplugged(module, clock), guard:
-            self._observe(0, 0.0, self.weights)
+            self._on_epoch(0, self.weights)
             for clock.current_epoch in itertools.count() if trainer.max_epochs == -1 else range(trainer.max_epochs):
                 for batch_idx, rows in enumerate(self._batches(clock.current_epoch, seeds, module.device)):
                     if clock.global_step == limit:
@@ -99,13 +109,11 @@ class Loop(Callback):
                     optimizer.step()
                     clock.global_step += 1
                     _advance(schedules, "step")
-                    self.after_step()
-                    if trainer.received_sigterm:
-                        raise SystemExit(128 + signal.SIGTERM)
+                    self._on_step(clock.global_step / total)
                 _advance(schedules, "epoch")
                 if not stack:
                     self.weights = {name: tensor.detach()[None] for name, tensor in tensors(module).items()}
-                self._observe(clock.current_epoch + 1, clock.global_step / total, self.weights)
+                self._on_epoch(clock.current_epoch + 1, self.weights)
                 if clock.global_step == limit:
                     break
         if self._copies.learner.dials.turned():
@@ -138,7 +146,7 @@ def _unplugged(module: Any, clock: _Clock) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(setattr, module, "trainer", module.trainer)
         for name in ("log", "log_dict", "print"):
-            stack.enter_context(patch.object(module, name, do_nothing))
+            stack.enter_context(replaced(module, name, do_nothing))
         module.trainer, known = clock, set(vars(clock))
         yield
         if added := set(vars(clock)) - known:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from gencallbacks._errors import Refusal
 from gencallbacks._train.code import instructions, users_methods, words
 from gencallbacks._train.namespaces import is_a
@@ -95,11 +97,16 @@ def sort_callbacks(trainer: Any, module: Any, wanted: Sequence[str]) -> tuple[li
     return copied, left_out
 
 
+def is_plateau(config: Any) -> bool:
+    """Whether a learning-rate schedule reacts to a metric. Under manual optimisation Lightning's flag is not set."""
+    return config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau)
+
+
 def needs_validation(trainer: Any, module: Any, callbacks: Sequence[Any]) -> bool:
     """Whether validation may shape the training. If not, copies save its time."""
     own = {method.__name__: method for method in reversed(users_methods(type(module)))}
     return (
-        any("Plateau" in type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs)
+        any(map(is_plateau, trainer.lr_scheduler_configs))
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
         or any(name.startswith("on_validation") for name in own)
         or ("validation_step" in own and bool(instructions(own["validation_step"], "STORE_ATTR", "STORE_SUBSCR")))

@@ -35,15 +35,14 @@ class Table:
                 self._data = default_collate([recipe.dataset[index] for index in indices])
         except (RuntimeError, TypeError) as error:
             raise Unfit(f"the examples cannot be stacked ({describe(error)})") from error
-        self.channels_last = False
         self._row = np.zeros(len(recipe.indices), dtype=np.int64)
         self._row[positions] = np.arange(len(positions))
 
-    def batches(self, device: torch.device, stacked: bool) -> Callable[[torch.Tensor], Any]:
+    def batches(self, device: torch.device, stacked: bool, channels_last: bool) -> Callable[[torch.Tensor], Any]:
         """A function from rows [members, size] to each member's batch, or without `stacked` to the only one's."""
 
         def turned(tensor: torch.Tensor) -> bool:
-            return self.channels_last and not stacked and tensor.ndim == 4 and tensor.is_floating_point()
+            return channels_last and tensor.ndim == 4 and tensor.is_floating_point()
 
         def placed(whole: torch.Tensor) -> torch.Tensor:
             return (whole.permute(0, 2, 3, 1).contiguous() if turned(whole) else whole).to(device)

@@ -1,0 +1,187 @@
+"""The guard: a block in which the calling thread, and the threads that it starts, change nothing of the user's."""
+
+import atexit
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gencallbacks._errors import GeneralizationWarning
+from gencallbacks._isolation import switches
+from gencallbacks._isolation.files import file_replacements, refuse_change
+from gencallbacks._isolation.overlay import Overlay, shared_folders
+from gencallbacks._isolation.switches import Guard, Replacement, active_guard, assign_guard, switched, unguarded
+from gencallbacks._isolation.trackers import remember_wandb_run, tracker_replacements, wandb_module_switched
+
+# The signals by which users and schedulers steer a job.
+STEERING_SIGNALS = [each for each in signal.Signals if each.name[3:] in ("HUP", "INT", "TERM", "USR1", "USR2")]
+_LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_TORCH_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "benchmark": (lambda: torch.backends.cudnn.benchmark, partial(setattr, torch.backends.cudnn, "benchmark")),
+}
+# Replacements are installed for the whole process, so a second thread's guarded block waits for the first one's.
+_one_at_a_time = threading.RLock()
+
+
+def new_scratch_path() -> Path:
+    """A path for a scratch folder. Nothing is made."""
+    return Path(tempfile.gettempdir()).resolve() / f"gencallbacks-{uuid.uuid4().hex[:12]}"
+
+
+@contextmanager
+def guarded() -> Iterator[Guard]:
+    """Guard the calling thread. The block sees the user's files as they are, also inside another guarded block."""
+    outer = active_guard()
+    with ExitStack() as stack:
+        if outer is None:
+            stack.enter_context(_one_at_a_time)
+            remember_wandb_run()
+            stack.callback(_remove_unless_in_use, scratch := new_scratch_path())
+            stack.enter_context(_installed())
+        guard = _new_guard(scratch if outer is None else outer.temporary.parent, stack)
+        stack.callback(assign_guard, threading.current_thread(), outer)
+        assign_guard(threading.current_thread(), guard)
+        stack.callback(apply_torch_settings, torch_settings())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield guard
+
+
+def guard_whole_process(scratch: Path) -> ExitStack:
+    """Guard every thread of a forked child. It lasts while the result is kept."""
+    stack = ExitStack()
+    stack.enter_context(_installed())
+    switches.whole_process = _new_guard(scratch, stack)
+    return stack
+
+
+@contextmanager
+def lightning_silenced() -> Iterator[None]:
+    """Hide Lightning's tips and announcements."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
+        for logger in map(logging.getLogger, _LIGHTNING_LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def _new_guard(scratch: Path, stack: ExitStack) -> Guard:
+    view = scratch / uuid.uuid4().hex[:8]
+    with unguarded():
+        guard = Guard(Overlay(view, [scratch, *shared_folders()]), scratch / "tmp", ExitStack())
+
+    @stack.callback
+    def close() -> None:
+        guard.open = False
+        with unguarded():
+            guard.undo.close()
+            shutil.rmtree(view, ignore_errors=True)
+
+    return guard
+
+
+@contextmanager
+def _installed() -> Iterator[None]:
+    _listen_to_audit_events()
+    process = os.getpid()
+
+    def set_handler(guard: Guard, real: Callable[..., Any], number: int, handler: Any) -> Any:
+        ours = number in STEERING_SIGNALS and os.getpid() == process
+        return signal.getsignal(number) if ours else real(number, handler)
+
+    replacements = [
+        *file_replacements(),
+        *tracker_replacements(),
+        Replacement(signal, "signal", set_handler),
+        Replacement(threading.Thread, "start", _start_guarded),
+        # A copy runs on one rank alone. Lightning and torchmetrics would start collectives that nobody answers.
+        Replacement(torch.distributed, "is_initialized", lambda *_: False),
+    ]
+    with _handlers_unguarded(), switched(replacements), wandb_module_switched(), lightning_silenced():
+        # The user has seen their module's warnings once already.
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", GeneralizationWarning)
+        yield
+
+
+@contextmanager
+def _handlers_unguarded() -> Iterator[None]:
+    """A signal's handler runs in the midst of a copy, but is the user's own: it may have to save a checkpoint."""
+    with ExitStack() as stack:
+        for number in STEERING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, unguarded()(handler))
+        yield
+
+
+def _start_guarded(guard: Guard, real: Callable[..., Any], thread: threading.Thread) -> None:
+    assign_guard(thread, guard)
+    real(thread)
+
+
+@cache
+def _listen_to_audit_events() -> None:
+    sys.addaudithook(_on_audit_event)
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "os.chdir":
+        # Its replacement has paused the guard.
+        with unguarded(pause=False):
+            if (guard := active_guard()) is not None:
+                guard.undo.callback(os.chdir, os.getcwd())
+    elif event.startswith(("open", "os.")) and (guard := active_guard()) is not None:
+        if event in ("os.putenv", "os.unsetenv"):
+            guard.undo.callback(_set_variable, name := os.fsdecode(arguments[0]), os.environ.get(name))
+        refuse_change(guard, event, arguments)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def torch_settings() -> dict[str, Any]:
+    """The values of torch's global settings that shape a training."""
+    found = {}
+    for name, (read, _) in _TORCH_SETTINGS.items():
+        # The matmul precision cannot be read once it has been set through torch's newer interface.
+        with suppress(RuntimeError):
+            found[name] = read()
+    return found
+
+
+def apply_torch_settings(settings: dict[str, Any]) -> None:
+    now = torch_settings()
+    for name, value in settings.items():
+        if now.get(name) != value:
+            _TORCH_SETTINGS[name][1](value)
+
+
+def _remove_unless_in_use(scratch: Path) -> None:
+    """A library may have made a temporary folder for the rest of the process, so that one stays until the end."""
+    if any((scratch / "tmp").glob("*")):
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    else:
+        shutil.rmtree(scratch, ignore_errors=True)

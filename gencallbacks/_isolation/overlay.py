@@ -1,0 +1,108 @@
+"""A private view of the file system: it reads like the real one, and every change stays in a scratch folder."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def shared_folders() -> list[Path]:
+    """The caches that copies may really write to, since compilers and downloaders load what they put there."""
+    home, temporary = Path.home(), Path(tempfile.gettempdir())
+    named = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HOME", "TORCH_HOME")
+    folders = [home / ".cache", home / ".triton", *temporary.glob("torchinductor_*")]
+    folders += [Path(os.environ[name]) for name in named if os.environ.get(name)]
+    return [real for real in map(Path.resolve, folders) if not Path.cwd().is_relative_to(real)]
+
+
+class Overlay:
+    """Translates real paths into the paths that a copy uses in their place.
+
+    The first change in a directory mirrors it: the view gets a directory with one symbolic link per real entry.
+    From then on, removing or renaming an entry acts on its link, and writing replaces the link by a private file.
+
+    Args:
+        view: Where the mirrors are kept, each under its own absolute path. It is made when first needed.
+        shared: Folders whose paths are left as they are.
+    """
+
+    def __init__(self, view: Path, shared: list[Path]) -> None:
+        self._view, self._shared = view, shared
+        self._mirrored: set[Path] = set()
+
+    def is_shared(self, path: str) -> bool:
+        """Whether a copy may change this path itself: a cache, its own scratch folder or a device."""
+        real = Path(os.path.realpath(path))
+        device = real.parts[1:2] in (("dev",), ("proc",)) and real.parts[1:3] != ("dev", "shm")
+        return device or any(map(real.is_relative_to, self._shared))
+
+    def to_read(self, path: str) -> str:
+        """The file that holds what the copy expects at this path."""
+        if not self._mirrored or self._root_of(real := self._real(path)) is None:
+            return path
+        return os.path.realpath(self._mirror_of(real))
+
+    def to_relink(self, path: str) -> str:
+        """The entry to create, remove or rename. It may be a link to the real file, so it must not be written."""
+        real = self._real(path)
+        if self.is_shared(str(real)):
+            return path
+        self._mirror_down_to(real.parent)
+        return str(self._mirror_of(real))
+
+    def to_replace(self, path: str) -> str:
+        """A private file whose content is about to be thrown away."""
+        return self._private(path, keep=False)
+
+    def to_change(self, path: str) -> str:
+        """A private file or directory with the content that the copy expects."""
+        return self._private(path, keep=True)
+
+    def _private(self, path: str, keep: bool) -> str:
+        if self.is_shared(str(self._real(path))):
+            return path
+        entry = Path(self.to_relink(path))
+        if entry.is_symlink():
+            target = entry.resolve()
+            entry.unlink()
+            if target.is_dir():
+                self._fill(entry, target)
+            elif keep and target.is_file():
+                shutil.copy2(target, entry)
+        return str(entry)
+
+    def _real(self, path: str) -> Path:
+        """The absolute path without links in its folder. Directory listings hand out paths inside the view."""
+        whole = Path(os.path.abspath(path))
+        if whole.is_relative_to(self._view):
+            return Path(whole.anchor, whole.relative_to(self._view))
+        return Path(os.path.realpath(whole.parent), whole.name)
+
+    def _mirror_of(self, real: Path) -> Path:
+        return self._view / real.relative_to(real.anchor)
+
+    def _root_of(self, real: Path) -> Path | None:
+        return next((folder for folder in (*reversed(real.parents), real) if folder in self._mirrored), None)
+
+    def _mirror_down_to(self, folder: Path) -> None:
+        root = self._root_of(folder)
+        if root is None:
+            root = next(each for each in (folder, *folder.parents) if each.is_dir())
+            self._fill(self._mirror_of(root), root)
+            self._mirrored.add(root)
+        mirror = self._mirror_of(root)
+        for name in folder.relative_to(root).parts:
+            mirror /= name
+            if mirror.is_symlink() and mirror.is_dir():
+                target = mirror.resolve()
+                mirror.unlink()
+                self._fill(mirror, target)
+
+    def _fill(self, mirror: Path, real: Path) -> None:
+        """Link each real entry. One that is there already leads to a directory that was mirrored earlier."""
+        mirror.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in os.listdir(real):
+            if not (mirror / name).exists():
+                (mirror / name).symlink_to(real / name)
+            elif real / name not in self._mirrored:
+                self._fill(mirror / name, real / name)

@@ -1,0 +1,43 @@
+"""Keeps the tracebacks of failures that were swallowed, so that the user's script could go on."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gencallbacks._errors import log
+
+FILE = "errors.log"
+
+
+class ErrorLog(logging.Handler):
+    """Collects the package's log records that have a traceback. They wait until the study has a folder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._waiting: list[str] = []
+        self._thread = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Another thread may be running another study.
+        if threading.get_ident() == self._thread and (record.exc_info or record.exc_text):
+            self._waiting.append(self.format(record))
+
+    @contextmanager
+    def collecting(self, folder: Callable[[], Path | None] = lambda: None) -> Iterator[None]:
+        """Collect during the block, and then append to the file in the folder that is known by then, if any."""
+        self._thread = threading.get_ident()
+        log.addHandler(self)
+        try:
+            yield
+        finally:
+            log.removeHandler(self)
+            if self._waiting and (path := folder()) is not None:
+                # The failure may well be a full disk.
+                with suppress(OSError):
+                    path.mkdir(parents=True, exist_ok=True)
+                    with (path / FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                        print(*self._waiting, sep="\n\n", end="\n\n", file=file)
+                    self._waiting = []

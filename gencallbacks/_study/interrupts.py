@@ -1,0 +1,60 @@
+"""Makes SIGTERM and SLURM's requeue signal stop the study as Ctrl-C does, so that the user's script can go on."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from gencallbacks._train.namespaces import is_a
+
+# A signal often arrives twice, from the scheduler and through a child. Only a later one is a new request.
+_ECHO_SECONDS = 2
+
+
+class Interrupts:
+    """Catches the signals that stop a study. `requeue` has the handler of SLURM's signal, by its number."""
+
+    def __init__(self, requeue: Mapping[int, Any] | None = None) -> None:
+        self._requeue = dict(requeue or {})
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Interrupts":
+        """Lightning removes its requeue handler before the study begins, so it is taken from the Trainer."""
+        environment = trainer._accelerator_connector.cluster_environment
+        requeues = is_a(environment, "plugins.environments.SLURMEnvironment") and environment.auto_requeue
+        if not requeues or signal.getsignal(environment.requeue_signal) != signal.SIG_DFL:
+            return cls()
+        return cls({environment.requeue_signal: trainer._signal_connector._slurm_sigusr_handler_fn})
+
+    @contextmanager
+    def caught(self, at_once: bool = True) -> Iterator[None]:
+        """Turn a signal during the block into a `KeyboardInterrupt`: at once, or else when the block has ended.
+
+        The handler that the signal would have had, such as Lightning's that requeues the job, is called afterwards.
+        """
+        handlers: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        handlers.update(self._requeue)
+        received: dict[int, float] = {}
+
+        def interrupt(number: int, frame: Any) -> None:
+            if time.monotonic() > max(received.values(), default=0) + _ECHO_SECONDS:
+                received[number] = time.monotonic()
+                if at_once:
+                    raise KeyboardInterrupt
+            received.setdefault(number, 0)
+
+        try:
+            with ExitStack() as stack:
+                for number in handlers if threading.current_thread() is threading.main_thread() else ():
+                    if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                        stack.callback(signal.signal, number, before)
+                        signal.signal(number, interrupt)
+                yield
+            if received:
+                raise KeyboardInterrupt
+        finally:
+            for number in received:
+                if callable(handler := handlers[number]) and handler is not signal.default_int_handler:
+                    handler(number, None)

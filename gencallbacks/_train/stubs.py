@@ -1,0 +1,13 @@
+"""Functions that take the place of a method of a copy."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def returning(value: Any) -> Callable[..., Any]:
+    """A function that returns this value, whatever it is given."""
+    return lambda *args, **kwargs: value
