@@ -1,10 +1,13 @@
 """Follows the gap through one training."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
 from gencallbacks._errors import Refusal, describe, warn, whole_number
 from gencallbacks._record.examples import Examples, examples_of
 from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
@@ -14,8 +17,12 @@ from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._study.options import check_callable, check_test_loader
 from gencallbacks._train.copying import copy_module
 from gencallbacks._train.data import indexed_training_data
-from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+_LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,11 @@ class _Sides:
     heldout: Heldout
 
 
-class GapMonitor(Callback):
+class GapMonitor(KeepsHistory):
     """Logs held-out loss minus training loss during one training, with both sides scored in eval mode.
 
-    The loss is the 0-1 error for a classifier, and otherwise the module's own loss, not clipped. The results are
-    in the lists `epochs`, `gaps`, `train_losses` and `heldout_losses`.
+    The loss is the 0-1 error for a classifier, and otherwise the module's own loss, not clipped. The history is
+    saved in checkpoints, so a fit that resumes goes on with it. A fit from epoch 0 starts a new one.
 
     Args:
         every_n_epochs: The number of epochs between measurements.
@@ -37,6 +44,25 @@ class GapMonitor(Callback):
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         unaugmented_dataset: The training set, in the same order, without random transforms.
         test_loader: The held-out data. By default the validation loader.
+
+    Attributes:
+        epochs: The number of finished epochs at each measurement.
+        gaps: Held-out loss minus training loss at each measurement. NaN where scoring failed.
+        train_losses: The mean loss on training examples at each measurement.
+        heldout_losses: The mean loss on held-out examples at each measurement.
+
+    Raises:
+        ValueError: If an argument is invalid. When the training starts: if there is no held-out data that can be
+            indexed, or the module cannot be copied or scored.
+
+    Example:
+        >>> from pytorch_lightning import Trainer
+        >>> from gencallbacks import data, models
+        >>> examples = data.ThresholdData()
+        >>> monitor = GapMonitor(max_examples=20, test_loader=examples.test_dataloader())
+        >>> Trainer(max_epochs=2, callbacks=[monitor], barebones=True).fit(models.Threshold(), examples)
+        >>> monitor.epochs, monitor.train_losses
+        ([1, 2], [0.0, 0.0])
     """
 
     def __init__(
@@ -59,8 +85,9 @@ class GapMonitor(Callback):
         self.train_losses: list[float] = []
         self.heldout_losses: list[float] = []
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.epochs, self.gaps, self.train_losses, self.heldout_losses = [], [], [], []
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if is_new_fit(trainer):
+            self._load_history(None)
         with self._randomness(trainer).preserved():
             train, notes = examples_of(indexed_training_data(trainer, self._unaugmented), self._unaugmented)
             heldout = Heldout(trainer, self._test_loader, self.max_examples)
@@ -73,10 +100,15 @@ class GapMonitor(Callback):
                 self._sides = _Sides(choose_scorer(sandbox, train, self._loss_fn), train, heldout)
         for note in notes:
             warn(note)
+        if self._missed_an_epoch(trainer, self.epochs):
+            self._measure(trainer, pl_module, trainer.current_epoch, late=True)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        sides = self._sides
-        if sides is None or (trainer.current_epoch + 1) % self.every_n_epochs:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_due(trainer, self.epochs):
+            self._measure(trainer, pl_module, trainer.current_epoch + 1, late=False)
+
+    def _measure(self, trainer: Trainer, pl_module: LightningModule, epoch: int, *, late: bool) -> None:
+        if (sides := self._sides) is None:
             return
         try:
             with self._randomness(trainer).preserved(), _sandboxed_copy(pl_module, trainer) as sandbox:
@@ -90,30 +122,41 @@ class GapMonitor(Callback):
             train = heldout = float("nan")
         else:
             train, heldout = (float(side.mean(dtype=float)) for side in (record.train_loss, record.heldout_loss))
-        self.epochs.append(trainer.current_epoch + 1)
+        if epoch in self.epochs:
+            # `max_steps` had cut this epoch short, and a resumed fit has finished it.
+            self._load_history({name: values[:-1] for name, values in self._history().items()})
+        self.epochs.append(epoch)
         self.gaps.append(heldout - train)
         self.train_losses.append(train)
         self.heldout_losses.append(heldout)
         figures = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
-        pl_module.log_dict(
-            {f"generalization/monitor/{k}": v for k, v in figures.items()}, sync_dist=trainer.world_size > 1
-        )
+        log_figures(trainer, {f"generalization/monitor/{k}": v for k, v in figures.items()}, late=late)
+
+    def _description(self) -> str:
+        return f"GapMonitor(every_n_epochs={self.every_n_epochs}, max_examples={self.max_examples})"
+
+    def _history(self) -> dict[str, Any]:
+        return {name: list(getattr(self, name)) for name in _LISTS}
+
+    def _load_history(self, history: dict[str, Any] | None) -> None:
+        for name in _LISTS:
+            setattr(self, name, [] if history is None else list(history[name]))
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_sides": None}
 
-    def _randomness(self, trainer: Any) -> Randomness:
+    def _randomness(self, trainer: Trainer) -> Randomness:
         return Randomness(
             trainer.train_dataloader,
             trainer.val_dataloaders,
-            trainer.datamodule,
+            trainer.datamodule,  # type: ignore[attr-defined]
             trainer.lightning_module,
             self._unaugmented,
             self._test_loader,
         )
 
 
-def _sandboxed_copy(module: Any, trainer: Any) -> AbstractContextManager[Sandbox]:
+def _sandboxed_copy(module: LightningModule, trainer: Trainer) -> AbstractContextManager[Sandbox]:
     """Even in eval mode a step may update metrics or counters, so the module that is training is never called."""
     try:
         return sandboxed(copy_module(module)[0], trainer)

@@ -1,13 +1,19 @@
 """The hooks that take snapshots of a training's weights."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.weights import plain, tensors
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+    from torch import Tensor
 
 
 class Tracking(Callback):
@@ -17,33 +23,33 @@ class Tracking(Callback):
         self.every_n_epochs, self._checkpoints = every_n_epochs, checkpoints
         self._trajectory: Trajectory | None = None
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trajectory = None
         self._start(trainer, pl_module)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         # Lazy layers exist only after the first forward pass.
         if self._trajectory is None:
             self._start(trainer, pl_module, waited=True)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._trajectory is not None and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             self._snapshot(self._trajectory, trainer, pl_module, trainer.current_epoch + 1)
 
     def _recorded(self) -> dict[str, Any]:
         return {} if self._trajectory is None else self._trajectory.recorded()
 
-    def _start(self, trainer: Any, module: Any, waited: bool = False) -> None:
+    def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
         if waited or not any(map(is_lazy, module.parameters())):
             frozen = {plain(name) for name, weight in module.named_parameters() if not weight.requires_grad}
             self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
             self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
 
-    def _groups(self, module: Any) -> Mapping[str, Sequence[str]]:
+    def _groups(self, module: LightningModule) -> Mapping[str, Sequence[str]]:
         named = [(plain(name), parameter) for name, parameter in module.named_parameters()]
         return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
 
-    def _snapshot(self, trajectory: Trajectory, trainer: Any, module: Any, epoch: int) -> None:
+    def _snapshot(self, trajectory: Trajectory, trainer: Trainer, module: LightningModule, epoch: int) -> None:
         try:
             trajectory.snapshot(epoch, {name: tensor.detach()[None] for name, tensor in tensors(module).items()})
         except (KeyError, RuntimeError):

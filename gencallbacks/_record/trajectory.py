@@ -30,6 +30,14 @@ class Trajectory:
         self.groups = groups
         self.norms: dict[str, list[np.ndarray]] = {name: [] for name in groups}
 
+    def resume(self, snapshots: Mapping[int, Mapping[str, np.ndarray]]) -> None:
+        """Go on from one training's flat weights by epoch: distances from the first, the next step from the last."""
+        self.epochs = list(snapshots)
+        self._start, self.latest = (
+            {name: torch.from_numpy(array)[None] for name, array in snapshots[epoch].items()}
+            for epoch in (self.epochs[0], self.epochs[-1])
+        )
+
     def snapshot(self, epoch: int, live: Mapping[str, torch.Tensor]) -> None:
         for name, parts in self.groups.items():
             now = torch.cat([torch.from_numpy(as_array(live[part])).reshape(len(live[part]), -1) for part in parts], 1)
