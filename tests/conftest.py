@@ -33,6 +33,24 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
         os.environ.pop(name, None)
 
 
+@pytest.fixture
+def unforked(monkeypatch):
+    """Copies run in the test's own process, as they do beside a GPU, on macOS and on Windows."""
+    monkeypatch.setattr("gencallbacks._isolation.isolate.can_fork", lambda: False)
+
+
+@pytest.fixture(params=["forked", "unforked"])
+def isolation(request):
+    """Runs a test under both kinds of isolation, and gives the name of the one in force."""
+    from gencallbacks._isolation.isolate import can_fork
+
+    if request.param == "unforked":
+        request.getfixturevalue("unforked")
+    elif not can_fork():
+        pytest.skip("torch does not work in a forked child here")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("GENCALLBACKS_DATA"):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
-from gencallbacks._errors import Refusal, describe, warn, whole_number
+from gencallbacks._errors import Refusal, describe, log, warn, whole_number
+from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.examples import Examples, examples_of
 from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
 from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
+from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, check_test_loader
-from gencallbacks._train.copying import copy_module
+from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.data import indexed_training_data
 from gencallbacks._train.randomness import Randomness
 
@@ -30,6 +34,7 @@ class _Sides:
     scorer: Scorer
     train: Examples
     heldout: Heldout
+    fork: bool
 
 
 class GapMonitor(KeepsHistory):
@@ -96,8 +101,11 @@ class GapMonitor(KeepsHistory):
             if heldout.examples is None:
                 raise Refusal("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
             train = some_of(train, self.max_examples)
-            with _sandboxed_copy(pl_module, trainer) as sandbox:
-                self._sides = _Sides(choose_scorer(sandbox, train, self._loss_fn), train, heldout)
+            # Decoded here, once, since each measurement has a new child.
+            deque(chain(train.batches(), heldout.examples.batches()), maxlen=0)
+        with self._isolated(trainer, train, train.dataset, self._loss_fn) as local:
+            local.check_dataset(train.dataset, int(train.indices[0]))
+            self._sides = _Sides(local.call(_choose_scorer, trainer, train, self._loss_fn), train, heldout, local.fork)
         for note in notes:
             warn(note)
         if self._missed_an_epoch(trainer, self.epochs):
@@ -111,9 +119,10 @@ class GapMonitor(KeepsHistory):
         if (sides := self._sides) is None:
             return
         try:
-            with self._randomness(trainer).preserved(), _sandboxed_copy(pl_module, trainer) as sandbox:
-                record = record_model(sandbox, sides.scorer, sides.train, sides.heldout)
+            with self._isolated(trainer, sides, fork=sides.fork) as local:
+                record = local.call(_score, trainer, sides)
         except Exception as error:
+            log.error("GapMonitor failed.", exc_info=True)
             warn(f"GapMonitor failed and stops here ({describe(error)}). Your training goes on.")
             self._sides = None
             return
@@ -145,6 +154,9 @@ class GapMonitor(KeepsHistory):
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_sides": None}
 
+    def _isolated(self, trainer: Trainer, *shared: Any, fork: bool = True) -> Isolation:
+        return Isolation(trainer, *shared, around=self._randomness(trainer).preserved, fork=fork)
+
     def _randomness(self, trainer: Trainer) -> Randomness:
         return Randomness(
             trainer.train_dataloader,
@@ -156,10 +168,21 @@ class GapMonitor(KeepsHistory):
         )
 
 
-def _sandboxed_copy(module: LightningModule, trainer: Trainer) -> AbstractContextManager[Sandbox]:
+def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any] | None) -> Scorer:
+    with _sandboxed_copy(trainer) as sandbox:
+        return choose_scorer(sandbox, train, loss_fn)
+
+
+def _score(trainer: Trainer, sides: _Sides) -> ModelRecord:
+    with _sandboxed_copy(trainer) as sandbox:
+        return record_model(sandbox, sides.scorer, sides.train, sides.heldout)
+
+
+def _sandboxed_copy(trainer: Trainer) -> AbstractContextManager[Sandbox]:
     """Even in eval mode a step may update metrics or counters, so the module that is training is never called."""
+    module = trainer.lightning_module
     try:
-        return sandboxed(copy_module(module)[0], trainer)
+        return sandboxed(remove_wandb_hooks(copy_module(module)[0]), trainer)
     except Exception as error:
         raise Refusal(
             f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "

@@ -59,6 +59,12 @@ class Isolation:
                 with unguarded():
                     yield item
 
+    def check_dataset(self, dataset: Any, index: int = 0) -> None:
+        """Stop forking if this shared dataset fails in the child, as one that needs an open connection does."""
+        if self.fork and not self.call(_can_fetch, dataset, index):
+            self.close()
+            self.fork = False
+
     def close(self) -> None:
         """Stop whatever is running. The next call forks again."""
         child, self._child = self._child, None
@@ -79,6 +85,15 @@ class Isolation:
             # It may be in the midst of its work, or have been left in any state by the failure.
             self.close()
             raise
+
+
+def _can_fetch(dataset: Any, index: int) -> bool:
+    try:
+        dataset[index]
+    except Exception:
+        log.warning("Copies run in your own process, because the dataset fails in a forked one.", exc_info=True)
+        return False
+    return True
 
 
 def _as_stream(function: Callable[..., T], *args: Any) -> Iterator[T]:

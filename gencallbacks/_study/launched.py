@@ -113,7 +113,9 @@ class _Host:
     def isolated(self) -> Isolation:
         study = self.study
         randomness = Randomness(study.dataset, study.unaugmented_dataset, self._trainer.train_dataloader, self._module)
-        return Isolation(self, study.dataset, study.loss_fn, around=randomness.preserved)
+        local = Isolation(self, study.dataset, study.loss_fn, around=randomness.preserved)
+        local.check_dataset(study.dataset)
+        return local
 
     def inspect(self, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
         """The scorer, the notes, the digests of the pool's first examples, and each layer's size."""

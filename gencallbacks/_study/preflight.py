@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gencallbacks._errors import Refusal, checked_eta, log
+from gencallbacks._errors import Refusal, checked_eta
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Design, Plan
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
@@ -84,7 +84,7 @@ def prepare(
     learner.dials = Dials(recipe.dataset, recipe.options, trainer.datamodule)
     theirs = (recipe.dataset, recipe.options["collate_fn"], options.unaugmented_dataset, options.loss_fn)
     with Isolation(options, copies, *theirs, around=preserving) as local:
-        local.fork = local.fork and local.call(_can_fetch, recipe.dataset, int(recipe.indices[0]))
+        local.check_dataset(recipe.dataset, int(recipe.indices[0]))
         found = local.call(_try, options, copies)
     learner.start, learner.validate = found.start, found.validate
     if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
@@ -119,16 +119,6 @@ def prepare(
         disk_bytes=disk_bytes,
         probe_seconds=found.pass_seconds * (len(found.layer_sizes) * min(options.design.probe_pairs / plan.n, 1) + 1),
     )
-
-
-def _can_fetch(dataset: Any, index: int) -> bool:
-    """Whether the dataset works in this forked child. One that needs the user's open connections does not."""
-    try:
-        dataset[index]
-    except Exception:
-        log.warning("Copies run in your own process, because the dataset fails in a forked one.", exc_info=True)
-        return False
-    return True
 
 
 def _try(options: Options, copies: Copies) -> _Findings:

@@ -20,6 +20,7 @@ from tests.support.training import (
     error_rate,
     files_of,
     fit,
+    is_copy,
     loader,
     measure,
     same_weights,
@@ -33,7 +34,7 @@ class Untrainable(Net):
     """Fails the test if the user's own training takes a step."""
 
     def on_train_batch_start(self, batch, batch_idx):
-        assert type(self.trainer.logger).__name__ == "Silent", "the user's training started"
+        assert is_copy(self.trainer), "the user's training started"
 
 
 class Noisy(Dataset):
@@ -105,7 +106,7 @@ def test_trainers_of_both_namespaces_give_the_same_figures():
 
 
 @pytest.mark.filterwarnings("ignore:gencallbacks. The data is augmented")
-def test_the_users_weights_and_random_state_are_bit_identical():
+def test_the_users_weights_and_random_state_are_bit_identical(isolation):
     def train(callbacks):
         L.seed_everything(5)
         data, generator = Noisy(), torch.Generator().manual_seed(1)
@@ -208,7 +209,7 @@ def test_when_four_runs_do_not_fit_none_starts_and_the_choices_are_shown(capsys)
     assert "raise `max_time`" in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_runs_that_fit_into_max_time_are_done(monkeypatch):
+def test_the_runs_that_fit_into_max_time_are_done(monkeypatch, unforked):
     """On a clock that only training moves: 100 s an epoch, for the user and for each copy."""
     clock = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])

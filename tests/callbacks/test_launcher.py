@@ -47,7 +47,7 @@ def test_finish_probes_the_runs_that_wait(monkeypatch):
     with pytest.raises(ValueError, match="Run 0"):
         study().finish(Net())
     with monkeypatch.context() as patched:
-        patched.setattr("gencallbacks._study.launched.Launched.complete_waiting", lambda *_: None)
+        patched.setattr("gencallbacks._study.launched._Host.complete_waiting", lambda *_: None)
         launch(0)
     main(["report", "study"])
     assert any("4 runs wait" in note for note in load_report("study").notes)
@@ -56,7 +56,7 @@ def test_finish_probes_the_runs_that_wait(monkeypatch):
     assert same_weights(model, seeded())
 
 
-def test_a_model_that_cannot_be_copied_is_probed_in_place_and_restored():
+def test_a_model_that_cannot_be_copied_is_probed_in_place_and_restored(isolation):
     class Uncopyable(Net):
         def __init__(self):
             super().__init__(net=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))

@@ -15,7 +15,10 @@ class OnlyHere(Net):
         import os, time
         if "RAY_JOB_ID" in os.environ:
             import ray
-            print(ray.get_runtime_context().get_node_id(), file=open({log!r}, "a"))
+            from gencallbacks._isolation.switches import unguarded
+            with unguarded():
+                print(ray.get_runtime_context().get_node_id(), file=open({log!r}, "a"))
+            open({log!r} + ".guarded", "w").close()
             time.sleep(0.5)
 """
 
@@ -36,6 +39,7 @@ def test_a_study_on_two_nodes_outlives_one_of_them(tmp_path, monkeypatch):
         with killing_after(8, once_both_work) as written:
             found = measure(seeded(OnlyHere), runs=12, engine="ray", out="ray")
     assert killed
+    assert not Path("nodes.guarded").exists()
     assert (found.report.engine, found.report.runs) == ("ray", 12)
     assert len(written) == len(set(written)) == 14
     assert_same_study(measure(seeded(OnlyHere), runs=12, engine="lightning"), found, tolerance=0)

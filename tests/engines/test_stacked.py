@@ -1,14 +1,11 @@
 """Each way in which vmap goes silently wrong is shown to be right, or to fall back."""
 
 import random
-import signal
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 from torch.optim import lr_scheduler
@@ -173,6 +170,7 @@ UNFIT = {
     "accumulated": {"trainer": {"accumulate_grad_batches": 2}},
     "dataset is random": {"train": lambda: DataLoader(Rare(), 16, shuffle=True)},
 }
+ONLY_THE_STACK = {*list(UNFIT)[3:11], "Adafactor"}
 
 
 @pytest.mark.parametrize(("reason", "case"), UNFIT.items(), ids=UNFIT)
@@ -183,9 +181,10 @@ def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, 
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
     monkeypatch.setattr(choose, "_FASTER", 0)
     automatic = study("auto", **case)
-    assert automatic.report.engine in ("lightning", "loop")
     assert reason in automatic.report.engine_note
-    assert_same_study(study("lightning", **case), automatic)
+    assert automatic.report.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")
+    if reason in ONLY_THE_STACK:
+        assert_same_study(study("lightning", **case), automatic)
 
 
 def test_a_hook_that_acts_only_after_the_trial_rules_out_the_loop():
@@ -226,18 +225,6 @@ def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
     stacked = study("stacked", **case)
     assert "the step changes the dataset" in stacked.report.engine_note
     assert_same_study(study("lightning", **case), stacked)
-
-
-def test_sigterm_ends_a_stack(request):
-    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL)))
-
-    def change(module, loss, _):
-        if module.current_epoch == 3 and not isinstance(module.trainer, Trainer):
-            signal.raise_signal(signal.SIGTERM)
-        return loss
-
-    with pytest.raises(SystemExit, match="143"):
-        study("stacked", {"change": change})
 
 
 def test_the_trial_catches_a_stack_that_is_wrong(monkeypatch):

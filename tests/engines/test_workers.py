@@ -1,7 +1,9 @@
+import functools
 import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -13,17 +15,23 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import load_report
-from gencallbacks._engines import choose, workers
+from gencallbacks._engines import choose
+from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._study import runner
 from gencallbacks._train.table import Table
 from tests.support.engines import assert_same_study
-from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small
+from tests.support.reporting import heard, tell
+from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, same_weights, seeded, small
 
 SCRIPT = """
 import os, lightning as L, torch
+import gencallbacks._isolation.isolate
+gencallbacks._isolation.isolate.can_fork = lambda: False
 from torch.utils.data import DataLoader, TensorDataset
 from gencallbacks import GeneralizationCallback
 print("started", file=open("starts", "a"))
+
+DRIVER = os.getpid()
 
 class Model(L.LightningModule):
     def __init__(self):
@@ -32,7 +40,9 @@ class Model(L.LightningModule):
     def training_step(self, batch, _):
         return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
     def on_train_end(self):
-        print(os.getpid(), torch.get_num_threads(), file=open("fits", "a"))
+        print(os.getpid(), file=open("fits", "a"))
+        # Only a worker's copies end up this far from their start.
+        self.net.bias.data += 1000 * (os.getpid() != DRIVER and torch.get_num_threads() == 1)
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
@@ -59,9 +69,7 @@ def test_any_number_of_workers_gives_the_plain_study_and_leaves_no_process():
     assert_same_study(measure(with_dropout(), engine="lightning"), three)
 
 
-def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_workers(monkeypatch):
-    monkeypatch.setattr("gencallbacks._study.session.check_engine", lambda *_: None)
-
+def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_workers():
     def study(engine):
         others, trainer = [EarlyStopping("val_loss", patience=1)], {"max_epochs": 20}
         return measure(with_dropout(), val=loader(seed=1), others=others, trainer=trainer, engine=engine, out=engine)
@@ -77,28 +85,22 @@ def test_workers_take_the_classes_of_a_script_without_running_it_again():
     subprocess.run([sys.executable, "script.py"], check=True, capture_output=True, timeout=400)
     assert Path("starts").read_text() == "started\n"
     assert (load_report("study").engine, load_report("study").runs) == ("workers", 4)
-    fits = [line.split() for line in Path("fits").read_text().splitlines()]
-    assert all(pid != fits[0][0] and threads == "1" for pid, threads in fits[-4:])
+    assert len(Path("fits").read_text().split()) == 1
+    assert all(run.weights["net"].max() > 900 for run in runs_of("study"))
 
 
 def test_a_worker_that_dies_costs_no_run(monkeypatch):
-    monkeypatch.setattr(workers.Workshop, "work", dying(workers.Workshop.work, os.getpid()))
+    in_a_worker(monkeypatch, 3, lambda: os._exit(9))
     found = measure(engine="workers", workers=2, out="workers")
-    assert "BrokenProcessPool" in found.report.engine_note
+    assert "died" in found.report.engine_note
+    assert "ChildProcessError" in Path("workers/errors.log").read_text()
     assert_same_study(measure(engine="lightning"), found)
 
 
 def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
-    work, driver = workers.Workshop.work, os.getpid()
-
-    def stuck(self, way, group, *rest):
-        return (
-            threading.Event().wait() if os.getpid() != driver and group[0].run == 5 else work(self, way, group, *rest)
-        )
-
-    monkeypatch.setattr(workers.Workshop, "work", stuck)
+    in_a_worker(monkeypatch, 5, lambda: time.sleep(600))
     monkeypatch.setattr(runner, "_PATIENCE", 0)
-    monkeypatch.setattr(runner, "wait", lambda futures, **_: wait(futures, timeout=5))
+    monkeypatch.setattr(runner, "wait", lambda futures, **_: wait(futures, timeout=3))
     before = children()
     report = measure(engine="workers", workers=1, runs=5).report
     assert report.runs == 4
@@ -106,13 +108,18 @@ def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
     assert children() <= before
 
 
-def dying(work, driver):
-    return lambda self, way, group, *rest: (
-        os._exit(9) if os.getpid() != driver and group[0].run == 3 else work(self, way, group, *rest)
-    )
+def in_a_worker(monkeypatch, run, event):
+    real = JobRunner.train_and_record
+
+    def train_and_record(self, backend, group, *rest, **here):
+        if group[0].run == run and not here:
+            event()
+        return real(self, backend, group, *rest, **here)
+
+    monkeypatch.setattr(JobRunner, "train_and_record", functools.wraps(real)(train_and_record))
 
 
-def test_a_module_that_cannot_travel_is_refused_before_training():
+def test_a_module_that_cannot_travel_is_refused_before_training(unforked):
     class Locked(Net):
         def __init__(self):
             super().__init__()
@@ -171,8 +178,9 @@ class Convolving(Net):
 )
 def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, monkeypatch):
     x, y = blobs().tensors
-    images, layouts, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), [], Table.batches
-    monkeypatch.setattr(Table, "batches", lambda self, *a: layouts.append(self.channels_last) or batches(self, *a))
-    plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "workers"))
-    assert (fast.report.engine, layouts[-1]) == ("workers+loop", turned)
+    images, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), Table.batches
+    monkeypatch.setattr(Table, "batches", lambda self, *arguments: tell(arguments[-1]) or batches(self, *arguments))
+    with heard() as layouts:
+        plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "loop"))
+    assert (fast.report.engine, layouts[-1]) == ("loop", turned)
     assert_same_study(plain, fast)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
+from gencallbacks._cli.main import main
 from gencallbacks._plan import Plan
 from gencallbacks._record import examples
 from gencallbacks._store import files
@@ -27,28 +29,38 @@ from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._train.settings import Settings
 from gencallbacks.models import MLP
-from tests.support.training import QUIET, Net, around, blobs, files_of, fit, loader, measure, seeded, small
+from tests.support.reporting import heard, tell
+from tests.support.training import QUIET, Net, around, blobs, files_of, fit, is_copy, loader, measure, seeded, small
 
-COPIES = []
+EVENTS = []
+PLAN = Plan(64, 32, 6, 1, 0, 0)
 
 
 class Eventful(Net):
-    """Calls `COPIES[0](module, number)` in each copy; numbers up to 0 are the trials, and 1 is the reference."""
+    """Calls `EVENTS[0](module, number)` in each copy after the user's training. The reference is number 1."""
 
     def on_train_start(self):
-        if self.logger is not None and COPIES:
-            COPIES.append(None)
-            COPIES[0](self, len(COPIES) - 3)
+        if is_copy(self.trainer) and len(EVENTS) > 1:
+            tell("trained")
+            EVENTS[0](self, 1 + [PLAN.seed_of(job) for job in PLAN.jobs()].index(torch.initial_seed()))
+
+    def on_train_end(self):
+        if EVENTS and not is_copy(self.trainer):
+            EVENTS.append("the user's training has ended")
 
 
 def eventful(event=None, **options):
-    COPIES[:] = [event] if event else []
-    return measure(seeded(Eventful), **options)
+    EVENTS[:] = [event] if event else []
+    try:
+        return measure(seeded(Eventful), **options)
+    finally:
+        EVENTS.clear()
 
 
 def trained_copies(**options):
-    eventful(lambda module, number: None, **options)
-    return len(COPIES) - 3
+    with heard() as told:
+        eventful(lambda module, number: None, **options)
+    return len(told)
 
 
 def test_the_same_script_trains_nothing_again_and_more_runs_extend_the_study():
@@ -212,6 +224,30 @@ def test_a_damaged_file_is_named_and_redone(damage, name):
     assert load_report("study") == whole
 
 
+@pytest.mark.parametrize(
+    "lost", ["runs", "runs/run-005", "runs/reference", "runs/twin-002-0", "runs/repeat-001-0", "model"]
+)
+def test_a_report_is_not_replaced_when_files_behind_it_are_missing(lost, capsys):
+    out = measure(val=loader(seed=1), runs=5, twins=2, repeats=1, checkpoints=0, out="study").out
+    shutil.rmtree(out / lost) if lost == "runs" else (out / f"{lost}.safetensors").unlink()
+    before = files_of(out)
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "study", "--figures"])
+    assert "now missing or damaged" in capsys.readouterr().err
+    assert files_of(out) == before
+    (out / "report.json").unlink()
+    main(["report", "study"])
+    assert load_report("study").runs == {"runs": 0, "runs/reference": 0, "runs/run-005": 4}.get(lost, 5)
+
+
+def test_a_script_with_no_time_to_redo_lost_runs_keeps_the_report():
+    whole = measure(out="study").report
+    shutil.rmtree("study/runs")
+    with pytest.warns(UserWarning, match="4 of its runs"):
+        measure(out="study", max_time=1e-4, strict=False)
+    assert load_report("study") == whole
+
+
 def test_a_run_from_another_study_is_not_used():
     measure(out="study", runs=5), measure(seeded(lr=0.5), out="other")
     shutil.copy("other/runs/run-001.safetensors", "study/runs")
@@ -222,16 +258,14 @@ def test_a_run_from_another_study_is_not_used():
 
 
 def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(monkeypatch):
-    def fill(module, number):
-        if number == 4:
-            monkeypatch.setattr(
-                files.os, "fsync", lambda _: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left"))
-            )
+    def fill(descriptor):
+        if Path("study/runs/run-002.safetensors").exists():
+            raise OSError(errno.ENOSPC, "No space left")
 
-    fsync = os.fsync
-    with pytest.warns(UserWarning, match="No space left.*finished runs are kept"):
-        eventful(fill, out="study", strict=False)
-    monkeypatch.setattr(files.os, "fsync", fsync)
+    with monkeypatch.context() as patched:
+        patched.setattr(files.os, "fsync", fill)
+        with pytest.warns(UserWarning, match="No space left.*finished runs are kept"):
+            eventful(out="study", strict=False)
     assert sorted(os.listdir("study/runs")) == ["reference.safetensors", "run-001.safetensors", "run-002.safetensors"]
     assert trained_copies(out="study") == 3
 
@@ -242,7 +276,6 @@ def test_ctrl_c_ends_the_study_but_not_the_script():
             raise KeyboardInterrupt
 
     handler = signal.getsignal(signal.SIGINT)
-    COPIES[:] = []
     fit(seeded(Eventful), [])
     before = torch.get_rng_state()
     with pytest.warns(UserWarning, match="was interrupted"):
@@ -256,6 +289,17 @@ def test_ctrl_c_ends_the_study_but_not_the_script():
 def test_strict_raises_a_failure_after_the_training():
     with pytest.raises(ZeroDivisionError):
         eventful(lambda module, number: 1 / (number - 2))
+
+
+@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: sys.exit(3)], ids=["error", "exit"])
+def test_a_swallowed_failure_leaves_its_traceback_in_the_folder(failure, isolation, caplog):
+    def failing_hook(module, number):
+        return failure() if number == 2 else None
+
+    with pytest.warns(UserWarning, match="The study failed.*errors.log"):
+        eventful(failing_hook, strict=False, out="study")
+    assert "in failing_hook" in Path("study/errors.log").read_text()
+    assert "The study failed" in caplog.text
 
 
 def diverge(*numbers):

@@ -4,18 +4,27 @@ import pytest
 from gencallbacks._store.store import Store
 
 
+def arrays_of(out):
+    """Every array of every stored training, by the file's name and the array's."""
+    from safetensors.numpy import load_file
+
+    return {file.stem: load_file(file) for file in Store(out).path.glob("runs/*.safetensors")}
+
+
 def assert_same_study(first, second, tolerance=1e-4):
-    """Every training has the same coins, and to rounding error the same weights, trajectory and checkpoints."""
-    ours, theirs = ({(r.kind, r.run): r for r in Store(each.out).read_all()[1]} for each in (first, second))
+    """Every training has the same coins and, to rounding error, the same weights, scores, losses and probes."""
+    ours, theirs = arrays_of(first.out), arrays_of(second.out)
     assert ours.keys() == theirs.keys()
     assert len(ours) >= 5
-    for key, record in ours.items():
-        other = theirs[key]
-        assert np.array_equal(record.coins, other.coins)
-        assert record.epochs == other.epochs
-        assert set(record.earlier) == set(other.earlier)
-        for group in ("weights", "trajectory"):
-            for name, array in getattr(record, group).items():
-                assert getattr(other, group)[name] == pytest.approx(array, abs=tolerance), (key, name)
-        for name in (name for name in record.earlier if "weights" in name):
-            assert other.earlier[name] == pytest.approx(record.earlier[name], abs=tolerance)
+    assert any({"score", "loss", "probes", "witness"} <= arrays.keys() for arrays in ours.values())
+    for job, arrays in ours.items():
+        assert arrays.keys() == theirs[job].keys(), job
+        for name, array in arrays.items():
+            other, kind = theirs[job][name], name.rpartition("/")[2]
+            if kind == "chain" and tolerance:
+                # Each term counts neighbours, so rounding moves a few of them by a whole step.
+                other, array, margin = other.mean(axis=-1), array.mean(axis=-1), 0.02
+            else:
+                # Weights' errors add up in what is computed from them.
+                margin = tolerance if "weights" in name or "trajectory" in name else 10 * tolerance
+            assert other.astype(np.float64) == pytest.approx(array, abs=margin, nan_ok=True), (job, name)

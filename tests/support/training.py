@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import GeneralizationCallback
 from gencallbacks._store.store import Store
+from tests.support.reporting import heard, is_copy, tell
 
 ROOT = Path(__file__).parents[2]
 QUIET = {
@@ -131,18 +132,18 @@ def error_rate(module, dataset):
 
 
 class Spy(L.Callback):
-    """Goes into every copy by `copy_callbacks`, and lists in `fits` what `look` sees when each fit ends."""
-
-    fits = None
+    """Goes into every copy by `copy_callbacks`, and tells what `look` sees when each fit ends."""
 
     def __init__(self, look):
-        Spy.fits, Spy.look = [], staticmethod(look)
+        self.look = look
 
     def on_train_end(self, trainer, module):
-        Spy.fits.append(Spy.look(trainer, module))
+        tell((is_copy(trainer), self.look(trainer, module)))
 
 
 def seen_by_copies(look, module=None, train=None, val=None, *, others=(), **options):
     """What `look` sees in the user's fit, and in the reference, the four runs and the twin."""
-    measure(module, train, val, others=[*others, Spy(look)], copy_callbacks=["Spy"], **options)
-    return Spy.fits[-7], Spy.fits[-6:]
+    with heard() as fits:
+        measure(module, train, val, others=[*others, Spy(look)], copy_callbacks=["Spy"], **options)
+    user = [copy for copy, _ in fits].index(False)
+    return fits[user][1], [seen for _, seen in fits[user + 1 :]]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from gencallbacks import GeneralizationCallback
 from gencallbacks._train.namespaces import Callback
+from tests.support.reporting import is_copy, tell, told_in
 
 # For each example: something that tells its examples apart, read from a training batch.
 KEYS = {
@@ -28,6 +30,10 @@ class Witness(Callback):
     def __init__(self, name):
         self.name = name
 
+    def setup(self, trainer, module, stage):
+        if not is_copy(trainer):
+            logging.getLogger("gencallbacks").addHandler(_RECORDER)
+
     def on_train_start(self, trainer, module):
         self.seen, self.sizes = [], []
 
@@ -37,7 +43,7 @@ class Witness(Callback):
         self.sizes.append(len(keys))
 
     def on_train_end(self, trainer, module):
-        whose = "copy" if type(trainer.logger).__name__ == "Silent" else "user"
+        whose = "copy" if is_copy(trainer) else "user"
         loader = trainer.train_dataloader
         everything = []
         if whose == "user":
@@ -45,8 +51,19 @@ class Witness(Callback):
                 batches = (loader.collate_fn([loader.dataset[index]]) for index in range(len(loader.dataset)))
                 everything = [str(KEYS[self.name](batch)[0]) for batch in batches]
         line = {"whose": whose, "seen": self.seen, "sizes": self.sizes, "everything": everything, "pid": os.getpid()}
-        with Path(f"witness-{os.getpid()}.jsonl").open("a") as file:
-            print(json.dumps(line), file=file)
+        tell(line)
+
+
+class _Recorder(logging.Handler):
+    """Writes what is told in this process, or in its children, to a file."""
+
+    def emit(self, record):
+        if (line := told_in(record)) is not None:
+            with Path(f"witness-{os.getpid()}.jsonl").open("a") as file:
+                print(json.dumps(line), file=file)
+
+
+_RECORDER = _Recorder()
 
 
 def run_example(name, measured, *args, **kwargs):
@@ -72,6 +89,7 @@ def run_example(name, measured, *args, **kwargs):
         fitted = example.main(*args, **kwargs)
     finally:
         example.GeneralizationCallback, namespace.Trainer = GeneralizationCallback, trainer_class
+        logging.getLogger("gencallbacks").removeHandler(_RECORDER)
     if fitted.is_global_zero:
         torch.save(fitted.lightning_module.state_dict(), "final.pt")
     return made[0]

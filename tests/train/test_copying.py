@@ -130,7 +130,7 @@ def test_a_factory_that_returns_the_users_own_model_is_refused():
         measure(model, model_factory=lambda: model)
 
 
-def test_a_copy_that_reaches_the_users_model_is_refused_and_the_model_restored():
+def test_a_copy_that_reaches_the_users_model_is_refused_and_the_model_restored(isolation):
     class Leaky(Net):
         def configure_optimizers(self):
             return torch.optim.SGD(

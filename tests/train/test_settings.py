@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
 
-from tests.support.training import Net, loader, measure, seeded, seen_by_copies
+from tests.support.reporting import heard, tell
+from tests.support.training import Net, is_copy, loader, measure, seeded, seen_by_copies
 
 
 class Manual(Net):
@@ -128,15 +129,14 @@ def test_copies_stop_early_by_their_own_validation():
     assert set(seen_by_copies(steps, val=loader(seed=1), others=[stopper], trainer=options)[1]) == {(3, 6)}
 
 
-def test_validation_is_off_in_copies_when_nothing_needs_it(capsys):
+def test_validation_is_off_in_copies_when_nothing_needs_it():
     class Telling(Net):
         def validation_step(self, batch, batch_idx):
-            print("validated by", "the user" if self.logger is None else "a copy")
+            tell(is_copy(self.trainer))
 
-    measure(Telling(), val=loader(seed=1))
-    printed = capsys.readouterr().out
-    assert "by the user" in printed
-    assert "by a copy" not in printed
+    with heard() as validated_in_copies:
+        measure(Telling(), val=loader(seed=1), loss_fn=lambda module, batch: module(batch[0])[:, 0])
+    assert set(validated_in_copies) == {False}
 
 
 def test_a_module_that_keeps_its_best_epoch_gets_validation_and_checkpoints():

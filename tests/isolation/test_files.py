@@ -1,0 +1,245 @@
+"""Whatever a copy does to files, the user's folder ends up as it would without the callbacks."""
+
+import io
+import json
+import logging
+import os
+import pickle
+import shutil
+import sqlite3
+import subprocess
+import tarfile
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from os import remove
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch import save
+
+from gencallbacks import GapMonitor, WeightTracker
+from gencallbacks._isolation.confine import forbid_changes_outside
+from gencallbacks._isolation.guard import guarded
+from gencallbacks._isolation.isolate import Isolation
+from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
+
+LOG = logging.getLogger("the user's own")
+OPEN = {}
+
+
+class Writing(Net):
+    """Keeps files in every way that it knows, and reads back what it wrote."""
+
+    def on_train_start(self):
+        shutil.rmtree("epochs", ignore_errors=True)
+        os.makedirs("epochs/deep")
+
+    def training_step(self, batch, batch_idx):
+        with open("steps.txt", "a") as file:
+            print(len(batch[0]), file=file)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        state, bias = self.state_dict(), self.net[0].bias.detach().numpy()
+        text = json.dumps(bias.tolist())
+        if os.path.exists("best.pt"):
+            remove("best.pt")
+        save(state, "best.pt")
+        torch.save(state, "atomic.tmp")
+        os.replace("atomic.tmp", "atomic.pt")
+        assert same_weights(torch.load("atomic.pt", mmap=True), state)
+        assert not Path("atomic.tmp").exists()
+        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
+            file.write(text)
+        Path(file.name).rename("renamed.json")
+        Path("text.json").write_text(text)
+        assert Path("text.json").read_text() == text
+        np.save("bias.npy", bias)
+        np.savetxt(Path("bias.txt").absolute(), bias)
+        bias.tofile("bias.raw")
+        Path("pickled").write_bytes(pickle.dumps(bias))
+        save_file(state, "model.safetensors")
+        assert same_weights(load_file("model.safetensors"), state)
+        Image.fromarray((100 * np.abs(bias)).astype(np.uint8).reshape(4, 4)).save("bias.png")
+        shutil.copy2("text.json", f"epochs/deep/{self.current_epoch}.json")
+        assert len(list(Path("epochs").glob("deep/*.json"))) == self.current_epoch + 1
+        Path("last").unlink(missing_ok=True)
+        Path("last").symlink_to(f"epochs/deep/{self.current_epoch}.json")
+        assert Path("last").read_text() == text
+        os.write(descriptor := os.open("low.bin", os.O_WRONLY | os.O_CREAT | os.O_APPEND), bias.tobytes())
+        os.close(descriptor)
+        with open("notes.txt", "r+") as file:
+            file.write(text[:5])
+        with closing(sqlite3.connect("runs.db")) as database, database:
+            database.execute("create table if not exists biases (text)")
+            database.execute("insert into biases values (?)", [text])
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.save, state, "from_a_thread.pt").result()
+        with tarfile.open("empty.tar", "w") as archive:
+            archive.addfile(tarfile.TarInfo(text[:20]))
+        LOG.warning(text)
+        if "file" in OPEN:
+            print(text, file=OPEN["file"])
+
+    def on_fit_end(self):
+        self.trainer.save_checkpoint("final.ckpt", weights_only=True)
+        shutil.move("epochs", "finished")
+        shutil.move("finished", "epochs")
+
+
+def content_of(folder):
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        for path in Path(folder).rglob("*")
+    }
+
+
+@pytest.fixture
+def temporary(tmp_path_factory, monkeypatch):
+    """The system's temporary folder for this test, empty."""
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
+    return folder
+
+
+@pytest.mark.parametrize("engine", ["lightning", "workers"])
+def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path, temporary, monkeypatch):
+    if (isolation, engine) == ("unforked", "workers"):
+        pytest.skip("test_workers.py has a script for new processes")
+
+    def train(folder, callbacks):
+        (tmp_path / folder).mkdir()
+        monkeypatch.chdir(tmp_path / folder)
+        Path("notes.txt").write_text("these were here before")
+        with closing(logging.FileHandler("train.log")) as handler, open("handle.txt", "w") as handle:
+            monkeypatch.setattr(LOG, "handlers", [handler])
+            # A file that is open already is covered only in a child.
+            monkeypatch.setitem(OPEN, "file", handle if isolation == "forked" else io.StringIO())
+            fit(seeded(Writing), callbacks, val=loader(seed=1))
+        return content_of(tmp_path / folder)
+
+    study = small(out=tmp_path / "study", engine=engine, replay=True)
+    plain = train("plain", [])
+    assert train("measured", [study, GapMonitor(), WeightTracker()]) == plain
+    assert len(plain) >= 24
+    assert (study.report.runs, study.report.replay, study.report.engine) == (4, True, engine)
+    assert not list(temporary.glob("gencallbacks*"))
+
+
+def test_a_copy_does_not_see_what_an_earlier_copy_wrote(isolation):
+    class Counting(Net):
+        def on_train_start(self):
+            assert not Path("mine").exists()
+            if is_copy(self.trainer):
+                Path("mine").touch()
+
+    assert measure(seeded(Counting)).report.runs == 4
+
+
+def test_the_users_other_threads_reach_the_real_files(isolation):
+    asked, done = threading.Event(), threading.Event()
+
+    def write():
+        asked.wait()
+        torch.save(1, "theirs.pt")
+        Path("theirs.txt").write_text("real")
+        done.set()
+
+    def copy(ask):
+        Path("theirs.txt").write_text("a copy's")
+        ask()
+        yield Path("theirs.txt").read_text()
+
+    threading.Thread(target=write, daemon=True).start()
+    with Isolation(copy) as local:
+        assert list(local.stream(copy, ask=lambda: (asked.set(), done.wait(60)))) == ["a copy's"]
+    assert (torch.load("theirs.pt"), Path("theirs.txt").read_text()) == (1, "real")
+
+
+@pytest.mark.parametrize(
+    "route",
+    [partial(os.remove, "kept"), partial(io.FileIO, "kept", "w"), partial(os.rename, "kept", "other")],
+    ids=["remove", "FileIO", "rename"],
+)
+def test_a_route_past_the_redirection_is_refused(route, isolation):
+    Path("kept").write_text("mine")
+    with Isolation(route) as local, pytest.raises(PermissionError, match="does not let a copy change"):
+        local.call(route)
+    assert content_of(".") == {"kept": b"mine"}
+
+
+def test_the_kernel_stops_programs_that_a_copy_starts():
+    Path("kept").write_text("mine")
+    with Isolation() as local:
+        if not (local.fork and local.call(forbid_changes_outside, [Path("/")])):
+            pytest.skip("this system has no Landlock")
+        command = "echo > kept; rm kept; mv kept other; mkdir new; echo fine > $TMPDIR/own; cat $TMPDIR/own"
+        assert local.call(subprocess.getoutput, command).endswith("fine")
+    assert content_of(".") == {"kept": b"mine"}
+
+
+def test_a_file_that_the_user_is_reading_keeps_its_position():
+    Path("data").write_bytes(b"0123456789")
+    with open("data", "rb", buffering=0) as reading, open("both", "w+b", buffering=0) as both:
+
+        def copy():
+            both.write(b"a copy's")
+            both.seek(0)
+            return reading.read(3), both.read()
+
+        reading.read(2)
+        both.write(b"mine, ")
+        with Isolation(copy) as local:
+            if not local.fork:
+                pytest.skip("open files are covered only in a child")
+            assert local.call(copy) == (b"234", b"mine, a copy's")
+        assert (reading.read(1), Path("both").read_bytes()) == (b"2", b"mine, ")
+
+
+NAMES = st.sampled_from(["a", "b", "d", "d/a", "d/e", "d/e/a", "n", "n/a"])
+OPERATIONS = {
+    "write": lambda first, _: Path(first).write_text(_),
+    "append": lambda first, _: open(first, "a").close() or os.truncate(first, 1),
+    "create": lambda first, _: Path(first).touch(exist_ok=False),
+    "remove": lambda first, _: os.remove(first),
+    "mkdir": lambda first, _: os.mkdir(first),
+    "rmdir": lambda first, _: os.rmdir(first),
+    "rmtree": lambda first, _: shutil.rmtree(first),
+    "rename": lambda first, second: os.rename(first, second),
+    "copy": lambda first, second: shutil.copyfile(first, second),
+}
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), NAMES, NAMES), max_size=8))
+def test_the_private_view_behaves_like_a_real_folder(steps):
+    def play(root):
+        outcomes = []
+        for name, first, second in steps:
+            try:
+                OPERATIONS[name](f"{root}/{first}", second if name == "write" else f"{root}/{second}")
+                outcomes.append(True)
+            except OSError:
+                outcomes.append(False)
+        paths = (Path(folder, name) for folder, *names in os.walk(root) for name in [*names[0], *names[1]])
+        return outcomes, {str(p).partition("root")[2]: p.is_dir() or p.read_bytes() for p in paths}
+
+    with tempfile.TemporaryDirectory() as folder:
+        real, viewed = Path(folder, "real/root"), Path(folder, "viewed/root")
+        for root in (real, viewed):
+            (root / "d/e").mkdir(parents=True)
+            for name in ("a", "d/a", "d/e/a"):
+                (root / name).write_text(name)
+        before = content_of(viewed)
+        with guarded():
+            seen = play(viewed)
+        assert seen == play(real)
+        assert content_of(viewed) == before
