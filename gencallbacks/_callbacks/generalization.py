@@ -227,7 +227,8 @@ class GeneralizationCallback(Callback):
                 yield
             except (Exception, KeyboardInterrupt) as error:
                 interrupted = isinstance(error, KeyboardInterrupt)
-                log.error("The study %s.", "was interrupted" if interrupted else "failed", exc_info=not interrupted)
+                if not interrupted:
+                    log.exception("The study failed.")
                 if (weights := session.saved_weights) is not None:
                     say(f"Your trained model is safe: `model.load_state_dict(torch.load({str(weights)!r}))` loads it.")
                 if self._options.strict:

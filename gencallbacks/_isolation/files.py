@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import numpy.lib._datasource
 import safetensors
 import torch
 
@@ -30,13 +31,15 @@ _AUDITED = {
 def file_replacements() -> list[Replacement]:
     """The functions that take a path. Python's others, NumPy, pickle and Pillow all end up in these."""
     by_name: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("access", "chdir", "getxattr", "listxattr", "lstat", "stat"), _paths(path=_READ)),
+        **dict.fromkeys(("access", "getxattr", "listxattr", "lstat", "stat"), _paths(path=_READ)),
         **dict.fromkeys(("listdir", "scandir"), _list),
-        **dict.fromkeys(("mkdir", "remove", "unlink"), _paths(path=_RELINK)),
+        **dict.fromkeys(("remove", "unlink"), _paths(path=_RELINK)),
         **dict.fromkeys(("chmod", "chown", "rmdir", "setxattr", "truncate", "utime"), _paths(path=_CHANGE)),
         **dict.fromkeys(("rename", "replace"), _paths(src=_RELINK, dst=_RELINK)),
-        "link": _paths(src=_CHANGE, dst=_RELINK),
-        "symlink": _paths(src=None, dst=_RELINK),
+        "mkdir": _paths(path=Overlay.to_create),
+        "link": _paths(src=_CHANGE, dst=Overlay.to_create),
+        "symlink": _paths(src=None, dst=Overlay.to_create),
+        "chdir": _change_directory,
         "open": _open_descriptor,
     }
     # Python 3.10's pathlib keeps its own references to these functions.
@@ -46,6 +49,8 @@ def file_replacements() -> list[Replacement]:
           if (owner, name) != (accessor, "open")),
         *(Replacement(owner, "open", _open) for owner in (builtins, io, accessor)),
         *(Replacement(tempfile, name, _temporary) for name in ("mkdtemp", "mkstemp", "NamedTemporaryFile")),
+        # NumPy's text functions keep their own reference to `open`.
+        Replacement(numpy.lib._datasource, "open", _open),
         Replacement(shutil, "rmtree", _paths(path=_CHANGE)),
         # These open their files in compiled code.
         Replacement(sqlite3, "connect", _paths(database=_CHANGE)),
@@ -90,6 +95,11 @@ def _paths(**translations: Translation | None) -> Callable[..., Any]:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | bytes | os.PathLike) and value not in ("", ":memory:")
+
+
+def _change_directory(guard: Guard, real: Callable[..., Any], /, path: Any) -> Any:
+    guard.undo.callback(real, os.getcwd())
+    return _paths(path=_READ)(guard, real, path)
 
 
 def _list(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:

@@ -144,12 +144,7 @@ def _listen_to_audit_events() -> None:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "os.chdir":
-        # Its replacement has paused the guard.
-        with unguarded(pause=False):
-            if (guard := active_guard()) is not None:
-                guard.undo.callback(os.chdir, os.getcwd())
-    elif event.startswith(("open", "os.")) and (guard := active_guard()) is not None:
+    if event.startswith(("open", "os.")) and (guard := active_guard()) is not None:
         if event in ("os.putenv", "os.unsetenv"):
             guard.undo.callback(_set_variable, name := os.fsdecode(arguments[0]), os.environ.get(name))
         refuse_change(guard, event, arguments)

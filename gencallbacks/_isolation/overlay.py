@@ -42,12 +42,19 @@ class Overlay:
             return path
         return os.path.realpath(self._mirror_of(real))
 
+    def to_create(self, path: str) -> str:
+        """The place of a new directory or link. If the name is taken, the system refuses it without any mirror."""
+        return taken if os.path.exists(taken := self.to_read(path)) else self.to_relink(path)
+
     def to_relink(self, path: str) -> str:
-        """The entry to create, remove or rename. It may be a link to the real file, so it must not be written."""
+        """The entry to remove or rename. It may be a link to the real file, so it must not be written."""
         real = self._real(path)
         if self.is_shared(str(real)):
             return path
+        # A directory must be a directory in the view too, or it could be removed like a file.
+        is_directory = os.path.isdir(self.to_read(path)) and not real.is_symlink()
         self._mirror_down_to(real.parent)
+        self._mirror_down_to(real if is_directory else real.parent)
         return str(self._mirror_of(real))
 
     def to_replace(self, path: str) -> str:
@@ -93,7 +100,8 @@ class Overlay:
         mirror = self._mirror_of(root)
         for name in folder.relative_to(root).parts:
             mirror /= name
-            if mirror.is_symlink() and mirror.is_dir():
+            # Links that the copy has made itself stay links, unless they lead out of the view.
+            if mirror.is_symlink() and mirror.is_dir() and not mirror.resolve().is_relative_to(self._view):
                 target = mirror.resolve()
                 mirror.unlink()
                 self._fill(mirror, target)

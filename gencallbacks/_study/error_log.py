@@ -12,17 +12,17 @@ FILE = "errors.log"
 
 
 class ErrorLog(logging.Handler):
-    """Collects the package's log records that have a traceback. They wait until the study has a folder."""
+    """Collects the package's warnings and errors, with their tracebacks. They wait until the study has a folder."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(logging.WARNING)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._waiting: list[str] = []
         self._thread = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         # Another thread may be running another study.
-        if threading.get_ident() == self._thread and (record.exc_info or record.exc_text):
+        if threading.get_ident() == self._thread:
             self._waiting.append(self.format(record))
 
     @contextmanager

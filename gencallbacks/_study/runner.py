@@ -91,8 +91,10 @@ class Runner:
             while queue or running:
                 # Waiting for a claim while holding others could deadlock.
                 if running and (not queue or len(running) == engine.slots or queue[0][1]):
-                    yield from self._collect(running, threads, count)
-                    if running and self._elapsed() > _PATIENCE * self._limit:
+                    done = wait(running, timeout=1, return_when=FIRST_COMPLETED).done
+                    for future in done:
+                        yield from self._collect(future, running, threads, count)
+                    if not done and self._elapsed() > _PATIENCE * self._limit:
                         self.out_of_time = True
                         return
                     continue
@@ -124,17 +126,18 @@ class Runner:
                                 count.advance()
                         self._group_seconds = time.perf_counter() - began
 
-    def _collect(self, running: dict[Future[Any], _Running], threads: ThreadPoolExecutor, count: Count) -> Records:
-        """Wait a second for the next records of the groups that are at work elsewhere."""
-        for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-            group = running.pop(future)
-            if (item := future.result()) is None:
-                group.claims.close()
-                self._group_seconds = time.perf_counter() - group.began
-            else:
-                yield item
-                count.advance()
-                running[threads.submit(next, group.records, None)] = group
+    def _collect(
+        self, future: Future[Any], running: dict[Future[Any], _Running], threads: ThreadPoolExecutor, count: Count
+    ) -> Records:
+        """Take the next record of a group that is at work elsewhere, or free its slot if it has no more."""
+        group = running.pop(future)
+        if (item := future.result()) is None:
+            group.claims.close()
+            self._group_seconds = time.perf_counter() - group.began
+        else:
+            yield item
+            count.advance()
+            running[threads.submit(next, group.records, None)] = group
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._began

@@ -56,7 +56,7 @@ def test_the_users_hooks_and_loggers_come_first_and_the_data_is_closed_last():
             return loader()
 
         def teardown(self, stage):
-            tell(f"data closed after {stage}")
+            tell("data closed after " + stage)
 
     model, data, later = seeded(Ending), Data(), L.callbacks.LambdaCallback(on_fit_end=lambda *_: tell("callback"))
     with heard() as told:

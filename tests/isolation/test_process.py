@@ -3,6 +3,7 @@
 import builtins
 import collections
 import os
+import re
 import signal
 import socket
 import threading
@@ -123,7 +124,7 @@ def test_copies_do_not_reach_the_users_wandb_run(isolation, finishes, tmp_path):
             HELD["run"].log({"through the run": 1})
             wandb.run.summary["last epoch"] = wandb.run.summary.get("last epoch", 0) + 1
             wandb.config.update({"steps": self.global_step}, allow_val_change=True)
-            wandb.init().name = f"after {self.global_step}"
+            (wandb.init() if is_copy(self.trainer) else wandb.run).name = f"after {self.global_step}"
 
         def on_fit_end(self):
             HELD["seen"] = HELD["run"].summary["last epoch"], HELD["run"].config["steps"], HELD["run"].name
@@ -140,7 +141,11 @@ def test_copies_do_not_reach_the_users_wandb_run(isolation, finishes, tmp_path):
         fit(model, callbacks, val=loader(seed=1), logger=logger)
         still_open = wandb.run is run
         wandb.finish()
-        own = {key: count for key, count in keys.items() if key.startswith(("through", "parameters", "gradients"))}
+        own = {
+            re.sub(r"graph_\d+", "", key): count
+            for key, count in keys.items()
+            if key.startswith(("through", "parameters", "gradients"))
+        }
         return own, still_open, run.config["steps"]
 
     study = small()

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,7 +33,8 @@ from gencallbacks.models import MLP
 from tests.support.reporting import heard, tell
 from tests.support.training import QUIET, Net, around, blobs, files_of, fit, is_copy, loader, measure, seeded, small
 
-EVENTS = []
+# A list would be part of the fingerprint.
+EVENTS = deque()
 PLAN = Plan(64, 32, 6, 1, 0, 0)
 
 
@@ -50,7 +52,7 @@ class Eventful(Net):
 
 
 def eventful(event=None, **options):
-    EVENTS[:] = [event] if event else []
+    EVENTS.extend([event] if event else [])
     try:
         return measure(seeded(Eventful), **options)
     finally:

@@ -5,11 +5,12 @@ import pickle
 from contextlib import contextmanager
 
 _LOG = logging.getLogger("gencallbacks")
+_LOG.setLevel(logging.INFO)
 _MARK = "told: "
 
 
 def tell(value):
-    _LOG.warning(_MARK + pickle.dumps(value).hex())
+    _LOG.info(_MARK + pickle.dumps(value).hex())
 
 
 def told_in(record):
