@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOOR_PYTHON ?= python3.10
+FLOOR := .venv-floor
 
-.PHONY: bench demo figures test
+.PHONY: bench demo figures floor test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
@@ -12,6 +14,10 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal -q
+
+# The tests on the oldest Python and the oldest dependencies that pyproject.toml allows.
+floor: $(FLOOR)/installed
+	$(FLOOR)/bin/pytest -q $(PYTEST_ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench
@@ -29,3 +35,14 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ .venv/installed
+
+# With --no-deps, lower bounds that contradict each other fail the install instead of being raised silently.
+# Test tools are the newest that fit, except `lightning`, which must equal `pytorch-lightning`.
+$(FLOOR)/installed: pyproject.toml
+	$(FLOOR_PYTHON) -m venv --clear $(FLOOR)
+	$(FLOOR)/bin/pip install --upgrade setuptools uv
+	$(FLOOR)/bin/uv pip compile --python $(FLOOR) --resolution lowest-direct --no-deps --no-annotate \
+		--extra ray --extra workspace pyproject.toml -o $(FLOOR)/pins.txt
+	$(FLOOR)/bin/uv pip install --python $(FLOOR) --compile-bytecode -r $(FLOOR)/pins.txt -e '.[dev]' \
+		"$$(sed -n 's/^pytorch-lightning==/lightning==/p' $(FLOOR)/pins.txt)"
+	touch $@
