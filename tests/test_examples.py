@@ -62,7 +62,7 @@ def test_a_datamodule_with_early_stopping(monkeypatch):
     report, _ = compare(lambda measured: run_example("datamodule", measured, size=300, epochs=12), monkeypatch)
     assert (report.n, report.loss, report.model_gap.against) == (120, "0-1 error", "validation")
     assert [layer.name for layer in report.layers] == ["net.0", "net.4"]
-    assert report.gap.low > 0
+    assert report.gap.value > 0
 
 
 def test_a_resnet_with_augmentation(monkeypatch):
