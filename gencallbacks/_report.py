@@ -2,25 +2,81 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from heapq import nlargest, nsmallest
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
 from gencallbacks._errors import Refusal
 
 FORMAT = 1
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
-SHOWN = 24
+_LIST_LENGTH = 24
+_OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture")
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
+Role = Literal["headline", "curve", "listed", "comparison"]
+RestatesGap = Literal["no", "partly", "yes"]
+ON_CURVE: tuple[Role, ...] = ("headline", "curve")
+
+
+class Doubt(NamedTuple):
+    """What a status means, in the words of a bound's note, of the page's legend and of the verdict on the formula."""
+
+    note: str
+    legend: str
+    verdict: str
+
+
+# The statuses of a number that was measured and should not be taken at face value, the gravest first.
+DOUBTS: dict[Status, Doubt] = {
+    "violated": Doubt(
+        "It is below the observed gap, beyond both intervals.",
+        "Below the observed gap, so no bound here",
+        "The formula gives {value}, less than the observed gap, so it fails here with these estimates.",
+    ),
+    "unproven": Doubt(
+        "No theorem covers this value.",
+        "A prediction that no theorem covers",
+        "The formula predicts a gap of {value} or less, but no theorem backs a value that low.",
+    ),
+    "saturated": Doubt(
+        "The information is at the estimator's ceiling, so the formula's true value may be far larger.",
+        "At the estimator's ceiling; the truth may be far larger",
+        "That is all the estimator can see, so the formula's true value may be far above {value}.",
+    ),
+    "noise": Doubt(
+        "What it rests on is not distinguishable from noise: read it as at most `high`, not as its value.",
+        "Cannot be told from noise; do not quote the value",
+        "So the formula can only be said to be {value}.",
+    ),
+    "vacuous": Doubt(
+        "It is beyond the range of the loss, so it says nothing.",
+        "Beyond the range of the loss, so it says nothing",
+        "The formula gives {value}, more than the loss can vary, so it says nothing here.",
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantity:
-    """A figure with its 95% interval. `null` is its mean under the null, and `ceiling` the most it can be."""
+    """A measured number, with its 95% interval and a status that says how far to trust it.
+
+    Attributes:
+        value: The estimate. None if it could not be measured or is infinite; `note` says which.
+        low: The lower end of the interval, or None if there is no interval.
+        high: The upper end of the interval, or None if there is none or it is infinite.
+        unit: "loss", "nats" (information), "weights" (a distance between weights), or "" for a plain number.
+        status: "ok"; "unavailable" if it could not be measured; "noise" if chance alone could have given it; or
+            "saturated" if it is at the estimator's ceiling, so that the truth may be far larger. A `Bound` has
+            three more.
+        note: How it was measured and what limits it, in words.
+        null: What the same estimator gives on average when there is nothing to find, if that was tested.
+        ceiling: The most that the estimator can give, if it has such a limit.
+        reason: What the study lacks to measure it, if it lacks something.
+    """
 
     value: float | None = None
     low: float | None = None
@@ -30,6 +86,27 @@ class Quantity:
     note: str = ""
     null: float | None = None
     ceiling: float | None = None
+    reason: str | None = None
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether chance alone could have given `value`, which should then not be quoted."""
+        return self.status == "noise"
+
+    @property
+    def detected_value(self) -> float | None:
+        """`value`, or None if it is noise. For places that show no status, where noise would pass for a result."""
+        return None if self.is_noise else self.value
+
+    @property
+    def is_upper_limit(self) -> bool:
+        """Whether this is a bound that is noise, of which only "at most `high`" can be said."""
+        return isinstance(self, Bound) and self.is_noise
+
+    @property
+    def shown_value(self) -> float | None:
+        """The number that charts and tables show beside the status: `value`, or `high` for an upper limit."""
+        return self.high if self.is_upper_limit else self.value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,21 +121,46 @@ class ModelGap(Quantity):
 
 @dataclass(frozen=True, kw_only=True)
 class Bound(Quantity):
-    """A bound on the expected gap of `loss`, whose observed gap is `gap`."""
+    """An upper bound on the expected gap: a `Quantity` that also says what it bounds and what went into it.
+
+    Its status can also be "violated" (below the observed gap, beyond both intervals), "vacuous" (beyond the range
+    of the loss) or "unproven" (no theorem covers the value). If it is "noise", read it as "at most `high`".
+
+    Attributes:
+        loss: The name of the loss whose gap it bounds. For a classifier, bounds that need a smooth loss are about
+            the "ramp" loss in place of the 0-1 error.
+        gap: The observed gap of that loss, which is the number to compare `value` with.
+        inputs: The numbers that went into the formula, by name.
+        role: Where it is shown. Every bound is on the page and in the loggers. A "comparison" is only there; a
+            "listed" one is also in the terminal; a "curve" one is also measured at each checkpoint; and a
+            "headline" also stands out in summaries.
+        restates_gap: "yes" if it is computed from the training and held-out losses themselves, so that it follows
+            the gap by construction; "partly" if they are among its inputs; otherwise "no".
+    """
 
     loss: str = ""
     gap: float | None = None
     inputs: dict[str, float] = field(default_factory=dict)
+    role: Role = "listed"
+    restates_gap: RestatesGap | None = None
 
 
 @dataclass(frozen=True)
 class Bracket:
+    """A lower and an upper estimate of the transport cost: how far one training example moves the weights."""
+
     lower: Quantity
     upper: Quantity
 
 
 @dataclass(frozen=True)
 class Transport(Bracket):
+    """The whole network's transport cost, with the constants of the bounds that use it.
+
+    `K` is the largest gradient norm of an example's score, and `R` the largest distance between two runs' weights.
+    `clouds` is the cost computed directly between sets of runs, which is informative only in a few dimensions.
+    """
+
     K: Quantity
     R: Quantity
     clouds: Quantity
@@ -66,6 +168,11 @@ class Transport(Bracket):
 
 @dataclass(frozen=True)
 class Contraction:
+    """`eta`, the mean share of information about the input that a layer hands on, and two thresholds for it.
+
+    The contraction bound is proven for an eta from `safe_eta` up, and falls under the gap below `critical_eta`.
+    """
+
     eta: Quantity
     safe_eta: Quantity
     critical_eta: Quantity
@@ -73,6 +180,18 @@ class Contraction:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
+    """One layer's quantities.
+
+    Attributes:
+        name: The name of its module, or of the group that the user made.
+        information: What it reveals about the training set when it is swapped into the reference run.
+        direct: The same, estimated from its raw weights. It needs `repeats`.
+        eta: The share of information about the input that it hands on.
+        transport: How far one training example moves its weights.
+        distance: How far training moved its weights from the initial ones.
+        swapped_loss: The reference run's loss with this layer taken from another run.
+    """
+
     name: str
     information: Quantity
     direct: Quantity
@@ -83,8 +202,8 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moment:
-    """The main figures after `epoch` epochs, measured on `pairs` pairs. `stopped` runs had ended before."""
+class CurvePoint:
+    """The main quantities after `epoch` epochs, measured on `pairs` pairs. `stopped` runs had ended before."""
 
     epoch: int
     stopped: int
@@ -102,7 +221,10 @@ class Moment:
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    """One example of the pool. `picture` is a PNG file in base64, for the examples that are shown."""
+    """What the runs with one example, and those without it, show about it.
+
+    `picture` is a PNG file in base64, for the examples that the page shows.
+    """
 
     index: int
     source_index: int
@@ -119,7 +241,45 @@ class Example:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """What a study found. docs/report.md explains every field."""
+    """What a study found: the gap between held-out and training loss, what explains it, and bounds on it.
+
+    A study pairs up 2n of your training examples, the pool, and trains several copies of your model, the runs. Each
+    run trains on one example of each pair and holds the other out. Every estimate is a `Quantity`; read its `status`
+    before its `value`. In a notebook, a report displays itself as a page.
+
+    Attributes:
+        format: The version of the layout of `report.json`.
+        n: The size of each run's training set.
+        runs: The number of runs that the estimates rest on.
+        diverged: The number of further runs, which ended in NaN or infinity.
+        loss: The name of the loss.
+        loss_range: [low, high], to which losses are clipped. None if no range is known.
+        clipped: The share of losses that the clipping changed.
+        gap: Held-out loss minus training loss, over all runs.
+        train_loss: The runs' mean loss on their training examples.
+        heldout_loss: The runs' mean loss on their held-out examples.
+        model_gap: The gap of your own model, against your validation or test data. No bound describes it.
+        information: A lower estimate of the information that the weights hold about the training set, in nats.
+        information_in_loss: The part of that information which the losses alone reveal.
+        contraction: `eta`, the share of information about the input that a layer hands on, and two thresholds for it.
+        transport: `lower` and `upper` estimates of how far one training example moves the weights.
+        layers: Information, eta and transport cost for each layer, in forward order.
+        bounds: Each `Bound` on the expected gap, by key, such as "contraction".
+        replay: With `replay=True`, whether a copy trained on all of your data reproduced your model. Else None.
+        notes: Whatever limits the estimates, in words.
+        classification: Whether the learner is a classifier, whose loss is the 0-1 error.
+        finished: Whether every planned training is stored. If not, running the study again goes on with it.
+        twins: The number of runs that were trained again with one example swapped.
+        repeats: The number of runs that were trained again with another seed.
+        engine: The name of the engine that trained the runs.
+        engine_note: Why no other engine was chosen.
+        settings: The hyperparameters and the study's own settings.
+        fingerprint: Digests of the model, data and training, which tell studies apart.
+        ladder: Several distances between an example's losses in runs with it and without it. Each bounds the gap.
+        predictors: Further numbers that may go with the gap, such as the norm of the weights, by name.
+        curve: The main quantities at each checkpoint epoch.
+        examples: For each example of the pool, how much it is memorised and what runs without it predict.
+    """
 
     format: int = FORMAT
     n: int
@@ -140,6 +300,8 @@ class Report:
     bounds: dict[str, Bound]
     replay: bool | None
     notes: list[str]
+    classification: bool
+    finished: bool
     twins: int | None = None
     repeats: int | None = None
     engine: str = ""
@@ -148,80 +310,142 @@ class Report:
     fingerprint: dict[str, str] = field(default_factory=dict)
     ladder: dict[str, Quantity] = field(default_factory=dict)
     predictors: dict[str, Quantity] = field(default_factory=dict)
-    curve: list[Moment] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
+
+    # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
+    _repr_html_: ClassVar[Callable[["Report"], str]]
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`."""
-        content = asdict(replace(self, examples=[]), dict_factory=_without_idle_keys)
-        return {**content, "examples": [_without_idle_keys(vars(example).items()) for example in self.examples]}
+        # `asdict` copies every value deeply, which is slow for tens of thousands of examples.
+        content = asdict(replace(self, examples=[]), dict_factory=_without_unset_keys)
+        return {**content, "examples": [_without_unset_keys(vars(example).items()) for example in self.examples]}
 
     def __repr__(self) -> str:
         return f"Report(n={self.n}, runs={self.runs}, loss={self.loss!r}, gap={self.gap.value}, ...)"
 
-    def _repr_html_(self) -> str:
-        from gencallbacks._show.page import framed
 
-        return framed(self)
-
-
-def figures(report: Report) -> Iterator[tuple[str, Quantity]]:
-    """The figures of the whole network, by the names under which they are logged."""
+def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
+    """The quantities of the whole network, by the names under which they are logged."""
     for name in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss"):
         yield name, getattr(report, name)
-    yield from vars(report.contraction).items()
-    for name in ("lower", "upper", "K", "R"):
-        yield f"transport/{name}", getattr(report.transport, name)
+    yield from ((name, getattr(report.contraction, name)) for name in ("eta", "safe_eta", "critical_eta"))
+    yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
 
 
+def bound_keys(report: Report, *roles: Role) -> list[str]:
+    """The keys of the report's bounds that have one of these roles."""
+    return [key for key, bound in report.bounds.items() if bound.role in roles]
+
+
 def shown_examples(report: Report) -> dict[str, list[Example]]:
-    """Where the losses hold no information, the most memorised examples would be the luckiest."""
-    memorised = [] if report.information_in_loss.status == "noise" else most_memorised(report.examples)
+    """The two lists of examples that the displays show.
+
+    If the losses hold no information, "most_memorised" is empty: it would only list the luckiest examples.
+    """
+    memorised = [] if report.information_in_loss.is_noise else most_memorised(report.examples)
     return {"most_memorised": memorised, "probably_mislabelled": probably_mislabelled(report.examples)}
 
 
 def most_memorised(examples: Iterable[Example]) -> list[Example]:
-    """Ties, which a 0-1 error has many of, go to the example whose two sides rest on the most runs."""
+    """The examples whose loss falls most when a run trains on them.
+
+    A 0-1 error gives many ties. They go to the example that is closest to being in half of the runs.
+    """
     found = [example for example in examples if (example.memorisation or 0) > 0]
     middle = fmean(example.runs_with for example in found) if found else 0
-    return nlargest(SHOWN, found, key=lambda e: (e.memorisation, -round(abs(e.runs_with - middle)), e.transport))
+    return nlargest(_LIST_LENGTH, found, key=lambda e: (e.memorisation, -round(abs(e.runs_with - middle)), e.transport))
 
 
 def probably_mislabelled(examples: Iterable[Example]) -> list[Example]:
-    """Those that runs which never saw them get most wrong. For a classifier, only if they do get them wrong."""
+    """The examples that score worst in runs that never saw them. For a classifier, only misclassified ones."""
     scored = [e for e in examples if e.heldout_score is not None and (e.label is None or e.heldout_score < 0)]
-    return nsmallest(SHOWN, scored, key=lambda example: example.heldout_score or 0.0)
+    return nsmallest(_LIST_LENGTH, scored, key=lambda example: example.heldout_score or 0.0)
 
 
 def load_report(out: str | os.PathLike[str]) -> Report:
-    """Read the report of the study in the folder `out`, or a `report.json` named directly."""
+    """Read a study's report from the disk. It needs neither the model nor the data.
+
+    Args:
+        out: The study's folder, or the path of a `report.json`.
+
+    Returns:
+        The report, also if an earlier version wrote it.
+
+    Raises:
+        FileNotFoundError: If there is no report at `out`.
+        ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
+
+    Example:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> from gencallbacks import load_report, measure_learner
+        >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
+        >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
+        ... # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: 4 runs ...
+        >>> report = load_report(folder.name)
+        >>> report.n, report.runs, report.gap.status
+        (20, 4, 'ok')
+        >>> folder.cleanup()
+    """
     path = Path(out).expanduser()
     path = path if path.is_file() else path / FILE
     remedy = f"`gencallbacks report {path.parent}` writes it from a study's stored runs."
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         if content["format"] <= FORMAT:
-            return _build(Report, content)
+            return _build(Report, content if "finished" in content else _upgraded(content))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
     raise Refusal(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
 
 
-def _without_idle_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in items if value is not None or key not in ("null", "ceiling", "picture")}
+def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """A report of version 0.1.0, with the keys that later versions write.
+
+    They are derived from that version's bounds and wording, which are fixed. So nothing here grows with a new bound.
+    """
+    roles = dict.fromkeys(("f_cmi", "e_cmi", "variance", "binary_js"), "comparison")
+    roles.update(contraction="headline", no_contraction="curve", loss_information="curve")
+    restates = dict.fromkeys(("loss_information", "transport_loss", "e_cmi", "variance", "binary_js"), "yes")
+    restates.update(transport_weights="no", vc="no")
+    for owner in (content, *content.get("curve", [])):
+        for key, bound in owner["bounds"].items():
+            bound.update(role=roles.get(key, "listed"), restates_gap=restates.get(key, "partly"))
+    _add_reasons(content)
+    unfinished = any("`max_time`" in note or note.endswith("runs are finished.") for note in content["notes"])
+    return {**content, "classification": content["loss"] == "0-1 error", "finished": not unfinished}
+
+
+def _add_reasons(content: Any) -> None:
+    """Give every unavailable quantity in a report of version 0.1.0 the `reason` that its note holds."""
+    if isinstance(content, dict) and content.get("status") == "unavailable":
+        content["reason"] = content["note"].partition("Missing: ")[2] or None
+    elif isinstance(content, dict | list):
+        for part in content.values() if isinstance(content, dict) else content:
+            _add_reasons(part)
+
+
+def _without_unset_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in items if value is not None or key not in _OMITTED_IF_NONE}
 
 
 def _build(kind: Any, content: Any) -> Any:
+    """JSON content as an instance of the type `kind`. Keys that a later version added are ignored."""
     if kind is Example:
+        # Its fields are plain values, and a report can have tens of thousands, so this skips the recursion.
         return Example(**{name: value for name, value in content.items() if name in Example.__dataclass_fields__})
-    if hasattr(kind, "__dataclass_fields__"):
+    if isinstance(kind, type) and is_dataclass(kind):
         return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
-    if getattr(kind, "__origin__", None) is list:
-        return [_build(kind.__args__[0], item) for item in content]
-    if getattr(kind, "__origin__", None) is dict:
-        return {key: _build(kind.__args__[1], item) for key, item in content.items()}
+    if get_origin(kind) is list:
+        return [_build(get_args(kind)[0], item) for item in content]
+    if get_origin(kind) is dict:
+        return {key: _build(get_args(kind)[1], item) for key, item in content.items()}
     return content

@@ -1,192 +1,160 @@
-"""Assembles the report of a stored study."""
+"""Evaluates the tables of analyses and bounds on a stored study, and assembles the report."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
 
 import numpy as np
 
-from gencallbacks._analyse import comparison
-from gencallbacks._analyse import gap as gaps
-from gencallbacks._analyse.contraction import measured_etas, thresholds
-from gencallbacks._analyse.curve import curve
+from gencallbacks._analyse.analyses import ANALYSES
+from gencallbacks._analyse.bounds import BOUNDS
+from gencallbacks._analyse.comparison import ladder_of_metrics
 from gencallbacks._analyse.direct import direct
-from gencallbacks._analyse.ensemble import Ensemble, loss_range
-from gencallbacks._analyse.examples import examples
-from gencallbacks._analyse.information import information, information_in_loss
-from gencallbacks._analyse.predictors import predictors
-from gencallbacks._analyse.quantities import measured, over_runs, unavailable
-from gencallbacks._analyse.transport import loss_transport, weight_transport
-from gencallbacks._analyse.verdicts import KEYS, Ingredients, Target, all_bounds, missing
-from gencallbacks._errors import Refusal, checked_eta, is_number, whole_number
-from gencallbacks._plan import MIN_RUNS
-from gencallbacks._report import FILE, Contraction, Layer, Quantity, Report, Transport
+from gencallbacks._analyse.examples import examples, shown_rows
+from gencallbacks._analyse.gap import model_gap
+from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
+from gencallbacks._analyse.quantities import over_runs
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._errors import whole_number
+from gencallbacks._report import FILE, ON_CURVE, Bracket, Contraction, CurvePoint, Layer, Quantity, Report, Transport
 from gencallbacks._store.files import write_json
-from gencallbacks._store.records import Record, Request
 from gencallbacks._store.store import Store
 
-
-@dataclass(frozen=True)
-class Assumptions:
-    """Constants that the user vouches for. `K` and `R` replace the measured ones."""
-
-    eta: float | list[float] | None = None
-    K: float | None = None
-    R: float | None = None
-    vc_dimension: int | None = None
-
-    def __post_init__(self) -> None:
-        checked_eta(self.eta)
-        if self.vc_dimension is not None:
-            whole_number("vc_dimension", self.vc_dimension, 1)
-        for name, value in (("K", self.K), ("R", self.R)):
-            if value is not None and not (is_number(value) and value > 0):
-                raise Refusal(
-                    f"`{name}` must be a positive number, not {value!r}. Leave it out to use the measured one."
-                )
+_GIVEN = "Given by you, so the interval is missing."
 
 
-def analyse(store: Store, assumptions: Assumptions | None = None) -> Report:
-    """The report on whatever runs have finished. The same store always gives the same report."""
-    request = store.read_request()
-    reference, records = store.read_all()
-    report, assumptions = _empty(store, request, reference, records), assumptions or Assumptions()
-    if (ensemble := ensemble_of(request, reference, records)) is None:
-        return report
-    report = _filled(report, ensemble, assumptions)
-    return replace(
-        report,
-        predictors=predictors(ensemble),
-        curve=curve(ensemble, store.manifest, report),
-        examples=examples(ensemble, store.read_pictures().images),
+def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs: int | None = None) -> Report:
+    """The report on whatever runs have finished. The same store always gives the same report.
+
+    Args:
+        store: The study.
+        assumptions: Constants that the user vouches for.
+        first_runs: Use only the runs up to this number, with their twins and repeats.
+    """
+    runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
+    request, inputs = runs.request, Inputs(runs, assumptions or Assumptions())
+    # The layers draw from the stream of the transport cost before the whole network does.
+    layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
+    results = _evaluate_analyses(inputs)
+    diverged = Counter(job.kind for job in runs.diverged)
+    return Report(
+        n=runs.n,
+        runs=len(runs.runs),
+        diverged=diverged["run"],
+        loss=request.loss,
+        loss_range=None if runs.loss_range is None else list(runs.loss_range),
+        clipped=float(np.mean(runs.loss != runs.stack("loss"))) if runs.enough else None,
+        gap=results["gap"],
+        train_loss=results["train_loss"],
+        heldout_loss=results["heldout_loss"],
+        model_gap=model_gap(store.read_model(), runs.loss_range),
+        information=results["information"],
+        information_in_loss=results["information_in_loss"],
+        contraction=Contraction(results["eta"], results["safe_eta"], results["critical_eta"]),
+        transport=Transport(**_section(results, "transport/")),
+        layers=layers,
+        bounds={key: entry.evaluate(inputs) for key, entry in BOUNDS.items() if entry.only_if(inputs)},
+        replay=request.replay,
+        notes=_notes(runs, store),
+        classification=request.classification,
+        finished=runs.finished,
+        twins=len(runs.twins) + diverged["twin"],
+        repeats=len(runs.repeats) + diverged["repeat"],
+        engine=request.engine,
+        engine_note=request.engine_note,
+        settings=request.settings,
+        fingerprint=store.manifest.fingerprint,
+        ladder=ladder_of_metrics(inputs) if runs.enough and runs.loss_range else {},
+        predictors=_section(results, "predictors/"),
+        curve=_curve(inputs, store.manifest.checkpoints, store.manifest.curve_pairs) if runs.enough else [],
+        examples=examples(runs, store.read_pictures().images) if runs.enough else [],
     )
-
-
-def ensemble_of(request: Request, reference: Record | None, records: list[Record]) -> Ensemble | None:
-    runs, twins, repeats = ([r for r in records if r.kind == k and not r.diverged] for k in ("run", "twin", "repeat"))
-    return None if reference is None or len(runs) < MIN_RUNS else Ensemble(request, reference, runs, twins, repeats)
 
 
 def write_report(store: Store, report: Report) -> None:
     write_json(store.path / FILE, report.to_dict())
 
 
-def _empty(store: Store, request: Request, reference: Record | None, records: list[Record]) -> Report:
-    """What can be said without any run."""
-    diverged = [record for record in records if record.diverged]
-    finished = sum(record.kind == "run" for record in records)
-    lost = sum(record.kind == "run" for record in diverged)
-    ends = loss_range(request, reference)
-    model_gap = gaps.model_gap(store.read_model(), ends)
-    notes = [*request.notes, *(reference.notes if reference else [])]
+def rows_to_picture(store: Store) -> list[int]:
+    """The rows of the flat pool whose examples the report will show. Empty if there are too few runs."""
+    runs = Runs.read(store)
+    return shown_rows(examples(runs, {})) if runs.enough else []
+
+
+def _evaluate_analyses(inputs: Inputs) -> dict[str, Quantity]:
+    """Fill `inputs.results` from the table, and return it. A constant that the user gave replaces the measured one."""
+    results, given = inputs.results, {"transport/K": inputs.assumptions.K, "transport/R": inputs.assumptions.R}
+    for key, entry in ANALYSES.items():
+        if inputs.runs.epoch is None or entry.on_curve:
+            results[key] = entry.evaluate(inputs)
+            if given.get(key) is not None and inputs.runs.enough:
+                results[key] = Quantity(value=given[key], unit=results[key].unit, status="ok", note=_GIVEN)
+    return results
+
+
+def _section(results: dict[str, Quantity], prefix: str) -> dict[str, Quantity]:
+    return {key.removeprefix(prefix): result for key, result in results.items() if key.startswith(prefix)}
+
+
+def _layer(inputs: Inputs, index: int) -> Layer:
+    runs, name = inputs.runs, inputs.runs.layers[index]
+    distances = [trajectory[-1, 1] for trajectory in runs.each(f"trajectory/{name}")]
+    return Layer(
+        name=name,
+        information=inputs.information.layers[index],
+        direct=direct(runs, name, inputs.stream(DIRECT)),
+        eta=inputs.etas.layers[index],
+        transport=Bracket(*(ANALYSES[f"transport/{end}"].evaluate(inputs, layer=index) for end in ("lower", "upper"))),
+        distance=over_runs(distances if runs.has(f"trajectory/{name}") else [], "weights"),
+        swapped_loss=over_runs(runs.stack("swapped_loss")[:, index] if runs.has("swapped_loss") else [], "loss"),
+    )
+
+
+def _curve(final: Inputs, checkpoints: list[int], pairs: int) -> list[CurvePoint]:
+    """The main quantities at each checkpoint and at the end, all on the same pairs and by the same estimators."""
+    runs = final.runs
+    last, points = max(run.last_epoch or 0 for run in runs.runs), []
+    for epoch in (epoch for epoch in checkpoints if epoch < last):
+        then = runs.at_epoch(epoch, pairs)
+        if then.has("score") and np.isfinite(then.stack("score")).all():
+            points.append(_curve_point(Inputs(then, final.assumptions), final, epoch))
+    if points:
+        at_end = final if pairs == runs.n else Inputs(runs.at_end(last, pairs), final.assumptions)
+        points.append(_curve_point(at_end, final, last))
+    return points
+
+
+def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
+    runs, results = inputs.runs, inputs.results or _evaluate_analyses(inputs)
+    on_curve = [key for key, entry in BOUNDS.items() if runs.loss_range and entry.role in ON_CURVE]
+    bounds = {key: BOUNDS[key].evaluate(inputs) for key in on_curve if BOUNDS[key].only_if(inputs)}
+    if results["eta"].value is None and final.results["eta"].value is not None:
+        # With eta taken as 1 at this point alone, the curve would jump.
+        bounds.pop("contraction", None)
+    return CurvePoint(
+        epoch=epoch,
+        stopped=sum((run.last_epoch or epoch) < epoch for run in runs.runs),
+        pairs=runs.coins.shape[1],
+        **{key: results[key] for key, entry in ANALYSES.items() if entry.on_curve and "/" not in key},
+        transport=Bracket(results["transport/lower"], results["transport/upper"]),
+        layer_information=inputs.information.layers,
+        bounds=bounds,
+    )
+
+
+def _notes(runs: Runs, store: Store) -> list[str]:
+    """Whatever limits the report, in words."""
+    lost = sum(job.kind == "run" for job in runs.diverged)
+    finished = len(runs.runs) + lost
+    notes = [*runs.request.notes, *runs.notes]
     notes += [f"{name} is not used: {why}." for name, why in store.problems.items()]
-    if finished < request.runs:
-        notes.append(f"{finished} of {request.runs} runs are finished.")
+    if finished < runs.request.runs:
+        notes.append(f"{finished} of {runs.request.runs} runs are finished.")
     if waiting := store.waiting():
         notes.append(f"{len(waiting)} runs wait to be probed: finish run 0, then call `study.finish(model)`.")
-    if diverged:
+    if runs.diverged:
         notes.append(
-            f"{lost} of {finished} runs, and {len(diverged) - lost} twins or repeats, diverged to NaN or infinity. "
-            "The figures describe only the others, so they flatter the learner."
+            f"{lost} of {finished} runs, and {len(runs.diverged) - lost} twins or repeats, diverged to NaN or "
+            "infinity. The figures describe only the others, so they flatter the learner."
         )
-    if reference is not None and reference.diverged:
+    if runs.reference_diverged:
         notes.append("The reference run diverged, so no layer was probed. Try another `seed`.")
-    reason = f"it needs {MIN_RUNS} finished runs that did not diverge, and the study has {finished - lost}."
-    absent = unavailable(reason)
-    return Report(
-        n=store.manifest.n,
-        runs=finished - lost,
-        diverged=lost,
-        loss=request.loss,
-        loss_range=None if ends is None else list(ends),
-        clipped=None,
-        gap=unavailable(reason, "loss"),
-        train_loss=unavailable(reason, "loss"),
-        heldout_loss=unavailable(reason, "loss"),
-        model_gap=model_gap,
-        information=unavailable(reason, "nats"),
-        information_in_loss=unavailable(reason, "nats"),
-        contraction=Contraction(absent, absent, absent),
-        transport=Transport(absent, absent, absent, absent, absent),
-        layers=[],
-        bounds={key: missing(reason, request.loss) for key in (*KEYS, *comparison.KEYS)},
-        replay=request.replay,
-        notes=notes,
-        twins=sum(record.kind == "twin" for record in records),
-        repeats=sum(record.kind == "repeat" for record in records),
-        engine=request.engine,
-        engine_note=request.engine_note,
-        settings=request.settings,
-        fingerprint=store.manifest.fingerprint,
-    )
-
-
-def _filled(report: Report, ensemble: Ensemble, assumptions: Assumptions) -> Report:
-    request, coins, ends = ensemble.request, ensemble.coins, ensemble.loss_range
-    eta = checked_eta(request.eta if assumptions.eta is None else assumptions.eta, ensemble.layers)
-    # One stream per part, so that a change to one part moves no other part's figures.
-    streams = [np.random.default_rng([int(ensemble.reference.coins.sum()), part]) for part in range(7)]
-    H, B = max(len(ensemble.layers), 1), None if ends is None else ends[1] - ends[0]
-    gap = gaps.gap(ensemble.loss, coins, ends)
-    known = information(ensemble, streams[0])
-    etas = measured_etas(ensemble)
-    transport, brackets = weight_transport(ensemble, streams[1])
-    transport = replace(transport, K=_given(assumptions.K, transport.K), R=_given(assumptions.R, transport.R))
-
-    if B is None:
-        reason = "the reference run's losses give no range. Pass `loss_range=(low, high)`."
-        bounds = {key: missing(reason, request.loss, gap.value) for key in (*KEYS, *comparison.KEYS)}
-    else:
-        loss = lipschitz = Target(request.loss, B, gap, known.in_loss)
-        if request.classification:
-            ramp = ensemble.lipschitz_loss
-            lipschitz = Target("ramp", B, gaps.gap(ramp, coins, ends), information_in_loss(ramp, coins, streams[2]))
-        ingredients = Ingredients(
-            n=ensemble.n,
-            H=H,
-            eta=etas.overall,
-            assumed_eta=float(np.exp(np.log(eta).mean())) if isinstance(eta, tuple) else eta,
-            information=known.network,
-            transport=transport,
-            K_is_given=assumptions.K is not None,
-            loss_transport=loss_transport(ensemble.lipschitz_loss, coins, B, streams[3]),
-            loss=loss,
-            lipschitz=lipschitz,
-        )
-        dimension = assumptions.vc_dimension or request.vc_dimension
-        bounds = {**all_bounds(ingredients), **comparison.other_bounds(ensemble, loss, dimension, streams[5])}
-
-    swapped = ensemble.stack("swapped_loss")
-    layers = [
-        Layer(
-            name=name,
-            information=known.layers[index],
-            direct=direct(ensemble, name, streams[4]),
-            eta=etas.layers[index],
-            transport=brackets[index],
-            distance=over_runs(
-                [run.trajectory.get(name, np.full((1, 3), np.nan))[-1, 1] for run in ensemble.runs], "weights"
-            ),
-            swapped_loss=over_runs([np.nan] if swapped is None else list(swapped[:, index]), "loss"),
-        )
-        for index, name in enumerate(ensemble.layers)
-    ]
-    train, heldout = gaps.sides(ensemble.loss, coins)
-    return replace(
-        report,
-        clipped=float(np.mean(ensemble.loss != ensemble.raw_loss)),
-        gap=measured(gap, "loss", "Held-out loss minus training loss, over all runs and pairs."),
-        train_loss=gaps.mean_loss(train, ends),
-        heldout_loss=gaps.mean_loss(heldout, ends),
-        information=known.network,
-        information_in_loss=known.in_loss,
-        contraction=Contraction(etas.overall, *thresholds(known.network, known.in_loss, gap, H=H, n=ensemble.n, B=B)),
-        transport=transport,
-        layers=layers,
-        bounds=bounds,
-        ladder={} if B is None else comparison.ladder_of_metrics(ensemble, B, streams[6]),
-    )
-
-
-def _given(value: float | None, measurement: Quantity) -> Quantity:
-    if value is None:
-        return measurement
-    return Quantity(value=value, unit=measurement.unit, status="ok", note="Given by you, so the interval is missing.")
+    return notes

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import digamma
 
-from gencallbacks._analyse.ensemble import Ensemble
 from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import mean_of_samples
 from gencallbacks._estimators.knn import distances, ross_distance_terms
 from gencallbacks._report import Quantity
@@ -14,21 +14,18 @@ _NEIGHBOURS = 3
 _NULLS = 199
 
 
-def direct(ensemble: Ensemble, layer: str, rng: np.random.Generator) -> Quantity:
-    repeated = {repeat.run for repeat in ensemble.repeats}
-    records = [record for record in ensemble.runs + ensemble.repeats if record.run in repeated]
-    labels = np.array([record.run for record in records])
+def direct(runs: Runs, layer: str, rng: np.random.Generator) -> Quantity:
+    """The information between a layer's weights and which training set was used, from the runs that were repeated."""
+    repeated = {repeat.job.run for repeat in runs.repeats}
+    trainings = [run for run in (*runs.runs, *runs.repeats) if run.job.run in repeated]
+    labels = np.array([run.job.run for run in trainings])
     sizes = np.unique(labels, return_counts=True)[1]
     if np.sum(sizes > 1) < 2:
         return unavailable("it needs runs that share a training set. Set `repeats` to 1 or more.", "nats")
-    distance = distances(np.stack([record.weights[layer] for record in records]))
+    distance = distances(np.stack([run.weights[layer] for run in trainings]))
     terms = ross_distance_terms(labels, distance, k=_NEIGHBOURS, rng=rng)
     nulls = [ross_distance_terms(rng.permutation(labels), distance, k=_NEIGHBOURS, rng=rng) for _ in range(_NULLS)]
     sizes = sizes[sizes > 1]
-    return measured(
-        mean_of_samples(terms),
-        "nats",
-        f"From the raw weights of {len(records)} runs on {len(sizes)} training sets. No bound uses it.",
-        nulls=np.mean(nulls, axis=1),
-        ceiling=float(digamma(sizes.sum()) - np.average(digamma(sizes), weights=sizes)),
-    )
+    note = f"From the raw weights of {len(trainings)} runs on {len(sizes)} training sets. No bound uses it."
+    ceiling = float(digamma(sizes.sum()) - np.average(digamma(sizes), weights=sizes))
+    return measured(mean_of_samples(terms), "nats", note, nulls=np.mean(nulls, axis=1), ceiling=ceiling)

@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from gencallbacks._analyse.ensemble import clip, membership
-from gencallbacks._analyse.quantities import measured
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
+from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.runs import LossRange, clip, membership
+from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples, rule_of_three
 from gencallbacks._report import ModelGap, Quantity
 from gencallbacks._store.records import ModelRecord
-
-# What n draws did not show once can still have a probability of 3/n, at 95% confidence.
-RULE_OF_THREE = 3
 
 
 def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -18,32 +15,34 @@ def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return loss[trained].reshape(coins.shape), loss[~trained].reshape(coins.shape)
 
 
-def gap(loss: np.ndarray, coins: np.ndarray, ends: tuple[float, float] | None) -> Estimate:
+def gap(loss: np.ndarray, coins: np.ndarray, loss_range: LossRange | None) -> Estimate:
+    """Held-out loss minus training loss, over all runs and pairs of `loss` [runs, n, 2]."""
     train, heldout = sides(loss, coins)
-    estimate = _never_certain(mean_of_grid(heldout - train), ends, coins.shape[1])
-    B = np.inf if ends is None else ends[1] - ends[0]
+    estimate = _with_some_width(mean_of_grid(heldout - train), loss_range, coins.shape[1])
+    B = np.inf if loss_range is None else loss_range[1] - loss_range[0]
     return Estimate(estimate.value, max(estimate.low, -B), min(estimate.high, B))
 
 
-def mean_loss(side: np.ndarray, ends: tuple[float, float] | None) -> Quantity:
-    estimate = _never_certain(mean_of_grid(side), ends, side.shape[1])
-    low, high = clip(np.array([estimate.low, estimate.high]), ends)
+def mean_loss(side: np.ndarray, loss_range: LossRange | None) -> Quantity:
+    """The mean of the losses [runs, n] of one side, with an interval inside the loss's range."""
+    estimate = _with_some_width(mean_of_grid(side), loss_range, side.shape[1])
+    low, high = clip(np.array([estimate.low, estimate.high]), loss_range)
     return measured(Estimate(estimate.value, low, high), "loss")
 
 
-def model_gap(record: ModelRecord | None, ends: tuple[float, float] | None) -> ModelGap:
+def model_gap(record: ModelRecord | None, loss_range: LossRange | None) -> ModelGap:
+    """The gap of the user's own model: its loss on their held-out data minus that on their training data."""
     if record is None:
-        return ModelGap(unit="loss", note="Missing: this study has no model that was trained on all of the data.")
+        return ModelGap(**vars(unavailable("this study has no model that was trained on all of the data.", "loss")))
     if record.train_loss is None or record.heldout_loss is None:
-        return ModelGap(unit="loss", n=record.n, against=record.against, note=f"Missing: {record.note}")
-    train, heldout = (clip(side.astype(np.float64), ends) for side in (record.train_loss, record.heldout_loss))
+        return ModelGap(**vars(unavailable(record.note, "loss")), n=record.n, against=record.against)
+    train, heldout = (clip(side.astype(np.float64), loss_range) for side in (record.train_loss, record.heldout_loss))
     value = float(heldout.mean() - train.mean())
     low = high = None
     if min(len(train), len(heldout)) > 1:
-        margins = [
-            _never_certain(mean_of_samples(side), ends, len(side)).high - side.mean() for side in (train, heldout)
-        ]
-        low, high = value - float(np.hypot(*margins)), value + float(np.hypot(*margins))
+        highs = [_with_some_width(mean_of_samples(side), loss_range, len(side)).high for side in (train, heldout)]
+        margin = float(np.hypot(highs[0] - train.mean(), highs[1] - heldout.mean()))
+        low, high = value - margin, value + margin
     return ModelGap(
         value=value,
         low=low,
@@ -58,9 +57,9 @@ def model_gap(record: ModelRecord | None, ends: tuple[float, float] | None) -> M
     )
 
 
-def _never_certain(estimate: Estimate, ends: tuple[float, float] | None, examples: int) -> Estimate:
-    """Samples that never varied give an interval of no width; widen it to what they could have missed."""
-    if estimate.high > estimate.low or ends is None:
+def _with_some_width(estimate: Estimate, loss_range: LossRange | None, examples: int) -> Estimate:
+    """The estimate, widened to what the samples could have missed if they never varied."""
+    if estimate.high > estimate.low or loss_range is None:
         return estimate
-    margin = (ends[1] - ends[0]) * min(RULE_OF_THREE / examples, 1)
+    margin = (loss_range[1] - loss_range[0]) * rule_of_three(examples)
     return Estimate(estimate.value, estimate.value - margin, estimate.value + margin)

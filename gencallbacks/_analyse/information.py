@@ -1,34 +1,37 @@
 """Information about the training set, from low-dimensional statistics pooled over all runs and pairs.
 
-The coins are independent, so I(S_n;W) >= n * I(U; statistic) for any statistic of the weights. Every figure here
-is therefore a lower estimate, with a ceiling of n log 2.
+A pair's coin U says which of its two examples a run trained on. The coins are independent, so the information
+I(S_n;W) between the training set and the weights is at least n * I(U; statistic), for any statistic of the weights.
+Every quantity here is therefore a lower estimate, with a ceiling of n log 2.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from gencallbacks._analyse.ensemble import Ensemble
-from gencallbacks._analyse.gap import RULE_OF_THREE
-from gencallbacks._analyse.quantities import NULLS, measured, redrawn_coins, unavailable
+from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._estimators import intervals
 from gencallbacks._estimators.counting import counting_terms
-from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, p_value
+from gencallbacks._estimators.intervals import LEVEL, NULLS, Estimate, p_value, redrawn_coins, rule_of_three
 from gencallbacks._estimators.knn import ranks, ross_coin_terms
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 20
 # Only the order of the guesses is used, and more or larger trees do not improve it.
 _TREES = {"max_iter": 20, "learning_rate": 0.3, "max_leaf_nodes": 12}
+_NOT_DETECTABLE = "Not detectable with these runs, which does not mean that nothing is memorised."
 _LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
 
-# A frozen statistic: given coins [runs, n], the estimator's terms [runs * n].
-Channel = Callable[[np.ndarray], np.ndarray]
+# One number per run and pair, with its estimator. Given coins [runs, n], it returns terms [runs * n] whose mean is the
+# information that the number holds about the coin.
+Statistic = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Reading:
+class MIEstimate:
     """One statistic's information in nats for the whole training set, and the same under each redraw of the coins."""
 
     estimate: Estimate
@@ -36,126 +39,144 @@ class Reading:
     pairs: int
 
 
+MIEstimates = Sequence[MIEstimate]
+
+
 @dataclass(frozen=True)
 class Information:
+    """The information in nats in the whole network, in the losses alone, and in each layer."""
+
     network: Quantity
     in_loss: Quantity
     layers: list[Quantity]
 
 
-def information(ensemble: Ensemble, rng: np.random.Generator, nulls: int = NULLS) -> Information:
-    coins, n = ensemble.coins, ensemble.n
+def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Information:
+    """The information about the training set in the whole network, in its losses and in each layer."""
+    coins, n = runs.coins, runs.n
     # All statistics meet the same redraws, so that the null of a maximum is the maximum of the nulls.
-    trials = _Trials(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
-    differences = [_pair_difference(probe) for probe in ensemble.probes()]
-    layers = [trials.read(_probe_channels(each, rng), each.shape[1]) for each in differences]
-    all_layers = [reading for readings in layers for reading in readings]
-    loss = trials.read(_loss_channels(ensemble.loss, rng))
-    combined = trials.read([_continuous(_combine(differences, ensemble.score, coins), rng)])
-    unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(ensemble.layers)
-    # Among many weak readings the largest is the luckiest, so of all but the loss's only the surest is a candidate.
-    candidates = [_surest([*combined, *all_layers, *loss]), *loss]
+    test = _NullTest(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
+    # One layer at a time: the probes of all layers in float64 would be large.
+    probed = range(len(runs.layers)) if runs.has("probes") else ()
+    differences = [_pair_difference(np.array([p[i] for p in runs.each("probes")], dtype=np.float64)) for i in probed]
+    layers = [test.estimate(_probe_statistics(each, rng), each.shape[1]) for each in differences]
+    all_layers = [each for found in layers for each in found]
+    loss = test.estimate(_loss_statistics(runs.loss, rng))
+    combined = test.estimate([_by_neighbours(_guessed_coins(differences, runs.stack("score"), coins), rng)])
+    unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(runs.layers)
+    # The largest of many weak estimates is just the luckiest. So besides the loss's, only one may be reported.
+    candidates = [_highest_lower_end([*combined, *all_layers, *loss]), *loss]
     return Information(
         network=_largest([*combined, *loss, *all_layers], n, f"I(S_n;W). {_LOWER}", candidates=candidates),
         in_loss=_largest(loss, n, "What the loss difference within a pair tells about its coin."),
-        layers=[_layer(readings, all_layers, n) for readings in layers] or unprobed,
+        layers=[_layer(found, all_layers, n) for found in layers] or unprobed,
     )
 
 
 def information_in_loss(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
-    """I_loss alone, for losses [runs, n, 2]."""
-    trials = _Trials(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
-    return _largest(trials.read(_loss_channels(loss, rng)), coins.shape[1], "")
+    """The information about the training set in losses [runs, n, 2] alone, I_loss."""
+    test = _NullTest(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
+    return _largest(test.estimate(_loss_statistics(loss, rng)), coins.shape[1], "")
 
 
-def counted_information(cells: list[np.ndarray], coins: np.ndarray, n: int, rng: np.random.Generator) -> Quantity:
-    """n * I(U; cell) for whole numbers [runs, n]. Given each member's cells, it is what one says of its own side."""
-    joined = np.stack(cells).ravel()
+def counted_information(values: list[np.ndarray], coins: np.ndarray, redraws: Iterable[np.ndarray]) -> Quantity:
+    """The plug-in estimate of n I(U; X) for a discrete X, tested against the `redraws` of the coins.
 
-    def channel(some_coins: np.ndarray) -> np.ndarray:
-        sides = np.stack([some_coins, 1 - some_coins][: len(cells)])
-        return counting_terms(sides.ravel(), joined).reshape(len(cells), -1).mean(axis=0)
+    With one array [runs, n] in `values`, X describes a pair and U is its coin. With two, one for each member of the
+    pairs, X describes one example and U says whether that example was trained on.
+    """
+    joined, n = np.stack(values).ravel(), coins.shape[1]
 
-    return _largest(_Trials(coins, list(redrawn_coins(coins.shape, rng)), n).read([channel]), n, "")
+    def statistic(some_coins: np.ndarray) -> np.ndarray:
+        sides = np.stack([some_coins, 1 - some_coins][: len(values)])
+        return counting_terms(sides.ravel(), joined).reshape(len(values), -1).mean(axis=0)
+
+    return _largest(_NullTest(coins, list(redraws), n).estimate([statistic]), n, "")
 
 
 @dataclass(frozen=True)
-class _Trials:
-    """The true coins and their redraws. `n` is the size of a training set, of which these may be some pairs only."""
+class _NullTest:
+    """Estimates a statistic's information on the true coins, and on redrawn ones to see what chance gives.
+
+    `n` is the size of a training set, of which the coins may cover only the first pairs.
+    """
 
     coins: np.ndarray
     redraws: list[np.ndarray]
     n: int
 
-    def read(self, channels: Sequence[Channel], pairs: int | None = None) -> list[Reading]:
-        coins, readings = self.coins[:, :pairs], []
-        for channel in channels:
-            nulls = np.array([self.n * channel(redraw[:, :pairs]).mean() for redraw in self.redraws])
+    def estimate(self, statistics: Sequence[Statistic], pairs: int | None = None) -> list[MIEstimate]:
+        coins, found = self.coins[:, :pairs], []
+        for statistic in statistics:
+            nulls = np.array([self.n * statistic(redraw[:, :pairs]).mean() for redraw in self.redraws])
             # The terms show how samples differ, but not the noise that neighbours share. The null shows that.
-            estimate = mean_of_grid(self.n * channel(coins).reshape(coins.shape), float(nulls.var()))
-            readings.append(Reading(estimate, nulls, coins.shape[1]))
-        return readings
+            estimate = intervals.mean_of_grid(self.n * statistic(coins).reshape(coins.shape), float(nulls.var()))
+            found.append(MIEstimate(estimate, nulls, coins.shape[1]))
+        return found
 
 
-def _loss_channels(loss: np.ndarray, rng: np.random.Generator) -> list[Channel]:
+def _loss_statistics(loss: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
     """The statistics of I_loss. A continuous loss gets a coarse count too, which is steadier on a weak signal."""
     difference = loss[..., 1] - loss[..., 0]
     size = np.abs(difference)
     sign = np.sign(difference).astype(np.int64) + 1
     if len(np.unique(size[size > 0])) <= 1:
-        return [_discrete(sign)]
+        return [_by_counting(sign)]
     quartile = np.searchsorted(np.quantile(size[size > 0], [0.25, 0.5, 0.75]), size)
-    return [_continuous(difference, rng), _discrete(4 * sign + quartile)]
+    return [_by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]
 
 
-def _probe_channels(difference: np.ndarray, rng: np.random.Generator) -> list[Channel]:
-    """Ross's estimate, and a count on quartiles. The count sees less, but with far less noise, as deep models need."""
+def _probe_statistics(difference: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
+    """A layer's two statistics: the probes' difference within each pair, and the quartile of that difference.
+
+    Counting quartiles sees less than Ross's estimator, but with far less noise, which deep models need.
+    """
     quartile = np.searchsorted(np.quantile(difference, [0.25, 0.5, 0.75]), difference)
-    return [_continuous(difference, rng), _discrete(quartile)]
+    return [_by_neighbours(difference, rng), _by_counting(quartile)]
 
 
-def _layer(readings: Sequence[Reading], all_layers: Sequence[Reading], n: int) -> Quantity:
-    """It is tested against all layers' nulls: else a deep model always has a winner."""
-    return _largest([_surest(readings)], n, _LOWER, rivals=all_layers)
+def _layer(found: MIEstimates, all_layers: MIEstimates, n: int) -> Quantity:
+    """One layer's information.
+
+    Its p-value uses the maximum null over all layers, which corrects for multiple tests.
+    """
+    return _largest([_highest_lower_end(found)], n, _LOWER, family=all_layers)
 
 
-def _surest(readings: Sequence[Reading]) -> Reading:
-    return max(readings, key=lambda reading: reading.estimate.low)
+def _highest_lower_end(found: MIEstimates) -> MIEstimate:
+    return max(found, key=lambda each: each.estimate.low)
 
 
-def _largest(
-    readings: Sequence[Reading], n: int, note: str, rivals: Sequence[Reading] = (), candidates: Sequence[Reading] = ()
-) -> Quantity:
-    """The best of several lower estimates, or of `candidates` among them. It must beat their and the rivals' nulls."""
-    candidates = candidates or readings
-    best = max((reading.estimate for reading in candidates), key=lambda estimate: estimate.value)
+def _largest(found: MIEstimates, n: int, note: str, family: MIEstimates = (), candidates: MIEstimates = ()) -> Quantity:
+    """The largest of several lower estimates of one information, as a quantity.
+
+    If there are `candidates`, the value is taken from those only. It is noise unless some estimate beats the largest
+    null of all that were `found` and of the `family`, the estimates that are tested beside them.
+    """
+    candidates = candidates or found
+    best = max((each.estimate for each in candidates), key=lambda estimate: estimate.value)
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
-    high = max(
-        ceiling * min(RULE_OF_THREE / max(reading.pairs for reading in readings), 1),
-        *(reading.estimate.high for reading in readings),
-    )
-    nulls = np.max([_standardised(reading)[1:] for reading in (*readings, *rivals)], axis=0)
-    p = p_value(max(_standardised(reading)[0] for reading in readings), nulls)
-    return measured(
-        Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling))),
-        "nats",
-        note,
-        nulls=np.max([reading.nulls for reading in candidates], axis=0),
-        p=p,
-        ceiling=ceiling,
-        noise_note="Not detectable with these runs, which does not mean that nothing is memorised.",
-    )
+    unseen = ceiling * rule_of_three(max(each.pairs for each in found))
+    high = max(unseen, *(each.estimate.high for each in found))
+    nulls = np.max([_standardised(each)[1:] for each in (*found, *family)], axis=0)
+    p = p_value(max(_standardised(each)[0] for each in found), nulls)
+    estimate = Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling)))
+    largest_nulls = np.max([each.nulls for each in candidates], axis=0)
+    return measured(estimate, "nats", note, nulls=largest_nulls, p=p, ceiling=ceiling, noise_note=_NOT_DETECTABLE)
 
 
-def _standardised(reading: Reading) -> np.ndarray:
-    """The estimate, then its nulls, on one scale: else Ross's wide null would drown a count's narrow one."""
-    values = np.append(reading.estimate.value, reading.nulls)
+def _standardised(found: MIEstimate) -> np.ndarray:
+    """The estimate followed by its nulls, scaled to unit variance.
+
+    Without a common scale, the wide null of Ross's estimator would drown the narrow one of a count.
+    """
+    values = np.append(found.estimate.value, found.nulls)
     return (values - values.mean()) / values.std() if np.ptp(values) > 1e-9 else np.zeros_like(values)
 
 
 def _pair_difference(score: np.ndarray) -> np.ndarray:
-    """Centre and scale each example's score [runs, n, 2] across runs, and subtract within each pair."""
+    """[runs, n]: the difference within each pair, after each example's score is standardised across runs."""
     # A swapped layer can overflow the reference; such an example tells nothing.
     score = np.where(np.isfinite(score).all(axis=0), score, 0.0)
     varies = np.ptp(score, axis=0) > 0
@@ -163,7 +184,7 @@ def _pair_difference(score: np.ndarray) -> np.ndarray:
     return standard[..., 1] - standard[..., 0]
 
 
-def _combine(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
+def _guessed_coins(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
     """One number per run and pair: a classifier's guess at the coin, from a classifier that never saw that pair."""
     mean = np.broadcast_to(score.mean(axis=0), score.shape)
     # The trees take a pair that was not probed as one with missing values.
@@ -181,11 +202,13 @@ def _combine(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray
     return guess
 
 
-def _continuous(statistic: np.ndarray, rng: np.random.Generator) -> Channel:
-    order = np.argsort(ranks(statistic.ravel(), rng))
-    back, k = np.argsort(order), min(_NEIGHBOURS, max(1, statistic.size // 10))
+def _by_neighbours(values: np.ndarray, rng: np.random.Generator) -> Statistic:
+    """Continuous values [runs, n] with Ross's nearest-neighbour estimator, on their ranks."""
+    order = np.argsort(ranks(values.ravel(), rng))
+    back, k = np.argsort(order), min(_NEIGHBOURS, max(1, values.size // 10))
     return lambda coins: ross_coin_terms(coins.ravel().take(order), k=k).take(back)
 
 
-def _discrete(statistic: np.ndarray) -> Channel:
-    return lambda coins: counting_terms(coins.ravel(), statistic.ravel())
+def _by_counting(values: np.ndarray) -> Statistic:
+    """Whole numbers [runs, n] with the plug-in estimator."""
+    return lambda coins: counting_terms(coins.ravel(), values.ravel())

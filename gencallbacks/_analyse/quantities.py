@@ -1,21 +1,18 @@
 """From estimates to the report's quantities."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, mean_of_samples, p_value
+from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_samples, p_value
 from gencallbacks._report import Quantity, Status
 
-NULLS = 99
-# The fewest that can give p = 0.05.
-FEW_NULLS = 19
-_RUN_BLOCKS = 8
 _SATURATED = 0.97
 
 
-def unavailable(note: str, unit: str = "") -> Quantity:
-    return Quantity(unit=unit, note=f"Missing: {note}")
+def unavailable(reason: str, unit: str = "") -> Quantity:
+    """A quantity that could not be measured. `reason` is a sentence that starts in lower case."""
+    return Quantity(unit=unit, note=f"Missing: {reason}", reason=reason)
 
 
 def measured(
@@ -50,42 +47,30 @@ def measured(
 
 
 def over_runs(values: Sequence[float] | np.ndarray, unit: str, note: str = "") -> Quantity:
+    """The mean of one number per run, with its interval. Unavailable with fewer than two, or if one is not finite."""
     if len(values) < 2 or not np.isfinite(values).all():
         return unavailable("it was not recorded, or is infinite.", unit)
     return measured(mean_of_samples(np.array(values, dtype=np.float64)), unit, note)
 
 
-def all_but_a_block(runs: int) -> list[np.ndarray]:
-    """The masks of a jackknife over runs."""
-    blocks = min(runs, _RUN_BLOCKS)
-    return [np.arange(runs) % blocks != block for block in range(blocks)]
-
-
-def over_pairs(by_pair: np.ndarray, jackknife: np.ndarray) -> Estimate:
-    """The mean of the pairs' values that are not NaN. `jackknife` is that mean without each block of runs."""
-    return mean_of_grid(by_pair[None, ~np.isnan(by_pair)], (len(jackknife) - 1) * float(jackknife.var()))
-
-
 def estimate_of(quantity: Quantity) -> Estimate:
     """The numbers of a quantity that has them. Without an interval, both ends are the value."""
-    value = quantity.value
-    if value is None:
-        raise ValueError(f"This quantity has no value: {quantity.note}")
-    low, high = (value if end is None else end for end in (quantity.low, quantity.high))
-    return Estimate(value, low, high)
+    value, low, high = quantity.value, quantity.low, quantity.high
+    assert value is not None, quantity.note
+    return Estimate(value, value if low is None else low, value if high is None else high)
 
 
-def theorems_information(in_loss: Quantity, information: Quantity) -> Estimate:
-    """The I_loss that a formula must reach to be proven. If it is noise, that is its upper end, though at most I_0."""
+def non_negative(quantity: Quantity) -> Estimate:
+    """The numbers of a quantity, raised to 0. An estimate of information can be negative, but has no root then."""
+    return Estimate(*(max(end, 0.0) for end in estimate_of(quantity)))
+
+
+def information_for_proof(in_loss: Quantity, network: Quantity) -> Estimate:
+    """The information in the loss that a formula must reach to count as proven.
+
+    If that information is noise, its upper end stands in for its value, though no more than the network's information.
+    """
     estimate = estimate_of(in_loss)
-    if in_loss.status != "noise":
+    if not in_loss.is_noise:
         return estimate
-    return Estimate(
-        max(estimate.value, min(estimate.high, estimate_of(information).value)), estimate.low, estimate.high
-    )
-
-
-def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator, count: int = NULLS) -> Iterator[np.ndarray]:
-    """The null of every test: coins that the runs cannot have seen."""
-    for _ in range(count):
-        yield rng.integers(0, 2, shape, dtype=np.uint8)
+    return estimate._replace(value=max(estimate.value, min(estimate.high, estimate_of(network).value)))

@@ -50,7 +50,7 @@ def simulate(n: int, a: float) -> tuple[Estimate, Estimate, int]:
         second, w = np.sort(np.pad(own, ((0, 0), (1, 0))), axis=1)[:, -2:].T[..., None]
         twins = np.maximum(np.where(own == w, second, w), partners)
         costs.append(coupling_costs(twins[..., None], w[..., None]).mean(axis=1))
-        # The example at w itself is judged wrong at no cost.
+        # The example at w itself is misclassified, but at no cost.
         loss = np.where((x >= w[..., None]) != (x >= a), np.abs(x - w[..., None]), 0)
         train, heldout = sides(loss, coins)
         gaps.append((heldout - train).mean(axis=1))

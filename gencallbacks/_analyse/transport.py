@@ -1,129 +1,36 @@
-"""Transport cost: how far one example's presence moves the law of the weights, or of its own loss."""
+"""Transport cost: how far one training example moves the distribution of the weights, or of its own loss.
+
+The distance between distributions is Wasserstein's, W1.
+"""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gencallbacks._analyse.ensemble import Ensemble, membership
-from gencallbacks._analyse.gap import RULE_OF_THREE
-from gencallbacks._analyse.quantities import NULLS, all_but_a_block, measured, over_pairs, redrawn_coins, unavailable
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
-from gencallbacks._estimators.knn import distances
+from gencallbacks._analyse.inputs import WEIGHT_TRANSPORT, Inputs
+from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.runs import membership
+from gencallbacks._estimators import intervals
+from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples, redrawn_coins
 from gencallbacks._estimators.transport import coupling_costs, w1_between_clouds, w1_on_line, witness_terms
-from gencallbacks._report import Bracket, Quantity, Transport
+from gencallbacks._report import Quantity
 
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
+_FEW_TWINS = 30
 
 
-@dataclass(frozen=True)
-class LossTransport:
-    cost: Quantity
-    gap: float | None
-    examples: int
-    skipped: int
+def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
+    """A lower estimate of the weights' transport cost, for the layer with that index or the whole network.
 
-
-def weight_transport(ensemble: Ensemble, rng: np.random.Generator) -> tuple[Transport, list[Bracket]]:
-    """The bracket, K and R for the whole network, and the bracket for each layer."""
-    if not ensemble.layers:
-        missing = unavailable("the model has no layer that training changes.", _UNIT)
-        return Transport(missing, missing, missing, missing, missing), []
-    costs = _twin_costs(ensemble)
-    witness, norm = ensemble.stack("witness"), ensemble.stack("gradient_norm")
-    if witness is None or norm is None:
-        K = unavailable("the score has no finite gradient at the reference.")
-        lowers = [unavailable("the score has no finite gradient at the reference.", _UNIT)] * (len(ensemble.layers) + 1)
-    else:
-        whole = np.linalg.norm(norm, axis=1)
-        K = _supremum(float(whole.max()), "", "gradient norm of an example's score, at the reference")
-        lowers = [_lower(witness[:, index], norm[:, index], ensemble.coins, rng) for index in range(norm.shape[1])]
-        lowers.append(_lower(witness.sum(axis=1), whole, ensemble.coins, rng))
-    squares = [distances(np.stack([run.weights[name] for run in ensemble.runs])) ** 2 for name in ensemble.layers]
-    distance = np.sqrt(np.sum(squares, axis=0))
-    R = _supremum(float(distance.max()), _UNIT, "distance between two runs")
-    network = Transport(lowers[-1], _upper(np.linalg.norm(costs, axis=1)), K, R, _clouds(distance, ensemble.coins, rng))
-    return network, [Bracket(lower, _upper(cost)) for lower, cost in zip(lowers[:-1], costs.T, strict=True)]
-
-
-def bracket(ensemble: Ensemble, rng: np.random.Generator, nulls: int) -> Bracket:
-    """For the whole network alone."""
-    witness, norm = ensemble.stack("witness"), ensemble.stack("gradient_norm")
-    upper = _upper(np.linalg.norm(_twin_costs(ensemble), axis=1) if ensemble.layers else np.zeros(0))
-    if witness is None or norm is None:
-        return Bracket(unavailable("the score has no finite gradient at the reference.", _UNIT), upper)
-    return Bracket(_lower(witness.sum(axis=1), np.linalg.norm(norm, axis=1), ensemble.coins, rng, nulls), upper)
-
-
-def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random.Generator) -> LossTransport:
-    """The mean over examples of W1 between an example's losses [runs, n, 2] in runs with it and without it."""
-    order = np.argsort(loss, axis=0)
-    line = np.take_along_axis(loss, order, axis=0)
-
-    def mean_cost(some_coins: np.ndarray) -> float:
-        return _mean_of_known(w1_on_line(line, np.take_along_axis(membership(some_coins), order, axis=0)))
-
-    by_pair = _pair_costs(loss, coins)
-    known = ~np.isnan(by_pair)
-    if not known.any():
-        return LossTransport(
-            unavailable("no example was both trained on and held out.", "loss"), None, 0, 2 * len(known)
-        )
-    jackknife = np.array([_mean_of_known(_pair_costs(loss[runs], coins[runs])) for runs in all_but_a_block(len(coins))])
-    estimate = over_pairs(by_pair, jackknife)
-    high = estimate.high or B * min(RULE_OF_THREE / len(by_pair), 1)
-    skipped = 2 * int(np.sum(~known))
-    cost = measured(
-        Estimate(estimate.value, max(estimate.low, 0), high),
-        "loss",
-        f"It bounds the same examples' gaps, and nearly restates them. {skipped} examples lack a side.",
-        nulls=np.array([mean_cost(redraw) for redraw in redrawn_coins(coins.shape, rng)]),
-    )
-    gap = float(witness_terms(loss, ~membership(coins))[:, known].mean())
-    return LossTransport(cost, gap, 2 * int(known.sum()), skipped)
-
-
-def _pair_costs(loss: np.ndarray, coins: np.ndarray) -> np.ndarray:
-    order = np.argsort(loss, axis=0)
-    return w1_on_line(*(np.take_along_axis(array, order, axis=0) for array in (loss, membership(coins)))).mean(axis=-1)
-
-
-def _mean_of_known(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if known.size else 0.0
-
-
-def _twin_costs(ensemble: Ensemble) -> np.ndarray:
-    """The distance from each twin to its run, [twins, layers]."""
-    runs = {run.run: run for run in ensemble.runs}
-    costs = [
-        [coupling_costs(twin.weights[name], runs[twin.run].weights[name]) for name in ensemble.layers]
-        for twin in ensemble.twins
-        if twin.run in runs and runs[twin.run].weights
-    ]
-    return np.array(costs).reshape(-1, len(ensemble.layers))
-
-
-def _upper(costs: np.ndarray) -> Quantity:
-    if not len(costs):
-        return unavailable("no twin is finished. It needs `twins` of 1 or more.", _UNIT)
-    if not costs.any():
-        return unavailable(f"none of {len(costs)} twins moved, which does not show a cost of 0. Raise `twins`.", _UNIT)
-    note = f"The mean distance between a run and its twin, over {len(costs)}."
-    if len(costs) == 1:
-        return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
-    estimate = mean_of_samples(costs)
-    rough = " Twins' distances are skewed, so with this few the interval tends to be too low." * (len(costs) < 30)
-    return measured(Estimate(estimate.value, max(estimate.low, 0), estimate.high), _UNIT, note + rough)
-
-
-def _lower(
-    witness: np.ndarray, norm: np.ndarray, coins: np.ndarray, rng: np.random.Generator, count: int = NULLS
-) -> Quantity:
-    """Project the weights on each example's unit gradient, and compare the runs with it to those without."""
-    pairs = min(witness.shape[1], coins.shape[1])
-    projection = np.divide(witness, norm, out=np.zeros_like(witness), where=norm > 0)[:, :pairs]
-    coins = coins[:, :pairs]
+    The weights are projected on each example's unit gradient, and the runs with the example are compared to those
+    without it. A projection cannot stretch a distance, so the difference is at most the cost.
+    """
+    chosen = slice(None) if layer is None else slice(layer, layer + 1)
+    product = inputs.runs.stack("witness")[:, chosen].sum(axis=1)
+    norm = np.linalg.norm(inputs.runs.stack("gradient_norm")[:, chosen], axis=1)
+    coins = inputs.runs.coins[:, : product.shape[1]]
+    projection = np.divide(product, norm, out=np.zeros_like(product), where=norm > 0)[:, : coins.shape[1]]
 
     def terms(some_coins: np.ndarray) -> np.ndarray:
         return witness_terms(projection, membership(some_coins)).mean(axis=-1)
@@ -132,14 +39,43 @@ def _lower(
     observed = observed[:, ~np.isnan(observed[0])]
     if not observed.size:
         return unavailable("no example was both trained on and held out.", _UNIT)
-    nulls = np.array([_mean_of_known(terms(redraw)) for redraw in redrawn_coins(coins.shape, rng, count)])
+    redraws = redrawn_coins(coins.shape, inputs.stream(WEIGHT_TRANSPORT), inputs.nulls)
+    nulls = np.array([_mean_without_nan(terms(redraw)) for redraw in redraws])
     note = f"From a 1-Lipschitz witness on {2 * observed.shape[1]} examples."
-    return measured(mean_of_grid(observed), _UNIT, note, nulls=nulls)
+    return measured(intervals.mean_of_grid(observed), _UNIT, note, nulls=nulls)
 
 
-def _clouds(distance: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
-    """W1 between all runs and the runs with an example, beside the same for shuffled membership."""
-    sides = [side for side in coins[:, :_CLOUD_EXAMPLES].T == 1 if side.any()]
+def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
+    """An upper estimate of the same cost: the mean distance between a run and its twin, which differ in one example."""
+    names = inputs.runs.layers if layer is None else [inputs.runs.layers[layer]]
+    by_layer = [[coupling_costs(twin[name], run[name]) for name in names] for twin, run in inputs.runs.twin_weights()]
+    costs = np.linalg.norm(by_layer, axis=1)
+    if not costs.any():
+        return unavailable(f"none of {len(costs)} twins moved, which does not show a cost of 0. Raise `twins`.", _UNIT)
+    note = f"The mean distance between a run and its twin, over {len(costs)}."
+    if len(costs) == 1:
+        return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
+    if len(costs) < _FEW_TWINS:
+        note += " Twins' distances are skewed, so with this few the interval tends to be too low."
+    estimate = mean_of_samples(costs)
+    return measured(estimate._replace(low=max(estimate.low, 0)), _UNIT, note)
+
+
+def lipschitz_constant(inputs: Inputs) -> Quantity:
+    """K: how fast an example's score can change with the weights."""
+    norms = np.linalg.norm(inputs.runs.stack("gradient_norm"), axis=1)
+    return _supremum(float(norms.max()), "", "gradient norm of an example's score, at the reference")
+
+
+def diameter(inputs: Inputs) -> Quantity:
+    """R: how far apart two runs' weights can be."""
+    return _supremum(float(inputs.runs.distances.max()), _UNIT, "distance between two runs")
+
+
+def between_clouds(inputs: Inputs) -> Quantity:
+    """W1 between the weights of all runs and of the runs with an example. Its null shuffles which runs those are."""
+    distance, rng = inputs.runs.distances, inputs.stream(WEIGHT_TRANSPORT)
+    sides = [side for side in inputs.runs.coins[:, :_CLOUD_EXAMPLES].T == 1 if side.any()]
     if len(sides) < 2:
         return unavailable("too few examples were trained on.", _UNIT)
     costs = np.array([[w1_between_clouds(distance[:, s]) for s in (side, rng.permutation(side))] for side in sides])
@@ -148,6 +84,52 @@ def _clouds(distance: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -
     note = "Exact W1 between clouds of runs. Noise inflates it: compare it with `null`. The interval is missing."
     quantity = measured(mean_of_samples(costs[:, 0]), _UNIT, note, nulls=nulls)
     return replace(quantity, low=None, high=None, null=float(costs[:, 1].mean()))
+
+
+@dataclass(frozen=True)
+class LossTransport:
+    """The loss's transport cost, and the gap of the same `examples`. `skipped` ones were in every run or in none."""
+
+    cost: Quantity
+    gap: float
+    examples: int
+    skipped: int
+
+
+def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random.Generator) -> LossTransport | None:
+    """The mean over examples of W1 between an example's losses [runs, n, 2] in runs with it and without it.
+
+    None if no example has both sides.
+    """
+    order = np.argsort(loss, axis=0)
+    line = np.take_along_axis(loss, order, axis=0)
+
+    def mean_cost(some_coins: np.ndarray) -> float:
+        return _mean_without_nan(w1_on_line(line, np.take_along_axis(membership(some_coins), order, axis=0)))
+
+    by_pair = example_costs(loss, membership(coins)).mean(axis=-1)
+    if not (known := ~np.isnan(by_pair)).any():
+        return None
+    left_out = (example_costs(loss[kept], membership(coins[kept])) for kept in jackknife_masks(len(coins)))
+    estimate = intervals.over_pairs(by_pair, np.array([_mean_without_nan(costs.mean(axis=-1)) for costs in left_out]))
+    high = estimate.high or B * intervals.rule_of_three(len(by_pair))
+    skipped = 2 * int(np.sum(~known))
+    note = f"It bounds the same examples' gaps, and nearly restates them. {skipped} examples lack a side."
+    nulls = np.array([mean_cost(redraw) for redraw in redrawn_coins(coins.shape, rng)])
+    cost = measured(Estimate(estimate.value, max(estimate.low, 0), high), "loss", note, nulls=nulls)
+    gap = float(witness_terms(loss, ~membership(coins))[:, known].mean())
+    return LossTransport(cost, gap, 2 * int(known.sum()), skipped)
+
+
+def example_costs(loss: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """For each example, W1 between its losses [runs, ...] in the runs that trained on it and in the others."""
+    order = np.argsort(loss, axis=0)
+    return w1_on_line(np.take_along_axis(loss, order, axis=0), np.take_along_axis(trained, order, axis=0))
+
+
+def _mean_without_nan(values: np.ndarray) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if known.size else 0.0
 
 
 def _supremum(value: float, unit: str, what: str) -> Quantity:

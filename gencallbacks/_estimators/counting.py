@@ -7,9 +7,9 @@ from scipy.special import xlogy
 
 
 def counting_terms(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """log p(x, y) / (p(x) p(y)) for each sample of two arrays [N] of small, non-negative whole numbers.
+    """One term per sample, whose mean is the plug-in estimate of the mutual information I(X;Y).
 
-    The mean is the plug-in estimate of I(X;Y).
+    `x` and `y` are [N] small, non-negative whole numbers. A term is log p(x, y) / (p(x) p(y)).
 
     >>> round(float(counting_terms(np.array([0, 0, 1, 1]), np.array([2, 2, 0, 0])).mean()), 4)
     0.6931
@@ -22,16 +22,20 @@ def counting_terms(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def counting_by_column(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """For whole numbers [N, columns]: a function from bits [N, columns] to each column's plug-in information.
+    """A function that gives, per column, the plug-in information between `values` and an array of bits.
+
+    Both are [N, columns], and `values` are whole numbers. Grouping them once makes each call fast.
 
     >>> counting_by_column(np.array([[4, 4], [7, 4]]))(np.array([[0, 0], [1, 1]])).round(4)
     array([0.6931, 0.    ])
     """
     size, columns = values.shape
     names, cell, totals = np.unique(values * columns + np.arange(columns), return_inverse=True, return_counts=True)
-    x_log_x = xlogy(*[np.arange(size + 1)] * 2)
+    counts = np.arange(size + 1)
+    x_log_x = xlogy(counts, counts)
 
     def entropy(ones: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+        """`total` times the entropy of a bit that is 1 in `ones` of `total` samples."""
         return x_log_x[total] - x_log_x[ones] - x_log_x[total - ones]
 
     def information(bits: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from scipy.special import rel_entr
 
 
 def kl(p: float, q: float) -> float:
-    """The KL divergence between two coins."""
+    """The KL divergence between two Bernoulli distributions."""
     return float(rel_entr(p, q) + rel_entr(1 - p, 1 - q))
 
 
@@ -53,6 +53,7 @@ def vc(dimension: int, n: int) -> float:
 
 
 def _largest_gap(rising: Callable[[float], float], train: float, information: float) -> float:
+    """The gap at which `rising(held-out loss)` reaches the information, or the largest possible gap."""
     if rising(1.0) <= information:
         return 1.0 - train
     return float(brentq(lambda heldout: rising(heldout) - information, train, 1.0, xtol=1e-14)) - train

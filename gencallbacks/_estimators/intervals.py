@@ -1,15 +1,21 @@
 """95% intervals and tests against a null."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 LEVEL = 0.05
+NULLS = 99
+# The fewest that can give p = 0.05.
+FEW_NULLS = 19
+_RUN_BLOCKS = 8
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
+    """A value and the two ends of its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -39,11 +45,34 @@ def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
     return _around(value, variance, variance**2 / doubt if doubt else np.inf)
 
 
+def jackknife_masks(runs: int) -> list[np.ndarray]:
+    """Masks over the runs that each leave one block out. How an estimate varies among them gives its variance."""
+    blocks = min(runs, _RUN_BLOCKS)
+    return [np.arange(runs) % blocks != block for block in range(blocks)]
+
+
+def over_pairs(by_pair: np.ndarray, jackknife: np.ndarray) -> Estimate:
+    """The mean of the pairs' values that are not NaN. `jackknife` is that mean without each block of runs."""
+    return mean_of_grid(by_pair[None, ~np.isnan(by_pair)], (len(jackknife) - 1) * float(jackknife.var()))
+
+
+def rule_of_three(draws: int) -> float:
+    """The largest probability, at 95% confidence, of something that this many draws did not show once."""
+    return min(3 / draws, 1)
+
+
+def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator, count: int = NULLS) -> Iterator[np.ndarray]:
+    """Fresh random coins, which the runs cannot have seen. An estimate on them, a null, shows what chance gives."""
+    for _ in range(count):
+        yield rng.integers(0, 2, shape, dtype=np.uint8)
+
+
 def p_value(observed: float, nulls: np.ndarray) -> float:
     """The one-sided Monte Carlo p-value. A null that equals the observation up to rounding counts against it."""
     return (1 + int(np.sum(nulls >= observed - 1e-9 * abs(observed)))) / (1 + len(nulls))
 
 
 def _around(value: float, variance: float, freedom: float) -> Estimate:
+    """Student's interval around a value, for its variance and degrees of freedom."""
     margin = float(stdtrit(min(max(freedom, 1), 1e6), 1 - LEVEL / 2) * np.sqrt(variance))
     return Estimate(value, value - margin, value + margin)

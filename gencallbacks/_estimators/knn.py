@@ -1,70 +1,26 @@
-"""Nearest-neighbour estimators of mutual information.
+"""Ross's (2014) nearest-neighbour estimator of the mutual information between a label and a continuous value.
+
+It is psi(N) + mean(psi(k) - psi(N_label) - psi(m)), where m counts the samples of any label up to the k-th neighbour
+with the same label. Samples whose label occurs once are left out.
 
 Estimates are returned as they are, negative ones included: clamping would bias every mean and null upwards.
 The `*_terms` functions return one term per sample, whose mean is the estimate; intervals are built from them.
 """
 
 import numpy as np
-from scipy.spatial import cKDTree
 from scipy.special import digamma
 
 
 def ranks(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Replace each column of [N] or [N, d] by its ranks, with ties in random order.
+    """The ranks of values [N], with ties in random order.
 
     Each rank is jittered, since whole ranks would tie a sample's left and right neighbours.
     """
     values = _finite(values)
-    if values.ndim > 1:
-        return np.stack([ranks(column, rng) for column in values.T], axis=1)
     shuffle = rng.permutation(len(values))
     ranked = np.empty(len(values))
     ranked[shuffle[np.argsort(values[shuffle], kind="stable")]] = np.arange(len(values))
     return ranked + rng.uniform(-0.25, 0.25, len(values))
-
-
-def ksg(x: np.ndarray, y: np.ndarray, *, k: int = 3, rank: bool = True, seed: int = 0) -> float:
-    """I(X;Y) for continuous X [N] or [N, d] and Y [N] or [N, e] (Kraskov, Stoegbauer and Grassberger, 2004).
-
-    psi(k) + psi(N) - mean(psi(n_x + 1) + psi(n_y + 1)), where n_x and n_y count the marginal neighbours that are
-    nearer than the k-th joint one in the maximum norm. `rank=False` takes the input as it is, and needs it free
-    of ties.
-
-    >>> x, noise = np.random.default_rng(1).normal(size=(2, 5000))
-    >>> bool(abs(ksg(x, x + noise) - np.log(2) / 2) < 0.03)
-    True
-    """
-    _check_lengths(x, y)
-    if not 1 <= k < len(x):
-        raise ValueError(f"`k` must be at least 1 and below the {len(x)} samples, not {k}.")
-    rng = np.random.default_rng(seed)
-    sides = [(ranks(side, rng) if rank else _finite(side)).reshape(len(x), -1) for side in (x, y)]
-    joint = np.hstack(sides)
-    radius = np.nextafter(cKDTree(joint).query(joint, k=[k + 1], p=np.inf)[0][:, 0], 0)
-    inside = [cKDTree(side).query_ball_point(side, radius, p=np.inf, return_length=True) for side in sides]
-    return float(digamma(k) + digamma(len(x)) - np.mean(digamma(inside[0]) + digamma(inside[1])))
-
-
-def ross(labels: np.ndarray, values: np.ndarray, *, k: int = 3, rank: bool = True, seed: int = 0) -> float:
-    """I(label; value) for discrete labels [N] and continuous values [N] or [N, d] (Ross, 2014).
-
-    psi(N) + mean(psi(k) - psi(N_label) - psi(m)), where m counts the samples of any label up to the k-th neighbour
-    with the same label. Samples whose label occurs once are left out. `rank=False` takes the input as it is, and
-    in one dimension needs it free of ties.
-
-    >>> labels = np.arange(1000) % 2
-    >>> round(ross(labels, labels + np.linspace(0, 0.5, 1000)), 2)
-    0.69
-    """
-    _check_lengths(labels, values)
-    rng = np.random.default_rng(seed)
-    values = ranks(values, rng) if rank else _finite(values)
-    if values.ndim > 1:
-        terms = ross_distance_terms(labels, distances(values), k=k, rng=rng)
-    else:
-        order = np.argsort(values)
-        terms = ross_sorted_terms(np.asarray(labels)[order], values[order], k=k)
-    return float(terms.mean())
 
 
 def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.ndarray:
@@ -76,12 +32,13 @@ def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.n
         own, own_k = line[member], min(k, len(member) - 1)
         inside = _count_nearer(line, own, _kth_distance(own, own_k))
         terms[member] = digamma(own_k) - digamma(len(own)) - digamma(np.arange(1, inside.max() + 1))[inside - 1]
-    return _spread(terms + digamma(len(line)), usable)
+    return _fill_left_out(terms + digamma(len(line)), usable)
 
 
 def ross_coin_terms(coins: np.ndarray, *, k: int) -> np.ndarray:
-    """Ross's terms for bits [N] that are listed by the rank of their values. It needs whole numbers only.
+    """Ross's terms for binary labels [N] that are listed in the order of their values.
 
+    Positions stand in for the values, so all arithmetic is on integers, which makes the many nulls fast.
     Of two neighbours at the same distance the left one is nearer: its distance counts as 2d, the right one's as 2d + 1.
     """
     size, sides = len(coins), [np.flatnonzero(coins == side) for side in (0, 1)]
@@ -115,7 +72,7 @@ def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng
         rows, own_k = distance[member], min(k, len(member) - 1)
         radius = np.partition(rows[:, member], own_k - 1, axis=1)[:, [own_k - 1]]
         terms[member] = digamma(own_k) - digamma(len(member)) - digamma((rows <= radius).sum(axis=1))
-    return _spread(terms + digamma(len(distance)), usable)
+    return _fill_left_out(terms + digamma(len(distance)), usable)
 
 
 def distances(points: np.ndarray) -> np.ndarray:
@@ -140,7 +97,7 @@ def _classes(labels: np.ndarray, k: int) -> tuple[np.ndarray, list[np.ndarray]]:
     return usable, [np.flatnonzero(kept == name) for name in names[counts > 1]]
 
 
-def _spread(terms: np.ndarray, usable: np.ndarray) -> np.ndarray:
+def _fill_left_out(terms: np.ndarray, usable: np.ndarray) -> np.ndarray:
     """One term per sample: those left out get the mean, which keeps the estimate as it is."""
     full = np.full(len(usable), terms.mean() if len(terms) else 0.0)
     full[usable] = terms
@@ -148,7 +105,11 @@ def _spread(terms: np.ndarray, usable: np.ndarray) -> np.ndarray:
 
 
 def _kth_distance(line: np.ndarray, k: int) -> np.ndarray:
-    """On a sorted line the k nearest neighbours form a window, which moves on at the midpoint of its two rivals."""
+    """The distance from each point of a sorted line to its k-th nearest neighbour.
+
+    The neighbours form a window. It moves one place to the right once the point passes the midpoint between the
+    window's first member and the next one outside it.
+    """
     start = np.searchsorted(line[: -k - 1] + line[k + 1 :], 2 * line)
     return np.maximum(line - line[start], line[start + k] - line)
 

@@ -1,4 +1,4 @@
-"""Distances between two laws on equally spaced levels from 0 to 1."""
+"""Distances between two distributions on equally spaced levels from 0 to 1."""
 
 from itertools import product
 
@@ -7,7 +7,7 @@ from scipy.special import rel_entr
 
 
 def ladder(P: np.ndarray, Q: np.ndarray) -> dict[str, np.ndarray]:
-    """Upper bounds on E_Q - E_P for laws [..., levels], each in the form in which it bounds that gap.
+    """Several distances between distributions [..., levels], each in the form in which it bounds E_Q - E_P.
 
     gap <= w1 <= tv <= hellinger; tv <= kl <= chi2; w1 <= prokhorov; gap <= bounded_lipschitz.
 
@@ -33,8 +33,11 @@ def ladder(P: np.ndarray, Q: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _prokhorov(P: np.ndarray, Q: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """The least e with P(A) <= Q(within e of A) + e for every set A. A set widens only at the levels' distances."""
+    """The Prokhorov distance: the least e with P(A) <= Q(within e of A) + e for every set A.
+
+    A set widens only when e reaches a distance between levels, so only those need trying.
+    """
     sets = np.array(list(product([0.0, 1.0], repeat=len(levels))))
-    steps = np.abs(np.subtract.outer(*[np.arange(len(levels))] * 2))
+    steps = np.abs(np.arange(len(levels))[:, None] - np.arange(len(levels)))
     excess = [(P @ sets.T - Q @ (sets @ (steps <= reach) > 0).T).max(axis=-1) for reach in range(len(levels))]
     return np.min([np.maximum(radius, each) for radius, each in zip(levels, excess, strict=True)], axis=0)

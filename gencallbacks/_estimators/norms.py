@@ -16,10 +16,10 @@ def log_spectral_product(weights: Sequence[np.ndarray]) -> np.ndarray:
     """
     matrices = [weight.reshape(len(weight), -1) for weight in weights if weight.ndim > 1]
     with np.errstate(divide="ignore"):
-        return np.array([np.log10([_largest(matrix) for matrix in matrices]).sum() if matrices else np.nan])
+        return np.array([np.log10(list(map(_largest_singular_value, matrices))).sum() if matrices else np.nan])
 
 
-def _largest(matrix: np.ndarray) -> float:
+def _largest_singular_value(matrix: np.ndarray) -> float:
     wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T).astype(np.float64)
     if len(wide) > _EXACT_SIDE and wide.any():
         start = np.random.default_rng(0).normal(size=len(wide))

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from gencallbacks._analyse.analysis import ensemble_of
-from gencallbacks._analyse.examples import examples, shown_rows
+from gencallbacks._analyse.analysis import rows_to_picture
 from gencallbacks._record.examples import Examples, leaves
 from gencallbacks._store.records import Pictures
 from gencallbacks._store.store import Store
@@ -16,8 +15,8 @@ _SMALLEST, _LARGEST = 8, 96
 
 def store_pictures(store: Store, fetch: Callable[[list[int]], dict[str, np.ndarray]]) -> None:
     """`fetch(rows)` gives the pictures of these rows of the pool."""
-    if fetch([0]) and (ensemble := ensemble_of(store.read_request(), *store.read_all())):
-        store.write_pictures(Pictures(fetch(shown_rows(examples(ensemble, {})))))
+    if fetch([0]) and (rows := rows_to_picture(store)):
+        store.write_pictures(Pictures(fetch(rows)))
 
 
 def pictures_of(pool: Examples, rows: list[int]) -> dict[str, np.ndarray]:

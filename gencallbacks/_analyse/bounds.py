@@ -1,0 +1,159 @@
+"""The table of bounds, and the bounds of Zhang, Liu and Tao (2018). Those of other papers are in `comparison`.
+
+To add one, write a function from `Inputs` to a `Bound`, ending in `with_status`, and give it an entry. The entry's
+`role` and `restates_gap` travel in the report, so no display needs to know its key.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+
+from gencallbacks import bounds as formulas
+from gencallbacks._analyse import comparison
+from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
+from gencallbacks._analyse.quantities import estimate_of, information_for_proof, non_negative
+from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
+from gencallbacks._analyse.transport import loss_transport
+from gencallbacks._estimators.intervals import Estimate
+from gencallbacks._report import Bound, RestatesGap, Role, Status
+
+_ONE = Estimate(1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class BoundEntry:
+    """An entry of the table.
+
+    Attributes:
+        compute: A function from `Inputs` to the bound. It is called only if the needs are met.
+        role: Where it is shown, and whether it is computed at each checkpoint; see `Bound`.
+        restates_gap: Whether it follows the gap by construction; see `Bound`.
+        needs: What the study must have, besides enough runs and a loss range. The first that it lacks makes the
+            bound unavailable.
+        only_if: For a bound on a constant that the user may give: whether they did. If not, the report has no entry.
+    """
+
+    compute: Callable[[Inputs], Bound]
+    _: KW_ONLY
+    role: Role
+    restates_gap: RestatesGap
+    needs: tuple[Need, ...] = ()
+    only_if: Callable[[Inputs], object] = lambda inputs: True
+
+    def evaluate(self, inputs: Inputs) -> Bound:
+        """The bound, or an unavailable one that says what the study lacks."""
+        if (lack := first_unmet((LOSS_RANGE, *self.needs), inputs)) is None:
+            bound = self.compute(inputs)
+        else:
+            bound = unavailable_bound(lack.reason or "", inputs.runs.request.loss, inputs.results["gap"].value)
+        return replace(bound, role=self.role, restates_gap=self.restates_gap)
+
+
+def _contraction(inputs: Inputs) -> Bound:
+    source = "eta could not be measured and is taken as 1" if inputs.etas.overall.value is None else "the measured eta"
+    return _contraction_formula(inputs, inputs.loss, f"The paper's formula with K*R = 2B and {source}.")
+
+
+def _no_contraction(inputs: Inputs) -> Bound:
+    return _contraction_formula(inputs, inputs.loss, "The paper's formula with K*R = 2B and eta = 1.", eta=1.0)
+
+
+def _contraction_assumed(inputs: Inputs) -> Bound:
+    return _contraction_formula(inputs, inputs.loss, "As `contraction`, with your eta.", eta=inputs.assumed_eta)
+
+
+def _contraction_weights(inputs: Inputs) -> Bound:
+    K, R, loss = inputs.results["transport/K"].value, inputs.results["transport/R"].value, inputs.lipschitz_loss
+    if K is None or R is None:
+        reason = "it needs K and R. `gencallbacks report` takes --K and --R."
+        return unavailable_bound(reason, loss.name, loss.gap.value)
+    bound = _contraction_formula(inputs, loss, "The paper's formula with max(K*R, 2B).", KR=K * R)
+    return replace(bound, inputs={**bound.inputs, "K": K, "R": R})
+
+
+def _contraction_formula(
+    inputs: Inputs, loss: BoundedLoss, note: str, *, eta: float | None = None, KR: float = 0.0
+) -> Bound:
+    """The contraction bound, by default with the measured eta. K*R counts as at least 2B.
+
+    It is proven where it reaches the loss-difference bound, which is a theorem.
+    """
+    H, n, KR = inputs.H, inputs.runs.n, max(KR, 2 * loss.B)
+    if eta is not None:
+        etas = Estimate(eta, eta, eta)
+    else:
+        etas = _ONE if inputs.etas.overall.value is None else estimate_of(inputs.etas.overall)
+
+    def formula(eta: float, information: float) -> float:
+        return formulas.contraction(H=H, eta=eta, K=1.0, R=KR, information=information, n=n) if eta else 0.0
+
+    network = inputs.information.network
+    nats = non_negative(network)
+    # The formula rises in both inputs, so the ends of their intervals give the ends of its interval.
+    estimate = Estimate(*map(formula, etas, nats))
+    needed = max(information_for_proof(loss.information, network).value, 0)
+    proven = estimate.value >= formulas.loss_information(information=needed, n=n, B=loss.B)
+    used = {"H": H, "eta": etas.value, "KR": KR, "information": nats.value, "n": n}
+    bound = with_status(estimate, loss, used, note, proven=proven, basis=network.status)
+    if bound.status == "violated":
+        return replace(bound, note=f"{bound.note} I(S_n;W) is a lower estimate, so this does not refute the paper.")
+    if bound.status == "ok":
+        return replace(bound, note=f"{bound.note} It is at or above the loss-difference bound, which is a theorem.")
+    return bound
+
+
+def _loss_information(inputs: Inputs) -> Bound:
+    loss, n, nats = inputs.loss, inputs.runs.n, non_negative(inputs.loss.information)
+    estimate = Estimate(*(formulas.loss_information(information=end, n=n, B=loss.B) for end in nats))
+    used = {"H": 0, "eta": 1.0, "KR": 2 * loss.B, "B": loss.B, "information": nats.value, "n": n}
+    note = "B sqrt(2 I_loss / n), a theorem (Wang and Mao 2023). It needs the held-out losses: a check, not news."
+    # It does not inherit "saturated": n log 2 is the most that I_loss can be, so reaching it hides nothing.
+    basis: Status = "noise" if loss.information.is_noise else "ok"
+    return with_status(estimate, loss, used, note, proven=True, basis=basis)
+
+
+def _transport_weights(inputs: Inputs) -> Bound:
+    K, cost, loss = inputs.results["transport/K"].value, inputs.results["transport/upper"], inputs.lipschitz_loss
+    if K is None or cost.value is None:
+        return unavailable_bound("it needs K and the upper transport cost; see their notes.", loss.name, loss.gap.value)
+    estimate = Estimate(*(formulas.transport(K=K, cost=end) for end in estimate_of(cost)))
+    used, K_is_given = {"K": K, "cost": cost.value}, inputs.assumptions.K is not None
+    note = "K times the upper transport cost." + ("" if K_is_given else " K is a lower estimate.")
+    if cost.high is None:
+        # One twin gives no interval, so the bound cannot be called violated.
+        bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False)
+        return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
+    return with_status(estimate, loss, used, note, proven=K_is_given)
+
+
+def _transport_loss(inputs: Inputs) -> Bound:
+    runs, loss = inputs.runs, inputs.lipschitz_loss
+    found = loss_transport(runs.lipschitz_loss, runs.coins, loss.B, inputs.stream(LOSS_TRANSPORT))
+    if found is None:
+        return unavailable_bound("no example was both trained on and held out.", loss.name)
+    # The inequality is exact against these examples' own gap, so that is the gap to be judged by.
+    loss = replace(loss, gap=Estimate(found.gap, found.gap - 1e-12, found.gap))
+    cost = estimate_of(found.cost)
+    used = {"K": 1.0, "cost": cost.value, "examples": found.examples, "skipped": found.skipped}
+    bound = with_status(cost, loss, used, found.cost.note, proven=True, basis=found.cost.status)
+    return replace(bound, null=found.cost.null)
+
+
+_PREDICTIONS = arrays("predicted", reason="it needs a classifier's predicted classes.")
+
+# By key, in the order in which they are shown.
+BOUNDS = {
+    "contraction": BoundEntry(_contraction, role="headline", restates_gap="partly"),
+    "no_contraction": BoundEntry(_no_contraction, role="curve", restates_gap="partly"),
+    "loss_information": BoundEntry(_loss_information, role="curve", restates_gap="yes"),
+    "contraction_weights": BoundEntry(_contraction_weights, role="listed", restates_gap="partly"),
+    "transport_weights": BoundEntry(_transport_weights, role="listed", restates_gap="no"),
+    "transport_loss": BoundEntry(_transport_loss, role="listed", restates_gap="yes"),
+    "contraction_assumed": BoundEntry(
+        _contraction_assumed, role="listed", restates_gap="partly", only_if=lambda inputs: inputs.assumed_eta
+    ),
+    "f_cmi": BoundEntry(comparison.f_cmi, role="comparison", restates_gap="partly", needs=(_PREDICTIONS,)),
+    "e_cmi": BoundEntry(comparison.e_cmi, role="comparison", restates_gap="yes"),
+    "variance": BoundEntry(comparison.variance, role="comparison", restates_gap="yes"),
+    "binary_js": BoundEntry(comparison.binary_js, role="comparison", restates_gap="yes"),
+    "vc": BoundEntry(comparison.vc, role="listed", restates_gap="no", only_if=lambda inputs: inputs.vc_dimension),
+}

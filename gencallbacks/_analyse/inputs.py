@@ -1,0 +1,155 @@
+"""What the entries of the two tables are computed from, and how an entry says which part of that it needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from gencallbacks._analyse.contraction import Etas, measured_etas
+from gencallbacks._analyse.gap import gap
+from gencallbacks._analyse.information import Information, information, information_in_loss
+from gencallbacks._analyse.quantities import unavailable
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._analyse.status import BoundedLoss
+from gencallbacks._errors import Refusal, checked_eta, is_number, whole_number
+from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
+from gencallbacks._plan import MIN_RUNS
+from gencallbacks._report import Quantity
+
+# Each part of the analysis draws from a random stream of its own, so that a change to one moves no other's numbers.
+# A new part takes the next number. The numbers are part of the seeds, so never reorder them.
+INFORMATION, WEIGHT_TRANSPORT, RAMP, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER = range(7)
+_CURVE = 100
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Constants that the user vouches for. `K` and `R` replace the measured ones."""
+
+    eta: float | list[float] | None = None
+    K: float | None = None
+    R: float | None = None
+    vc_dimension: int | None = None
+
+    def __post_init__(self) -> None:
+        checked_eta(self.eta)
+        if self.vc_dimension is not None:
+            whole_number("vc_dimension", self.vc_dimension, 1)
+        for name, value in (("K", self.K), ("R", self.R)):
+            if value is not None and not (is_number(value) and value > 0):
+                raise Refusal(f"`{name}` must be a positive number, not {value!r}. Leave it out to have it measured.")
+
+
+@dataclass
+class Inputs:
+    """The argument of every analysis and bound: the runs, and the estimates that several entries share.
+
+    Attributes:
+        runs: The runs, at the end of training or at a checkpoint.
+        assumptions: The user's constants.
+        results: What the analyses gave, by key. An analysis can read those above it in the table, and a bound all.
+    """
+
+    runs: Runs
+    assumptions: Assumptions
+    results: dict[str, Quantity] = field(default_factory=dict)
+    _streams: dict[int, np.random.Generator] = field(default_factory=dict)
+
+    def stream(self, part: int) -> np.random.Generator:
+        """The random generator of one part of the analysis. At a checkpoint, all parts share one."""
+        seed = [part] if self.runs.epoch is None else [_CURVE, self.runs.epoch]
+        return self._streams.setdefault(seed[0], np.random.default_rng([self.runs.seed, *seed]))
+
+    @property
+    def nulls(self) -> int:
+        """How often a test redraws the coins. Checkpoints use fewer, to save time."""
+        return NULLS if self.runs.epoch is None else FEW_NULLS
+
+    @property
+    def H(self) -> int:
+        """The number of layers in the contraction bound."""
+        return max(len(self.runs.layers), 1)
+
+    @property
+    def assumed_eta(self) -> float | None:
+        """The user's eta, or the geometric mean of their values per layer."""
+        given = self.runs.request.eta if self.assumptions.eta is None else self.assumptions.eta
+        eta = checked_eta(given, self.runs.layers if self.runs.enough else None)
+        return float(np.exp(np.log(eta).mean())) if isinstance(eta, tuple) else eta
+
+    @property
+    def vc_dimension(self) -> int | None:
+        return self.assumptions.vc_dimension or self.runs.request.vc_dimension
+
+    @cached_property
+    def gap(self) -> Estimate:
+        return gap(self.runs.loss, self.runs.coins, self.runs.loss_range)
+
+    @cached_property
+    def information(self) -> Information:
+        return information(self.runs, self.stream(INFORMATION), self.nulls)
+
+    @cached_property
+    def etas(self) -> Etas:
+        return measured_etas(self.runs)
+
+    @cached_property
+    def loss(self) -> BoundedLoss:
+        """The study's loss, for an entry that needs `LOSS_RANGE`."""
+        assert self.runs.loss_range is not None, "This entry must declare LOSS_RANGE among its needs."
+        low, high = self.runs.loss_range
+        return BoundedLoss(self.runs.request.loss, high - low, self.gap, self.information.in_loss)
+
+    @cached_property
+    def lipschitz_loss(self) -> BoundedLoss:
+        """The same, or for a classifier the ramp loss, since the 0-1 error has no Lipschitz constant."""
+        if not self.runs.request.classification:
+            return self.loss
+        ramp, coins = self.runs.lipschitz_loss, self.runs.coins
+        in_ramp = information_in_loss(ramp, coins, self.stream(RAMP))
+        return BoundedLoss("ramp", self.loss.B, gap(ramp, coins, self.runs.loss_range), in_ramp)
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that an analysis or a bound cannot do without.
+
+    Attributes:
+        is_met: Whether the study has it.
+        reason: What the report says otherwise, after "Missing: ".
+        unit: The unit that the unavailable quantity then has.
+    """
+
+    is_met: Callable[[Inputs], bool]
+    reason: str
+    unit: str = ""
+
+
+def arrays(*names: str, reason: str = "", unit: str = "") -> Need:
+    """The need for arrays that every run has recorded under these names."""
+    return Need(lambda inputs: inputs.runs.has(*names), reason or f"the runs did not record {', '.join(names)}.", unit)
+
+
+LOSS_RANGE = Need(
+    lambda inputs: inputs.runs.loss_range is not None,
+    "the reference run's losses give no range. Pass `loss_range=(low, high)`.",
+)
+CLASSIFIER = Need(lambda inputs: inputs.runs.request.classification, "the learner is no classifier.")
+TWINS = Need(
+    lambda inputs: bool(inputs.runs.twin_weights()), "no twin is finished. It needs `twins` of 1 or more.", "weights"
+)
+# The report says once that there are no layers. A checkpoint names what it lacks as a result.
+LAYERS = Need(
+    lambda inputs: bool(inputs.runs.layers) or inputs.runs.epoch is not None,
+    "the model has no layer that training changes.",
+    "weights",
+)
+
+
+def first_unmet(needs: Sequence[Need], inputs: Inputs, unit: str = "") -> Quantity | None:
+    """The unavailable quantity that explains what the study lacks, or None. Everything needs enough runs."""
+    if not inputs.runs.enough:
+        count = len(inputs.runs.runs)
+        return unavailable(f"it needs {MIN_RUNS} finished runs that did not diverge, and the study has {count}.", unit)
+    return next((unavailable(need.reason, need.unit or unit) for need in needs if not need.is_met(inputs)), None)

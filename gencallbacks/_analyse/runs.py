@@ -1,0 +1,206 @@
+"""A study's finished runs, as arrays by name. No other module of the analysis knows how a `Record` is laid out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from gencallbacks._estimators.knn import distances
+from gencallbacks._plan import MIN_RUNS, Job, Plan
+from gencallbacks._store.records import Record, Request
+from gencallbacks._store.store import Store
+
+Arrays = Mapping[str, np.ndarray]
+LossRange = tuple[float, float]
+# The share of the reference's losses that the default loss range leaves out at each end.
+_TAIL = 0.005
+
+
+@dataclass(frozen=True)
+class Run:
+    """One finished training.
+
+    Attributes:
+        job: Which training it is.
+        coins: [n]. For each pair of the pool, the member (0 or 1) that it trained on.
+        arrays: What was measured on it, by name, such as "loss" [n, 2] or "trajectory/<layer>".
+        weights: Each layer's flat weights, or their sketch. They are read from the disk when asked for.
+        last_epoch: The number of epochs that it trained for, if known.
+        earlier: Its arrays and weights at the checkpoints, as "<epoch>/<name>" and "<epoch>/weights/<layer>".
+    """
+
+    job: Job
+    coins: np.ndarray
+    arrays: Arrays = field(default_factory=dict)
+    weights: Arrays = field(default_factory=dict)
+    last_epoch: int | None = None
+    earlier: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Run":
+        arrays = {name: value for name, value in vars(record).items() if isinstance(value, np.ndarray)}
+        arrays.update({f"trajectory/{layer}": array for layer, array in record.trajectory.items()})
+        job = Job(record.kind, record.run, record.number)  # type: ignore[arg-type]
+        return cls(job, record.coins, arrays, record.weights, max(record.epochs, default=None), record.earlier)
+
+    def at_epoch(self, epoch: int, pairs: int) -> "Run":
+        """The run at a checkpoint, which is measured on the first `pairs` pairs. After its end it stays as it ended."""
+        if self.last_epoch is not None and self.last_epoch <= epoch:
+            return self.at_end(pairs)
+        arrays, weights = self._earlier(f"{epoch}/"), self._earlier(f"{epoch}/weights/")
+        return replace(self, coins=self.coins[:pairs], arrays=arrays, weights=weights)
+
+    def at_end(self, pairs: int) -> "Run":
+        """The trained run as a checkpoint is measured: on the first `pairs` pairs, with activations of run 1 only."""
+        arrays = dict(self.arrays)
+        arrays.update({name: arrays[name][..., :pairs, :] for name in ("score", "loss", "probes") if name in arrays})
+        if self.job.run != 1 or pairs < len(self.coins):
+            arrays.pop("chain", None)
+        return replace(self, coins=self.coins[:pairs], arrays={**arrays, **self._earlier("end/")})
+
+    def _earlier(self, prefix: str) -> dict[str, np.ndarray]:
+        return {key.removeprefix(prefix): self.earlier[key] for key in self.earlier if key.startswith(prefix)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runs:
+    """The runs of a study that did not diverge, with their twins and repeats. The reference is in no estimate.
+
+    Attributes:
+        request: The settings of the analysis.
+        n: The size of a training set. At a checkpoint the arrays may cover fewer pairs.
+        runs: The runs, in order.
+        twins: Runs that were trained again with one coin flipped.
+        repeats: Runs that were trained again with another seed.
+        diverged: The runs, twins and repeats that ended in NaN or infinity, and are in none of those lists.
+        finished: Whether every planned training is stored.
+        loss_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
+        epoch: The checkpoint that the arrays are from. None for the trained runs on all pairs.
+        layers: The names of the layers.
+        pool: What describes the pool's examples, each [n, 2]: "pool", "source" and "labels", as far as known.
+        classes: The names of the classes.
+        parameters: The number of trained parameters.
+        why_no_activations: Why the information in the activations was not recorded, if it was not.
+        notes: What limits the study, as found when the reference was recorded.
+    """
+
+    request: Request
+    n: int
+    runs: Sequence[Run] = ()
+    twins: Sequence[Run] = ()
+    repeats: Sequence[Run] = ()
+    diverged: Sequence[Job] = ()
+    finished: bool = False
+    loss_range: LossRange | None = None
+    epoch: int | None = None
+    layers: Sequence[str] = ()
+    pool: Arrays = field(default_factory=dict)
+    classes: Sequence[str] = ()
+    parameters: int = 0
+    why_no_activations: str = ""
+    notes: Sequence[str] = ()
+    # It seeds the analysis, so that the same study always gives the same report.
+    seed: int = 0
+    reference_diverged: bool = False
+
+    @classmethod
+    def read(cls, store: Store, first: int | None = None) -> "Runs":
+        """What the store holds. With `first`, only the runs up to that number, and their twins and repeats."""
+        request, manifest, (reference, records) = store.read_request(), store.manifest, store.read_all()
+        if reference is None:
+            return cls(request=request, n=manifest.n, loss_range=_loss_range(request, None))
+        plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
+        host, stored = Run.from_record(reference), [(Run.from_record(each), each.diverged) for each in records]
+        used = [(run, diverged) for run, diverged in stored if first is None or run.job.run <= first]
+        sound = [run for run, diverged in used if not diverged]
+        return cls(
+            request=request if first is None else replace(request, runs=min(request.runs, first)),
+            n=manifest.n,
+            runs=[run for run in sound if run.job.kind == "run"],
+            twins=[run for run in sound if run.job.kind == "twin"],
+            repeats=[run for run in sound if run.job.kind == "repeat"],
+            diverged=[run.job for run, diverged in used if diverged],
+            finished=set(plan.jobs()) <= {host.job, *(run.job for run, _ in stored)},
+            loss_range=_loss_range(request, None if reference.diverged else host.arrays.get("loss")),
+            layers=[layer["name"] for layer in reference.layers],
+            pool={name: host.arrays[name] for name in ("pool", "source", "labels") if name in host.arrays},
+            classes=reference.classes,
+            parameters=reference.parameters,
+            why_no_activations=reference.chain_note,
+            notes=reference.notes,
+            seed=int(reference.coins.sum()),
+            reference_diverged=reference.diverged,
+        )
+
+    @property
+    def enough(self) -> bool:
+        """Whether there are enough runs to tell anything from noise."""
+        return len(self.runs) >= MIN_RUNS
+
+    def has(self, *names: str) -> bool:
+        """Whether every run has these arrays."""
+        return all(name in run.arrays for run in self.runs for name in names)
+
+    def each(self, name: str) -> list[np.ndarray]:
+        """The array of each run that has it. Some are measured on the first few runs only."""
+        return [run.arrays[name] for run in self.runs if name in run.arrays]
+
+    def stack(self, name: str) -> np.ndarray:
+        """An array that every run has, as [runs, ...] in float64."""
+        return np.array([run.arrays[name] for run in self.runs], dtype=np.float64)
+
+    def twin_weights(self) -> list[tuple[Arrays, Arrays]]:
+        """Each twin's weights by layer, with those of its run."""
+        runs = {run.job.run: run.weights for run in self.runs}
+        return [(each.weights, runs[each.job.run]) for each in self.twins if each.weights and runs.get(each.job.run)]
+
+    def at_epoch(self, epoch: int, pairs: int) -> "Runs":
+        """The same runs at a checkpoint. One that was not measured there has no arrays."""
+        runs, twins = ([run.at_epoch(epoch, pairs) for run in group] for group in (self.runs, self.twins))
+        return replace(self, runs=runs, twins=twins, epoch=epoch)
+
+    def at_end(self, epoch: int, pairs: int) -> "Runs":
+        """The trained runs as the last point of a curve, whose other points are measured on `pairs` pairs."""
+        return replace(self, runs=[run.at_end(pairs) for run in self.runs], epoch=epoch)
+
+    @cached_property
+    def coins(self) -> np.ndarray:
+        """[runs, pairs]: which member of each pair each run trained on."""
+        return np.stack([run.coins for run in self.runs])
+
+    @cached_property
+    def distances(self) -> np.ndarray:
+        """[runs, runs]: the distances between the runs' weights. Only one layer is in memory at a time."""
+        squares = [distances(np.stack([run.weights[name] for run in self.runs])) ** 2 for name in self.layers]
+        return np.sqrt(np.sum(squares, axis=0))
+
+    @cached_property
+    def loss(self) -> np.ndarray:
+        """[runs, pairs, 2]: the loss, clipped to its range."""
+        return clip(self.stack("loss"), self.loss_range)
+
+    @cached_property
+    def lipschitz_loss(self) -> np.ndarray:
+        """[runs, pairs, 2]: the loss of the transport bounds. For a classifier it is the ramp loss, which is smooth."""
+        return np.clip(1 - self.stack("score"), 0, 1) if self.request.classification else self.loss
+
+
+def _loss_range(request: Request, reference_loss: np.ndarray | None) -> LossRange | None:
+    if request.classification:
+        return 0.0, 1.0
+    if request.loss_range is not None:
+        return request.loss_range[0], request.loss_range[1]
+    if reference_loss is None:
+        return None
+    low, high = np.quantile(reference_loss.astype(np.float64), [_TAIL, 1 - _TAIL])
+    return (float(low), float(high)) if high > low else None
+
+
+def clip(loss: np.ndarray, loss_range: LossRange | None) -> np.ndarray:
+    return loss if loss_range is None else np.clip(loss, *loss_range)
+
+
+def membership(coins: np.ndarray) -> np.ndarray:
+    """Whether each run trained on each pool example, [runs, n, 2]."""
+    return np.stack([coins == 0, coins == 1], axis=-1)
