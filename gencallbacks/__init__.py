@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gencallbacks import bounds
-from gencallbacks._report import load_report
+from gencallbacks._report import Report, load_report
+from gencallbacks._show.page import notebook_view
 
 if TYPE_CHECKING:
     from gencallbacks._callbacks.generalization import GeneralizationCallback
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from gencallbacks._study.plain_learner import measure_learner
 
 __all__ = ["GapMonitor", "GeneralizationCallback", "Study", "WeightTracker", "bounds", "load_report", "measure_learner"]
+
+Report._repr_html_ = notebook_view
 
 # Loaded on first use, so that reading a report does not wait for torch and Lightning.
 _HOMES = {

@@ -4,24 +4,16 @@ from collections.abc import Mapping
 
 from rich.console import Console
 
-from gencallbacks._report import Quantity, Report, figures
+from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities
 from gencallbacks._show.markup import chart_section, document, section, table, tag
 from gencallbacks._show.panels import Panel, Point
 from gencallbacks._show.terminal import line, plain_table
-from gencallbacks._show.text import interval, value_or_limit
-
-_CHARTED = {
-    "gap": "The observed gap",
-    "bounds/contraction": "The contraction bound",
-    "information": "Information about the training set",
-    "eta": "eta",
-}
-_LISTED = (*_CHARTED, "train_loss", "heldout_loss", "model_gap", "bounds/loss_information", "transport/upper")
+from gencallbacks._show.text import interval_of_value, value_or_limit
 
 
 def show_comparison(reports: Mapping[str, Report]) -> None:
     console, grid = Console(highlight=False), plain_table("", *reports)
-    for row in [*_differences(reports), [], *_figures(reports, spans=False)]:
+    for row in [*_differences(reports), [], *_main_quantities(reports, with_intervals=False)]:
         grid.add_row(*map(line, row))
     console.print(grid)
     for caution in _cautions(reports):
@@ -29,61 +21,72 @@ def show_comparison(reports: Mapping[str, Report]) -> None:
 
 
 def comparison_page(reports: Mapping[str, Report]) -> str:
-    reading = (
-        "Bars are 95% intervals, for the pool of each study. Where they overlap widely, the studies do not differ."
-    )
+    reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, the studies do not differ."
     found = []
-    for key, title in _CHARTED.items():
-        points = [Point(title, name, dict(figures(report))[key]) for name, report in reports.items()]
-        unit = points[0].figure.unit or key
-        found.append(
-            Panel(key=key.replace("/", "_"), kind="rows", title=title, reading=reading, unit=unit, points=points)
-        )
-    curves = [Point(name, moment.epoch, moment.gap) for name, report in reports.items() for moment in report.curve]
+    for key, title in _charted(reports).items():
+        points = [Point(title, name, quantity) for name, quantity in _across(reports, key).items()]
+        name, unit = key.replace("/", "_"), points[0].quantity.unit or key
+        found.append(Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points))
+    curves = [Point(name, point.epoch, point.gap) for name, report in reports.items() for point in report.curve]
     reading = "Each study's gap at its checkpoints, with its 95% band."
-    found.append(
-        Panel(key="curves", kind="curves", title="The gap over epochs", reading=reading, unit="loss", points=curves)
-    )
-    found = [panel for panel in found if any(point.figure.value is not None for point in panel.points)]
+    title = "The gap over epochs"
+    found.append(Panel(key="curves", kind="curves", title=title, reading=reading, unit="loss", points=curves))
+    found = [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
     body = [
         tag("h1", f"{len(reports)} studies side by side"),
         section("What differs", " ".join(_cautions(reports)), table(["", *reports], _differences(reports))),
         tag("div", *map(chart_section, found), kind="panels"),
-        section("The figures", "With their 95% intervals.", table(["", *reports], _figures(reports, spans=True))),
+        section(
+            "The figures",
+            "With their 95% intervals.",
+            table(["", *reports], _main_quantities(reports, with_intervals=True)),
+        ),
     ]
     return document("Generalization studies", body, found)
 
 
+def _charted(reports: Mapping[str, Report]) -> dict[str, str]:
+    """The titles of the quantities that get a chart, by key."""
+    bounds = {f"bounds/{key}": f"The {key} bound" for each in reports.values() for key in bound_keys(each, "headline")}
+    return {"gap": "The observed gap", **bounds, "information": "Information about the training set", "eta": "eta"}
+
+
+def _across(reports: Mapping[str, Report], key: str) -> dict[str, Quantity]:
+    """One quantity of each study. It is unavailable in a report from before it was added."""
+    return {name: dict(quantities(report)).get(key, Quantity()) for name, report in reports.items()}
+
+
 def _differences(reports: Mapping[str, Report]) -> list[list[str]]:
-    settings = [
-        {**report.settings, "n": report.n, "runs": report.runs, "loss": report.loss} for report in reports.values()
-    ]
-    rows = [
-        [key, *(str(each.get(key, "-")) for each in settings)] for key in dict.fromkeys(k for s in settings for k in s)
-    ]
+    """A row for each setting that is not the same in all studies."""
+    settings = [{**each.settings, "n": each.n, "runs": each.runs, "loss": each.loss} for each in reports.values()]
     # A difference in code or data has no readable setting, but shows in the fingerprint.
-    for part in dict.fromkeys(
-        part for report in reports.values() for part in report.fingerprint if part != "first step"
-    ):
-        rows.append([f"{part} (digest)", *(report.fingerprint.get(part, "-")[:6] for report in reports.values())])
+    digests = [
+        {f"{part} (digest)": digest[:6] for part, digest in each.fingerprint.items() if part != "first step"}
+        for each in reports.values()
+    ]
+    rows = []
+    for columns in (settings, digests):
+        keys = dict.fromkeys(key for column in columns for key in column)
+        rows += [[key, *(str(column.get(key, "-")) for column in columns)] for key in keys]
     return [row for row in rows if len(set(row[1:])) > 1]
 
 
-def _figures(reports: Mapping[str, Report], spans: bool) -> list[list[str]]:
-    def cell(figure: Quantity) -> str:
-        span = f" ({interval(figure)})" if spans and interval(figure) and figure.status != "noise" else ""
-        return value_or_limit(figure) + span + ("" if figure.status in ("ok", "unavailable") else f" {figure.status}")
+def _main_quantities(reports: Mapping[str, Report], with_intervals: bool) -> list[list[str]]:
+    def cell(quantity: Quantity) -> str:
+        span = f" ({interval_of_value(quantity)})" if with_intervals and interval_of_value(quantity) else ""
+        status = "" if quantity.status in ("ok", "unavailable") else f" {quantity.status}"
+        return value_or_limit(quantity) + span + status
 
-    named = [dict(figures(report)) for report in reports.values()]
-    return [[key.removeprefix("bounds/"), *(cell(each[key]) for each in named)] for key in _LISTED]
+    bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE)]
+    keys = dict.fromkeys([*_charted(reports), "train_loss", "heldout_loss", "model_gap", *bounds, "transport/upper"])
+    return [[key.removeprefix("bounds/"), *map(cell, _across(reports, key).values())] for key in keys]
 
 
 def _cautions(reports: Mapping[str, Report]) -> list[str]:
-    cautions = {
-        "The studies measure different losses, so their figures are not on one scale.": lambda r: (
-            r.loss,
-            str(r.loss_range),
-        ),
-        "Information rises with `runs`, and the studies have different numbers of them.": lambda report: report.runs,
-    }
-    return [caution for caution, key in cautions.items() if len(set(map(key, reports.values()))) > 1]
+    """Reasons for which the studies' numbers cannot be compared."""
+    cautions = []
+    if len({(report.loss, str(report.loss_range)) for report in reports.values()}) > 1:
+        cautions.append("The studies measure different losses, so their figures are not on one scale.")
+    if len({report.runs for report in reports.values()}) > 1:
+        cautions.append("Information rises with `runs`, and the studies have different numbers of them.")
+    return cautions

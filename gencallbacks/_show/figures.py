@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gencallbacks._show.palette import GREY, point_colour, series_colour
-from gencallbacks._show.panels import Panel, Point, short
+from gencallbacks._show.panels import Panel, short
 from gencallbacks._show.text import number, printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_MARKERS = 16
 _STYLE = {
@@ -25,6 +29,7 @@ _STYLE = {
 
 
 def save_figures(panels: Iterable[Panel], folder: Path, kinds: Iterable[str] = ("png", "pdf")) -> list[Path]:
+    """Save each panel once per file type in `kinds`, and return the files."""
     folder.mkdir(parents=True, exist_ok=True)
     files = []
     for panel in panels:
@@ -36,7 +41,7 @@ def save_figures(panels: Iterable[Panel], folder: Path, kinds: Iterable[str] = (
 
 
 def pixels(panel: Panel) -> np.ndarray:
-    """[height, width, 3], with the title."""
+    """A panel as an RGB image [height, width, 3], with its title."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     with _drawn(panel) as figure:
@@ -47,7 +52,7 @@ def pixels(panel: Panel) -> np.ndarray:
 
 
 @contextmanager
-def _drawn(panel: Panel) -> Iterator[Any]:
+def _drawn(panel: Panel) -> Iterator["Figure"]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -58,23 +63,23 @@ def _drawn(panel: Panel) -> Iterator[Any]:
         yield figure
 
 
-def _rows(axes: Any, panel: Panel) -> None:
-    labels, limit = panel.rows, panel.limit
-    place, several = {name: index for index, name in enumerate(labels)}, len(panel.points) > len(labels)
-    for point in _drawable(panel, panel.points):
-        figure, y = point.figure, place[point.x]
-        colour = series_colour(panel, point.series) if several else point_colour(panel, point)
-        if figure.status == "vacuous" and limit is not None:
-            axes.plot(0.97 * limit, y, ">", color=GREY)
-            axes.text(0.94 * limit, y, number(figure.value), ha="right", va="center")
+def _rows(axes: "Axes", panel: Panel) -> None:
+    labels, ends = panel.rows, panel.value_range
+    place = {name: index for index, name in enumerate(labels)}
+    for point in panel.drawable(panel.points):
+        quantity, value, y = point.quantity, point.quantity.shown_value or 0.0, place[point.x]
+        colour = series_colour(panel, point.series) if panel.shares_rows else point_colour(panel, point)
+        if quantity.status == "vacuous" and ends is not None:
+            axes.plot(0.97 * ends[1], y, ">", color=GREY)
+            axes.text(0.94 * ends[1], y, number(value), ha="right", va="center")
             continue
-        if figure.low is not None:
-            axes.plot([point.shown if panel.log and figure.low <= 0 else figure.low, figure.high], [y, y], color=GREY)
-        fill = "white" if figure.status == "noise" else colour
-        axes.plot(point.shown, y, "<" if point.is_limit else "o", color=colour, mfc=fill, ms=4.5)
-        if figure.null is not None and not panel.log:
-            axes.plot(figure.null, y, "x", color="#555555", ms=4)
-    if several:
+        if quantity.low is not None and quantity.high is not None:
+            axes.plot([quantity.low if panel.fits(quantity.low) else value, quantity.high], [y, y], color=GREY)
+        fill = "white" if quantity.is_noise else colour
+        axes.plot(value, y, "<" if quantity.is_upper_limit else "o", color=colour, mfc=fill, ms=4.5)
+        if quantity.null is not None and not panel.log:
+            axes.plot(quantity.null, y, "x", color="#555555", ms=4)
+    if panel.shares_rows:
         for name in panel.series:
             axes.plot([], [], "o", color=series_colour(panel, name), ms=4.5, label=name)
         axes.figure.legend(loc="outside upper right", ncols=2)
@@ -85,24 +90,24 @@ def _rows(axes: Any, panel: Panel) -> None:
     _scale(axes, "x", panel)
 
 
-def _curves(axes: Any, panel: Panel) -> None:
+def _curves(axes: "Axes", panel: Panel) -> None:
     for name, points in panel.series.items():
-        points, colour = _drawable(panel, points), series_colour(panel, name)
-        axes.plot([p.x for p in points], [p.shown for p in points], color=colour, lw=1.2, label=printable(name))
-        banded = [p for p in points if p.figure.low is not None and not (panel.log and p.figure.low <= 0)]
-        ends = [point.figure.low for point in banded], [point.figure.high for point in banded]
-        axes.fill_between([point.x for point in banded], *ends, color=colour, alpha=0.15, lw=0)
+        points, colour = panel.drawable(points), series_colour(panel, name)
+        xs, values = np.array([p.x for p in points]), np.array([p.quantity.shown_value for p in points])
+        axes.plot(xs, values, color=colour, lw=1.2, label=printable(name))
+        banded = [point for point in points if panel.fits(point.quantity.low)]
+        lows, highs = np.array([p.quantity.low for p in banded]), np.array([p.quantity.high for p in banded])
+        axes.fill_between(np.array([p.x for p in banded]), lows, highs, color=colour, alpha=0.15, lw=0)
         for point in points if len(points) <= _MOST_MARKERS else ():
-            axes.plot(
-                point.x, point.shown, "o", color=colour, mfc=colour if point.figure.status == "ok" else "white", ms=4
-            )
-            if point.figure.null is not None and not panel.log:
-                axes.plot(point.x, point.figure.null, "x", color=colour, ms=4)
+            fill = colour if point.quantity.status == "ok" else "white"
+            axes.plot(point.x, point.quantity.shown_value or 0.0, "o", color=colour, mfc=fill, ms=4)
+            if point.quantity.null is not None and not panel.log:
+                axes.plot(point.x, point.quantity.null, "x", color=colour, ms=4)
     if panel.log_x:
         axes.set_xscale("log")
     ticks = list(dict.fromkeys(point.x for point in panel.points))
     if len(ticks) <= _MOST_MARKERS:
-        axes.set_xticks(ticks, [printable(short(x)) if isinstance(x, str) else f"{x:g}" for x in ticks])
+        axes.set_xticks(np.array(ticks), [printable(short(x)) if isinstance(x, str) else f"{x:g}" for x in ticks])
         axes.set_xticks([], minor=True)
     elif panel.log_x:
         axes.xaxis.set_major_formatter("{x:g}")
@@ -112,9 +117,9 @@ def _curves(axes: Any, panel: Panel) -> None:
     _scale(axes, "y", panel)
 
 
-def _map(axes: Any, panel: Panel) -> None:
+def _map(axes: "Axes", panel: Panel) -> None:
     series, epochs = panel.series, sorted({point.x for point in panel.points})
-    found = {(p.series, p.x): p.figure.value for p in panel.points if p.figure.status != "noise"}
+    found = {(p.series, p.x): p.quantity.value for p in panel.points if not p.quantity.is_noise}
     cells = np.array([[found.get((name, epoch)) for epoch in epochs] for name in series], dtype=float)
     image = axes.imshow(cells, aspect="auto", cmap="viridis_r", vmin=0, vmax=None if found else 1)
     axes.figure.colorbar(image, label=panel.unit)
@@ -123,24 +128,21 @@ def _map(axes: Any, panel: Panel) -> None:
     axes.set(facecolor="#e4e6ea", xlabel=panel.x_title)
 
 
-def _bars(axes: Any, panel: Panel) -> None:
+def _bars(axes: "Axes", panel: Panel) -> None:
     xs = np.array([point.x for point in panel.points])
     width = 0.9 * (np.diff(xs).min() if len(xs) > 1 else 0.1)
-    axes.bar(xs, [point.figure.value for point in panel.points], width, color=series_colour(panel, "examples"))
+    axes.bar(xs, [point.quantity.value or 0 for point in panel.points], width, color=series_colour(panel, "examples"))
     axes.set(xlabel=panel.x_title, ylabel=panel.unit)
     _scale(axes, "y", panel)
 
 
-def _scale(axes: Any, name: str, panel: Panel) -> None:
-    if panel.log and _drawable(panel, panel.points):
+def _scale(axes: "Axes", name: str, panel: Panel) -> None:
+    """Set the scale and the ends of the value axis, whose `name` is "x" or "y"."""
+    if panel.log and panel.drawable(panel.points):
         axes.set(**{f"{name}scale": "log"})
         # The default labels are formulas.
         axis = getattr(axes, f"{name}axis")
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")
-    elif (limit := panel.limit) is not None:
-        axes.set(**{f"{name}lim": (min(-0.03 * limit, *(p.figure.low or 0 for p in panel.points)), limit)})
-
-
-def _drawable(panel: Panel, points: list[Point]) -> list[Point]:
-    return [point for point in points if point.shown is not None and not (panel.log and point.shown <= 0)]
+    elif panel.value_range:
+        axes.set(**{f"{name}lim": panel.value_range})

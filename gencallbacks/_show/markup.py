@@ -54,6 +54,7 @@ def chart_section(panel: Panel) -> Html:
 
 
 def document(title: str, body: Sequence[Html], panels: Sequence[Panel]) -> str:
+    """A whole HTML document. The body must hold a `chart_section` for each of the panels."""
     charts = json.dumps({panel.key: chart(panel) for panel in panels}, allow_nan=False).replace("<", "\\u003c")
     scripts = f'<script type="application/json" id="charts">{charts}</script>'
     scripts += f"<script>{_plotly()}</script><script>{_DRAW}</script>"

@@ -15,4 +15,4 @@ def series_colour(panel: Panel, name: str) -> str:
 
 
 def point_colour(panel: Panel, point: Point) -> str:
-    return _STATUS.get(point.figure.status) or series_colour(panel, point.series)
+    return _STATUS.get(point.quantity.status) or series_colour(panel, point.series)

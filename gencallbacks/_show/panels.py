@@ -5,43 +5,47 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import Bound, Quantity, Report
+from gencallbacks._report import ON_CURVE, Bound, Quantity, Report, bound_keys
 from gencallbacks._show.text import interval, number, value_or_limit
 
-_CURVE_BOUNDS = ("contraction", "no_contraction", "loss_information")
 _LABEL_LENGTH = 26
 _BINS = 20
 
 
 @dataclass(frozen=True)
 class Point:
-    """`x` is an epoch or another number in a curve or a map, and otherwise the name of a row."""
+    """One quantity in a chart. `x` is a number, such as an epoch, or in a chart of rows the name of its row."""
 
     series: str
     x: float | str
-    figure: Quantity
+    quantity: Quantity
     remark: str = ""
 
     @property
-    def shown(self) -> float | None:
-        """A bound that is noise has only its upper limit."""
-        return self.figure.high if self.is_limit else self.figure.value
-
-    @property
-    def is_limit(self) -> bool:
-        return isinstance(self.figure, Bound) and self.figure.status == "noise"
-
-    @property
     def summary(self) -> str:
-        figure = self.figure
-        value = value_or_limit(figure) if self.is_limit else number(figure.value)
-        parts = [value, interval(figure), "" if figure.null is None else f"null {number(figure.null)}", figure.status]
-        return ", ".join(filter(None, [*parts, self.remark]))
+        """Its numbers and status in one line, for a tooltip."""
+        quantity = self.quantity
+        value = value_or_limit(quantity) if quantity.is_upper_limit else number(quantity.value)
+        null = "" if quantity.null is None else f"null {number(quantity.null)}"
+        return ", ".join(filter(None, [value, interval(quantity), null, quantity.status, self.remark]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Panel:
-    """The kind "rows" has a line per name, "curves" one per series, and "map" a cell per series and x."""
+    """One chart, described without reference to any plotting library.
+
+    Attributes:
+        key: Its name in files and loggers.
+        kind: "rows" has a row per x, "curves" a line per series, "map" a cell per series and x, "bars" a bar per x.
+        title: The question that it answers.
+        reading: How to read it.
+        unit: The title of the value axis.
+        points: What it shows.
+        x_title: The title of the other axis.
+        log: Whether the value axis is logarithmic.
+        log_x: Whether the other axis is.
+        mark: A value at which to draw a dashed line.
+    """
 
     key: str
     kind: Literal["rows", "curves", "map", "bars"]
@@ -56,52 +60,71 @@ class Panel:
 
     @property
     def series(self) -> dict[str, list[Point]]:
-        return {
-            name: [p for p in self.points if p.series == name] for name in dict.fromkeys(p.series for p in self.points)
-        }
+        """The points of each series."""
+        names = dict.fromkeys(point.series for point in self.points)
+        return {name: [point for point in self.points if point.series == name] for name in names}
 
     @property
-    def limit(self) -> float | None:
-        """Where the value axis ends, if vacuous bounds would otherwise flatten the rest."""
-        if not any(point.figure.status == "vacuous" for point in self.points):
+    def value_range(self) -> tuple[float, float] | None:
+        """The ends of the value axis, if vacuous bounds would otherwise flatten the rest."""
+        quantities = [point.quantity for point in self.points]
+        useful = [each.high or each.shown_value or 0 for each in quantities if each.status != "vacuous"]
+        if len(useful) == len(quantities):
             return None
-        useful = [p.figure.high or p.shown or 0 for p in self.points if p.figure.status != "vacuous"]
-        return 1.25 * max(useful, default=0) or 1.0
+        end = 1.25 * max(useful, default=0) or 1.0
+        return min(-0.03 * end, *(each.low or 0 for each in quantities)), end
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether a row has points of several series, which then need a legend."""
+        return len(self.points) > len(self.rows)
+
+    def fits(self, value: float | None) -> bool:
+        """Whether a value has a place on the value axis."""
+        return value is not None and (value > 0 or not self.log)
+
+    def drawable(self, points: Iterable[Point]) -> list[Point]:
+        return [point for point in points if self.fits(point.quantity.shown_value)]
 
     @property
     def rows(self) -> dict[float | str, str]:
         """Each row's label, with its status if that is one for the whole row and is not "ok"."""
         labels = {}
         for name in dict.fromkeys(point.x for point in self.points):
-            (status, *others) = {point.figure.status for point in self.points if point.x == name}
+            (status, *others) = {point.quantity.status for point in self.points if point.x == name}
             labels[name] = short(str(name)) + ("" if others or status == "ok" else f" ({status})")
         return labels
 
 
 def short(name: str) -> str:
+    """A name, cut from the left to fit a label."""
     return name if len(name) <= _LABEL_LENGTH else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LABEL_LENGTH :]}"
 
 
 def panels(report: Report) -> list[Panel]:
-    """Those that have something to show."""
+    """The report's charts, without those that would be empty."""
     if report.gap.value is None:
         return []
     found = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report)]
-    return [panel for panel in found if any(point.figure.value is not None for point in panel.points)]
+    return [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
+
+
+def other_loss(bound: Bound, report: Report) -> str:
+    """A remark for a bound that is about another loss than the report's, and so has another gap."""
+    return f"{bound.loss} loss, gap {number(bound.gap)}" if bound.loss != report.loss and bound.gap is not None else ""
 
 
 def _bounds(report: Report) -> Panel:
-    remarks = {key: f"{b.loss} loss, gap {number(b.gap)}" * (b.loss != report.loss) for key, b in report.bounds.items()}
-    bounds = [
-        Point("bound", key, bound, remarks[key]) for key, bound in report.bounds.items() if bound.value is not None
-    ]
+    shown = {key: bound for key, bound in report.bounds.items() if bound.value is not None}
+    bounds = [Point("bound", key, bound, other_loss(bound, report)) for key, bound in shown.items()]
+    restating = ", ".join(f"`{key}`" for key, bound in report.bounds.items() if bound.restates_gap == "yes")
     return Panel(
         key="bounds",
         kind="rows",
         title="How far are the bounds from the gap?",
         reading="A bound should lie right of the dashed line, the observed gap; the nearer, the tighter. Bars are 95% "
         "intervals, and a cross is what pure noise would give. Vacuous bounds are off the scale. "
-        "`binary_js` and `transport_loss` only restate the gap.",
+        f"These follow the gap by construction: {restating}.",
         unit=report.loss,
         points=[Point("gap", "observed gap", report.gap), *bounds],
         mark=report.gap.value,
@@ -109,17 +132,18 @@ def _bounds(report: Report) -> Panel:
 
 
 def _curves(report: Report) -> list[Panel]:
-    def over_epochs(series: str, figures: Iterable[Quantity | None]) -> list[Point]:
-        remarks = [f"{moment.stopped} runs had stopped" * bool(moment.stopped) for moment in report.curve]
-        rows = zip(report.curve, figures, remarks, strict=True)
+    def over_epochs(series: str, quantities: Iterable[Quantity | None]) -> list[Point]:
         return [
-            Point(series, m.epoch, figure, remark) for m, figure, remark in rows if figure and figure.value is not None
+            Point(series, at.epoch, quantity, f"{at.stopped} runs had stopped" if at.stopped else "")
+            for at, quantity in zip(report.curve, quantities, strict=True)
+            if quantity is not None and quantity.value is not None
         ]
 
     curve = report.curve
     fewer = f" Curves use {curve[0].pairs} of the {report.n} pairs." if curve and curve[0].pairs < report.n else ""
-    bounds = [point for key in _CURVE_BOUNDS for point in over_epochs(key, (m.bounds.get(key) for m in curve))]
-    by_layer = [(layer.name, [m.layer_information[i] for m in curve]) for i, layer in enumerate(report.layers)]
+    keys = bound_keys(report, *ON_CURVE)
+    bounds = [point for key in keys for point in over_epochs(key, (at.bounds.get(key) for at in curve))]
+    by_layer = [(layer.name, [at.layer_information[i] for at in curve]) for i, layer in enumerate(report.layers)]
     return [
         Panel(
             key="bounds_by_epoch",
@@ -127,7 +151,7 @@ def _curves(report: Report) -> list[Panel]:
             title="Since when does it overfit?",
             reading=f"At the latest from where the gap's band leaves 0. Hollow points are not `ok`.{fewer}",
             unit=report.loss,
-            points=[*over_epochs("observed gap", (m.gap for m in curve)), *bounds],
+            points=[*over_epochs("observed gap", (at.gap for at in curve)), *bounds],
         ),
         Panel(
             key="information_by_epoch",
@@ -136,8 +160,8 @@ def _curves(report: Report) -> list[Panel]:
             reading=f"Both are lower estimates. Hollow points are noise, and crosses are the null.{fewer}",
             unit="nats",
             points=[
-                *over_epochs("in the weights", (m.information for m in curve)),
-                *over_epochs("in the loss", (m.information_in_loss for m in curve)),
+                *over_epochs("in the weights", (at.information for at in curve)),
+                *over_epochs("in the loss", (at.information_in_loss for at in curve)),
             ],
         ),
         Panel(
@@ -147,8 +171,8 @@ def _curves(report: Report) -> list[Panel]:
             reading="The transport cost lies between the lines; the lower may be noise. The scale is logarithmic.",
             unit="distance between weights",
             points=[
-                *over_epochs("lower", (m.transport.lower for m in curve)),
-                *over_epochs("upper", (m.transport.upper for m in curve)),
+                *over_epochs("lower", (at.transport.lower for at in curve)),
+                *over_epochs("upper", (at.transport.upper for at in curve)),
             ],
             log=True,
         ),
@@ -158,7 +182,7 @@ def _curves(report: Report) -> list[Panel]:
             title="Which layer learns it when?",
             reading=f"Darker cells hold more. Grey means not detectable, which need not be nothing.{fewer}",
             unit="nats",
-            points=[point for name, figures in by_layer for point in over_epochs(name, figures)],
+            points=[point for name, quantities in by_layer for point in over_epochs(name, quantities)],
         ),
     ]
 
@@ -224,6 +248,6 @@ def _ladder(report: Report) -> Panel:
         reading="Distances between an example's loss with it and without it. Each bounds the examples' mean gap, the "
         "dashed line. Crosses are what noise alone gives. Infinite ones are left out.",
         unit=report.loss,
-        points=[Point("metric", name, figure) for name, figure in report.ladder.items() if figure.value is not None],
+        points=[Point("metric", name, rung) for name, rung in report.ladder.items() if rung.value is not None],
         mark=report.ladder["gap"].value if report.ladder else None,
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.text import Text
 
 from gencallbacks._show.text import printable
@@ -16,6 +16,7 @@ _TRAINING_SHARE = 0.6
 
 
 def say(message: str) -> None:
+    """Print a message on standard error."""
     Console(stderr=True, soft_wrap=True).print(Text(printable(f"gencallbacks: {message}")))
 
 
@@ -31,17 +32,22 @@ def duration(seconds: float) -> str:
 
 
 class Count:
-    """Trainings that are stored, and those under way in a stack, which all end together."""
+    """Counts finished trainings, and estimates the time that is left.
+
+    The trainings in a stack all end together, so those under way count for a share of their time.
+    """
 
     def __init__(self, total: int, show: Callable[[int, str], None]) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
         self._stored, self._ahead = 0, 0.0
 
     def advance(self) -> None:
+        """One more training is stored."""
         self._stored, self._ahead = self._stored + 1, max(self._ahead - 1, 0)
         self._update()
 
     def under_way(self, trainings: float) -> None:
+        """The stack in progress has done the work of this many trainings."""
         self._ahead = min(trainings, self._total - self._stored)
         self._update()
 
@@ -53,15 +59,10 @@ class Count:
 
 @contextmanager
 def progress(total: int, visible: bool) -> Iterator[Count]:
-    """A terminal gets a bar, and a log file gets plain lines."""
+    """A counter of `total` trainings. A terminal shows it as a bar, and a log file as plain lines."""
     console, said = Console(stderr=True), -float("inf")
     live = visible and (console.is_terminal or console.is_jupyter)
-    columns = (
-        TextColumn("gencallbacks: retraining"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}"),
-    )
+    columns = ("gencallbacks: retraining", BarColumn(), MofNCompleteColumn(), "{task.description}")
     bar = Progress(
         *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
     )

@@ -1,54 +1,71 @@
-"""A report's figures as flat keys and numbers, and those in the user's TensorBoard, CSV or other logger."""
+"""A report's quantities as flat keys and numbers, and those in the user's TensorBoard, CSV or other logger."""
 
+import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-from gencallbacks._report import Moment, Quantity, Report, figures
+from gencallbacks._report import CurvePoint, Quantity, Report, quantities
 from gencallbacks._show.figures import pixels
 from gencallbacks._show.panels import panels
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger, TensorBoardLogger
 
 PREFIX = "generalization/"
 EPOCH = f"{PREFIX}epoch"
 
 
 def headline(report: Report) -> dict[str, float]:
-    return _flat(figures(report), PREFIX)
+    """The numbers of the trained runs, by the keys under which they are logged."""
+    return _flat(quantities(report), PREFIX)
 
 
-def at_epoch(moment: Moment) -> dict[str, float]:
-    names = ("gap", "train_loss", "heldout_loss", "information", "information_in_loss", "eta")
-    named = [
-        *((name, getattr(moment, name)) for name in names),
-        *((f"transport/{end}", figure) for end, figure in vars(moment.transport).items()),
-        *((f"bounds/{key}", bound) for key, bound in moment.bounds.items()),
-    ]
+def at_epoch(point: CurvePoint) -> dict[str, float]:
+    """The numbers of one checkpoint, by the keys under which they are logged."""
+    named = [(name, value) for name, value in vars(point).items() if isinstance(value, Quantity)]
+    named += [("transport/lower", point.transport.lower), ("transport/upper", point.transport.upper)]
+    named += [(f"bounds/{key}", bound) for key, bound in point.bounds.items()]
     return _flat(named, f"{PREFIX}curve/")
 
 
-def log_scalars(report: Report, logger: Any, step: int) -> None:
-    """`step` is the last of the user's training, so their own axis does not move."""
+def log_scalars(report: Report, logger: "Logger", step: int) -> None:
+    """Log the report at `step`, the last of the user's training, so that their own axis does not move."""
     tensorboard = is_logger(logger, "TensorBoardLogger")
     if scalars := headline(report):
         logger.log_metrics(scalars, step)
-    for moment in report.curve:
+    for point in report.curve:
         if tensorboard:
-            logger.log_metrics(at_epoch(moment), moment.epoch)
+            logger.log_metrics(at_epoch(point), point.epoch)
         elif is_logger(logger, "CSVLogger"):
-            logger.log_metrics({EPOCH: moment.epoch, **at_epoch(moment)}, step)
+            logger.log_metrics({EPOCH: point.epoch, **at_epoch(point)}, step)
     if tensorboard:
+        writer = cast("TensorBoardLogger", logger).experiment
         for panel in panels(report):
-            logger.experiment.add_image(f"{PREFIX}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
-        statuses = "".join(f"|{name}|{figure.status}|\n" for name, figure in figures(report))
-        logger.experiment.add_text(f"{PREFIX}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
-        logger.experiment.flush()
+            writer.add_image(f"{PREFIX}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
+        statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in quantities(report))
+        writer.add_text(f"{PREFIX}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
+        writer.flush()
     logger.save()
 
 
-def is_logger(logger: Any, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(logger).__mro__)
+def logger_classes(name: str) -> tuple[type, ...]:
+    """Lightning's logger class of that name, from `lightning.pytorch` and `pytorch_lightning` as far as imported.
+
+    A logger can only come from a package that is imported already, so the displays need not import either.
+    """
+    modules = (sys.modules.get(f"{package}.loggers") for package in ("lightning.pytorch", "pytorch_lightning"))
+    return tuple(getattr(module, name) for module in modules if module is not None)
+
+
+def is_logger(logger: object, name: str) -> bool:
+    """Whether it is an instance of Lightning's logger class of that name."""
+    return isinstance(logger, logger_classes(name))
 
 
 def _flat(named: Iterable[tuple[str, Quantity]], prefix: str) -> dict[str, float]:
-    """The value of a figure that is noise would be read as a result, so only its interval is given."""
-    ends = ((n, {"": None if q.status == "noise" else q.value, "_low": q.low, "_high": q.high}) for n, q in named)
-    return {f"{prefix}{name}{end}": value for name, each in ends for end, value in each.items() if value is not None}
+    """A key for each quantity's value and for each end of its interval. One that is noise has only the ends."""
+    found = {}
+    for name, quantity in named:
+        numbers = {"": quantity.detected_value, "_low": quantity.low, "_high": quantity.high}
+        found.update({prefix + name + end: value for end, value in numbers.items() if value is not None})
+    return found

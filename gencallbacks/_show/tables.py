@@ -24,7 +24,7 @@ def examples_csv(report: Report) -> bytes:
 
 
 def cell(value: Any) -> Any:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first.
+    """A value as it goes into a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe first.
 
     >>> cell("=1+1"), cell("cat"), cell(-1.5)
     ("'=1+1", 'cat', -1.5)

@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def number(value: float | None) -> str:
-    """Three significant digits.
+    """A number with three significant digits.
 
     >>> number(0.09234), number(296.4), number(12345.6), number(0.00001234), number(None)
     ('0.0923', '296', '12346', '1.2e-05', '-')
@@ -36,5 +36,10 @@ def interval(quantity: Quantity) -> str:
 
 
 def value_or_limit(quantity: Quantity) -> str:
-    """What is not distinguishable from noise has only an upper limit."""
-    return f"at most {number(quantity.high)}" if quantity.status == "noise" else number(quantity.value)
+    """The value, or "at most" its upper end if it cannot be told from noise."""
+    return f"at most {number(quantity.high)}" if quantity.is_noise else number(quantity.value)
+
+
+def interval_of_value(quantity: Quantity) -> str:
+    """The interval to print beside `value_or_limit`: none if that is already an upper limit."""
+    return "" if quantity.is_noise else interval(quantity)

@@ -4,14 +4,18 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from gencallbacks._report import FILES, Report, figures, shown_examples
+from gencallbacks._report import FILES, Report, quantities, shown_examples
 from gencallbacks._show.panels import Panel, panels
-from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline, is_logger
+from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
 from gencallbacks._show.tables import EXAMPLE_COLUMNS
+
+if TYPE_CHECKING:
+    import wandb
+    from pytorch_lightning.loggers import WandbLogger
 
 _RUNS = f"{PREFIX}runs"
 # W&B cuts a longer table without a word.
@@ -19,14 +23,15 @@ _ROWS = 10_000
 _ENDS = ("value", "low", "high", "null", "status")
 
 
-def log_report(report: Report, run: Any, out: Path) -> None:
+def log_report(report: Report, run: "wandb.Run", out: Path) -> None:
+    """Log the report's numbers, tables, pictures and charts, and its files in `out` as an artifact."""
     import wandb
 
-    for moment in report.curve:
-        _log(run, EPOCH, moment.epoch, at_epoch(moment), {})
+    for point in report.curve:
+        _log(run, EPOCH, point.epoch, at_epoch(point), {})
     media = {**_tables(report), **_pictures(report), **{f"charts/{p.key}": _chart(p) for p in panels(report)}}
     _log(run, _RUNS, report.runs, headline(report), {PREFIX + key: each for key, each in media.items()})
-    run.summary.update({f"{PREFIX}{name}_status": figure.status for name, figure in figures(report)})
+    run.summary.update({f"{PREFIX}{name}_status": quantity.status for name, quantity in quantities(report)})
     artifact = wandb.Artifact(f"generalization-{run.id}"[:128], type="generalization-report")
     for name in FILES:
         if (out / name).exists():
@@ -34,22 +39,19 @@ def log_report(report: Report, run: Any, out: Path) -> None:
     run.log_artifact(artifact)
 
 
-def log_tables(
-    loggers: Sequence[Any], tables: Mapping[str, Sequence[Mapping[str, Any]]], files: Sequence[Path]
-) -> None:
-    """A sweep's tables and figures, in one run."""
-    for logger in loggers:
-        if is_logger(logger, "WandbLogger"):
-            import wandb
+def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str, Any]]], files: Sequence[Path]) -> None:
+    """Log a sweep's tables and the PNG files among its figures."""
+    import wandb
 
-            media = {f"figures/{file.stem[:60]}": wandb.Image(str(file)) for file in files if file.suffix == ".png"}
-            for name, rows in tables.items():
-                columns = list(dict.fromkeys(key for row in rows for key in row))
-                media.update(_in_parts(name, columns, [[row.get(key) for key in columns] for row in rows]))
-            logger.experiment.log({f"{PREFIX}sweep/{key}": each for key, each in media.items()})
+    media: dict[str, Any] = {f"figures/{f.stem[:60]}": wandb.Image(str(f)) for f in files if f.suffix == ".png"}
+    for name, rows in tables.items():
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        media.update(_in_parts(name, columns, [[row.get(key) for key in columns] for row in rows]))
+    logger.experiment.log({f"{PREFIX}sweep/{key}": each for key, each in media.items()})
 
 
-def _log(run: Any, axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> None:
+def _log(run: "wandb.Run", axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> None:
+    """Log at `place` on an axis of our own, which leaves the user's step axis alone."""
     run.define_metric(axis)
     for key in scalars:
         # Each key by itself: a pattern loses to the "*" that Lightning's logger defines.
@@ -57,8 +59,8 @@ def _log(run: Any, axis: str, place: int, scalars: dict[str, float], media: dict
     run.log({axis: place, **scalars, **media})
 
 
-def _tables(report: Report) -> dict[str, Any]:
-    listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in figures(report)]
+def _tables(report: Report) -> dict[str, "wandb.Table"]:
+    listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in quantities(report)]
     names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper"), []
     for layer in report.layers:
         own = (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
@@ -72,7 +74,8 @@ def _tables(report: Report) -> dict[str, Any]:
     }
 
 
-def _in_parts(key: str, columns: list[str], rows: list[list[Any]]) -> dict[str, Any]:
+def _in_parts(key: str, columns: list[str], rows: list[list[Any]]) -> dict[str, "wandb.Table"]:
+    """The rows as a table under `key`, or as several numbered ones if they are too many for one."""
     import wandb
 
     parts = [rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS)]
@@ -80,10 +83,10 @@ def _in_parts(key: str, columns: list[str], rows: list[list[Any]]) -> dict[str, 
     return {name: wandb.Table(columns=list(columns), data=part) for name, part in zip(names, parts, strict=True)}
 
 
-def _pictures(report: Report) -> dict[str, Any]:
+def _pictures(report: Report) -> dict[str, list["wandb.Image"]]:
     import wandb
 
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[wandb.Image]] = {}
     for key, shown in shown_examples(report).items():
         for example in (each for each in shown if each.picture):
             picture = Image.open(io.BytesIO(base64.b64decode(example.picture or "")))
@@ -92,17 +95,23 @@ def _pictures(report: Report) -> dict[str, Any]:
     return found
 
 
-def _chart(panel: Panel) -> Any:
-    """One of W&B's own charts, which need no server. They draw `shown`, which a vacuous or noisy figure lacks."""
+def _chart(panel: Panel) -> "wandb.plot.CustomChart":
+    """A panel as one of W&B's own charts, which need no server.
+
+    They draw the column `shown`, which is empty for a quantity that is vacuous or noise.
+    """
     import wandb
 
     rows = []
     for point in panel.points:
-        status = point.figure.status
-        name = f"{point.x}" + f", {point.series}" * (len(panel.points) > len(panel.rows))
-        shown = None if status == "vacuous" or (status == "noise" and not point.is_limit) else point.shown
-        label = f"{name} ({'at most, ' * point.is_limit}{status})"
-        rows.append([point.series, point.x, label, shown, *(getattr(point.figure, end) for end in _ENDS)])
+        quantity = point.quantity
+        name = f"{point.x}, {point.series}" if panel.shares_rows else str(point.x)
+        if quantity.is_upper_limit:
+            label, shown = f"{name} (at most, {quantity.status})", quantity.high
+        else:
+            label = f"{name} ({quantity.status})"
+            shown = None if quantity.status == "vacuous" else quantity.detected_value
+        rows.append([point.series, point.x, label, shown, *(getattr(quantity, end) for end in _ENDS)])
     table = wandb.Table(columns=["series", "x", "label", "shown", *_ENDS], data=rows)
     if panel.kind == "rows":
         return wandb.plot.bar(table, "label", "shown", title=panel.title)

@@ -4,69 +4,74 @@ import netrc
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from gencallbacks._errors import Refusal, describe
-from gencallbacks._report import Report
+from gencallbacks._report import ON_CURVE, Report, bound_keys
 from gencallbacks._show.progress import say
-from gencallbacks._show.scalars import EPOCH, PREFIX, is_logger
+from gencallbacks._show.scalars import EPOCH, PREFIX
 from gencallbacks._show.wandb import log_report
 
-_OFFLINE = ("offline", "dryrun", "disabled")
-_HEADLINE = ("gap", "bounds/contraction", "information", "eta", "model_gap")
-_CURVES = {
-    "Gap and bounds": ("gap", "bounds/contraction", "bounds/no_contraction", "bounds/loss_information"),
-    "Information, nats": ("information", "information_in_loss"),
-    "eta": ("eta",),
-    "Transport cost": ("transport/lower", "transport/upper"),
-}
+if TYPE_CHECKING:
+    from wandb_workspaces.workspaces import Workspace
+
+OFFLINE_MODES = ("offline", "dryrun", "disabled")
 
 
-def never_prompt(logger: Any) -> None:
-    if is_logger(logger, "WandbLogger"):
-        arguments = logger._wandb_init
-        if not logger._offline and arguments.get("mode") not in _OFFLINE and not _can_log_in():
-            arguments["mode"] = _offline_mode()
+def mode_without_prompt() -> Any:
+    """The `mode` for `wandb.init` with which it never asks for a login: None if the user is logged in and online."""
+    if (mode := os.environ.get("WANDB_MODE")) in OFFLINE_MODES:
+        return mode
+    if _can_log_in():
+        return None
+    say("You are not logged in to W&B, so the run is kept offline. `wandb login`, then `wandb sync`, uploads it.")
+    return "offline"
 
 
 def log_stored(report: Report, out: Path, with_workspace: bool) -> None:
+    """Log a stored study's report to a new run, and if asked save a workspace for its project."""
     import wandb
 
-    online = os.environ.get("WANDB_MODE") not in _OFFLINE and _can_log_in()
-    if with_workspace and not online:
-        raise Refusal("A workspace is saved on W&B's server. Run `wandb login` and go online, or drop `--workspace`.")
     project = os.environ.get("WANDB_PROJECT", "gencallbacks")
+    if with_workspace and (os.environ.get("WANDB_MODE") in OFFLINE_MODES or not _can_log_in()):
+        raise Refusal("A workspace is saved on W&B's server. Run `wandb login` and go online, or drop `--workspace`.")
     if with_workspace:
-        workspace("", project)
+        # If the extra is not installed, this refuses before a run is made.
+        workspace(report, "", project)
     try:
-        with wandb.init(
-            project=project, name=out.name, config=report.settings, mode=None if online else _offline_mode()
-        ) as run:
+        with wandb.init(project=project, name=out.name, config=report.settings, mode=mode_without_prompt()) as run:
             log_report(report, run, out)
             if with_workspace:
-                say(f"The workspace is at {workspace(run.entity, run.project).save().url}")
+                say(f"The workspace is at {workspace(report, run.entity, run.project).save().url}")
     except Exception as error:
         raise OSError(f"The report is in {out}, but W&B did not take it ({describe(error)})") from error
 
 
-def workspace(entity: str, project: str) -> Any:
+def workspace(report: Report, entity: str, project: str) -> "Workspace":
+    """A layout of the report's keys for W&B's app. It is built without a server."""
     try:
         import wandb_workspaces.reports.v2 as panel
         import wandb_workspaces.workspaces as layout
     except ImportError:
-        raise Refusal(
-            "`--workspace` needs wandb-workspaces. Install gencallbacks with its extra [workspace]."
-        ) from None
+        raise Refusal("`--workspace` needs wandb-workspaces. Install gencallbacks[workspace].") from None
+    headlines = [f"bounds/{key}" for key in bound_keys(report, "headline")]
+    bars = ["gap", *headlines, "information", "eta", "model_gap"]
+    curves = {
+        "Gap and bounds": ["gap", *(f"bounds/{key}" for key in bound_keys(report, *ON_CURVE))],
+        "Information, nats": ["information", "information_in_loss"],
+        "eta": ["eta"],
+        "Transport cost": ["transport/lower", "transport/upper"],
+    }
     sections: dict[str, list[Any]] = {
         "Generalization": [
-            *(panel.BarPlot(title=name, metrics=[PREFIX + name]) for name in _HEADLINE),
-            panel.ScatterPlot(title="The bound against the gap", x=f"{PREFIX}gap", y=f"{PREFIX}bounds/contraction"),
+            *(panel.BarPlot(title=name, metrics=[PREFIX + name]) for name in bars),
+            *(panel.ScatterPlot(title="The bound against the gap", x=f"{PREFIX}gap", y=PREFIX + y) for y in headlines),
             panel.WeavePanelSummaryTable(table_name=f"{PREFIX}figures"),
         ],
         "Over epochs": [
             panel.LinePlot(title=title, x=EPOCH, y=[f"{PREFIX}curve/{name}" for name in names])
-            for title, names in _CURVES.items()
+            for title, names in curves.items()
         ],
         "Layers and examples": [
             panel.WeavePanelSummaryTable(table_name=f"{PREFIX}layers"),
@@ -77,14 +82,8 @@ def workspace(entity: str, project: str) -> Any:
     return layout.Workspace(name="Generalization", entity=entity, project=project, sections=built)
 
 
-def _offline_mode() -> Any:
-    if (mode := os.environ.get("WANDB_MODE")) in _OFFLINE:
-        return mode
-    say("You are not logged in to W&B, so the run is kept offline. `wandb login`, then `wandb sync`, uploads it.")
-    return "offline"
-
-
 def _can_log_in() -> bool:
+    """Whether W&B would find a key without asking for one."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     import wandb
