@@ -10,6 +10,7 @@ from gencallbacks._show.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. Bad input exits with status 2, a failure of the system with 1, and Ctrl-C with 130."""
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
         if argv[:1] == ["run"]:
@@ -17,8 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             run(argv[1:])
         else:
-            arguments = _parser().parse_args(argv)
-            arguments.command(arguments)
+            _dispatch(_parser().parse_args(argv))
     except Refusal as refusal:
         print(f"gencallbacks: error: {printable(str(refusal))}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -35,17 +35,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="gencallbacks", description="Measure generalization in deep learning.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=version("gencallbacks"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="a whole study on scikit-learn's digits, with no download")
     demo.add_argument("--out", help="the study's folder (default: generalization/<fingerprint>)")
-    demo.set_defaults(command=_demo)
 
     toy = commands.add_parser("toy", help="the threshold learner: estimates beside the closed forms")
     toy.add_argument("--n", type=int, default=10, help="the size of the training set (default: 10)")
     toy.add_argument("--a", type=float, default=0.6, help="the true threshold (default: 0.6)")
     toy.add_argument("--json", action="store_true", help="print JSON")
-    toy.set_defaults(command=_toy)
 
     commands.add_parser("run", help="train and measure what a config describes")
 
@@ -58,12 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--figures", action="store_true", help="save each chart as PNG and PDF in DIR/figures")
     report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
     report.add_argument("--workspace", action="store_true", help="as --wandb, and save a layout for its project")
-    report.set_defaults(command=_report)
 
     compare = commands.add_parser("compare", help="studies side by side, with the settings that differ")
     compare.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders")
     compare.add_argument("--out", default="compare.html", help="the page to write (default: compare.html)")
-    compare.set_defaults(command=_compare)
     return parser
 
 
@@ -75,25 +71,17 @@ def _numbers(text: str) -> float | list[float]:
     return values if len(values) > 1 else values[0]
 
 
-def _demo(arguments: argparse.Namespace) -> None:
-    from gencallbacks._cli.demo import demo
+def _dispatch(arguments: argparse.Namespace) -> None:
+    """Run any command but `run`, which has a parser of its own."""
+    if arguments.command == "demo":
+        from gencallbacks._cli.demo import demo
 
-    demo(arguments.out)
+        demo(arguments.out)
+    elif arguments.command == "toy":
+        from gencallbacks._cli.toy import toy
 
+        toy(arguments.n, arguments.a, arguments.json)
+    else:
+        from gencallbacks._cli.stored import compare, report
 
-def _toy(arguments: argparse.Namespace) -> None:
-    from gencallbacks._cli.toy import toy
-
-    toy(arguments.n, arguments.a, arguments.json)
-
-
-def _report(arguments: argparse.Namespace) -> None:
-    from gencallbacks._cli.stored import report
-
-    report(arguments)
-
-
-def _compare(arguments: argparse.Namespace) -> None:
-    from gencallbacks._cli.stored import compare
-
-    compare(arguments.studies, arguments.out)
+        {"report": report, "compare": compare}[arguments.command](arguments)

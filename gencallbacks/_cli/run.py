@@ -1,10 +1,10 @@
 """`gencallbacks run CONFIG [--key=value ...]`, with the keys of LightningCLI and one section of our own."""
 
-import difflib
-import inspect
+import argparse
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from pydoc import ErrorDuringImport, locate
 from types import ModuleType
@@ -12,20 +12,25 @@ from typing import Any
 
 import pytorch_lightning
 import yaml
-from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser
+from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
+from lightning_utilities.core.overrides import is_overridden
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import read_config
-from gencallbacks._cli.sweep import Planned, Sweep, run_sweep
+from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
 from gencallbacks._errors import Refusal
 from gencallbacks._isolation.guard import lightning_silenced
-from gencallbacks._show.wandb_account import never_prompt
+from gencallbacks._show.scalars import is_logger, logger_classes
+from gencallbacks._show.wandb import log_tables
+from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
 from gencallbacks._train.namespaces import namespace_of
 
 _USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config]"
+_NOT_IN_CONFIG: set = {"defer", "test_loader"}
 
 
 def run(argv: Sequence[str]) -> None:
+    """Train and measure what a config describes: one study, or a sweep. `argv` follows the word `run`."""
     if not argv or argv[0].startswith("-"):
         if not {"-h", "--help"} & set(argv):
             raise Refusal(f"Name the config first: {_USAGE}")
@@ -42,31 +47,33 @@ def run(argv: Sequence[str]) -> None:
         _fit(parser, config, namespace)
         return
 
-    def plan(changes: Sequence[str], pool: int) -> Planned:
+    def plan(changes: Sequence[str], pool: int) -> PlannedStudy:
         point = _parsed(parser, text, [*overrides, *changes])
         point.generalization.seed += pool
         # If the data is itself a draw, a pool of all of it would be the same pool every time.
         if isinstance(point.data.get("init_args.seed"), int):
             point.data.init_args.seed += pool
         point.sweep, point.trainer.logger = parser.get_defaults().sweep, False
-        GeneralizationCallback(**_built(parser, point, "generalization"))
+        GeneralizationCallback(**_instantiated(parser, point, "generalization"))
 
         def study(folder: Path) -> None:
             point.generalization.out = folder
             _fit(parser, point, namespace)
 
-        return Planned(parser.dump(point), lambda key: point.get(key, point.get(_in_full(key))), study)
+        return PlannedStudy(parser.dump(point), lambda key: point.get(key, point.get(_with_init_args(key))), study)
 
     if config.generalization.out is not None:
         raise Refusal("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
-    run_sweep(Sweep(**config.sweep), plan, lambda: _loggers(_built(parser, config, "trainer").logger))
+    run_sweep(Sweep(**config.sweep), plan, partial(_log_sweep, parser, config))
 
 
-def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Any:
+def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Namespace:
+    """The config's text with the command line's overrides, checked against the classes that it names."""
     try:
         config = parser.parse_args([f"--config={text}\n", *overrides])
     except ArgumentError as error:
-        raise Refusal(_explained(error, parser, text, overrides)) from error
+        hint = "`gencallbacks run --help` lists the keys."
+        raise Refusal(f"The config does not work: {' '.join(str(error).split())}. {hint}") from error
     if not 0 <= config.seed_everything < 2**32:
         raise Refusal(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
     if config.trainer.default_root_dir is not None:
@@ -78,20 +85,19 @@ def _parser(namespace: ModuleType) -> ArgumentParser:
     parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", action="config", help=SUPPRESS)
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
-    parser.add_subclass_arguments(namespace.LightningModule, "model", required=True)
-    parser.add_subclass_arguments(namespace.LightningDataModule, "data", required=True)
+    # With no default these are not Optional, so an error is not reported once for the class and once for None.
+    parser.add_subclass_arguments(namespace.LightningModule, "model", required=True, default=SUPPRESS)
+    parser.add_subclass_arguments(namespace.LightningDataModule, "data", required=True, default=SUPPRESS)
     parser.add_class_arguments(namespace.Trainer, "trainer", instantiate=False)
-    parser.add_class_arguments(
-        GeneralizationCallback, "generalization", instantiate=False, skip={"defer", "test_loader"}
-    )
+    parser.add_class_arguments(GeneralizationCallback, "generalization", instantiate=False, skip=_NOT_IN_CONFIG)
     parser.add_class_arguments(Sweep, "sweep", instantiate=False)
     parser.set_defaults({"generalization.strict": True, "trainer.logger": False, "trainer.enable_checkpointing": False})
     return parser
 
 
-def _built(parser: ArgumentParser, config: Any, section: str | None = None) -> Any:
-    """The config with its classes made, or only one section of it."""
-    config = config if section is None else type(config)({section: config[section]})
+def _instantiated(parser: ArgumentParser, config: Namespace, section: str | None = None) -> Any:
+    """The config with an object in place of each class that it names, or only one section of it."""
+    config = config if section is None else Namespace({section: config[section]})
     try:
         built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
     except (ValueError, TypeError) as error:
@@ -99,28 +105,43 @@ def _built(parser: ArgumentParser, config: Any, section: str | None = None) -> A
     return built if section is None else built[section]
 
 
-def _loggers(logger: Any) -> list[Any]:
-    loggers = [each for each in (logger if isinstance(logger, list) else [logger]) if not isinstance(each, bool | None)]
-    for each in loggers:
-        never_prompt(each)
-    return loggers
+def _as_list(value: Any) -> list[Any]:
+    """A Trainer's argument that takes one thing or several, as a list. It is empty for None, True and False."""
+    return value if isinstance(value, list) else [] if isinstance(value, bool | None) else [value]
+
+
+def _prevent_login_prompt(config: Namespace) -> None:
+    """Give each `WandbLogger` in the config an offline `mode`, if it would otherwise ask for a login."""
+    for logger in _as_list(config.trainer.logger):
+        kind, options = locate(logger.class_path), {**logger.get("init_args", {}), **logger.get("dict_kwargs", {})}
+        is_wandb = isinstance(kind, type) and issubclass(kind, logger_classes("WandbLogger"))
+        online = not options.get("offline") and options.get("mode") not in OFFLINE_MODES
+        if is_wandb and online and (mode := mode_without_prompt()):
+            logger.dict_kwargs = {**logger.get("dict_kwargs", {}), "mode": mode}
+
+
+def _log_sweep(parser: ArgumentParser, config: Namespace, tables: Tables, files: list[Path]) -> None:
+    _prevent_login_prompt(config)
+    for logger in _as_list(_instantiated(parser, config, "trainer").logger):
+        if is_logger(logger, "WandbLogger"):
+            log_tables(logger, tables, files)
 
 
 @lightning_silenced()
-def _fit(parser: ArgumentParser, config: Any, namespace: ModuleType) -> None:
+def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> None:
+    """Train the config's model with the callback added."""
     namespace.seed_everything(config.seed_everything, workers=True)
-    built = _built(parser, config)
+    _prevent_login_prompt(config)
+    built = _instantiated(parser, config)
     # Nonsense arguments are refused before any data is read or downloaded.
     GeneralizationCallback(**built.generalization)
-    _loggers(built.trainer.logger)
     test_loader = None
-    if type(built.data).test_dataloader is not namespace.LightningDataModule.test_dataloader:
+    if is_overridden("test_dataloader", built.data, namespace.LightningDataModule):
         built.data.prepare_data()
         built.data.setup("test")
         test_loader = built.data.test_dataloader()
     callback = GeneralizationCallback(**built.generalization, test_loader=test_loader)
-    others = built.trainer.callbacks or []
-    arguments = {**built.trainer, "callbacks": [*(others if isinstance(others, list) else [others]), callback]}
+    arguments = {**built.trainer, "callbacks": [*_as_list(built.trainer.callbacks), callback]}
     try:
         trainer = namespace.Trainer(**arguments)
     except Exception as error:
@@ -129,79 +150,22 @@ def _fit(parser: ArgumentParser, config: Any, namespace: ModuleType) -> None:
 
 
 def _namespace(text: str, overrides: Sequence[str]) -> ModuleType:
-    """The Trainer must come from the same Lightning as the model."""
-    kind = _class_of("model", text, overrides)
-    return pytorch_lightning if kind is None else namespace_of(kind)
-
-
-def _class_of(section: str, text: str, overrides: Sequence[str]) -> type | None:
-    path = None
+    """The Lightning package of the config's model, from which the Trainer and so the parser must come too."""
+    model = None
     with suppress(yaml.YAMLError):
-        path = yaml.safe_load(text).get(section)
-    path = path.get("class_path") if isinstance(path, dict) else path
-    for found in re.findall(rf"--{section}(?:\.class_path)?[= ]([\w.]+)(?: |$)", " ".join(overrides)):
-        path = found
-    try:
-        kind = locate(path) if isinstance(path, str) else None
-    except ErrorDuringImport as error:
-        raise Refusal(f"`{section}.class_path` cannot be imported: {error}") from error
-    return kind if isinstance(kind, type) else None
+        model = yaml.safe_load(text).get("model")
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--model", "--model.class_path", action="append", nargs="?", default=[])
+    paths = [model.get("class_path") if isinstance(model, dict) else model, *early.parse_known_args(overrides)[0].model]
+    for path in reversed(paths):
+        try:
+            if isinstance(path, str) and isinstance(kind := locate(path), type):
+                return namespace_of(kind)
+        except ErrorDuringImport as error:
+            raise Refusal(f"`model.class_path` cannot be imported: {error}") from error
+    return pytorch_lightning
 
 
-def _explained(error: ArgumentError, parser: ArgumentParser, text: str, overrides: Sequence[str]) -> str:
-    """The parser's message, or for an unknown key its name and the nearest valid one."""
-    valid = [action.dest for action in parser._actions if not action.dest.endswith("help")]
-    for section in ("model", "data"):
-        kind = _class_of(section, text, overrides)
-        names = [] if kind is None else list(inspect.signature(kind).parameters)
-        valid += [f"{section}.class_path", f"{section}.init_args", *(f"{section}.init_args.{name}" for name in names)]
-    given = [match[1].rstrip("+") for argument in overrides if (match := re.match(r"--([^=]+)", argument))]
-    given = list(map(_in_full, given))
-    with suppress(yaml.YAMLError):
-        given += _keys(yaml.safe_load(text), "", valid)
-    for key in given:
-        if key not in valid and (leaf := key.rpartition(".")[2]) in str(error):
-            return f"There is no key `{key}`. The nearest valid one is `{_nearest(key, leaf, valid)}`."
-    return _wrong_value(" ".join(str(error).split()))
-
-
-def _in_full(key: str) -> str:
+def _with_init_args(key: str) -> str:
+    """A key in its long form: `model.lr` stands for `model.init_args.lr`."""
     return re.sub(r"^(model|data)\.(?!init_args|class_path)", r"\1.init_args.", key)
-
-
-def _wrong_value(message: str) -> str:
-    """The innermost complaint of the parser, which nests one for each type that a section could have had."""
-    keys = re.findall(r'Parser key "([^"]+)"', message)
-    if not keys:
-        return f"The config does not work: {message}"
-    last = message.rpartition(f'Parser key "{keys[-1]}":')[2]
-    expected = [
-        kind
-        for kind in re.findall(r"Expected an? (<class '[\w.]+'>|typing\.\w+\[.*?\])", last)
-        if "NoneType" not in kind
-    ]
-    value = re.search(r"(?:Got|Given) value: (.*?)(?: - | Given |$)", last)
-    if missing := re.search(r"(module '.*?' has no attribute '.*?'|No module named '.*?')", last):
-        return f"`{keys[0]}.class_path` cannot be imported: {missing[1]}."
-    if not expected or value is None:
-        return f"`{'.'.join(keys)}` does not work:{last}"
-    kinds = " or ".join(dict.fromkeys(re.sub(r"<class '|'>|typing\.(Literal)?", "", kind) for kind in expected))
-    return f"`{'.init_args.'.join(keys)}` must be {kinds}, not {value[1]}."
-
-
-def _keys(content: Any, prefix: str, valid: Sequence[str]) -> list[str]:
-    """The dotted keys of a config, down to the level at which the valid ones end."""
-    keys = []
-    for name, value in content.items():
-        key = f"{prefix}{name}"
-        inner = isinstance(value, dict) and any(other.startswith(f"{key}.") for other in valid)
-        keys += _keys(value, f"{key}.", valid) if inner else [key]
-    return keys
-
-
-def _nearest(key: str, leaf: str, valid: Sequence[str]) -> str:
-    def likeness(other: str) -> float:
-        pairs = ((leaf, other.rpartition(".")[2], 2), (key, other, 1))
-        return sum(weight * difflib.SequenceMatcher(None, ours, theirs).ratio() for ours, theirs, weight in pairs)
-
-    return max(valid, key=likeness)

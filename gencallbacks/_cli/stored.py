@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
@@ -19,6 +18,7 @@ from gencallbacks._study.publish import publish
 
 
 def report(arguments: argparse.Namespace) -> None:
+    """Analyse a stored study again with the user's constants, and rewrite its report."""
     store = Store(arguments.out)
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:
@@ -27,12 +27,14 @@ def report(arguments: argparse.Namespace) -> None:
         log_stored(found, store.path, arguments.workspace)
 
 
-def compare(folders: Sequence[str], out: str) -> None:
-    paths, page = list(dict.fromkeys(Path(each).expanduser().resolve() for each in folders)), Path(out).expanduser()
+def compare(arguments: argparse.Namespace) -> None:
+    """Show studies side by side, in the terminal and as a page."""
+    paths = list(dict.fromkeys(Path(each).expanduser().resolve() for each in arguments.studies))
+    page = Path(arguments.out).expanduser()
     if len(paths) < 2:
         raise Refusal("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
     if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
-        raise Refusal(f"`--out` must name an HTML file other than a study's own report, not {out}.")
+        raise Refusal(f"`--out` must name an HTML file other than a study's own report, not {page}.")
     shared = os.path.commonpath([path.parent for path in paths])
     reports = {str(path.relative_to(shared)): _report_of(path) for path in paths}
     show_comparison(reports)
@@ -41,4 +43,5 @@ def compare(folders: Sequence[str], out: str) -> None:
 
 
 def _report_of(path: Path) -> Report:
+    """The stored report, or for a study without one a new analysis that is not written."""
     return load_report(path) if path.is_file() or (path / FILE).exists() else analyse(Store(path))

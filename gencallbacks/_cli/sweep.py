@@ -11,13 +11,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from gencallbacks._analyse.sweep import correlations, points, row_of
+from gencallbacks._analyse.sweep import Row, correlations, points, row_of
 from gencallbacks._errors import Refusal, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
 from gencallbacks._show.tables import as_csv
-from gencallbacks._show.wandb import log_tables
 from gencallbacks._store.files import write_atomically
 from gencallbacks._study.publish import try_to_log
 
@@ -39,20 +38,21 @@ class Sweep:
     out: str = "sweep"
 
     def settings(self) -> list[dict[str, Any]]:
+        """The points of the sweep, each as values by key, without duplicates."""
         grids = self.grid if isinstance(self.grid, list) else [self.grid or {}]
         count = whole_number("sweep.pools", self.pools, 1) * len(grids)
         for grid in grids:
             for key, values in grid.items():
                 if not values or key.startswith("sweep") or key == "generalization.out":
                     raise Refusal(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
-            if count * _size(grid) > _MOST_STUDIES:
+            if count * math.prod(map(len, grid.values())) > _MOST_STUDIES:
                 raise Refusal(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
         found = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
         return list({json.dumps(each, sort_keys=True): each for each in found}.values())
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedStudy:
     """One study: its whole config as text, the value of a key in it, and a function that runs it in a folder."""
 
     text: str
@@ -60,38 +60,44 @@ class Planned:
     run: Callable[[Path], None]
 
 
-def run_sweep(sweep: Sweep, plan: Callable[[Sequence[str], int], Planned], loggers: Callable[[], list[Any]]) -> None:
-    """`plan(overrides, pool)` checks a study's config."""
+Planner = Callable[[Sequence[str], int], PlannedStudy]
+Tables = dict[str, list[Row]]
+
+
+def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], None]) -> None:
+    """Run the studies that are not finished, then write and show the tables and figures of all.
+
+    `plan(overrides, pool)` checks one study's config. `log(tables, figures)` sends the results to W&B.
+    """
     out, settings = Path(sweep.out).expanduser(), sweep.settings()
     keys = list(dict.fromkeys(key for setting in settings for key in setting))
     # Every point is parsed before the first is run, so that a mistyped value costs no training.
-    studies: dict[str, tuple[dict[str, str], int, Planned]] = {}
+    studies: dict[str, tuple[dict[str, str], int, PlannedStudy]] = {}
     for setting in settings:
-        plans = [plan([f"--{key}={_typed(v)}" for key, v in setting.items()], pool) for pool in range(sweep.pools)]
-        point = {key: _typed(setting.get(key, plans[0].value_of(key))) for key in keys}
+        overrides = [f"--{key}={_as_argument(value)}" for key, value in setting.items()]
+        plans = [plan(overrides, pool) for pool in range(sweep.pools)]
+        point = {key: _as_argument(setting.get(key, plans[0].value_of(key))) for key in keys}
         for pool, study in enumerate(plans):
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
     for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
         folder = out / "studies" / name
         if not (folder / "config.yaml").exists() or not (folder / "report.json").exists():
             say(f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}")
             with contextlib.redirect_stdout(io.StringIO()):
                 study.run(folder)
-            if not any("`max_time`" in note for note in load_report(folder).notes):
+            if load_report(folder).finished:
                 write_atomically(folder / "config.yaml", study.text.encode())
-        rows.append(row_of(point, pool, name, load_report(folder)))
+        report = load_report(folder)
+        rows.append(row_of(point, pool, name, report))
     tables = {"studies": rows, "points": points(rows, keys), "correlations": correlations(points(rows, keys))}
     for name, table in tables.items():
         write_atomically(out / f"{name}.csv", as_csv(table))
-    files = save_sweep_figures(out, tables["points"], keys)
-    show_sweep(out, tables["points"], tables["correlations"], keys)
-    try_to_log("W&B", out, lambda: log_tables(loggers(), tables, files))
+    files = save_sweep_figures(out, tables["points"], keys, report)
+    show_sweep(out, tables["points"], tables["correlations"], keys, report)
+    try_to_log("W&B", out, lambda: log(tables, files))
 
 
-def _typed(value: Any) -> str:
+def _as_argument(value: Any) -> str:
+    """A value as it would be typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value, default=str)
-
-
-def _size(grid: dict[str, list[Any]]) -> int:
-    return math.prod(map(len, grid.values()))

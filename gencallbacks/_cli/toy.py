@@ -16,11 +16,9 @@ def toy(n: int, a: float, as_json: bool) -> None:
     transport, gap, pools = threshold.simulate(n, a)
     exact, shortcut = threshold.exact_transport(n, a), threshold.shortcut_transport(n, a)
     if as_json:
-        estimates = {
-            f"{name}{end}": value
-            for name, estimate in (("transport", transport), ("gap", gap))
-            for end, value in (("", estimate.value), ("_low", estimate.low), ("_high", estimate.high))
-        }
+        estimates = {}
+        for name, estimate in (("transport", transport), ("gap", gap)):
+            estimates.update({name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high})
         closed = {"transport_exact": exact, "transport_shortcut": shortcut, "gap_exact": exact / 2}
         print(json.dumps({"n": n, "a": a, "pools": pools, **estimates, **closed}, indent=1))
         return
