@@ -15,7 +15,7 @@ from typing import Any
 from experiments.tables import FIGURES, read_table, write_table
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.wandb import log_tables
-from gencallbacks._show.wandb_account import never_prompt
+from gencallbacks._show.wandb_account import mode_without_prompt
 from gencallbacks._store.files import write_json
 
 NAMES = ("threshold", "gaussian_mean", "coverage", "runs_needed", "mislabelled", "sweeps")
@@ -43,8 +43,7 @@ def draw(name: str) -> list[Path]:
 def wandb_logger(name: str) -> Any:
     from pytorch_lightning.loggers import WandbLogger
 
-    never_prompt(logger := WandbLogger(name, project="gencallbacks"))
-    return logger
+    return WandbLogger(name, project="gencallbacks", mode=mode_without_prompt())
 
 
 if __name__ == "__main__":
@@ -58,4 +57,4 @@ if __name__ == "__main__":
             run(name, arguments.data)
         files = draw(name)
         if arguments.wandb:
-            log_tables([wandb_logger(name)], {name: read_table(name)}, files)
+            log_tables(wandb_logger(name), {name: read_table(name)}, files)

@@ -25,13 +25,14 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from experiments.learners import QUIET
+from experiments.ross import ross
 from gencallbacks import GapMonitor, GeneralizationCallback, WeightTracker
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._estimators.knn import distances, ross
+from gencallbacks._estimators.knn import distances
 from gencallbacks._store.store import Store
 from gencallbacks.data import Images
 from gencallbacks.models import CNN, MLP, _Classifier
-from tests.support.training import QUIET
 
 Rows = Iterator[tuple[str, str]]
 EPOCHS = 20
@@ -212,7 +213,7 @@ def monitors(data: Path, scratch: Path) -> Rows:
 
 
 def study_that_loses_a_node(data: Path, out: Path) -> str:
-    from tests.support.cluster import killing_after, two_nodes
+    from experiments.cluster import killing_after, two_nodes
 
     with two_nodes() as kill, killing_after(6, kill) as written:
         seconds, report = study(data, "mnist", out, {"engine": "ray"}, 4000, 5)

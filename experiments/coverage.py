@@ -3,14 +3,15 @@
 import numpy as np
 from scipy.special import xlogy
 
+from experiments.learners import PLANTED, channel_capacity
 from experiments.tables import Row, curves, markdown, where
-from gencallbacks._analyse.ensemble import Ensemble, membership
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information
+from gencallbacks._analyse.runs import Run, Runs, membership
 from gencallbacks._estimators.knn import distances
+from gencallbacks._plan import Job
 from gencallbacks._show.panels import Panel
-from gencallbacks._store.records import Record, Request
-from tests.support.learners import PLANTED, channel_capacity
+from gencallbacks._store.records import Request
 
 N, RUNS, STUDIES = 200, 8, 200
 LEARNERS = ("memoriser", "planted", "blind", "neighbour")
@@ -26,26 +27,24 @@ def measure(learner: str, seed: int) -> list[Row]:
     tables = rng.normal(size=(RUNS, 3, N, 2))
     if learner == "memoriser":
         chance = rng.beta(*_HARDNESS, (N, 2)) * rng.choice(_LUCK, (RUNS, 1, 1)) * np.where(trained, _IF_SEEN, 1)
-        loss, ends = (rng.random(chance.shape) < chance).astype(float), [0.0, 1.0]
+        loss, ends = (rng.random(chance.shape) < chance).astype(float), (0.0, 1.0)
         true_gap, true_nats = _memorisers_truth()
     elif learner == "neighbour":
         # One nearest neighbour on random labels. An example's loss depends on other pairs, as in any real learner.
         x, y = rng.normal(size=(2 * N, 5)), rng.integers(0, 2, 2 * N)
         distance = np.where(trained.reshape(RUNS, 1, -1), distances(x), np.inf)
-        loss, ends = (y[distance.argmin(axis=-1)] != y).reshape(trained.shape).astype(float), [0.0, 1.0]
+        loss, ends = (y[distance.argmin(axis=-1)] != y).reshape(trained.shape).astype(float), (0.0, 1.0)
         true_gap, true_nats = 0.5, 0.5 * np.log(2)
     else:
         a = PLANTED * (learner == "planted")
         tables[:, 1] += a * trained
-        loss, ends = 8 - tables.sum(axis=1), [-8.0, 24.0]
+        loss, ends = 8 - tables.sum(axis=1), (-8.0, 24.0)
         true_gap, true_nats = a, channel_capacity(a / np.sqrt(6))
-    layers = [{"name": str(index)} for index in range(3)]
-    fields = [
-        {"coins": c, "loss": each, "score": -each, "probes": t} for c, each, t in zip(coins, loss, tables, strict=True)
-    ]
-    runs = [Record(kind="run", run=run, number=0, layers=layers, **each) for run, each in enumerate(fields)]
-    ensemble = Ensemble(Request(runs=RUNS, loss="loss", classification=False, loss_range=ends), runs[0], runs, [], [])
-    found, known = gap(loss, coins, ensemble.loss_range), information(ensemble, rng)
+    arrays = [{"loss": each, "score": -each, "probes": probes} for each, probes in zip(loss, tables, strict=True)]
+    runs = [Run(Job("run", run), coins[run], arrays[run]) for run in range(RUNS)]
+    request = Request(runs=RUNS, loss="loss", classification=False)
+    study = Runs(request=request, n=N, runs=runs, loss_range=ends, layers=["0", "1", "2"])
+    found, known = gap(loss, coins, ends), information(study, rng)
     return [
         {
             "learner": learner,

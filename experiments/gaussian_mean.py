@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from npeet_plus import mi
 
+from experiments.ross import ross
 from experiments.tables import Row, curves, markdown, where
 from gencallbacks import measure_learner
-from gencallbacks._estimators.knn import ross
 from gencallbacks._show.panels import Panel
 
 N, RUNS, SETS = 100, 32, 4

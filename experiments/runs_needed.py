@@ -1,7 +1,6 @@
 """How many runs do our bound and f-CMI need? One study of 32 runs per data set, analysed on its first 4 to 32."""
 
 from pathlib import Path
-from unittest.mock import patch
 
 from experiments.tables import Row, curves, markdown, run_config, where
 from gencallbacks import bounds
@@ -18,11 +17,9 @@ def measure(config: str, data: Path, folder: Path) -> list[Row]:
     run_config(
         config, data, "--data.test_size=1000", *(f"--generalization.{key}={value}" for key, value in options.items())
     )
-    reference, records = (store := Store(folder)).read_all()
     rows = []
     for runs in (4, 8, 16, 32):
-        with patch.object(store, "read_all", return_value=(reference, records[:runs])):
-            report = analyse(store)
+        report = analyse(Store(folder), first_runs=runs)
         row = {"config": config, "runs": runs, "gap": report.gap.value, "f_cmi_null": report.bounds["f_cmi"].null}
         for key, known in (("contraction", report.information), ("loss_information", report.information_in_loss)):
             given = report.bounds[key].inputs

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from experiments.learners import channel_capacity
 from gencallbacks import bounds
 from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information_in_loss
 from gencallbacks._analyse.transport import loss_transport
-from tests.support.learners import channel_capacity
 from tests.support.stores import simulated
 
 

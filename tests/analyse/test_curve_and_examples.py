@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from experiments import mislabelled
+from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
 from gencallbacks._plan import Job, Plan
 from gencallbacks._report import probably_mislabelled, shown_examples
 from gencallbacks._store.store import Store
-from tests.support.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from experiments.learners import PLANTED, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study, load_report
 from gencallbacks._cli.main import main
-from tests.support.learners import PLANTED, Planted, channel_capacity, indices, planted_loss
 from tests.support.training import Net, blobs, files_of, fit, same_weights, seeded
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import killing_after, two_nodes
+from experiments.cluster import killing_after, two_nodes
 from tests.support.engines import assert_same_study
 from tests.support.training import measure, seeded
 

@@ -6,8 +6,8 @@ from npeet_plus import mi as npeet_mi
 from sklearn.feature_selection import mutual_info_classif
 from sklearn.feature_selection._mutual_info import _compute_mi_cd
 
+from experiments.learners import channel_capacity
 from gencallbacks._estimators.knn import distances, ksg, ranks, ross, ross_coin_terms, ross_distance_terms
-from tests.support.learners import channel_capacity
 
 
 @pytest.fixture

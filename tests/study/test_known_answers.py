@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 
+from experiments.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
 from gencallbacks._plan import Job, Plan
 from gencallbacks.data import ThresholdData
 from gencallbacks.models import Threshold
-from tests.support.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
 from tests.support.training import loader, measure, seeded
 
 ONE_EPOCH = {"max_epochs": 1}

@@ -3,7 +3,9 @@
 import os
 import signal
 import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -18,7 +20,7 @@ _QUIET = {
 
 
 @contextmanager
-def two_nodes():
+def two_nodes() -> Iterator[Callable[[], None]]:
     """Gives a function that kills the second node."""
     with (
         patch.dict(os.environ, _QUIET),
@@ -42,7 +44,7 @@ def two_nodes():
             second = cluster.add_node(**node)
             ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
 
-            def kill():
+            def kill() -> None:
                 raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
                 for process in [raylet, *raylet.children(recursive=True)]:
                     process.kill()
@@ -56,13 +58,13 @@ def two_nodes():
 
 
 @contextmanager
-def killing_after(count, kill):
+def killing_after(count: int, kill: Callable[[], None]) -> Iterator[list[str]]:
     """Kills a node once `count` runs are stored. Gives the list of all that are written."""
     from gencallbacks._store.store import Store
 
     written, write = [], Store.write
 
-    def watched(store, job, record):
+    def watched(store: Store, job: Any, record: Any) -> None:
         write(store, job, record)
         written.append(job.name)
         if len(written) == count:
