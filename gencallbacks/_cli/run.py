@@ -85,12 +85,14 @@ def _parser(namespace: ModuleType) -> ArgumentParser:
     parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", action="config", help=SUPPRESS)
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
-    # With no default these are not Optional, so an error is not reported once for the class and once for None.
+    # A default of None here would make them Optional, and every error would be reported for None too.
     parser.add_subclass_arguments(namespace.LightningModule, "model", required=True, default=SUPPRESS)
     parser.add_subclass_arguments(namespace.LightningDataModule, "data", required=True, default=SUPPRESS)
     parser.add_class_arguments(namespace.Trainer, "trainer", instantiate=False)
     parser.add_class_arguments(GeneralizationCallback, "generalization", instantiate=False, skip=_NOT_IN_CONFIG)
     parser.add_class_arguments(Sweep, "sweep", instantiate=False)
+    # Keys are printed in the order of their defaults, and a sweep names its folders by a digest of that text.
+    parser.set_defaults({"model": None, "data": None})
     parser.set_defaults({"generalization.strict": True, "trainer.logger": False, "trainer.enable_checkpointing": False})
     return parser
 
