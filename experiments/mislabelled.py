@@ -12,9 +12,9 @@ from gencallbacks._show.panels import Panel
 CELLS: list[dict] = [{}]
 
 
-def measure(data: Path, folder: Path) -> list[Row]:
+def measure(data: Path, folder: Path, *overrides: str) -> list[Row]:
     noisy = ["--data.label_noise=0.3", "--data.test_size=1000", "--trainer.max_epochs=30", "--generalization.repeats=0"]
-    run_config("mnist", data, *noisy, f"--generalization.out={folder}")
+    run_config("mnist", data, *noisy, *overrides, f"--generalization.out={folder}")
     report, truth = load_report(folder), MNIST(str(data))
     scored = [example for example in report.examples if example.heldout_score is not None]
     wrong = [example.label != truth.classes[truth.targets[example.source_index]] for example in scored]

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -8,13 +6,11 @@ from gencallbacks import bounds
 from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
-from gencallbacks._analyse.information import information_in_loss
+from gencallbacks._analyse.information import information, information_in_loss
+from gencallbacks._analyse.runs import Run, Runs
 from gencallbacks._analyse.transport import loss_transport
-from tests.support.stores import simulated
-
-
-def errors(rate):
-    return lambda trained, rng: ~trained & (rng.random(trained.shape) < rate)
+from gencallbacks._plan import Job
+from tests.support.stores import errors, simulated
 
 
 def layered(shares):
@@ -29,6 +25,12 @@ def layered(shares):
         }
 
     return extra
+
+
+def information_of(store):
+    """The part of the analysis that the tests over many studies need."""
+    runs = Runs.read(store)
+    return information(runs, np.random.default_rng([runs.seed, 0]))
 
 
 def test_at_zero_training_error_the_information_in_the_loss_is_log_2_times_the_gap(tmp_path):
@@ -107,6 +109,7 @@ def test_the_default_range_covers_both_tails(tmp_path):
     assert report.loss_range == pytest.approx([-7.58, -2.42], abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_blind_learner_is_rarely_called_informative(tmp_path):
     """Hard and easy examples, and runs that differ, but no dependence on the coins."""
     hardness = np.random.default_rng(0).normal(size=(40, 2))
@@ -120,7 +123,7 @@ def test_a_blind_learner_is_rarely_called_informative(tmp_path):
         )
         for seed in range(40)
     )
-    assert sum(analyse(store).information.status != "noise" for store in stores) <= 5
+    assert sum(not information_of(store).network.is_noise for store in stores) <= 5
 
 
 def test_intervals_cover_the_gap_and_the_information_in_the_loss():
@@ -144,16 +147,18 @@ def test_transport_of_the_loss_bounds_its_own_gap_and_counts_what_it_skips():
     assert found.cost.status == "ok"
 
 
+@pytest.mark.slow
 def test_the_direct_estimate_of_unrelated_weights_is_rarely_more_than_noise():
     rng = np.random.default_rng(0)
 
     def status():
-        runs = [SimpleNamespace(run=run % 4, weights={"w": rng.normal(size=50)}) for run in range(12)]
-        return direct(SimpleNamespace(runs=runs[:4], repeats=runs[4:]), "w", rng).status
+        runs = [Run(Job("run", run % 4), np.zeros(1), weights={"w": rng.normal(size=50)}) for run in range(12)]
+        return direct(Runs(request=None, n=1, runs=runs[:4], repeats=runs[4:]), "w", rng).status
 
     assert sum(status() != "noise" for _ in range(100)) <= 9
 
 
+@pytest.mark.slow
 def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stands_out(tmp_path):
     def unrelated(trained, rng):
         names = list("abcdefghijkl")
@@ -163,10 +168,10 @@ def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stan
     stores = (
         simulated(tmp_path / str(seed), errors(0.3), n=30, runs=4, seed=seed, extra=unrelated) for seed in range(15)
     )
-    reports = list(map(analyse, stores))
-    assert sum(any(layer.information.status != "noise" for layer in report.layers) for report in reports) <= 2
+    found = list(map(information_of, stores))
+    assert sum(any(not layer.is_noise for layer in each.layers) for each in found) <= 2
     # The losses hold all that there is, and the luckiest layer must not add to it.
-    assert sum(report.information.value > 1.05 * report.information_in_loss.value for report in reports) <= 3
+    assert sum(each.network.value > 1.05 * each.in_loss.value for each in found) <= 3
 
 
 def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_path):
@@ -189,7 +194,7 @@ def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_p
         return {**layered([1, 1])(trained, rng), "probes": (0.08 * trained + rng.normal(size=trained.shape))[None]}
 
     stores = [simulated(tmp_path / str(seed), errors(0.2), n=400, runs=16, seed=seed, extra=faint) for seed in range(9)]
-    found = [analyse(store).layers[0].information for store in stores]
+    found = [information_of(store).layers[0] for store in stores]
     assert sum(each.status == "ok" for each in found) >= 6
     truth = 400 * channel_capacity(0.08 / np.sqrt(2))
     assert np.median([each.value for each in found]) == pytest.approx(truth, rel=0.5)

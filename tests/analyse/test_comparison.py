@@ -64,6 +64,7 @@ def test_the_vc_bound_needs_a_dimension_of_at_most_n(tmp_path):
 
 
 @pytest.mark.parametrize("learner", ["memoriser", "planted"])
+@pytest.mark.slow
 def test_the_intervals_cover_the_truth(learner):
     rows = [row for seed in range(20) for row in coverage.measure(learner=learner, seed=seed)]
     assert sum(row["gap_covered"] for row in rows) >= 17
@@ -71,6 +72,7 @@ def test_the_intervals_cover_the_truth(learner):
     assert not any(row["noise"] for row in rows)
 
 
+@pytest.mark.slow
 def test_a_blind_learners_information_is_mostly_noise():
     assert sum(row["noise"] for seed in range(20) for row in coverage.measure(learner="blind", seed=seed)) >= 17
 

@@ -19,16 +19,18 @@ from gencallbacks._store.store import Store
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 
+@pytest.mark.slow
 def test_a_checkpoint_shows_what_a_study_of_that_length_shows():
     long = measure(train=loader(128), trainer={"max_epochs": 8}).report
     short = measure(train=loader(128), trainer={"max_epochs": 4}, checkpoints=0).report
-    assert [moment.epoch for moment in long.curve] == [1, 2, 4, 8]
+    assert [point.epoch for point in long.curve] == [1, 2, 4, 8]
     assert short.curve == []
     assert long.curve[2].gap.value == short.gap.value != long.gap.value == long.curve[-1].gap.value
     assert long.curve[2].transport.upper == short.transport.upper
     assert long.curve[2].information_in_loss.value == pytest.approx(short.information_in_loss.value)
 
 
+@pytest.mark.slow
 def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
     """Each epoch adds a again. The curve's 400 pairs, and the probes' 600, stand for all 1000."""
     options = {"loss_fn": planted_loss, "loss_range": (-4, 16), "runs": 24, "checkpoints": [1, 2], "probe_pairs": 600}
@@ -37,13 +39,13 @@ def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
     assert callback.report.layers[1].information.value == pytest.approx(
         1000 * channel_capacity(2.25 / 2**0.5), rel=0.12
     )
-    for moment, epoch in zip(callback.report.curve, (1, 2, 3), strict=True):
-        first, middle, _ = moment.layer_information
-        assert moment.pairs == 400
-        assert moment.gap.value == pytest.approx(0.75 * epoch, abs=0.08)
+    for point, epoch in zip(callback.report.curve, (1, 2, 3), strict=True):
+        first, middle, _ = point.layer_information
+        assert point.pairs == 400
+        assert point.gap.value == pytest.approx(0.75 * epoch, abs=0.08)
         assert middle.value == pytest.approx(1000 * channel_capacity(0.75 * epoch / 2**0.5), rel=0.2)
         assert abs(first.value) < 10
-        assert moment.transport.upper.value == pytest.approx(0.75 * epoch * 2**0.5, rel=1e-4)
+        assert point.transport.upper.value == pytest.approx(0.75 * epoch * 2**0.5, rel=1e-4)
 
 
 def test_a_run_that_stops_early_counts_with_its_final_weights():
@@ -51,7 +53,7 @@ def test_a_run_that_stops_early_counts_with_its_final_weights():
     callback = measure(seeded(lr=0.05), val=loader(seed=1), checkpoints=list(range(1, 50)), **options)
     ends = np.array([run.epochs[-1] for run in runs_of(callback.out)])
     assert ends.min() < ends.max()
-    assert not any("is finished" in moment.eta.note for moment in callback.report.curve)
+    assert not any("is finished" in point.eta.note for point in callback.report.curve)
     assert [(m.epoch, m.stopped) for m in callback.report.curve] == [
         (e, sum(ends < e)) for e in range(1, ends.max() + 1)
     ]
@@ -62,9 +64,11 @@ def test_a_launched_study_has_the_curve_and_the_examples_too():
     for i in reversed(range(len(study))):
         fit(seeded(), [study.recorder(i)], DataLoader(study.subset(i), 16, shuffle=True), max_epochs=4)
     report = study.finish(seeded())
-    assert [moment.epoch for moment in report.curve] == [1, 2, 4]
+    assert [point.epoch for point in report.curve] == [1, 2, 4]
     assert report.curve[0].train_loss.value > report.curve[-1].train_loss.value
     assert sorted(example.index for example in report.examples) == list(range(64))
+    assert report.finished
+    assert report._repr_html_().startswith("<iframe")
 
 
 def test_each_example_is_what_its_runs_say():
@@ -123,8 +127,9 @@ def test_the_analysis_leaves_the_weights_on_the_disk():
     assert records[0].weights["net.0"].shape == (144,)
 
 
+@pytest.mark.slow
 def test_redrawn_labels_on_mnist_are_found_while_gap_and_information_rise(real_data, tmp_path):
-    rows = mislabelled.measure(data=real_data, folder=tmp_path)
+    rows = mislabelled.measure(real_data, tmp_path, "--generalization.runs=8", "--generalization.twins=0")
     assert rows[-1]["auroc"] >= 0.97
     for name in ("gap", "information"):
         assert [row[name] for row in rows] == sorted(row[name] for row in rows)

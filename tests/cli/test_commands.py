@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,8 @@ import pytest
 
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
-from tests.support.training import files_of, measure
+from tests.support.stores import FORMAT_1
+from tests.support.training import files_of
 
 
 @pytest.mark.parametrize(
@@ -15,7 +17,7 @@ from tests.support.training import files_of, measure
         (1, 0.6, 0.216, 0.2160),
         (10, 0.2, 0.01098670, 0.1079),
         (10, 0.6, 0.01514669, 0.3442),
-        (100, 0.6, 0.00019414, 0.4103),
+        pytest.param(100, 0.6, 0.00019414, 0.4103, marks=pytest.mark.slow),
     ],
 )
 def test_toy_is_within_three_percent_of_the_closed_forms(capsys, n, a, exact, shortcut):
@@ -27,12 +29,15 @@ def test_toy_is_within_three_percent_of_the_closed_forms(capsys, n, a, exact, sh
 
 
 def test_toy_explains_the_shortcut_without_loading_torch():
-    code = "import sys; from gencallbacks._cli.main import main; main(['toy']); assert 'torch' not in sys.modules"
+    code = (
+        "import sys; from gencallbacks._cli.main import main; main(['toy', '--n=1']); assert 'torch' not in sys.modules"
+    )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "0.3442" in printed
+    assert "0.216" in printed
     assert "right only for" in printed
 
 
+@pytest.mark.slow
 def test_the_demo_finds_a_real_signal():
     main(["demo", "--out", "demo"])
     report = load_report("demo")
@@ -41,7 +46,8 @@ def test_the_demo_finds_a_real_signal():
 
 
 def test_report_analyses_again_with_the_users_constants():
-    first, runs = measure(out="study").report, files_of("study/runs")
+    main(["report", shutil.copytree(FORMAT_1, "study")])
+    first, runs = load_report("study"), files_of("study/runs")
     main(["report", "study", "--eta", "0.5,0.125", "--K", "2", "--R", "3"])
     bounds = load_report("study").bounds
     assert bounds["contraction_assumed"].inputs["eta"] == pytest.approx(0.25)

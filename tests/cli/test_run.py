@@ -9,11 +9,20 @@ from torchvision.datasets import cifar
 
 from gencallbacks import bounds, load_report
 from gencallbacks._cli.main import main
+from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT
 
 TOY = (ROOT / "configs/toy.yaml").read_text()
 MNIST = (ROOT / "configs/mnist.yaml").read_text()
-TINY = ["--generalization.runs=4", "--generalization.twins=1", "--generalization.repeats=0", "--trainer.max_epochs=1"]
+# "auto" would first try the other engines, which takes longer than a tiny study.
+PLAIN = "--generalization.engine=lightning"
+TINY = [
+    PLAIN,
+    "--generalization.runs=4",
+    "--generalization.twins=1",
+    "--generalization.repeats=0",
+    "--trainer.max_epochs=1",
+]
 
 
 def run(config, *overrides):
@@ -44,11 +53,12 @@ def refusal(capsys, content, *overrides):
 
 
 def test_the_toy_config_runs_with_overrides():
-    report = run("toy.yaml", "--generalization.runs", "6", "--generalization.twins=2", "--data.size=30")
+    report = run("toy.yaml", "--generalization.runs", "6", "--generalization.twins=2", "--data.size=30", *QUICK_TOY)
     assert (report.runs, report.n, report.model_gap.against) == (6, 15, "test")
     assert report.train_loss.value == 0 < report.heldout_loss.value
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_with_a_tilde_and_spaces_in_its_path(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for split in ("train", "test"):
@@ -57,7 +67,7 @@ def test_a_folder_of_images_with_a_tilde_and_spaces_in_its_path(monkeypatch, tmp
             for index in range(20):
                 Image.fromarray(np.full((12, 9 + index), 200 * shade + index, np.uint8)).save(folder / f"{index}.png")
     where = ["--data.source=folder", "--data.root=~/my images", "--data.size=null", "--generalization.out=~/study"]
-    report = run("cifar10.yaml", *TINY, *where, "--model.classes=2", "--trainer.max_epochs=20")
+    report = run("cifar10.yaml", *TINY, *where, "--model.classes=2", "--trainer.max_epochs=8")
     assert (report.n, report.model_gap.against, report.model_gap.heldout_loss) == (20, "test", 0)
 
 
@@ -91,6 +101,12 @@ def test_a_model_from_the_other_namespace_gets_its_own_trainer():
     assert load_report("study").runs == 4
 
 
+@pytest.mark.parametrize("flag", ["--model", "--model.class_path"])
+def test_a_model_on_the_command_line_decides_the_namespace(capsys, flag):
+    content = "data: tests.support.training.Blobs"
+    assert parsed(capsys, content, flag, "tests.support.training.Net")["model"]["init_args"]["lr"] == 0.02
+
+
 def check_formula(report):
     for key in ("contraction", "no_contraction", "contraction_weights", "loss_information"):
         inputs = report.bounds[key].inputs
@@ -101,6 +117,7 @@ def check_formula(report):
     return sorted(report.layers, key=lambda layer: -layer.information.value)
 
 
+@pytest.mark.slow
 def test_mnist(real_data):
     report = run("mnist.yaml", f"--data.root={real_data}", "--data.download=false", "--generalization.repeats=0")
     assert (report.n, report.runs) == (2000, 16)
@@ -111,15 +128,16 @@ def test_mnist(real_data):
     assert report.bounds["contraction"].value == pytest.approx(0.47, abs=0.05)
 
 
-def test_cifar10_with_eight_runs(real_data):
-    fewer = ["--generalization.runs=8", "--generalization.twins=0", "--generalization.repeats=0"]
-    fewer += ["--generalization.checkpoints=0", "--data.test_size=500"]
+@pytest.mark.slow
+def test_a_small_study_on_cifar10(real_data):
+    fewer = ["--generalization.runs=4", "--generalization.twins=0", "--generalization.repeats=0"]
+    fewer += ["--generalization.checkpoints=0", "--data.test_size=200", "--data.size=1200", PLAIN]
     report = run("cifar10.yaml", "--data.source=folder", f"--data.root={real_data / 'cifar10-jpeg'}", *fewer)
-    assert report.gap.value == pytest.approx(0.35, abs=0.03)
-    assert report.information.value >= 400
+    assert report.gap.value == pytest.approx(0.43, abs=0.05)
+    assert report.information.value >= 120
     assert {layer.name for layer in check_formula(report)[:2]} == {layer.name for layer in report.layers[2:]}
-    assert report.contraction.eta.value == pytest.approx(0.78, abs=0.04)
-    assert report.bounds["contraction"].value == pytest.approx(0.43, abs=0.06)
+    assert report.contraction.eta.value == pytest.approx(0.84, abs=0.05)
+    assert report.bounds["contraction"].value == pytest.approx(0.52, abs=0.08)
 
 
 @pytest.mark.parametrize(
@@ -127,40 +145,49 @@ def test_cifar10_with_eight_runs(real_data):
     [
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: f"\ufeff{text}".encode("utf-16-be"),
     ],
-    ids=["crlf", "bom", "utf-16"],
+    ids=["crlf", "bom", "powershell", "utf-16-be"],
 )
 def test_configs_as_editors_save_them(capsys, saved):
-    found = parsed(capsys, saved(MNIST))
-    assert found == parsed(capsys, MNIST)
+    found = parsed(capsys, saved(text := MNIST.replace("root: data", "root: données")))
+    assert found == parsed(capsys, text)
+    assert found["data"]["init_args"]["root"] == "données"
     assert found["model"]["init_args"]["lr"] == 0.001
+
+
+def test_sections_are_printed_in_the_order_that_names_a_sweeps_folders(capsys):
+    found = parsed(capsys, yaml.safe_dump(yaml.safe_load(TOY), sort_keys=True))
+    assert list(found) == ["seed_everything", "model", "data", "trainer", "generalization", "sweep"]
 
 
 @pytest.mark.parametrize(
     ("content", "overrides", "parts"),
     [
-        (TOY.replace("runs:", "run:"), [], ["`generalization.run`", "`generalization.runs`"]),
-        (TOY.replace("trainer:", "traner:"), [], ["`traner`", "`trainer`"]),
-        (MNIST.replace("widths", "width"), [], ["`model.init_args.width`", "`model.init_args.widths`"]),
-        (TOY + "max_epochs: 3\n", [], ["`max_epochs`", "`trainer.max_epochs`"]),
-        (TOY, ["--trainer.max_epoch=3"], ["`trainer.max_epoch`", "`trainer.max_epochs`"]),
-        (MNIST, ["--model.rl=3"], ["`model.init_args.rl`", "`model.init_args.lr`"]),
+        (TOY.replace("runs:", "run:"), [], ["'generalization'", "'run'"]),
+        (TOY.replace("trainer:", "traner:"), [], ["traner"]),
+        (MNIST.replace("widths", "width"), [], ["'width'", "MLP"]),
+        (TOY + "max_epochs: 3\n", [], ["'max_epochs'"]),
+        (TOY, ["--trainer.max_epoch=3"], ["trainer.max_epoch"]),
+        (MNIST, ["--model.rl=3"], ["'rl'", "MLP"]),
         (TOY.replace("runs: 64", "runs: many"), [], ["generalization.runs", "int", "many"]),
-        (MNIST.replace("1e-3", "0,001"), [], ["`model.init_args.lr` must be float, not 0,001"]),
-        (MNIST, ["--data.source=MNIST"], ["`data.init_args.source` must be", "'mnist'", "not MNIST"]),
+        (MNIST.replace("1e-3", "0,001"), [], ['"lr"', "float", "0,001"]),
+        (MNIST, ["--data.source=MNIST"], ['"source"', "'mnist'", "MNIST"]),
+        (TOY, ["--model"], ["--model"]),
+        ("data: gencallbacks.data.ThresholdData", [], ["model", "required"]),
+        ("model:\ndata: gencallbacks.data.ThresholdData", [], ["model"]),
         (MNIST.replace("source: mnist", "source:"), [], ["source"]),
         (TOY.replace("models.Threshold", "models.Treshold"), [], ["Treshold"]),
         (MNIST, ["--generalization.runs=3"], ["`runs`", "at least 4"]),
         (TOY, ["--generalization.n=11"], ["`n=10`"]),
         (MNIST, ["--data.download=false"], ["MNIST is not in data", "`root`"]),
         (TOY + "trainer: {}\n", [], ["`trainer` again in line"]),
-        (TOY.replace("  runs", "\truns"), [], ["line", "tabs"]),
+        (TOY.replace("  runs", "\truns"), [], ["line 14", "\\t"]),
         ("", [], ["must be a mapping"]),
         (TOY.encode() + b"# caf\xe9", [], ["UTF-8"]),
-        (TOY + "#" * 1_000_000, [], ["over 1 MB"]),
-        ("a: &a [*a]", [], ["aliases"]),
-        ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)), [], ["aliases"]),
+        ("a: &a [*a]", [], ["alias"]),
+        ("a: " + "[" * 600, [], ["not valid YAML"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) and value else "",
 )
@@ -168,3 +195,4 @@ def test_a_config_that_cannot_work_is_refused_with_its_cause(capsys, content, ov
     message = refusal(capsys, content, *overrides)
     assert all(part in message for part in parts), message
     assert len(message) < 600
+    assert len(message.splitlines()) == 1

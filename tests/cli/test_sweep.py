@@ -1,19 +1,23 @@
 import csv
 from pathlib import Path
+from pydoc import locate
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image
 from scipy.stats import kendalltau
 
-from gencallbacks import load_report
+from gencallbacks import GeneralizationCallback, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._cli.sweep import Sweep
+from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT
 
 TOY = ["run", str(ROOT / "configs/toy.yaml"), "--generalization.runs=4", "--generalization.twins=0"]
+TOY += QUICK_TOY
 SHIPPED = sorted((ROOT / "configs").rglob("*.yaml"))
 
 
@@ -21,8 +25,9 @@ def rows(name):
     return list(csv.DictReader(Path(f"sweep/{name}.csv").open()))
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypatch, capsys):
-    arguments = [*TOY, "--sweep.grid={data.size: [8, 20, 200]}", "--sweep.pools=2"]
+    arguments = [*TOY, "--sweep.grid={data.size: [8, 20, 80]}", "--sweep.pools=2"]
     main(arguments)
     studies, points = rows("studies"), rows("points")
     for point in points:
@@ -56,11 +61,17 @@ def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypat
     assert (len(fitted), rows("studies")) == (1, studies)
 
 
+def test_a_study_that_ran_out_of_time_is_not_marked_as_done():
+    main([*TOY, "--sweep.grid={generalization.max_time: [1e-9, null]}"])
+    done = {row["runs"]: Path("sweep/studies", row["study"], "config.yaml").exists() for row in rows("studies")}
+    assert done == {"0": False, "4": True}
+
+
 @pytest.mark.parametrize(
     ("grid", "message"),
     [
-        ("{data.size: [20, many]}", "must be int"),
-        ("{data.sise: [20]}", "data.init_args.size"),
+        ("{data.size: [20, many]}", "many"),
+        ("{data.sise: [20]}", "'sise'"),
         ("{generalization.runs: [4, 2]}", "at least 4"),
         ("{data.size: []}", "cannot vary"),
         ("{" + ", ".join(f"key{i}: {list(range(10))}" for i in range(9)) + "}", "over 10,000"),
@@ -91,13 +102,28 @@ def tiny_data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("config", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_each_shipped_config_runs_at_tiny_size(config, tiny_data):
+def test_each_shipped_config_parses_and_its_model_takes_its_images(config, capsys):
+    """A sweep is checked at a point that has the last value of every key."""
+    settings = Sweep(yaml.safe_load(config.read_text()).get("sweep", {}).get("grid")).settings()
+    point = {key: value for setting in settings for key, value in setting.items()}
+    main(["run", str(config), *(f"--{key}={value}" for key, value in point.items()), "--print_config"])
+    found = yaml.safe_load(capsys.readouterr().out)
+    GeneralizationCallback(**found["generalization"])
+    model = locate(found["model"]["class_path"])(**found["model"].get("init_args", {}))
+    if source := found["data"]["init_args"].get("source"):
+        assert len(model(torch.zeros((2, 1, 28, 28) if source == "mnist" else (2, 3, 32, 32)))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mnist", "experiments/cifar10-regularisers", "experiments/f-cmi"])
+def test_shipped_configs_run_at_tiny_size(name, tiny_data):
     """A sweep is cut to one point that has the last value of every key but those of size."""
-    content = yaml.safe_load(config.read_text())
+    content = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
     tiny = [
         "--generalization.runs=4",
         "--generalization.twins=0",
         "--generalization.repeats=0",
+        "--generalization.engine=lightning",
         "--trainer.max_epochs=1",
     ]
     if "mnist" in str(content["data"]):

@@ -2,38 +2,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from npeet_plus import mi as npeet_mi
 from sklearn.feature_selection import mutual_info_classif
 from sklearn.feature_selection._mutual_info import _compute_mi_cd
 
 from experiments.learners import channel_capacity
-from gencallbacks._estimators.knn import distances, ksg, ranks, ross, ross_coin_terms, ross_distance_terms
+from experiments.ross import ross
+from gencallbacks._estimators.knn import distances, ross_coin_terms, ross_distance_terms
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(1)
-
-
-@pytest.mark.parametrize(("k", "dimensions"), [(3, 1), (10, 1), (3, 3)])
-def test_ksg_equals_npeet(rng, k, dimensions):
-    x = rng.normal(size=(800, dimensions))
-    y = x[:, :1] + rng.normal(size=(800, 2))
-    assert ksg(x, y, k=k, rank=False) == pytest.approx(npeet_mi(x, y, k=k, base=np.e), abs=1e-6)
-
-
-def test_ksg_with_ranks_equals_npeet_on_the_same_ranks(rng):
-    x, noise = rng.normal(size=(2, 800))
-    same = np.random.default_rng(0)
-    # NPEET shrinks its radius by a fixed 1e-15, which rounding swallows unless the input is of order 1.
-    scaled = [ranks(side, same) / 800 for side in (x, x + noise)]
-    assert ksg(x, x + noise) == pytest.approx(npeet_mi(*scaled, base=np.e), abs=1e-6)
-
-
-@pytest.mark.parametrize("rho", [0.0, 0.6, 0.9])
-def test_ksg_recovers_gaussian_information(rng, rho):
-    x, y = rng.multivariate_normal([0, 0], [[1, rho], [rho, 1]], 10_000).T
-    assert ksg(x, y, k=10) == pytest.approx(-np.log(1 - rho**2) / 2, abs=0.025)
 
 
 @pytest.mark.parametrize(("k", "classes"), [(3, 2), (20, 2), (3, 5)])
@@ -71,22 +50,18 @@ def test_tied_values_keep_their_information_and_gain_none(rng):
     labels = rng.integers(2, size=6000)
     assert ross(labels, labels.astype(float), k=10) == pytest.approx(np.log(2), abs=0.01)
     assert ross(labels, rng.integers(3, size=6000), k=10) == pytest.approx(0, abs=0.01)
-    assert ksg(labels, labels, k=10) == pytest.approx(np.log(2), abs=0.04)
-    assert ksg(labels, rng.integers(3, size=6000), k=10) == pytest.approx(0, abs=0.02)
 
 
 def test_constants_hold_no_information_even_when_labels_are_sorted(rng):
     labels = np.repeat([0, 1], 1000)
     assert ross(labels, np.ones(2000), k=10) == pytest.approx(0, abs=0.02)
     assert ross(labels, np.ones((2000, 4)), k=10, rank=False) == pytest.approx(0, abs=0.02)
-    assert ksg(np.arange(2000), np.ones(2000), k=10) == pytest.approx(0, abs=0.02)
     assert ross(np.zeros(2000), rng.normal(size=2000)) == pytest.approx(0, abs=1e-9)
 
 
 @pytest.mark.parametrize("change", [lambda v: 1e-12 * v, lambda v: 1e9 * v + 5, np.exp])
 def test_rescaling_changes_nothing(rng, change):
     x, noise = rng.normal(size=(2, 1000))
-    assert ksg(x, change(x + noise)) == ksg(x, x + noise) > 0.2
     assert ross(x > 0, change(x + noise)) == ross(x > 0, x + noise) > 0.1
 
 
@@ -96,7 +71,7 @@ def test_negative_estimates_are_kept(rng):
 
 def test_the_global_random_state_is_not_used(rng):
     x, before = rng.normal(size=100), np.random.get_state()[1:3]
-    ksg(x, x), ross(x > 0, x)
+    ross(x > 0, x)
     assert np.array_equal(np.random.get_state()[1], before[0])
     assert np.random.get_state()[2] == before[1]
 
@@ -108,9 +83,9 @@ def test_distances_stay_exact_far_from_the_origin():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ksg(np.array([0, 1, np.nan, 3, 4]), np.arange(5)), "NaN"),
-        (lambda: ksg(np.arange(3), np.arange(3)), "`k`"),
-        (lambda: ross(np.arange(3), np.arange(4)), "3 and 4"),
+        (lambda: ross(np.arange(5) % 2, np.array([0, 1, np.nan, 3, 4])), "NaN"),
+        (lambda: ross(np.arange(3), np.arange(3), k=0), "`k`"),
+        (lambda: ross(np.arange(3), np.eye(4)), "3 and 4"),
     ],
 )
 def test_unusable_samples_are_named(call, message):

@@ -1,6 +1,7 @@
 """The pages, in a real browser."""
 
 import csv
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,17 +14,11 @@ from gencallbacks._analyse.analysis import analyse
 from gencallbacks._cli.main import main
 from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
-from tests.support.reports import HOSTILE, pictured
-from tests.support.stores import simulated
-from tests.support.training import measure, seeded
+from tests.support.reports import HOSTILE
+from tests.support.stores import FORMAT_1, simulated
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
 MARKS = ".point, .heatmaplayer image"
-
-
-@pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    return pictured(out=tmp_path_factory.mktemp("pictured")).out
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +43,12 @@ def opened():
         yield open_file
 
 
+@pytest.fixture(scope="module")
+def wide(opened, study):
+    """The study's page, which takes seconds to open, for the tests that only look at it."""
+    return opened(study / "report.html")
+
+
 def assert_drawn(tab, keys):
     for key in keys:
         tab.locator(f"#chart-{key}").locator(MARKS).first.wait_for(state="attached", timeout=60_000)
@@ -56,8 +57,9 @@ def assert_drawn(tab, keys):
 
 
 @pytest.mark.parametrize("width", [1200, 380])
-def test_every_chart_is_drawn_without_an_error_or_a_request(opened, study, width):
-    tab, problems = opened(study / "report.html", width)
+@pytest.mark.slow
+def test_every_chart_is_drawn_without_an_error_or_a_request(opened, wide, study, width):
+    tab, problems = wide if width == 1200 else opened(study / "report.html", width)
     keys = [panel.key for panel in panels(load_report(study))]
     assert len(keys) == 10
     assert_drawn(tab, keys)
@@ -67,8 +69,9 @@ def test_every_chart_is_drawn_without_an_error_or_a_request(opened, study, width
     assert problems == []
 
 
-def test_the_charts_hold_the_reports_numbers_and_vacuous_bounds_do_not_flatten_them(opened, study):
-    (tab, _), report = opened(study / "report.html"), load_report(study)
+@pytest.mark.slow
+def test_the_charts_hold_the_reports_numbers_and_vacuous_bounds_do_not_flatten_them(wide, study):
+    (tab, _), report = wide, load_report(study)
     assert_drawn(tab, [panel.key for panel in panels(report)])
     chart = "document.getElementById('chart-bounds')"
     useful = [bound for bound in report.bounds.values() if bound.status not in ("vacuous", "noise", "unavailable")]
@@ -79,8 +82,9 @@ def test_the_charts_hold_the_reports_numbers_and_vacuous_bounds_do_not_flatten_t
     ]
 
 
-def test_names_stay_text_in_the_page_and_the_csv(opened, study):
-    tab, problems = opened(study / "report.html")
+@pytest.mark.slow
+def test_names_stay_text_in_the_page_and_the_csv(wide, study):
+    tab, problems = wide
     assert tab.title() == "Generalization report"
     assert set(tab.locator("figcaption b").all_inner_texts()) >= set(HOSTILE[:2])
     ticks = tab.locator("#chart-eta_by_layer .ytick").all_text_contents()
@@ -93,14 +97,17 @@ def test_names_stay_text_in_the_page_and_the_csv(opened, study):
     }
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_page(opened, study):
-    Path("cell.html").write_text(load_report(study)._repr_html_(), encoding="utf-8")
+    report = replace(load_report(study), curve=[], layers=[], examples=[])
+    Path("cell.html").write_text(report._repr_html_(), encoding="utf-8")
     tab, problems = opened("cell.html")
-    assert_drawn(tab.frame_locator("iframe"), [panel.key for panel in panels(load_report(study))])
+    assert_drawn(tab.frame_locator("iframe"), [panel.key for panel in panels(report)])
     assert problems == []
 
 
 @pytest.mark.parametrize("runs", [2, 8])
+@pytest.mark.slow
 def test_a_study_without_a_result_or_without_a_signal_has_a_page(opened, runs):
     report = analyse(simulated("blind", lambda trained, rng: 0 * trained, runs=runs))
     Path("page.html").write_text(page(replace(report, notes=["<i>"])), encoding="utf-8")
@@ -110,12 +117,17 @@ def test_a_study_without_a_result_or_without_a_signal_has_a_page(opened, runs):
     assert ("<i>" in tab.inner_text("main"), problems) == (True, [])
 
 
-def test_compare_shows_the_settings_that_differ_and_no_other(opened, capsys):
-    gaps = [measure(seeded(lr=lr), out=name).report.gap.value for name, lr in (("slow", 0.001), ("<b>", 0.05))]
-    capsys.readouterr()
+@pytest.mark.slow
+def test_compare_shows_the_settings_that_differ_and_no_other(opened, study, capsys):
+    gaps, report = [0.1, 0.3], load_report(study)
+    for name, lr, gap in zip(("slow", "<b>"), (0.001, 0.05), gaps, strict=True):
+        changed = replace(report, gap=replace(report.gap, value=gap), settings={**report.settings, "optimizer.lr": lr})
+        Path(name).mkdir()
+        Path(name, "report.json").write_text(json.dumps(changed.to_dict()))
     main(["compare", "slow", "<b>"])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["optimizer.lr", "0.001", "0.05"] in lines
+    assert any("batch_size" in key for key in report.settings)
     assert not any("batch_size" in line for line in lines)
     assert [float(cell) for cell in next(line for line in lines if line[:1] == ["gap"])[1:]] == pytest.approx(
         gaps, rel=0.01
@@ -125,13 +137,26 @@ def test_compare_shows_the_settings_that_differ_and_no_other(opened, capsys):
     assert (tab.locator("th").all_inner_texts()[:3], problems) == (["", "slow", "<b>"], [])
 
 
-@pytest.mark.parametrize("arguments", [["one", "one"], ["one", "two"], ["one", "two", "--out=data.csv"]])
-def test_compare_refuses_what_is_not_two_studies_and_a_page(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["one", "./one"], "two different studies"),
+        (["one", "nowhere"], "not a study"),
+        (["one", "two", "--out=data.csv"], "must name an HTML file"),
+        (["one", "two", "--out=one/report.html"], "other than a study's own report"),
+    ],
+)
+def test_compare_refuses_what_is_not_two_studies_and_a_page(capsys, arguments, message):
+    for name in ("one", "two"):
+        shutil.copytree(FORMAT_1, name)
+    before = set(Path().rglob("*"))
     with pytest.raises(SystemExit, match="2"):
         main(["compare", *arguments])
-    assert not list(Path().iterdir())
+    assert message in capsys.readouterr().err
+    assert set(Path().rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_figures_are_saved_as_png_and_pdf(study):
     main(["report", str(shutil.copytree(study, "copy")), "--figures"])
     for panel in panels(load_report(study)):

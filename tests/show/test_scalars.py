@@ -8,10 +8,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.reports import pictured
 
 
+@pytest.mark.slow
 def test_tensorboard_and_csv_get_the_scalars_and_tensorboard_the_figures():
     loggers = [TensorBoardLogger("board", version=0), CSVLogger("csv", version=0)]
     report = pictured(trainer={"logger": loggers, "log_every_n_steps": 40}).report
-    curve = [(moment.epoch, pytest.approx(moment.gap.value)) for moment in report.curve]
+    curve = [(point.epoch, pytest.approx(point.gap.value)) for point in report.curve]
 
     events = EventAccumulator("board/lightning_logs/version_0").Reload()
     assert [event.value for event in events.Scalars("generalization/gap")] == [pytest.approx(report.gap.value)]

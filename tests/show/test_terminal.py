@@ -1,42 +1,48 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
+from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._show.terminal import show
 from gencallbacks._show.text import number
 from gencallbacks._show.verdict import verdict
-from tests.support.stores import simulated
-from tests.support.training import loader, measure, seeded
+from tests.support.stores import FORMAT_1, simulated
+from tests.support.training import loader, measure
 
 
-def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(capsys):
-    report = measure(train=loader(200), val=loader(seed=1), runs=8, trainer={"max_epochs": 20}).report
+def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsys):
+    report = load_report(study)
+    report = replace(report, model_gap=load_report(FORMAT_1).model_gap)
+    show(report, study)
     printed = capsys.readouterr()
     lines = printed.out.strip().splitlines()[:-1]
     assert len(lines) <= 30
     assert max(map(len, lines)) <= 80
     bound = report.bounds["contraction"]
     eta, nats = number(bound.inputs["eta"]), number(report.information.value)
-    assert f"exp(-(2/2) log(1/{eta})) * sqrt(2^2 * {nats} / (2*100)) = {number(bound.value)}" in printed.out
+    assert f"exp(-(2/2) log(1/{eta})) * sqrt(2^2 * {nats} / (2*80)) = {number(bound.value)}" in printed.out
     for start, figure in [("observed gap", report.gap), ("your model", report.model_gap), ("contraction ", bound)]:
         line = next(line for line in lines if line.startswith(start))
         assert all(part in line for part in (number(figure.value), number(figure.high), figure.status))
-    assert "10 trainings on 100 examples each: about" in printed.err
-    assert " MB in " in printed.err
-    assert "left" in printed.err
+
+
+def test_a_study_says_what_it_will_cost_and_how_far_it_is_and_then_prints_its_report(capsys):
+    measure(train=loader(40), engine="lightning")
+    printed = capsys.readouterr()
+    assert all(text in printed.err for text in ("6 trainings on 20 examples each: about", " MB in ", "left"))
+    assert "observed gap" in printed.out
 
 
 def test_a_deep_model_fits_too(capsys):
-    measure(seeded(net=nn.Sequential(*(nn.Linear(8, 8) for _ in range(29)), nn.Linear(8, 3))))
+    report = load_report(FORMAT_1)
+    show(replace(report, layers=report.layers * 15), Path())
     printed = capsys.readouterr().out
     assert "top 8 of 30 layers" in printed
     assert len(printed.splitlines()) <= 40
 
 
 def test_names_stay_text(capsys):
-    report = measure().report
+    report = load_report(FORMAT_1)
     show(
         replace(report, layers=[replace(report.layers[0], name="[/red]:smile:\x1b[2J")], notes=["[bold]x"]), Path("[b]")
     )

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,13 +10,16 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 
 from gencallbacks import load_report
+from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._show.wandb import log_report
 from gencallbacks._show.wandb_account import workspace
 from gencallbacks._study import publish
-from tests.support.reports import pictured
+from tests.support.reports import QUICK_TOY
+from tests.support.stores import FORMAT_1
 from tests.support.training import ROOT, Net, loader, measure, seeded, strict_json
 
+pytestmark = pytest.mark.slow
 ENDS = ("value", "low", "high", "null", "status")
 
 
@@ -56,8 +60,8 @@ def table(key):
 
 
 def test_the_users_run_keeps_its_metrics_and_its_axis_and_stays_open(logger):
-    options = {"logger": logger, "max_epochs": 20, "log_every_n_steps": 100}
-    report = measure(seeded(Chatty), loader(200), runs=8, trainer=options).report
+    options = {"logger": logger, "max_epochs": 2, "log_every_n_steps": 10}
+    report = measure(seeded(Chatty), loader(160), engine="lightning", trainer=options).report
     assert wandb.run is logger.experiment
     assert logger.experiment.summary["generalization/gap"] == report.gap.value
     assert logger.experiment.summary["generalization/bounds/contraction_status"] == report.bounds["contraction"].status
@@ -65,8 +69,8 @@ def test_the_users_run_keeps_its_metrics_and_its_axis_and_stays_open(logger):
     wandb.finish()
 
     rows = history()
-    assert [row["trainer/global_step"] for row in rows if "train_loss" in row] == [99, 199]
-    assert {row.get("trainer/global_step") for row in rows} <= {99, 199, None}
+    assert [row["trainer/global_step"] for row in rows if "train_loss" in row] == [9, 19]
+    assert {row.get("trainer/global_step") for row in rows} <= {9, 19, None}
     assert sum("ended" in row for row in rows) == sum("afterwards" in row for row in rows) == 1
     axes = {metric.get("name"): metric.get("step_metric") for metric in records("metric")}
     assert (axes["generalization/gap"], axes["generalization/curve/gap"]) == (
@@ -75,13 +79,14 @@ def test_the_users_run_keeps_its_metrics_and_its_axis_and_stays_open(logger):
     )
 
 
-def test_every_panel_holds_the_stored_report(logger):
-    stored = strict_json(pictured(trainer={"logger": logger}).out / "report.json")
+def test_every_panel_holds_the_stored_report(logger, study):
+    log_report(report := load_report(study), logger.experiment, study)
+    stored = strict_json(study / "report.json")
     wandb.finish()
     rows, curve, layers = history(), stored["curve"], stored["layers"]
 
     def over_epochs(**picks):
-        return {(name, moment["epoch"]): pick(moment) for name, pick in picks.items() for moment in curve}
+        return {(name, point["epoch"]): pick(point) for name, pick in picks.items() for point in curve}
 
     bounds = {key: (lambda m, key=key: m["bounds"][key]) for key in curve[0]["bounds"]}
     whole = [{"name": "whole network", "transport": stored["transport"]}, *layers]
@@ -119,22 +124,22 @@ def test_every_panel_holds_the_stored_report(logger):
         for row in rows
         if "generalization/curve/gap" in row
     ]
-    assert points == [(moment["epoch"], moment["gap"]["value"]) for moment in curve]
+    assert points == [(point["epoch"], point["gap"]["value"]) for point in curve]
     assert len(list(Path("wandb").glob("offline-run-*/files/media/images/generalization/most_memorised*"))) == 24
     (artifact,) = [each for each in records("artifact") if each["type"] == "generalization-report"]
     assert {file["path"] for file in artifact["manifest"]["contents"]} == {"report.json", "report.html", "examples.csv"}
 
     logged = {key.split(".")[0] for row in rows for key in row}
-    layout = workspace("entity", "project")._to_model().model_dump_json()
+    layout = workspace(report, "entity", "project")._to_model().model_dump_json()
     named = {part.split('"')[0].rstrip("\\") for part in layout.split("generalization/")[1:]} - {"model_gap"}
     assert len(named) > 10
     assert {f"generalization/{name}" for name in named} <= logged
 
 
 def test_a_pool_of_30000_examples_is_not_cut(logger):
-    callback = measure()
-    examples = [replace(callback.report.examples[0], index=index) for index in range(30_000)]
-    log_report(replace(callback.report, examples=examples), logger.experiment, callback.out)
+    report = load_report(FORMAT_1)
+    examples = [replace(report.examples[0], index=index) for index in range(30_000)]
+    log_report(replace(report, examples=examples), logger.experiment, Path())
     wandb.finish()
     assert [row["index"] for part in (1, 2, 3) for row in table(f"examples_{part}_of_3")] == list(range(30_000))
 
@@ -148,12 +153,14 @@ def test_a_failure_of_wandb_costs_no_result(logger, monkeypatch):
 
 
 def test_a_stored_study_is_logged_later_but_a_workspace_needs_a_server(capsys):
-    report = measure(out="study").report
+    shutil.copytree(FORMAT_1, "study")
     with pytest.raises(SystemExit, match="2"):
         main(["report", "study", "--workspace"])
     assert "wandb login" in capsys.readouterr().err
     main(["report", "study", "--wandb"])
-    assert [row["generalization/gap"] for row in history() if "generalization/gap" in row] == [report.gap.value]
+    assert [row["generalization/gap"] for row in history() if "generalization/gap" in row] == [
+        load_report("study").gap.value
+    ]
 
 
 def test_a_config_that_asks_for_wandb_stays_offline_without_a_login(monkeypatch, tmp_path, capsys):
@@ -167,7 +174,7 @@ def test_a_config_that_asks_for_wandb_stays_offline_without_a_login(monkeypatch,
         return start(**options)
 
     monkeypatch.setattr(wandb, "init", offline_only)
-    tiny = ["--generalization.runs=4", "--generalization.twins=0", "--generalization.out=study"]
+    tiny = ["--generalization.runs=4", "--generalization.twins=0", *QUICK_TOY, "--generalization.out=study"]
     main(["run", str(ROOT / "configs/toy.yaml"), "--trainer.logger=WandbLogger", *tiny])
     assert "kept offline" in capsys.readouterr().err
     wandb.finish()
@@ -176,8 +183,15 @@ def test_a_config_that_asks_for_wandb_stays_offline_without_a_login(monkeypatch,
     ]
 
 
+def test_a_logger_that_is_offline_already_is_left_alone(monkeypatch):
+    monkeypatch.setattr(command, "mode_without_prompt", lambda: pytest.fail("It needs no login."))
+    logger = ["--trainer.logger=WandbLogger", "--trainer.logger.offline=true"]
+    main(["run", str(ROOT / "configs/toy.yaml"), *logger, *QUICK_TOY, "--generalization.max_time=1e-9"])
+    assert wandb.run.offline
+
+
 def test_a_sweep_is_one_run_with_its_tables():
-    tiny = ["--generalization.runs=4", "--generalization.twins=0", "--sweep.grid={data.a: [0.3, 0.6]}"]
+    tiny = ["--generalization.runs=4", "--generalization.twins=0", *QUICK_TOY, "--sweep.grid={data.a: [0.3, 0.6]}"]
     main(["run", str(ROOT / "configs/toy.yaml"), "--trainer.logger=WandbLogger", *tiny])
     wandb.finish()
     assert [row["data.a"] for row in table("sweep/points")] == ["0.3", "0.6"]

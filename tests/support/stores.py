@@ -1,10 +1,19 @@
 """Studies that are written straight into a store, for tests of the analysis."""
 
+from pathlib import Path
+
 import numpy as np
 
 from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._store.records import Manifest, Record, Request
 from gencallbacks._store.store import Store, reference_digest
+
+FORMAT_1 = Path(__file__).parents[1] / "store/format-1"
+
+
+def errors(rate):
+    """For `simulated`: no error on training examples, and this rate on held-out ones."""
+    return lambda trained, rng: ~trained & (rng.random(trained.shape) < rate)
 
 
 def simulated(out, loss_of, *, n=200, runs=8, seed=0, classification=True, loss_range=None, extra=None):
