@@ -1,13 +1,14 @@
 import json
 import shutil
-import subprocess
-import sys
+import struct
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import wandb
+from google.protobuf.json_format import MessageToDict
 from lightning.pytorch.loggers import WandbLogger
+from wandb.proto.wandb_internal_pb2 import Record
 
 from gencallbacks import load_report
 from gencallbacks._cli import run as command
@@ -21,6 +22,7 @@ from tests.support.training import ROOT, Net, loader, measure, seeded, strict_js
 
 pytestmark = pytest.mark.slow
 ENDS = ("value", "low", "high", "null", "status")
+BLOCK, HEADER, WHOLE, LAST = 32768, 7, 1, 4
 
 
 class Chatty(Net):
@@ -43,14 +45,28 @@ def logger(tmp_path):
 
 
 def records(kind):
+    """Reads the offline run's log (LevelDB's log format), since no command of wandb's reads it in every version."""
+    # An older wandb may write the end of the file after `finish()` has returned.
+    wandb.teardown()
     (file,) = Path("wandb").glob("offline-run-*/*.wandb")
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
-    found = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
+    data, at, pieces, found = file.read_bytes(), HEADER, b"", []
+    while at < len(data):
+        size, place = struct.unpack_from("<4xHB", data, at)
+        pieces += data[at + HEADER : at + HEADER + size]
+        at += HEADER + size
+        if (padding := -at % BLOCK) < HEADER:
+            at += padding
+        if place in (WHOLE, LAST):
+            found.append(MessageToDict(Record.FromString(pieces), preserving_proto_field_name=True))
+            pieces = b""
     return [record[kind] for record in found if kind in record]
 
 
 def history():
-    return [record["item"] for record in records("history")]
+    return [
+        {item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"]) for item in record["item"]}
+        for record in records("history")
+    ]
 
 
 def table(key):
