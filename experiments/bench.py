@@ -88,7 +88,7 @@ def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int =
 def study_without_dashboards(data: Path, kind: str, out: Path, options: dict[str, Any]) -> Any:
     with (
         patch("gencallbacks._analyse.analysis.examples", return_value=[]),
-        patch("gencallbacks._study.session.store_pictures"),
+        patch("gencallbacks._study.user_fit.store_pictures"),
         patch("gencallbacks._study.publish.page", return_value=""),
     ):
         return study(data, kind, out, {**options, "checkpoints": 0})

@@ -1,10 +1,12 @@
-"""Lightning callbacks that measure generalization."""
+"""Lightning callbacks that measure generalization. Start with `GeneralizationCallback`."""
 
 from importlib import import_module
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from gencallbacks import bounds
-from gencallbacks._report import Report, load_report
+from gencallbacks._errors import GeneralizationWarning, SetupError
+from gencallbacks._report import Bound, Quantity, Report, load_report
 from gencallbacks._show.page import notebook_view
 
 if TYPE_CHECKING:
@@ -14,7 +16,11 @@ if TYPE_CHECKING:
     from gencallbacks._callbacks.tracker import WeightTracker
     from gencallbacks._study.plain_learner import measure_learner
 
-__all__ = ["GapMonitor", "GeneralizationCallback", "Study", "WeightTracker", "bounds", "load_report", "measure_learner"]
+__version__ = version("gencallbacks")
+__all__ = [
+    "Bound", "GapMonitor", "GeneralizationCallback", "GeneralizationWarning", "Quantity", "Report", "SetupError",
+    "Study", "WeightTracker", "__version__", "bounds", "load_report", "measure_learner",
+]  # fmt: skip
 
 Report._repr_html_ = notebook_view
 

@@ -12,12 +12,12 @@ log = logging.getLogger("gencallbacks")
 log.addHandler(logging.NullHandler())
 
 
-class Refusal(ValueError):
-    """Something that cannot be measured as given. The message names the cause and the remedy."""
+class SetupError(ValueError):
+    """An argument, training, dataset or stored study that cannot be measured. The message gives cause and remedy."""
 
 
-class Unfit(Exception):
-    """Why a fast path cannot train this learner as a plain fit would."""
+class EngineNotSupported(Exception):
+    """An engine cannot train this learner as a plain Lightning fit would. The message is the reason."""
 
 
 class GeneralizationWarning(UserWarning):
@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, Refusal | Unfit) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, SetupError | EngineNotSupported) else f"{type(error).__name__}: {error}"
 
 
 def first_line(error: BaseException) -> str:
@@ -43,7 +43,7 @@ def is_number(value: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int, why: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise Refusal(f"`{name}` must be a whole number of at least {least}, not {value!r}. {why}".strip())
+        raise SetupError(f"`{name}` must be a whole number of at least {least}, not {value!r}. {why}".strip())
     return int(value)
 
 
@@ -54,12 +54,12 @@ def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[
     several = hasattr(eta, "__iter__") and not isinstance(eta, str)
     values = list(eta) if several else [eta]
     if not values or not all(is_number(value) and 0 < value <= 1 for value in values):
-        raise Refusal(
+        raise SetupError(
             f"`eta` is the share of information that a layer hands on, so it must lie in (0, 1], not {eta!r}. "
             "Give one number or one per layer, or leave it out to use only the measured value."
         )
     if several and layers is not None and len(values) != len(layers):
-        raise Refusal(
+        raise SetupError(
             f"`eta` has {len(values)} values but the model has {len(layers)} layers ({', '.join(layers)}). "
             "Give one value per layer, or a single number."
         )
@@ -71,5 +71,5 @@ def checked_loss_range(loss_range: Any) -> tuple[float, float] | None:
         return None
     ends = list(loss_range) if hasattr(loss_range, "__iter__") else []
     if len(ends) != 2 or not all(map(is_number, ends)) or ends[0] >= ends[1]:
-        raise Refusal(f"`loss_range` must be two finite numbers (low, high) with low < high, not {loss_range!r}.")
+        raise SetupError(f"`loss_range` must be two finite numbers (low, high) with low < high, not {loss_range!r}.")
     return float(ends[0]), float(ends[1])

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from gencallbacks._errors import Refusal, whole_number
+from gencallbacks._errors import SetupError, whole_number
 
 MIN_RUNS = 4
 PROBE_PAIRS = 4000
@@ -77,9 +77,11 @@ class Design:
     def plan(self, size: int) -> "Plan":
         n = size // 2 if self.n is None else self.n
         if size < 2:
-            raise Refusal(f"The training data has {size} example(s), and a study needs at least 2. Give it more data.")
+            raise SetupError(
+                f"The training data has {size} example(s), and a study needs at least 2. Give it more data."
+            )
         if 2 * n > size:
-            raise Refusal(
+            raise SetupError(
                 f"`n={n}` is more than half of the {size} training examples, and each run needs n examples to train "
                 f"on and n to hold out. Use `n={size // 2}` or less, or more data."
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 
 FORMAT = 1
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
@@ -403,8 +403,8 @@ def load_report(out: str | os.PathLike[str]) -> Report:
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refusal(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
-    raise Refusal(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
+        raise SetupError(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
+    raise SetupError(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:

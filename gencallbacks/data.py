@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gencallbacks._errors import Refusal, whole_number
+from gencallbacks._errors import SetupError, whole_number
 
 __all__ = ["Images", "ThresholdData"]
 
@@ -49,9 +49,9 @@ class Images(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         if source not in _MEAN_AND_STD:
-            raise Refusal(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
+            raise SetupError(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
         if not 0 <= label_noise <= 1:
-            raise Refusal(f"`label_noise` is a share, so it must lie between 0 and 1, not {label_noise!r}.")
+            raise SetupError(f"`label_noise` is a share, so it must lie between 0 and 1, not {label_noise!r}.")
         self.save_hyperparameters(ignore=["root", "download"], logger=False)
         self._test_size = None if test_size is None else whole_number("test_size", test_size, 2)
         self._classes, self._noise, self._seed = classes, label_noise, whole_number("seed", seed, 0)
@@ -69,7 +69,7 @@ class Images(pl.LightningDataModule):
         self._train = self._in_memory(train, self._size)
         if self._size is not None and self._size > len(self._train):
             found, self._train = len(self._train), None
-            raise Refusal(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
+            raise SetupError(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
         self._test = None if test is None else self._in_memory(test, self._test_size)
 
     def train_dataloader(self) -> Any:
@@ -88,7 +88,7 @@ class Images(pl.LightningDataModule):
             tried = (
                 f"and the download failed ({str(error).splitlines()[0]})" if self._download else "and `download` is off"
             )
-            raise Refusal(
+            raise SetupError(
                 f"{kind.__name__} is not in {self._root}, {tried}. Set `root` to a folder that has it, or use "
                 "`source: folder` for image files."
             ) from error
@@ -106,12 +106,12 @@ class Images(pl.LightningDataModule):
                 else None
             )
         except OSError as error:
-            raise Refusal(
+            raise SetupError(
                 f"`root` must hold one subfolder of images per class, or `train` with those: {error}"
             ) from error
         if test is not None and test.classes != train.classes:
             odd = sorted(set(test.classes) ^ set(train.classes))
-            raise Refusal(
+            raise SetupError(
                 f"`train` and `test` in {self._root} must have the same classes, but only one has {odd[0]!r}."
             )
         return train, test
@@ -119,7 +119,7 @@ class Images(pl.LightningDataModule):
     def _in_memory(self, dataset: Any, size: int | None) -> TensorDataset:
         kept, targets = self._classes or list(range(len(dataset.classes))), np.asarray(dataset.targets)
         if len(set(kept)) < len(kept) or not set(kept) <= set(range(len(dataset.classes))):
-            raise Refusal(f"`classes` must be distinct numbers from 0 to {len(dataset.classes) - 1}, not {kept}.")
+            raise SetupError(f"`classes` must be distinct numbers from 0 to {len(dataset.classes) - 1}, not {kept}.")
         rng = np.random.RandomState(self._seed)
         indices = rng.permutation(len(dataset))
         indices = indices[np.isin(targets[indices], kept)][:size]
@@ -128,7 +128,7 @@ class Images(pl.LightningDataModule):
         try:
             images = [np.atleast_3d(np.asarray(dataset[index][0])) for index in indices]
         except OSError as error:
-            raise Refusal(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
+            raise SetupError(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
         mean, std = _MEAN_AND_STD[self._source]
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().float()
         drawn = TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels, dtype=torch.int64))
@@ -149,7 +149,7 @@ class ThresholdData(pl.LightningDataModule):
     def __init__(self, a: float = 0.6, size: int = 20, seed: int = 0) -> None:
         super().__init__()
         if not 0 < a < 1:
-            raise Refusal(f"`a` must lie strictly between 0 and 1, not {a!r}.")
+            raise SetupError(f"`a` must lie strictly between 0 and 1, not {a!r}.")
         x = torch.rand(whole_number("size", size, 2) + 10_000, generator=torch.Generator().manual_seed(seed))
         self._train, self._test = (TensorDataset(part, (part >= a).long()) for part in (x[:size], x[size:]))
 

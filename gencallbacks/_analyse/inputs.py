@@ -12,7 +12,7 @@ from gencallbacks._analyse.information import Information, information, informat
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
-from gencallbacks._errors import Refusal, checked_eta, is_number, whole_number
+from gencallbacks._errors import SetupError, checked_eta, is_number, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import Quantity
@@ -38,7 +38,9 @@ class Assumptions:
             whole_number("vc_dimension", self.vc_dimension, 1)
         for name, value in (("K", self.K), ("R", self.R)):
             if value is not None and not (is_number(value) and value > 0):
-                raise Refusal(f"`{name}` must be a positive number, not {value!r}. Leave it out to have it measured.")
+                raise SetupError(
+                    f"`{name}` must be a positive number, not {value!r}. Leave it out to have it measured."
+                )
 
 
 @dataclass

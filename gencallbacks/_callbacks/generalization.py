@@ -11,7 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, log, warn
+from gencallbacks._compat.namespaces import Callback
+from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, describe, log, warn
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._report import FILE, Report, load_report
@@ -19,8 +20,7 @@ from gencallbacks._show.progress import say
 from gencallbacks._study.error_log import FILE as ERROR_FILE
 from gencallbacks._study.fit_end import after_the_fit
 from gencallbacks._study.options import Options, seconds_of
-from gencallbacks._study.session import Session
-from gencallbacks._train.namespaces import Callback
+from gencallbacks._study.user_fit import UserFit
 
 _FITTED_BEFORE = (
     "This module has gradients, so it seems to have been fitted before. If that was on the same examples, copies "
@@ -91,7 +91,7 @@ class GeneralizationCallback(Callback):
         vc_dimension: int | None = None,
     ) -> None:
         if out is not None and not isinstance(out, str | os.PathLike):
-            raise Refusal(f"`out` must be the path of a folder, not {out!r}.")
+            raise SetupError(f"`out` must be the path of a folder, not {out!r}.")
         self._options = Options(
             design=Design(
                 runs=runs,
@@ -121,7 +121,7 @@ class GeneralizationCallback(Callback):
             workers=workers,
             vc_dimension=vc_dimension,
         )
-        self._session: Session | None = None
+        self._session: UserFit | None = None
         self._active = False
         self._out = self._options.out
         # Under ddp_spawn no hook runs in this process, so the child leaves the study's path in this file.
@@ -147,7 +147,7 @@ class GeneralizationCallback(Callback):
     def run(self) -> Report | None:
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
         if self._session is None or not self._session.ended:
-            raise Refusal("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
+            raise SetupError("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
         with self._contained(self._session), self._session.interrupts.caught():
             self._session.save_weights()
             self._session.run()
@@ -161,12 +161,12 @@ class GeneralizationCallback(Callback):
         if not self._active:
             return
         if self._options.defer and _is_spawned(trainer):
-            raise Refusal('With ddp_spawn the fit ends in another process, so `defer=True` cannot work. Use "ddp".')
+            raise SetupError('With ddp_spawn the fit ends in another process, so `defer=True` cannot work. Use "ddp".')
         if trainer.global_step > 0 and trainer.ckpt_path is None:
             self._active = False
             warn("This Trainer goes on from an earlier fit, so the initial weights are gone and no study is made.")
             return
-        earlier, self._session = self._session, Session(self._options, trainer, pl_module)
+        earlier, self._session = self._session, UserFit(self._options, trainer, pl_module)
         # A Tuner leaves gradients behind too, but restores the weights.
         tuned = earlier is not None and not earlier.trained_now
         if (
@@ -213,14 +213,14 @@ class GeneralizationCallback(Callback):
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_session": None, "_active": False}
 
-    def _remember_out(self, session: Session) -> None:
+    def _remember_out(self, session: UserFit) -> None:
         if session.study is not None:
             self._out = session.study.store.path
             if _is_spawned(session.trainer) and session.trainer.is_global_zero:
                 self._pointer.write_text(str(self._out), encoding="utf-8")
 
     @contextmanager
-    def _contained(self, session: Session) -> Iterator[None]:
+    def _contained(self, session: UserFit) -> Iterator[None]:
         """Let the user's script go on if the block fails: it has a trained model that it may not have saved yet."""
         with session.errors.collecting(lambda: self._out):
             try:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from gencallbacks._compat.namespaces import Callback
 from gencallbacks._errors import warn
-from gencallbacks._train.namespaces import Callback
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from gencallbacks._errors import Refusal, checked_eta, checked_loss_range, describe, log, warn, whole_number
+from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, describe, log, warn, whole_number
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design, Job
 from gencallbacks._record.layers import checked_patterns
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._report import Report
 from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
-from gencallbacks._study.launched import Launched, LaunchedRun
+from gencallbacks._study.external import ExternalRun, ExternalStudy
 from gencallbacks._study.options import check_callable
 from gencallbacks._study.publish import publish
-from gencallbacks._train.data import check_distinct
 from gencallbacks._train.loaders import is_indexed
+from gencallbacks._train.training_data import check_distinct
 
 
 class Study:
@@ -66,14 +66,14 @@ class Study:
         probe_pairs: int = PROBE_PAIRS,
     ) -> None:
         if not is_indexed(dataset):
-            raise Refusal(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
+            raise SetupError(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
         check_distinct(dataset, np.arange(len(dataset)))
         check_callable("loss_fn", loss_fn)
         self._strict = strict
         design = Design(
             runs=runs, n=n, twins=twins, repeats=repeats, seed=seed, probe_pairs=probe_pairs, checkpoints=checkpoints
         )
-        self._launched = Launched(
+        self._launched = ExternalStudy(
             store=Store(out),
             design=design,
             plan=design.plan(len(dataset)),
@@ -115,19 +115,19 @@ class Study:
 
     def _job(self, i: int) -> Job:
         if whole_number("i", i, 0) >= len(self):
-            raise Refusal(f"This study has the runs 0 to {len(self) - 1}, so there is no run {i}. Raise `runs`.")
+            raise SetupError(f"This study has the runs 0 to {len(self) - 1}, so there is no run {i}. Raise `runs`.")
         return self._launched.plan.jobs()[i]
 
 
 class _Recorder(Tracking):
-    def __init__(self, launched: Launched, job: Job, strict: bool) -> None:
+    def __init__(self, launched: ExternalStudy, job: Job, strict: bool) -> None:
         super().__init__()
         self._launched, self._job, self._strict = launched, job, strict
-        self._run: LaunchedRun | None = None
+        self._run: ExternalRun | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            self._run = None if trainer.fast_dev_run else LaunchedRun(self._launched, self._job, trainer, pl_module)
+            self._run = None if trainer.fast_dev_run else ExternalRun(self._launched, self._job, trainer, pl_module)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:

@@ -10,18 +10,18 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
-from gencallbacks._errors import Refusal, describe, log, warn, whole_number
+from gencallbacks._errors import SetupError, describe, log, warn, whole_number
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.examples import Examples, examples_of
 from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
-from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, check_test_loader
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks
-from gencallbacks._train.data import indexed_training_data
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.training_data import indexed_training_data
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -97,9 +97,9 @@ class GapMonitor(KeepsHistory):
             train, notes = examples_of(indexed_training_data(trainer, self._unaugmented), self._unaugmented)
             heldout = Heldout(trainer, self._test_loader, self.max_examples)
             if heldout.loader is None:
-                raise Refusal(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
+                raise SetupError(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
             if heldout.examples is None:
-                raise Refusal("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
+                raise SetupError("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
             train = some_of(train, self.max_examples)
             # Decoded here, once, since each measurement has a new child.
             deque(chain(train.batches(), heldout.examples.batches()), maxlen=0)
@@ -169,22 +169,22 @@ class GapMonitor(KeepsHistory):
 
 
 def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any] | None) -> Scorer:
-    with _sandboxed_copy(trainer) as sandbox:
-        return choose_scorer(sandbox, train, loss_fn)
+    with _evaluating_copy(trainer) as model:
+        return choose_scorer(model, train, loss_fn)
 
 
 def _score(trainer: Trainer, sides: _Sides) -> ModelRecord:
-    with _sandboxed_copy(trainer) as sandbox:
-        return record_model(sandbox, sides.scorer, sides.train, sides.heldout)
+    with _evaluating_copy(trainer) as model:
+        return record_model(model, sides.scorer, sides.train, sides.heldout)
 
 
-def _sandboxed_copy(trainer: Trainer) -> AbstractContextManager[Sandbox]:
+def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
     """Even in eval mode a step may update metrics or counters, so the module that is training is never called."""
     module = trainer.lightning_module
     try:
-        return sandboxed(remove_wandb_hooks(copy_module(module)[0]), trainer)
+        return evaluating(remove_wandb_hooks(copy_module(module)[0]), trainer)
     except Exception as error:
-        raise Refusal(
+        raise SetupError(
             f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "
             "Leave that attribute out in the module's `__getstate__`."
         ) from error

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
-from gencallbacks._errors import Refusal, warn, whole_number
+from gencallbacks._errors import SetupError, warn, whole_number
 from gencallbacks._record.layers import checked_patterns, find_layers
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
@@ -72,7 +72,7 @@ class WeightTracker(Tracking, KeepsHistory):
         """[snapshots, size]: the layer's trainable parameters, flattened and joined in the order of definition."""
         if layer not in self.layers:
             known = f"The layers are {', '.join(self.layers)}." if self.layers else "Nothing was trained yet."
-            raise Refusal(f"There is no layer {layer!r}. {known}")
+            raise SetupError(f"There is no layer {layer!r}. {known}")
         return np.stack([snapshot[layer] for snapshot in self._snapshots.values()])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 
 
 def read_config(path: str) -> str:
@@ -14,13 +14,13 @@ def read_config(path: str) -> str:
         with file.open("rb") as stream:
             root = yaml.compose(stream, Loader=_NoDuplicateKeys)
     except OSError as error:
-        raise Refusal(f"The config {file} cannot be read: {error.strerror}. Check its path.") from error
+        raise SetupError(f"The config {file} cannot be read: {error.strerror}. Check its path.") from error
     except yaml.reader.ReaderError as error:
-        raise Refusal(f"The config {file} is not UTF-8 text (byte {error.position}). Save it as UTF-8.") from error
+        raise SetupError(f"The config {file} is not UTF-8 text (byte {error.position}). Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError) as error:
-        raise Refusal(f"The config {file} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise SetupError(f"The config {file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(root, yaml.MappingNode):
-        raise Refusal(f"The config {file} must be a mapping with the keys `model` and `data`.")
+        raise SetupError(f"The config {file} must be a mapping with the keys `model` and `data`.")
     return yaml.serialize(root, allow_unicode=True)
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 from gencallbacks._show.text import printable
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run(argv[1:])
         else:
             _dispatch(_parser().parse_args(argv))
-    except Refusal as refusal:
+    except SetupError as refusal:
         print(f"gencallbacks: error: {printable(str(refusal))}", file=sys.stderr)
         raise SystemExit(2) from None
     except OSError as error:

@@ -18,12 +18,12 @@ from lightning_utilities.core.overrides import is_overridden
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import read_config
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
-from gencallbacks._errors import Refusal
+from gencallbacks._compat.namespaces import namespace_of
+from gencallbacks._errors import SetupError
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
-from gencallbacks._train.namespaces import namespace_of
 
 _USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config]"
 _NOT_IN_CONFIG: set = {"defer", "test_loader"}
@@ -33,7 +33,7 @@ def run(argv: Sequence[str]) -> None:
     """Train and measure what a config describes: one study, or a sweep. `argv` follows the word `run`."""
     if not argv or argv[0].startswith("-"):
         if not {"-h", "--help"} & set(argv):
-            raise Refusal(f"Name the config first: {_USAGE}")
+            raise SetupError(f"Name the config first: {_USAGE}")
         _parser(pytorch_lightning).parse_args(["--help"])
     text = read_config(argv[0])
     overrides = [argument for argument in argv[1:] if argument != "--print_config"]
@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> None:
         return PlannedStudy(parser.dump(point), lambda key: point.get(key, point.get(_with_init_args(key))), study)
 
     if config.generalization.out is not None:
-        raise Refusal("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
+        raise SetupError("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
     run_sweep(Sweep(**config.sweep), plan, partial(_log_sweep, parser, config))
 
 
@@ -73,9 +73,9 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
         config = parser.parse_args([f"--config={text}\n", *overrides])
     except ArgumentError as error:
         hint = "`gencallbacks run --help` lists the keys."
-        raise Refusal(f"The config does not work: {' '.join(str(error).split())}. {hint}") from error
+        raise SetupError(f"The config does not work: {' '.join(str(error).split())}. {hint}") from error
     if not 0 <= config.seed_everything < 2**32:
-        raise Refusal(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
+        raise SetupError(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
     if config.trainer.default_root_dir is not None:
         config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir).expanduser())
     return config
@@ -103,7 +103,7 @@ def _instantiated(parser: ArgumentParser, config: Namespace, section: str | None
     try:
         built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
     except (ValueError, TypeError) as error:
-        raise Refusal(str(error)) from error
+        raise SetupError(str(error)) from error
     return built if section is None else built[section]
 
 
@@ -147,7 +147,7 @@ def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> No
     try:
         trainer = namespace.Trainer(**arguments)
     except Exception as error:
-        raise Refusal(f"The `trainer` section does not work: {error}") from error
+        raise SetupError(f"The `trainer` section does not work: {error}") from error
     trainer.fit(built.model, datamodule=built.data)
 
 
@@ -164,7 +164,7 @@ def _namespace(text: str, overrides: Sequence[str]) -> ModuleType:
             if isinstance(path, str) and isinstance(kind := locate(path), type):
                 return namespace_of(kind)
         except ErrorDuringImport as error:
-            raise Refusal(f"`model.class_path` cannot be imported: {error}") from error
+            raise SetupError(f"`model.class_path` cannot be imported: {error}") from error
     return pytorch_lightning
 
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
@@ -32,9 +32,9 @@ def compare(arguments: argparse.Namespace) -> None:
     paths = list(dict.fromkeys(Path(each).expanduser().resolve() for each in arguments.studies))
     page = Path(arguments.out).expanduser()
     if len(paths) < 2:
-        raise Refusal("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
+        raise SetupError("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
     if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
-        raise Refusal(f"`--out` must name an HTML file other than a study's own report, not {page}.")
+        raise SetupError(f"`--out` must name an HTML file other than a study's own report, not {page}.")
     shared = os.path.commonpath([path.parent for path in paths])
     reports = {str(path.relative_to(shared)): _report_of(path) for path in paths}
     show_comparison(reports)

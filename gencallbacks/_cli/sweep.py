@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
-from gencallbacks._errors import Refusal, whole_number
+from gencallbacks._errors import SetupError, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
@@ -44,9 +44,9 @@ class Sweep:
         for grid in grids:
             for key, values in grid.items():
                 if not values or key.startswith("sweep") or key == "generalization.out":
-                    raise Refusal(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
+                    raise SetupError(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
             if count * math.prod(map(len, grid.values())) > _MOST_STUDIES:
-                raise Refusal(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
+                raise SetupError(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
         found = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
         return list({json.dumps(each, sort_keys=True): each for each in found}.values())
 

@@ -3,16 +3,16 @@
 import json
 
 from gencallbacks._analyse import threshold
-from gencallbacks._errors import Refusal, whole_number
+from gencallbacks._errors import SetupError, whole_number
 
 _LARGEST_N = 10_000
 
 
 def toy(n: int, a: float, as_json: bool) -> None:
     if whole_number("--n", n, 1) > _LARGEST_N:
-        raise Refusal(f"`--n` can be at most {_LARGEST_N}, or too few pools would be simulated. Lower it.")
+        raise SetupError(f"`--n` can be at most {_LARGEST_N}, or too few pools would be simulated. Lower it.")
     if not 0 < a < 1:
-        raise Refusal(f"`--a` is a threshold on [0, 1], so it must lie strictly between 0 and 1, not {a}.")
+        raise SetupError(f"`--a` is a threshold on [0, 1], so it must lie strictly between 0 and 1, not {a}.")
     transport, gap, pools = threshold.simulate(n, a)
     exact, shortcut = threshold.exact_transport(n, a), threshold.shortcut_transport(n, a)
     if as_json:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from gencallbacks._errors import Unfit
+from gencallbacks._errors import EngineNotSupported
 from gencallbacks._plan import Job
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
@@ -58,7 +58,7 @@ class Backend(ABC):
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> "list[Backend]":
-        """The settings of this backend that are worth a trial, the best first. Raises `Unfit` if there are none."""
+        """The settings of this backend that are worth a trial, the best first. Raises `EngineNotSupported` if there are none."""
         return [cls()]
 
     @abstractmethod
@@ -151,7 +151,7 @@ class StackBackend(LoopBackend):
             # A stack ends as a whole, so it must end within `max_time` even if it is no faster.
             most = min(most, max(int(jobs * workload.max_seconds / workload.seconds), 5))
         if most < 4:
-            raise Unfit("four copies at once would take too much memory")
+            raise EngineNotSupported("four copies at once would take too much memory")
         return [cls(members=math.ceil(jobs / math.ceil(jobs / most)))]
 
 

@@ -12,7 +12,7 @@ from gencallbacks._engines.engine import Engine, Executor
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.trial import Trial, baseline_trial, check_match
 from gencallbacks._engines.workers import Workers, free_workers
-from gencallbacks._errors import Unfit, first_line, log
+from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._isolation.isolate import Isolation
 
 # `engine=` takes each one's name. "auto" tries only the workers, since a cluster is not ours to use unasked.
@@ -34,7 +34,7 @@ class Chooser:
         self._refused: dict[str, str] = {}
 
     def named(self, name: str) -> Engine:
-        """The engine that the user has asked for, or `Unfit`. An executor gets the fastest backend that works."""
+        """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the fastest backend that works."""
         if name in _BACKEND_NAMED:
             return self._here(_BACKEND_NAMED[name])
         single = next((engine for engine in self._fast_engines(stacks=False)), self._plain)
@@ -67,7 +67,7 @@ class Chooser:
 
     @cached_property
     def _baseline(self) -> Trial:
-        with _failing_as_unfit(self._plain.name):
+        with _ruled_out_on_error(self._plain.name):
             return self._plain.local.call(baseline_trial, self._plain.jobs)
 
     def _again(self, name: str, count: int) -> Engine | None:
@@ -84,14 +84,14 @@ class Chooser:
     def _here(self, kind: type[Backend], stacks: bool = True) -> Engine:
         if kind is LightningBackend:
             return self._plain
-        jobs, failure = self._plain.jobs, Unfit("it trains several copies at once")
+        jobs, failure = self._plain.jobs, EngineNotSupported("it trains several copies at once")
         for backend in kind.variants(
             jobs.copies, replace(self._workload, activation_bytes=self._baseline.activation_bytes)
         ):
             if stacks or backend.members == 1:
                 try:
                     return self._tried(replace(self._plain, backend=backend))
-                except Unfit as reason:
+                except EngineNotSupported as reason:
                     failure = reason
         raise failure
 
@@ -105,7 +105,7 @@ class Chooser:
 
     def _tried(self, engine: Engine) -> Engine:
         """The engine with its speed, if its trial matches."""
-        with _failing_as_unfit(engine.name):
+        with _ruled_out_on_error(engine.name):
             trial = engine.trial()
         check_match(self._baseline, trial, engine.jobs.copies.learner.start)
         ratio = self._baseline.seconds / trial.seconds if math.isfinite(self._baseline.seconds + trial.seconds) else 1
@@ -114,7 +114,7 @@ class Chooser:
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
         try:
             return make()
-        except Unfit as reason:
+        except EngineNotSupported as reason:
             self._refused[name] = str(reason)
             return None
 
@@ -126,12 +126,12 @@ class Chooser:
 
 
 @contextmanager
-def _failing_as_unfit(name: str) -> Iterator[None]:
+def _ruled_out_on_error(name: str) -> Iterator[None]:
     """An error in a trial rules the engine out, and is logged in case it is a fault of ours."""
     try:
         yield
-    except Unfit:
+    except EngineNotSupported:
         raise
     except Exception as error:
         log.warning("The trial of `%s` failed.", name, exc_info=True)
-        raise Unfit(f"its trial failed ({first_line(error)})") from error
+        raise EngineNotSupported(f"its trial failed ({first_line(error)})") from error

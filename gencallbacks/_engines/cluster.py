@@ -11,7 +11,7 @@ from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.serialization import pack, run_guarded, unpack
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._errors import Unfit
+from gencallbacks._errors import EngineNotSupported
 from gencallbacks._isolation.isolate import Isolation
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Cluster(Executor):
         self._ray, gpus = _connected_ray(), int(jobs.copies.learner.device.type == "cuda")
         resource = "GPU" if gpus else "CPU"
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
-            raise Unfit(f"the cluster has no {resource}")
+            raise EngineNotSupported(f"the cluster has no {resource}")
         self.slots = slots or capacity
         # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
         self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, jobs, True))]
@@ -46,7 +46,9 @@ class Cluster(Executor):
         try:
             return next(self.run(0, run_trial, backend, timeout=_TRIAL_SECONDS))
         except TimeoutError:
-            raise Unfit(f"the cluster finished no trial in {_TRIAL_SECONDS} s; it may have no free worker") from None
+            raise EngineNotSupported(
+                f"the cluster finished no trial in {_TRIAL_SECONDS} s; it may have no free worker"
+            ) from None
 
     def close(self) -> None:
         for task in list(self._tasks.values()):
@@ -58,13 +60,15 @@ def _connected_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise Unfit("Ray is not installed; install gencallbacks with its extra [ray]") from None
+        raise EngineNotSupported("Ray is not installed; install gencallbacks with its extra [ray]") from None
     if not ray.is_initialized():
         handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address="auto", log_to_driver=False)
         except ConnectionError:
-            raise Unfit("no cluster is running; set RAY_ADDRESS, or call `ray.init()` before the fit") from None
+            raise EngineNotSupported(
+                "no cluster is running; set RAY_ADDRESS, or call `ray.init()` before the fit"
+            ) from None
         finally:
             # Ray replaces the handler by which Lightning ends the user's training in good order.
             if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Executor(ABC):
-    """Runs tasks in up to `slots` other processes at a time. Making one raises `Unfit` if it cannot work.
+    """Runs tasks in up to `slots` other processes at a time. Making one raises `EngineNotSupported` if it cannot work.
 
     Args:
         jobs: What each task gets as its first argument.

@@ -9,11 +9,11 @@ from typing import Any
 
 from gencallbacks._engines.backends import Backend
 from gencallbacks._plan import REFERENCE, Job
+from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import Patterns
 from gencallbacks._record.prober import Prober
 from gencallbacks._record.recorder import describe_reference, record_run
-from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import Manifest, Record
 from gencallbacks._store.store import reference_digest
@@ -75,17 +75,17 @@ class JobRunner:
         for member, job in enumerate(group):
             if job not in wanted:
                 continue
-            with sandboxed(fit.module, fit.trainer) as sandbox:
+            with evaluating(fit.module, fit.trainer) as model:
                 if backend.members > 1:
-                    load_state(sandbox.module, {name: as_array(each) for name, each in trained.weights[member].items()})
-                record = record_run(job, self.copies.plan.coins(job), sandbox, self.scorer, self.pool)
+                    load_state(model.module, {name: as_array(each) for name, each in trained.weights[member].items()})
+                record = record_run(job, self.copies.plan.coins(job), model, self.scorer, self.pool)
                 if prober is None:
                     start, notes = self.copies.learner.start, self.copies.learner.schedule_notes(fit.trainer)
-                    record = describe_reference(record, sandbox, self.scorer, self.pool, self.patterns, start)
+                    record = describe_reference(record, model, self.scorer, self.pool, self.patterns, start)
                     record = replace(record, notes=notes)
                     prober = self._prober_for(record)
                 else:
-                    record = prober.complete(replace(record, **trained.tracked(member)), sandbox)
+                    record = prober.complete(replace(record, **trained.tracked(member)), model)
             yield job, record
 
     def _prober_for(self, reference: Record) -> Prober:

@@ -11,11 +11,11 @@ import cloudpickle
 import torch
 from threadpoolctl import threadpool_limits
 
+from gencallbacks._compat.namespaces import is_a
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import Unfit, describe, log
+from gencallbacks._errors import EngineNotSupported, describe, log
 from gencallbacks._isolation.guard import apply_torch_settings, guarded, torch_settings
-from gencallbacks._train.code import is_users_file
-from gencallbacks._train.namespaces import is_a
+from gencallbacks._train.bytecode import is_users_file
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def pack(jobs: JobRunner, with_code: bool = False) -> bytes:
             return file.getvalue()
     except Exception as error:
         if not with_code:
-            raise Unfit(f"the module or its data cannot be pickled ({describe(error)})") from error
+            raise EngineNotSupported(f"the module or its data cannot be pickled ({describe(error)})") from error
         log.warning("Your code cannot be sent by value, so each node must be able to import it.", exc_info=True)
     return pack(jobs)
 

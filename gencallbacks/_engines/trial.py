@@ -10,14 +10,14 @@ import numpy as np
 import psutil
 import torch
 
+from gencallbacks._compat.namespaces import Callback
 from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import Unfit
+from gencallbacks._errors import EngineNotSupported
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import StopAfter
-from gencallbacks._train.namespaces import Callback
-from gencallbacks._train.weights import State, as_array, plain, state_of
+from gencallbacks._train.weights import State, as_array, plain_name, state_of
 
 _STEPS = 7
 _COMPARED = 2
@@ -65,7 +65,7 @@ def run_trial(jobs: JobRunner, backend: Backend) -> Iterator[Trial]:
 
 
 def check_match(baseline: Trial, trial: Trial, start: State) -> None:
-    """Raise `Unfit` unless each tensor agrees with the baseline's, to a small share of how far it moved."""
+    """Raise `EngineNotSupported` unless each tensor agrees with the baseline's, to a small share of how far it moved."""
     for expected, found in zip(baseline.states, trial.states, strict=True):
         for name in sorted(expected.keys() - baseline.noisy):
             first = start.get(name, expected[name])
@@ -74,12 +74,12 @@ def check_match(baseline: Trial, trial: Trial, start: State) -> None:
                 continue
             move = np.linalg.norm(wanted - first if wanted.shape == first.shape else wanted)
             if wanted.shape != got.shape or not np.linalg.norm(got - wanted) <= _TOLERANCE * move:
-                raise Unfit(f"its trial differs from a plain fit in {name}")
+                raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
 
 
 def _with_short_epochs(copies: Copies) -> Copies:
     """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps."""
-    data, size = copies.data, copies.data.recipe.batch_size
+    data, size = copies.data, copies.data.spec.batch_size
     draws = data.draws if data.factory else min(data.draws, 3 * size + data.draws % size)
     return replace(copies, data=replace(data, draws=draws))
 
@@ -117,7 +117,7 @@ class _FirstStep(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
         if not self.clock.ends:
-            named = [(plain(name), weight.grad) for name, weight in pl_module.named_parameters()]
+            named = [(plain_name(name), weight.grad) for name, weight in pl_module.named_parameters()]
             sizes = {name: float(grad.norm()) for name, grad in named if grad is not None}
             # Such as a bias just before BatchNorm, which Adam moves at random and which changes no output.
             self.noisy = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from gencallbacks._record.sandbox import Sandbox
+from gencallbacks._record.eval_module import EvalModule
 
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
@@ -57,11 +57,11 @@ class Call:
         return totals / (values.numel() // size)
 
 
-class _Enough(BaseException):
+class _StopStep(BaseException):
     """Leaves a step early. Not an Exception, so that the step's own handlers do not catch it."""
 
 
-class Watch(TorchFunctionMode):
+class LossCapture(TorchFunctionMode):
     """Collects `calls`, and turns off functional dropout, which `eval()` does not reach."""
 
     def __init__(self, enough: int | None = None) -> None:
@@ -81,19 +81,19 @@ class Watch(TorchFunctionMode):
         if len(self.calls) == self._enough:
             # What follows the loss is metrics and logging, which cost time and keep state.
             self._enough = None
-            raise _Enough
+            raise _StopStep
         return result
 
 
-def run_step(sandbox: Sandbox, step: str, data: Any, watch: Watch) -> torch.Tensor | None:
+def run_step(model: EvalModule, step: str, data: Any, watch: LossCapture) -> torch.Tensor | None:
     """Run a step of the module under the watch, and give its loss if it got that far."""
-    method, batch = getattr(sandbox.module, step), sandbox.feed(data)
+    method, batch = getattr(model.module, step), model.feed(data)
     try:
         with watch:
             output = method(batch, 0) if len(inspect.signature(method).parameters) > 1 else method(batch)
-    except _Enough:
+    except _StopStep:
         return None
     output = output.get("loss") if isinstance(output, Mapping) else output
-    if sandbox.backward:
-        output = torch.stack([loss.reshape(()) for loss in sandbox.backward]).sum()
+    if model.backward:
+        output = torch.stack([loss.reshape(()) for loss in model.backward]).sum()
     return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset, default_collate
 
-from gencallbacks._errors import Refusal
-from gencallbacks._train.loaders import Recipe, is_indexed, unwrap_subsets
+from gencallbacks._errors import SetupError
+from gencallbacks._train.loaders import LoaderSpec, is_indexed, unwrap_subsets
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
 
@@ -92,22 +92,22 @@ class Examples:
         return digest(self.item(row) for row in rows) != digest(self.item(row, draw=1) for row in rows)
 
 
-def examples_of(recipe: Recipe, unaugmented: Any = None) -> tuple[Examples, list[str]]:
+def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
     """The examples that a loader can draw, made fit for scoring, with notes on what that took."""
     # Scoring keeps no graph, so it can afford larger batches than training.
-    batch_size = max(recipe.batch_size, min(4 * recipe.batch_size, 512))
-    examples, notes = Examples(recipe.dataset, recipe.indices, recipe.options["collate_fn"], batch_size), []
+    batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
+    examples, notes = Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size), []
     # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
-    if recipe.batch_size >= 64 and 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES:
+    if spec.batch_size >= 64 and 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES:
         examples.batch_size = batch_size = max(batch_size, 1024) if examples.collate is default_collate else batch_size
     if unaugmented is not None:
         examples = _unaugmented(examples, unaugmented)
     if examples.is_random():
         if unaugmented is not None:
-            raise Refusal("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
+            raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
         rows = range(min(len(examples), _CHECKED))
         if digest(map(examples.item, rows)) != digest(map(examples.item, rows)):
-            raise Refusal(
+            raise SetupError(
                 "The dataset gives other values on each fetch, from randomness that cannot be seeded. "
                 "Pass `unaugmented_dataset`: the same examples without random transforms."
             )
@@ -169,13 +169,13 @@ def _collates_at_random(examples: Examples) -> bool:
 
 def _unaugmented(augmented: Examples, plain: Any) -> Examples:
     if not is_indexed(plain):
-        raise Refusal(
+        raise SetupError(
             f"`unaugmented_dataset` must be a dataset with a length and indices, not a {type(plain).__name__}."
         )
     # After `random_split` the user can only know the order of the data before the split.
     dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
     if len(dataset) != len(plain):
-        raise Refusal(
+        raise SetupError(
             f"`unaugmented_dataset` has {len(plain)} examples and the training set has {len(augmented.dataset)}. "
             "Pass the same examples in the same order."
         )
@@ -185,7 +185,7 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
         [_labels(e.item(row, draw)) for row in rows] for e, draw in [(augmented, 0), (augmented, 1), (examples, 0)]
     )
     if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
-        raise Refusal(
+        raise SetupError(
             f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "
             "Pass the same examples in the same order."
         )

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
-from gencallbacks._errors import Refusal
-from gencallbacks._train.weights import plain, tensors
+from gencallbacks._errors import SetupError
+from gencallbacks._train.weights import plain_name, tensors
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -40,7 +40,7 @@ def checked_patterns(layers: Any) -> Patterns:
     groups = list(layers.values()) if isinstance(layers, Mapping) else [layers]
     listed = [[group] if isinstance(group, str) else group for group in groups]
     if not listed or not all(isinstance(g, Sequence) and g and all(isinstance(p, str) for p in g) for g in listed):
-        raise Refusal(
+        raise SetupError(
             '`layers` must be a list of name patterns such as ["encoder.*", "head"], or a dict from a name to its '
             f"patterns, not {layers!r}."
         )
@@ -62,9 +62,9 @@ def find_layers(
         moved: Tensors that count even though they need no gradient, because training changed them.
         order: Tensor names in the order in which the forward pass uses them; by default, as they were defined.
     """
-    parameters = {plain(name): parameter for name, parameter in module.named_parameters()}
+    parameters = {plain_name(name): parameter for name, parameter in module.named_parameters()}
     weights = [name for name, parameter in parameters.items() if parameter.requires_grad or name in moved]
-    buffers = [plain(name) for name, _ in module.named_buffers()]
+    buffers = [plain_name(name) for name, _ in module.named_buffers()]
     # A learner without gradients may keep what it learns in a buffer, outside of any layer with parameters.
     owners = {name.rpartition(".")[0] for name in weights} - {""}
     weights += [
@@ -73,7 +73,7 @@ def find_layers(
         if name in buffers and name in moved and name in order and tensor.is_floating_point()
         if "running_" not in name and not any(name.startswith(f"{owner}.") for owner in owners)
     ]
-    modules = {plain(name): part for name, part in module.named_modules()}
+    modules = {plain_name(name): part for name, part in module.named_modules()}
     rank = {name: index for index, name in enumerate(dict.fromkeys([*order, *weights]))}
 
     def inside(names: Sequence[str], paths: Sequence[str]) -> tuple[str, ...]:
@@ -102,7 +102,7 @@ def find_layers(
     ]
     claimed = [name for layer in layers for name in layer.weights]
     if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
-        raise Refusal(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
+        raise SetupError(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
     return layers
 
 
@@ -175,7 +175,7 @@ def _matches(patterns: Any, paths: Sequence[str], weights: Sequence[str]) -> dic
         found = [path for path in found if not any(path.startswith(f"{other}.") for other in found)]
         if not any(name == path or name.startswith(f"{path}.") for path in found for name in weights):
             known = list(dict.fromkeys(name.rpartition(".")[0] or name for name in weights))
-            raise Refusal(
+            raise SetupError(
                 f"`layers` has the pattern {pattern!r}, which matches nothing that is trained. The model has: "
                 f"{', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
             )

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gencallbacks._errors import Refusal, describe, log
+from gencallbacks._compat.namespaces import INSTALLED
+from gencallbacks._errors import SetupError, describe, log
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, examples_of
-from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._train.learner import local_loaders, validation_loaders
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.namespaces import INSTALLED
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
 
@@ -33,11 +33,11 @@ class Heldout:
         endless = test_loader is None and isinstance(trainer.limit_val_batches, int)
         self._batches = (trainer.limit_val_batches or None) if endless else None
         try:
-            recipe = read_loader(self.loader)
-        except Refusal:
+            spec = read_loader(self.loader)
+        except SetupError:
             return
-        if len(recipe.indices):
-            self.examples = some_of(examples_of(recipe)[0], limit)
+        if len(spec.indices):
+            self.examples = some_of(examples_of(spec)[0], limit)
         else:
             self.loader = None
 
@@ -55,16 +55,16 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
     return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
 
 
-def record_model(sandbox: Sandbox, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
+def record_model(model: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
     if heldout.loader is None:
         return ModelRecord(n=len(train), note=NO_HELDOUT)
     try:
-        heldout_loss = scorer.score(sandbox, heldout.batches(scorer))["loss"]
+        heldout_loss = scorer.score(model, heldout.batches(scorer))["loss"]
     except Exception as error:
         log.warning("The %s data cannot be scored.", heldout.against, exc_info=True)
         note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
         return ModelRecord(n=len(train), against=heldout.against, note=note)
-    train_loss = scorer.score(sandbox, scorer.batches(train))["loss"]
+    train_loss = scorer.score(model, scorer.batches(train))["loss"]
     if not (np.isfinite(train_loss).all() and np.isfinite(heldout_loss).all()):
         return ModelRecord(n=len(train), against=heldout.against, note="your model gives NaN or infinite losses.")
     return ModelRecord(

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from gencallbacks._errors import Refusal
-from gencallbacks._record.capture import BINARY, MULTI_CLASS, Call, Watch, run_step
+from gencallbacks._errors import SetupError
+from gencallbacks._record.capture import BINARY, MULTI_CLASS, Call, LossCapture, run_step
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
-from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._train.weights import as_array
 
 LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
@@ -38,7 +38,7 @@ class Scorer(ABC):
         return []
 
     @abstractmethod
-    def read(self, sandbox: Sandbox, batch: Batch) -> Scores: ...
+    def read(self, model: EvalModule, batch: Batch) -> Scores: ...
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         return examples.batches()
@@ -47,13 +47,13 @@ class Scorer(ABC):
         """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
         return examples.batch([row, row])
 
-    def score(self, sandbox: Sandbox, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
+    def score(self, model: EvalModule, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
         """`score` and `loss`, and for classification `predicted` and `label`, over all batches."""
         names = ("score", "loss", "predicted", "label") if self.classification else ("score", "loss")
         parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
         with torch.no_grad():
             for batch in batches:
-                scores = self.read(sandbox, batch)
+                scores = self.read(model, batch)
                 for name in names:
                     parts[name].append(as_array(getattr(scores, name)))
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
@@ -64,12 +64,12 @@ class GivenLoss(Scorer):
     loss_fn: Callable[[Any, Any], Any]
     loss_name = "loss_fn"
 
-    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
-        data = sandbox.feed(batch.data)
-        with Watch():
-            loss = torch.as_tensor(self.loss_fn(sandbox.module, data))
+    def read(self, model: EvalModule, batch: Batch) -> Scores:
+        data = model.feed(batch.data)
+        with LossCapture():
+            loss = torch.as_tensor(self.loss_fn(model.module, data))
         if loss.numel() != batch.size:
-            raise Refusal(
+            raise SetupError(
                 f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
                 'loss per example: use `reduction="none"`, and average over any other dimension.'
             )
@@ -91,10 +91,10 @@ class Classifier(Scorer):
         note = f"`{self.step}` classifies {self.heads} times. The error is that of the last loss of the largest weight."
         return [note] if self.heads > 1 else []
 
-    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
-        found = logits_and_labels(_calls(sandbox, self.step, batch, self.index + 1)[self.index], batch.size)
+    def read(self, model: EvalModule, batch: Batch) -> Scores:
+        found = logits_and_labels(_calls(model, self.step, batch, self.index + 1)[self.index], batch.size)
         if found is None:
-            raise Refusal(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
+            raise SetupError(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
         logits, label = found
         true = F.one_hot(label, logits.shape[1]).bool()
         score = logits[true] - logits.masked_fill(true, -torch.inf).amax(dim=1)
@@ -113,12 +113,12 @@ class Reductions(Scorer):
     step: str
     terms: tuple[tuple[int, float], ...]
 
-    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
-        calls = _calls(sandbox, self.step, batch, self.terms[-1][0] + 1)
+    def read(self, model: EvalModule, batch: Batch) -> Scores:
+        calls = _calls(model, self.step, batch, self.terms[-1][0] + 1)
         parts = []
         for index, coefficient in self.terms:
             if (values := calls[index].per_example(batch.size)) is None:
-                raise Refusal(f"`{self.step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
+                raise SetupError(f"`{self.step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
             parts.append(coefficient * values)
         return _from_loss(torch.stack(parts).sum(dim=0))
 
@@ -130,12 +130,12 @@ class OneByOne(Scorer):
     step: str
     share: float
 
-    def read(self, sandbox: Sandbox, batch: Batch) -> Scores:
+    def read(self, model: EvalModule, batch: Batch) -> Scores:
         if batch.size != 1:
-            raise Refusal(
+            raise SetupError(
                 f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
             )
-        return _from_loss(self.share * step_loss(sandbox, self.step, batch).reshape(1))
+        return _from_loss(self.share * step_loss(model, self.step, batch).reshape(1))
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         return (self.alone(examples, row) for row in range(len(examples)))
@@ -144,9 +144,9 @@ class OneByOne(Scorer):
         return Batch(super().alone(examples, row).data, 1)
 
 
-def step_loss(sandbox: Sandbox, step: str, batch: Batch) -> torch.Tensor:
-    if (loss := run_step(sandbox, step, batch.data, Watch())) is None:
-        raise Refusal("it returns no loss")
+def step_loss(model: EvalModule, step: str, batch: Batch) -> torch.Tensor:
+    if (loss := run_step(model, step, batch.data, LossCapture())) is None:
+        raise SetupError("it returns no loss")
     return loss
 
 
@@ -171,11 +171,11 @@ def logits_and_labels(call: Call, size: int) -> tuple[torch.Tensor, torch.Tensor
     return None
 
 
-def _calls(sandbox: Sandbox, step: str, batch: Batch, count: int) -> list[Call]:
-    watch = Watch(enough=count)
-    run_step(sandbox, step, batch.data, watch)
+def _calls(model: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
+    watch = LossCapture(enough=count)
+    run_step(model, step, batch.data, watch)
     if len(watch.calls) < count:
-        raise Refusal(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
+        raise SetupError(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
     return watch.calls
 
 

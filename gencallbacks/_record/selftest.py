@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._errors import Refusal, describe, log
-from gencallbacks._record.capture import BINARY, MULTI_CLASS, Watch, run_step
+from gencallbacks._errors import SetupError, describe, log
+from gencallbacks._record.capture import BINARY, MULTI_CLASS, LossCapture, run_step
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
-from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import (
     LOSS_FN,
     Classifier,
@@ -30,13 +30,13 @@ _FIRST, _SECOND = (0, 1, 2), (3, 2, 4, 5, 0)
 _COMPANY = "an example's loss depends on the other examples in its batch, as a contrastive or ranking loss does"
 
 
-def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
+def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
     if loss_fn is not None:
         try:
-            return self_test(GivenLoss(loss_fn), sandbox, examples)
+            return self_test(GivenLoss(loss_fn), model, examples)
         except Exception as error:
-            raise Refusal(f"`loss_fn` cannot be used: {describe(error)}") from error
-    module = sandbox.module
+            raise SetupError(f"`loss_fn` cannot be used: {describe(error)}") from error
+    module = model.module
     # A training step may mix or noise its batch even in eval mode; the validation step then has the plain loss.
     steps = [
         s
@@ -51,9 +51,9 @@ def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, 
         if step in unsound:
             continue
         try:
-            for scorer in way(sandbox, step, examples):
+            for scorer in way(model, step, examples):
                 load_state(module, before)
-                return self_test(scorer, sandbox, examples)
+                return self_test(scorer, model, examples)
         except Exception as error:
             log.debug("`%s` cannot be read by %s.", step, way.__name__, exc_info=True)
             failures[step] = error
@@ -62,40 +62,40 @@ def choose_scorer(sandbox: Sandbox, examples: Examples, loss_fn: Callable[[Any, 
         finally:
             load_state(module, before)
     reasons = "; ".join(f"in `{step}`, {describe(error)}" for step, error in failures.items())
-    raise Refusal(
-        f"No loss per example can be read from {type(sandbox.module).__name__}: {reasons}. Pass {LOSS_FN} and "
+    raise SetupError(
+        f"No loss per example can be read from {type(model.module).__name__}: {reasons}. Pass {LOSS_FN} and "
         "depends on that example alone."
     ) from failures.get("training_step")
 
 
-def self_test(scorer: Scorer, sandbox: Sandbox, examples: Examples) -> Scorer:
+def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
     """The same example twice, and in other company, must get the same score, and scoring must not train."""
-    before = state_of(sandbox.module)
+    before = state_of(model.module)
 
     def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
         batches = (
             [scorer.alone(examples, row) for row in rows] if isinstance(scorer, OneByOne) else [examples.batch(rows)]
         )
         examples.randomness.seed(seed)
-        return scorer.score(sandbox, batches)["score"]
+        return scorer.score(model, batches)["score"]
 
     first, again, second = read(_FIRST, 0), read(_FIRST, 1), read(_SECOND, 2)
-    if moved := changed(before, sandbox.module):
-        parameters = {name for name, _ in sandbox.module.named_parameters()}
-        if parameters & set(moved) or not _agree(first, again, sandbox):
-            raise Refusal(f"computing the loss changes {moved[0]}")
-    if not _agree(first, again, sandbox):
-        raise Refusal("the same example gets another loss each time, so something is random even in eval mode")
-    if not _agree(first[[0, 2]], second[[4, 1]], sandbox):
-        raise Refusal(_COMPANY)
+    if moved := changed(before, model.module):
+        parameters = {name for name, _ in model.module.named_parameters()}
+        if parameters & set(moved) or not _agree(first, again, model):
+            raise SetupError(f"computing the loss changes {moved[0]}")
+    if not _agree(first, again, model):
+        raise SetupError("the same example gets another loss each time, so something is random even in eval mode")
+    if not _agree(first[[0, 2]], second[[4, 1]], model):
+        raise SetupError(_COMPANY)
     return scorer
 
 
-def _classifier(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
-    batch, watch, loss = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16))), Watch(), None
+def _classifier(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
+    batch, watch, loss = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16))), LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
     with suppress(Exception), torch.enable_grad():
-        loss = run_step(sandbox, step, batch.data, watch)
+        loss = run_step(model, step, batch.data, watch)
     labels = {}
     for index, call in enumerate(watch.calls):
         if call.function in MULTI_CLASS + BINARY:
@@ -116,13 +116,13 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
     return 0.0 if slope is None else round(float(slope.sum()), 6)
 
 
-def _reductions(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
+def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """The loss as a fixed combination of reductions over examples, plus a constant such as a weight penalty."""
     trials = []
     for rows in (_FIRST, _SECOND):
-        watch = Watch()
+        watch = LossCapture()
         with torch.enable_grad():
-            loss = run_step(sandbox, step, examples.batch(rows).data, watch)
+            loss = run_step(model, step, examples.batch(rows).data, watch)
         if loss is None or not loss.requires_grad:
             return
         calls = {i: call for i, call in enumerate(watch.calls) if call.result.ndim == 0 and call.result.requires_grad}
@@ -151,31 +151,31 @@ def _reductions(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Sco
         yield Reductions(step, tuple(coefficients))
 
 
-def _one_by_one(sandbox: Sandbox, step: str, examples: Examples) -> Iterator[Scorer]:
+def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """The step's loss on copies of one example, if batch losses behave like means or sums of those."""
 
     def loss(*rows: int) -> float:
         batch = examples.batch(rows)
         with torch.no_grad():
-            return float(step_loss(sandbox, step, batch))
+            return float(step_loss(model, step, batch))
 
     scorer = OneByOne(step, 1.0)
-    self_test(scorer, sandbox, examples)
+    self_test(scorer, model, examples)
     twos, threes = (np.array([loss(*[row] * count) for row in _SECOND]) for count in (2, 3))
     pairs = np.array(list(combinations(range(len(_SECOND)), 2)))
     together = np.array([loss(_SECOND[first], _SECOND[second]) for first, second in pairs])
     # A weighted mean, or the root of a mean, lies between its two parts.
     between = together.clip(twos[pairs].min(axis=1), twos[pairs].max(axis=1))
-    if _agree(twos, threes, sandbox) and _agree(together, between, sandbox):
+    if _agree(twos, threes, model) and _agree(together, between, model):
         yield scorer
-    elif _agree(1.5 * twos, threes, sandbox) and _agree(together, twos[pairs].mean(axis=1), sandbox):
+    elif _agree(1.5 * twos, threes, model) and _agree(together, twos[pairs].mean(axis=1), model):
         yield OneByOne(step, 0.5)
     else:
-        raise Refusal(_COMPANY)
+        raise SetupError(_COMPANY)
 
 
-def _agree(first: np.ndarray, second: np.ndarray, sandbox: Sandbox) -> bool:
+def _agree(first: np.ndarray, second: np.ndarray, model: EvalModule) -> bool:
     # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
-    tolerance = 1e-3 if sandbox.device.type == "cpu" else 1e-2
+    tolerance = 1e-3 if model.device.type == "cpu" else 1e-2
     scale = float(np.nanmax(np.abs(first), initial=0))
     return bool(np.allclose(first, second, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
+from gencallbacks._compat.namespaces import Callback
 from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.namespaces import Callback
-from gencallbacks._train.weights import plain, tensors
+from gencallbacks._train.weights import plain_name, tensors
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -41,12 +41,12 @@ class Tracking(Callback):
 
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
         if waited or not any(map(is_lazy, module.parameters())):
-            frozen = {plain(name) for name, weight in module.named_parameters() if not weight.requires_grad}
+            frozen = {plain_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
             self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
             self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
 
     def _groups(self, module: LightningModule) -> Mapping[str, Sequence[str]]:
-        named = [(plain(name), parameter) for name, parameter in module.named_parameters()]
+        named = [(plain_name(name), parameter) for name, parameter in module.named_parameters()]
         return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
 
     def _snapshot(self, trajectory: Trajectory, trainer: Trainer, module: LightningModule, epoch: int) -> None:

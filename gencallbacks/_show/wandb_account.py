@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from gencallbacks._errors import Refusal, describe
+from gencallbacks._errors import SetupError, describe
 from gencallbacks._report import ON_CURVE, Report, bound_keys
 from gencallbacks._show.progress import say
 from gencallbacks._show.scalars import EPOCH, PREFIX
@@ -35,7 +35,9 @@ def log_stored(report: Report, out: Path, with_workspace: bool) -> None:
 
     project = os.environ.get("WANDB_PROJECT", "gencallbacks")
     if with_workspace and (os.environ.get("WANDB_MODE") in OFFLINE_MODES or not _can_log_in()):
-        raise Refusal("A workspace is saved on W&B's server. Run `wandb login` and go online, or drop `--workspace`.")
+        raise SetupError(
+            "A workspace is saved on W&B's server. Run `wandb login` and go online, or drop `--workspace`."
+        )
     if with_workspace:
         # If the extra is not installed, this refuses before a run is made.
         workspace(report, "", project)
@@ -54,7 +56,7 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
         import wandb_workspaces.reports.v2 as panel
         import wandb_workspaces.workspaces as layout
     except ImportError:
-        raise Refusal("`--workspace` needs wandb-workspaces. Install gencallbacks[workspace].") from None
+        raise SetupError("`--workspace` needs wandb-workspaces. Install gencallbacks[workspace].") from None
     headlines = [f"bounds/{key}" for key in bound_keys(report, "headline")]
     bars = ["gap", *headlines, "information", "eta", "model_gap"]
     curves = {

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from gencallbacks._errors import Refusal, warn
+from gencallbacks._errors import SetupError, warn
 from gencallbacks._plan import REFERENCE, Job
 from gencallbacks._store.files import Damaged, OnDisk, checksum, from_fields, read_record, write_json, write_record
 from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
@@ -37,7 +37,7 @@ class Store:
         """The default folder of a study. One from an earlier version of the fingerprint has another name."""
         store = cls(root / study_name(values_of(fingerprint)))
         for file in () if store.exists() else sorted(root.glob("*/manifest.json")):
-            with suppress(Refusal, OSError):
+            with suppress(SetupError, OSError):
                 other = cls(file.parent)
                 if other.path.name == other._name and not other._differences(fingerprint):
                     return other
@@ -50,20 +50,20 @@ class Store:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise Refusal(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
+            raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
         taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
         if self.exists():
             if differing := self._differences(fingerprint):
-                raise Refusal(
+                raise SetupError(
                     f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
                     "that study, run it with the same seed and settings."
                 )
         elif taken:
-            raise Refusal(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
+            raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
         if needed_bytes > (free := shutil.disk_usage(nearest).free):
-            raise Refusal(
+            raise SetupError(
                 f"The study needs about {needed_bytes / 1e6:,.1f} MB in {self.path}, and {free / 1e6:,.1f} MB are "
                 "free. Free some space, put `out` on another disk, or lower `runs` or `n`."
             )
@@ -156,7 +156,7 @@ class Store:
         if not self._file("start").exists():
             return None
         if (weights := self._read("start", Weights)) is None:
-            raise Refusal(f"The initial weights in {self._file('start')} are damaged. Restore it, or change `out`.")
+            raise SetupError(f"The initial weights in {self._file('start')} are damaged. Restore it, or change `out`.")
         return weights
 
     @property
@@ -165,9 +165,9 @@ class Store:
 
     def _differences(self, fingerprint: Fingerprint) -> list[str]:
         if self.manifest.fingerprint_version > VERSION:
-            raise Refusal(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
+            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
         settings = {}
-        with suppress(Refusal):
+        with suppress(SetupError):
             settings = self.read_request().settings
         return differing_parts(fingerprint, self.manifest, settings)
 
@@ -205,14 +205,14 @@ class Store:
         if not self.exists():
             inside = sorted(str(file.parent) for file in self.path.glob("*/manifest.json"))
             hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
-            raise Refusal(f"{self.path} is not a study: it has no manifest.json. {hint}")
+            raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")
         try:
             content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
             if (found := content.pop("format")) <= FORMAT:
                 return from_fields(kind, content)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Refusal(f"{path} is missing or damaged ({error!r}). {remedy}") from error
-        raise Refusal(
+            raise SetupError(f"{path} is missing or damaged ({error!r}). {remedy}") from error
+        raise SetupError(
             f"The study in {self.path} has store format {found}, and this version reads up to {FORMAT}. "
             "Upgrade gencallbacks to open it."
         )

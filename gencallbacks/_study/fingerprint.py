@@ -21,11 +21,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from gencallbacks._compat.namespaces import is_a
 from gencallbacks._store.identity import Digest
 from gencallbacks._study import version_1
-from gencallbacks._train.code import codes, instructions, is_users_file, methods, outer_values, users_methods, words
-from gencallbacks._train.namespaces import is_a
-from gencallbacks._train.settings import Settings
+from gencallbacks._train.bytecode import codes, instructions, is_users_file, methods, outer_values, users_methods, words
+from gencallbacks._train.settings import TrainerSettings
 from gencallbacks._train.weights import as_array, tensors
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), Enum, PurePath, torch.dtype, np.generic, range)
@@ -52,12 +52,12 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def digest(*things: Any) -> Digest:
     """One part of a fingerprint, in today's version and as version 1 computed it."""
-    earlier = tuple(version_1.Settings(**vars(each)) if isinstance(each, Settings) else each for each in things)
+    earlier = tuple(version_1.Settings(**vars(each)) if isinstance(each, TrainerSettings) else each for each in things)
     walk = _WalkOfVersion1(installed=False)
     values = {walk.digest(earlier)}
     if walk.met_our_code:
         values.add(_WalkOfVersion1(installed=True).digest(earlier))
-    current = tuple(vars(each) if isinstance(each, Settings) else each for each in things)
+    current = tuple(vars(each) if isinstance(each, TrainerSettings) else each for each in things)
     return Digest(_Walk().digest(current), frozenset(values))
 
 

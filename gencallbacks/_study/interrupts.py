@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gencallbacks._train.namespaces import is_a
+from gencallbacks._compat.namespaces import is_a
 
 # A signal often arrives twice, from the scheduler and through a child. Only a later one is a new request.
 _ECHO_SECONDS = 2

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._engines.choose import ENGINES
-from gencallbacks._errors import Refusal, is_number, whole_number
+from gencallbacks._errors import SetupError, is_number, whole_number
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns
 
@@ -43,14 +43,14 @@ class Options:
             check_callable(name, getattr(self, name))
         for name in ("defer", "replay", "strict"):
             if not isinstance(getattr(self, name), bool):
-                raise Refusal(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+                raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.match not in ("epochs", "steps"):
-            raise Refusal(f'`match` must be "epochs" or "steps", not {self.match!r}.')
+            raise SetupError(f'`match` must be "epochs" or "steps", not {self.match!r}.')
         if not all(isinstance(name, str) for name in self.copy_callbacks):
-            raise Refusal('`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"].')
+            raise SetupError('`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"].')
         check_test_loader(self.test_loader)
         if self.engine not in ENGINES:
-            raise Refusal(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
+            raise SetupError(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
         for name in ("workers", "vc_dimension"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1)
@@ -58,13 +58,13 @@ class Options:
 
 def check_callable(name: str, value: Any) -> None:
     if value is not None and not callable(value):
-        raise Refusal(f"`{name}` must be a function, not {value!r}.")
+        raise SetupError(f"`{name}` must be a function, not {value!r}.")
 
 
 def check_test_loader(loader: Any) -> None:
     is_dataset = hasattr(loader, "__getitem__") and not isinstance(loader, list | tuple | dict)
     if loader is not None and (is_dataset or not hasattr(loader, "__iter__")):
-        raise Refusal(
+        raise SetupError(
             f"`test_loader` must give batches, and a {type(loader).__name__} does not. Wrap it in a DataLoader."
         )
 
@@ -89,7 +89,7 @@ def seconds_of(max_time: Any) -> float | None:
         elif re.fullmatch(r"\d+(\.\d+)?", text):
             seconds = float(text)
     if not is_number(seconds) or seconds <= 0:
-        raise Refusal(
+        raise SetupError(
             f'`max_time` must be a positive duration such as "90s", "30m", "1h30m" or "DD:HH:MM:SS", a number of '
             f"seconds, or None for no limit, not {max_time!r}."
         )

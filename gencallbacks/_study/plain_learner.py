@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.utils import _safe_indexing
 
-from gencallbacks._errors import Refusal, checked_loss_range, whole_number
+from gencallbacks._errors import SetupError, checked_loss_range, whole_number
 from gencallbacks._plan import REFERENCE, Design, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._report import Report
@@ -24,7 +24,7 @@ from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import check_callable
 from gencallbacks._study.preflight import disk_needed, manifest_for
 from gencallbacks._study.publish import publish
-from gencallbacks._study.settings import plain_values, plan_settings
+from gencallbacks._study.readable import plain_values, plan_settings
 from gencallbacks._train.randomness import Randomness
 
 _NO_CLASS = -1e30
@@ -62,7 +62,7 @@ def measure_learner(
     design, ends = Design(runs=runs, n=n, twins=0, repeats=0, seed=seed, checkpoints=0), checked_loss_range(loss_range)
     learner = _Learner(fit, loss, X, y)
     if learner.classes is not None and ends not in (None, (0.0, 1.0)):
-        raise Refusal(
+        raise SetupError(
             "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss`."
         )
     plan = design.plan(_length(X))
@@ -95,15 +95,15 @@ class _Learner:
         self._estimator = hasattr(fit, "get_params") and not isinstance(fit, type)
         check_callable("loss", loss)
         if not self._estimator and (isinstance(fit, type) or not callable(fit)):
-            raise Refusal(f"`fit` must be a function or an instance of a scikit-learn estimator, not {fit!r}.")
+            raise SetupError(f"`fit` must be a function or an instance of a scikit-learn estimator, not {fit!r}.")
         if loss is None and (not self._estimator or y is None):
-            raise Refusal("Pass `loss`, a function `loss(model, X, y)` that returns one loss per example.")
+            raise SetupError("Pass `loss`, a function `loss(model, X, y)` that returns one loss per example.")
         if y is not None and _length(y) != _length(X):
-            raise Refusal(f"`X` has {_length(X)} examples and `y` has {_length(y)}. Give one target per example.")
+            raise SetupError(f"`X` has {_length(X)} examples and `y` has {_length(y)}. Give one target per example.")
         self._fit, self._loss = clone(fit) if self._estimator else fit, loss
         classifies = loss is None and is_classifier(fit)
         if classifies and np.size(y) != _length(y):
-            raise Refusal("A classifier with several outputs has no single error. Pass `loss(model, X, y)`.")
+            raise SetupError("A classifier with several outputs has no single error. Pass `loss(model, X, y)`.")
         y = np.ravel(y) if classifies else y
         self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
         self.classes = np.unique(y) if classifies else None
@@ -153,7 +153,9 @@ class _Learner:
             )
             loss = np.mean((guess - truth) ** 2, axis=1)
         elif (loss := np.asarray(self._loss(model, *pool), dtype=float)).size != size:
-            raise Refusal(f"`loss` returned the shape {loss.shape} for {size} examples. Return one loss per example.")
+            raise SetupError(
+                f"`loss` returned the shape {loss.shape} for {size} examples. Return one loss per example."
+            )
         return {"score": -loss, "loss": loss}
 
 
@@ -178,5 +180,5 @@ def _classified(model: Any, X: Any, y: Any, classes: np.ndarray) -> dict[str, An
 
 def _length(data: Any) -> int:
     if not hasattr(data, "shape") and not hasattr(data, "__len__"):
-        raise Refusal(f"The data must be an array, a DataFrame or a list, not a {type(data).__name__}.")
+        raise SetupError(f"The data must be an array, a DataFrame or a list, not a {type(data).__name__}.")
     return int(data.shape[0]) if hasattr(data, "shape") else len(data)

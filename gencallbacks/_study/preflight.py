@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from gencallbacks._errors import Refusal, checked_eta
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._errors import SetupError, checked_eta
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Design, Plan
+from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.model_gap import Heldout
 from gencallbacks._record.prober import stored_size
 from gencallbacks._record.recorder import trace_layers
-from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.files import checksum
@@ -26,11 +27,10 @@ from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
+from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import Copies, try_a_copy
-from gencallbacks._train.data import read_training_loader, training_data
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.namespaces import is_a
-from gencallbacks._train.shared import Dials
+from gencallbacks._train.training_data import read_training_loader, training_data
 from gencallbacks._train.weights import State, changed, tensors
 
 _HEADER_BYTES = 8192
@@ -77,26 +77,26 @@ def prepare(
     trainer = learner.parent
     module = trainer.lightning_module
     with preserving() if options.loader_factory else nullcontext():
-        recipe = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
-    plan = options.design.plan(len(recipe.indices))
-    data = training_data(recipe, options.loader_factory, module, plan.n, options.match == "steps")
+        spec = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
+    plan = options.design.plan(len(spec.indices))
+    data = training_data(spec, options.loader_factory, module, plan.n, options.match == "steps")
     copies = Copies(learner=learner, plan=plan, data=data)
-    learner.dials = Dials(recipe.dataset, recipe.options, trainer.datamodule)
-    theirs = (recipe.dataset, recipe.options["collate_fn"], options.unaugmented_dataset, options.loss_fn)
+    learner.data_attributes = DataAttributes(spec.dataset, spec.options, trainer.datamodule)
+    theirs = (spec.dataset, spec.options["collate_fn"], options.unaugmented_dataset, options.loss_fn)
     with Isolation(options, copies, *theirs, around=preserving) as local:
-        local.check_dataset(recipe.dataset, int(recipe.indices[0]))
+        local.check_dataset(spec.dataset, int(spec.indices[0]))
         found = local.call(_try, options, copies)
     learner.start, learner.validate = found.start, found.validate
     if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
         checked_eta(options.eta, list(found.layer_sizes))
     if found.scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
-        raise Refusal(
+        raise SetupError(
             "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss_fn`."
         )
-    draws = (recipe.batch_size, recipe.drop_last, recipe.shuffle, recipe.replacement, recipe.weights, recipe.draws)
+    draws = (spec.batch_size, spec.drop_last, spec.shuffle, spec.replacement, spec.weights, spec.draws)
     fingerprint = {
         "initial weights": Digest.of_values(checksum(learner.start)[:16]),
-        "data": digest(recipe.indices, *found.data_digests, _hooks(trainer)),
+        "data": digest(spec.indices, *found.data_digests, _hooks(trainer)),
         "first step": digest(found.first_loss),
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
@@ -123,19 +123,19 @@ def prepare(
 
 def _try(options: Options, copies: Copies) -> _Findings:
     """Train a copy for a step, find its loss per example and its layers, and read the data."""
-    learner, recipe = copies.learner, copies.data.recipe
-    examples, notes = examples_of(recipe, options.unaugmented_dataset)
+    learner, spec = copies.learner, copies.data.spec
+    examples, notes = examples_of(spec, options.unaugmented_dataset)
     pool = examples.take(copies.plan.pool().ravel())
     trial, first_loss = try_a_copy(copies)
-    with sandboxed(trial.module, trial.trainer) as sandbox:
-        scorer = choose_scorer(sandbox, pool, options.loss_fn)
-        layers = trace_layers(sandbox, scorer, pool, options.layers, changed(learner.start, trial.module))
+    with evaluating(trial.module, trial.trainer) as model:
+        scorer = choose_scorer(model, pool, options.loss_fn)
+        layers = trace_layers(model, scorer, pool, options.layers, changed(learner.start, trial.module))
         batch = next(scorer.batches(pool))
         began = time.perf_counter()
-        scorer.score(sandbox, [batch])
+        scorer.score(model, [batch])
         pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size
     digests, repeated = sample_digests(pool)
-    augmented = Examples(recipe.dataset, pool.indices[:32], recipe.options["collate_fn"], examples.batch_size)
+    augmented = Examples(spec.dataset, pool.indices[:32], spec.options["collate_fn"], examples.batch_size)
     validation = Heldout(learner.parent, None, 1024).examples if learner.validate else None
     live = tensors(trial.module)
     return _Findings(

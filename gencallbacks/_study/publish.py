@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
-from gencallbacks._errors import Refusal, describe, log, warn
+from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report, load_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
@@ -45,7 +45,7 @@ def try_to_log(whom: str, out: Any, send: Callable[[], None]) -> None:
 def _refuse_poorer(new: Report, store: Store) -> None:
     """Keep the study's present report if it rests on files that are now missing or damaged."""
     lost = []
-    with suppress(FileNotFoundError, Refusal):
+    with suppress(FileNotFoundError, SetupError):
         old = load_report(store.path)
         # The first release's reports do not count twins and repeats, but show whether there were any.
         counts = {
@@ -63,7 +63,7 @@ def _refuse_poorer(new: Report, store: Store) -> None:
             lost.append("pictures.safetensors")
         lost = lost if old.fingerprint == new.fingerprint else []
     if lost:
-        raise Refusal(
+        raise SetupError(
             f"The report in {store.path} was made from files that are now missing or damaged ({', '.join(lost)}), so "
             f"it is left as it is. Restore them or run the training script again. Or remove {FILE}, for a report on "
             "what is left."

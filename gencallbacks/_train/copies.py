@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gencallbacks._errors import Refusal, describe, log, warn
+from gencallbacks._compat.namespaces import Callback
+from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._train.data import TrainingData
+from gencallbacks._train.device_dataset import DeviceDataset
 from gencallbacks._train.learner import Fit, Learner, StopAfter, stop_now
-from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation
-from gencallbacks._train.table import Table
+from gencallbacks._train.training_data import TrainingData
 from gencallbacks._train.weights import State, as_array, tensors
 
 
@@ -21,22 +21,22 @@ class Copies:
     learner: Learner
     plan: Plan
     data: TrainingData
-    _tables: list[Table] = field(default_factory=list)
+    _tables: list[DeviceDataset] = field(default_factory=list)
 
     def fit(self, job: Job, *callbacks: Any, **overrides: Any) -> Fit:
-        seed, recipe = self.plan.seed_of(job), self.data.recipe
+        seed, spec = self.plan.seed_of(job), self.data.spec
 
         def prepare(module: Any) -> None:
-            Randomness(recipe.dataset, recipe.options, self.learner.datamodule, module).seed(seed)
+            Randomness(spec.dataset, spec.options, self.learner.datamodule, module).seed(seed)
 
-        batches = None if self.data.factory else recipe.batches(self.data.draws)
+        batches = None if self.data.factory else spec.batches(self.data.draws)
         arguments = {**self.learner.settings.scaled(self.data.ratio, batches), **overrides}
         return self.learner.fit(partial(self.data.loader, self.plan.subset(job), seed), arguments, prepare, *callbacks)
 
-    def table(self) -> Table:
+    def table(self) -> DeviceDataset:
         """The pool's training examples as whole tensors. They are fetched once."""
         if not self._tables:
-            self._tables.append(Table(self.data.recipe, self.plan.pool().ravel()))
+            self._tables.append(DeviceDataset(self.data.spec, self.plan.pool().ravel()))
         return self._tables[0]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
             break
     if trial.fit is None or (trial.failure is not None and not trial.ending):
         cause = "it took no step" if trial.failure is None else describe(trial.failure)
-        raise Refusal(
+        raise SetupError(
             f"A copy of {type(learner.template).__name__} failed in its first epoch ({cause}). "
             "If your own model trains on this data, the copy lacks something: a callback (`copy_callbacks`), or what "
             "a copy loses (`model_factory`). A copy cannot change your files through compiled code or other programs, "
@@ -80,7 +80,7 @@ def _attempt(copies: Copies, whole_epoch: bool) -> "_Trial":
     shortcuts = {} if whole_epoch or not copies.learner.settings.limit_val_batches else {"limit_val_batches": 2}
     try:
         copies.fit(REFERENCE, trial, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
-    except Refusal:
+    except SetupError:
         raise
     except Exception as error:
         trial.failure = error

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from gencallbacks._train.code import filled_cells
-from gencallbacks._train.namespaces import classes
+from gencallbacks._compat.namespaces import classes
+from gencallbacks._train.bytecode import filled_cells
 
 _SHARED = (
     Dataset,

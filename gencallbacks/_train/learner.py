@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from gencallbacks._errors import Refusal, describe
+from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of
+from gencallbacks._errors import SetupError, describe
 from gencallbacks._isolation.guard import guarded
+from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.namespaces import Callback, is_a, local_environment, namespace_of
-from gencallbacks._train.settings import Settings, is_plateau, sort_callbacks
-from gencallbacks._train.shared import Dials
+from gencallbacks._train.settings import TrainerSettings, is_plateau, sort_callbacks
 from gencallbacks._train.stubs import do_nothing, returning
 from gencallbacks._train.weights import State, load_state
 
@@ -36,21 +36,21 @@ class Learner:
         self.parent, self.factory = trainer, factory
         self.device, self.datamodule = trainer.strategy.root_device, trainer.datamodule
         self.namespace = namespace_of(type(module))
-        self.settings = Settings.of(trainer)
+        self.settings = TrainerSettings.of(trainer)
         copied, self.left_out = sort_callbacks(trainer, module, callbacks)
         try:
             with nullcontext() if factory is None else guarded():
                 self.template, self.callbacks = copy_module(module, copied, self._built(module))
-        except Refusal:
+        except SetupError:
             raise
         except Exception as error:
-            raise Refusal(
+            raise SetupError(
                 f"{type(module).__name__} cannot be copied ({describe(error)}). Pass `model_factory`, a function "
                 "that builds a new one, or use `Study` with your own launcher."
             ) from error
         self.start: State = {}
         self.validate = False
-        self.dials = Dials()
+        self.data_attributes = DataAttributes()
         self._validation: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,8 +71,8 @@ class Learner:
     ) -> Fit:
         """Train a copy, by default from the shared initial weights. `prepare(copy)` sets its random state."""
         with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-            self.dials.restore()
-            stack.callback(self.dials.restore)
+            self.data_attributes.restore()
+            stack.callback(self.data_attributes.restore)
             prepare(None)
             loader = make_loader()
             prepare(None)
@@ -90,7 +90,7 @@ class Learner:
                 if self.datamodule is None:
                     trainer.fit(module, loader, validation)
                 else:
-                    trainer.fit(module, datamodule=stand_in(self.datamodule, loader, validation))
+                    trainer.fit(module, datamodule=datamodule_with_loaders(self.datamodule, loader, validation))
             except SystemExit as exit_:
                 # Lightning turns Ctrl-C into exit(1). Any other exit must not end the user's script.
                 if isinstance(exit_.__context__, KeyboardInterrupt):
@@ -123,9 +123,9 @@ class Learner:
             return None
         built = self.factory()
         if not isinstance(built, self.namespace.LightningModule):
-            raise Refusal(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
+            raise SetupError(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
         if built is original or {id(p) for p in built.parameters()} & {id(p) for p in original.parameters()}:
-            raise Refusal(
+            raise SetupError(
                 "`model_factory` returned parameters that are already in use. It must build new ones each time."
             )
         return built
@@ -171,7 +171,7 @@ class _Start(Callback):
             for weight in group["params"]
         }
         if held and held.isdisjoint(map(id, pl_module.parameters())):
-            raise Refusal(
+            raise SetupError(
                 "A copy's optimiser holds none of the copy's parameters, so it would train your own model instead. "
                 "Build the optimiser in `configure_optimizers`, from `self`'s parameters, or use `Study`."
             )
@@ -205,7 +205,7 @@ def stop_now(trainer: Any) -> None:
     trainer.should_stop = True
 
 
-def stand_in(datamodule: Any, train: Any = None, validation: Any = None) -> Any:
+def datamodule_with_loaders(datamodule: Any, train: Any = None, validation: Any = None) -> Any:
     """The datamodule's hooks around our loaders. Its `setup` is off: a second `random_split` would differ."""
     proxy = copy.copy(datamodule)
     proxy.prepare_data = proxy.setup = proxy.teardown = do_nothing
@@ -234,5 +234,5 @@ def local_loaders(loaders: Any) -> Any:
         own = copy.copy(loaders)
         own._iterator = None
         return own
-    recipe = read_loader(loaders)
-    return DataLoader(Subset(recipe.dataset, recipe.indices.tolist()), batch_size=loaders.batch_size, **recipe.options)
+    spec = read_loader(loaders)
+    return DataLoader(Subset(spec.dataset, spec.indices.tolist()), batch_size=loaders.batch_size, **spec.options)

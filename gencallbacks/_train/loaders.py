@@ -20,7 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 
 _OPTIONS = (
     "num_workers",
@@ -35,7 +35,7 @@ _OPTIONS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class LoaderSpec:
     """How a loader draws batches. `indices` are the examples of `dataset` that it can draw."""
 
     dataset: Any
@@ -101,24 +101,24 @@ def is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
-def read_loader(loader: Any) -> Recipe:
-    """The recipe of a plain DataLoader. The refusal gives only the cause; callers add their own remedy."""
+def read_loader(loader: Any) -> LoaderSpec:
+    """The spec of a plain DataLoader. The refusal gives only the cause; callers add their own remedy."""
     if not isinstance(loader, DataLoader):
         several = isinstance(loader, list | tuple | dict) or type(loader).__name__ == "CombinedLoader"
         what = "several loaders or ready-made batches" if several else "no DataLoader"
-        raise Refusal(f"it is a {type(loader).__name__}, that is, {what}")
+        raise SetupError(f"it is a {type(loader).__name__}, that is, {what}")
     if not is_indexed(loader.dataset):
-        raise Refusal(f"its dataset {type(loader.dataset).__name__} is an IterableDataset, or has no length")
+        raise SetupError(f"its dataset {type(loader.dataset).__name__} is an IterableDataset, or has no length")
     if type(loader).__iter__ is not DataLoader.__iter__:
-        raise Refusal(f"{type(loader).__name__} has its own way to iterate")
+        raise SetupError(f"{type(loader).__name__} has its own way to iterate")
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler:
-        raise Refusal(
+        raise SetupError(
             "it has `batch_size=None`" if batches is None else f"it has the batch sampler {type(batches).__name__}"
         )
     size = len(loader.dataset)  # type: ignore[arg-type]
     options = {name: getattr(loader, name) for name in _OPTIONS}
-    recipe = Recipe(
+    spec = LoaderSpec(
         dataset=loader.dataset,
         indices=np.arange(size),
         batch_size=batches.batch_size,
@@ -126,29 +126,29 @@ def read_loader(loader: Any) -> Recipe:
         draws=size,
         options=options,
     )
-    return _with_sampler(recipe, batches.sampler)
+    return _with_sampler(spec, batches.sampler)
 
 
-def _with_sampler(recipe: Recipe, sampler: Any) -> Recipe:
+def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
     kind = type(sampler)
     if isinstance(sampler, DistributedSampler) and kind.__module__.startswith(("torch.", "lightning", "pytorch_l")):
         # The ranks together take one large batch, from data that the sampler has padded with duplicates.
-        recipe = replace(recipe, batch_size=recipe.batch_size * sampler.num_replicas, shuffle=sampler.shuffle)
+        spec = replace(spec, batch_size=spec.batch_size * sampler.num_replicas, shuffle=sampler.shuffle)
         wrapped = getattr(sampler.dataset, "_sampler", None)
         if wrapped is None:
-            return recipe
-        inner = _with_sampler(recipe, wrapped)
+            return spec
+        inner = _with_sampler(spec, wrapped)
         return replace(inner, shuffle=inner.shuffle or sampler.shuffle)
     if kind is SequentialSampler:
-        return replace(recipe, indices=np.arange(len(sampler)), draws=len(sampler), shuffle=False)
+        return replace(spec, indices=np.arange(len(sampler)), draws=len(sampler), shuffle=False)
     if kind is RandomSampler:
         indices = np.arange(len(sampler.data_source))
-        return replace(recipe, indices=indices, shuffle=True, replacement=sampler.replacement, draws=len(sampler))
+        return replace(spec, indices=indices, shuffle=True, replacement=sampler.replacement, draws=len(sampler))
     if kind is WeightedRandomSampler:
         weights = sampler.weights.numpy()
         indices = np.flatnonzero(weights > 0)
         return replace(
-            recipe,
+            spec,
             indices=indices,
             weights=weights[indices],
             shuffle=True,
@@ -158,9 +158,9 @@ def _with_sampler(recipe: Recipe, sampler: Any) -> Recipe:
     if kind is SubsetRandomSampler or isinstance(sampler, Sequence | np.ndarray):
         listed = np.asarray(getattr(sampler, "indices", sampler), dtype=np.int64)
         if len(np.unique(listed)) < len(listed):
-            raise Refusal("its sampler lists some examples more than once")
-        return replace(recipe, indices=listed, draws=len(listed), shuffle=kind is SubsetRandomSampler)
-    raise Refusal(f"it has the sampler {kind.__name__}")
+            raise SetupError("its sampler lists some examples more than once")
+        return replace(spec, indices=listed, draws=len(listed), shuffle=kind is SubsetRandomSampler)
+    raise SetupError(f"it has the sampler {kind.__name__}")
 
 
 def unwrap_subsets(dataset: Any, indices: np.ndarray, until: Callable[[Any], bool]) -> tuple[Any, np.ndarray]:

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from gencallbacks._errors import Unfit
+from gencallbacks._compat.namespaces import Callback
+from gencallbacks._errors import EngineNotSupported
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.namespaces import Callback
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.stack import Stack
 from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import tensors
 
 _IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint")
-_SHAPING = (
+_AFFECTS_TRAINING = (
     *("backward", "configure_gradient_clipping", "log", "log_dict", "lr_scheduler_step", "optimizer_step"),
     *("optimizer_zero_grad", "transfer_batch_to_device"),
 )
@@ -35,7 +35,7 @@ EpochObserver = Callable[[int, Mapping[str, torch.Tensor]], None]
 
 
 def check_plain(copies: Copies) -> None:
-    """Raise `Unfit` if anything but the step and the optimiser shapes the training. A trial sees only its start."""
+    """Raise `EngineNotSupported` if anything but the step and the optimiser shapes the training. A trial sees only its start."""
     learner = copies.learner
     settings, module, namespace = learner.settings, learner.template, learner.namespace
     hooks = [
@@ -54,7 +54,7 @@ def check_plain(copies: Copies) -> None:
     }
     for reason, applies in obstacles.items():
         if applies:
-            raise Unfit(reason)
+            raise EngineNotSupported(reason)
 
 
 class Loop(Callback):
@@ -72,7 +72,7 @@ class Loop(Callback):
     ) -> None:
         self._copies, self._jobs, self._stacked, self._channels_last = copies, jobs, stacked, channels_last
         self._steps, self._on_step, self._on_epoch = steps, on_step, on_epoch
-        copies.learner.dials.restore()
+        copies.learner.data_attributes.restore()
         self._table = copies.table()
         self.weights: Mapping[str, torch.Tensor] = {}
 
@@ -86,7 +86,7 @@ class Loop(Callback):
         self.weights = stack.weights() if stack else {n: t.detach()[None] for n, t in tensors(module).items()}
         look_up, clock = (
             self._table.batches(module.device, self._stacked, self._channels_last),
-            _Clock(trainer, self._copies),
+            _TrainerStub(trainer, self._copies),
         )
         limit = min((count for count in (self._steps, trainer.max_steps) if count not in (None, -1)), default=None)
         total = min(
@@ -94,7 +94,7 @@ class Loop(Callback):
         )
         # One draw from a global generator would serve all members, where each plain fit makes its own.
         guard = Randomness(module).unused("the step draws random numbers") if stack else nullcontext()
-        with _unplugged(module, clock), guard:
+        with _with_trainer_stub(module, clock), guard:
             self._on_epoch(0, self.weights)
             for clock.current_epoch in itertools.count() if trainer.max_epochs == -1 else range(trainer.max_epochs):
                 for batch_idx, rows in enumerate(self._batches(clock.current_epoch, seeds, module.device)):
@@ -116,33 +116,33 @@ class Loop(Callback):
                 self._on_epoch(clock.current_epoch + 1, self.weights)
                 if clock.global_step == limit:
                     break
-        if self._copies.learner.dials.turned():
-            raise Unfit("the step changes the dataset")
+        if self._copies.learner.data_attributes.changed():
+            raise EngineNotSupported("the step changes the dataset")
 
     def _batches(self, epoch: int, seeds: list[int], device: torch.device) -> Sequence[torch.Tensor]:
         """The rows of each batch, [members, size], in the order that each member's own loader would draw."""
         data, orders = self._copies.data, []
         for job, seed in zip(self._jobs, seeds, strict=True):
             subset = self._copies.plan.subset(job)
-            orders.append(self._table.rows(subset)[data.recipe.sampler(subset, data.draws, seed).order(epoch)])
-        return torch.stack(orders).to(device).split(data.recipe.batch_size, dim=1)[: data.recipe.batches(data.draws)]
+            orders.append(self._table.rows(subset)[data.spec.sampler(subset, data.draws, seed).order(epoch)])
+        return torch.stack(orders).to(device).split(data.spec.batch_size, dim=1)[: data.spec.batches(data.draws)]
 
 
-class _Clock:
+class _TrainerStub:
     """Stands in for the Trainer. It answers only what it can answer truly."""
 
     def __init__(self, trainer: Any, copies: Copies) -> None:
         self._real, self.current_epoch, self.global_step = trainer, 0, 0
-        self.num_training_batches = copies.data.recipe.batches(copies.data.draws)
+        self.num_training_batches = copies.data.spec.batches(copies.data.draws)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FIXED:
-            raise Unfit(f"the step reads `trainer.{name}`")
+            raise EngineNotSupported(f"the step reads `trainer.{name}`")
         return getattr(self._real, name)
 
 
 @contextmanager
-def _unplugged(module: Any, clock: _Clock) -> Iterator[None]:
+def _with_trainer_stub(module: Any, clock: _TrainerStub) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(setattr, module, "trainer", module.trainer)
         for name in ("log", "log_dict", "print"):
@@ -150,11 +150,11 @@ def _unplugged(module: Any, clock: _Clock) -> Iterator[None]:
         module.trainer, known = clock, set(vars(clock))
         yield
         if added := set(vars(clock)) - known:
-            raise Unfit(f"the step sets `trainer.{min(added)}`")
+            raise EngineNotSupported(f"the step sets `trainer.{min(added)}`")
 
 
 def _own_hooks(owner: Any, base: type) -> list[str]:
-    hooks = [n for n in dir(base) if n in _SHAPING or (n.startswith("on_") and not n.startswith(_IDLE_HOOKS))]
+    hooks = [n for n in dir(base) if n in _AFFECTS_TRAINING or (n.startswith("on_") and not n.startswith(_IDLE_HOOKS))]
     if owner is None:
         return []
     return [name for name in hooks if name in vars(owner) or getattr(type(owner), name) is not getattr(base, name)]
@@ -164,9 +164,9 @@ def _optimiser_of(trainer: Any) -> Any:
     (optimizer,) = trainer.optimizers
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if not type(optimizer).__module__.startswith("torch.optim") or closure is None or closure.default is not None:
-        raise Unfit(f"{type(optimizer).__name__} may need Lightning's closure")
+        raise EngineNotSupported(f"{type(optimizer).__name__} may need Lightning's closure")
     if any(config.frequency != 1 or config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
-        raise Unfit("a schedule has a `frequency` or reacts to a metric")
+        raise EngineNotSupported("a schedule has a `frequency` or reacts to a metric")
     for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
         dense = all(weight.is_floating_point() and weight.is_contiguous() for weight in group["params"])
         if dense and group["fused"] is None and group["foreach"] is None:
@@ -181,7 +181,7 @@ def _step_of(module: Any) -> Callable[[Any, int], torch.Tensor]:
         output = module.training_step(*(batch, batch_idx)[:arguments])
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not isinstance(loss, torch.Tensor):
-            raise Unfit("a step returns no loss")
+            raise EngineNotSupported("a step returns no loss")
         return loss
 
     return step

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._errors import Unfit
-from gencallbacks._train.code import users_methods
-from gencallbacks._train.shared import reachable
+from gencallbacks._errors import EngineNotSupported
+from gencallbacks._train.attributes import reachable
+from gencallbacks._train.bytecode import users_methods
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -52,11 +52,11 @@ class Randomness:
 
     @contextmanager
     def unused(self, reason: str) -> Iterator[None]:
-        """Raise `Unfit` if the block draws from any of the generators."""
+        """Raise `EngineNotSupported` if the block draws from any of the generators."""
         before = self._comparable()
         yield
         if self._comparable()[: len(before)] != before:
-            raise Unfit(reason)
+            raise EngineNotSupported(reason)
 
     def _comparable(self) -> list[bytes]:
         return [each.numpy().tobytes() if torch.is_tensor(each) else pickle.dumps(each) for each in self.state()]

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from gencallbacks._errors import Refusal
-from gencallbacks._train.code import instructions, users_methods, words
-from gencallbacks._train.namespaces import is_a
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._errors import SetupError
+from gencallbacks._train.bytecode import instructions, users_methods, words
 
-_SHAPING = tuple(
+_AFFECTS_TRAINING = tuple(
     f"callbacks.{name}"
     for name in (
         "BaseFinetuning",
@@ -24,11 +24,11 @@ _SHAPING = tuple(
         "WeightAveraging",
     )
 )
-_ONLOOKERS = ("gencallbacks", "lightning", "pytorch_lightning")
+_PASSIVE_PACKAGES = ("gencallbacks", "lightning", "pytorch_lightning")
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainerSettings:
     """Arguments of a Trainer, by their own names."""
 
     max_epochs: int | None
@@ -45,7 +45,7 @@ class Settings:
     limit_train_batches: int | float
 
     @classmethod
-    def of(cls, trainer: Any) -> "Settings":
+    def of(cls, trainer: Any) -> "TrainerSettings":
         """Read in `setup`, since callbacks such as weight averaging change them later."""
         algorithm = trainer.gradient_clip_algorithm
         values = {name: getattr(trainer, name) for name in cls.__dataclass_fields__}
@@ -68,7 +68,7 @@ class Settings:
 def check_strategy(trainer: Any) -> None:
     sharded = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
     if sharded or not is_a(trainer.strategy, "strategies.SingleDeviceStrategy", "strategies.DDPStrategy"):
-        raise Refusal(
+        raise SetupError(
             f"{type(trainer.strategy).__name__} does not keep a whole model on each device, so it cannot be "
             'measured. Use one device, `strategy="ddp"` or `strategy="ddp_spawn"`.'
         )
@@ -78,21 +78,21 @@ def sort_callbacks(trainer: Any, module: Any, wanted: Sequence[str]) -> tuple[li
     """The callbacks that copies get, and the names of the user's own ones that they do not."""
     names = [type(callback).__name__ for callback in trainer.callbacks]
     if unknown := [name for name in wanted if name not in names]:
-        raise Refusal(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
+        raise SetupError(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
     copied, left_out = [], []
     reads_checkpoints = _names(module, "checkpoint_callback", "checkpoint_callbacks")
     for callback, name in zip(trainer.callbacks, names, strict=True):
         package = type(callback).__module__.split(".")[0]
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
         if writes and name in wanted:
-            raise Refusal(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
+            raise SetupError(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
         if (
             name in wanted
-            or is_a(callback, *_SHAPING)
+            or is_a(callback, *_AFFECTS_TRAINING)
             or (reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint"))
         ):
             copied.append(callback)
-        elif not writes and (package not in _ONLOOKERS or is_a(callback, "callbacks.LambdaCallback")):
+        elif not writes and (package not in _PASSIVE_PACKAGES or is_a(callback, "callbacks.LambdaCallback")):
             left_out.append(name)
     return copied, left_out
 

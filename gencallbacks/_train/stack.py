@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gencallbacks._errors import Unfit
+from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.weights import tensors
 
 # Each number's update depends on that number's gradient alone. Adafactor, Muon and their like would mix members.
@@ -23,9 +23,9 @@ class Stack:
 
     def __init__(self, module: Any, optimizer: Any, step: Callable[[Any, int], Any], seeds: Sequence[int]) -> None:
         if type(optimizer) not in _ELEMENTWISE or optimizer.state:
-            raise Unfit(f"{type(optimizer).__name__} is not known to update each weight on its own")
+            raise EngineNotSupported(f"{type(optimizer).__name__} is not known to update each weight on its own")
         if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters()):
-            raise Unfit("a parameter has a gradient hook")
+            raise EngineNotSupported("a parameter has a gradient hook")
         self._step, self._size = _Step(module, step), len(seeds)
         self._names = {id(tensor): name for name, tensor in tensors(module).items()}
         self._paths = {id(t): name for name, t in (*self._step.named_parameters(), *self._step.named_buffers())}
@@ -52,7 +52,7 @@ class Stack:
             with _OwnMasks(self._generators):
                 loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
             if any(given[name] is not own[name] for name in own):
-                raise Unfit("the step replaces a buffer")
+                raise EngineNotSupported("the step replaces a buffer")
             return loss
 
         return torch.func.vmap(one)({self._paths[key]: self._view(key) for key in self._stacks}, batches).sum()
@@ -60,7 +60,7 @@ class Stack:
     def check_gradients(self) -> None:
         """A parameter that the step takes from a plain list is not swapped for the stack, which then misses a term."""
         if any(weight.grad is not None for weight in self._originals):
-            raise Unfit("the step reaches a parameter other than through its layer")
+            raise EngineNotSupported("the step reaches a parameter other than through its layer")
 
     def clip_norm(self, limit: float) -> None:
         """Each member by its own norm."""
@@ -98,10 +98,10 @@ class _OwnMasks(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__self__", None) is torch.Tensor.requires_grad:
             # Under vmap it reads False, and setting it does nothing.
-            raise Unfit("the step uses `requires_grad`")
+            raise EngineNotSupported("the step uses `requires_grad`")
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             if args[0].device.type != "cpu":
-                raise Unfit("dropout's masks can be reproduced only on the CPU")
+                raise EngineNotSupported("dropout's masks can be reproduced only on the CPU")
             mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
         return func(*args, **kwargs)
@@ -117,7 +117,7 @@ class _Mask(torch.autograd.Function):
 
     @staticmethod
     def forward(like: torch.Tensor, draw: Any) -> torch.Tensor:
-        raise Unfit("dropout is applied to something that all members share")
+        raise EngineNotSupported("dropout is applied to something that all members share")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

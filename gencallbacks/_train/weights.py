@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 
 State = dict[str, np.ndarray]
 
 
-def plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """A name without the wrappers of `torch.compile`."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
@@ -22,7 +22,7 @@ def plain(name: str) -> str:
 def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The live parameters and buffers. Tied weights appear once, and lazy ones only when they exist."""
     named = chain(module.named_parameters(), module.named_buffers())
-    return {plain(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
+    return {plain_name(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -38,8 +38,8 @@ def state_of(module: nn.Module) -> State:
 
 def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
     """Overwrite the named parameters and buffers in place, and leave the rest."""
-    live = {plain(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
-    parameters = {plain(name) for name, _ in module.named_parameters()}
+    live = {plain_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+    parameters = {plain_name(name) for name, _ in module.named_parameters()}
     with torch.no_grad():
         for name, array in state.items():
             if name not in live:
@@ -50,7 +50,7 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
             if tensor.shape == value.shape:
                 tensor.copy_(value)
             elif name in parameters:
-                raise Refusal(
+                raise SetupError(
                     f"The parameter {name} has the shape {tuple(tensor.shape)} here and {tuple(value.shape)} in "
                     "the study. Every run must build the same model; check `model_factory` if you gave one."
                 )
@@ -66,7 +66,7 @@ def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
 
 def is_finite(state: Mapping[str, np.ndarray], module: nn.Module) -> bool:
     """Whether no parameter diverged. Buffers may hold infinity by design, as attention masks do."""
-    names = (plain(name) for name, _ in module.named_parameters())
+    names = (plain_name(name) for name, _ in module.named_parameters())
     return all(np.isfinite(state[name]).all() for name in names if name in state)
 
 
@@ -86,7 +86,7 @@ def untouched(module: nn.Module) -> Iterator[None]:
             if reached:
                 parameter.grad = gradient
         if reached:
-            raise Refusal(
+            raise SetupError(
                 f"Training a copy reached your own model ({reached[0]}), so the copy still refers to it, for "
                 "example through a global variable. Your model was restored. Pass `model_factory`, a function that "
                 "builds an independent module, or use `Study` with your own launcher."

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from gencallbacks import load_report
 from gencallbacks._engines import choose
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._study import runner
-from gencallbacks._train.table import Table
+from gencallbacks._study import scheduler
+from gencallbacks._train.device_dataset import DeviceDataset
 from tests.support.engines import assert_same_study
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small
@@ -97,8 +97,8 @@ def test_a_worker_that_dies_costs_no_run(monkeypatch):
 
 def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
     in_a_worker(monkeypatch, 5, lambda: time.sleep(600))
-    monkeypatch.setattr(runner, "_PATIENCE", 0)
-    monkeypatch.setattr(runner, "wait", lambda futures, **_: wait(futures, timeout=3))
+    monkeypatch.setattr(scheduler, "_PATIENCE", 0)
+    monkeypatch.setattr(scheduler, "wait", lambda futures, **_: wait(futures, timeout=3))
     before = children()
     report = measure(engine="workers", workers=1, runs=5).report
     assert report.runs == 4
@@ -176,8 +176,10 @@ class Convolving(Net):
 )
 def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, monkeypatch):
     x, y = blobs().tensors
-    images, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), Table.batches
-    monkeypatch.setattr(Table, "batches", lambda self, *arguments: tell(arguments[-1]) or batches(self, *arguments))
+    images, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), DeviceDataset.batches
+    monkeypatch.setattr(
+        DeviceDataset, "batches", lambda self, *arguments: tell(arguments[-1]) or batches(self, *arguments)
+    )
     with heard() as layouts:
         plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "loop"))
     assert (fast.report.engine, layouts[-1]) == ("loop", turned)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-from gencallbacks._record import prober, witness
+from gencallbacks._record import gradients, prober
 from gencallbacks._record.layers import find_layers, order_of_use
 from tests.support.training import Net, around, loader, measure, runs_of, seeded
 
@@ -83,7 +83,7 @@ def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_f
             around(lambda: nn.Sequential(nn.Linear(8, 9000), nn.ReLU(), nn.Linear(9000, 3)), lr=1e-3), out=out
         )
 
-    monkeypatch.setattr(witness, "_CACHED_FLOATS", 0)
+    monkeypatch.setattr(gradients, "_CACHED_FLOATS", 0)
     small = study("small")
     monkeypatch.undo()
     monkeypatch.setattr(prober, "_EXACT_SIZE", 10**9)

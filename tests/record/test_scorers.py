@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.examples import Examples
-from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._record.scorers import OneByOne, Reductions
 from gencallbacks._record.selftest import choose_scorer
 from tests.support.training import QUIET, Net, blobs, loader, measure, seeded
@@ -36,7 +36,7 @@ class WithLoss(Net):
 def scored(module, dataset=None, collate=default_collate, loss_fn=None):
     dataset = TensorDataset(X, Y) if dataset is None else dataset
     examples = Examples(dataset, np.arange(len(dataset)), collate, 8)
-    with sandboxed(module, L.Trainer(**QUIET)) as sandbox:
+    with evaluating(module, L.Trainer(**QUIET)) as sandbox:
         scorer = choose_scorer(sandbox, examples, loss_fn)
         return scorer, scorer.score(sandbox, scorer.batches(examples))
 

@@ -28,7 +28,7 @@ from gencallbacks._record import examples
 from gencallbacks._store import files
 from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest
-from gencallbacks._train.settings import Settings
+from gencallbacks._train.settings import TrainerSettings
 from gencallbacks.models import MLP
 from tests.support.reporting import heard, tell
 from tests.support.training import QUIET, Net, around, blobs, files_of, fit, is_copy, loader, measure, seeded, small
@@ -149,10 +149,10 @@ class Model(Net):
 
 def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch):
     def parts(**options):
-        return digest(Settings.of(Trainer(**QUIET, **options))).value, digest(MLP(8, [4], 3, blocks=1)).value
+        return digest(TrainerSettings.of(Trainer(**QUIET, **options))).value, digest(MLP(8, [4], 3, blocks=1)).value
 
     before = parts(max_epochs=3)
-    monkeypatch.setattr(Settings, "added", lambda self: 1, raising=False)
+    monkeypatch.setattr(TrainerSettings, "added", lambda self: 1, raising=False)
     monkeypatch.setattr(MLP, "forward", lambda self, x: x)
     assert parts(max_epochs=3) == before
     assert parts(max_epochs=4)[0] != before[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from gencallbacks import GeneralizationCallback
-from gencallbacks._train.namespaces import Callback
+from gencallbacks._compat.namespaces import Callback
 from tests.support.reporting import is_copy, tell, told_in
 
 # For each example: something that tells its examples apart, read from a training batch.

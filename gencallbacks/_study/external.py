@@ -9,37 +9,37 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, default_collate
 
-from gencallbacks._errors import Refusal, checked_eta, log
+from gencallbacks._compat.namespaces import local_environment, namespace_of
+from gencallbacks._errors import SetupError, checked_eta, log
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import REFERENCE, Design, Job, Plan
+from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.layers import Patterns
 from gencallbacks._record.prober import Prober
 from gencallbacks._record.recorder import describe_reference, record_run, trace_layers
-from gencallbacks._record.sandbox import Sandbox, sandboxed
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Record, Weights
 from gencallbacks._store.store import Store, reference_digest
+from gencallbacks._study.consistency import check_loader, check_settings, learner_identity, plain_settings
 from gencallbacks._study.fingerprint import digest, with_settings
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.preflight import disk_needed, manifest_for, request_for
-from gencallbacks._study.sameness import check_loader, check_settings, learner_identity, plain_settings
-from gencallbacks._study.settings import learner_settings, plan_settings
+from gencallbacks._study.readable import learner_settings, plan_settings
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks
-from gencallbacks._train.loaders import Recipe
-from gencallbacks._train.namespaces import local_environment, namespace_of
+from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.settings import Settings, check_strategy
+from gencallbacks._train.settings import TrainerSettings, check_strategy
 from gencallbacks._train.weights import State, load_state, state_of, tensors
 
 _BATCH_SIZE = 32
 
 
 @dataclass(kw_only=True)
-class Launched:
+class ExternalStudy:
     """What all runs of a `Study` share. `seen` is the Trainer of the latest run in this process."""
 
     store: Store
@@ -75,20 +75,20 @@ class Launched:
     def pool(self, loader: Any) -> tuple[Examples, list[str]]:
         """The pool, collated as this loader collates."""
         batched = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-        recipe = Recipe(
+        spec = LoaderSpec(
             dataset=self.dataset,
             indices=self.plan.pool().ravel(),
             batch_size=getattr(loader, "batch_size", None) or _BATCH_SIZE,
             draws=self.plan.n,
             options={"collate_fn": loader.collate_fn if batched else default_collate},
         )
-        return examples_of(recipe, self.unaugmented_dataset)
+        return examples_of(spec, self.unaugmented_dataset)
 
     def probe_waiting(self, module: Any) -> None:
         if not self.store.exists() or not self.store.waiting():
             return
         if (reference := self.store.read(REFERENCE)) is None:
-            raise Refusal("Run 0, the reference, is not finished, so nothing can be probed. Launch it first.")
+            raise SetupError("Run 0, the reference, is not finished, so nothing can be probed. Launch it first.")
         trainer = self.seen
         if trainer is None:
             with lightning_silenced():
@@ -104,7 +104,7 @@ class Launched:
 class _Host:
     """A user's module, in which the weights of any run of a `Study` can be measured."""
 
-    def __init__(self, study: Launched, module: Any, trainer: Any) -> None:
+    def __init__(self, study: ExternalStudy, module: Any, trainer: Any) -> None:
         self.study, self._module, self._trainer = study, module, trainer
         self._found: tuple[Scorer, Examples, list[str]] | None = None
         self._start: State = {}
@@ -120,8 +120,8 @@ class _Host:
     def inspect(self, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
         """The scorer, the notes, the digests of the pool's first examples, and each layer's size."""
         check_loader(self._trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
-        with self._borrowed() as (sandbox, scorer, pool):
-            layers = trace_layers(sandbox, scorer, pool, self.study.layers, [])
+        with self._borrowed() as (model, scorer, pool):
+            layers = trace_layers(model, scorer, pool, self.study.layers, [])
         digests, repeated = sample_digests(pool)
         sizes = {layer.name: sum(tensors(self._module)[name].numel() for name in layer.weights) for layer in layers}
         assert self._found is not None
@@ -131,17 +131,17 @@ class _Host:
         """Prepare a module that need not have been in any run."""
         self._start = start
         if self.study.seen is None and self.study.pool(self._trainer.train_dataloader)[0].digest() != pool_digest:
-            raise Refusal(
+            raise SetupError(
                 "`finish` does not get the batches that the runs got: they had another dataset, or a `collate_fn`. "
                 "In the second case launch any one run again, and its recorder probes those that wait."
             )
 
     def record(self, job: Job, scorer: Scorer, tracked: dict[str, Any], start: State) -> Record:
         self._found = scorer, *self.study.pool(self._trainer.train_dataloader)
-        with self._borrowed() as (sandbox, scorer, pool):
-            record = replace(record_run(job, self.study.plan.coins(job), sandbox, scorer, pool), **tracked)
+        with self._borrowed() as (model, scorer, pool):
+            record = replace(record_run(job, self.study.plan.coins(job), model, scorer, pool), **tracked)
             if job == REFERENCE:
-                return describe_reference(record, sandbox, scorer, pool, self.study.layers, start)
+                return describe_reference(record, model, scorer, pool, self.study.layers, start)
             return record
 
     def complete_waiting(self, local: Isolation) -> None:
@@ -157,16 +157,16 @@ class _Host:
         store_pictures(store, partial(local.call, self.pictures))
 
     def probe(self, record: Record, reference: Record) -> Record:
-        with self._borrowed() as (sandbox, scorer, pool):
+        with self._borrowed() as (model, scorer, pool):
             self._prober = self._prober or Prober(reference, scorer, pool, self.study.store.manifest)
-            return self._prober.complete(record, sandbox)
+            return self._prober.complete(record, model)
 
     def pictures(self, rows: list[int]) -> State:
         return pictures_of(self.study.pool(self._trainer.train_dataloader)[0], rows)
 
     @contextmanager
-    def _borrowed(self) -> Iterator[tuple[Sandbox, Scorer, Examples]]:
-        """A sandbox with a copy of the module, or failing that with the module itself, which is then restored."""
+    def _borrowed(self) -> Iterator[tuple[EvalModule, Scorer, Examples]]:
+        """A model with a copy of the module, or failing that with the module itself, which is then restored."""
         try:
             module = remove_wandb_hooks(copy_module(self._module)[0])
         except Exception:
@@ -175,29 +175,31 @@ class _Host:
         state = state_of(module)
         try:
             load_state(module, self._start)
-            with sandboxed(module, self._trainer) as sandbox:
+            with evaluating(module, self._trainer) as model:
                 if self._found is None:
                     pool, notes = self.study.pool(self._trainer.train_dataloader)
-                    self._found = choose_scorer(sandbox, pool, self.study.loss_fn), pool, notes
-                yield sandbox, *self._found[:2]
+                    self._found = choose_scorer(model, pool, self.study.loss_fn), pool, notes
+                yield model, *self._found[:2]
         finally:
             load_state(module, state)
 
 
-class LaunchedRun:
+class ExternalRun:
     """One training of a `Study`. Each method belongs to one hook of the fit."""
 
-    def __init__(self, study: Launched, job: Job, trainer: Any, module: Any) -> None:
+    def __init__(self, study: ExternalStudy, job: Job, trainer: Any, module: Any) -> None:
         check_strategy(trainer)
         self._study, self._store, self._job, self._trainer, self._module = study, study.store, job, trainer, module
-        self._identity = {**study.identity(), "training": digest(Settings.of(trainer))}
+        self._identity = {**study.identity(), "training": digest(TrainerSettings.of(trainer))}
         self._number, self._settings = study.plan.jobs().index(job), plain_settings(module)
         self._readable: dict[str, Any] = {}
         self._scorer: Scorer | None = None
 
     def fit_starts(self) -> None:
         if any(map(is_lazy, self._module.parameters())):
-            raise Refusal("Runs must share their initial weights, and lazy layers have none yet. Run one batch first.")
+            raise SetupError(
+                "Runs must share their initial weights, and lazy layers have none yet. Run one batch first."
+            )
         self._identity.update(learner_identity(self._trainer, self._module))
         self._readable = learner_settings(self._trainer, self._module)
         self._identity["module"] = with_settings(self._identity["module"], self._module, self._readable)
@@ -211,7 +213,9 @@ class LaunchedRun:
         with self._store.claim("start"):
             if (start := self._store.read_start()) is None:
                 if resumed:
-                    raise Refusal("A study cannot begin with a resumed fit: its initial weights are gone. Start anew.")
+                    raise SetupError(
+                        "A study cannot begin with a resumed fit: its initial weights are gone. Start anew."
+                    )
                 self._store.write_start(start := Weights(state_of(self._module), self._number, self._settings))
         check_settings(start, self._settings, self._number)
         if not resumed:

@@ -8,34 +8,34 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import default_collate
 
-from gencallbacks._errors import Unfit, describe
-from gencallbacks._train.loaders import Recipe
+from gencallbacks._errors import EngineNotSupported, describe
+from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.randomness import Randomness
 
 _BYTES = 2**30
 
 
-class Table:
+class DeviceDataset:
     """Exists only for data that is the same on every fetch, and whose batches are plain stacks of examples."""
 
-    def __init__(self, recipe: Recipe, positions: np.ndarray) -> None:
-        if recipe.options["collate_fn"] is not default_collate:
-            raise Unfit("the loader has its own `collate_fn`")
-        indices = recipe.indices[positions].tolist()
-        randomness = Randomness(recipe.dataset)
+    def __init__(self, spec: LoaderSpec, positions: np.ndarray) -> None:
+        if spec.options["collate_fn"] is not default_collate:
+            raise EngineNotSupported("the loader has its own `collate_fn`")
+        indices = spec.indices[positions].tolist()
+        randomness = Randomness(spec.dataset)
         try:
             with randomness.unused("the dataset is random"):
-                first, again = (_tensors(default_collate([recipe.dataset[i] for i in indices[:8]])) for _ in range(2))
+                first, again = (_tensors(default_collate([spec.dataset[i] for i in indices[:8]])) for _ in range(2))
                 if not all(a.numpy().tobytes() == b.numpy().tobytes() for a, b in zip(first, again, strict=True)):
-                    raise Unfit("the dataset is random")
+                    raise EngineNotSupported("the dataset is random")
             if sum(tensor[0].nbytes for tensor in first) * len(indices) > _BYTES:
-                raise Unfit("the pool is over 1 GiB")
+                raise EngineNotSupported("the pool is over 1 GiB")
             # An augmentation that is rarely applied still draws a random number.
             with randomness.unused("the dataset is random"):
-                self._data = default_collate([recipe.dataset[index] for index in indices])
+                self._data = default_collate([spec.dataset[index] for index in indices])
         except (RuntimeError, TypeError) as error:
-            raise Unfit(f"the examples cannot be stacked ({describe(error)})") from error
-        self._row = np.zeros(len(recipe.indices), dtype=np.int64)
+            raise EngineNotSupported(f"the examples cannot be stacked ({describe(error)})") from error
+        self._row = np.zeros(len(spec.indices), dtype=np.int64)
         self._row[positions] = np.arange(len(positions))
 
     def batches(self, device: torch.device, stacked: bool, channels_last: bool) -> Callable[[torch.Tensor], Any]:
@@ -64,5 +64,5 @@ def _tensors(batch: Any) -> list[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         return [batch]
     if not isinstance(batch, list | tuple | dict):
-        raise Unfit(f"a batch holds a {type(batch).__name__}, which is no tensor")
+        raise EngineNotSupported(f"a batch holds a {type(batch).__name__}, which is no tensor")
     return [tensor for part in (batch.values() if isinstance(batch, dict) else batch) for tensor in _tensors(part)]

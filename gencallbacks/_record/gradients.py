@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import State, tensors
 
@@ -32,16 +32,16 @@ class Witnesses:
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
-    def project(self, sandbox: Sandbox, states: Sequence[State]) -> list[State]:
+    def project(self, model: EvalModule, states: Sequence[State]) -> list[State]:
         """For each of a run's states: each gradient times its weights, and the gradient's norm, [layers, pairs, 2].
 
-        The sandbox must hold the reference's weights. They are subtracted from the run's, to keep precision.
+        The model must hold the reference's weights. They are subtracted from the run's, to keep precision.
         """
         moves = [torch.stack([self._move(layer, state) for state in states]) for layer in self._layers]
-        moves = [move.to(sandbox.device, torch.float32) for move in moves]
+        moves = [move.to(model.device, torch.float32) for move in moves]
         if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
-            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(sandbox), strict=True)]
-        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(sandbox))
+            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(model), strict=True)]
+        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(model))
         parts = [
             torch.stack(
                 [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)], 1
@@ -56,14 +56,14 @@ class Witnesses:
     def _move(self, layer: LayerSpec, state: State) -> torch.Tensor:
         return torch.cat([torch.as_tensor(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
 
-    def _gradients(self, sandbox: Sandbox) -> Iterator[list[torch.Tensor]]:
-        live = tensors(sandbox.module)
+    def _gradients(self, model: EvalModule) -> Iterator[list[torch.Tensor]]:
+        live = tensors(model.module)
         weights = [live[name] for layer in self._layers for name in layer.weights]
         with _differentiable(weights):
             for row in range(len(self._examples)):
                 # cuDNN cannot differentiate a recurrent layer in eval mode.
                 with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                    score = self._scorer.read(sandbox, self._scorer.alone(self._examples, row)).score[0]
+                    score = self._scorer.read(model, self._scorer.alone(self._examples, row)).score[0]
                     if not score.requires_grad:
                         raise NoGradient
                     parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))

@@ -52,7 +52,7 @@ def is_essential(job: Job) -> bool:
     return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
 
 
-class Runner:
+class Scheduler:
     """Schedules one study's jobs. Any number of processes may do so: each takes those that no other has claimed.
 
     Attributes:

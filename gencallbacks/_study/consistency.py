@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Weights
 from gencallbacks._study.fingerprint import as_settings, digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import plain, tensors
+from gencallbacks._train.weights import plain_name, tensors
 
 _COMPARED = 64
 
@@ -26,7 +26,9 @@ def learner_identity(trainer: Any, module: Any) -> dict[str, Digest]:
     parts = [getattr(part, "_orig_mod", part) for part in module.modules()]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}
     leaves = [repr(part) for part in parts if type(part).__module__.startswith("torch.nn") and not part._modules]
-    frozen = {plain(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad}
+    frozen = {
+        plain_name(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad
+    }
     return {
         "module": digest(tuple(map(type, parts)), shapes, leaves),
         "frozen weights": digest(frozen),
@@ -62,7 +64,7 @@ def check_settings(first: Weights, settings: list[list[Any]], number: int) -> No
         other = theirs.get(name, value)
         counts = isinstance(value, int) and isinstance(other, int) and value - other == number - first.number
         if value != other and not counts:
-            raise Refusal(
+            raise SetupError(
                 f"This run's module differs from the study's first in `{name}`. All runs must be the same learner: "
                 "give each setting its own `out`, and keep what differs by run out of the module's attributes."
             )
@@ -74,7 +76,7 @@ def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> No
     if not is_indexed(dataset):
         return
     indices = np.arange(len(dataset))
-    with suppress(Refusal):
+    with suppress(SetupError):
         indices = read_loader(loader).indices
     dataset, indices = unwrap_subsets(dataset, indices, lambda inner: inner is whole)
     if dataset is whole:
@@ -86,7 +88,7 @@ def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> No
             _seeded(dataset, ours) == _seeded(whole, its) for ours, its in rows
         )
     if not same:
-        raise Refusal(
+        raise SetupError(
             f"The Trainer's data is not the training set of {name}. Train on `study.subset(i)`, whole, with the same "
             "i as in `study.recorder(i)`. Transforms belong in the dataset that you give to `Study`."
         )

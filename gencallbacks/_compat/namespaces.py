@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from gencallbacks._errors import Refusal
+from gencallbacks._errors import SetupError
 
 INSTALLED = [
     import_module(name) for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])
@@ -25,7 +25,7 @@ def namespace_of(kind: type) -> ModuleType:
     for namespace in INSTALLED:
         if issubclass(kind, namespace.LightningModule):
             return namespace
-    raise Refusal(f"{kind.__name__} is not a LightningModule. Pass the module that you give to `Trainer.fit`.")
+    raise SetupError(f"{kind.__name__} is not a LightningModule. Pass the module that you give to `Trainer.fit`.")
 
 
 @cache

@@ -8,13 +8,13 @@ from gencallbacks._engines.backends import Workload
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import Refusal, Unfit, first_line, log
+from gencallbacks._errors import EngineNotSupported, SetupError, first_line, log
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Job
 from gencallbacks._show.progress import Count, duration, progress, say
 from gencallbacks._study.options import Options
 from gencallbacks._study.preflight import Prepared
-from gencallbacks._study.runner import Records, Runner, is_essential
+from gencallbacks._study.scheduler import Records, Scheduler, is_essential
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,16 @@ def check_engine(options: Options, jobs: JobRunner, local: Isolation) -> None:
         return
     try:
         if jobs.copies.learner.parent.world_size > 1:
-            raise Unfit("under DDP the ranks share the runs")
+            raise EngineNotSupported("under DDP the ranks share the runs")
         workload = Workload(checkpoints=len(jobs.manifest.checkpoints))
         Chooser(jobs, local, options.workers, workload).named(options.engine).close()
-    except Unfit as reason:
-        raise Refusal(
+    except EngineNotSupported as reason:
+        raise SetupError(
             f'`engine="{options.engine}"` cannot be used: {reason}. `engine="auto"` always works.'
         ) from reason
 
 
-class Training:
+class CopyTraining:
     """The training of whatever copies a study lacks.
 
     Attributes:
@@ -50,7 +50,7 @@ class Training:
     def __init__(self, options: Options, study: Prepared, jobs: JobRunner, local: Isolation, cost: FitCost) -> None:
         self._options, self._study, self._cost, self._plain = options, study, cost, Engine(jobs, local)
         self._trainer = study.copies.learner.parent
-        self._runner = Runner(study.store, study.copies.plan, options.max_seconds)
+        self._runner = Scheduler(study.store, study.copies.plan, options.max_seconds)
         self.notes: list[str] = []
         if (reference := self._runner.reference()) is not None:
             local.call(jobs.check_pool, reference)
@@ -90,7 +90,7 @@ class Training:
         chooser = Chooser(plain.jobs, plain.local, options.workers, workload)
         try:
             return chooser.automatic(earlier) if options.engine == "auto" else chooser.named(options.engine)
-        except Unfit as reason:
+        except EngineNotSupported as reason:
             return replace(plain, note=f"Not `{options.engine}`: {reason}.")
 
     def _with_fallback(self, engine: Engine, count: Count, on_engine: Callable[[Engine], None]) -> Records:

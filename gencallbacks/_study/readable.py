@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gencallbacks._plan import Plan
-from gencallbacks._train.settings import Settings
+from gencallbacks._train.settings import TrainerSettings
 
 Plain = bool | int | float | str
 _SECRET = re.compile("key|token|secret|password|credential", re.IGNORECASE)
@@ -15,7 +15,7 @@ _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloade
 
 def learner_settings(trainer: Any, module: Any) -> dict[str, Plain]:
     """Read in `on_fit_start`, before a schedule has changed the optimiser's."""
-    settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(Settings.of(trainer)).items()}
+    settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
     for section, owner in (("model", module), ("data", trainer.datamodule)):
         if owner is not None:
             numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}

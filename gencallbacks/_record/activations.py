@@ -11,11 +11,11 @@ from sklearn.cluster import KMeans
 
 from gencallbacks._estimators.knn import distances, ross_distance_terms
 from gencallbacks._estimators.sketch import sketch
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.sandbox import Sandbox
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import as_array, plain
+from gencallbacks._train.weights import as_array, plain_name
 
 EXAMPLES = 2000
 _CELLS = 64
@@ -31,13 +31,13 @@ class NoChain(Exception):
 class Chain:
     """Reads T_0 .. T_H from a module. T_l, what layer l hands on, is what the next layer takes in."""
 
-    def __init__(self, sandbox: Sandbox, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> None:
+    def __init__(self, model: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> None:
         if not layers or not layers[0].modules or not layers[-1].modules:
             raise NoChain("the layers are bare parameters, which have no activations")
         if len(examples) < 4 * _PER_CELL:
             raise NoChain(f"a pool of {len(examples)} examples is too small to be cut into cells")
-        self._sandbox, self._scorer, self._layers, self._examples = sandbox, scorer, layers, examples
-        self._modules = {plain(name): part for name, part in sandbox.module.named_modules()}
+        self._sandbox, self._scorer, self._layers, self._examples = model, scorer, layers, examples
+        self._modules = {plain_name(name): part for name, part in model.module.named_modules()}
         self._cuts = self._find_cuts()
 
     def cells(self) -> np.ndarray:

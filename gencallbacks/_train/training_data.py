@@ -9,8 +9,8 @@ import numpy as np
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
-from gencallbacks._errors import Refusal
-from gencallbacks._train.loaders import Recipe, is_indexed, read_loader, unwrap_subsets
+from gencallbacks._errors import SetupError
+from gencallbacks._train.loaders import LoaderSpec, is_indexed, read_loader, unwrap_subsets
 
 _BATCH_SIZE = 32
 
@@ -31,89 +31,89 @@ class _Part(Subset[Any]):
 class TrainingData:
     """`draws` is the number of examples in one epoch of a copy, and `ratio` its batches over the user's."""
 
-    recipe: Recipe
+    spec: LoaderSpec
     factory: Callable[[Any], Any] | None
     draws: int
     ratio: float
     notes: tuple[str, ...]
 
     def loader(self, positions: np.ndarray, seed: int) -> Any:
-        subset = _Part(self.recipe.dataset, self.recipe.indices[positions].tolist())
-        return self.factory(subset) if self.factory else self.recipe.loader(subset, positions, self.draws, seed)
+        subset = _Part(self.spec.dataset, self.spec.indices[positions].tolist())
+        return self.factory(subset) if self.factory else self.spec.loader(subset, positions, self.draws, seed)
 
 
-def read_training_loader(trainer: Any, factory: Callable[[Any], Any] | None, fallback: Any) -> Recipe:
+def read_training_loader(trainer: Any, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
     """What the Trainer trains on. With a `loader_factory`, only the examples and their collation are needed."""
     loader = trainer.train_dataloader
     try:
-        recipe = read_loader(loader)
-    except Refusal as cause:
+        spec = read_loader(loader)
+    except SetupError as cause:
         dataset = getattr(loader, "dataset", None)
         dataset = dataset if is_indexed(dataset) else fallback
         if factory is None or dataset is None:
             also = "" if dataset is not None else ", and `unaugmented_dataset`, the same examples as an indexed dataset"
-            raise Refusal(
+            raise SetupError(
                 f"The training loader cannot be resampled: {cause}. Pass `loader_factory`, a function that turns "
                 f"a dataset into your kind of loader{also}."
             ) from None
         made = factory(Subset(dataset, range(len(dataset))))
         batched = isinstance(made, DataLoader) and made.batch_sampler is not None
-        return Recipe(
+        return LoaderSpec(
             dataset=dataset,
             indices=np.arange(len(dataset)),
             batch_size=getattr(made, "batch_size", None) or _BATCH_SIZE,
             draws=len(dataset),
             options={"collate_fn": made.collate_fn if batched else default_collate},
         )
-    if trainer.world_size > 1 and recipe.batch_size == loader.batch_sampler.batch_size:
-        raise Refusal(
+    if trainer.world_size > 1 and spec.batch_size == loader.batch_sampler.batch_size:
+        raise SetupError(
             "Each rank draws from the whole training set, so the ranks do not share one batch. "
             "Use a DistributedSampler, or leave `use_distributed_sampler` on."
         )
     if trainer.num_training_batches >= len(loader):
-        return recipe
+        return spec
     # `limit_train_batches` shortens the epoch, and in a fixed order the rest is never trained on.
-    seen = int(trainer.num_training_batches * recipe.batch_size)
-    return replace(recipe, draws=seen, indices=recipe.indices if recipe.shuffle else recipe.indices[:seen])
+    seen = int(trainer.num_training_batches * spec.batch_size)
+    return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
 
 
 def training_data(
-    recipe: Recipe, factory: Callable[[Any], Any] | None, module: nn.Module, n: int, equal_steps: bool
+    spec: LoaderSpec, factory: Callable[[Any], Any] | None, module: nn.Module, n: int, equal_steps: bool
 ) -> TrainingData:
     """Plan the loaders of copies that train on n examples, and refuse what would fail after the user's training."""
-    check_distinct(recipe.dataset, recipe.indices)
-    share = n / len(recipe.indices)
+    check_distinct(spec.dataset, spec.indices)
+    share = n / len(spec.indices)
     if factory is not None:
         if equal_steps:
-            raise Refusal(
+            raise SetupError(
                 '`match="steps"` lengthens each epoch, which only your `loader_factory` can do. Use one of them.'
             )
-        return TrainingData(recipe, factory, n, share, ())
-    draws = recipe.draws if equal_steps else math.ceil(recipe.draws * n / len(recipe.indices))
-    users_batches, notes = max(recipe.batches(recipe.draws), 1), []
-    if recipe.batches(draws) == 0:
-        raise Refusal(
-            f"With `drop_last` and batches of {recipe.batch_size}, a copy that sees {draws} examples per epoch "
+        return TrainingData(spec, factory, n, share, ())
+    draws = spec.draws if equal_steps else math.ceil(spec.draws * n / len(spec.indices))
+    users_batches, notes = max(spec.batches(spec.draws), 1), []
+    if spec.batches(draws) == 0:
+        raise SetupError(
+            f"With `drop_last` and batches of {spec.batch_size}, a copy that sees {draws} examples per epoch "
             'would take no step. Raise `n`, lower the batch size, or pass `match="steps"`.'
         )
     has_batch_norm = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
-    if has_batch_norm and not recipe.drop_last and recipe.batch_size > 1 and draws % recipe.batch_size == 1:
+    if has_batch_norm and not spec.drop_last and spec.batch_size > 1 and draws % spec.batch_size == 1:
         if draws == 1:
-            raise Refusal("BatchNorm cannot train on a single example. Raise `n`.")
-        recipe = replace(recipe, drop_last=True)
+            raise SetupError("BatchNorm cannot train on a single example. Raise `n`.")
+        spec = replace(spec, drop_last=True)
         notes.append("Copies drop each epoch's last batch: it has one example, on which BatchNorm cannot train.")
-    if recipe.weights is not None:
+    if spec.weights is not None:
         notes.append("Copies draw with your sampler's weights, and the losses are plain means over examples.")
-    if not recipe.shuffle:
+    if not spec.shuffle:
         notes.append("Your loader does not shuffle, so copies use one fixed order too: the random order of the pairs.")
-    return TrainingData(recipe, None, draws, recipe.batches(draws) / users_batches, tuple(notes))
+    return TrainingData(spec, None, draws, spec.batches(draws) / users_batches, tuple(notes))
 
 
-def indexed_training_data(trainer: Any, fallback: Any) -> Recipe:
+def indexed_training_data(trainer: Any, fallback: Any) -> LoaderSpec:
     """The training examples, for scoring alone: however the loader draws them, only their collation matters."""
     loader = trainer.train_dataloader
     if fallback is None and not is_indexed(getattr(loader, "dataset", None)):
-        raise Refusal("The training data cannot be indexed. Pass `unaugmented_dataset`: the same examples, indexed.")
+        raise SetupError("The training data cannot be indexed. Pass `unaugmented_dataset`: the same examples, indexed.")
     batched = getattr(loader, "batch_sampler", None) is not None
     collate = loader.collate_fn if batched else default_collate
     return read_training_loader(trainer, lambda dataset: DataLoader(dataset, _BATCH_SIZE, collate_fn=collate), fallback)
@@ -122,7 +122,7 @@ def indexed_training_data(trainer: Any, fallback: Any) -> Recipe:
 def check_distinct(dataset: Any, indices: np.ndarray) -> None:
     sources = _sources(dataset, indices)
     if len(np.unique(sources, axis=0)) < len(sources):
-        raise Refusal(
+        raise SetupError(
             "The training set lists some examples more than once, so a run would train on its own held-out examples. "
             "List each once, and oversample with a WeightedRandomSampler."
         )

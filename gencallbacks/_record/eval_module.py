@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from gencallbacks._compat.namespaces import classes
 from gencallbacks._isolation.switches import replaced
-from gencallbacks._train.learner import stand_in
-from gencallbacks._train.namespaces import classes
+from gencallbacks._train.learner import datamodule_with_loaders
 from gencallbacks._train.stubs import do_nothing, returning
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
 
 
-class Sandbox:
+class EvalModule:
     """A module that is ready to be scored. `backward` holds what its last step gave to `manual_backward`."""
 
     def __init__(self, module: Any, datamodule: Any, device: torch.device) -> None:
@@ -45,15 +45,15 @@ class Sandbox:
 
 
 @contextmanager
-def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
-    """Put a module in a sandbox, and afterwards give it back with its own modes, device, precision and Trainer."""
-    bystander = _Bystander(trainer, module)
+def evaluating(module: Any, trainer: Any) -> Iterator[EvalModule]:
+    """Put a module in a model, and afterwards give it back with its own modes, device, precision and Trainer."""
+    eval_trainer = _EvalTrainer(trainer, module)
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
         stack.callback(_restore_modes, {part: part.training for part in module.modules()})
         stack.callback(setattr, module, "trainer", module._trainer)
         stack.callback(module.to, next((p.device for p in module.parameters()), module.device))
-        module.trainer = bystander
+        module.trainer = eval_trainer
         module.eval()
         module.to(trainer.strategy.root_device)
         # Rounding in half precision would drown the differences between runs.
@@ -61,11 +61,11 @@ def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
         if dtypes in ({torch.float16}, {torch.bfloat16}):
             stack.callback(module.to, dtypes.pop())
             module.float()
-        sandbox = Sandbox(module, bystander.datamodule, trainer.strategy.root_device)
-        idle, schedulers = bystander.optimizers, [config.scheduler for config in bystander.lr_scheduler_configs]
+        model = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
+        idle, schedulers = eval_trainer.optimizers, [config.scheduler for config in eval_trainer.lr_scheduler_configs]
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
-            "manual_backward": lambda loss, *args, **kwargs: sandbox.backward.append(loss),
+            "manual_backward": lambda loss, *args, **kwargs: model.backward.append(loss),
             "optimizers": returning(idle[0] if len(idle) == 1 else idle),
             "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
             "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
@@ -73,10 +73,10 @@ def sandboxed(module: Any, trainer: Any) -> Iterator[Sandbox]:
         }
         for name, stub in stubs.items():
             stack.enter_context(replaced(module, name, stub))
-        yield sandbox
+        yield model
 
 
-class _Bystander:
+class _EvalTrainer:
     """Answers a step's questions about the Trainer, as one that is validating and has no logger.
 
     It hands out nothing with which the step could change the real training.
@@ -88,8 +88,10 @@ class _Bystander:
 
     def __init__(self, trainer: Any, module: Any) -> None:
         self._real, self.lightning_module, self.model = trainer, module, module
-        self.optimizers = [_Idle(optimizer) for optimizer in trainer.optimizers]
-        self.lr_scheduler_configs = [replace(c, scheduler=_Idle(c.scheduler)) for c in trainer.lr_scheduler_configs]
+        self.optimizers = [_NoOpOptimizer(optimizer) for optimizer in trainer.optimizers]
+        self.lr_scheduler_configs = [
+            replace(c, scheduler=_NoOpOptimizer(c.scheduler)) for c in trainer.lr_scheduler_configs
+        ]
         self.callback_metrics, self.logged_metrics = dict(trainer.callback_metrics), dict(trainer.logged_metrics)
         self.strategy = SimpleNamespace(
             root_device=trainer.strategy.root_device,
@@ -100,7 +102,7 @@ class _Bystander:
         )
         self.logger = classes("loggers.logger.DummyLogger")[0]()
         self.loggers = [self.logger]
-        self.datamodule = None if trainer.datamodule is None else stand_in(trainer.datamodule)
+        self.datamodule = None if trainer.datamodule is None else datamodule_with_loaders(trainer.datamodule)
         if self.datamodule is not None:
             self.datamodule.trainer = self
 
@@ -108,7 +110,7 @@ class _Bystander:
         return getattr(object.__getattribute__(self, "_real"), name)
 
 
-class _Idle:
+class _NoOpOptimizer:
     """An optimiser or scheduler whose settings can be read, as copies. Its methods do nothing, but for the getters."""
 
     def __init__(self, real: Any) -> None:
@@ -126,7 +128,7 @@ class _Idle:
 def _detached(name: str, value: Any) -> Any:
     """An attribute of an optimiser or scheduler, in a form through which the original cannot be changed."""
     if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-        return _Idle(value)
+        return _NoOpOptimizer(value)
     if name == "param_groups":
         return [{**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": []} for group in value]
     if callable(value):

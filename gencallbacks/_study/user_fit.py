@@ -11,39 +11,39 @@ from typing import Any
 
 import torch
 
+from gencallbacks._compat.namespaces import is_a
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import Refusal, log, warn
+from gencallbacks._errors import SetupError, log, warn
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.model_gap import Heldout, record_model, some_of
-from gencallbacks._record.sandbox import sandboxed
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study import fingerprint
+from gencallbacks._study.copy_training import CopyTraining, FitCost, check_engine
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.preflight import Prepared, manifest_for, prepare, request_for
 from gencallbacks._study.publish import publish
+from gencallbacks._study.readable import learner_settings, plan_settings
 from gencallbacks._study.replay import Replay
-from gencallbacks._study.settings import learner_settings, plan_settings
-from gencallbacks._study.training import FitCost, Training, check_engine
+from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.namespaces import is_a
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.shared import Dials
 from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import State, changed, load_state, state_of, untouched
 
 WEIGHTS_FILE = "trained_model.pt"
 
 
-class Session:
+class UserFit:
     """Each method belongs to one hook of the fit, in this order; `run` may come at any time after the last."""
 
     def __init__(self, options: Options, trainer: Any, module: Any) -> None:
@@ -124,7 +124,9 @@ class Session:
         manifest = manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside())
         store.create(manifest, study.fingerprint)
         with self._isolated(study, store.manifest) as (jobs, local):
-            training = Training(self.options, study, jobs, local, FitCost(batches, self._seconds_per_batch * batches))
+            training = CopyTraining(
+                self.options, study, jobs, local, FitCost(batches, self._seconds_per_batch * batches)
+            )
             earlier, note = _engine_so_far(store)
             if leader:
                 store.write_request(replace(self._request(study, local), engine=earlier, engine_note=note))
@@ -152,7 +154,7 @@ class Session:
         if self.trainer.world_size > 1:
             leaders = self.trainer.strategy.broadcast(self.study.fingerprint["data"])
             if not self.trainer.strategy.reduce_boolean_decision(leaders == self.study.fingerprint["data"]):
-                raise Refusal("The ranks have different training sets. Seed the split, with `seed_everything`.")
+                raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
         return self.study
 
     @contextmanager
@@ -170,16 +172,16 @@ class Session:
         """Start from the data's initial attributes, and afterwards put back the user's, with their random state."""
         trainer, options = self.trainer, self.options
         owners = (trainer.train_dataloader, trainer.val_dataloaders, options.unaugmented_dataset, options.test_loader)
-        dials = Dials(*owners, trainer.datamodule)
+        data_attributes = DataAttributes(*owners, trainer.datamodule)
         try:
             with (
                 Randomness(*owners, trainer.datamodule, self.module, options.loss_fn).preserved(),
                 untouched(self.module),
             ):
-                self._learner.dials.restore()
+                self._learner.data_attributes.restore()
                 yield
         finally:
-            dials.restore()
+            data_attributes.restore()
 
     def _stopped_from_outside(self) -> int | None:
         """The batches after which a timer or callback ended the fit, if copies would not end by the same rule."""
@@ -197,7 +199,7 @@ class Session:
             notes.append(verdict)
             if replayed is False:
                 warn(verdict)
-        settings = {**self._settings, **plan_settings(study.copies.plan, study.copies.data.recipe.batch_size)}
+        settings = {**self._settings, **plan_settings(study.copies.plan, study.copies.data.spec.batch_size)}
         request = request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes, settings)
         return replace(request, replay=replayed, vc_dimension=options.vc_dimension)
 
@@ -211,14 +213,14 @@ class Session:
         if (module := self._trained) is None:
             module = try_a_copy(study.copies)[0].module
             load_state(module, self._final or {})
-        with sandboxed(module, self.trainer) as sandbox:
+        with evaluating(module, self.trainer) as model:
             heldout = Heldout(self.trainer, self.options.test_loader)
-            return record_model(sandbox, study.scorer, some_of(study.examples, None), heldout)
+            return record_model(model, study.scorer, some_of(study.examples, None), heldout)
 
 
 def _engine_so_far(store: Store) -> tuple[str, str]:
     try:
         request = store.read_request()
-    except Refusal:
+    except SetupError:
         return "", ""
     return request.engine, request.engine_note

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gencallbacks._train.code import filled_cells, users_methods
-from gencallbacks._train.namespaces import is_a
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._train.bytecode import filled_cells, users_methods
 
 _DEPTH = 8
 _WIDTH = 64
@@ -42,7 +42,7 @@ def _parts(thing: Any) -> list[Any]:
     return list(attributes.values()) if isinstance(attributes, Mapping) else []
 
 
-class Dials:
+class DataAttributes:
     """The plain attributes of datasets, transforms and datamodules, which a curriculum may turn during training."""
 
     def __init__(self, *owners: Any) -> None:
@@ -51,7 +51,7 @@ class Dials:
             (h, {name: v for name, v in vars(h).items() if isinstance(v, _PLAIN)}) for h in holders if _is_data(h)
         ]
 
-    def turned(self) -> bool:
+    def changed(self) -> bool:
         return any(vars(holder).get(name) is not v for holder, values in self._values for name, v in values.items())
 
     def restore(self) -> None:

@@ -1,0 +1,1 @@
+"""What depends on the packaging and the internals of Lightning and torch."""

@@ -1,0 +1,113 @@
+"""Every use of Lightning's and torch's private API. tests/test_compat.py fails when one of them changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DataLoader
+
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._errors import log
+
+BatchNorm = _BatchNorm
+# The attribute under which `torch.compile` keeps the module that it wraps.
+COMPILED = "_orig_mod"
+# The function through which every `torch.save` opens its file: its owner, its name and its argument.
+SAVE_OPENER = torch.serialization, "_open_zipfile_writer", "name_or_buffer"
+# What Lightning and torch keep on a module for themselves, and where it runs. None of it is in a fingerprint.
+BOOKKEEPING = frozenset({
+    "_trainer", "_fabric", "_fabric_optimizers", "_device", "_dtype", "_current_fx_name", "_compiler_ctx",
+    "_metric_attributes", "_param_requires_grad_state", "_hparams_initial", "_parameters", "_buffers",
+    "_non_persistent_buffers_set", "_is_full_backward_hook", "log", "log_dict",
+})  # fmt: skip
+_COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
+
+
+def batches_done(trainer: Trainer) -> int:
+    """The training batches so far, those before a resumed checkpoint included. In a batch's hooks, it counts too."""
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def stop_now(trainer: Trainer) -> None:
+    """End a fit after this batch, whatever its `min_epochs` and `min_steps`."""
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    trainer.should_stop = True
+
+
+def replace_fit_loop(trainer: Trainer, run: Callable[[], None]) -> None:
+    """Have a Trainer that has been set up call `run` in place of its own training loop."""
+    trainer.fit_loop.run = run  # type: ignore[method-assign]
+
+
+def validation_loaders(trainer: Trainer) -> Any:
+    """The validation data, or None. Lightning has not set it up before it validates, or without `validation_step`."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if trainer.val_dataloaders is not None or not source.is_defined():
+        return trainer.val_dataloaders
+    try:
+        return source.dataloader()
+    except Exception:
+        # A training that never validates need not have a `val_dataloader` that works.
+        log.warning("`val_dataloader` failed, so there is no validation data.", exc_info=True)
+        return None
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the fit runs in other processes than the one that called it, as under ddp_spawn."""
+    return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")
+
+
+def requeue_handlers(trainer: Trainer) -> dict[int, Callable[..., None]]:
+    """Lightning's handler that checkpoints and requeues a SLURM job, by its signal. Empty outside of SLURM."""
+    environment: Any = trainer._accelerator_connector.cluster_environment
+    requeues = is_a(environment, "plugins.environments.SLURMEnvironment") and environment.auto_requeue
+    return {environment.requeue_signal: trainer._signal_connector._slurm_sigusr_handler_fn} if requeues else {}
+
+
+def last_call_of_fit(trainer: Trainer) -> tuple[Any, str]:
+    """The owner and name of the method that a fit calls last, after all hooks and the loggers' `finalize`."""
+    return trainer.profiler, "describe"  # type: ignore[attr-defined]
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """`module.trainer`, which raises where there is none."""
+    return module._trainer
+
+
+def compiled_attributes(module: LightningModule) -> list[str]:
+    """The attributes that Lightning has set on a module that came from `torch.compile`."""
+    return [name for name in _COMPILED_METHODS if name in vars(module)] if module._compiler_ctx else []
+
+
+def mark_uncompiled(module: LightningModule) -> None:
+    module._compiler_ctx = None
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's own table of forward hooks. Removing an entry removes the hook."""
+    return module._forward_hooks
+
+
+def has_gradient_hook(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Make a shallow copy of a loader start workers of its own, and leave the original's persistent ones alone."""
+    loader._iterator = None
+
+
+def wrapped_sampler(sampler: Any) -> Any:
+    """The user's sampler inside the wrapper that Lightning adds under DDP. None for any other DistributedSampler."""
+    return sampler.dataset._sampler if type(sampler).__name__.endswith("DistributedSamplerWrapper") else None
