@@ -187,7 +187,7 @@ def large_model(data: Path, scratch: Path) -> Rows:
         f"at most {max(sizes.values()):.2f} MB a run, {mean:.1f} MB with the reference's {reference:.0f} MB shared out",
     )
     host, records = Store(scratch / "resnet4").read_all()
-    runs, errors = [record for record in records if record.kind == "run"], []
+    runs, errors = [record for record in records if record.job.kind == "run"], []
     # The user's own fit is number 0, and the reference number 1.
     weights = [np.load(scratch / f"resnet4/exact/{number}.npz") for number in range(2, 6)]
     for layer in host.layers:

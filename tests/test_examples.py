@@ -45,9 +45,9 @@ def compare(run, monkeypatch):
     logs = [json.loads(line) for file in Path().glob("witness-*.jsonl") for line in file.read_text().splitlines()]
     keys = np.array(next(log["everything"] for log in logs if log["whose"] == "user"))
     assert len(set(keys)) == len(keys)
-    assert len(np.unique(reference.pool)) == reference.pool.size
-    pairs = np.arange(len(reference.pool))
-    allowed = [set(keys[reference.pool[pairs, record.coins]]) for record in [reference, *records]]
+    assert len(np.unique(reference.final["pool"])) == reference.final["pool"].size
+    pairs = np.arange(len(reference.final["pool"]))
+    allowed = [set(keys[reference.final["pool"][pairs, record.coins]]) for record in [reference, *records]]
     copies = [log for log in logs if log["whose"] == "copy"]
     # Each copy saw nothing but the training set of a stored run, and each stored run has a copy of its own.
     homes = [[index for index, own in enumerate(allowed) if set(log["seen"]) <= own] for log in copies]

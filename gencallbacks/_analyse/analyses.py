@@ -81,7 +81,7 @@ def _final_norms(runs: Runs) -> np.ndarray:
     names = [f"trajectory/{layer}" for layer in runs.layers]
     if not names or not runs.has(*names):
         return np.full((3, 1), np.nan)
-    by_layer = [[run.arrays[name][-1] for name in names] for run in runs.runs]
+    by_layer = [[run.final[name][-1] for name in names] for run in runs.runs]
     return np.linalg.norm(np.array(by_layer, dtype=np.float64), axis=1).T
 
 

@@ -12,7 +12,7 @@ from gencallbacks._analyse.examples import examples, shown_rows
 from gencallbacks._analyse.gap import model_gap
 from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.quantities import over_runs
-from gencallbacks._analyse.runs import Runs
+from gencallbacks._analyse.runs import Runs, last_epoch
 from gencallbacks._errors import whole_number
 from gencallbacks._report import FILE, ON_CURVE, Bracket, Contraction, CurvePoint, Layer, Quantity, Report, Transport
 from gencallbacks._store.files import write_json
@@ -111,7 +111,7 @@ def _layer(inputs: Inputs, index: int) -> Layer:
 def _curve(final: Inputs, checkpoints: list[int], pairs: int) -> list[CurvePoint]:
     """The main quantities at each checkpoint and at the end, all on the same pairs and by the same estimators."""
     runs = final.runs
-    last, points = max(run.last_epoch or 0 for run in runs.runs), []
+    last, points = max(last_epoch(run) for run in runs.runs), []
     for epoch in (epoch for epoch in checkpoints if epoch < last):
         then = runs.at_epoch(epoch, pairs)
         if then.has("score") and np.isfinite(then.stack("score")).all():
@@ -131,7 +131,7 @@ def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
         bounds.pop("contraction", None)
     return CurvePoint(
         epoch=epoch,
-        stopped=sum((run.last_epoch or epoch) < epoch for run in runs.runs),
+        stopped=sum((last_epoch(run) or epoch) < epoch for run in runs.runs),
         pairs=runs.coins.shape[1],
         **{key: results[key] for key, entry in ANALYSES.items() if entry.on_curve and "/" not in key},
         transport=Bracket(results["transport/lower"], results["transport/upper"]),

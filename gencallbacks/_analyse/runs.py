@@ -1,66 +1,22 @@
-"""A study's finished runs, as arrays by name. No other module of the analysis knows how a `Record` is laid out."""
+"""A study's finished runs, as arrays by name."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from gencallbacks._estimators.knn import distances
 from gencallbacks._plan import MIN_RUNS, Job, Plan
-from gencallbacks._store.records import Record, Request
+from gencallbacks._store.arrays import Arrays, LazyArrays
+from gencallbacks._store.records import END, Record, Request
 from gencallbacks._store.store import Store
 
-Arrays = Mapping[str, np.ndarray]
 LossRange = tuple[float, float]
 # The share of the reference's losses that the default loss range leaves out at each end.
 _TAIL = 0.005
-
-
-@dataclass(frozen=True)
-class Run:
-    """One finished training.
-
-    Attributes:
-        job: Which training it is.
-        coins: [n]. For each pair of the pool, the member (0 or 1) that it trained on.
-        arrays: What was measured on it, by name, such as "loss" [n, 2] or "trajectory/<layer>".
-        weights: Each layer's flat weights, or their sketch. They are read from the disk when asked for.
-        last_epoch: The number of epochs that it trained for, if known.
-        earlier: Its arrays and weights at the checkpoints, as "<epoch>/<name>" and "<epoch>/weights/<layer>".
-    """
-
-    job: Job
-    coins: np.ndarray
-    arrays: Arrays = field(default_factory=dict)
-    weights: Arrays = field(default_factory=dict)
-    last_epoch: int | None = None
-    earlier: Arrays = field(default_factory=dict)
-
-    @classmethod
-    def from_record(cls, record: Record) -> "Run":
-        arrays = {name: value for name, value in vars(record).items() if isinstance(value, np.ndarray)}
-        arrays.update({f"trajectory/{layer}": array for layer, array in record.trajectory.items()})
-        job = Job(record.kind, record.run, record.number)  # type: ignore[arg-type]
-        return cls(job, record.coins, arrays, record.weights, max(record.epochs, default=None), record.earlier)
-
-    def at_epoch(self, epoch: int, pairs: int) -> "Run":
-        """The run at a checkpoint, which is measured on the first `pairs` pairs. After its end it stays as it ended."""
-        if self.last_epoch is not None and self.last_epoch <= epoch:
-            return self.at_end(pairs)
-        arrays, weights = self._earlier(f"{epoch}/"), self._earlier(f"{epoch}/weights/")
-        return replace(self, coins=self.coins[:pairs], arrays=arrays, weights=weights)
-
-    def at_end(self, pairs: int) -> "Run":
-        """The trained run as a checkpoint is measured: on the first `pairs` pairs, with activations of run 1 only."""
-        arrays = dict(self.arrays)
-        arrays.update({name: arrays[name][..., :pairs, :] for name in ("score", "loss", "probes") if name in arrays})
-        if self.job.run != 1 or pairs < len(self.coins):
-            arrays.pop("chain", None)
-        return replace(self, coins=self.coins[:pairs], arrays={**arrays, **self._earlier("end/")})
-
-    def _earlier(self, prefix: str) -> dict[str, np.ndarray]:
-        return {key.removeprefix(prefix): self.earlier[key] for key in self.earlier if key.startswith(prefix)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +43,9 @@ class Runs:
 
     request: Request
     n: int
-    runs: Sequence[Run] = ()
-    twins: Sequence[Run] = ()
-    repeats: Sequence[Run] = ()
+    runs: Sequence[Record] = ()
+    twins: Sequence[Record] = ()
+    repeats: Sequence[Record] = ()
     diverged: Sequence[Job] = ()
     finished: bool = False
     loss_range: LossRange | None = None
@@ -111,20 +67,19 @@ class Runs:
         if reference is None:
             return cls(request=request, n=manifest.n, loss_range=_loss_range(request, None))
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
-        host, stored = Run.from_record(reference), [(Run.from_record(each), each.diverged) for each in records]
-        used = [(run, diverged) for run, diverged in stored if first is None or run.job.run <= first]
-        sound = [run for run, diverged in used if not diverged]
+        used = [record for record in records if first is None or record.job.run <= first]
+        sound = [record for record in used if not record.diverged]
         return cls(
             request=request if first is None else replace(request, runs=min(request.runs, first)),
             n=manifest.n,
             runs=[run for run in sound if run.job.kind == "run"],
             twins=[run for run in sound if run.job.kind == "twin"],
             repeats=[run for run in sound if run.job.kind == "repeat"],
-            diverged=[run.job for run, diverged in used if diverged],
-            finished=set(plan.jobs()) <= {host.job, *(run.job for run, _ in stored)},
-            loss_range=_loss_range(request, None if reference.diverged else host.arrays.get("loss")),
+            diverged=[run.job for run in used if run.diverged],
+            finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
+            loss_range=_loss_range(request, None if reference.diverged else reference.final.get("loss")),
             layers=[layer["name"] for layer in reference.layers],
-            pool={name: host.arrays[name] for name in ("pool", "source", "labels") if name in host.arrays},
+            pool={name: reference.final[name] for name in ("pool", "source", "labels") if name in reference.final},
             classes=reference.classes,
             parameters=reference.parameters,
             why_no_activations=reference.chain_note,
@@ -140,15 +95,15 @@ class Runs:
 
     def has(self, *names: str) -> bool:
         """Whether every run has these arrays."""
-        return all(name in run.arrays for run in self.runs for name in names)
+        return all(name in run.final for run in self.runs for name in names)
 
     def each(self, name: str) -> list[np.ndarray]:
         """The array of each run that has it. Some are measured on the first few runs only."""
-        return [run.arrays[name] for run in self.runs if name in run.arrays]
+        return [run.final[name] for run in self.runs if name in run.final]
 
     def stack(self, name: str) -> np.ndarray:
         """An array that every run has, as [runs, ...] in float64."""
-        return np.array([run.arrays[name] for run in self.runs], dtype=np.float64)
+        return np.array([run.final[name] for run in self.runs], dtype=np.float64)
 
     def twin_weights(self) -> list[tuple[Arrays, Arrays]]:
         """Each twin's weights by layer, with those of its run."""
@@ -157,12 +112,12 @@ class Runs:
 
     def at_epoch(self, epoch: int, pairs: int) -> "Runs":
         """The same runs at a checkpoint. One that was not measured there has no arrays."""
-        runs, twins = ([run.at_epoch(epoch, pairs) for run in group] for group in (self.runs, self.twins))
+        runs, twins = ([_at_epoch(run, epoch, pairs) for run in group] for group in (self.runs, self.twins))
         return replace(self, runs=runs, twins=twins, epoch=epoch)
 
     def at_end(self, epoch: int, pairs: int) -> "Runs":
         """The trained runs as the last point of a curve, whose other points are measured on `pairs` pairs."""
-        return replace(self, runs=[run.at_end(pairs) for run in self.runs], epoch=epoch)
+        return replace(self, runs=[_at_end(run, pairs) for run in self.runs], epoch=epoch)
 
     @cached_property
     def coins(self) -> np.ndarray:
@@ -184,6 +139,26 @@ class Runs:
     def lipschitz_loss(self) -> np.ndarray:
         """[runs, pairs, 2]: the loss of the transport bounds. For a classifier it is the ramp loss, which is smooth."""
         return np.clip(1 - self.stack("score"), 0, 1) if self.request.classification else self.loss
+
+
+def last_epoch(run: Record) -> int:
+    """The number of epochs that a run trained for, or 0 if that is not known."""
+    return max(run.epochs, default=0)
+
+
+def _at_epoch(run: Record, epoch: int, pairs: int) -> Record:
+    """The run at a checkpoint, which is measured on the first `pairs` pairs. After its end it stays as it ended."""
+    if run.epochs and last_epoch(run) <= epoch:
+        return _at_end(run, pairs)
+    return replace(run, coins=run.coins[:pairs], final=run.by_epoch.get(epoch, {}))
+
+
+def _at_end(run: Record, pairs: int) -> Record:
+    """The trained run as a checkpoint is measured: on the first `pairs` pairs, with activations of run 1 only."""
+    fewer = {name: run.final[name][..., :pairs, :] for name in ("score", "loss", "probes") if name in run.final}
+    names = [name for name in run.final if name != "chain" or (run.job.run == 1 and pairs == len(run.coins))]
+    parts: list[Any] = [run.by_epoch.get(END, {}), fewer, LazyArrays(run.final.__getitem__, names)]
+    return replace(run, coins=run.coins[:pairs], final=ChainMap(*parts))
 
 
 def _loss_range(request: Request, reference_loss: np.ndarray | None) -> LossRange | None:

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import Subset
 
-from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, describe, log, warn, whole_number
-from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Design, Job
-from gencallbacks._record.layers import checked_patterns
+from gencallbacks._compat.private import batches_done
+from gencallbacks._errors import SetupError, describe, log, warn, whole_number
+from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Job
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._report import Report
 from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.external import ExternalRun, ExternalStudy
-from gencallbacks._study.options import check_callable
+from gencallbacks._study.options import Options
 from gencallbacks._study.publish import publish
 from gencallbacks._train.loaders import is_indexed
 from gencallbacks._train.training_data import check_distinct
@@ -44,6 +45,24 @@ class Study:
         strict: Raise, instead of warning, if recording fails after a training.
         checkpoints: As for `GeneralizationCallback`, spread over the Trainer's `max_epochs`.
         probe_pairs: As for `GeneralizationCallback`.
+        vc_dimension: As for `GeneralizationCallback`.
+
+    Raises:
+        SetupError: If an argument is invalid, or `out` holds another study. When a run's training starts: if its
+            data is not its subset, its learner differs from the other runs', or its loss cannot be read per example.
+
+    Example:
+        >>> from pytorch_lightning import Trainer
+        >>> from torch.utils.data import DataLoader
+        >>> from gencallbacks import data, models
+        >>> study = Study("study", data.ThresholdData().train_dataloader().dataset, runs=4, loss_range=(0, 1))
+        >>> for i in range(len(study)):  # or one process for each i
+        ...     trainer = Trainer(max_epochs=1, callbacks=[study.recorder(i)], barebones=True)
+        ...     trainer.fit(models.Threshold(), DataLoader(study.subset(i), batch_size=10))
+        >>> report = study.finish(models.Threshold())  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: 4 runs on n = 10 examples each; loss: training loss
+        ...
     """
 
     def __init__(
@@ -64,90 +83,80 @@ class Study:
         strict: bool = False,
         checkpoints: int | list[int] = CHECKPOINTS,
         probe_pairs: int = PROBE_PAIRS,
+        vc_dimension: int | None = None,
     ) -> None:
+        options = Options.of({**locals(), "strict": bool(strict)})
         if not is_indexed(dataset):
             raise SetupError(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
         check_distinct(dataset, np.arange(len(dataset)))
-        check_callable("loss_fn", loss_fn)
-        self._strict = strict
-        design = Design(
-            runs=runs, n=n, twins=twins, repeats=repeats, seed=seed, probe_pairs=probe_pairs, checkpoints=checkpoints
-        )
-        self._launched = ExternalStudy(
-            store=Store(out),
-            design=design,
-            plan=design.plan(len(dataset)),
-            dataset=dataset,
-            unaugmented_dataset=unaugmented_dataset,
-            loss_fn=loss_fn,
-            loss_range=checked_loss_range(loss_range),
-            eta=checked_eta(eta),
-            layers=checked_patterns(layers),
-        )
-        self._launched.store.check(self._launched.identity())
+        self._study = ExternalStudy(options, Store(out), options.plan(len(dataset)), dataset)
+        self._study.store.check(self._study.identity())
 
     @property
     def out(self) -> Path:
-        return self._launched.store.path
+        """The study's folder."""
+        return self._study.store.path
 
     def __len__(self) -> int:
-        return len(self._launched.plan.jobs())
+        return len(self._study.plan.jobs())
 
     def subset(self, i: int) -> Subset[Any]:
         """The training set of run i."""
-        return Subset(self._launched.dataset, self._launched.plan.subset(self._job(i)).tolist())
+        return Subset(self._study.dataset, self._study.plan.subset(self._job(i)).tolist())
 
-    def recorder(self, i: int) -> Any:
+    def recorder(self, i: int) -> Callback:
         """The callback for run i. It loads the study's initial weights, seeds the run, and stores the result."""
-        return _Recorder(self._launched, self._job(i), self._strict)
+        return _RunCallback(self._study, self._job(i))
 
     def done(self, i: int) -> bool:
         """Whether run i is stored and sound, so that a launcher can skip it."""
-        return self._launched.is_done(self._job(i))
+        return self._study.is_done(self._job(i))
 
-    def finish(self, model: Any) -> Report:
+    def finish(self, model: LightningModule) -> Report:
         """Probe the runs that ended before the reference, then write, show and return the report.
 
         `model` is a module like those of the runs, trained or not. It is given back unchanged.
         """
-        self._launched.probe_waiting(model)
+        self._study.probe_waiting(model)
         return publish(Store(self.out))
 
     def _job(self, i: int) -> Job:
         if whole_number("i", i, 0) >= len(self):
             raise SetupError(f"This study has the runs 0 to {len(self) - 1}, so there is no run {i}. Raise `runs`.")
-        return self._launched.plan.jobs()[i]
+        return self._study.plan.jobs()[i]
 
 
-class _Recorder(Tracking):
-    def __init__(self, launched: ExternalStudy, job: Job, strict: bool) -> None:
+class _RunCallback(Tracking):
+    """Ties one run of a `Study` to the hooks of its fit."""
+
+    def __init__(self, study: ExternalStudy, job: Job) -> None:
         super().__init__()
-        self._launched, self._job, self._strict = launched, job, strict
+        self._study, self._job = study, job
         self._run: ExternalRun | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._run = None if trainer.fast_dev_run else ExternalRun(self._launched, self._job, trainer, pl_module)
+            self._run = None if trainer.fast_dev_run else ExternalRun(self._study, self._job, trainer, pl_module)  # type: ignore[attr-defined]
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.fit_starts()
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.training_starts()
-            self._checkpoints = self._launched.store.manifest.checkpoints
+            self._checkpoints = self._study.store.manifest.checkpoints
         super().on_train_start(trainer, pl_module)
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is None or not trainer.is_global_zero or trainer.fit_loop.total_batch_idx < 0:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is None or not trainer.is_global_zero or not batches_done(trainer):
             return
-        with ErrorLog().collecting(lambda: self._launched.store.path):
+        with ErrorLog().collecting(lambda: self._study.store.path):
             try:
                 self._run.record(self._recorded() if trainer.ckpt_path is None else {})
             except Exception as error:
                 log.error("Recording %s failed.", self._job.name, exc_info=True)
-                if self._strict:
+                if self._study.options.strict:
                     raise
                 warn(f"Recording {self._job.name} failed ({describe(error)}). Launch it again; `strict=True` raises.")
 

@@ -22,8 +22,32 @@ _STACK_BYTES = 2**29
 
 
 @dataclass(frozen=True)
+class Task:
+    """What a backend is asked to train.
+
+    Attributes:
+        jobs: One job for each member of the group.
+        steps: The number of steps after which to stop, if earlier than the Trainer would.
+        checkpoints: The epochs at which to keep the weights.
+        on_step: To be called after each step, with the share of the training that is done, or 0 if that is unknown.
+    """
+
+    copies: Copies
+    jobs: Sequence[Job]
+    steps: int | None
+    checkpoints: Collection[int]
+    on_step: Callable[[float], None]
+
+
+@dataclass(frozen=True)
 class Trained:
-    """A group of trained copies: one module that can host each of them, and each one's weights and trajectory."""
+    """A group of trained copies.
+
+    Attributes:
+        fit: A module, with its Trainer, in which each member's weights can be measured.
+        weights: Each member's parameters and buffers, on the device.
+        tracked: Gives a member's `Trajectory.recorded`.
+    """
 
     fit: Fit
     weights: Sequence[Mapping[str, torch.Tensor]]
@@ -58,22 +82,12 @@ class Backend(ABC):
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> "list[Backend]":
-        """The settings of this backend that are worth a trial, the best first. Raises `EngineNotSupported` if there are none."""
+        """The settings of this backend that are worth a trial, the best first. It may raise `EngineNotSupported`."""
         return [cls()]
 
     @abstractmethod
-    def train(
-        self,
-        copies: Copies,
-        jobs: Sequence[Job],
-        steps: int | None,
-        checkpoints: Collection[int],
-        on_step: Callable[[float], None],
-    ) -> Trained:
-        """Train the jobs' copies, for at most `steps` steps, and keep their weights at the `checkpoints` epochs.
-
-        After each step, `on_step` gets the share of the training that is done, or 0 if that is not known.
-        """
+    def train(self, task: Task) -> Trained:
+        """Train one copy for each of the task's jobs."""
 
 
 class LightningBackend(Backend):
@@ -81,16 +95,9 @@ class LightningBackend(Backend):
 
     name = "lightning"
 
-    def train(
-        self,
-        copies: Copies,
-        jobs: Sequence[Job],
-        steps: int | None,
-        checkpoints: Collection[int],
-        on_step: Callable[[float], None],
-    ) -> Trained:
-        tracking = Tracking(checkpoints=checkpoints)
-        fit = copies.fit(jobs[0], StopAfter(steps), tracking, AfterEachStep(lambda: on_step(0)))
+    def train(self, task: Task) -> Trained:
+        tracking = Tracking(checkpoints=task.checkpoints)
+        fit = task.copies.fit(task.jobs[0], StopAfter(task.steps), tracking, AfterEachStep(lambda: task.on_step(0)))
         return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded())
 
 
@@ -110,23 +117,16 @@ class LoopBackend(Backend):
         convolves = any(isinstance(part, torch.nn.Conv2d) for part in copies.learner.template.modules())
         return [cls(channels_last=True), cls()] if convolves and copies.learner.device.type == "cpu" else [cls()]
 
-    def train(
-        self,
-        copies: Copies,
-        jobs: Sequence[Job],
-        steps: int | None,
-        checkpoints: Collection[int],
-        on_step: Callable[[float], None],
-    ) -> Trained:
-        trajectory = Trajectory({}, checkpoints)
+    def train(self, task: Task) -> Trained:
+        trajectory, jobs = Trajectory({}, task.checkpoints), task.jobs
 
         def on_epoch(epoch: int, live: Mapping[str, torch.Tensor]) -> None:
             if not epoch:
                 trajectory.follow({name: [name] for name, tensor in live.items() if tensor.is_floating_point()})
             trajectory.snapshot(epoch, live)
 
-        loop = Loop(copies, jobs, self.members > 1, self.channels_last, steps, on_step, on_epoch)
-        fit = copies.fit(jobs[0], loop)
+        loop = Loop(task.copies, jobs, self.members > 1, self.channels_last, task.steps, task.on_step, on_epoch)
+        fit = task.copies.fit(jobs[0], loop)
         members = [{name: tensor[member] for name, tensor in loop.weights.items()} for member in range(len(jobs))]
         for part in fit.module.modules() if self.channels_last else ():
             if isinstance(part, torch.nn.Conv2d):

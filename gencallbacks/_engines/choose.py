@@ -9,11 +9,9 @@ from functools import cached_property, partial
 from gencallbacks._engines.backends import FAST_BACKENDS, Backend, LightningBackend, Workload
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
-from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.trial import Trial, baseline_trial, check_match
 from gencallbacks._engines.workers import Workers, free_workers
 from gencallbacks._errors import EngineNotSupported, first_line, log
-from gencallbacks._isolation.isolate import Isolation
 
 # `engine=` takes each one's name. "auto" tries only the workers, since a cluster is not ours to use unasked.
 EXECUTORS: tuple[type[Executor], ...] = (Workers, Cluster)
@@ -27,14 +25,14 @@ _FASTER = 1.15
 
 
 class Chooser:
-    """Runs the trials of one study's engines. `workers` is the user's argument."""
+    """Runs the trials of one study's engines against the `plain` one. `workers` is the user's argument."""
 
-    def __init__(self, jobs: JobRunner, local: Isolation, workers: int | None, workload: Workload) -> None:
-        self._plain, self._workers, self._workload = Engine(jobs, local), workers, workload
+    def __init__(self, plain: Engine, workers: int | None, workload: Workload) -> None:
+        self._plain, self._workers, self._workload = plain, workers, workload
         self._refused: dict[str, str] = {}
 
     def named(self, name: str) -> Engine:
-        """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the fastest backend that works."""
+        """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the fastest backend."""
         if name in _BACKEND_NAMED:
             return self._here(_BACKEND_NAMED[name])
         single = next((engine for engine in self._fast_engines(stacks=False)), self._plain)
@@ -71,6 +69,7 @@ class Chooser:
             return self._plain.local.call(baseline_trial, self._plain.jobs)
 
     def _again(self, name: str, count: int) -> Engine | None:
+        """The engine that a stored study names, unless that is none or a cluster."""
         place, _, backend = name.partition("+")
         if place == Workers.name:
             return self._elsewhere(Workers, self._here(_BACKEND_NAMED[backend or "lightning"]).backend, count)
@@ -82,12 +81,12 @@ class Chooser:
         return sorted(filter(None, found), key=lambda engine: -engine.speedup)
 
     def _here(self, kind: type[Backend], stacks: bool = True) -> Engine:
+        """The first variant of a backend whose trial matches on the user's device."""
         if kind is LightningBackend:
             return self._plain
         jobs, failure = self._plain.jobs, EngineNotSupported("it trains several copies at once")
-        for backend in kind.variants(
-            jobs.copies, replace(self._workload, activation_bytes=self._baseline.activation_bytes)
-        ):
+        workload = replace(self._workload, activation_bytes=self._baseline.activation_bytes)
+        for backend in kind.variants(jobs.copies, workload):
             if stacks or backend.members == 1:
                 try:
                     return self._tried(replace(self._plain, backend=backend))
@@ -96,6 +95,7 @@ class Chooser:
         raise failure
 
     def _elsewhere(self, kind: type[Executor], backend: Backend, slots: int | None) -> Engine:
+        """A backend on a new executor, if its trial matches there."""
         executor = kind(self._plain.jobs, self._plain.local, slots)
         try:
             return self._tried(replace(self._plain, backend=backend, executor=executor))
@@ -112,6 +112,7 @@ class Chooser:
         return replace(engine, speedup=max(engine.slots, 1) * ratio)
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
+        """Make an engine, or note why it cannot be used."""
         try:
             return make()
         except EngineNotSupported as reason:

@@ -1,15 +1,14 @@
 """An engine is a backend, which trains copies, and an executor, which is the place where that happens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from gencallbacks._engines.backends import Backend, LightningBackend
-from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._engines.jobs import Assignment, JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._isolation.isolate import Isolation
-from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
 
 T = TypeVar("T")
@@ -50,6 +49,8 @@ class Engine:
     """Turns groups of jobs into records. Without an executor, and for the reference, it works on the user's device.
 
     Attributes:
+        jobs: What trains and measures, wherever it is sent.
+        local: The isolation on the user's own device.
         speedup: Its trial's speed over that of plain fits, one after another.
         note: Why faster engines were not taken.
     """
@@ -84,17 +85,11 @@ class Engine:
         (trial,) = self.local.stream(run_trial, self.jobs, self.backend)
         return trial
 
-    def run_here(
-        self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None, on_progress: Callable[..., None]
-    ) -> Iterator[tuple[Job, Record]]:
-        task = self.jobs.train_and_record
-        return self.local.stream(task, self.backend, group, wanted, reference, on_progress=on_progress)
-
-    def run_elsewhere(
-        self, slot: int, group: Sequence[Job], wanted: Collection[Job], reference: Record
-    ) -> Iterator[tuple[Job, Record]]:
-        assert self.executor is not None
-        return self.executor.run(slot, JobRunner.train_and_record, self.backend, group, wanted, reference)
+    def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Iterator[Record]:
+        """Train a group and yield its records: in a slot of the executor, or with None on the user's device."""
+        if slot is None or self.executor is None:
+            return self.local.stream(self.jobs.train_and_record, self.backend, assignment, on_progress=on_progress)
+        return self.executor.run(slot, JobRunner.train_and_record, self.backend, assignment)
 
     def close(self) -> None:
         if self.executor is not None:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
-from gencallbacks._engines.backends import Backend
+from gencallbacks._engines.backends import Backend, Task
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._plan import Job
@@ -59,13 +60,13 @@ def run_trial(jobs: JobRunner, backend: Backend) -> Iterator[Trial]:
     for first in range(1, _COMPARED + 1, backend.members):
         clock = _Stopwatch(copies.learner.device)
         group = [Job("run", run) for run in range(first, first + backend.members)]
-        members = backend.train(copies, group, _STEPS, (), clock).weights[:_COMPARED]
+        members = backend.train(Task(copies, group, _STEPS, (), clock)).weights[:_COMPARED]
         states += [{name: as_array(tensor) for name, tensor in weights.items()} for weights in members]
     yield Trial(states, clock.typical() / backend.members, int(psutil.Process().memory_full_info().uss))
 
 
 def check_match(baseline: Trial, trial: Trial, start: State) -> None:
-    """Raise `EngineNotSupported` unless each tensor agrees with the baseline's, to a small share of how far it moved."""
+    """Raise `EngineNotSupported` unless each tensor agrees with the baseline's to 2% of how far it moved."""
     for expected, found in zip(baseline.states, trial.states, strict=True):
         for name in sorted(expected.keys() - baseline.noisy):
             first = start.get(name, expected[name])
@@ -110,11 +111,11 @@ class _FirstStep(Callback):
         self.noisy: set[str] = set()
         self._hooks = ExitStack()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if not self.clock.ends and pl_module.automatic_optimization:
             self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda tensor: tensor))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
         if not self.clock.ends:
             named = [(plain_name(name), weight.grad) for name, weight in pl_module.named_parameters()]

@@ -15,6 +15,7 @@ import numpy.lib._datasource
 import safetensors
 import torch
 
+from gencallbacks._compat.private import SAVE_OPENER
 from gencallbacks._isolation.overlay import Overlay
 from gencallbacks._isolation.switches import Guard, Replacement, unguarded
 
@@ -59,7 +60,7 @@ def file_replacements() -> list[Replacement]:
         Replacement(torch, "load", _paths(f=_READ)),
         Replacement(torch.jit, "load", _paths(f=_READ)),
         Replacement(torch.jit.RecursiveScriptModule, "save", _paths(self=None, f=_REPLACE)),
-        Replacement(torch.serialization, "_open_zipfile_writer", _paths(name_or_buffer=_REPLACE)),
+        Replacement(*SAVE_OPENER[:2], _paths(**{SAVE_OPENER[2]: _REPLACE})),
     ]  # fmt: skip
 
 

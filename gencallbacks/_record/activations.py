@@ -1,4 +1,8 @@
-"""J_l = I(C; T_l) along the chain of activations T_0 -> ... -> T_H, where C is the k-means cell of the input."""
+"""How much each layer's activations tell about the input, from which eta is computed.
+
+T_0 is the input and T_l is what layer l hands on. C is the input's cell: its cluster under k-means. The measurement is
+J_l = I(C; T_l), along the chain T_0 -> ... -> T_H.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -41,6 +45,7 @@ class Chain:
         self._cuts = self._find_cuts()
 
     def cells(self) -> np.ndarray:
+        """The k-means cluster of each example's input."""
         ends = self._activations([0, len(self._layers)])
         if len(ends) < 2:
             raise NoChain("the input or the output does not have one row of a fixed size per example")
@@ -49,7 +54,7 @@ class Chain:
         return np.asarray(KMeans(count, n_init=3, random_state=0).fit_predict(inputs), dtype=np.int32)
 
     def terms(self, cells: np.ndarray, seed: int) -> np.ndarray:
-        """Ross's terms, [H + 1, examples], with NaN where the network cannot be cut."""
+        """Per example, the terms whose mean is J_l, [H + 1, examples]. A row is NaN where a path bypasses T_l."""
         terms = np.full((len(self._layers) + 1, len(cells)), np.nan, dtype=np.float32)
         for place, points in self._activations(self._cuts).items():
             if np.isfinite(points).all():
@@ -172,6 +177,7 @@ def _first_tensor(thing: Any) -> torch.Tensor | None:
 
 
 def _reaches(start: Any, goal: Any, blocked: Any) -> bool:
+    """Whether the autograd graph leads from one node to another without passing a third."""
     seen, stack = {blocked, None}, [start]
     while stack:
         node = stack.pop()

@@ -1,6 +1,9 @@
-"""The gradients of some examples' scores at the reference: the witnesses of the lower transport cost, and K."""
+"""The gradients of some examples' scores at the reference.
 
-from collections.abc import Iterator, Sequence
+They give K, the score's steepness, and the direction along which the lower transport cost compares runs.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +15,8 @@ from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import State, tensors
 
+Weights = Mapping[str, torch.Tensor]
+
 _PAIRS = 128
 _PAIRS_OF_LARGE_MODELS = 24
 _LARGE = 2**21
@@ -22,18 +27,18 @@ class NoGradient(Exception):
     """The score does not depend smoothly on the weights."""
 
 
-class Witnesses:
-    """Gradients are kept if they fit in memory, and computed again for each run if not."""
+class Gradients:
+    """Projects runs' weights on the gradients, which are kept if they fit in memory and computed again if not."""
 
-    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], pool: Examples, reference: State) -> None:
+    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], pool: Examples, reference: Weights) -> None:
         self._scorer, self._layers, self._reference = scorer, layers, reference
         # Each example costs a large model a whole gradient per run, which would outweigh a short fine-tuning.
-        large = sum(reference[name].size for layer in layers for name in layer.weights if name in reference) > _LARGE
+        large = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference) > _LARGE
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
-    def project(self, model: EvalModule, states: Sequence[State]) -> list[State]:
-        """For each of a run's states: each gradient times its weights, and the gradient's norm, [layers, pairs, 2].
+    def project(self, model: EvalModule, states: Sequence[Weights]) -> list[State]:
+        """For each state, "witness", each gradient times its weights, and "gradient_norm", both [layers, pairs, 2].
 
         The model must hold the reference's weights. They are subtracted from the run's, to keep precision.
         """
@@ -41,22 +46,22 @@ class Witnesses:
         moves = [move.to(model.device, torch.float32) for move in moves]
         if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(model), strict=True)]
+        # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
         blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(model))
-        parts = [
-            torch.stack(
-                [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)], 1
-            )
-            for block in blocks
-        ]
+        parts = []
+        for block in blocks:
+            layers = [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)]
+            parts.append(torch.stack(layers, dim=1))
         norms, *products = torch.cat(parts, dim=2).cpu().numpy().reshape(1 + len(states), len(moves), -1, 2)
         return [
             {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
         ]
 
-    def _move(self, layer: LayerSpec, state: State) -> torch.Tensor:
-        return torch.cat([torch.as_tensor(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
+    def _move(self, layer: LayerSpec, state: Weights) -> torch.Tensor:
+        return torch.cat([(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
 
     def _gradients(self, model: EvalModule) -> Iterator[list[torch.Tensor]]:
+        """One example after another: its flat gradient for each layer."""
         live = tensors(model.module)
         weights = [live[name] for layer in self._layers for name in layer.weights]
         with _differentiable(weights):
@@ -79,6 +84,7 @@ def _with_norms(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @contextmanager
 def _differentiable(weights: list[torch.Tensor]) -> Iterator[None]:
+    """Let frozen weights take a gradient for the length of the block."""
     frozen = [weight for weight in weights if not weight.requires_grad]
     if not all(weight.is_floating_point() and weight.is_leaf for weight in frozen):
         raise NoGradient

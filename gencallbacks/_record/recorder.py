@@ -1,95 +1,160 @@
-"""Turns a trained module into a record, as far as that needs no reference."""
+"""Turns trained modules into records: first their own scores, then the measurements against the reference."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._plan import Job
+from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
+from gencallbacks._record.measurements import MEASUREMENTS, Context, Model, on_device
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
-from gencallbacks._store.records import Record
+from gencallbacks._store.arrays import Arrays, under
+from gencallbacks._store.records import END, Manifest, Record, Reference, Unprobed
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.weights import State, changed, is_finite, plain_name, state_of
+from gencallbacks._train.weights import changed, is_finite, plain_name, state_of, tensors
 
 
-def trace_layers(
-    model: EvalModule, scorer: Scorer, examples: Examples, patterns: Patterns, moved: list[str]
-) -> list[LayerSpec]:
-    order = order_of_use(model.module, lambda: scorer.read(model, scorer.alone(examples, 0)))
-    return find_layers(model.module, patterns, moved, order)
+@dataclass
+class Recorder:
+    """Measures the runs of one study. Each method works in `host`, a module in eval mode.
+
+    Attributes:
+        plan: The study's plan.
+        scorer: Reads each example's score and loss from the module.
+        pool: The examples that every run is scored on.
+        patterns: The user's `layers`.
+    """
+
+    plan: Plan
+    scorer: Scorer
+    pool: Examples
+    patterns: Patterns
+    _context: Context | None = field(default=None, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_context": None}
+
+    def layers(self, host: EvalModule, moved: list[str]) -> list[LayerSpec]:
+        """The module's layers in the order of use. `moved` names the tensors that training has changed."""
+        order = order_of_use(host.module, lambda: self.scorer.read(host, self.scorer.alone(self.pool, 0)))
+        return find_layers(host.module, self.patterns, moved, order)
+
+    def layer_sizes(self, host: EvalModule, moved: list[str]) -> dict[str, int]:
+        """The number of weights in each layer."""
+        live = tensors(host.module)
+        return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in self.layers(host, moved)}
+
+    def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> Unprobed:
+        """Record the trained copy that the host holds, as far as that needs no reference.
+
+        `tracked` is its `Trajectory.recorded`, if it was followed. Twins and repeats need no scores.
+        """
+        state, scores = state_of(host.module), {}
+        record = Unprobed(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
+        if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run"):
+            scores = self.scorer.score(host, self.scorer.batches(self.pool))
+        if not sound or not np.isfinite(scores.get("score", 0)).all():
+            return replace(record, diverged=True)
+        stored_as = {"score": "score", "loss": "loss", "predicted": "predicted"}
+        stored_as.update({"label": "labels"} if job == REFERENCE else {})
+        final = {key: scores[name].reshape(-1, 2) for name, key in stored_as.items() if name in scores}
+        final.update({f"trajectory/{name}": rows for name, rows in tracked.get("trajectory", {}).items()})
+        return replace(record, final=final, state=state, snapshots=tracked.get("snapshots", {}))
+
+    def reference(self, host: EvalModule, start: Arrays, notes: list[str]) -> Reference:
+        """Record the trained reference, with what all runs share: the layers, the pool and the cells of its inputs."""
+        own, moved = self.score(REFERENCE, host, {}), changed(start, host.module)
+        dataset, source = unwrap_subsets(self.pool.dataset, self.pool.indices, lambda _: False)
+        # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
+        source = getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
+        final = {**own.final, "pool": self.pool.indices.reshape(-1, 2), "source": source.reshape(-1, 2)}
+        if own.diverged:
+            layers, chain_note = find_layers(host.module, self.patterns, moved), "the reference run diverged"
+        else:
+            self._test_scorer(host)
+            layers = self.layers(host, moved)
+            chain_note = self._add_cells(final, host, layers)
+        trained = [name for layer in layers for name in layer.weights if name in own.state]
+        # What is frozen is the same in every run, so it need not be stored.
+        kept = {*moved, *trained, *(plain_name(name) for name, _ in host.module.named_buffers())}
+        classes = getattr(dataset, "classes", None)
+        return Reference(
+            job=REFERENCE,
+            coins=own.coins,
+            diverged=own.diverged,
+            final=final,
+            state={name: array for name, array in own.state.items() if name in kept},
+            layers=list(map(asdict, layers)),
+            pool_digest=self.pool.digest(),
+            classes=list(map(str, classes)) if isinstance(classes, list | tuple) else [],
+            parameters=sum(own.state[name].size for name in trained),
+            chain_note=chain_note,
+            notes=notes,
+        )
+
+    def check_pool(self, reference: Reference) -> None:
+        """Refuse a stored reference whose pool differs from ours beyond the part that the fingerprint covers."""
+        if reference.pool_digest != self.pool.digest():
+            raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
+
+    def probe(self, run: Unprobed, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
+        """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""
+        if self._context is None or self._context.digest != reference.digest:
+            self.check_pool(reference)
+            self._context = Context(reference, self.scorer, self.pool, manifest, host.device)
+        context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
+        found: dict[int | None, dict[str, np.ndarray]] = {None: _with_layers_trajectories(run.final, context.layers)}
+        for measurement in MEASUREMENTS:
+            if group := [model for model in models if measurement.applies(model, context)]:
+                for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
+                    found.setdefault(model.epoch, {}).update(arrays)
+        by_epoch = {epoch: arrays for epoch, arrays in found.items() if epoch is not None}
+        record = Record(job=run.job, coins=run.coins, diverged=run.diverged, epochs=run.epochs)
+        return replace(record, reference=context.digest, final=found[None], by_epoch=by_epoch)
+
+    def _test_scorer(self, host: EvalModule) -> None:
+        """Untrained weights can hide a fault from the first test: a head of zeros gives every example one score."""
+        try:
+            self_test(self.scorer, host, self.pool)
+        except SetupError as cause:
+            message = f"The trained model has no loss per example: {cause}. Pass a `loss_fn` that has one."
+            raise SetupError(message) from None
+
+    def _add_cells(self, final: dict[str, np.ndarray], host: EvalModule, layers: list[LayerSpec]) -> str:
+        """Add the clusters of the inputs to the reference's arrays, or return the reason that there are none."""
+        try:
+            final["cells"] = activations.Chain(host, self.scorer, layers, self.pool.first(activations.EXAMPLES)).cells()
+        except activations.NoChain as reason:
+            return str(reason)
+        except Exception as error:
+            log.warning("The activations could not be read.", exc_info=True)
+            return f"the activations could not be read ({describe(error)})"
+        return ""
 
 
-def record_run(job: Job, coins: np.ndarray, model: EvalModule, scorer: Scorer, pool: Examples) -> Record:
-    """A run's own scores, and its full weights until it is probed. Twins and repeats need only the weights."""
-    state = state_of(model.module)
-    record = Record(**asdict(job), coins=coins)
-    if not is_finite(state, model.module):
-        return replace(record, diverged=True)
-    if job.kind in ("twin", "repeat"):
-        return replace(record, state=state)
-    scores = {name: values.reshape(-1, 2) for name, values in scorer.score(model, scorer.batches(pool)).items()}
-    if not np.isfinite(scores["score"]).all():
-        return replace(record, diverged=True)
-    labels = scores.get("label") if job.kind == "reference" else None
-    return replace(
-        record,
-        state=state,
-        score=scores["score"],
-        loss=scores["loss"],
-        predicted=scores.get("predicted"),
-        labels=labels,
+def _models_of(run: Unprobed, host: EvalModule, manifest: Manifest) -> list[Model]:
+    """The run as it ended, and at each checkpoint whose weights still fit the module."""
+    final = on_device(run.state, host.device)
+    models = [Model(run.job, None, final)]
+    for epoch in manifest.checkpoints if run.job.kind != "repeat" else ():
+        then = on_device(under(run.snapshots, f"{epoch}/"), host.device)
+        if then and all(name in final and final[name].shape == tensor.shape for name, tensor in then.items()):
+            models.append(Model(run.job, epoch, {**final, **then}))
+    return (
+        [*models, Model(run.job, END, final)] if manifest.checkpoints and manifest.curve_pairs < manifest.n else models
     )
 
 
-def describe_reference(
-    record: Record, model: EvalModule, scorer: Scorer, pool: Examples, patterns: Patterns, start: State
-) -> Record:
-    """Add what all runs share: the layers, the pool and the cells of its inputs."""
-    record = replace(record, pool=pool.indices.reshape(-1, 2), pool_digest=pool.digest(), **_origin(pool))
-    record = replace(record, trajectory={}, snapshots={})
-    moved = changed(start, model.module)
-    if record.diverged:
-        layers = find_layers(model.module, patterns, moved)
-        return replace(record, layers=list(map(asdict, layers)), chain_note="the reference run diverged")
-    try:
-        # Untrained weights can hide a fault: a head of zeros gives every example the same score.
-        self_test(scorer, model, pool)
-    except SetupError as cause:
-        raise SetupError(
-            f"The trained model has no loss per example: {cause}. Pass a `loss_fn` that has one."
-        ) from None
-    layers = trace_layers(model, scorer, pool, patterns, moved)
-    # What is frozen is the same in every run, so it need not be stored.
-    kept = {
-        *moved,
-        *(name for layer in layers for name in layer.weights),
-        *(plain_name(n) for n, _ in model.module.named_buffers()),
-    }
-    record = replace(
-        record, layers=list(map(asdict, layers)), state={n: a for n, a in record.state.items() if n in kept}
-    )
-    record = replace(record, parameters=sum(record.state[name].size for layer in layers for name in layer.weights))
-    try:
-        return replace(record, cells=activations.Chain(model, scorer, layers, pool.first(activations.EXAMPLES)).cells())
-    except activations.NoChain as reason:
-        return replace(record, chain_note=str(reason))
-    except Exception as error:
-        log.warning("The activations could not be read.", exc_info=True)
-        return replace(record, chain_note=f"the activations could not be read ({describe(error)})")
-
-
-def _origin(pool: Examples) -> dict[str, Any]:
-    """Where the pool's examples are in the user's own dataset, and the names of its classes."""
-    dataset, indices = unwrap_subsets(pool.dataset, pool.indices, lambda _: False)
-    indices = getattr(dataset, "_drawn", np.arange(indices.max() + 1))[indices]
-    names = getattr(dataset, "classes", None)
-    return {
-        "source": indices.reshape(-1, 2),
-        "classes": list(map(str, names)) if isinstance(names, list | tuple) else [],
-    }
+def _with_layers_trajectories(final: Arrays, layers: list[LayerSpec]) -> dict[str, np.ndarray]:
+    """A run's arrays, with the trajectories of single parameters combined into those of layers."""
+    norms, found = under(final, "trajectory/"), {k: v for k, v in final.items() if not k.startswith("trajectory/")}
+    for layer in layers:
+        if all(name in norms for name in layer.weights):
+            found[f"trajectory/{layer.name}"] = np.linalg.norm([norms[name] for name in layer.weights], axis=0)
+    return found

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gencallbacks._plan import Job
+from gencallbacks._store.arrays import Arrays, checksum, under
+
+# In place of an epoch: the trained run, measured as a checkpoint is, for the last point of a curve.
+END = -1
 FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """What makes a study this study. Written once."""
+    """The identity of a study: its fingerprint and its plan. It is written once."""
 
     fingerprint: dict[str, str]
     # The first release did not write it.
@@ -29,7 +34,7 @@ class Manifest:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What the latest caller asked for. It changes the report, never a run."""
+    """The settings of the analysis, as the latest caller gave them. They change the report, never a run."""
 
     runs: int
     loss: str
@@ -46,56 +51,77 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """One finished training. The pool's examples are laid out as [n, 2]: pair, member.
+    """One finished training, and what was measured on it.
 
-    Every record has `coins` and `diverged`. Twins and repeats add only `weights`. The reference adds the scores,
-    the description of the layers and its `state`. A run that waits for the reference keeps its `state` too.
+    Attributes:
+        job: Which training it is.
+        coins: [n]. For each pair of the pool, the member (0 or 1) that it trained on.
+        diverged: Whether it ended in NaN or infinity, in which case nothing was measured.
+        reference: The digest of the reference that it was measured against.
+        final: The measurements of the trained model, by name: "score" and "loss" [n, 2], "trajectory/<layer>", and
+            whatever `_record/measurements.py` adds.
+        by_epoch: The measurements at the checkpoints, on the curve's pairs.
+        epochs: The epochs that the trajectories' rows belong to.
     """
 
-    kind: str
-    run: int
-    number: int
+    job: Job
     coins: np.ndarray
     diverged: bool = False
-    # The digest of the reference that this record was probed against.
     reference: str = ""
-
-    score: np.ndarray | None = None
-    loss: np.ndarray | None = None
-    predicted: np.ndarray | None = None
-    # Per layer: its flat parameters, or their sketch.
-    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # [snapshots, 3] per layer (per parameter while waiting): norm, distance from the start, step.
-    trajectory: dict[str, np.ndarray] = field(default_factory=dict)
+    final: Arrays = field(default_factory=dict)
+    by_epoch: Mapping[int, Arrays] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
-    # [layers, probed pairs, 2]: the reference's scores with one layer from this run, and [layers]: its mean loss.
-    probes: np.ndarray | None = None
-    swapped_loss: np.ndarray | None = None
-    # [layers, pairs, 2]: gradient of the score at the reference, times the weights; and that gradient's norm.
-    witness: np.ndarray | None = None
-    gradient_norm: np.ndarray | None = None
-    # [layers + 1, examples]: Ross's terms of J_0 .. J_H. A row of NaN is a place where the network cannot be cut.
-    chain: np.ndarray | None = None
-    # [1]: the sum of log10 of the spectral norms. Only the first runs have it.
-    spectral: np.ndarray | None = None
-    # "<epoch>/<field>" and "<epoch>/weights/<layer>": the same fields at a checkpoint, on the curve's pairs.
-    earlier: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # "<epoch>/<tensor>": the weights at the checkpoints, until they are probed.
-    snapshots: dict[str, np.ndarray] = field(default_factory=dict)
 
-    # Per layer: the names of its parameters and of its buffers, and the modules that it starts and ends with.
+    @property
+    def weights(self) -> Arrays:
+        """Each layer's flat weights, or their sketch."""
+        return under(self.final, "weights/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unprobed(Record):
+    """A training that has its own scores, and keeps its whole weights until it is measured against the reference.
+
+    Its trajectories are per parameter, since the reference decides what the layers are.
+
+    Attributes:
+        state: Its parameters and buffers.
+        snapshots: Those at the checkpoints, as "<epoch>/<name>".
+    """
+
+    state: Arrays = field(default_factory=dict)
+    snapshots: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference(Record):
+    """The training whose model hosts the probes of all others. It also describes what they share.
+
+    `final` has the pool's "pool" indices in the training data, their "source" indices in what the user's Subsets
+    wrap, and their "labels", each [n, 2]; and the "cells", the k-means clusters of the inputs.
+
+    Attributes:
+        state: Its trained parameters and its buffers.
+        layers: The fields of each layer's `LayerSpec`.
+        pool_digest: The digest of all of the pool's batches.
+        classes: The names of the classes.
+        parameters: The number of trained parameters.
+        chain_note: Why the information in the activations cannot be measured, if it cannot.
+        notes: What its training showed that limits the study.
+    """
+
+    state: Arrays = field(default_factory=dict)
     layers: list[dict] = field(default_factory=list)
-    pool: np.ndarray | None = None
     pool_digest: str = ""
-    # The pool's indices in what the user's Subsets wrap.
-    source: np.ndarray | None = None
-    labels: np.ndarray | None = None
     classes: list[str] = field(default_factory=list)
     parameters: int = 0
-    cells: np.ndarray | None = None
     chain_note: str = ""
     notes: list[str] = field(default_factory=list)
-    state: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        """Identifies its weights. A reference that is trained again may differ, and then so would every probe."""
+        return checksum(self.state)[:16]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,10 +136,10 @@ class ModelRecord:
 
 
 @dataclass(frozen=True)
-class Weights:
+class SharedStart:
     """The initial weights that the runs of a `Study` share, and the number and settings of the run that gave them."""
 
-    state: dict[str, np.ndarray] = field(default_factory=dict)
+    state: Arrays = field(default_factory=dict)
     number: int = 0
     settings: list[list] = field(default_factory=list)
 
@@ -122,4 +148,4 @@ class Weights:
 class Pictures:
     """Small copies [height, width, channels] of the inputs that a report shows, by their row in the flat pool."""
 
-    images: dict[str, np.ndarray] = field(default_factory=dict)
+    images: Arrays = field(default_factory=dict)

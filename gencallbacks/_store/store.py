@@ -13,20 +13,32 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, warn
-from gencallbacks._plan import REFERENCE, Job
-from gencallbacks._store.files import Damaged, OnDisk, checksum, from_fields, read_record, write_json, write_record
+from gencallbacks._plan import REFERENCE
+from gencallbacks._store.codec import decode
+from gencallbacks._store.files import Damaged, read_record, write_json, write_record
 from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
-from gencallbacks._store.records import FORMAT, Manifest, ModelRecord, Pictures, Record, Request, Weights
+from gencallbacks._store.records import (
+    FORMAT,
+    Manifest,
+    ModelRecord,
+    Pictures,
+    Record,
+    Reference,
+    Request,
+    SharedStart,
+    Unprobed,
+)
 
 T = TypeVar("T")
 
 
-def reference_digest(reference: Record) -> str:
-    return checksum(reference.state)[:16]
-
-
 class Store:
-    """Reads and writes one study. Several processes may share it: each file has one writer, who holds its claim."""
+    """Reads and writes one study. Several processes may share it: each file has one writer, who holds its claim.
+
+    Attributes:
+        path: The folder.
+        problems: For each file that was found unusable, the reason.
+    """
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self.path = Path(out).expanduser().absolute()
@@ -68,10 +80,10 @@ class Store:
                 "free. Free some space, put `out` on another disk, or lower `runs` or `n`."
             )
 
-    def create(self, manifest: Manifest, fingerprint: Fingerprint | None = None) -> None:
+    def create(self, manifest: Manifest, fingerprint: Fingerprint) -> None:
         """Start the study, or join it if it is there."""
         with self.claim("manifest"):
-            self.check(fingerprint or {})
+            self.check(fingerprint)
             if not self.exists():
                 write_json(self.path / "manifest.json", {"format": FORMAT, **asdict(manifest)})
 
@@ -84,6 +96,12 @@ class Store:
 
     def write_request(self, request: Request) -> None:
         write_json(self.path / "request.json", {"format": FORMAT, **asdict(request)})
+
+    def update_request(self, **changes: Any) -> None:
+        self.write_request(replace(self.read_request(), **changes))
+
+    def add_note(self, note: str) -> None:
+        self.update_request(notes=list(dict.fromkeys([*self.read_request().notes, note])))
 
     @contextmanager
     def claim(self, name: str, wait: bool = True) -> Iterator[bool]:
@@ -103,39 +121,42 @@ class Store:
         finally:
             lock.release()
 
-    def write(self, job: Job, record: Record) -> None:
-        """The caller holds the job's claim, so a partial file can only be that of a process that was killed."""
-        for partial in self.path.glob(f"runs/.{job.name}.safetensors.*.partial"):
+    def write(self, record: Record) -> None:
+        """Store a run. The caller holds its job's claim, so a partial file can only be a killed process's."""
+        name = f"{'waiting' if isinstance(record, Unprobed) else 'runs'}/{record.job.name}"
+        for partial in self._file(name).parent.glob(f".{record.job.name}.safetensors.*.partial"):
             partial.unlink()
-        write_record(self._file(f"runs/{job.name}"), record, self._name)
-        self.problems.pop(f"runs/{job.name}.safetensors", None)
+        write_record(self._file(name), record, self._name)
+        self.problems.pop(f"{name}.safetensors", None)
+        if not isinstance(record, Unprobed):
+            self._file(f"waiting/{record.job.name}").unlink(missing_ok=True)
 
-    def read(self, job: Job, reference: str | None = None) -> Record | None:
-        """The job's record. None if it is missing, damaged, or was probed against another than this reference."""
-        return self._probed(f"runs/{job.name}", reference)
+    def read_reference(self, lazy: bool = False) -> Reference | None:
+        """None if it is missing or damaged. `lazy` leaves its arrays on the disk until they are asked for."""
+        return self._read(f"runs/{REFERENCE.name}", Reference, lazy)
 
-    def read_all(self) -> tuple[Record | None, list[Record]]:
-        """The reference, and every sound record that was probed against it. Their weights stay on the disk."""
-        reference = self.read(REFERENCE)
-        if reference is None:
+    def read(self, name: str, reference: str) -> Record | None:
+        """A job's record, with its arrays on the disk. None if it is missing, damaged or of another reference."""
+        record = self._read(f"runs/{name}", Record, lazy=True)
+        if record is not None and record.reference != reference:
+            self._note_problem(f"runs/{name}", "it was probed against another reference")
+            return None
+        return record
+
+    def read_all(self) -> tuple[Reference | None, list[Record]]:
+        """The reference, and every sound record that was probed against it. Their arrays stay on the disk."""
+        if (reference := self.read_reference(lazy=True)) is None:
             return None, []
-        digest = reference_digest(reference)
-        names = [file.stem for file in self.path.glob("runs/*.safetensors") if file.stem != REFERENCE.name]
-        records = [self._light(record, name) for name in names if (record := self._probed(f"runs/{name}", digest))]
-        return replace(reference, state={}), sorted(records, key=lambda record: (record.run, record.number))
-
-    def write_waiting(self, job: Job, record: Record) -> None:
-        write_record(self._file(f"waiting/{job.name}"), record, self._name)
+        digest, names = reference.digest, {file.stem for file in self.path.glob("runs/*.safetensors")}
+        records = filter(None, (self.read(name, digest) for name in sorted(names - {REFERENCE.name})))
+        return reference, sorted(records, key=lambda record: (record.job.run, record.job.number))
 
     def waiting(self) -> list[str]:
         """The names of the runs that ended before the reference."""
         return sorted(file.stem for file in self.path.glob("waiting/*.safetensors"))
 
-    def read_waiting(self, name: str) -> Record | None:
-        return self._read(f"waiting/{name}", Record)
-
-    def drop_waiting(self, name: str) -> None:
-        self._file(f"waiting/{name}").unlink(missing_ok=True)
+    def read_waiting(self, name: str) -> Unprobed | None:
+        return self._read(f"waiting/{name}", Unprobed)
 
     def write_model(self, record: ModelRecord) -> None:
         write_record(self._file("model"), record, self._name)
@@ -149,13 +170,13 @@ class Store:
     def read_pictures(self) -> Pictures:
         return self._read("pictures", Pictures) or Pictures()
 
-    def write_start(self, weights: Weights) -> None:
+    def write_start(self, weights: SharedStart) -> None:
         write_record(self._file("start"), weights, self._name)
 
-    def read_start(self) -> Weights | None:
+    def read_start(self) -> SharedStart | None:
         if not self._file("start").exists():
             return None
-        if (weights := self._read("start", Weights)) is None:
+        if (weights := self._read("start", SharedStart)) is None:
             raise SetupError(f"The initial weights in {self._file('start')} are damaged. Restore it, or change `out`.")
         return weights
 
@@ -174,21 +195,9 @@ class Store:
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
-    def _light(self, record: Record, name: str) -> Record:
-        file = self._file(f"runs/{name}")
-        weights, earlier = OnDisk(file, "weights", record.weights), OnDisk(file, "earlier", record.earlier)
-        return replace(record, weights=weights, earlier=earlier)
-
-    def _probed(self, name: str, reference: str | None) -> Record | None:
-        record = self._read(name, Record)
-        if record is not None and reference is not None and record.reference != reference:
-            self._note_problem(name, "it was probed against another reference")
-            return None
-        return record
-
-    def _read(self, name: str, kind: type[T]) -> T | None:
+    def _read(self, name: str, kind: type[T], lazy: bool = False) -> T | None:
         try:
-            return read_record(self._file(name), kind, self._name)
+            return read_record(self._file(name), kind, self._name, lazy)
         except FileNotFoundError:
             return None
         except Damaged as reason:
@@ -209,7 +218,7 @@ class Store:
         try:
             content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
             if (found := content.pop("format")) <= FORMAT:
-                return from_fields(kind, content)
+                return decode(kind, content, {})
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SetupError(f"{path} is missing or damaged ({error!r}). {remedy}") from error
         raise SetupError(

@@ -8,11 +8,13 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from pytorch_lightning import LightningModule, Trainer
 
+from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._store.identity import Digest
-from gencallbacks._store.records import Weights
+from gencallbacks._store.records import SharedStart
 from gencallbacks._study.fingerprint import as_settings, digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
 from gencallbacks._train.randomness import Randomness
@@ -21,11 +23,11 @@ from gencallbacks._train.weights import plain_name, tensors
 _COMPARED = 64
 
 
-def learner_identity(trainer: Any, module: Any) -> dict[str, Digest]:
-    """The fingerprint's parts for a module whose attributes may hold the run's own number."""
-    parts = [getattr(part, "_orig_mod", part) for part in module.modules()]
+def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, Digest]:
+    """The fingerprint's parts for the learner. The module's attributes are left out: they may hold the run's number."""
+    parts = [getattr(part, COMPILED, part) for part in module.modules()]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}
-    leaves = [repr(part) for part in parts if type(part).__module__.startswith("torch.nn") and not part._modules]
+    leaves = [repr(p) for p in parts if type(p).__module__.startswith("torch.nn") and not list(p.children())]
     frozen = {
         plain_name(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad
     }
@@ -36,28 +38,24 @@ def learner_identity(trainer: Any, module: Any) -> dict[str, Digest]:
     }
 
 
-def plain_settings(module: Any) -> list[list[Any]]:
+def plain_settings(module: LightningModule) -> list[list[Any]]:
     """A module's hyperparameters and plain attributes, as [name, value]. The digits in text and paths are left out."""
     settings = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
     settings.update({f"hparams.{name}": value for name, value in module.hparams.items()})
     for name, value in list(settings.items()):
         inner = as_settings(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
         settings.update({f"{name}.{key}": part for key, part in inner.items()})
-    return [
-        [
-            name,
-            re.sub(r"\d", "", str(value))
-            if isinstance(value, str | PurePath)
-            else value
-            if type(value) is int
-            else repr(value),
-        ]
-        for name, value in settings.items()
-        if isinstance(value, bool | int | float | str | PurePath)
-    ]
+    plain = {name: value for name, value in settings.items() if isinstance(value, bool | int | float | str | PurePath)}
+    return [[name, _comparable(value)] for name, value in plain.items()]
 
 
-def check_settings(first: Weights, settings: list[list[Any]], number: int) -> None:
+def _comparable(value: Any) -> int | str:
+    if isinstance(value, str | PurePath):
+        return re.sub(r"\d", "", str(value))
+    return value if type(value) is int else repr(value)
+
+
+def check_settings(first: SharedStart, settings: list[list[Any]], number: int) -> None:
     """Refuse a run whose settings differ from the first run's, other than by counting along with the run."""
     theirs = {name: value for name, value in first.settings}  # noqa: C416 (the pairs are lists)
     for name, value in settings:
@@ -71,7 +69,7 @@ def check_settings(first: Weights, settings: list[list[Any]], number: int) -> No
 
 
 def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> None:
-    """A run that trains on anything but its subset of the whole would give plausible, wrong figures."""
+    """Refuse a run that trains on anything but its subset of the whole, which would give plausible, wrong figures."""
     dataset: Any = getattr(loader, "dataset", None)
     if not is_indexed(dataset):
         return
@@ -95,6 +93,7 @@ def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> No
 
 
 def _seeded(dataset: Any, index: int) -> str:
+    """The digest of one example, with a fixed draw of its augmentation."""
     randomness = Randomness(dataset)
     with randomness.preserved():
         randomness.seed(0)

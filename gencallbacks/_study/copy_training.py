@@ -1,39 +1,29 @@
 """Gets a Lightning study's copies trained: picks the engine, says what it will cost, and falls back if it fails."""
 
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gencallbacks._engines.backends import Workload
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
-from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import EngineNotSupported, SetupError, first_line, log
-from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Job
 from gencallbacks._show.progress import Count, duration, progress, say
 from gencallbacks._study.options import Options
+from gencallbacks._study.pipeline import Records
 from gencallbacks._study.preflight import Prepared
-from gencallbacks._study.scheduler import Records, Scheduler, is_essential
+from gencallbacks._study.scheduler import Scheduler, is_essential
 
 
-@dataclass(frozen=True)
-class FitCost:
-    """What the user's own fit took. `seconds` is 0 if it had nothing left to train."""
-
-    batches: int
-    seconds: float
-
-
-def check_engine(options: Options, jobs: JobRunner, local: Isolation) -> None:
+def check_engine(options: Options, plain: Engine) -> None:
     """Refuse, before the user's training, an engine that they have asked for and that cannot work."""
     if options.engine in ("auto", "lightning"):
         return
     try:
-        if jobs.copies.learner.parent.world_size > 1:
+        if plain.jobs.copies.learner.parent.world_size > 1:
             raise EngineNotSupported("under DDP the ranks share the runs")
-        workload = Workload(checkpoints=len(jobs.manifest.checkpoints))
-        Chooser(jobs, local, options.workers, workload).named(options.engine).close()
+        workload = Workload(checkpoints=len(plain.jobs.manifest.checkpoints))
+        Chooser(plain, options.workers, workload).named(options.engine).close()
     except EngineNotSupported as reason:
         raise SetupError(
             f'`engine="{options.engine}"` cannot be used: {reason}. `engine="auto"` always works.'
@@ -41,26 +31,27 @@ def check_engine(options: Options, jobs: JobRunner, local: Isolation) -> None:
 
 
 class CopyTraining:
-    """The training of whatever copies a study lacks.
+    """The training of whatever copies a study lacks. Rank 0 announces it, and stores the engine's name and notes.
 
-    Attributes:
-        notes: What the report must say if not everything fitted into `max_time`.
+    Args:
+        plain: The engine of plain Lightning fits.
+        batches: How many batches the user's own fit took.
+        seconds: How long it took. 0 if it had nothing left to train.
     """
 
-    def __init__(self, options: Options, study: Prepared, jobs: JobRunner, local: Isolation, cost: FitCost) -> None:
-        self._options, self._study, self._cost, self._plain = options, study, cost, Engine(jobs, local)
-        self._trainer = study.copies.learner.parent
-        self._runner = Scheduler(study.store, study.copies.plan, options.max_seconds)
-        self.notes: list[str] = []
-        if (reference := self._runner.reference()) is not None:
-            local.call(jobs.check_pool, reference)
+    def __init__(self, study: Prepared, plain: Engine, batches: int, seconds: float) -> None:
+        self._study, self._plain, self._batches, self._fit_seconds = study, plain, batches, seconds
+        self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
+        self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
+        if (reference := self._scheduler.reference()) is not None:
+            plain.local.call(study.found.recorder.check_pool, reference)
 
-    def records(self, earlier: str, on_engine: Callable[[Engine], None]) -> Records:
-        """Yield the missing records. `earlier` names the engine that began the study, if any."""
-        limit, leader = self._options.max_seconds, self._trainer.is_global_zero
-        if not (jobs := self._runner.missing()):
+    def records(self) -> Records:
+        """Yield the missing records, as far as they fit into `max_time`."""
+        limit, leader = self._options.max_time, self._trainer.is_global_zero
+        if not (jobs := self._scheduler.missing()):
             return
-        with closing(self._choose(earlier)) as engine:
+        with closing(self._choose()) as engine:
             needed, whole = (self._seconds(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
                 f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
@@ -68,57 +59,62 @@ class CopyTraining:
             )
             if limit is not None and needed > limit:
                 cost = f"the first four need about {duration(needed)}, and `max_time` is {duration(limit)}"
-                self.notes = [f"No run was started: {cost}. {choices}"]
+                if leader:
+                    self._store.add_note(f"No run was started: {cost}. {choices}")
                 return
             if leader:
                 self._announce(len(jobs), whole, engine)
             with progress(len(jobs), visible=leader) as count:
-                yield from self._with_fallback(engine, count, on_engine)
-        if limit is not None and self._runner.out_of_time:
-            self.notes = [f"The study stopped at `max_time`, {duration(limit)}. {choices}"]
+                yield from self._with_fallback(engine, count)
+        if leader and limit is not None and self._scheduler.out_of_time:
+            self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
 
-    def _choose(self, earlier: str) -> Engine:
+    def _choose(self) -> Engine:
         options, copies, plain = self._options, self._study.copies, self._plain
         if self._trainer.world_size > 1:
             return replace(plain, note="Under DDP the ranks share the runs.")
         workload = Workload(
-            steps=self._cost.batches * copies.data.ratio * len(copies.plan.jobs()),
+            steps=self._batches * copies.data.ratio * len(copies.plan.jobs()),
             seconds=self._seconds(copies.plan.jobs(), plain),
-            max_seconds=options.max_seconds,
+            max_seconds=options.max_time,
             checkpoints=len(plain.jobs.manifest.checkpoints),
         )
-        chooser = Chooser(plain.jobs, plain.local, options.workers, workload)
+        chooser = Chooser(plain, options.workers, workload)
+        earlier = self._store.read_request().engine
         try:
             return chooser.automatic(earlier) if options.engine == "auto" else chooser.named(options.engine)
         except EngineNotSupported as reason:
             return replace(plain, note=f"Not `{options.engine}`: {reason}.")
 
-    def _with_fallback(self, engine: Engine, count: Count, on_engine: Callable[[Engine], None]) -> Records:
-        on_engine(engine)
+    def _with_fallback(self, engine: Engine, count: Count) -> Records:
+        """Run the jobs on an engine, and if a fast one fails, the rest as plain fits."""
+        if self._trainer.is_global_zero and engine.name != self._store.read_request().engine:
+            self._store.update_request(engine=engine.name, engine_note=engine.note)
         try:
             if engine.executor is not None:
                 engine.executor.start()
-            yield from self._runner.run(engine, count)
+            yield from self._scheduler.run(engine, count)
         except Exception as error:
             if engine.name == self._plain.name:
                 raise
             engine.close()
             log.warning("`%s` failed after its trial.", engine.name, exc_info=True)
             say(note := f"`{engine.name}` failed after its trial ({first_line(error)}), so plain fits go on.")
-            yield from self._with_fallback(replace(self._plain, note=note), count, on_engine)
+            yield from self._with_fallback(replace(self._plain, note=note), count)
 
     def _announce(self, trainings: int, seconds: float, engine: Engine) -> None:
-        study, plan, limit = self._study, self._study.copies.plan, self._options.max_seconds
+        spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time
         stored = len(plan.jobs()) - trainings
         count = f"{trainings} trainings on {plan.n} examples each" + (f" ({stored} more are stored)" if stored else "")
-        cost = f"about {duration(seconds)}" if self._cost.seconds else "time unknown"
+        cost = f"about {duration(seconds)}" if self._fit_seconds else "time unknown"
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"
-        say(f"{count}: {cost}, {study.disk_bytes / 1e6:,.1f} MB in {study.store.path}")
+        say(f"{count}: {cost}, {spec.disk_bytes() / 1e6:,.1f} MB in {spec.store.path}")
         width = max(engine.slots, engine.members)
         say(f"Engine: {engine.name}{f', {width} at a time' if width > 1 else ''}. {engine.note}".strip())
 
     def _seconds(self, jobs: list[Job], engine: Engine) -> float:
         """The jobs' time, projected from the user's own fit. Under DDP a copy takes longer and the ranks share them."""
-        fit = self._cost.seconds * self._study.copies.data.ratio / engine.speedup
-        return sum(fit + self._study.probe_seconds * (job.kind == "run") / self._trainer.world_size for job in jobs)
+        fit = self._fit_seconds * self._study.copies.data.ratio / engine.speedup
+        probes = self._study.found.probe_seconds / self._trainer.world_size
+        return sum(fit + probes * (job.kind == "run") for job in jobs)

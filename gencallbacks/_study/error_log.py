@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gencallbacks._errors import log
 
-FILE = "errors.log"
+ERROR_FILE = "errors.log"
 
 
 class ErrorLog(logging.Handler):
@@ -38,6 +38,6 @@ class ErrorLog(logging.Handler):
                 # The failure may well be a full disk.
                 with suppress(OSError):
                     path.mkdir(parents=True, exist_ok=True)
-                    with (path / FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    with (path / ERROR_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
                         print(*self._waiting, sep="\n\n", end="\n\n", file=file)
                     self._waiting = []

@@ -17,11 +17,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from pytorch_lightning import Trainer
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.private import BOOKKEEPING
 from gencallbacks._store.identity import Digest
 from gencallbacks._study import version_1
 from gencallbacks._train.bytecode import codes, instructions, is_users_file, methods, outer_values, users_methods, words
@@ -39,12 +41,6 @@ _LIBRARIES = (
     "abc",
     "typing",
 )
-# What Lightning and torch keep on a module for themselves, and where it runs.
-_MACHINERY = {
-    *("_trainer", "_fabric", "_fabric_optimizers", "_device", "_dtype", "_current_fx_name", "_compiler_ctx"),
-    *("_metric_attributes", "_param_requires_grad_state", "_hparams_initial", "_parameters", "_buffers"),
-    *("_non_persistent_buffers_set", "_is_full_backward_hook", "log", "log_dict"),
-}
 _COLLECTING = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "clear"})
 _DEPTH = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -68,8 +64,8 @@ def with_settings(part: Digest, module: Any, settings: Mapping[str, Any]) -> Dig
     return replace(part, settings={name: value for name, value in settings.items() if name.split(".")[0] == "model"})
 
 
-def optimiser_settings(trainer: Any) -> list[Any]:
-    """Read in `on_fit_start`, before a checkpoint or a schedule has changed them."""
+def optimiser_settings(trainer: Trainer) -> list[Any]:
+    """The optimisers' and schedules' settings. Read them before a checkpoint or a schedule has changed them."""
     groups = [
         (type(optimizer), [{**group, "params": len(group["params"])} for group in optimizer.param_groups])
         for optimizer in trainer.optimizers
@@ -81,9 +77,9 @@ def optimiser_settings(trainer: Any) -> list[Any]:
 
 
 class _Walk:
-    """Describes objects by value and code by bytecode, never by address, file, line or docstring."""
+    """Hashes objects by value and code by bytecode, never by address, file, line or docstring."""
 
-    ignored = frozenset({*_MACHINERY, "__doc__"})
+    ignored = frozenset({*BOOKKEEPING, "__doc__"})
 
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being reused.
@@ -107,6 +103,7 @@ class _Walk:
         return self.tokens(_operations(code), 1)
 
     def tokens(self, thing: Any, depth: int) -> Iterator[str | bytes]:
+        """The pieces that describe an object, following what it holds `depth` levels down."""
         if isinstance(thing, _PLAIN):
             yield repr(thing)
         elif isinstance(thing, torch.Tensor | np.ndarray):
@@ -133,7 +130,7 @@ class _Walk:
         return first
 
     def _is_outside(self, thing: Any) -> bool:
-        """Data has its own digest, and the rest does not shape what is learnt."""
+        """Whether only the object's type counts: data has its own digest, and the rest does not shape learning."""
         outside = (Dataset, DataLoader, ModuleType, torch.optim.Optimizer)
         return isinstance(thing, outside) or is_a(thing, "Trainer", "LightningDataModule", "loggers.Logger")
 
@@ -198,7 +195,7 @@ class _Walk:
                 yield from self._outer(value, named, collects, depth - 1)
 
     def _outer(self, value: Any, named: list[str], collects: bool, depth: int) -> Iterator[str | bytes]:
-        """A value from outside a function. Of settings such as `args`, only what the function names counts."""
+        """The pieces of a global or closed-over value. Of settings such as `args`, only what the function names counts."""
         if depth < 0 or (collects and isinstance(value, list | dict | set)):
             return
         if isinstance(value, nn.Module):
@@ -231,7 +228,7 @@ class _Walk:
 class _WalkOfVersion1(_Walk):
     """Version 1 hashed docstrings and this package's code, and its globals too unless it was `installed`."""
 
-    ignored = frozenset(_MACHINERY)
+    ignored = BOOKKEEPING
 
     def __init__(self, installed: bool) -> None:
         super().__init__()
@@ -270,13 +267,14 @@ def _operations(code: CodeType) -> tuple[Any, ...]:
 
 
 def as_settings(thing: Any) -> Mapping[Any, Any] | None:
+    """A mapping or a `wandb.config` as a mapping, and None for anything else."""
     if type(thing).__module__.startswith("wandb") and type(thing).__name__ == "Config":
         return dict(thing)
     return thing if isinstance(thing, Mapping) else None
 
 
 def _assigned(function: FunctionType) -> list[str]:
-    """What code assigns to is state, such as a counter, and not a setting."""
+    """The names that a function assigns to. They are state, such as a counter, and not settings."""
     return (
         [] if function.__name__ == "__init__" else instructions(function, "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
     )

@@ -2,31 +2,31 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from pytorch_lightning import Trainer
+
+from gencallbacks._compat.private import datamodule_of, last_call_of_fit
 from gencallbacks._isolation.switches import replaced
 
 
-def after_the_fit(trainer: Any, action: Callable[[], Any]) -> ExitStack:
+def after_the_fit(trainer: Trainer, action: Callable[[], Any]) -> ExitStack:
     """Call `action` after every `on_fit_end` and `teardown` hook and the loggers' last writes. Closing cancels it.
 
     The one exception is the datamodule's `teardown`, which may close the data and so waits until after the action.
     """
-    hooks, postponed = ExitStack(), ExitStack()
-    describe = trainer.profiler.describe
+    everything = ExitStack()
+    postponed, hooks = everything.enter_context(ExitStack()), everything.enter_context(ExitStack())
+    owner, name = last_call_of_fit(trainer)
 
     def last_call() -> None:
-        with postponed:
+        with everything:
             hooks.close()
-            describe()
+            getattr(owner, name)()
             action()
 
-    # Printing the profiler's summary is the last thing that a fit does.
-    hooks.enter_context(replaced(trainer.profiler, "describe", last_call))
-    if trainer.datamodule is not None:
-        teardown = trainer.datamodule.teardown
-        hooks.enter_context(replaced(trainer.datamodule, "teardown", lambda **k: postponed.callback(teardown, **k)))
-    cancel = ExitStack()
-    cancel.push(postponed)
-    cancel.push(hooks)
-    return cancel
+    hooks.enter_context(replaced(owner, name, last_call))
+    if (datamodule := datamodule_of(trainer)) is not None:
+        hooks.enter_context(replaced(datamodule, "teardown", partial(postponed.callback, datamodule.teardown)))
+    return everything

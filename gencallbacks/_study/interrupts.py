@@ -7,26 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gencallbacks._compat.namespaces import is_a
-
 # A signal often arrives twice, from the scheduler and through a child. Only a later one is a new request.
 _ECHO_SECONDS = 2
 
 
 class Interrupts:
-    """Catches the signals that stop a study. `requeue` has the handler of SLURM's signal, by its number."""
+    """Catches the signals that stop a study.
 
-    def __init__(self, requeue: Mapping[int, Any] | None = None) -> None:
-        self._requeue = dict(requeue or {})
+    Args:
+        requeue: Lightning's handler of SLURM's signal, by its number. Lightning removes it before the study begins.
+            If the user has a handler of their own for that signal, it is left alone, as Lightning leaves it.
+    """
 
-    @classmethod
-    def of(cls, trainer: Any) -> "Interrupts":
-        """Lightning removes its requeue handler before the study begins, so it is taken from the Trainer."""
-        environment = trainer._accelerator_connector.cluster_environment
-        requeues = is_a(environment, "plugins.environments.SLURMEnvironment") and environment.auto_requeue
-        if not requeues or signal.getsignal(environment.requeue_signal) != signal.SIG_DFL:
-            return cls()
-        return cls({environment.requeue_signal: trainer._signal_connector._slurm_sigusr_handler_fn})
+    def __init__(self, requeue: Mapping[int, Any]) -> None:
+        self._requeue = {number: each for number, each in requeue.items() if signal.getsignal(number) == signal.SIG_DFL}
 
     @contextmanager
     def caught(self, at_once: bool = True) -> Iterator[None]:

@@ -1,47 +1,66 @@
-"""The arguments of `GeneralizationCallback`, checked."""
+"""The arguments of `GeneralizationCallback`, `Study` and `measure_learner`, checked."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from gencallbacks._engines.choose import ENGINES
-from gencallbacks._errors import SetupError, is_number, whole_number
+from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, whole_number
 from gencallbacks._plan import Design
-from gencallbacks._record.layers import Patterns
+from gencallbacks._record.layers import Patterns, checked_patterns
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    design: Design
-    out: Path | None
-    max_seconds: float | None
-    defer: bool
-    loss_fn: Callable[[Any, Any], Any] | None
-    loss_range: tuple[float, float] | None
-    unaugmented_dataset: Any
-    test_loader: Any
-    eta: float | tuple[float, ...] | None
-    layers: Patterns
-    model_factory: Callable[[], Any] | None
-    loader_factory: Callable[[Any], Any] | None
-    match: str
-    copy_callbacks: tuple[str, ...]
-    replay: bool
-    strict: bool
-    engine: str
-    workers: int | None
-    vc_dimension: int | None
+class Options(Design):
+    """The user's arguments, by their public names. `GeneralizationCallback` explains each. `max_time` is in seconds."""
+
+    out: Path | None = None
+    max_time: float | None = None
+    defer: bool = False
+    loss_fn: Callable[[Any, Any], Any] | None = None
+    loss_range: tuple[float, float] | None = None
+    unaugmented_dataset: Any = None
+    test_loader: Any = None
+    eta: float | tuple[float, ...] | None = None
+    layers: Patterns = None
+    model_factory: Callable[[], Any] | None = None
+    loader_factory: Callable[[Any], Any] | None = None
+    match: str = "epochs"
+    copy_callbacks: tuple[str, ...] = ()
+    replay: bool = False
+    strict: bool = False
+    engine: str = "auto"
+    workers: int | None = None
+    vc_dimension: int | None = None
+    validate: bool | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Those of an entry point's arguments that are options, each brought into its one form."""
+        forms: dict[str, Callable[[Any], Any]] = {
+            "out": _folder,
+            "max_time": seconds_of,
+            "loss_range": checked_loss_range,
+            "eta": checked_eta,
+            "layers": checked_patterns,
+            "copy_callbacks": lambda names: (names,) if isinstance(names, str) else tuple(names),
+            "vc_dimension": lambda count: None if count is None else whole_number("vc_dimension", count, 1),
+        }
+        given = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
+        return cls(**{name: forms[name](value) if name in forms else value for name, value in given.items()})
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("loss_fn", "model_factory", "loader_factory"):
             check_callable(name, getattr(self, name))
-        for name in ("defer", "replay", "strict"):
+        for name in ("defer", "replay", "strict", *([] if self.validate is None else ["validate"])):
             if not isinstance(getattr(self, name), bool):
                 raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.match not in ("epochs", "steps"):
@@ -51,9 +70,14 @@ class Options:
         check_test_loader(self.test_loader)
         if self.engine not in ENGINES:
             raise SetupError(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
-        for name in ("workers", "vc_dimension"):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), 1)
+        if self.workers is not None:
+            whole_number("workers", self.workers, 1)
+
+
+def _folder(out: Any) -> Path | None:
+    if out is not None and not isinstance(out, str | os.PathLike):
+        raise SetupError(f"`out` must be the path of a folder, not {out!r}.")
+    return None if out is None else Path(out).expanduser().absolute()
 
 
 def check_callable(name: str, value: Any) -> None:

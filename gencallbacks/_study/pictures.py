@@ -7,19 +7,21 @@ from PIL import Image
 
 from gencallbacks._analyse.analysis import rows_to_picture
 from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import Pictures
 from gencallbacks._store.store import Store
 
 _SMALLEST, _LARGEST = 8, 96
 
 
-def store_pictures(store: Store, fetch: Callable[[list[int]], dict[str, np.ndarray]]) -> None:
-    """`fetch(rows)` gives the pictures of these rows of the pool."""
+def store_pictures(store: Store, fetch: Callable[[list[int]], Arrays]) -> None:
+    """Store the pictures, if the inputs are images. `fetch(rows)` gives the pictures of these rows of the pool."""
     if fetch([0]) and (rows := rows_to_picture(store)):
         store.write_pictures(Pictures(fetch(rows)))
 
 
-def pictures_of(pool: Examples, rows: list[int]) -> dict[str, np.ndarray]:
+def pictures_of(pool: Examples, rows: list[int]) -> Arrays:
+    """The pictures of those rows of the pool that have one."""
     return {str(row): pixels for row in rows if (pixels := _picture(pool, row)) is not None}
 
 

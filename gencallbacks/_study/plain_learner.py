@@ -3,8 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,20 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.utils import _safe_indexing
 
-from gencallbacks._errors import SetupError, checked_loss_range, whole_number
-from gencallbacks._plan import REFERENCE, Design, Job, Plan
+from gencallbacks._engines.jobs import Assignment
+from gencallbacks._errors import SetupError
+from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
 from gencallbacks._store.identity import Digest
-from gencallbacks._store.records import Record, Request
-from gencallbacks._store.store import Store, reference_digest
+from gencallbacks._store.records import Record, Reference
 from gencallbacks._study.fingerprint import digest
-from gencallbacks._study.options import check_callable
-from gencallbacks._study.preflight import disk_needed, manifest_for
-from gencallbacks._study.publish import publish
+from gencallbacks._study.options import Options, check_callable
+from gencallbacks._study.pipeline import Records, run_study
 from gencallbacks._study.readable import plain_values, plan_settings
+from gencallbacks._study.scheduler import Scheduler
+from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.randomness import Randomness
 
 _NO_CLASS = -1e30
@@ -58,40 +58,54 @@ def measure_learner(
         out: The study's folder. By default `generalization/<fingerprint>`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
+
+    Returns:
+        The report, which is also printed and written to the study's folder.
+
+    Raises:
+        SetupError: If an argument is invalid, or `out` holds another study. Errors of `fit` and `loss` pass through.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> report = measure_learner(DecisionTreeClassifier(), *load_iris(return_X_y=True), runs=4)  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: 4 runs on n = 75 examples each; loss: 0-1 error
+        ...
+        >>> report.train_loss.value
+        0.0
     """
-    design, ends = Design(runs=runs, n=n, twins=0, repeats=0, seed=seed, checkpoints=0), checked_loss_range(loss_range)
-    learner = _Learner(fit, loss, X, y)
-    if learner.classes is not None and ends not in (None, (0.0, 1.0)):
-        raise SetupError(
-            "A classifier is measured by its 0-1 error, so `loss_range` has no use. Drop it, or add a `loss`."
-        )
-    plan = design.plan(_length(X))
+    options = Options.of({**locals(), "out": out or None, "twins": 0, "repeats": 0, "checkpoints": 0})
+    learner = _PlainLearner(fit, loss, X, y, options)
+    plan, classifies = learner.plan, learner.classes is not None
     fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed)}
-    request = Request(
-        runs=plan.runs,
-        loss="0-1 error" if learner.classes is not None else "squared error" if loss is None else "loss",
-        classification=learner.classes is not None,
-        loss_range=None if ends is None else list(ends),
-        vc_dimension=None if vc_dimension is None else whole_number("vc_dimension", vc_dimension, 1),
+    spec = StudySpec(
+        options=options,
+        plan=plan,
+        fingerprint=fingerprint,
+        store=store_for(options, fingerprint),
+        loss="0-1 error" if classifies else "squared error" if loss is None else "loss",
+        classification=classifies,
         settings={**learner.settings(), **plan_settings(plan, None)},
     )
-    store = Store(out) if out else Store.under(Path("generalization"), fingerprint)
-    store.check(fingerprint, disk_needed(design, plan, []))
+    spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
-    first = None if store.exists() else learner.record(plan, REFERENCE)
-    store.create(manifest_for(design, plan, fingerprint, 0), fingerprint)
-    store.write_request(request)
-    with progress(len(plan.jobs()), visible=True) as shown:
-        for job in plan.jobs():
-            with store.claim(job.name):
-                if store.read(job) is None:
-                    store.write(job, first if first and job == REFERENCE else learner.record(plan, job))
-            shown.advance()
-    return publish(store)
+    learner.first = None if spec.store.exists() else learner.record(REFERENCE)
+
+    def train_and_record() -> Records:
+        scheduler = Scheduler(spec.store, plan)
+        with progress(len(scheduler.missing()), visible=True) as count:
+            yield from scheduler.run(learner, count)
+
+    return run_study(spec, train_and_record)
 
 
-class _Learner:
-    def __init__(self, fit: Any, loss: Callable[..., Any] | None, X: Any, y: Any) -> None:
+class _PlainLearner:
+    """A scikit-learn estimator or a pair of functions, as an engine that trains one run at a time, here."""
+
+    members, slots = 1, 0
+
+    def __init__(self, fit: Any, loss: Callable[..., Any] | None, X: Any, y: Any, options: Options) -> None:
         self._estimator = hasattr(fit, "get_params") and not isinstance(fit, type)
         check_callable("loss", loss)
         if not self._estimator and (isinstance(fit, type) or not callable(fit)):
@@ -107,6 +121,8 @@ class _Learner:
         y = np.ravel(y) if classifies else y
         self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
         self.classes = np.unique(y) if classifies else None
+        self.plan: Plan = options.plan(_length(X))
+        self.first: Record | None = None
 
     def identity(self) -> dict[str, Digest]:
         parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in self._data]
@@ -118,24 +134,25 @@ class _Learner:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
         return plain_values({"model": getattr(self._fit, "__name__", type(self._fit).__name__), **named})
 
-    def record(self, plan: Plan, job: Job) -> Record:
-        pool = self._rows(plan.pool().ravel())
+    def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Records:
+        for job in assignment.wanted:
+            yield self.first if self.first and job == REFERENCE else self.record(job)
+
+    def record(self, job: Job) -> Record:
+        """Train one job's model, and score it on the pool."""
+        plan, pool = self.plan, self._rows(self.plan.pool().ravel())
         with Randomness().preserved():
             Randomness().seed(plan.seed_of(job))
             model = self._trained(self._rows(plan.subset(job)), plan.seed_of(job))
-            found = (
-                self._losses(model, pool)
-                if self.classes is None
-                else _classified(model, pool[0], pool[1], self.classes)
-            )
-        record = Record(**asdict(job), coins=plan.coins(job))
-        record = replace(record, reference=reference_digest(record))
-        if job == REFERENCE:
-            names = [] if self.classes is None else list(map(str, self.classes))
-            record = replace(record, pool=plan.pool(), classes=names, chain_note="the learner has no layers")
-        if not np.isfinite(found["score"]).all():
-            return replace(record, diverged=True)
-        return replace(record, **{k: v.reshape(-1, 2) for k, v in found.items() if k != "labels" or job == REFERENCE})
+            found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
+        diverged = not np.isfinite(found["score"]).all()
+        final = {} if diverged else {k: v.reshape(-1, 2) for k, v in found.items() if k != "labels" or job == REFERENCE}
+        reference = Reference(job=job, coins=plan.coins(job), diverged=diverged, chain_note="the learner has no layers")
+        if job != REFERENCE:
+            # Nothing is probed, so every run belongs to the reference without weights.
+            return Record(job=job, coins=reference.coins, diverged=diverged, reference=reference.digest, final=final)
+        names = [] if self.classes is None else list(map(str, self.classes))
+        return replace(reference, final={**final, "pool": plan.pool()}, classes=names)
 
     def _rows(self, rows: np.ndarray) -> list[Any]:
         return [_safe_indexing(part, rows) for part in self._data]
@@ -159,7 +176,9 @@ class _Learner:
         return {"score": -loss, "loss": loss}
 
 
-def _classified(model: Any, X: Any, y: Any, classes: np.ndarray) -> dict[str, Any]:
+def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, Any]:
+    """Each example's error, classes and score: the margin of its own class over the best other."""
+    X, y = pool
     labels, predicted = np.searchsorted(classes, np.asarray(y)), np.searchsorted(classes, model.predict(X))
     own = np.searchsorted(classes, getattr(model, "classes_", []))
     values = np.eye(len(classes))[predicted]

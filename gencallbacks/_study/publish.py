@@ -1,9 +1,10 @@
-"""Analysing a study, and showing the result."""
+"""The last steps of a study: writing its report, and showing it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
 from gencallbacks._errors import SetupError, describe, log, warn
@@ -16,24 +17,36 @@ from gencallbacks._show.wandb import log_report
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger
 
-def publish(store: Store, loggers: Sequence[Any] = (), step: int = 0, assumptions: Assumptions | None = None) -> Report:
-    """The files come first, so that no failure of a display loses the result."""
+
+def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
+    """Analyse, report and show whatever is stored: the end of `run_study`, for a study that trains nothing now."""
     report = analyse(store, assumptions)
+    save_report(store, report)
+    show_report(store, report)
+    return report
+
+
+def save_report(store: Store, report: Report) -> None:
+    """Write report.json, examples.csv and report.html, unless the present ones rest on more files."""
     _refuse_poorer(report, store)
     write_report(store, report)
     write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))
     write_atomically(store.path / PAGE_FILE, page(report).encode())
+
+
+def show_report(store: Store, report: Report, loggers: Sequence["Logger"] = (), step: int = 0) -> None:
+    """Print the report, and log it at the user's last `step`."""
     show(report, store.path)
     for logger in loggers:
-        if is_logger(logger, "WandbLogger"):
-            try_to_log("W&B", store.path, partial(_to_wandb, report, logger, store))
-        else:
-            try_to_log(type(logger).__name__, store.path, partial(_to_logger, report, logger, step))
-    return report
+        whom = "W&B" if is_logger(logger, "WandbLogger") else type(logger).__name__
+        try_to_log(whom, store.path, partial(_log, report, logger, store.path, step))
 
 
-def try_to_log(whom: str, out: Any, send: Callable[[], None]) -> None:
+def try_to_log(whom: str, out: Path, send: Callable[[], None]) -> None:
+    """Call `send`, and only warn if it fails, since the result is on the disk already."""
     try:
         send()
     except Exception as error:
@@ -48,14 +61,10 @@ def _refuse_poorer(new: Report, store: Store) -> None:
     with suppress(FileNotFoundError, SetupError):
         old = load_report(store.path)
         # The first release's reports do not count twins and repeats, but show whether there were any.
-        counts = {
-            "runs": (old.runs + old.diverged, new.runs + new.diverged),
-            "twins": (old.twins or int(old.transport.upper.value is not None), new.twins or 0),
-            "repeats": (
-                old.repeats or int(any(each.direct.value is not None for each in old.layers)),
-                new.repeats or 0,
-            ),
-        }
+        twins = old.twins or int(old.transport.upper.value is not None)
+        repeats = old.repeats or int(any(each.direct.value is not None for each in old.layers))
+        runs = (old.runs + old.diverged, new.runs + new.diverged)
+        counts = {"runs": runs, "twins": (twins, new.twins or 0), "repeats": (repeats, new.repeats or 0)}
         lost = [f"{before - now} of its {name}" for name, (before, now) in counts.items() if now < before]
         if old.model_gap.value is not None and new.model_gap.n is None:
             lost.append("model.safetensors")
@@ -70,11 +79,10 @@ def _refuse_poorer(new: Report, store: Store) -> None:
         )
 
 
-def _to_logger(report: Report, logger: Any, step: int) -> None:
-    log_scalars(report, logger, step)
-    # Lightning has finalised the logger already, and logging may have opened it again.
-    logger.finalize("success")
-
-
-def _to_wandb(report: Report, logger: Any, store: Store) -> None:
-    log_report(report, logger.experiment, store.path)
+def _log(report: Report, logger: "Logger", out: Path, step: int) -> None:
+    if is_logger(logger, "WandbLogger"):
+        log_report(report, logger.experiment, out)  # type: ignore[attr-defined]
+    else:
+        log_scalars(report, logger, step)
+        # Lightning has finalised the logger already, and logging may have opened it again.
+        logger.finalize("success")

@@ -5,6 +5,9 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from pytorch_lightning import LightningModule, Trainer
+
+from gencallbacks._compat.private import datamodule_of
 from gencallbacks._plan import Plan
 from gencallbacks._train.settings import TrainerSettings
 
@@ -13,10 +16,10 @@ _SECRET = re.compile("key|token|secret|password|credential", re.IGNORECASE)
 _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
 
 
-def learner_settings(trainer: Any, module: Any) -> dict[str, Plain]:
-    """Read in `on_fit_start`, before a schedule has changed the optimiser's."""
+def learner_settings(trainer: Trainer, module: LightningModule) -> dict[str, Plain]:
+    """The Trainer's, module's, datamodule's and optimiser's settings. Read them before a schedule changes any."""
     settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
-    for section, owner in (("model", module), ("data", trainer.datamodule)):
+    for section, owner in (("model", module), ("data", datamodule_of(trainer))):
         if owner is not None:
             numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
             named = {**numbers, **owner.hparams}
@@ -30,6 +33,7 @@ def learner_settings(trainer: Any, module: Any) -> dict[str, Plain]:
 
 
 def plain_values(settings: dict[str, Any]) -> dict[str, Plain]:
+    """Those settings that are numbers or short texts, and no secrets."""
     return {name: plain for name, value in settings.items() if (plain := _plain(name, value)) is not None}
 
 

@@ -11,7 +11,7 @@ from gencallbacks._train.weights import State, changed
 
 
 class Replay:
-    """Made in `on_fit_start`, while the random state and the weights are those that the training starts from."""
+    """Repeats the user's own training in a copy. Make it in `on_fit_start`, before any weight has changed."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
@@ -21,11 +21,12 @@ class Replay:
         self._own: tuple[Randomness, list[Any]] | None = None
 
     def watch_data(self) -> None:
-        """Called in `on_train_start`, the first hook that can see the loader's own generators."""
+        """Keep the state of the loader's own generators. `on_train_start` is the first hook that can see them."""
         own = Randomness(self._learner.parent.train_dataloader, self._learner.template, include_global=False)
         self._own = own, own.state()
 
     def check(self, final: State, stop_after: int | None) -> tuple[bool | None, str]:
+        """Whether the replay ends with these weights, or None if none can be made; and a note that says so."""
         learner, parent = self._learner, self._learner.parent
         if parent.world_size > 1 or parent.ckpt_path is not None or self._own is None:
             return None, "No replay was made: it needs one device and a fit that was not resumed."

@@ -3,26 +3,27 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gencallbacks._engines.jobs import Assignment
 from gencallbacks._plan import MIN_RUNS, REFERENCE, Job, Plan
 from gencallbacks._show.progress import Count
-from gencallbacks._store.records import Record
-from gencallbacks._store.store import Store, reference_digest
+from gencallbacks._store.records import Record, Reference
+from gencallbacks._store.store import Store
+from gencallbacks._study.pipeline import Records
 
-Records = Iterator[tuple[Job, Record]]
 # The reference and the first runs may overrun `max_time` by this factor, since fewer of them give no report.
 _GRACE = 1.5
 # Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
 _PATIENCE = 2
 
 
-class Trains(Protocol):
-    """What the runner needs of an engine. It trains `members` jobs together, and `slots` such groups elsewhere."""
+class RecordSource(Protocol):
+    """What the scheduler needs of an engine. It trains `members` jobs together, and `slots` such groups elsewhere."""
 
     @property
     def members(self) -> int: ...
@@ -30,11 +31,9 @@ class Trains(Protocol):
     @property
     def slots(self) -> int: ...
 
-    def run_here(
-        self, group: Sequence[Job], wanted: Collection[Job], reference: Record | None, on_progress: Callable[..., None]
-    ) -> Records: ...
-
-    def run_elsewhere(self, slot: int, group: Sequence[Job], wanted: Collection[Job], reference: Record) -> Records: ...
+    def run(
+        self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]
+    ) -> Iterator[Record]: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class _Running:
     """A group that is at work elsewhere."""
 
     slot: int
-    records: Records
+    records: Iterator[Record]
     claims: ExitStack
     began: float
 
@@ -61,13 +60,13 @@ class Scheduler:
 
     def __init__(self, store: Store, plan: Plan, max_seconds: float | None = None) -> None:
         self._store, self._jobs, self._limit = store, plan.jobs(), max_seconds or math.inf
-        self._reference: Record | None = None
+        self._reference: Reference | None = None
         self._digest, self._began, self._group_seconds, self.out_of_time = "", 0.0, 0.0, False
 
-    def reference(self) -> Record | None:
+    def reference(self) -> Reference | None:
         """The stored reference, if there is one yet."""
-        if self._reference is None and (found := self._store.read(REFERENCE)) is not None:
-            self._reference, self._digest = found, reference_digest(found)
+        if self._reference is None and (found := self._store.read_reference()) is not None:
+            self._reference, self._digest = found, found.digest
         return self._reference
 
     def missing(self, jobs: Sequence[Job] | None = None) -> list[Job]:
@@ -75,13 +74,12 @@ class Scheduler:
         jobs = self._jobs if jobs is None else jobs
         if self.reference() is None:
             return list(jobs)
-        return [job for job in jobs if job != REFERENCE and self._store.read(job, self._digest) is None]
+        return [job for job in jobs if job != REFERENCE and self._store.read(job.name, self._digest) is None]
 
-    def run(self, engine: Trains, count: Count) -> Records:
+    def run(self, engine: RecordSource, count: Count) -> Records:
         """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed."""
         self._began = self._began or time.perf_counter()
         missing = set(self.missing())
-        # The groups are the same whichever jobs are stored, because a member's place in a stack decides its rounding.
         groups = [self._jobs[start : start + engine.members] for start in range(0, len(self._jobs), engine.members)]
         queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
         running: dict[Future[Any], _Running] = {}
@@ -113,29 +111,31 @@ class Scheduler:
                     count.advance()
                 if reference is None and REFERENCE not in group:
                     raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
-                if wanted and reference is not None and engine.slots:
+                assignment = Assignment(group, wanted, reference)
+                elsewhere = bool(wanted and reference is not None and engine.slots)
+                if elsewhere:
                     slot = min(set(range(engine.slots)) - {each.slot for each in running.values()})
-                    records = engine.run_elsewhere(slot, group, wanted, reference)
+                    records = engine.run(assignment, slot, count.under_way)
                     running[threads.submit(next, records, None)] = _Running(slot, records, claims, began)
-                    continue
-                with claims:
-                    if wanted:
-                        with closing(engine.run_here(group, wanted, reference, count.under_way)) as records:  # type: ignore[type-var]
-                            for item in records:
-                                yield item
-                                count.advance()
-                        self._group_seconds = time.perf_counter() - began
+                elif wanted:
+                    with closing(engine.run(assignment, None, count.under_way)) as records:  # type: ignore[type-var]
+                        for record in records:
+                            yield record
+                            count.advance()
+                    self._group_seconds = time.perf_counter() - began
+                if not elsewhere:
+                    claims.close()
 
     def _collect(
         self, future: Future[Any], running: dict[Future[Any], _Running], threads: ThreadPoolExecutor, count: Count
     ) -> Records:
         """Take the next record of a group that is at work elsewhere, or free its slot if it has no more."""
         group = running.pop(future)
-        if (item := future.result()) is None:
+        if (record := future.result()) is None:
             group.claims.close()
             self._group_seconds = time.perf_counter() - group.began
         else:
-            yield item
+            yield record
             count.advance()
             running[threads.submit(next, group.records, None)] = group
 

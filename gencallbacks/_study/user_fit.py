@@ -1,17 +1,18 @@
-"""One fit of the user's, from `setup` to the report."""
+"""Follows the user's own fit from `setup` to its end, and then runs the study of its learner."""
 
 import io
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.private import batches_done, callbacks_of, datamodule_of, requeue_handlers
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, log, warn
@@ -19,17 +20,16 @@ from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.model_gap import Heldout, record_model, some_of
 from gencallbacks._store.files import write_atomically
-from gencallbacks._store.records import Manifest, ModelRecord, Request
-from gencallbacks._store.store import Store
+from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._study import fingerprint
-from gencallbacks._study.copy_training import CopyTraining, FitCost, check_engine
+from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
-from gencallbacks._study.preflight import Prepared, manifest_for, prepare, request_for
-from gencallbacks._study.publish import publish
-from gencallbacks._study.readable import learner_settings, plan_settings
+from gencallbacks._study.pipeline import Records, run_study, store_records
+from gencallbacks._study.preflight import Prepared, prepare
+from gencallbacks._study.readable import Plain, learner_settings
 from gencallbacks._study.replay import Replay
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
@@ -37,48 +37,40 @@ from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import State, changed, load_state, state_of, untouched
-
-WEIGHTS_FILE = "trained_model.pt"
 
 
 class UserFit:
-    """Each method belongs to one hook of the fit, in this order; `run` may come at any time after the last."""
+    """One fit with a `GeneralizationCallback`. It is made in `setup`, and its methods follow the hooks in order.
 
-    def __init__(self, options: Options, trainer: Any, module: Any) -> None:
+    Attributes:
+        study: The study, once it has been checked.
+        trained_now: Whether the fit has trained at all. One that resumed from a finished fit's checkpoint has not.
+        ended: Whether the fit has ended, so that `run` may be called.
+        saved_weights: The file with the user's trained weights, once it is written.
+        pending: Closing it cancels a study that waits for the user's last hooks.
+    """
+
+    def __init__(self, options: Options, trainer: Trainer, module: LightningModule, notes: list[str]) -> None:
         check_strategy(trainer)
-        self.options, self.trainer, self.module = options, trainer, module
+        self.options, self.trainer, self.module, self._notes = options, trainer, module, notes
         with Randomness().preserved():
-            self._learner = Learner(trainer, module, options.model_factory, options.copy_callbacks)
+            factory, callbacks = options.model_factory, options.copy_callbacks
+            self._learner = Learner(trainer, module, factory, callbacks, validate=options.validate)
         self._learner.start = state_of(module)
         self._identity = {"module": fingerprint.digest(self._learner.template)}
         self._replay: Replay | None = None
-        self._settings: dict[str, Any] = {}
-        self._trained: Any = None
-        self._final: State | None = None
-        self._seconds_per_batch = 0.0
-        self._began: tuple[float, int] | None = None
+        self._settings: dict[str, Plain] = {}
+        self._trained: LightningModule | None = None
+        self._final: State = {}
+        self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self.study: Prepared | None = None
-        self.notes: list[str] = []
-        self.interrupts, self.errors, self.pending = Interrupts(), ErrorLog(), ExitStack()
+        self.trained_now = self.ended = False
         self.saved_weights: Path | None = None
-
-    @property
-    def ended(self) -> bool:
-        return self._final is not None
-
-    @property
-    def trained_now(self) -> bool:
-        """False for a fit that resumed from the checkpoint of a finished one."""
-        return self._began is not None
-
-    @property
-    def has_work(self) -> bool:
-        """Whether there is a study to start or to go on with."""
-        return self.study is not None and (self.trained_now or self.study.store.exists())
+        self.interrupts, self.errors, self.pending = Interrupts({}), ErrorLog(), ExitStack()
 
     def fit_starts(self) -> None:
+        """Read the initial weights and the optimiser's settings, before a checkpoint or a schedule changes them."""
         if self.trainer.ckpt_path is None:
             # The module's own `setup` has run now, and DDP has given every rank the same weights.
             self._learner.start = state_of(self.module)
@@ -88,139 +80,118 @@ class UserFit:
         self._settings = learner_settings(self.trainer, self.module)
         self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
-        self.interrupts = Interrupts.of(self.trainer)
+        self.interrupts = Interrupts(requeue_handlers(self.trainer))
 
     def training_starts(self) -> None:
+        """Check the study, and start timing the user's training."""
         if self._replay is not None:
             self._replay.watch_data()
-        self._prepare()
-        self._began = time.perf_counter(), self.trainer.fit_loop.total_batch_idx
+        self.prepared()
+        self.trained_now, self._began, self._batches_before = True, time.perf_counter(), batches_done(self.trainer)
 
-    def fit_ends(self) -> None:
-        if self._began is not None:
-            batches = max(self.trainer.fit_loop.total_batch_idx - self._began[1], 1)
-            self._seconds_per_batch = (time.perf_counter() - self._began[0]) / batches
-        if self.study is None:
-            self._prepare()
+    def fit_ends(self) -> bool:
+        """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
+        if self.trained_now:
+            batches = max(batches_done(self.trainer) - self._batches_before, 1)
+            self._seconds_per_batch = (time.perf_counter() - self._began) / batches
+        if (wanted := self.prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
+            self.save_weights()
         try:
             self._trained = remove_wandb_hooks(copy_module(self.module)[0])
         except Exception:
             log.debug("The trained module cannot be copied, so a new one gets its weights.", exc_info=True)
-        self._final = state_of(self.module)
+        self._final, self.ended = state_of(self.module), True
+        return wanted
 
     def save_weights(self) -> None:
         """Put the module's `state_dict` into the study's folder, unless it is there as it is now."""
-        assert self.study is not None
-        assert self._final is not None
         if self.trainer.is_global_zero and (self.saved_weights is None or changed(self._final, self.module)):
             torch.save(self.module.state_dict(), file := io.BytesIO())
-            write_atomically(self.study.store.path / WEIGHTS_FILE, file.getvalue())
-            self.saved_weights = self.study.store.path / WEIGHTS_FILE
+            write_atomically(path := self.prepared().spec.store.path / "trained_model.pt", file.getvalue())
+            self.saved_weights = path
 
     def run(self) -> None:
-        study = self.study or self._prepare()
-        store, plan, leader = study.store, study.copies.plan, self.trainer.is_global_zero
-        epochs, batches = int(self.trainer.current_epoch), self.trainer.fit_loop.total_batch_idx + 1
-        manifest = manifest_for(self.options.design, plan, study.fingerprint, epochs, self._stopped_from_outside())
-        store.create(manifest, study.fingerprint)
-        with self._isolated(study, store.manifest) as (jobs, local):
-            training = CopyTraining(
-                self.options, study, jobs, local, FitCost(batches, self._seconds_per_batch * batches)
-            )
-            earlier, note = _engine_so_far(store)
-            if leader:
-                store.write_request(replace(self._request(study, local), engine=earlier, engine_note=note))
-                store.write_model(local.call(self._score_own_model))
+        """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
+        spec, trainer = self.prepared().spec, self.trainer
+        notes = [*self._notes, *spec.notes]
+        spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
+        if trainer.is_global_zero:
+            run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
+        else:
+            spec.store.create(spec.manifest(), spec.fingerprint)
+            store_records(spec.store, self._train_and_record())
 
-            def remember(engine: Engine) -> None:
-                if engine.name != earlier:
-                    store.write_request(replace(store.read_request(), engine=engine.name, engine_note=engine.note))
-
-            with closing(training.records(earlier, remember if leader else do_nothing)) as records:  # type: ignore[type-var]
-                for job, record in records:
-                    store.write(job, record)
-            if not leader:
-                return
-            request = store.read_request()
-            store.write_request(replace(request, notes=list(dict.fromkeys([*request.notes, *training.notes]))))
-            store_pictures(store, partial(local.call, pictures_of, study.pool))
-        publish(store, self.trainer.loggers, self.trainer.global_step)
-
-    def _prepare(self) -> Prepared:
-        self.study = study = prepare(self.options, self._learner, self._identity, self._preserving_user_state)
-        manifest = manifest_for(self.options.design, study.copies.plan, study.fingerprint, 1000)
-        with self._isolated(study, manifest) as (jobs, local):
-            check_engine(self.options, jobs, local)
-        if self.trainer.world_size > 1:
-            leaders = self.trainer.strategy.broadcast(self.study.fingerprint["data"])
-            if not self.trainer.strategy.reduce_boolean_decision(leaders == self.study.fingerprint["data"]):
+    def prepared(self) -> Prepared:
+        """The study, which is checked at the first call."""
+        if self.study is None:
+            study = prepare(self.options, self._learner, self._identity, self._settings, self._preserving_user_state)
+            with self._plain_engine(study, study.spec.manifest()) as plain:
+                check_engine(self.options, plain)
+            strategy, data = self.trainer.strategy, study.spec.fingerprint["data"].value
+            if self.trainer.world_size > 1 and not strategy.reduce_boolean_decision(strategy.broadcast(data) == data):
                 raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
+            self.study = study
         return self.study
 
+    def _train_and_record(self) -> Records:
+        """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
+        study, batches = self.prepared(), batches_done(self.trainer)
+        store, leader = study.spec.store, self.trainer.is_global_zero
+        with self._plain_engine(study, store.manifest) as plain:
+            training = CopyTraining(study, plain, batches, self._seconds_per_batch * batches)
+            if leader:
+                self._note_how_copies_end(study, plain.local)
+                store.write_model(plain.local.call(self._score_own_model))
+            yield from training.records()
+            if leader:
+                store_pictures(store, partial(plain.local.call, pictures_of, study.found.recorder.pool))
+
     @contextmanager
-    def _isolated(self, study: Prepared, manifest: Manifest) -> Iterator[tuple[JobRunner, Isolation]]:
-        patterns = self.options.layers
-        jobs = JobRunner(
-            copies=study.copies, scorer=study.scorer, pool=study.pool, patterns=patterns, manifest=manifest
-        )
-        shared = (self, jobs, study.pool)
+    def _plain_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:
+        """The engine of plain Lightning fits, whose isolation on the user's device every other engine uses too."""
+        recorder = study.found.recorder
+        jobs = JobRunner(study.copies, recorder, manifest)
+        shared = (self, jobs, recorder, recorder.pool)
         with Isolation(*shared, around=self._preserving_user_state, fork=study.fork) as local:
-            yield jobs, local
+            yield Engine(jobs, local)
 
     @contextmanager
     def _preserving_user_state(self) -> Iterator[None]:
         """Start from the data's initial attributes, and afterwards put back the user's, with their random state."""
         trainer, options = self.trainer, self.options
-        owners = (trainer.train_dataloader, trainer.val_dataloaders, options.unaugmented_dataset, options.test_loader)
-        data_attributes = DataAttributes(*owners, trainer.datamodule)
-        try:
-            with (
-                Randomness(*owners, trainer.datamodule, self.module, options.loss_fn).preserved(),
-                untouched(self.module),
-            ):
-                self._learner.data_attributes.restore()
-                yield
-        finally:
-            data_attributes.restore()
+        loaders = (trainer.train_dataloader, trainer.val_dataloaders, options.test_loader)
+        data = (*loaders, options.unaugmented_dataset, datamodule_of(trainer))
+        with ExitStack() as stack, Randomness(*data, self.module, options.loss_fn).preserved(), untouched(self.module):
+            stack.callback(DataAttributes(*data).restore)
+            self._learner.data_attributes.restore()
+            yield
 
     def _stopped_from_outside(self) -> int | None:
         """The batches after which a timer or callback ended the fit, if copies would not end by the same rule."""
-        stoppers = [callback for callback in self.trainer.callbacks if is_a(callback, "callbacks.EarlyStopping")]
-        if self.trainer.should_stop and not any(stopper.stopped_epoch for stopper in stoppers):
-            return int(self.trainer.fit_loop.total_batch_idx) + 1
-        return None
+        stoppers = [callback for callback in callbacks_of(self.trainer) if is_a(callback, "callbacks.EarlyStopping")]
+        stopped = self.trainer.should_stop and not any(stopper.stopped_epoch for stopper in stoppers)
+        return batches_done(self.trainer) if stopped else None
 
-    def _request(self, study: Prepared, local: Isolation) -> Request:
-        options, notes, replayed = self.options, [*self.notes, *study.notes], None
-        if (stop_after := study.store.manifest.stop_after) is not None:
-            notes.append(f"The fit that began this study was stopped after {stop_after} batches, and so are copies.")
+    def _note_how_copies_end(self, study: Prepared, local: Isolation) -> None:
+        """Tell the report if copies are stopped early, and whether the replay ends with the user's own weights."""
+        store = study.spec.store
+        if (batches := store.manifest.stop_after) is not None:
+            store.add_note(f"The fit that began this study was stopped after {batches} batches, and so are copies.")
         if self._replay is not None:
-            replayed, verdict = local.call(self._check_replay)
-            notes.append(verdict)
-            if replayed is False:
+            matches, verdict = local.call(self._check_replay)
+            store.update_request(replay=matches)
+            store.add_note(verdict)
+            if matches is False:
                 warn(verdict)
-        settings = {**self._settings, **plan_settings(study.copies.plan, study.copies.data.spec.batch_size)}
-        request = request_for(study.copies.plan, study.scorer, options.loss_range, options.eta, notes, settings)
-        return replace(request, replay=replayed, vc_dimension=options.vc_dimension)
 
     def _check_replay(self) -> tuple[bool | None, str]:
         assert self._replay is not None
-        return self._replay.check(self._final or {}, self._stopped_from_outside())
+        return self._replay.check(self._final, self._stopped_from_outside())
 
     def _score_own_model(self) -> ModelRecord:
-        study = self.study
-        assert study is not None
+        study = self.prepared()
         if (module := self._trained) is None:
-            module = try_a_copy(study.copies)[0].module
-            load_state(module, self._final or {})
-        with evaluating(module, self.trainer) as model:
+            load_state(module := try_a_copy(study.copies)[0].module, self._final)
+        with evaluating(module, self.trainer) as host:
             heldout = Heldout(self.trainer, self.options.test_loader)
-            return record_model(model, study.scorer, some_of(study.examples, None), heldout)
-
-
-def _engine_so_far(store: Store) -> tuple[str, str]:
-    try:
-        request = store.read_request()
-    except SetupError:
-        return "", ""
-    return request.engine, request.engine_note
+            return record_model(host, study.found.recorder.scorer, some_of(study.found.examples, None), heldout)

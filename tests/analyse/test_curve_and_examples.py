@@ -35,7 +35,7 @@ def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
     """Each epoch adds a again. The curve's 400 pairs, and the probes' 600, stand for all 1000."""
     options = {"loss_fn": planted_loss, "loss_range": (-4, 16), "runs": 24, "checkpoints": [1, 2], "probe_pairs": 600}
     callback = measure(Planted(2000, 0.75), indices(2000), trainer={"max_epochs": 3}, **options)
-    assert runs_of(callback.out)[0].probes.shape == (3, 600, 2)
+    assert runs_of(callback.out)[0].final["probes"].shape == (3, 600, 2)
     assert callback.report.layers[1].information.value == pytest.approx(
         1000 * channel_capacity(2.25 / 2**0.5), rel=0.12
     )
@@ -113,7 +113,7 @@ def test_the_cheap_predictors_are_those_of_the_stored_weights():
     flat = np.array([np.concatenate([run.weights["net.0"], run.weights["net.2"]]) for run in runs])
     start = nn.utils.parameters_to_vector(seeded().parameters()).detach().numpy()
     spectral = [np.linalg.norm(w[:128].reshape(16, 8), 2) * np.linalg.norm(w[144:192].reshape(3, 16), 2) for w in flat]
-    margins = [np.quantile(run.score[np.arange(32), run.coins], 0.1) for run in runs]
+    margins = [np.quantile(run.final["score"][np.arange(32), run.coins], 0.1) for run in runs]
     expected = [195, np.linalg.norm(flat, axis=1).mean(), np.linalg.norm(flat - start, axis=1).mean()]
     assert [each.value for each in found.values()] == pytest.approx(
         [*expected, np.log10(spectral).mean(), np.mean(margins)], rel=1e-4

@@ -108,7 +108,7 @@ def test_a_twin_shares_its_runs_dropout_masks():
     """All examples are equal, so a twin differs from its run only if its masks or its order do."""
     same = DataLoader(TensorDataset(torch.ones(64, 8), torch.zeros(64, dtype=torch.long)), 16, shuffle=True)
     out = study("stacked", {"build": around(lambda: nn.Dropout(0.5))}, lambda: same).out
-    weights = {(record.kind, record.run): record.weights["net.0"] for record in Store(out).read_all()[1]}
+    weights = {(record.job.kind, record.job.run): record.weights["net.0"] for record in Store(out).read_all()[1]}
     assert weights["twin", 1] == pytest.approx(weights["run", 1], abs=1e-6)
     assert np.abs(weights["run", 2] - weights["run", 1]).max() > 1e-2
 

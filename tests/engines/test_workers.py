@@ -110,7 +110,7 @@ def in_a_worker(monkeypatch, run, event):
     real = JobRunner.train_and_record
 
     def train_and_record(self, backend, group, *rest, **here):
-        if group[0].run == run and not here:
+        if group.jobs[0].run == run and not here:
             event()
         return real(self, backend, group, *rest, **here)
 

@@ -100,9 +100,9 @@ def test_a_probe_depends_on_its_own_layer_alone():
             return torch.optim.Adam(self.net[2].parameters(), lr=0.05)
 
     first, second, *_ = runs_of(measure(seeded(OnlyTheHeadLearns)).out)
-    assert np.array_equal(first.probes[0], second.probes[0])
-    assert np.array_equal(first.probes[1], first.score)
-    assert not np.array_equal(first.score, second.score)
+    assert np.array_equal(first.final["probes"][0], second.final["probes"][0])
+    assert np.array_equal(first.final["probes"][1], first.final["score"])
+    assert not np.array_equal(first.final["score"], second.final["score"])
 
 
 def test_activations_that_are_not_batch_first_cost_only_their_own_eta():
@@ -130,8 +130,8 @@ def test_a_swap_is_scored_with_batch_norm_statistics_that_fit_it():
         return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 3))
 
     runs = runs_of(measure(Rescaled(lr=0.0, net=seeded(build)), layers=["net.0", "net.2"]).out)
-    assert all(run.probes == pytest.approx(runs[0].probes[[1, 1]], abs=1e-3) for run in runs)
-    assert runs[0].probes.std() > 0.1
+    assert all(run.final["probes"] == pytest.approx(runs[0].final["probes"][[1, 1]], abs=1e-3) for run in runs)
+    assert runs[0].final["probes"].std() > 0.1
 
 
 def test_a_buffer_that_does_the_learning_is_a_layer_and_a_counter_is_not():

@@ -24,7 +24,7 @@ def keys(content, path=""):
 def test_every_record_opens(study):
     store = Store(study)
     reference, records = store.read_all()
-    assert sorted(record.kind for record in records) == ["repeat"] * 4 + ["run"] * 4 + ["twin"] * 2
+    assert sorted(record.job.kind for record in records) == ["repeat"] * 4 + ["run"] * 4 + ["twin"] * 2
     assert [layer["name"] for layer in reference.layers] == ["net.0", "net.2"]
     assert len(store.read_model().train_loss) == 128
     assert store.problems == {}

@@ -26,6 +26,7 @@ from gencallbacks._cli.main import main
 from gencallbacks._plan import Plan
 from gencallbacks._record import examples
 from gencallbacks._store import files
+from gencallbacks._store.arrays import checksum
 from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._train.settings import TrainerSettings
@@ -168,7 +169,7 @@ def test_fields_that_a_later_version_adds_are_skipped():
         tensors, header = {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata()  # noqa: SIM118
     tensors.update({"later": np.ones(2), "later_group/array": np.ones(2)})
     header["fields"] = json.dumps({**json.loads(header["fields"]), "later_setting": None})
-    save_file(tensors, file, {**header, "sha256": files.checksum(tensors, header["fields"])})
+    save_file(tensors, file, {**header, "sha256": checksum(tensors, header["fields"])})
     assert analyse(Store("study")) == whole
 
 

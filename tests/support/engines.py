@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from gencallbacks._store.store import Store
 
 
 def arrays_of(out):
     """Every array of every stored training, by the file's name and the array's."""
-    from safetensors.numpy import load_file
-
     return {file.stem: load_file(file) for file in Store(out).path.glob("runs/*.safetensors")}
 
 
@@ -16,7 +15,7 @@ def assert_same_study(first, second, tolerance=1e-4):
     ours, theirs = arrays_of(first.out), arrays_of(second.out)
     assert ours.keys() == theirs.keys()
     assert len(ours) >= 5
-    assert any({"score", "loss", "probes", "witness"} <= arrays.keys() for arrays in ours.values())
+    assert any({"score", "loss"} <= arrays.keys() for arrays in ours.values())
     for job, arrays in ours.items():
         assert arrays.keys() == theirs[job].keys(), job
         for name, array in arrays.items():

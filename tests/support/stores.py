@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._store.records import Manifest, Record, Request
-from gencallbacks._store.store import Store, reference_digest
+from gencallbacks._store.records import Manifest, Record, Reference, Request
+from gencallbacks._store.store import Store
 
 FORMAT_1 = Path(__file__).parents[1] / "store/format-1"
 
@@ -19,14 +19,14 @@ def errors(rate):
 def simulated(out, loss_of, *, n=200, runs=8, seed=0, classification=True, loss_range=None, extra=None):
     """`loss_of(trained, rng)` gives a run's losses [n, 2]; `extra(trained, rng)` gives further fields."""
     plan, store, rng = Plan(2 * n, n, runs, 0, 0, seed), Store(out), np.random.default_rng(seed)
-    store.create(Manifest(fingerprint={"plan": str(seed)}, size=2 * n, n=n, twins=0, repeats=0, seed=seed))
+    store.create(Manifest(fingerprint={"plan": str(seed)}, size=2 * n, n=n, twins=0, repeats=0, seed=seed), {})
     name = "0-1 error" if classification else "loss"
     store.write_request(Request(runs=runs, loss=name, classification=classification, loss_range=loss_range))
-    digest = reference_digest(Record(kind="reference", run=0, number=0, coins=plan.coins(REFERENCE)))
+    digest = Reference(job=REFERENCE, coins=plan.coins(REFERENCE)).digest
     for job in [REFERENCE, *(Job("run", run) for run in range(1, runs + 1))]:
         coins = plan.coins(job)
         trained = np.stack([coins == 0, coins == 1], axis=1)
         loss = np.asarray(loss_of(trained, rng), dtype=np.float32)
-        fields = {"score": 0.5 - loss, "loss": loss, "reference": digest, **(extra(trained, rng) if extra else {})}
-        store.write(job, Record(kind=job.kind, run=job.run, number=0, coins=coins, **fields))
+        fields = {"score": 0.5 - loss, "loss": loss, **(extra(trained, rng) if extra else {})}
+        store.write(Record(job=job, coins=coins, reference=digest, final=fields))
     return store

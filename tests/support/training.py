@@ -106,7 +106,7 @@ def measure_in(folder):
 
 
 def runs_of(out):
-    return [record for record in Store(out).read_all()[1] if record.kind == "run"]
+    return [record for record in Store(out).read_all()[1] if record.job.kind == "run"]
 
 
 def files_of(out):

@@ -1,0 +1,163 @@
+"""The table of what is measured on each trained run, once the reference is there. Results are stored by their names."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from gencallbacks._estimators.norms import log_spectral_product
+from gencallbacks._estimators.sketch import sketch
+from gencallbacks._plan import MIN_RUNS, Job
+from gencallbacks._record import activations
+from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.gradients import Gradients, NoGradient
+from gencallbacks._record.layers import LayerSpec
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.swap import swap
+from gencallbacks._store.arrays import Arrays
+from gencallbacks._store.records import END, Manifest, Reference
+from gencallbacks._train.weights import as_array, load_state
+
+_ACTIVATION_RUNS = 3
+_EXACT_SIZE = 2**16
+_SKETCH_WIDTH = 2**14
+
+
+@dataclass(frozen=True)
+class Model:
+    """A job's weights, on the device: at a checkpoint's `epoch`, or with None when its training ended."""
+
+    job: Job
+    epoch: int | None
+    weights: Mapping[str, torch.Tensor]
+
+
+class Context:
+    """What the measurements of all runs share. It lives as long as its process, so its caches do too.
+
+    Attributes:
+        layers: The layers, as the reference has found them.
+        reference_weights: The trained reference's, on the device. Earlier epochs are measured against these too, so
+            that the points of a curve can be compared.
+        curve: The pool's first examples, on which checkpoints are measured.
+    """
+
+    def __init__(
+        self, reference: Reference, scorer: Scorer, pool: Examples, manifest: Manifest, device: torch.device
+    ) -> None:
+        self.reference, self.digest, self.scorer, self.manifest = reference, reference.digest, scorer, manifest
+        self.layers = [LayerSpec.from_dict(layer) for layer in reference.layers]
+        self.reference_weights = on_device(reference.state, device)
+        self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
+        self.probed, self.activated = pool.first(2 * manifest.probe_pairs), pool.first(activations.EXAMPLES)
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        return Gradients(self.scorer, self.layers, self.pool, self.reference_weights)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One entry of `MEASUREMENTS`.
+
+    Attributes:
+        measure: Gets a group of models and a module to load them into, and gives each model's arrays by name.
+        applies: Whether a model belongs in that group.
+    """
+
+    measure: Callable[[Sequence[Model], EvalModule, Context], Iterable[Arrays]]
+    applies: Callable[[Model, Context], bool]
+
+
+def on_device(state: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.as_tensor(array, device=device) for name, array in state.items()}
+
+
+def stored_size(parameters: int) -> int:
+    """How many numbers are stored for a layer of this size."""
+    return parameters if parameters <= _EXACT_SIZE else _SKETCH_WIDTH
+
+
+def _weights(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "weights/<layer>": the layer's flat parameters, or for a large layer a sketch that keeps distances."""
+    for model in models:
+        found = {}
+        for layer in context.layers:
+            flat = np.concatenate([as_array(model.weights[name]).reshape(-1) for name in layer.weights])
+            found[f"weights/{layer.name}"] = flat if len(flat) <= _EXACT_SIZE else sketch(flat[None], _SKETCH_WIDTH)[0]
+        yield found
+
+
+def _scores(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "score" and "loss" at a checkpoint, [pairs, 2]. The final ones need no reference, and are taken before."""
+    for model in models:
+        load_state(host.module, model.weights)
+        scores = context.scorer.score(host, context.scorer.batches(context.curve))
+        yield {name: scores[name].reshape(-1, 2) for name in ("score", "loss")}
+
+
+def _gradient_projections(models: Sequence[Model], host: EvalModule, context: Context) -> Sequence[Arrays]:
+    """Gives "witness" and "gradient_norm", for all models in one pass: the gradients are what takes the time."""
+    load_state(host.module, context.reference_weights)
+    with suppress(NoGradient):
+        return context.gradients.project(host, [model.weights for model in models])
+    return [{}] * len(models)
+
+
+def _activation_information(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "chain", [layers + 1, examples]: what each layer's output tells about the input."""
+    for model in models:
+        load_state(host.module, model.weights)
+        examples = context.activated if model.epoch is None else context.curve
+        chain = activations.Chain(host, context.scorer, context.layers, examples)
+        yield {"chain": chain.terms(context.reference.final["cells"][: len(examples)], model.job.run)}
+
+
+def _probes(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "probes", [layers, pairs, 2], the reference's scores with one layer from the model, and their mean loss."""
+    load_state(host.module, reference := context.reference_weights)
+    for model in models:
+        examples = context.probed if model.epoch is None else context.curve
+        swaps = [swap(host, context.scorer, examples, layer, model.weights, reference) for layer in context.layers]
+        probes, losses = [each["score"].reshape(-1, 2) for each in swaps], [each["loss"].mean() for each in swaps]
+        yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
+
+
+def _spectral_norms(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "spectral", [1]: the sum of log10 of the weight matrices' spectral norms."""
+    names = [name for layer in context.layers for name in layer.weights]
+    return ({"spectral": log_spectral_product([as_array(model.weights[n]) for n in names])} for model in models)
+
+
+def _is_run(model: Model, context: Context) -> bool:
+    """Whether it is a run, as opposed to a twin or repeat. The model of `END` is only there for its activations."""
+    return model.job.kind == "run" and model.epoch != END
+
+
+def _is_probed(model: Model, context: Context) -> bool:
+    return _is_run(model, context) and not context.reference.diverged and bool(context.layers)
+
+
+def _keeps_weights(model: Model, context: Context) -> bool:
+    """At checkpoints, weights are kept only for the distance between a twin and its run."""
+    compared = model.job.kind == "twin" or model.job.run <= context.manifest.twins
+    return model.epoch is None or (compared and model.epoch != END)
+
+
+def _has_activations(model: Model, context: Context) -> bool:
+    most = _ACTIVATION_RUNS if model.epoch is None else 1
+    return model.job.kind == "run" and model.job.run <= most and "cells" in context.reference.final
+
+
+MEASUREMENTS = (
+    Measurement(_weights, _keeps_weights),
+    Measurement(_gradient_projections, _is_probed),
+    Measurement(_scores, lambda model, context: _is_run(model, context) and model.epoch is not None),
+    Measurement(_activation_information, _has_activations),
+    Measurement(_probes, _is_probed),
+    Measurement(_spectral_norms, lambda m, context: _is_run(m, context) and m.epoch is None and m.job.run <= MIN_RUNS),
+)

@@ -1,0 +1,54 @@
+"""The steps of a study, from its plan to its report. docs/architecture.md draws them."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from pytorch_lightning.loggers import Logger
+
+from gencallbacks._analyse.analysis import analyse
+from gencallbacks._errors import SetupError
+from gencallbacks._report import Report
+from gencallbacks._store.records import Record
+from gencallbacks._store.store import Store
+from gencallbacks._study.publish import save_report, show_report
+from gencallbacks._study.spec import StudySpec
+
+Records = Generator[Record, None, None]
+
+
+def run_study(
+    spec: StudySpec, train_and_record: Callable[[], Records], loggers: Sequence[Logger] = (), step: int = 0
+) -> Report:
+    """Plan, train, record, store, analyse, report, show.
+
+    Args:
+        spec: The study.
+        train_and_record: Trains whatever the store lacks, and yields each training's record as it is finished.
+        loggers: The user's loggers, which get the report at `step`.
+    """
+    store = plan_study(spec)
+    records = train_and_record()
+    store_records(store, records)
+    report = analyse(store)
+    save_report(store, report)
+    show_report(store, report, loggers, step)
+    return report
+
+
+def plan_study(spec: StudySpec) -> Store:
+    """Start the study's folder or join it, and store the settings of the analysis. A study keeps its engine."""
+    spec.store.create(spec.manifest(), spec.fingerprint)
+    request = spec.request()
+    with suppress(SetupError):
+        earlier = spec.store.read_request()
+        request = replace(request, engine=earlier.engine, engine_note=earlier.engine_note)
+    spec.store.write_request(request)
+    return spec.store
+
+
+def store_records(store: Store, records: Records) -> None:
+    """Write each record as it comes. Whatever ends this also stops the training behind it."""
+    with closing(records):
+        for record in records:
+            store.write(record)

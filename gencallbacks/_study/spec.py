@@ -1,0 +1,94 @@
+"""The description of a study that all three entry points make, before anything is trained or written."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from gencallbacks._errors import SetupError
+from gencallbacks._plan import Plan
+from gencallbacks._record.measurements import stored_size
+from gencallbacks._store.identity import VERSION, Fingerprint, values_of
+from gencallbacks._store.records import Manifest, Request
+from gencallbacks._store.store import Store
+from gencallbacks._study.options import Options
+from gencallbacks._study.readable import Plain
+
+_HEADER_BYTES = 8192
+_PAGE_BYTES = 5_500_000
+# In report.json and examples.csv.
+_BYTES_PER_PAIR = 800
+
+
+def store_for(options: Options, fingerprint: Fingerprint, root: str | Path = ".") -> Store:
+    """The user's `out`, or else the study's own folder under `<root>/generalization`."""
+    return Store(options.out) if options.out else Store.under(Path(root, "generalization"), fingerprint)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySpec:
+    """One study.
+
+    Attributes:
+        loss: The name of the loss that the gap is measured in.
+        classification: Whether that is a classifier's 0-1 error.
+        settings: The learner's settings in readable form.
+        notes: What limits the study, for the report.
+        layer_sizes: The number of weights in each layer.
+        epochs: How long a training is. The checkpoints are spread over it.
+        stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
+    """
+
+    options: Options
+    plan: Plan
+    fingerprint: Fingerprint
+    store: Store
+    loss: str
+    classification: bool
+    settings: Mapping[str, Plain]
+    notes: Sequence[str] = ()
+    layer_sizes: Mapping[str, int] = field(default_factory=dict)
+    epochs: int = 1000
+    stop_after: int | None = None
+
+    def check(self, loss_argument: str = "loss_fn") -> None:
+        """Refuse, without writing anything, a study that makes no sense or that its folder cannot take."""
+        if self.classification and self.options.loss_range not in (None, (0.0, 1.0)):
+            remedy = f"Drop it, or add a `{loss_argument}`."
+            raise SetupError(f"A classifier is measured by its 0-1 error, so `loss_range` has no use. {remedy}")
+        self.store.check(self.fingerprint, self.disk_bytes())
+
+    def manifest(self) -> Manifest:
+        probed = min(int(self.options.probe_pairs), self.plan.n)
+        return Manifest(
+            fingerprint=values_of(self.fingerprint),
+            fingerprint_version=VERSION,
+            **{name: value for name, value in asdict(self.plan).items() if name != "runs"},
+            stop_after=self.stop_after,
+            probe_pairs=probed,
+            curve_pairs=min(Manifest.curve_pairs, probed),
+            checkpoints=self.options.epochs(self.epochs),
+        )
+
+    def request(self) -> Request:
+        options = self.options
+        return Request(
+            runs=self.plan.runs,
+            loss=self.loss,
+            classification=self.classification,
+            loss_range=None if options.loss_range is None else list(options.loss_range),
+            eta=list(options.eta) if isinstance(options.eta, tuple) else options.eta,
+            vc_dimension=options.vc_dimension,
+            notes=list(self.notes),
+            settings=dict(self.settings),
+        )
+
+    def disk_bytes(self) -> int:
+        """A generous estimate of the finished folder's size. It holds the reference's weights and the user's own."""
+        plan, sizes = self.plan, list(self.layer_sizes.values())
+        layers, checkpoints = len(sizes), len(self.options.epochs(1000))
+        weights = 4 * sum(map(stored_size, sizes)) + _HEADER_BYTES + plan.n
+        scores = 32 * plan.n + layers * (8 * min(plan.n, self.options.probe_pairs) + 2048)
+        curves = checkpoints * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
+        runs = (len(plan.jobs()) - 1 + 2 * plan.twins * checkpoints) * weights + (plan.runs + 1) * (scores + curves)
+        return math.ceil(8 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * plan.n)
