@@ -1,15 +1,13 @@
 """Carries a callback's history through checkpoints."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
+from gencallbacks._compat.private import callbacks_of
 from gencallbacks._errors import warn
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
 
 _ENTRY = "gencallbacks"
 
@@ -51,8 +49,8 @@ class KeepsHistory(Callback, ABC):
         """Replace the history. None empties it."""
 
     def _key(self, trainer: Trainer) -> str:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        equal = [c for c in callbacks if isinstance(c, KeepsHistory) and c._description() == self._description()]
+        keepers = [callback for callback in callbacks_of(trainer) if isinstance(callback, KeepsHistory)]
+        equal = [keeper for keeper in keepers if keeper._description() == self._description()]
         return f"{self._description()} {[*equal, self].index(self)}"
 
     def _is_due(self, trainer: Trainer, recorded: list[int]) -> bool:
@@ -74,10 +72,10 @@ def is_new_fit(trainer: Trainer) -> bool:
     return trainer.current_epoch == 0 and trainer.global_step == 0
 
 
-def log_figures(trainer: Trainer, figures: dict[str, float], *, late: bool) -> None:
-    """Log an epoch's figures. Late ones go straight to the loggers, or they would count for the next epoch."""
+def log_epoch_metrics(trainer: Trainer, metrics: dict[str, float], *, late: bool) -> None:
+    """Log an epoch's metrics. Late ones go straight to the loggers, or they would count for the next epoch."""
     if not late:
-        trainer.lightning_module.log_dict(figures, sync_dist=trainer.world_size > 1)
+        trainer.lightning_module.log_dict(metrics, sync_dist=trainer.world_size > 1)
         return
     for logger in trainer.loggers:
-        logger.log_metrics({**figures, "epoch": trainer.current_epoch - 1}, max(trainer.global_step - 1, 0))
+        logger.log_metrics({**metrics, "epoch": trainer.current_epoch - 1}, max(trainer.global_step - 1, 0))

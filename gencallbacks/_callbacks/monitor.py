@@ -1,15 +1,16 @@
 """Follows the gap through one training."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
+from pytorch_lightning import LightningModule, Trainer
+
+from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
+from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.eval_module import EvalModule, evaluating
@@ -23,14 +24,11 @@ from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import indexed_training_data
 
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
-
 _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 
 
 @dataclass(frozen=True)
-class _Sides:
+class _Scoring:
     scorer: Scorer
     train: Examples
     heldout: Heldout
@@ -84,7 +82,7 @@ class GapMonitor(KeepsHistory):
         check_callable("loss_fn", loss_fn)
         check_test_loader(test_loader)
         self._loss_fn, self._unaugmented, self._test_loader = loss_fn, unaugmented_dataset, test_loader
-        self._sides: _Sides | None = None
+        self._scoring: _Scoring | None = None
         self.epochs: list[int] = []
         self.gaps: list[float] = []
         self.train_losses: list[float] = []
@@ -105,7 +103,8 @@ class GapMonitor(KeepsHistory):
             deque(chain(train.batches(), heldout.examples.batches()), maxlen=0)
         with self._isolated(trainer, train, train.dataset, self._loss_fn) as local:
             local.check_dataset(train.dataset, int(train.indices[0]))
-            self._sides = _Sides(local.call(_choose_scorer, trainer, train, self._loss_fn), train, heldout, local.fork)
+            scorer = local.call(_choose_scorer, trainer, train, self._loss_fn)
+            self._scoring = _Scoring(scorer, train, heldout, local.fork)
         for note in notes:
             warn(note)
         if self._missed_an_epoch(trainer, self.epochs):
@@ -116,15 +115,15 @@ class GapMonitor(KeepsHistory):
             self._measure(trainer, pl_module, trainer.current_epoch + 1, late=False)
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, epoch: int, *, late: bool) -> None:
-        if (sides := self._sides) is None:
+        if (scoring := self._scoring) is None:
             return
         try:
-            with self._isolated(trainer, sides, fork=sides.fork) as local:
-                record = local.call(_score, trainer, sides)
+            with self._isolated(trainer, scoring, fork=scoring.fork) as local:
+                record = local.call(_score, trainer, scoring)
         except Exception as error:
             log.error("GapMonitor failed.", exc_info=True)
             warn(f"GapMonitor failed and stops here ({describe(error)}). Your training goes on.")
-            self._sides = None
+            self._scoring = None
             return
         if record.train_loss is None or record.heldout_loss is None:
             warn(f"GapMonitor has no gap for this epoch: {record.note}")
@@ -138,8 +137,8 @@ class GapMonitor(KeepsHistory):
         self.gaps.append(heldout - train)
         self.train_losses.append(train)
         self.heldout_losses.append(heldout)
-        figures = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
-        log_figures(trainer, {f"generalization/monitor/{k}": v for k, v in figures.items()}, late=late)
+        metrics = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
+        log_epoch_metrics(trainer, {f"generalization/monitor/{k}": v for k, v in metrics.items()}, late=late)
 
     def _description(self) -> str:
         return f"GapMonitor(every_n_epochs={self.every_n_epochs}, max_examples={self.max_examples})"
@@ -152,20 +151,14 @@ class GapMonitor(KeepsHistory):
             setattr(self, name, [] if history is None else list(history[name]))
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return {**vars(self), "_sides": None}
+        return {**vars(self), "_scoring": None}
 
     def _isolated(self, trainer: Trainer, *shared: Any, fork: bool = True) -> Isolation:
         return Isolation(trainer, *shared, around=self._randomness(trainer).preserved, fork=fork)
 
     def _randomness(self, trainer: Trainer) -> Randomness:
-        return Randomness(
-            trainer.train_dataloader,
-            trainer.val_dataloaders,
-            trainer.datamodule,  # type: ignore[attr-defined]
-            trainer.lightning_module,
-            self._unaugmented,
-            self._test_loader,
-        )
+        data = (trainer.train_dataloader, trainer.val_dataloaders, datamodule_of(trainer))
+        return Randomness(*data, trainer.lightning_module, self._unaugmented, self._test_loader)
 
 
 def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any] | None) -> Scorer:
@@ -173,9 +166,9 @@ def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any
         return choose_scorer(model, train, loss_fn)
 
 
-def _score(trainer: Trainer, sides: _Sides) -> ModelRecord:
+def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
     with _evaluating_copy(trainer) as model:
-        return record_model(model, sides.scorer, sides.train, sides.heldout)
+        return record_model(model, scoring.scorer, scoring.train, scoring.heldout)
 
 
 def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:

@@ -1,22 +1,18 @@
 """Follows each layer's weights through one training."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_figures
+from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
 from gencallbacks._errors import SetupError, warn, whole_number
 from gencallbacks._record.layers import checked_patterns, find_layers
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.weights import tensors
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
 
 _MEMORY_BYTES = 2**31
 _CHECKPOINT_BYTES = 2**26
@@ -108,12 +104,12 @@ class WeightTracker(Tracking, KeepsHistory):
             return
         self._keep(epoch, {name: now[0].numpy() for name, now in trajectory.latest.items()})
         if len(trajectory.epochs) > 1:
-            figures = {
+            metrics = {
                 f"generalization/{what}/{layer}": value
                 for layer, rows in trajectory.norms.items()
                 for what, value in zip(("norm", "distance", "step"), rows[-1][0].tolist(), strict=True)
             }
-            log_figures(trainer, figures, late=epoch == trainer.current_epoch)
+            log_epoch_metrics(trainer, metrics, late=epoch == trainer.current_epoch)
 
     def _keep(self, epoch: int, snapshot: dict[str, np.ndarray]) -> None:
         size = sum(array.nbytes for array in snapshot.values())

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from lightning_utilities.core.overrides import is_overridden
+
 from gencallbacks._errors import SetupError
 
 INSTALLED = [
@@ -38,6 +40,16 @@ def classes(path: str) -> tuple[type, ...]:
 
 def is_a(thing: Any, *paths: str) -> bool:
     return any(isinstance(thing, classes(path)) for path in paths)
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether a LightningModule or datamodule of either namespace has its own version of a hook. None has none."""
+    bases = [base for base in (*classes("LightningModule"), *classes("LightningDataModule")) if isinstance(owner, base)]
+    try:
+        return any(is_overridden(hook, owner, base) for base in bases)
+    except (AttributeError, ValueError):
+        # It is a callable object without code to compare, or Lightning has no method of this name.
+        return True
 
 
 def local_environment(namespace: ModuleType) -> Any:

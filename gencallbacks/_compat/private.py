@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
-from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._errors import log
 
 BatchNorm = _BatchNorm
@@ -24,6 +24,7 @@ BOOKKEEPING = frozenset({
     "_non_persistent_buffers_set", "_is_full_backward_hook", "log", "log_dict",
 })  # fmt: skip
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
+_SAMPLER_WRAPPERS = classes("trainer.connectors.data_connector.DistributedSamplerWrapper")
 
 
 def batches_done(trainer: Trainer) -> int:
@@ -109,5 +110,5 @@ def forget_workers(loader: DataLoader[Any]) -> None:
 
 
 def wrapped_sampler(sampler: Any) -> Any:
-    """The user's sampler inside the wrapper that Lightning adds under DDP. None for any other DistributedSampler."""
-    return sampler.dataset._sampler if type(sampler).__name__.endswith("DistributedSamplerWrapper") else None
+    """The user's sampler inside the wrapper that Lightning adds under DDP. None for any other sampler."""
+    return sampler.dataset._sampler if type(sampler) in _SAMPLER_WRAPPERS else None

@@ -14,17 +14,8 @@ from gencallbacks._record.eval_module import EvalModule
 
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
-_LOSSES = {
-    *MULTI_CLASS,
-    *BINARY,
-    F.gaussian_nll_loss,
-    F.huber_loss,
-    F.kl_div,
-    F.l1_loss,
-    F.mse_loss,
-    F.poisson_nll_loss,
-    F.smooth_l1_loss,
-}
+_OTHER = (F.gaussian_nll_loss, F.huber_loss, F.kl_div, F.l1_loss, F.mse_loss, F.poisson_nll_loss, F.smooth_l1_loss)
+_LOSSES = {*MULTI_CLASS, *BINARY, *_OTHER}
 _MEANS = {torch.mean, torch.Tensor.mean}
 _SUMS = {torch.sum, torch.Tensor.sum}
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
@@ -56,6 +47,26 @@ class Call:
             return totals / counted.sum(dim=1).clamp(min=1)
         return totals / (values.numel() // size)
 
+    def logits_and_labels(self, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """[size, classes] and [size], if the call is a loss with exactly one class label per example."""
+        output, target = self.arguments["input"], self.arguments.get("target")
+        if target is None or not output.ndim or len(output) != size:
+            return None
+        if self.function in MULTI_CLASS and output.ndim == 2 and output.shape[1] > 1:
+            if target.is_floating_point():
+                # One-hot labels, smoothed or not, all peak at the same height. A teacher's guesses do not.
+                peaks = target.amax(dim=1)
+                return (output, target.argmax(dim=1)) if peaks[0] > 0.5 and torch.allclose(peaks, peaks[0]) else None
+            labelled = (target >= 0) & (target != self.arguments.get("ignore_index", -100))
+            return (output, target.long()) if bool(labelled.all()) else None
+        if self.function in BINARY and output.numel() == size:
+            if not bool(((target == 0) | (target == 1)).all()):
+                return None
+            logit = output.reshape(-1)
+            logit = torch.logit(logit, eps=1e-7) if self.function is F.binary_cross_entropy else logit
+            return torch.stack([torch.zeros_like(logit), logit], dim=1), target.reshape(-1).long()
+        return None
+
 
 class _StopStep(BaseException):
     """Leaves a step early. Not an Exception, so that the step's own handlers do not catch it."""
@@ -64,10 +75,10 @@ class _StopStep(BaseException):
 class LossCapture(TorchFunctionMode):
     """Collects `calls`, and turns off functional dropout, which `eval()` does not reach."""
 
-    def __init__(self, enough: int | None = None) -> None:
+    def __init__(self, stop_after: int | None = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._enough = enough
+        self._stop_after = stop_after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,18 +89,18 @@ class LossCapture(TorchFunctionMode):
             self.calls.append(Call(func, dict(_signature(func).bind(*args, **kwargs).arguments), result))
         elif (func in _MEANS or func in _SUMS) and args and result.ndim == 0 and result.is_floating_point():
             self.calls.append(Call(func, {"input": args[0]}, result))
-        if len(self.calls) == self._enough:
+        if len(self.calls) == self._stop_after:
             # What follows the loss is metrics and logging, which cost time and keep state.
-            self._enough = None
+            self._stop_after = None
             raise _StopStep
         return result
 
 
-def run_step(model: EvalModule, step: str, data: Any, watch: LossCapture) -> torch.Tensor | None:
-    """Run a step of the module under the watch, and give its loss if it got that far."""
+def run_step(model: EvalModule, step: str, data: Any, capture: LossCapture) -> torch.Tensor | None:
+    """Run a step of the module under the capture, and give its loss if it got that far."""
     method, batch = getattr(model.module, step), model.feed(data)
     try:
-        with watch:
+        with capture:
             output = method(batch, 0) if len(inspect.signature(method).parameters) > 1 else method(batch)
     except _StopStep:
         return None

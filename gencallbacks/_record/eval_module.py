@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import classes
+from gencallbacks._compat.namespaces import classes, overrides
+from gencallbacks._compat.private import attached_trainer, datamodule_of
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._train.learner import datamodule_with_loaders
 from gencallbacks._train.stubs import do_nothing, returning
@@ -23,10 +25,10 @@ _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "unt
 class EvalModule:
     """A module that is ready to be scored. `backward` holds what its last step gave to `manual_backward`."""
 
-    def __init__(self, module: Any, datamodule: Any, device: torch.device) -> None:
+    def __init__(self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device) -> None:
         self.module, self.device = module, device
         self.backward: list[torch.Tensor] = []
-        self._hooks = [getattr(datamodule if _overrides(datamodule, hook) else module, hook) for hook in _HOOKS]
+        self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in _HOOKS]
         floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
         self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
 
@@ -45,34 +47,38 @@ class EvalModule:
 
 
 @contextmanager
-def evaluating(module: Any, trainer: Any) -> Iterator[EvalModule]:
+def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule]:
     """Put a module in a model, and afterwards give it back with its own modes, device, precision and Trainer."""
     eval_trainer = _EvalTrainer(trainer, module)
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
-        stack.callback(_restore_modes, {part: part.training for part in module.modules()})
-        stack.callback(setattr, module, "trainer", module._trainer)
-        stack.callback(module.to, next((p.device for p in module.parameters()), module.device))
-        module.trainer = eval_trainer
+    with ExitStack() as undo:
+        undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
+        for part in module.modules():
+            undo.callback(setattr, part, "training", part.training)
+        undo.callback(setattr, module, "trainer", attached_trainer(module))
+        undo.callback(module.to, next((p.device for p in module.parameters()), module.device))
+        module.trainer = eval_trainer  # type: ignore[assignment]
         module.eval()
         module.to(trainer.strategy.root_device)
         # Rounding in half precision would drown the differences between runs.
         dtypes = {parameter.dtype for parameter in module.parameters()}
         if dtypes in ({torch.float16}, {torch.bfloat16}):
-            stack.callback(module.to, dtypes.pop())
+            undo.callback(module.to, dtypes.pop())
             module.float()
         model = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
-        idle, schedulers = eval_trainer.optimizers, [config.scheduler for config in eval_trainer.lr_scheduler_configs]
+        optimizers, schedulers = (
+            eval_trainer.optimizers,
+            [config.scheduler for config in eval_trainer.lr_scheduler_configs],
+        )
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
             "manual_backward": lambda loss, *args, **kwargs: model.backward.append(loss),
-            "optimizers": returning(idle[0] if len(idle) == 1 else idle),
+            "optimizers": returning(optimizers[0] if len(optimizers) == 1 else optimizers),
             "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
             "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
             "all_gather": _unchanged,
         }
         for name, stub in stubs.items():
-            stack.enter_context(replaced(module, name, stub))
+            undo.enter_context(replaced(module, name, stub))
         yield model
 
 
@@ -86,12 +92,11 @@ class _EvalTrainer:
     validating = evaluating = True
     save_checkpoint = staticmethod(do_nothing)
 
-    def __init__(self, trainer: Any, module: Any) -> None:
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._real, self.lightning_module, self.model = trainer, module, module
         self.optimizers = [_NoOpOptimizer(optimizer) for optimizer in trainer.optimizers]
-        self.lr_scheduler_configs = [
-            replace(c, scheduler=_NoOpOptimizer(c.scheduler)) for c in trainer.lr_scheduler_configs
-        ]
+        configs: list[Any] = trainer.lr_scheduler_configs
+        self.lr_scheduler_configs = [replace(config, scheduler=_NoOpOptimizer(config.scheduler)) for config in configs]
         self.callback_metrics, self.logged_metrics = dict(trainer.callback_metrics), dict(trainer.logged_metrics)
         self.strategy = SimpleNamespace(
             root_device=trainer.strategy.root_device,
@@ -102,7 +107,7 @@ class _EvalTrainer:
         )
         self.logger = classes("loggers.logger.DummyLogger")[0]()
         self.loggers = [self.logger]
-        self.datamodule = None if trainer.datamodule is None else datamodule_with_loaders(trainer.datamodule)
+        self.datamodule = None if (real := datamodule_of(trainer)) is None else datamodule_with_loaders(real)
         if self.datamodule is not None:
             self.datamodule.trainer = self
 
@@ -138,12 +143,3 @@ def _detached(name: str, value: Any) -> Any:
 
 def _unchanged(data: Any, *args: Any, **kwargs: Any) -> Any:
     return data
-
-
-def _overrides(datamodule: Any, hook: str) -> bool:
-    return datamodule is not None and not getattr(datamodule, hook).__qualname__.startswith("DataHooks.")
-
-
-def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
-    for part, training in modes.items():
-        part.training = training

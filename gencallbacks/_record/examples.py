@@ -84,12 +84,9 @@ class Examples:
         self._digest = self._digest or digest(batch.data for batch in self.batches())
         return self._digest
 
-    def item_digests(self) -> list[str]:
-        return [digest([self.item(row)]) for row in range(len(self))]
-
-    def is_random(self) -> bool:
+    def is_random(self, other_draw: int = 1) -> bool:
         rows = range(min(len(self), _CHECKED))
-        return digest(self.item(row) for row in rows) != digest(self.item(row, draw=1) for row in rows)
+        return digest(self.item(row) for row in rows) != digest(self.item(row, other_draw) for row in rows)
 
 
 def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
@@ -105,8 +102,7 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
     if examples.is_random():
         if unaugmented is not None:
             raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
-        rows = range(min(len(examples), _CHECKED))
-        if digest(map(examples.item, rows)) != digest(map(examples.item, rows)):
+        if examples.is_random(other_draw=0):
             raise SetupError(
                 "The dataset gives other values on each fetch, from randomness that cannot be seeded. "
                 "Pass `unaugmented_dataset`: the same examples without random transforms."
@@ -123,7 +119,7 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
 
 def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
     """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
-    digests = pool.take(slice(_HASHED)).item_digests()
+    digests = [digest([pool.item(row)]) for row in range(min(len(pool), _HASHED))]
     share = 1 - len(set(digests)) / len(digests)
     note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
     return digests, [note] if share >= 0.01 else []
@@ -138,9 +134,8 @@ def leaves(thing: Any) -> Iterator[np.ndarray]:
     elif isinstance(thing, Sequence) and not isinstance(thing, str | bytes):
         for part in thing:
             yield from leaves(part)
-    elif (
-        array := np.asarray(thing) if np.isscalar(thing) or hasattr(thing, "__array_interface__") else None
-    ) is not None:
+    elif np.isscalar(thing) or hasattr(thing, "__array_interface__"):
+        array = np.asarray(thing)
         yield array.astype(str) if array.dtype == object else array
     elif dataclasses.is_dataclass(thing):
         yield from leaves([getattr(thing, field.name) for field in dataclasses.fields(thing)])
@@ -169,9 +164,8 @@ def _collates_at_random(examples: Examples) -> bool:
 
 def _unaugmented(augmented: Examples, plain: Any) -> Examples:
     if not is_indexed(plain):
-        raise SetupError(
-            f"`unaugmented_dataset` must be a dataset with a length and indices, not a {type(plain).__name__}."
-        )
+        kind = type(plain).__name__
+        raise SetupError(f"`unaugmented_dataset` must be a dataset with a length and indices, not a {kind}.")
     # After `random_split` the user can only know the order of the data before the split.
     dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
     if len(dataset) != len(plain):
@@ -181,9 +175,8 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
         )
     examples = Examples(plain, indices, augmented.collate, augmented.batch_size)
     rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
-    first, second, theirs = (
-        [_labels(e.item(row, draw)) for row in rows] for e, draw in [(augmented, 0), (augmented, 1), (examples, 0)]
-    )
+    first, second = ([_labels(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
+    theirs = [_labels(examples.item(row)) for row in rows]
     if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
         raise SetupError(
             f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "

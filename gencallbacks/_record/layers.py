@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
+from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 from gencallbacks._train.weights import plain_name, tensors
 
@@ -44,11 +45,7 @@ def checked_patterns(layers: Any) -> Patterns:
             '`layers` must be a list of name patterns such as ["encoder.*", "head"], or a dict from a name to its '
             f"patterns, not {layers!r}."
         )
-    return (
-        {name: list(group) for name, group in zip(layers, listed, strict=True)}
-        if isinstance(layers, Mapping)
-        else list(layers)
-    )
+    return dict(zip(layers, map(list, listed), strict=True)) if isinstance(layers, Mapping) else list(layers)
 
 
 def find_layers(
@@ -91,15 +88,10 @@ def find_layers(
             merged[-1][1].extend(paths)
         else:
             merged.append((name, sorted(paths, key=lambda path: first_use([path]))))
-    layers = [
-        LayerSpec(
-            name,
-            inside(weights, paths),
-            tuple(b for b in inside(buffers, paths) if b not in weights),
-            tuple(p for p in paths if p in modules),
-        )
-        for name, paths in merged
-    ]
+    layers = []
+    for name, paths in merged:
+        own_buffers = tuple(buffer for buffer in inside(buffers, paths) if buffer not in weights)
+        layers.append(LayerSpec(name, inside(weights, paths), own_buffers, tuple(p for p in paths if p in modules)))
     claimed = [name for layer in layers for name in layer.weights]
     if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
         raise SetupError(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
@@ -139,7 +131,7 @@ def _blocks(modules: dict[str, nn.Module], weights: Sequence[str]) -> dict[str, 
 
 def _units(path: str, module: nn.Module, is_block: bool) -> Iterator[str]:
     """Modules that stay whole: those without weighted parts, and the repeated blocks of a deep model."""
-    module = getattr(module, "_orig_mod", module)
+    module = getattr(module, COMPILED, module)
     children = _weighted_children(module)
     whole = not children or is_parametrized(module) or isinstance(module, nn.MultiheadAttention)
     if path and not isinstance(module, _CONTAINERS + _LISTS) and (whole or (is_block and not _holds_blocks(module))):

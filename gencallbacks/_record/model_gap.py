@@ -1,18 +1,21 @@
 """The losses of one model on its own training data and on data that it has not seen."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities.data import extract_batch_size
 
-from gencallbacks._compat.namespaces import INSTALLED
+from gencallbacks._compat.private import validation_loaders
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, examples_of
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._train.learner import local_loaders, validation_loaders
+from gencallbacks._train.learner import local_loaders
 from gencallbacks._train.loaders import read_loader
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
@@ -21,7 +24,7 @@ NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test
 class Heldout:
     """The test loader if there is one, and else the Trainer's first validation loader."""
 
-    def __init__(self, trainer: Any, test_loader: Any, limit: int | None = None) -> None:
+    def __init__(self, trainer: Trainer, test_loader: Any, limit: int | None = None) -> None:
         self.against = "validation" if test_loader is None else "test"
         loaders = validation_loaders(trainer) if test_loader is None else test_loader
         loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
@@ -30,8 +33,8 @@ class Heldout:
         self.loader: Any = next(iter(loaders), None) if several else loaders
         self.examples: Examples | None = None
         # A stream may be endless, in which case the Trainer has a limit for it.
-        endless = test_loader is None and isinstance(trainer.limit_val_batches, int)
-        self._batches = (trainer.limit_val_batches or None) if endless else None
+        most = trainer.limit_val_batches
+        self._batches = (most or None) if test_loader is None and isinstance(most, int) else None
         try:
             spec = read_loader(self.loader)
         except SetupError:
@@ -44,8 +47,7 @@ class Heldout:
     def batches(self, scorer: Scorer) -> Iterator[Batch]:
         if self.examples is not None:
             return scorer.batches(self.examples)
-        size_of = INSTALLED[0].utilities.data.extract_batch_size
-        return (Batch(data, size_of(data)) for data in islice(local_loaders(self.loader), self._batches))
+        return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
 
 
 def some_of(examples: Examples, limit: int | None) -> Examples:
@@ -58,15 +60,14 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
 def record_model(model: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
     if heldout.loader is None:
         return ModelRecord(n=len(train), note=NO_HELDOUT)
+    record = ModelRecord(n=len(train), against=heldout.against, note=heldout.note)
     try:
         heldout_loss = scorer.score(model, heldout.batches(scorer))["loss"]
     except Exception as error:
         log.warning("The %s data cannot be scored.", heldout.against, exc_info=True)
         note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
-        return ModelRecord(n=len(train), against=heldout.against, note=note)
+        return replace(record, note=note)
     train_loss = scorer.score(model, scorer.batches(train))["loss"]
     if not (np.isfinite(train_loss).all() and np.isfinite(heldout_loss).all()):
-        return ModelRecord(n=len(train), against=heldout.against, note="your model gives NaN or infinite losses.")
-    return ModelRecord(
-        n=len(train), against=heldout.against, train_loss=train_loss, heldout_loss=heldout_loss, note=heldout.note
-    )
+        return replace(record, note="your model gives NaN or infinite losses.")
+    return replace(record, train_loss=train_loss, heldout_loss=heldout_loss)

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pytorch_lightning import LightningModule
 
 from gencallbacks._errors import SetupError
-from gencallbacks._record.capture import BINARY, MULTI_CLASS, Call, LossCapture, run_step
+from gencallbacks._record.capture import Call, LossCapture, run_step
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._train.weights import as_array
@@ -61,7 +62,7 @@ class Scorer(ABC):
 
 @dataclass(frozen=True)
 class GivenLoss(Scorer):
-    loss_fn: Callable[[Any, Any], Any]
+    loss_fn: Callable[[LightningModule, Any], Any]
     loss_name = "loss_fn"
 
     def read(self, model: EvalModule, batch: Batch) -> Scores:
@@ -92,7 +93,7 @@ class Classifier(Scorer):
         return [note] if self.heads > 1 else []
 
     def read(self, model: EvalModule, batch: Batch) -> Scores:
-        found = logits_and_labels(_calls(model, self.step, batch, self.index + 1)[self.index], batch.size)
+        found = _calls(model, self.step, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
         if found is None:
             raise SetupError(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
         logits, label = found
@@ -101,9 +102,8 @@ class Classifier(Scorer):
         predicted = logits.argmax(dim=1)
         # A class that is masked out has a logit of minus infinity, which is no divergence.
         score = score.clamp(-1e30, 1e30)
-        return Scores(
-            score, torch.where(score.isnan(), score, (predicted != label).to(score)), predicted, label, logits
-        )
+        error = torch.where(score.isnan(), score, (predicted != label).to(score))
+        return Scores(score, error, predicted, label, logits)
 
 
 @dataclass(frozen=True)
@@ -150,33 +150,12 @@ def step_loss(model: EvalModule, step: str, batch: Batch) -> torch.Tensor:
     return loss
 
 
-def logits_and_labels(call: Call, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """[size, classes] and [size], if the call is a loss with exactly one class label per example."""
-    output, target = call.arguments["input"], call.arguments.get("target")
-    if target is None or not output.ndim or len(output) != size:
-        return None
-    if call.function in MULTI_CLASS and output.ndim == 2 and output.shape[1] > 1:
-        if target.is_floating_point():
-            # One-hot labels, smoothed or not, all peak at the same height. A teacher's guesses do not.
-            peaks = target.amax(dim=1)
-            return (output, target.argmax(dim=1)) if peaks[0] > 0.5 and torch.allclose(peaks, peaks[0]) else None
-        labelled = (target >= 0) & (target != call.arguments.get("ignore_index", -100))
-        return (output, target.long()) if bool(labelled.all()) else None
-    if call.function in BINARY and output.numel() == size:
-        if not bool(((target == 0) | (target == 1)).all()):
-            return None
-        logit = output.reshape(-1)
-        logit = torch.logit(logit, eps=1e-7) if call.function is F.binary_cross_entropy else logit
-        return torch.stack([torch.zeros_like(logit), logit], dim=1), target.reshape(-1).long()
-    return None
-
-
 def _calls(model: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
-    watch = LossCapture(enough=count)
-    run_step(model, step, batch.data, watch)
-    if len(watch.calls) < count:
+    capture = LossCapture(stop_after=count)
+    run_step(model, step, batch.data, capture)
+    if len(capture.calls) < count:
         raise SetupError(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
-    return watch.calls
+    return capture.calls
 
 
 def _from_loss(loss: torch.Tensor) -> Scores:

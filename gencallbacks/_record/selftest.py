@@ -9,25 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.capture import BINARY, MULTI_CLASS, LossCapture, run_step
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
-from gencallbacks._record.scorers import (
-    LOSS_FN,
-    Classifier,
-    GivenLoss,
-    OneByOne,
-    Reductions,
-    Scorer,
-    logits_and_labels,
-    step_loss,
-)
+from gencallbacks._record.scorers import LOSS_FN, Classifier, GivenLoss, OneByOne, Reductions, Scorer, step_loss
 from gencallbacks._train.weights import changed, load_state, state_of
 
-# Two batches of different sizes that share examples 0 and 2, in other places and other company.
+# Two batches of different sizes that share examples 0 and 2, in other places and beside other examples.
 _FIRST, _SECOND = (0, 1, 2), (3, 2, 4, 5, 0)
-_COMPANY = "an example's loss depends on the other examples in its batch, as a contrastive or ranking loss does"
+_DEPENDS_ON_BATCH = (
+    "an example's loss depends on the other examples in its batch, as a contrastive or ranking loss does"
+)
 
 
 def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
@@ -38,11 +32,7 @@ def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any,
             raise SetupError(f"`loss_fn` cannot be used: {describe(error)}") from error
     module = model.module
     # A training step may mix or noise its batch even in eval mode; the validation step then has the plain loss.
-    steps = [
-        s
-        for s in ("training_step", "validation_step")
-        if not getattr(module, s).__qualname__.startswith("LightningModule.")
-    ]
+    steps = [step for step in ("training_step", "validation_step") if overrides(module, step)]
     ways = [*((_classifier, step) for step in steps), *((way, s) for s in steps for way in (_reductions, _one_by_one))]
     failures: dict[str, Exception] = {}
     before = state_of(module)
@@ -58,12 +48,13 @@ def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any,
             log.debug("`%s` cannot be read by %s.", step, way.__name__, exc_info=True)
             failures[step] = error
             # Logits that fail the self-test are not saved by reading their loss in another way.
-            unsound |= {step} if way is _classifier else set()
+            if way is _classifier:
+                unsound.add(step)
         finally:
             load_state(module, before)
     reasons = "; ".join(f"in `{step}`, {describe(error)}" for step, error in failures.items())
     raise SetupError(
-        f"No loss per example can be read from {type(model.module).__name__}: {reasons}. Pass {LOSS_FN} and "
+        f"No loss per example can be read from {type(module).__name__}: {reasons}. Pass {LOSS_FN} and "
         "depends on that example alone."
     ) from failures.get("training_step")
 
@@ -73,9 +64,8 @@ def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
     before = state_of(model.module)
 
     def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
-        batches = (
-            [scorer.alone(examples, row) for row in rows] if isinstance(scorer, OneByOne) else [examples.batch(rows)]
-        )
+        one_by_one = isinstance(scorer, OneByOne)
+        batches = [scorer.alone(examples, row) for row in rows] if one_by_one else [examples.batch(rows)]
         examples.randomness.seed(seed)
         return scorer.score(model, batches)["score"]
 
@@ -87,25 +77,26 @@ def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
     if not _agree(first, again, model):
         raise SetupError("the same example gets another loss each time, so something is random even in eval mode")
     if not _agree(first[[0, 2]], second[[4, 1]], model):
-        raise SetupError(_COMPANY)
+        raise SetupError(_DEPENDS_ON_BATCH)
     return scorer
 
 
 def _classifier(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
-    batch, watch, loss = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16))), LossCapture(), None
+    batch = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16)))
+    capture, loss = LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
     with suppress(Exception), torch.enable_grad():
-        loss = run_step(model, step, batch.data, watch)
+        loss = run_step(model, step, batch.data, capture)
     labels = {}
-    for index, call in enumerate(watch.calls):
+    for index, call in enumerate(capture.calls):
         if call.function in MULTI_CLASS + BINARY:
-            if (found := logits_and_labels(call, batch.size)) is not None:
+            if (found := call.logits_and_labels(batch.size)) is not None:
                 labels[index] = found[1]
             elif call.function in BINARY or not call.arguments["target"].is_floating_point():
                 return
     # Auxiliary heads share the labels. Several tasks do not, and have no single error rate.
     if labels and all(torch.equal(label, labels[min(labels)]) for label in labels.values()):
-        main = max(labels, key=lambda index: (_weight(loss, watch.calls[index].result), index))
+        main = max(labels, key=lambda index: (_weight(loss, capture.calls[index].result), index))
         yield Classifier(step, main, heads=len(labels))
 
 
@@ -118,14 +109,14 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
 
 def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """The loss as a fixed combination of reductions over examples, plus a constant such as a weight penalty."""
-    trials = []
+    readings = []
     for rows in (_FIRST, _SECOND):
-        watch = LossCapture()
+        capture = LossCapture()
         with torch.enable_grad():
-            loss = run_step(model, step, examples.batch(rows).data, watch)
+            loss = run_step(model, step, examples.batch(rows).data, capture)
         if loss is None or not loss.requires_grad:
             return
-        calls = {i: call for i, call in enumerate(watch.calls) if call.result.ndim == 0 and call.result.requires_grad}
+        calls = {i: call for i, call in enumerate(capture.calls) if call.result.ndim == 0 and call.result.requires_grad}
         results = [call.result for call in calls.values()]
         slopes = torch.autograd.grad(loss, results, allow_unused=True) if calls else ()
         terms = {
@@ -133,8 +124,8 @@ def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
             for (index, call), slope in zip(calls.items(), slopes, strict=True)
             if slope is not None and call.per_example(len(rows)) is not None
         }
-        trials.append((float(loss.detach()), terms))
-    (loss_a, terms_a), (loss_b, terms_b) = trials
+        readings.append((float(loss.detach()), terms))
+    (loss_a, terms_a), (loss_b, terms_b) = readings
     # A term that is equal on both batches is a weight penalty whose shape happens to fit.
     shared = [index for index in terms_a if index in terms_b and terms_a[index][1] != terms_b[index][1]]
     coefficients = []
@@ -146,7 +137,7 @@ def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
             coefficients.append((index, slope_a * len(_FIRST)))
         else:
             return
-    rests = [loss - sum(terms[i][0] * terms[i][1] for i in shared) for loss, terms in trials]
+    rests = [loss - sum(terms[i][0] * terms[i][1] for i in shared) for loss, terms in readings]
     if coefficients and abs(rests[0] - rests[1]) <= 1e-5 * max(abs(loss_a), abs(loss_b)):
         yield Reductions(step, tuple(coefficients))
 
@@ -159,8 +150,7 @@ def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
         with torch.no_grad():
             return float(step_loss(model, step, batch))
 
-    scorer = OneByOne(step, 1.0)
-    self_test(scorer, model, examples)
+    scorer = self_test(OneByOne(step, 1.0), model, examples)
     twos, threes = (np.array([loss(*[row] * count) for row in _SECOND]) for count in (2, 3))
     pairs = np.array(list(combinations(range(len(_SECOND)), 2)))
     together = np.array([loss(_SECOND[first], _SECOND[second]) for first, second in pairs])
@@ -171,7 +161,7 @@ def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
     elif _agree(1.5 * twos, threes, model) and _agree(together, twos[pairs].mean(axis=1), model):
         yield OneByOne(step, 0.5)
     else:
-        raise SetupError(_COMPANY)
+        raise SetupError(_DEPENDS_ON_BATCH)
 
 
 def _agree(first: np.ndarray, second: np.ndarray, model: EvalModule) -> bool:

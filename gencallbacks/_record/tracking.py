@@ -1,19 +1,15 @@
 """The hooks that take snapshots of a training's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import plain_name, tensors
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
-    from torch import Tensor
+from gencallbacks._train.weights import as_one_member, plain_name
 
 
 class Tracking(Callback):
@@ -51,7 +47,7 @@ class Tracking(Callback):
 
     def _snapshot(self, trajectory: Trajectory, trainer: Trainer, module: LightningModule, epoch: int) -> None:
         try:
-            trajectory.snapshot(epoch, {name: tensor.detach()[None] for name, tensor in tensors(module).items()})
+            trajectory.snapshot(epoch, as_one_member(module))
         except (KeyError, RuntimeError):
             # Pruning and growing rename or reshape parameters; from there on no distance means anything.
             self._trajectory = Trajectory({})

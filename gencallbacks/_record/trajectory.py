@@ -23,7 +23,7 @@ class Trajectory:
         self.epochs: list[int] = []
         self.latest: dict[str, torch.Tensor] = {}
         self._start: dict[str, torch.Tensor] = {}
-        self._still: set[str] = set()
+        self._unmoved: set[str] = set()
         self._kept: dict[str, np.ndarray] = {}
 
     def follow(self, groups: Mapping[str, Sequence[str]]) -> None:
@@ -44,14 +44,14 @@ class Trajectory:
             vectors = (now, now - self._start.setdefault(name, now), now - self.latest.get(name, now))
             self.norms[name].append(torch.stack([vector.norm(dim=1) for vector in vectors], dim=1).numpy())
             self.latest[name] = now
-        still = {name for name in self._frozen if name in self.norms and not self.norms[name][-1][:, 1].any()}
+        unmoved = {name for name in self._frozen if name in self.norms and not self.norms[name][-1][:, 1].any()}
         # A checkpoint leaves out what is frozen. Once that moves, the final weights can no longer stand in for it.
-        for name in self._still - still:
+        for name in self._unmoved - unmoved:
             start = self._start[name].reshape(live[name].shape).numpy()
             self._kept.update({f"{past}/{name}": start for past in self.epochs if past in self._checkpoints})
-        self._still = still
+        self._unmoved = unmoved
         if epoch in self._checkpoints:
-            self._kept.update({f"{epoch}/{n}": as_array(tensor) for n, tensor in live.items() if n not in still})
+            self._kept.update({f"{epoch}/{n}": as_array(tensor) for n, tensor in live.items() if n not in unmoved})
         self.epochs.append(epoch)
 
     def recorded(self, member: int = 0) -> dict[str, Any]:

@@ -1,34 +1,42 @@
 """The objects that copies share with the user's training, such as datasets and their transforms."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Subset
 
-from gencallbacks._compat.namespaces import is_a
-from gencallbacks._train.bytecode import filled_cells, users_methods
+from gencallbacks._compat.namespaces import classes
+from gencallbacks._train.bytecode import FRAMEWORKS, filled_cells, users_methods
 
 _DEPTH = 8
 _WIDTH = 64
 _PLAIN = (bool, int, float, str)
+_OPAQUE: tuple[type, ...] = (*_PLAIN, NoneType, type, ModuleType, torch.Tensor, *classes("Trainer"))
+_DATA = (Dataset, *classes("LightningDataModule"))
+_LOGGERS = (logging.Logger, logging.Handler, *classes("loggers.Logger"))
+_TRANSFORM_PACKAGES = {"torchvision", "albumentations", "kornia", "timm"}
+
+
+def walk(
+    things: Iterable[Any], parts_of: Callable[[Any], Iterable[Any]], seen: set[int], depth: float
+) -> Iterator[Any]:
+    """The things and, depth first, their parts down to `depth` levels. Each comes once: its id is added to `seen`."""
+    for thing in things if depth >= 0 else ():
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            yield thing
+            yield from walk(parts_of(thing), parts_of, seen, depth - 1)
 
 
 def reachable(*owners: Any) -> Iterator[Any]:
     """The owners and what they hold, in a fixed order. Long collections are data, so only their start is read."""
-    seen: set[int] = set()
-
-    def walk(thing: Any, depth: int) -> Iterator[Any]:
-        skipped = (*_PLAIN, type, ModuleType, torch.Tensor)
-        if thing is None or depth < 0 or id(thing) in seen or isinstance(thing, skipped) or is_a(thing, "Trainer"):
-            return
-        seen.add(id(thing))
-        yield thing
-        for part in _parts(thing):
-            yield from walk(part, depth - 1)
-
-    return walk(owners, _DEPTH)
+    return walk([owners], lambda thing: [p for p in _parts(thing) if not isinstance(p, _OPAQUE)], set(), _DEPTH)
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -47,22 +55,37 @@ class DataAttributes:
 
     def __init__(self, *owners: Any) -> None:
         holders = [thing for thing in reachable(*owners) if isinstance(getattr(thing, "__dict__", None), dict)]
-        self._values = [
-            (h, {name: v for name, v in vars(h).items() if isinstance(v, _PLAIN)}) for h in holders if _is_data(h)
-        ]
+        # A dataset need not derive from `Dataset`: it is enough that it is an owner, or that something loads from it.
+        data = [*owners, *(thing.dataset for thing in holders if isinstance(thing, DataLoader | Subset))]
+        data += [thing for thing in holders if isinstance(thing, _DATA)]
+        packages = _TRANSFORM_PACKAGES.union(*map(_packages_of, data))
+        self._values = [(holder, _plain_attributes(holder)) for holder in holders if _is_data(holder, packages)]
 
     def changed(self) -> bool:
         return any(vars(holder).get(name) is not v for holder, values in self._values for name, v in values.items())
 
     def restore(self) -> None:
         for holder, values in self._values:
-            attributes = vars(holder)
-            attributes.update(
-                {name: value for name, value in values.items() if isinstance(attributes.get(name), _PLAIN)}
-            )
+            vars(holder).update({name: values[name] for name in _plain_attributes(holder) if name in values})
 
 
-def _is_data(thing: Any) -> bool:
-    """Counters inside files, locks, pools and loggers describe the world outside, and must not be turned back."""
-    package = type(thing).__module__.split(".")[0]
-    return bool(users_methods(type(thing))) or package in ("torchvision", "albumentations", "kornia", "timm")
+def _plain_attributes(holder: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(holder).items() if isinstance(value, _PLAIN)}
+
+
+def _packages_of(thing: Any) -> set[str]:
+    """The top-level packages of an object's class and its bases, less the frameworks and the standard library."""
+    return {base.__module__.split(".")[0] for base in type(thing).__mro__} - FRAMEWORKS - sys.stdlib_module_names
+
+
+def _is_data(thing: Any, data_packages: set[str]) -> bool:
+    """Whether to restore this object's attributes between copies.
+
+    True for the user's own classes, for those from the package of a dataset or datamodule, and for callable
+    transforms. False for files, locks, pools and loggers, whose counters mirror real resources. The first three are
+    known by being context managers.
+    """
+    if isinstance(thing, _LOGGERS) or (isinstance(thing, AbstractContextManager) and not isinstance(thing, _DATA)):
+        return False
+    packages = _packages_of(thing)
+    return bool(packages & data_packages or (packages and callable(thing)) or users_methods(type(thing)))

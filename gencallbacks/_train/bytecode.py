@@ -1,38 +1,53 @@
 """What a user's code names, read from its bytecode."""
 
 import dis
+import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+FRAMEWORKS = {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
 
 
 def is_users_file(path: str | None) -> bool:
     """Whether a source file is the user's own, as opposed to an installed library's."""
-    return path is not None and not any(
-        part in path for part in ("site-packages", "dist-packages", _STANDARD_LIBRARY, "<frozen")
-    )
+    installed = ("site-packages", "dist-packages", _STANDARD_LIBRARY, "<frozen")
+    return path is not None and not any(part in path for part in installed)
 
 
 def methods(kind: type) -> dict[str, FunctionType]:
     """The functions that a class itself defines, properties and static methods included."""
-    members = {
-        name: getattr(member, "__func__", getattr(member, "fget", member)) for name, member in vars(kind).items()
-    }
+    members = {name: getattr(each, "__func__", getattr(each, "fget", each)) for name, each in vars(kind).items()}
     return {name: member for name, member in members.items() if isinstance(member, FunctionType)}
 
 
 def users_methods(kind: type) -> tuple[FunctionType, ...]:
-    return _users_methods(kind)
+    """The methods of a class and its bases that are written in files of the user's own, not in installed ones."""
+    return tuple(method for method in _all_methods(kind) if is_users_file(method.__code__.co_filename))
+
+
+def custom_methods(kind: type) -> list[FunctionType]:
+    """The methods of a class and its bases, less those of the frameworks, this package and the standard library.
+
+    Unlike `users_methods`, it gives the same for a class in a checkout and for that class installed with pip.
+    """
+    return [method for method in _all_methods(kind) if _is_custom(method)]
 
 
 @lru_cache(maxsize=1024)
-def _users_methods(kind: Any) -> tuple[FunctionType, ...]:
-    found = (method for base in kind.__mro__ for method in methods(base).values())
-    return tuple(method for method in found if is_users_file(method.__code__.co_filename))
+def _all_methods(kind: type) -> list[FunctionType]:
+    return [method for base in kind.__mro__ for method in methods(base).values()]
+
+
+def _is_custom(function: FunctionType) -> bool:
+    # A decorator's wrapper borrows the `__module__` of what it wraps, but its globals tell where its code is from.
+    package = function.__globals__.get("__name__", "").split(".")[0]
+    standard = package in sys.stdlib_module_names and not is_users_file(function.__code__.co_filename)
+    return not (standard or package in FRAMEWORKS or package == "gencallbacks")
 
 
 def codes(code: CodeType) -> Iterator[CodeType]:
@@ -59,18 +74,13 @@ def filled_cells(function: FunctionType) -> dict[int, Any]:
     """What a function closes over, by the position of the cell."""
     contents = {}
     for index, cell in enumerate(function.__closure__ or ()):
-        try:
+        with suppress(ValueError):
             contents[index] = cell.cell_contents
-        except ValueError:
-            continue
     return contents
 
 
 def outer_values(function: FunctionType) -> dict[str, Any]:
     """The globals that a function reads, and what it closes over."""
-    named = {
-        name: function.__globals__[name]
-        for name in instructions(function, "LOAD_GLOBAL")
-        if name in function.__globals__
-    }
-    return {**named, **{function.__code__.co_freevars[index]: value for index, value in filled_cells(function).items()}}
+    scope, free = function.__globals__, function.__code__.co_freevars
+    named = {name: scope[name] for name in instructions(function, "LOAD_GLOBAL") if name in scope}
+    return named | {free[index]: value for index, value in filled_cells(function).items()}

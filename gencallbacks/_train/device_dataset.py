@@ -41,15 +41,15 @@ class DeviceDataset:
     def batches(self, device: torch.device, stacked: bool, channels_last: bool) -> Callable[[torch.Tensor], Any]:
         """A function from rows [members, size] to each member's batch, or without `stacked` to the only one's."""
 
-        def turned(tensor: torch.Tensor) -> bool:
+        def is_channels_last(tensor: torch.Tensor) -> bool:
             return channels_last and tensor.ndim == 4 and tensor.is_floating_point()
 
         def placed(whole: torch.Tensor) -> torch.Tensor:
-            return (whole.permute(0, 2, 3, 1).contiguous() if turned(whole) else whole).to(device)
+            return (whole.permute(0, 2, 3, 1).contiguous() if is_channels_last(whole) else whole).to(device)
 
         def pick(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
             picked = whole.index_select(0, rows.reshape(-1))
-            if turned(whole):
+            if is_channels_last(whole):
                 return picked.permute(0, 3, 1, 2)
             return picked.unflatten(0, rows.shape) if stacked else picked
 
@@ -61,6 +61,7 @@ class DeviceDataset:
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:
+    """The tensors in a batch of nested lists, tuples and dicts, which must hold nothing else."""
     if isinstance(batch, torch.Tensor):
         return [batch]
     if not isinstance(batch, list | tuple | dict):

@@ -3,14 +3,16 @@
 import copy
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader, Subset
 
 from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of
+from gencallbacks._compat.private import batches_done, datamodule_of, forget_workers, stop_now, validation_loaders
 from gencallbacks._errors import SetupError, describe
 from gencallbacks._isolation.guard import guarded
 from gencallbacks._train.attributes import DataAttributes
@@ -25,22 +27,30 @@ from gencallbacks._train.weights import State, load_state
 class Fit:
     """A trained copy, with its Trainer."""
 
-    module: Any
-    trainer: Any
+    module: LightningModule
+    trainer: Trainer
 
 
 class Learner:
     """Holds an untrained copy of the module, from `setup`, and trains copies of that on one device."""
 
-    def __init__(self, trainer: Any, module: Any, factory: Callable[[], Any] | None, callbacks: Sequence[str]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        factory: Callable[[], LightningModule] | None,
+        callbacks: Sequence[str],
+        *,
+        validate: bool | None = None,
+    ) -> None:
         self.parent, self.factory = trainer, factory
-        self.device, self.datamodule = trainer.strategy.root_device, trainer.datamodule
+        self.device, self.datamodule = trainer.strategy.root_device, datamodule_of(trainer)
         self.namespace = namespace_of(type(module))
         self.settings = TrainerSettings.of(trainer)
         copied, self.left_out = sort_callbacks(trainer, module, callbacks)
         try:
             with nullcontext() if factory is None else guarded():
-                self.template, self.callbacks = copy_module(module, copied, self._built(module))
+                self.template, self.callbacks = copy_module(module, copied, self._from_factory(module))
         except SetupError:
             raise
         except Exception as error:
@@ -49,7 +59,7 @@ class Learner:
                 "that builds a new one, or use `Study` with your own launcher."
             ) from error
         self.start: State = {}
-        self.validate = False
+        self.forced_validate, self.validate = validate, bool(validate)
         self.data_attributes = DataAttributes()
         self._validation: Any = None
 
@@ -64,28 +74,27 @@ class Learner:
         self,
         make_loader: Callable[[], Any],
         arguments: dict[str, Any],
-        prepare: Callable[[Any], None],
-        *extra: Any,
+        prepare: Callable[[LightningModule | None], None],
+        *extra: Callback,
         start: State | None = None,
         validate: bool = False,
     ) -> Fit:
         """Train a copy, by default from the shared initial weights. `prepare(copy)` sets its random state."""
-        with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as cleanup:
             self.data_attributes.restore()
-            stack.callback(self.data_attributes.restore)
+            cleanup.callback(self.data_attributes.restore)
             prepare(None)
             loader = make_loader()
             prepare(None)
-            module, callbacks = copy_module(self.template, self.callbacks, self._built(self.template))
+            module, callbacks = copy_module(self.template, self.callbacks, self._from_factory(self.template))
             remove_wandb_hooks(module)
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
-            module.configure_callbacks, module.prepare_data = returning([]), do_nothing
+            vars(module).update(configure_callbacks=returning([]), prepare_data=do_nothing)
             validation = self._validation_loaders() if self.validate or validate else None
             if validation is None:
                 arguments = {**arguments, "limit_val_batches": 0}
-            trainer = self._trainer(
-                arguments, [_Start(self.start if start is None else start, prepare), *callbacks, *extra], folder
-            )
+            starter = _LoadInitialState(self.start if start is None else start, prepare)
+            trainer = self._new_trainer(arguments, [starter, *callbacks, *extra], folder)
             try:
                 if self.datamodule is None:
                     trainer.fit(module, loader, validation)
@@ -98,7 +107,7 @@ class Learner:
                 raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
 
-    def schedule_notes(self, copy_trainer: Any) -> list[str]:
+    def schedule_notes(self, copy_trainer: Trainer) -> list[str]:
         """A note if a schedule whose length is written into the module has stopped midway in a copy."""
         trainers, configs = (self.parent, copy_trainer), self.parent.lr_scheduler_configs
         if not configs or any(each.should_stop for each in trainers) or any(is_plateau(c) for c in configs):
@@ -118,7 +127,7 @@ class Learner:
     def _validation_loaders(self) -> Any:
         return local_loaders(self._validation if self.parent is None else validation_loaders(self.parent))
 
-    def _built(self, original: Any) -> Any:
+    def _from_factory(self, original: LightningModule) -> LightningModule | None:
         if self.factory is None:
             return None
         built = self.factory()
@@ -130,25 +139,20 @@ class Learner:
             )
         return built
 
-    def _trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
-        device = self.device
-        logger = type(
-            "Silent",
-            (self.namespace.loggers.logger.DummyLogger,),
-            dict.fromkeys(("save_dir", "log_dir"), folder),
-        )()
+    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
+        # A logger's folders are read-only properties, so it takes a subclass to set them.
+        silent = type("Silent", (self.namespace.loggers.logger.DummyLogger,), {"save_dir": folder, "log_dir": folder})
         checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
         for checkpointer in checkpointers:
             checkpointer.dirpath = folder
-        benchmark = torch.backends.cudnn.benchmark
         return self.namespace.Trainer(
             **arguments,
-            accelerator=device.type,
-            devices=[device.index or 0] if device.type == "cuda" else 1,
+            accelerator=self.device.type,
+            devices=[self.device.index or 0] if self.device.type == "cuda" else 1,
             callbacks=callbacks,
-            logger=logger,
+            logger=silent(),
             default_root_dir=folder,
-            benchmark=benchmark,
+            benchmark=torch.backends.cudnn.benchmark,
             plugins=[local_environment(self.namespace)],
             enable_checkpointing=bool(checkpointers),
             enable_model_summary=False,
@@ -157,19 +161,15 @@ class Learner:
         )
 
 
-class _Start(Callback):
+class _LoadInitialState(Callback):
     """Runs after the module's own `setup`, which may build layers or call `seed_everything`."""
 
-    def __init__(self, state: State, prepare: Callable[[Any], None]) -> None:
+    def __init__(self, state: State, prepare: Callable[[LightningModule | None], None]) -> None:
         self._state, self._prepare = state, prepare
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        held = {
-            id(weight)
-            for optimizer in trainer.optimizers
-            for group in optimizer.param_groups
-            for weight in group["params"]
-        }
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        held = {id(weight) for group in groups for weight in group["params"]}
         if held and held.isdisjoint(map(id, pl_module.parameters())):
             raise SetupError(
                 "A copy's optimiser holds none of the copy's parameters, so it would train your own model instead. "
@@ -185,8 +185,8 @@ class StopAfter(Callback):
     def __init__(self, steps: int | None) -> None:
         self._steps = steps
 
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if self._steps is not None and trainer.fit_loop.total_batch_idx + 1 >= self._steps:
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._steps is not None and batches_done(trainer) >= self._steps:
             stop_now(trainer)
 
 
@@ -200,26 +200,12 @@ class AfterEachStep(Callback):
         self._function()
 
 
-def stop_now(trainer: Any) -> None:
-    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
-    trainer.should_stop = True
-
-
-def datamodule_with_loaders(datamodule: Any, train: Any = None, validation: Any = None) -> Any:
+def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, validation: Any = None) -> Any:
     """The datamodule's hooks around our loaders. Its `setup` is off: a second `random_split` would differ."""
-    proxy = copy.copy(datamodule)
+    proxy: Any = copy.copy(datamodule)
     proxy.prepare_data = proxy.setup = proxy.teardown = do_nothing
     proxy.train_dataloader, proxy.val_dataloader = returning(train), returning([] if validation is None else validation)
     return proxy
-
-
-def validation_loaders(trainer: Any) -> Any:
-    if trainer.val_dataloaders is not None:
-        return trainer.val_dataloaders
-    # Lightning sets up no validation loader for a module without `validation_step`, nor before it first validates.
-    with suppress(Exception):
-        return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
-    return None
 
 
 def local_loaders(loaders: Any) -> Any:
@@ -232,7 +218,7 @@ def local_loaders(loaders: Any) -> Any:
         return loaders
     if not isinstance(loaders.sampler, torch.utils.data.DistributedSampler):
         own = copy.copy(loaders)
-        own._iterator = None
+        forget_workers(own)
         return own
     spec = read_loader(loaders)
     return DataLoader(Subset(spec.dataset, spec.indices.tolist()), batch_size=loaders.batch_size, **spec.options)

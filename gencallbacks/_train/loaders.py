@@ -18,20 +18,19 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
+from gencallbacks._compat.namespaces import classes, is_a
+from gencallbacks._compat.private import wrapped_sampler
 from gencallbacks._errors import SetupError
 
 _OPTIONS = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
+    "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
+    "prefetch_factor", "persistent_workers",
+)  # fmt: skip
+# These only share the dataset out among the ranks. Any other subclass may hide a sampler of its own, so it is refused.
+_PLAIN_DISTRIBUTED = (DistributedSampler, *classes("overrides.distributed.UnrepeatedDistributedSampler"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +61,13 @@ class LoaderSpec:
             **self.options,
         )
 
-    def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_Draws":
+    def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_EpochSampler":
         weights = None if self.weights is None else torch.as_tensor(self.weights[positions])
-        return _Draws(len(positions), draws, self.shuffle, self.replacement, weights, seed)
+        return _EpochSampler(len(positions), draws, self.shuffle, self.replacement, weights, seed)
 
 
-class _Draws(Sampler[int]):
-    """`draws` positions per epoch, in as many passes over the data as that takes."""
+class _EpochSampler(Sampler[int]):
+    """A sampler of `draws` positions per epoch, in as many passes over `size` examples as that takes."""
 
     def __init__(
         self, size: int, draws: int, shuffle: bool, replacement: bool, weights: torch.Tensor | None, seed: int
@@ -101,10 +100,15 @@ def is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
+def collate_of(loader: Any) -> Callable[[list[Any]], Any]:
+    """The function with which a loader turns examples into a batch. The default one, if it does no batching."""
+    return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else default_collate
+
+
 def read_loader(loader: Any) -> LoaderSpec:
     """The spec of a plain DataLoader. The refusal gives only the cause; callers add their own remedy."""
     if not isinstance(loader, DataLoader):
-        several = isinstance(loader, list | tuple | dict) or type(loader).__name__ == "CombinedLoader"
+        several = isinstance(loader, list | tuple | dict) or is_a(loader, "utilities.CombinedLoader")
         what = "several loaders or ready-made batches" if several else "no DataLoader"
         raise SetupError(f"it is a {type(loader).__name__}, that is, {what}")
     if not is_indexed(loader.dataset):
@@ -113,48 +117,37 @@ def read_loader(loader: Any) -> LoaderSpec:
         raise SetupError(f"{type(loader).__name__} has its own way to iterate")
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler:
-        raise SetupError(
-            "it has `batch_size=None`" if batches is None else f"it has the batch sampler {type(batches).__name__}"
-        )
+        cause = "`batch_size=None`" if batches is None else f"the batch sampler {type(batches).__name__}"
+        raise SetupError(f"it has {cause}")
     size = len(loader.dataset)  # type: ignore[arg-type]
-    options = {name: getattr(loader, name) for name in _OPTIONS}
     spec = LoaderSpec(
         dataset=loader.dataset,
         indices=np.arange(size),
         batch_size=batches.batch_size,
         drop_last=batches.drop_last,
         draws=size,
-        options=options,
+        options={name: getattr(loader, name) for name in _OPTIONS},
     )
     return _with_sampler(spec, batches.sampler)
 
 
 def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
-    kind = type(sampler)
-    if isinstance(sampler, DistributedSampler) and kind.__module__.startswith(("torch.", "lightning", "pytorch_l")):
+    kind, wrapped = type(sampler), wrapped_sampler(sampler)
+    if kind in _PLAIN_DISTRIBUTED or wrapped is not None:
         # The ranks together take one large batch, from data that the sampler has padded with duplicates.
         spec = replace(spec, batch_size=spec.batch_size * sampler.num_replicas, shuffle=sampler.shuffle)
-        wrapped = getattr(sampler.dataset, "_sampler", None)
         if wrapped is None:
             return spec
         inner = _with_sampler(spec, wrapped)
         return replace(inner, shuffle=inner.shuffle or sampler.shuffle)
     if kind is SequentialSampler:
         return replace(spec, indices=np.arange(len(sampler)), draws=len(sampler), shuffle=False)
-    if kind is RandomSampler:
-        indices = np.arange(len(sampler.data_source))
-        return replace(spec, indices=indices, shuffle=True, replacement=sampler.replacement, draws=len(sampler))
-    if kind is WeightedRandomSampler:
+    if kind in (RandomSampler, WeightedRandomSampler):
+        spec = replace(spec, shuffle=True, replacement=sampler.replacement, draws=len(sampler))
+        if kind is RandomSampler:
+            return replace(spec, indices=np.arange(len(sampler.data_source)))
         weights = sampler.weights.numpy()
-        indices = np.flatnonzero(weights > 0)
-        return replace(
-            spec,
-            indices=indices,
-            weights=weights[indices],
-            shuffle=True,
-            replacement=sampler.replacement,
-            draws=len(sampler),
-        )
+        return replace(spec, indices=np.flatnonzero(weights > 0), weights=weights[weights > 0])
     if kind is SubsetRandomSampler or isinstance(sampler, Sequence | np.ndarray):
         listed = np.asarray(getattr(sampler, "indices", sampler), dtype=np.int64)
         if len(np.unique(listed)) < len(listed):

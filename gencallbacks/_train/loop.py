@@ -8,9 +8,13 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.utilities.types import LRSchedulerConfig
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from gencallbacks._compat.namespaces import Callback
+from gencallbacks._compat.namespaces import Callback, overrides
+from gencallbacks._compat.private import replace_fit_loop
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._plan import Job
@@ -18,14 +22,14 @@ from gencallbacks._train.copies import Copies
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.stack import Stack
 from gencallbacks._train.stubs import do_nothing
-from gencallbacks._train.weights import tensors
+from gencallbacks._train.weights import as_one_member
 
 _IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint")
 _AFFECTS_TRAINING = (
     *("backward", "configure_gradient_clipping", "log", "log_dict", "lr_scheduler_step", "optimizer_step"),
     *("optimizer_zero_grad", "transfer_batch_to_device"),
 )
-_FIXED = (
+_CONSTANT_ATTRIBUTES = (
     *("max_epochs", "max_steps", "estimated_stepping_batches", "logger", "loggers", "log_every_n_steps"),
     *("is_global_zero", "global_rank", "local_rank", "world_size"),
     *("training", "validating", "testing", "evaluating", "sanity_checking"),
@@ -35,13 +39,10 @@ EpochObserver = Callable[[int, Mapping[str, torch.Tensor]], None]
 
 
 def check_plain(copies: Copies) -> None:
-    """Raise `EngineNotSupported` if anything but the step and the optimiser shapes the training. A trial sees only its start."""
     learner = copies.learner
     settings, module, namespace = learner.settings, learner.template, learner.namespace
-    hooks = [
-        *_own_hooks(module, namespace.LightningModule),
-        *_own_hooks(learner.datamodule, namespace.LightningDataModule),
-    ]
+    hooks = _own_hooks(module, namespace.LightningModule)
+    hooks += _own_hooks(learner.datamodule, namespace.LightningDataModule)
     obstacles = {
         f"copies need the callback {type(next(iter(learner.callbacks), None)).__name__}": learner.callbacks,
         "validation may shape the training": learner.validate,
@@ -73,32 +74,31 @@ class Loop(Callback):
         self._copies, self._jobs, self._stacked, self._channels_last = copies, jobs, stacked, channels_last
         self._steps, self._on_step, self._on_epoch = steps, on_step, on_epoch
         copies.learner.data_attributes.restore()
-        self._table = copies.table()
+        self._dataset = copies.device_dataset
         self.weights: Mapping[str, torch.Tensor] = {}
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        trainer.fit_loop.run = lambda: self._run(trainer, pl_module)
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        replace_fit_loop(trainer, lambda: self._run(trainer, pl_module))
 
-    def _run(self, trainer: Any, module: Any) -> None:
+    def _run(self, trainer: Trainer, module: LightningModule) -> None:
         optimizer, schedules = _optimiser_of(trainer), trainer.lr_scheduler_configs
         step, seeds = _step_of(module), [self._copies.plan.seed_of(job) for job in self._jobs]
         stack = Stack(module, optimizer, step, seeds) if self._stacked else None
-        self.weights = stack.weights() if stack else {n: t.detach()[None] for n, t in tensors(module).items()}
-        look_up, clock = (
-            self._table.batches(module.device, self._stacked, self._channels_last),
-            _TrainerStub(trainer, self._copies),
-        )
-        limit = min((count for count in (self._steps, trainer.max_steps) if count not in (None, -1)), default=None)
-        total = min(
-            limit or math.inf, clock.num_training_batches * trainer.max_epochs if trainer.max_epochs > 0 else math.inf
-        )
+        self.weights = stack.weights() if stack else as_one_member(module)
+        look_up = self._dataset.batches(module.device, self._stacked, self._channels_last)
+        stub = _TrainerStub(trainer, self._copies)
+        max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+        epochs = itertools.count() if max_epochs == -1 else range(max_epochs)
+        limit = min(math.inf if count is None or count == -1 else count for count in (self._steps, trainer.max_steps))
+        total = min(limit or math.inf, stub.num_training_batches * max_epochs if max_epochs > 0 else math.inf)
         # One draw from a global generator would serve all members, where each plain fit makes its own.
         guard = Randomness(module).unused("the step draws random numbers") if stack else nullcontext()
-        with _with_trainer_stub(module, clock), guard:
+        with _with_trainer_stub(module, stub), guard:
             self._on_epoch(0, self.weights)
-            for clock.current_epoch in itertools.count() if trainer.max_epochs == -1 else range(trainer.max_epochs):
-                for batch_idx, rows in enumerate(self._batches(clock.current_epoch, seeds, module.device)):
-                    if clock.global_step == limit:
+            for epoch in epochs:
+                stub.current_epoch = epoch
+                for batch_idx, rows in enumerate(self._batches(epoch, seeds, module.device)):
+                    if stub.global_step == limit:
                         break
                     loss = (stack.loss if stack else step)(look_up(rows), batch_idx)
                     optimizer.zero_grad()
@@ -107,14 +107,13 @@ class Loop(Callback):
                         stack.check_gradients()
                     _clip(trainer, optimizer, stack)
                     optimizer.step()
-                    clock.global_step += 1
+                    stub.global_step += 1
                     _advance(schedules, "step")
-                    self._on_step(clock.global_step / total)
+                    self._on_step(stub.global_step / total)
                 _advance(schedules, "epoch")
-                if not stack:
-                    self.weights = {name: tensor.detach()[None] for name, tensor in tensors(module).items()}
-                self._on_epoch(clock.current_epoch + 1, self.weights)
-                if clock.global_step == limit:
+                self.weights = self.weights if stack else as_one_member(module)
+                self._on_epoch(epoch + 1, self.weights)
+                if stub.global_step == limit:
                     break
         if self._copies.learner.data_attributes.changed():
             raise EngineNotSupported("the step changes the dataset")
@@ -124,43 +123,41 @@ class Loop(Callback):
         data, orders = self._copies.data, []
         for job, seed in zip(self._jobs, seeds, strict=True):
             subset = self._copies.plan.subset(job)
-            orders.append(self._table.rows(subset)[data.spec.sampler(subset, data.draws, seed).order(epoch)])
+            orders.append(self._dataset.rows(subset)[data.spec.sampler(subset, data.draws, seed).order(epoch)])
         return torch.stack(orders).to(device).split(data.spec.batch_size, dim=1)[: data.spec.batches(data.draws)]
 
 
 class _TrainerStub:
     """Stands in for the Trainer. It answers only what it can answer truly."""
 
-    def __init__(self, trainer: Any, copies: Copies) -> None:
+    def __init__(self, trainer: Trainer, copies: Copies) -> None:
         self._real, self.current_epoch, self.global_step = trainer, 0, 0
         self.num_training_batches = copies.data.spec.batches(copies.data.draws)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _FIXED:
+        if name not in _CONSTANT_ATTRIBUTES:
             raise EngineNotSupported(f"the step reads `trainer.{name}`")
         return getattr(self._real, name)
 
 
 @contextmanager
-def _with_trainer_stub(module: Any, clock: _TrainerStub) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(setattr, module, "trainer", module.trainer)
+def _with_trainer_stub(module: LightningModule, stub: _TrainerStub) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(setattr, module, "trainer", module.trainer)
         for name in ("log", "log_dict", "print"):
-            stack.enter_context(replaced(module, name, do_nothing))
-        module.trainer, known = clock, set(vars(clock))
+            undo.enter_context(replaced(module, name, do_nothing))
+        module.trainer, known = stub, set(vars(stub))  # type: ignore[assignment]
         yield
-        if added := set(vars(clock)) - known:
+        if added := set(vars(stub)) - known:
             raise EngineNotSupported(f"the step sets `trainer.{min(added)}`")
 
 
-def _own_hooks(owner: Any, base: type) -> list[str]:
+def _own_hooks(owner: LightningModule | LightningDataModule | None, base: type) -> list[str]:
     hooks = [n for n in dir(base) if n in _AFFECTS_TRAINING or (n.startswith("on_") and not n.startswith(_IDLE_HOOKS))]
-    if owner is None:
-        return []
-    return [name for name in hooks if name in vars(owner) or getattr(type(owner), name) is not getattr(base, name)]
+    return [name for name in hooks if owner is not None and (name in vars(owner) or overrides(owner, name))]
 
 
-def _optimiser_of(trainer: Any) -> Any:
+def _optimiser_of(trainer: Trainer) -> Optimizer:
     (optimizer,) = trainer.optimizers
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if not type(optimizer).__module__.startswith("torch.optim") or closure is None or closure.default is not None:
@@ -174,7 +171,7 @@ def _optimiser_of(trainer: Any) -> Any:
     return optimizer
 
 
-def _step_of(module: Any) -> Callable[[Any, int], torch.Tensor]:
+def _step_of(module: LightningModule) -> Callable[[Any, int], torch.Tensor]:
     arguments = min(len(inspect.signature(module.training_step).parameters), 2)
 
     def step(batch: Any, batch_idx: int) -> torch.Tensor:
@@ -187,7 +184,7 @@ def _step_of(module: Any) -> Callable[[Any, int], torch.Tensor]:
     return step
 
 
-def _clip(trainer: Any, optimizer: Any, stack: Stack | None) -> None:
+def _clip(trainer: Trainer, optimizer: Optimizer, stack: Stack | None) -> None:
     if not (limit := trainer.gradient_clip_val):
         return
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -199,7 +196,7 @@ def _clip(trainer: Any, optimizer: Any, stack: Stack | None) -> None:
         torch.nn.utils.clip_grad_norm_(weights, limit)
 
 
-def _advance(schedules: list[Any], interval: str) -> None:
+def _advance(schedules: list[LRSchedulerConfig], interval: str) -> None:
     for config in schedules:
         if config.interval == interval:
-            config.scheduler.step()
+            config.scheduler.step()  # type: ignore[call-arg]  # `_optimiser_of` has refused ReduceLROnPlateau

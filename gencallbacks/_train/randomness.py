@@ -13,9 +13,11 @@ import torch
 
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.attributes import reachable
-from gencallbacks._train.bytecode import users_methods
+from gencallbacks._train.bytecode import custom_methods
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# `seed_everything` sets them.
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
 
 class Randomness:
@@ -39,16 +41,14 @@ class Randomness:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        state, variables = self.state(), {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
+        state, variables = self.state(), {name: os.environ[name] for name in _SEED_VARIABLES if name in os.environ}
         try:
             yield
         finally:
             self.restore(state)
-            for name, value in variables.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
+            for name in _SEED_VARIABLES:
+                os.environ.pop(name, None)
+            os.environ.update(variables)
 
     @contextmanager
     def unused(self, reason: str) -> Iterator[None]:
@@ -75,33 +75,33 @@ def _generators_in(owners: Any) -> list[Any]:
     """Those that the owners hold, and those that their code reads from a global."""
     found = list(reachable(*owners))
     functions = [thing for thing in found if isinstance(thing, FunctionType)]
-    functions += [method for kind in dict.fromkeys(map(type, found)) for method in users_methods(kind)]
+    functions += [method for kind in dict.fromkeys(map(type, found)) for method in custom_methods(kind)]
     found += [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
-    own = {id(thing): thing for thing in found if isinstance(thing, _GENERATORS)}
-    return [
-        thing
-        for thing in own.values()
-        if thing is not torch.default_generator and not isinstance(thing, random.SystemRandom)
-    ]
+    generators = {id(thing): thing for thing in found if isinstance(thing, _GENERATORS)}
+    generators.pop(id(torch.default_generator), None)
+    return [generator for generator in generators.values() if not isinstance(generator, random.SystemRandom)]
 
 
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return next(getattr(generator, n) for n in ("get_state", "getstate", "get_rng_state") if hasattr(generator, n))()
+    return _method(generator, "get_state", "getstate", "get_rng_state")()
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
-        next(getattr(generator, n) for n in ("set_state", "setstate", "set_rng_state") if hasattr(generator, n))(state)
+        _method(generator, "set_state", "setstate", "set_rng_state")(state)
 
 
 def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif hasattr(generator, "manual_seed"):
-        generator.manual_seed(seed)
     else:
-        generator.seed(seed)
+        _method(generator, "manual_seed", "seed")(seed)
+
+
+def _method(generator: Any, *names: str) -> Any:
+    """The first of these methods that the generator has. torch, NumPy and `random` each name them differently."""
+    return next(getattr(generator, name) for name in names if hasattr(generator, name))

@@ -6,24 +6,20 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.namespaces import Callback, is_a, overrides
+from gencallbacks._compat.private import callbacks_of
 from gencallbacks._errors import SetupError
-from gencallbacks._train.bytecode import instructions, users_methods, words
+from gencallbacks._train.bytecode import custom_methods, instructions, words
 
-_AFFECTS_TRAINING = tuple(
-    f"callbacks.{name}"
-    for name in (
-        "BaseFinetuning",
-        "EarlyStopping",
-        "GradientAccumulationScheduler",
-        "LearningRateFinder",
-        "ModelPruning",
-        "StochasticWeightAveraging",
-        "WeightAveraging",
-    )
-)
+_AFFECTS_TRAINING = (
+    "callbacks.BaseFinetuning", "callbacks.EarlyStopping", "callbacks.GradientAccumulationScheduler",
+    "callbacks.LearningRateFinder", "callbacks.ModelPruning", "callbacks.StochasticWeightAveraging",
+    "callbacks.WeightAveraging",
+)  # fmt: skip
 _PASSIVE_PACKAGES = ("gencallbacks", "lightning", "pytorch_lightning")
 
 
@@ -45,7 +41,7 @@ class TrainerSettings:
     limit_train_batches: int | float
 
     @classmethod
-    def of(cls, trainer: Any) -> "TrainerSettings":
+    def of(cls, trainer: Trainer) -> "TrainerSettings":
         """Read in `setup`, since callbacks such as weight averaging change them later."""
         algorithm = trainer.gradient_clip_algorithm
         values = {name: getattr(trainer, name) for name in cls.__dataclass_fields__}
@@ -65,7 +61,7 @@ class TrainerSettings:
         return asdict(replace(self, **steps, val_check_interval=interval, limit_train_batches=limit))
 
 
-def check_strategy(trainer: Any) -> None:
+def check_strategy(trainer: Trainer) -> None:
     sharded = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
     if sharded or not is_a(trainer.strategy, "strategies.SingleDeviceStrategy", "strategies.DDPStrategy"):
         raise SetupError(
@@ -74,46 +70,46 @@ def check_strategy(trainer: Any) -> None:
         )
 
 
-def sort_callbacks(trainer: Any, module: Any, wanted: Sequence[str]) -> tuple[list[Any], list[str]]:
+def sort_callbacks(
+    trainer: Trainer, module: LightningModule, wanted: Sequence[str]
+) -> tuple[list[Callback], list[str]]:
     """The callbacks that copies get, and the names of the user's own ones that they do not."""
-    names = [type(callback).__name__ for callback in trainer.callbacks]
+    names = [type(callback).__name__ for callback in callbacks_of(trainer)]
     if unknown := [name for name in wanted if name not in names]:
         raise SetupError(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
     copied, left_out = [], []
-    reads_checkpoints = _names(module, "checkpoint_callback", "checkpoint_callbacks")
-    for callback, name in zip(trainer.callbacks, names, strict=True):
+    reads_checkpoints = _mentions(module, "checkpoint_callback", "checkpoint_callbacks")
+    for callback, name in zip(callbacks_of(trainer), names, strict=True):
         package = type(callback).__module__.split(".")[0]
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
         if writes and name in wanted:
             raise SetupError(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
-        if (
-            name in wanted
-            or is_a(callback, *_AFFECTS_TRAINING)
-            or (reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint"))
-        ):
+        is_read = reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint")
+        if name in wanted or is_a(callback, *_AFFECTS_TRAINING) or is_read:
             copied.append(callback)
         elif not writes and (package not in _PASSIVE_PACKAGES or is_a(callback, "callbacks.LambdaCallback")):
             left_out.append(name)
     return copied, left_out
 
 
-def is_plateau(config: Any) -> bool:
+def is_plateau(config: LRSchedulerConfig) -> bool:
     """Whether a learning-rate schedule reacts to a metric. Under manual optimisation Lightning's flag is not set."""
     return config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau)
 
 
-def needs_validation(trainer: Any, module: Any, callbacks: Sequence[Any]) -> bool:
+def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Sequence[Callback]) -> bool:
     """Whether validation may shape the training. If not, copies save its time."""
-    own = {method.__name__: method for method in reversed(users_methods(type(module)))}
+    custom = {method.__name__: method for method in reversed(custom_methods(type(module)))}
+    hooks = {name: method for name, method in custom.items() if "validation" in name and overrides(module, name)}
+    step = hooks.get("validation_step")
     return (
         any(map(is_plateau, trainer.lr_scheduler_configs))
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
-        or any(name.startswith("on_validation") for name in own)
-        or ("validation_step" in own and bool(instructions(own["validation_step"], "STORE_ATTR", "STORE_SUBSCR")))
-        or ("validation_step" in own and "append" in words(own["validation_step"]))
-        or _names(module, "callback_metrics", "logged_metrics")
+        or any(name.startswith("on_validation") for name in hooks)
+        or (step is not None and bool(instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step)))
+        or _mentions(module, "callback_metrics", "logged_metrics")
     )
 
 
-def _names(module: Any, *wanted: str) -> bool:
-    return any(word in wanted for method in users_methods(type(module)) for word in words(method))
+def _mentions(module: LightningModule, *wanted: str) -> bool:
+    return any(word in wanted for method in custom_methods(type(module)) for word in words(method))

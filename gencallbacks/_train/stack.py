@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pytorch_lightning import LightningModule
 from torch import nn
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from gencallbacks._compat.private import has_gradient_hook
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.weights import tensors
 
@@ -21,33 +24,33 @@ _ELEMENTWISE = tuple(
 class Stack:
     """Takes over the module's optimiser, so that its groups and schedules now drive all members."""
 
-    def __init__(self, module: Any, optimizer: Any, step: Callable[[Any, int], Any], seeds: Sequence[int]) -> None:
+    def __init__(
+        self, module: LightningModule, optimizer: Optimizer, step: Callable[[Any, int], Any], seeds: Sequence[int]
+    ) -> None:
         if type(optimizer) not in _ELEMENTWISE or optimizer.state:
             raise EngineNotSupported(f"{type(optimizer).__name__} is not known to update each weight on its own")
-        if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters()):
+        if any(has_gradient_hook(weight) for weight in module.parameters()):
             raise EngineNotSupported("a parameter has a gradient hook")
         self._step, self._size = _Step(module, step), len(seeds)
         self._names = {id(tensor): name for name, tensor in tensors(module).items()}
         self._paths = {id(t): name for name, t in (*self._step.named_parameters(), *self._step.named_buffers())}
         self._stacks = {id(buffer): self._repeated(buffer) for buffer in module.buffers()}
         # With a matrix stored transposed, its gradient arrives in the same layout and needs no copy.
-        self._flipped = {id(part.weight) for part in module.modules() if isinstance(part, nn.Linear)}
-        self._flipped &= {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        self._leaves: list[torch.Tensor] = []
+        linear = {id(part.weight) for part in module.modules() if isinstance(part, nn.Linear)}
         self._originals = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._flipped = linear & set(map(id, self._originals))
         optimizer.zero_grad()
+        for weight in self._originals:
+            stack = self._repeated(weight.mT if id(weight) in self._flipped else weight)
+            self._stacks[id(weight)] = stack.requires_grad_(weight.requires_grad)
         for group in optimizer.param_groups:
-            for weight in group["params"]:
-                stack = self._repeated(weight.mT if id(weight) in self._flipped else weight)
-                self._stacks[id(weight)] = stack.requires_grad_(weight.requires_grad)
-                self._leaves.append(stack)
             group["params"] = [self._stacks[id(weight)] for weight in group["params"]]
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
 
-        def one(own: dict[str, torch.Tensor], batch: Any) -> Any:
+        def member_loss(own: dict[str, torch.Tensor], batch: Any) -> Any:
             given = dict(own)
             with _OwnMasks(self._generators):
                 loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
@@ -55,7 +58,8 @@ class Stack:
                 raise EngineNotSupported("the step replaces a buffer")
             return loss
 
-        return torch.func.vmap(one)({self._paths[key]: self._view(key) for key in self._stacks}, batches).sum()
+        stacked = {self._paths[key]: self._view(key) for key in self._stacks}
+        return torch.func.vmap(member_loss)(stacked, batches).sum()
 
     def check_gradients(self) -> None:
         """A parameter that the step takes from a plain list is not swapped for the stack, which then misses a term."""
@@ -64,7 +68,7 @@ class Stack:
 
     def clip_norm(self, limit: float) -> None:
         """Each member by its own norm."""
-        gradients = [leaf.grad for leaf in self._leaves if leaf.grad is not None]
+        gradients = [grad for weight in self._originals if (grad := self._stacks[id(weight)].grad) is not None]
         norms = torch.stack([gradient.reshape(self._size, -1).norm(dim=1) for gradient in gradients]).norm(dim=0)
         factor = (limit / (norms + 1e-6)).clamp(max=1)
         for gradient in gradients:

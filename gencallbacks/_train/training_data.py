@@ -6,25 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from pytorch_lightning import Trainer
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+from gencallbacks._compat.private import BatchNorm
 from gencallbacks._errors import SetupError
-from gencallbacks._train.loaders import LoaderSpec, is_indexed, read_loader, unwrap_subsets
+from gencallbacks._train.loaders import LoaderSpec, collate_of, is_indexed, read_loader, unwrap_subsets
 
 _BATCH_SIZE = 32
 
 
-class _Part(Subset[Any]):
+class _TransparentSubset(Subset[Any]):
     """A Subset that also answers for its dataset's attributes, cut down where they have one entry per example."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "dataset" not in vars(self):
             raise AttributeError(name)
-        value = getattr(self.dataset, name)
-        if isinstance(value, list) and len(value) == len(self.dataset):  # type: ignore[arg-type]
+        value, size = getattr(self.dataset, name), len(self.dataset)  # type: ignore[arg-type]
+        if isinstance(value, list) and len(value) == size:
             return [value[index] for index in self.indices]
-        return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (len(self.dataset),) else value  # type: ignore[arg-type]
+        return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (size,) else value
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,13 @@ class TrainingData:
     notes: tuple[str, ...]
 
     def loader(self, positions: np.ndarray, seed: int) -> Any:
-        subset = _Part(self.spec.dataset, self.spec.indices[positions].tolist())
+        subset = _TransparentSubset(self.spec.dataset, self.spec.indices[positions].tolist())
         return self.factory(subset) if self.factory else self.spec.loader(subset, positions, self.draws, seed)
 
 
-def read_training_loader(trainer: Any, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
+def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
     """What the Trainer trains on. With a `loader_factory`, only the examples and their collation are needed."""
-    loader = trainer.train_dataloader
+    loader: Any = trainer.train_dataloader
     try:
         spec = read_loader(loader)
     except SetupError as cause:
@@ -57,13 +59,12 @@ def read_training_loader(trainer: Any, factory: Callable[[Any], Any] | None, fal
                 f"a dataset into your kind of loader{also}."
             ) from None
         made = factory(Subset(dataset, range(len(dataset))))
-        batched = isinstance(made, DataLoader) and made.batch_sampler is not None
         return LoaderSpec(
             dataset=dataset,
             indices=np.arange(len(dataset)),
             batch_size=getattr(made, "batch_size", None) or _BATCH_SIZE,
             draws=len(dataset),
-            options={"collate_fn": made.collate_fn if batched else default_collate},
+            options={"collate_fn": collate_of(made)},
         )
     if trainer.world_size > 1 and spec.batch_size == loader.batch_sampler.batch_size:
         raise SetupError(
@@ -96,7 +97,7 @@ def training_data(
             f"With `drop_last` and batches of {spec.batch_size}, a copy that sees {draws} examples per epoch "
             'would take no step. Raise `n`, lower the batch size, or pass `match="steps"`.'
         )
-    has_batch_norm = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
+    has_batch_norm = any(isinstance(part, BatchNorm) for part in module.modules())
     if has_batch_norm and not spec.drop_last and spec.batch_size > 1 and draws % spec.batch_size == 1:
         if draws == 1:
             raise SetupError("BatchNorm cannot train on a single example. Raise `n`.")
@@ -109,13 +110,12 @@ def training_data(
     return TrainingData(spec, None, draws, spec.batches(draws) / users_batches, tuple(notes))
 
 
-def indexed_training_data(trainer: Any, fallback: Any) -> LoaderSpec:
+def indexed_training_data(trainer: Trainer, fallback: Any) -> LoaderSpec:
     """The training examples, for scoring alone: however the loader draws them, only their collation matters."""
     loader = trainer.train_dataloader
     if fallback is None and not is_indexed(getattr(loader, "dataset", None)):
         raise SetupError("The training data cannot be indexed. Pass `unaugmented_dataset`: the same examples, indexed.")
-    batched = getattr(loader, "batch_sampler", None) is not None
-    collate = loader.collate_fn if batched else default_collate
+    collate = collate_of(loader)
     return read_training_loader(trainer, lambda dataset: DataLoader(dataset, _BATCH_SIZE, collate_fn=collate), fallback)
 
 
@@ -134,6 +134,5 @@ def _sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
     if not isinstance(dataset, ConcatDataset):
         return np.stack([np.full(len(indices), id(dataset)), indices], axis=1)
     spans = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)
-    return np.concatenate(
-        [_sources(part, indices[(start <= indices) & (indices < end)] - start) for part, start, end in spans]
-    )
+    parts = [_sources(part, indices[(start <= indices) & (indices < end)] - start) for part, start, end in spans]
+    return np.concatenate(parts)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 
 State = dict[str, np.ndarray]
@@ -16,13 +17,18 @@ State = dict[str, np.ndarray]
 
 def plain_name(name: str) -> str:
     """A name without the wrappers of `torch.compile`."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
 def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The live parameters and buffers. Tied weights appear once, and lazy ones only when they exist."""
     named = chain(module.named_parameters(), module.named_buffers())
     return {plain_name(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
+
+
+def as_one_member(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The live parameters and buffers, each [1, ...]: the form in which a stack of one copy would hold them."""
+    return {name: tensor.detach()[None] for name, tensor in tensors(module).items()}
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -36,7 +42,7 @@ def state_of(module: nn.Module) -> State:
     return {name: as_array(tensor) for name, tensor in tensors(module).items()}
 
 
-def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
+def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]) -> None:
     """Overwrite the named parameters and buffers in place, and leave the rest."""
     live = {plain_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
     parameters = {plain_name(name) for name, _ in module.named_parameters()}
@@ -44,7 +50,7 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
         for name, array in state.items():
             if name not in live:
                 continue
-            tensor, value = live[name], torch.from_numpy(array)
+            tensor, value = live[name], array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
             if is_lazy(tensor):
                 tensor.materialize(value.shape)  # type: ignore[attr-defined]
             if tensor.shape == value.shape:
@@ -55,7 +61,7 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
                     "the study. Every run must build the same model; check `model_factory` if you gave one."
                 )
             else:
-                tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
+                tensor.data = value.detach().to(tensor.device, tensor.dtype, copy=True)
 
 
 def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
