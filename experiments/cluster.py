@@ -65,8 +65,8 @@ def killing_after(count: int, kill: Callable[[], None]) -> Iterator[list[str]]:
     written, write = [], Store.write
 
     def watched(store: Store, job: Any, record: Any) -> None:
-        write(store, job, record)
-        written.append(job.name)
+        write(store, record)
+        written.append(record.job.name)
         if len(written) == count:
             kill()
 

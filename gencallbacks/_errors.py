@@ -15,6 +15,9 @@ log.addHandler(logging.NullHandler())
 class SetupError(ValueError):
     """An argument, training, dataset or stored study that cannot be measured. The message gives cause and remedy."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
 
 class EngineNotSupported(Exception):
     """An engine cannot train this learner as a plain Lightning fit would. The message is the reason."""
@@ -22,6 +25,9 @@ class EngineNotSupported(Exception):
 
 class GeneralizationWarning(UserWarning):
     """Something went wrong, or limits what the figures mean, and the user's script goes on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
 
 
 def warn(message: str) -> None:

@@ -23,10 +23,9 @@ import psutil
 from gencallbacks._errors import GeneralizationWarning, log
 from gencallbacks._isolation.channel import Channel, RemoteTraceback, portable
 from gencallbacks._isolation.confine import detach_descriptors, forbid_changes_outside
-from gencallbacks._isolation.guard import STEERING_SIGNALS, guard_whole_process, new_scratch_path
+from gencallbacks._isolation.guard import STEERING_SIGNALS, before_fork, guard_whole_process, new_scratch_path
 from gencallbacks._isolation.overlay import shared_folders
 from gencallbacks._isolation.switches import unguarded
-from gencallbacks._isolation.trackers import remember_wandb_run
 
 _STALL_SECONDS = 10
 
@@ -44,7 +43,7 @@ class Child:
     """
 
     def __init__(self, shared: Sequence[Any], around: Callable[[], AbstractContextManager[Any]]) -> None:
-        remember_wandb_run()
+        before_fork()
         ours, theirs = Pipe()
         # The child sees this pipe close when the parent dies, even by SIGKILL.
         lifeline, self._lifeline = Pipe(duplex=False)

@@ -22,7 +22,15 @@ from gencallbacks._errors import GeneralizationWarning
 from gencallbacks._isolation import switches
 from gencallbacks._isolation.files import file_replacements, refuse_change
 from gencallbacks._isolation.overlay import Overlay, shared_folders
-from gencallbacks._isolation.switches import Guard, Replacement, active_guard, assign_guard, switched, unguarded
+from gencallbacks._isolation.switches import (
+    Guard,
+    Replacement,
+    active_guard,
+    aliases,
+    assign_guard,
+    switched,
+    unguarded,
+)
 from gencallbacks._isolation.trackers import remember_wandb_run, tracker_replacements, wandb_module_switched
 
 # The signals by which users and schedulers steer a job.
@@ -71,6 +79,12 @@ def guard_whole_process(scratch: Path) -> ExitStack:
     return stack
 
 
+def before_fork() -> None:
+    """Look up in the parent what every child would otherwise have to look up again."""
+    remember_wandb_run()
+    aliases(_replacements())
+
+
 @contextmanager
 def lightning_silenced() -> Iterator[None]:
     """Hide Lightning's tips and announcements."""
@@ -98,16 +112,14 @@ def _new_guard(scratch: Path, stack: ExitStack) -> Guard:
     return guard
 
 
-@contextmanager
-def _installed() -> Iterator[None]:
-    _listen_to_audit_events()
+def _replacements() -> list[Replacement]:
     process = os.getpid()
 
     def set_handler(guard: Guard, real: Callable[..., Any], number: int, handler: Any) -> Any:
         ours = number in STEERING_SIGNALS and os.getpid() == process
         return signal.getsignal(number) if ours else real(number, handler)
 
-    replacements = [
+    return [
         *file_replacements(),
         *tracker_replacements(),
         Replacement(signal, "signal", set_handler),
@@ -115,7 +127,13 @@ def _installed() -> Iterator[None]:
         # A copy runs on one rank alone. Lightning and torchmetrics would start collectives that nobody answers.
         Replacement(torch.distributed, "is_initialized", lambda *_: False),
     ]
-    with _handlers_unguarded(), switched(replacements), wandb_module_switched(), lightning_silenced():
+
+
+@contextmanager
+def _installed() -> Iterator[None]:
+    """Put in place, for the whole process, everything that acts in guarded threads."""
+    _listen_to_audit_events()
+    with _handlers_unguarded(), switched(_replacements()), wandb_module_switched(), lightning_silenced():
         # The user has seen their module's warnings once already.
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", GeneralizationWarning)

@@ -18,6 +18,7 @@ _NOT_SEARCHED = {
     *("matplotlib", "pandas", "scipy", "sklearn", "sympy", "torch", "torchmetrics", "torchvision", "transformers"),
 }
 _TAG = "_gencallbacks_guard"
+_searched: dict[str, tuple[tuple[int, int, int], list[str]]] = {}
 _paused = threading.local()
 
 
@@ -69,19 +70,28 @@ def unguarded(pause: bool = True) -> Iterator[None]:
 @contextmanager
 def switched(replacements: Sequence[Replacement]) -> Iterator[None]:
     """Install the replacements, also under the names that `from module import function` has given them."""
-    switches: dict[int, _Switch] = {}
+    own = [(each.owner, each.name, each) for each in replacements if hasattr(each.owner, each.name)]
     with ExitStack() as stack:
-        for owner, name, guarded in replacements:
-            if (real := getattr(owner, name, None)) is not None:
-                switch = _Switch(real, guarded)
-                stack.enter_context(replaced(owner, name, switch))
-                switches.update({id(real): switch} if isinstance(owner, ModuleType) else {})
-        for path, module in list(sys.modules.items()):
-            searched = isinstance(module, ModuleType) and path.partition(".")[0] not in _NOT_SEARCHED
-            for name, value in list(object.__getattribute__(module, "__dict__").items()) if searched else ():
-                if id(value) in switches:
-                    stack.enter_context(replaced(module, name, switches[id(value)]))
+        for owner, name, replacement in [*own, *aliases(replacements)]:
+            if not isinstance(real := getattr(owner, name), _Switch):
+                stack.enter_context(replaced(owner, name, _Switch(real, replacement.guarded)))
         yield
+
+
+def aliases(replacements: Sequence[Replacement]) -> list[tuple[ModuleType, str, Replacement]]:
+    """The globals of all modules that hold one of the functions. A module is searched again only if it has grown."""
+    by_id = {
+        id(getattr(each.owner, each.name, each)): each for each in replacements if isinstance(each.owner, ModuleType)
+    }
+    found = []
+    for path, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and path.partition(".")[0] not in _NOT_SEARCHED:
+            names = object.__getattribute__(module, "__dict__")
+            version = id(module), len(names), len(by_id)
+            if path == "__main__" or _searched.get(path, [None])[0] != version:
+                _searched[path] = version, [name for name, value in list(names.items()) if id(value) in by_id]
+            found += [(module, n, by_id[id(names[n])]) for n in _searched[path][1] if id(names.get(n)) in by_id]
+    return found
 
 
 @contextmanager

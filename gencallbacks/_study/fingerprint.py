@@ -195,7 +195,7 @@ class _Walk:
                 yield from self._outer(value, named, collects, depth - 1)
 
     def _outer(self, value: Any, named: list[str], collects: bool, depth: int) -> Iterator[str | bytes]:
-        """The pieces of a global or closed-over value. Of settings such as `args`, only what the function names counts."""
+        """The pieces of a global or closed-over value. Of settings such as `args`, only the named ones count."""
         if depth < 0 or (collects and isinstance(value, list | dict | set)):
             return
         if isinstance(value, nn.Module):

@@ -68,7 +68,8 @@ def measure_learner(
     Example:
         >>> from sklearn.datasets import load_iris
         >>> from sklearn.tree import DecisionTreeClassifier
-        >>> report = measure_learner(DecisionTreeClassifier(), *load_iris(return_X_y=True), runs=4)  # doctest: +ELLIPSIS
+        >>> X, y = load_iris(return_X_y=True)
+        >>> report = measure_learner(DecisionTreeClassifier(), X, y, runs=4)  # doctest: +ELLIPSIS
         <BLANKLINE>
         Generalization: 4 runs on n = 75 examples each; loss: 0-1 error
         ...

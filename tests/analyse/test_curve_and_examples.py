@@ -1,6 +1,7 @@
 import base64
 import csv
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -121,10 +122,13 @@ def test_the_cheap_predictors_are_those_of_the_stored_weights():
 
 
 def test_the_analysis_leaves_the_weights_on_the_disk():
-    reference, records = Store(measure().out).read_all()
-    assert reference.state == {}
-    assert not any(isinstance(record.weights, dict) for record in records)
+    out = measure().out
+    reference, records = Store(out).read_all()
     assert records[0].weights["net.0"].shape == (144,)
+    shutil.rmtree(out / "runs")
+    for arrays, name in [(records[0].weights, "net.0"), (reference.state, "net.0.weight")]:
+        with pytest.raises(FileNotFoundError):
+            arrays[name]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-from gencallbacks._record import gradients, prober
+from gencallbacks._record import gradients, measurements
 from gencallbacks._record.layers import find_layers, order_of_use
 from tests.support.training import Net, around, loader, measure, runs_of, seeded
 
@@ -86,7 +86,7 @@ def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_f
     monkeypatch.setattr(gradients, "_CACHED_FLOATS", 0)
     small = study("small")
     monkeypatch.undo()
-    monkeypatch.setattr(prober, "_EXACT_SIZE", 10**9)
+    monkeypatch.setattr(measurements, "_EXACT_SIZE", 10**9)
     exact = study(small.out.parent / "exact")
     assert [runs_of(each.out)[0].weights["net.0"].size for each in (small, exact)] == [2**14, 81_000]
     assert small.report.transport.R.value == pytest.approx(exact.report.transport.R.value, rel=0.02)

@@ -1,5 +1,6 @@
 """Studies that are written straight into a store, for tests of the analysis."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,5 +29,7 @@ def simulated(out, loss_of, *, n=200, runs=8, seed=0, classification=True, loss_
         trained = np.stack([coins == 0, coins == 1], axis=1)
         loss = np.asarray(loss_of(trained, rng), dtype=np.float32)
         fields = {"score": 0.5 - loss, "loss": loss, **(extra(trained, rng) if extra else {})}
-        store.write(Record(job=job, coins=coins, reference=digest, final=fields))
+        kind = partial(Reference, layers=fields.get("layers", [])) if job == REFERENCE else Record
+        fields.pop("layers", None)
+        store.write(kind(job=job, coins=coins, reference=digest, final=fields))
     return store
