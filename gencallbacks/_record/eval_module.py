@@ -65,10 +65,8 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
             undo.callback(module.to, dtypes.pop())
             module.float()
         model = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
-        optimizers, schedulers = (
-            eval_trainer.optimizers,
-            [config.scheduler for config in eval_trainer.lr_scheduler_configs],
-        )
+        optimizers = eval_trainer.optimizers
+        schedulers = [config.scheduler for config in eval_trainer.lr_scheduler_configs]
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
             "manual_backward": lambda loss, *args, **kwargs: model.backward.append(loss),

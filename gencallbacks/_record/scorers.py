@@ -39,7 +39,8 @@ class Scorer(ABC):
         return []
 
     @abstractmethod
-    def read(self, model: EvalModule, batch: Batch) -> Scores: ...
+    def read(self, model: EvalModule, batch: Batch) -> Scores:
+        """The scores of one batch."""
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         return examples.batches()

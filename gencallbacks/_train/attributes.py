@@ -23,15 +23,13 @@ _LOGGERS = (logging.Logger, logging.Handler, *classes("loggers.Logger"))
 _TRANSFORM_PACKAGES = {"torchvision", "albumentations", "kornia", "timm"}
 
 
-def walk(
-    things: Iterable[Any], parts_of: Callable[[Any], Iterable[Any]], seen: set[int], depth: float
-) -> Iterator[Any]:
+def walk(things: Iterable[Any], parts: Callable[[Any], Iterable[Any]], seen: set[int], depth: float) -> Iterator[Any]:
     """The things and, depth first, their parts down to `depth` levels. Each comes once: its id is added to `seen`."""
     for thing in things if depth >= 0 else ():
         if id(thing) not in seen:
             seen.add(id(thing))
             yield thing
-            yield from walk(parts_of(thing), parts_of, seen, depth - 1)
+            yield from walk(parts(thing), parts, seen, depth - 1)
 
 
 def reachable(*owners: Any) -> Iterator[Any]:
@@ -59,7 +57,8 @@ class DataAttributes:
         data = [*owners, *(thing.dataset for thing in holders if isinstance(thing, DataLoader | Subset))]
         data += [thing for thing in holders if isinstance(thing, _DATA)]
         packages = _TRANSFORM_PACKAGES.union(*map(_packages_of, data))
-        self._values = [(holder, _plain_attributes(holder)) for holder in holders if _is_data(holder, packages)]
+        restored = [each for each in holders if _is_data(each, packages) and not _is_resource(each, data)]
+        self._values = [(holder, _plain_attributes(holder)) for holder in restored]
 
     def changed(self) -> bool:
         return any(vars(holder).get(name) is not v for holder, values in self._values for name, v in values.items())
@@ -79,13 +78,15 @@ def _packages_of(thing: Any) -> set[str]:
 
 
 def _is_data(thing: Any, data_packages: set[str]) -> bool:
-    """Whether to restore this object's attributes between copies.
-
-    True for the user's own classes, for those from the package of a dataset or datamodule, and for callable
-    transforms. False for files, locks, pools and loggers, whose counters mirror real resources. The first three are
-    known by being context managers.
-    """
-    if isinstance(thing, _LOGGERS) or (isinstance(thing, AbstractContextManager) and not isinstance(thing, _DATA)):
-        return False
+    """Whether an object is of the user's own class, comes from a dataset's package, or is a callable transform."""
     packages = _packages_of(thing)
     return bool(packages & data_packages or (packages and callable(thing)) or users_methods(type(thing)))
+
+
+def _is_resource(thing: Any, data: list[Any]) -> bool:
+    """Whether an object is a file, lock, pool or logger. Its counters mirror the real thing, and are never restored.
+
+    The first three are known by being context managers. A dataset may be one too.
+    """
+    is_managed = isinstance(thing, AbstractContextManager) and id(thing) not in map(id, data)
+    return is_managed or isinstance(thing, _LOGGERS)

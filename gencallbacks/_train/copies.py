@@ -1,8 +1,8 @@
 """The copies of a plan's jobs, and the trial that shows beforehand whether they can train."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
@@ -24,6 +24,8 @@ class Copies:
     learner: Learner
     plan: Plan
     data: TrainingData
+    # A list, so that what `dataclasses.replace` makes from this object shares what has been fetched.
+    _fetched: list[DeviceDataset] = field(default_factory=list)
 
     def fit(self, job: Job, *callbacks: Callback, **overrides: Any) -> Fit:
         seed, spec = self.plan.seed_of(job), self.data.spec
@@ -35,13 +37,14 @@ class Copies:
         arguments = {**self.learner.settings.scaled(self.data.ratio, batches), **overrides}
         return self.learner.fit(partial(self.data.loader, self.plan.subset(job), seed), arguments, prepare, *callbacks)
 
-    @cached_property
     def device_dataset(self) -> DeviceDataset:
         """The pool's training examples as whole tensors. They are fetched once in each process."""
-        return DeviceDataset(self.data.spec, self.plan.pool().ravel())
+        if not self._fetched:
+            self._fetched.append(DeviceDataset(self.data.spec, self.plan.pool().ravel()))
+        return self._fetched[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "device_dataset"}
+        return {**vars(self), "_fetched": []}
 
 
 def try_a_copy(copies: Copies) -> tuple[Fit, str]:

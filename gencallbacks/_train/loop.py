@@ -74,7 +74,7 @@ class Loop(Callback):
         self._copies, self._jobs, self._stacked, self._channels_last = copies, jobs, stacked, channels_last
         self._steps, self._on_step, self._on_epoch = steps, on_step, on_epoch
         copies.learner.data_attributes.restore()
-        self._dataset = copies.device_dataset
+        self._dataset = copies.device_dataset()
         self.weights: Mapping[str, torch.Tensor] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
