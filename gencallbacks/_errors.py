@@ -24,17 +24,19 @@ class EngineNotSupported(Exception):
 
 
 class GeneralizationWarning(UserWarning):
-    """Something went wrong, or limits what the figures mean, and the user's script goes on."""
+    """A warning that something went wrong, or limits what the numbers mean. The user's script goes on."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
 
 
 def warn(message: str) -> None:
+    """Issue a `GeneralizationWarning`."""
     warnings.warn(f"gencallbacks: {message}", GeneralizationWarning, stacklevel=2)
 
 
 def describe(error: BaseException) -> str:
+    """An error as text for a message. Its class is named unless it is one of ours, whose messages stand alone."""
     return str(error) if isinstance(error, SetupError | EngineNotSupported) else f"{type(error).__name__}: {error}"
 
 
@@ -44,17 +46,23 @@ def first_line(error: BaseException) -> str:
 
 
 def is_number(value: Any) -> bool:
+    """Whether a value is a finite real number. True and False are not."""
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def whole_number(name: str, value: Any, least: int, why: str = "") -> int:
+    """The argument `name` as an int. Raises `SetupError`, ending in `why`, unless it is one of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SetupError(f"`{name}` must be a whole number of at least {least}, not {value!r}. {why}".strip())
     return int(value)
 
 
 def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[float, ...] | None:
-    """An assumed contraction: None, a number in (0, 1], or one such number per layer."""
+    """The `eta` argument as None, a float, or a tuple with a float per layer.
+
+    Eta, the contraction, is the share of information that a layer hands on. Raises `SetupError` for a value outside (0,
+    1], or if `layers` is given and has another length.
+    """
     if eta is None:
         return None
     several = hasattr(eta, "__iter__") and not isinstance(eta, str)
@@ -73,6 +81,7 @@ def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[
 
 
 def checked_loss_range(loss_range: Any) -> tuple[float, float] | None:
+    """The `loss_range` argument as None or (low, high). Raises `SetupError` for anything else."""
     if loss_range is None:
         return None
     ends = list(loss_range) if hasattr(loss_range, "__iter__") else []

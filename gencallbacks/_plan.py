@@ -1,4 +1,9 @@
-"""The resampling plan: which examples form the pool, and which of them each run trains on."""
+"""The resampling plan: which examples a study uses, and which of them each training gets.
+
+The *pool* is 2n training examples, arranged in n *pairs*. A *run* tosses one *coin* per pair, trains on the member that
+it picks, and holds the other out. The *reference* is one more run, against which the others are measured. A *twin* is a
+run trained again with one coin flipped, and a *repeat* is a run trained again with another seed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +23,13 @@ _POOL, _COINS, _SEED, _FLIP = range(4)
 
 @dataclass(frozen=True)
 class Job:
-    """One training. A twin or repeat names the run that it follows; `number` tells several of them apart."""
+    """One training of a study.
+
+    Attributes:
+        kind: What the training is for. The module's docstring defines the four kinds.
+        run: The run's number, from 1. For a twin or repeat, that of the run that it follows.
+        number: Tells apart several twins, or several repeats, of one run.
+    """
 
     kind: Literal["reference", "run", "twin", "repeat"]
     run: int = 0
@@ -26,6 +37,7 @@ class Job:
 
     @property
     def name(self) -> str:
+        """The job's name in the store, such as "run-003" or "twin-003-0"."""
         if self.kind == "reference":
             return "reference"
         return f"run-{self.run:03d}" if self.kind == "run" else f"{self.kind}-{self.run:03d}-{self.number}"
@@ -36,7 +48,7 @@ REFERENCE = Job("reference")
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """The user's choices, before the size of the data is known."""
+    """The user's choices for a study, checked. It becomes a `Plan` once the size of the data is known."""
 
     runs: int
     n: int | None
@@ -58,7 +70,7 @@ class Design:
             whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
 
     def identity(self) -> tuple[int, tuple[int, ...] | int]:
-        """What the fingerprint takes from the choices that a `Plan` does not have."""
+        """The part of the fingerprint that a `Plan` does not hold: `probe_pairs` and `checkpoints`."""
         listed = self.checkpoints
         return int(self.probe_pairs), tuple(sorted(map(int, listed))) if isinstance(listed, Sequence) else int(listed)
 
@@ -75,6 +87,7 @@ class Design:
         return sorted({math.floor(last / span ** (step / count) + 1e-9) for step in range(1, count + 1)} - {0})
 
     def plan(self, size: int) -> "Plan":
+        """The plan for `size` training examples. Raises `SetupError` if they are too few for n pairs."""
         n = size // 2 if self.n is None else self.n
         if size < 2:
             raise SetupError(
@@ -90,7 +103,11 @@ class Design:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every random choice of a study, as a function of the seed. What a job does never depends on `runs`."""
+    """Every random choice of a study, as a function of the seed.
+
+    `size` is the number of training examples, and `n` that of pairs. What a job does never depends on `runs`, so a
+    stored study can be extended with more of them.
+    """
 
     size: int
     n: int
@@ -109,7 +126,7 @@ class Plan:
         ]
 
     def pool(self) -> np.ndarray:
-        """Positions in the training data, [n, 2]: a row is a pair."""
+        """The pool's positions in the training data, [n, 2]. Each row is a pair."""
         return self._pool.copy()
 
     @cached_property
@@ -124,7 +141,10 @@ class Plan:
         return coins
 
     def subset(self, job: Job) -> np.ndarray:
-        """The job's training set in the order of the pairs, so a twin's new example takes its partner's place."""
+        """The positions of the job's training examples, [n].
+
+        They are in the order of the pairs, so a twin's new example takes the place of the one that it replaces.
+        """
         return self._pool[np.arange(self.n), self.coins(job)]
 
     def seed_of(self, job: Job) -> int:
@@ -133,5 +153,6 @@ class Plan:
         return int(self._bits(1, _SEED, job.run, repeat)[0]) >> 33
 
     def _bits(self, count: int, *purpose: int) -> np.ndarray:
+        """`count` random 64-bit integers, from a stream of their own for each `purpose`."""
         # NumPy promises a stable stream only for raw bits, and a study must resume under any version.
         return np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=purpose)).random_raw(count)

@@ -49,6 +49,7 @@ class KeepsHistory(Callback, ABC):
         """Replace the history. None empties it."""
 
     def _key(self, trainer: Trainer) -> str:
+        """This callback's entry in a checkpoint: its description, and its place among the callbacks that share it."""
         keepers = [callback for callback in callbacks_of(trainer) if isinstance(callback, KeepsHistory)]
         equal = [keeper for keeper in keepers if keeper._description() == self._description()]
         return f"{self._description()} {[*equal, self].index(self)}"
@@ -73,7 +74,11 @@ def is_new_fit(trainer: Trainer) -> bool:
 
 
 def log_epoch_metrics(trainer: Trainer, metrics: dict[str, float], *, late: bool) -> None:
-    """Log an epoch's metrics. Late ones go straight to the loggers, or they would count for the next epoch."""
+    """Log an epoch's metrics through the module.
+
+    `late` ones belong to an epoch that has already ended. They go straight to the loggers, or they would count for the
+    next.
+    """
     if not late:
         trainer.lightning_module.log_dict(metrics, sync_dist=trainer.world_size > 1)
         return

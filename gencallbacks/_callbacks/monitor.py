@@ -1,4 +1,4 @@
-"""Follows the gap through one training."""
+"""A callback that follows the gap, held-out loss minus training loss, through one training."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -29,6 +29,8 @@ _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 
 @dataclass(frozen=True)
 class _Scoring:
+    """What each measurement needs. `fork` is False if it cannot run in a forked child."""
+
     scorer: Scorer
     train: Examples
     heldout: Heldout
@@ -115,6 +117,7 @@ class GapMonitor(KeepsHistory):
             self._measure(trainer, pl_module, trainer.current_epoch + 1, late=False)
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, epoch: int, *, late: bool) -> None:
+        """Score both sides, add them to the history and log them. A failure ends the monitor, not the training."""
         if (scoring := self._scoring) is None:
             return
         try:
@@ -154,9 +157,11 @@ class GapMonitor(KeepsHistory):
         return {**vars(self), "_scoring": None}
 
     def _isolated(self, trainer: Trainer, *shared: Any, fork: bool = True) -> Isolation:
+        """A place to score in, from which the user's training cannot be changed."""
         return Isolation(trainer, *shared, around=self._randomness(trainer).preserved, fork=fork)
 
     def _randomness(self, trainer: Trainer) -> Randomness:
+        """Every generator that scoring might draw from."""
         data = (trainer.train_dataloader, trainer.val_dataloaders, datamodule_of(trainer))
         return Randomness(*data, trainer.lightning_module, self._unaugmented, self._test_loader)
 
@@ -172,7 +177,10 @@ def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
 
 
 def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
-    """Even in eval mode a step may update metrics or counters, so the module that is training is never called."""
+    """A context with a copy of the training module, ready to be scored.
+
+    The module itself is never called, since even in eval mode a step may update metrics or counters.
+    """
     module = trainer.lightning_module
     try:
         return evaluating(remove_wandb_hooks(copy_module(module)[0]), trainer)

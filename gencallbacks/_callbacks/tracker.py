@@ -1,4 +1,4 @@
-"""Follows each layer's weights through one training."""
+"""A callback that follows each layer's weights through one training."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,7 +65,7 @@ class WeightTracker(Tracking, KeepsHistory):
         return list(next(iter(self._snapshots.values()), {}))
 
     def weights(self, layer: str) -> np.ndarray:
-        """[snapshots, size]: the layer's trainable parameters, flattened and joined in the order of definition."""
+        """A layer's snapshots, [snapshots, size]: its trainable parameters, flattened, in the order of definition."""
         if layer not in self.layers:
             known = f"The layers are {', '.join(self.layers)}." if self.layers else "Nothing was trained yet."
             raise SetupError(f"There is no layer {layer!r}. {known}")
@@ -76,6 +76,7 @@ class WeightTracker(Tracking, KeepsHistory):
             super().on_train_epoch_end(trainer, pl_module)
 
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
+        """Go on from the history if it fits this model, and else begin a new one."""
         if is_new_fit(trainer):
             self._snapshots = {}
         missed = self._missed_an_epoch(trainer, self.epochs)
@@ -112,6 +113,7 @@ class WeightTracker(Tracking, KeepsHistory):
             log_epoch_metrics(trainer, metrics, late=epoch == trainer.current_epoch)
 
     def _keep(self, epoch: int, snapshot: dict[str, np.ndarray]) -> None:
+        """Add a snapshot, after dropping every other one if memory requires it."""
         size = sum(array.nbytes for array in snapshot.values())
         if len(self._snapshots) > 1 and (len(self._snapshots) + 1) * size > _MEMORY_BYTES:
             self._snapshots = dict(list(self._snapshots.items())[::2])
@@ -129,6 +131,7 @@ class WeightTracker(Tracking, KeepsHistory):
         return {"layers": self._layers, "sizes": self._sizes, "snapshots": snapshots}
 
     def _epochs_to_save(self) -> list[int]:
+        """The epochs whose snapshots fit into a checkpoint. The first and the last always count as fitting."""
         epochs = self.epochs
         size = sum(array.nbytes for array in self._snapshots[epochs[0]].values()) if epochs else 0
         while len(epochs) > 2 and len(epochs) * size > _CHECKPOINT_BYTES:
@@ -156,6 +159,7 @@ class WeightTracker(Tracking, KeepsHistory):
 
 
 def _sizes(module: LightningModule, layers: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The number of elements in each of the layers' tensors that the module has."""
     live = tensors(module)
     return {name: live[name].numel() for names in layers.values() for name in names if name in live}
 

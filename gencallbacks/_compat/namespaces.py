@@ -1,4 +1,8 @@
-"""Lightning is published twice, as `lightning.pytorch` and as `pytorch_lightning`, and the two do not mix."""
+"""Support for both of Lightning's packages.
+
+Lightning is published twice, as `lightning.pytorch` and as `pytorch_lightning`. The classes of these two *namespaces*
+are unrelated, so an `isinstance` test against one misses the other's objects.
+"""
 
 from functools import cache
 from importlib import import_module
@@ -23,7 +27,7 @@ else:
 
 
 def namespace_of(kind: type) -> ModuleType:
-    """The namespace that a LightningModule class belongs to."""
+    """The Lightning package that a LightningModule class derives from. Raises `SetupError` for any other class."""
     for namespace in INSTALLED:
         if issubclass(kind, namespace.LightningModule):
             return namespace
@@ -39,6 +43,7 @@ def classes(path: str) -> tuple[type, ...]:
 
 
 def is_a(thing: Any, *paths: str) -> bool:
+    """Whether an object is an instance of one of these Lightning classes, from either namespace. See `classes`."""
     return any(isinstance(thing, classes(path)) for path in paths)
 
 
@@ -53,5 +58,5 @@ def overrides(owner: Any, hook: str) -> bool:
 
 
 def local_environment(namespace: ModuleType) -> Any:
-    """A Trainer's plugin for one process. Without it, SLURM's variables make a single-device Trainer raise."""
+    """A Trainer plugin that runs it as one local process. Without it, SLURM's variables make such a Trainer raise."""
     return import_module(f"{namespace.__name__}.plugins.environments").LightningEnvironment()

@@ -28,15 +28,20 @@ _SAMPLER_WRAPPERS = classes("trainer.connectors.data_connector.DistributedSample
 
 
 def batches_done(trainer: Trainer) -> int:
-    """The training batches so far, those before a resumed checkpoint included. In a batch's hooks, it counts too."""
+    """The number of training batches so far, those before a resumed checkpoint included.
+
+    Inside the hooks of a batch, that batch counts too.
+    """
     return trainer.fit_loop.total_batch_idx + 1
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
+    """`trainer.callbacks`, which Lightning sets from outside the class, where mypy cannot see it."""
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    """`trainer.datamodule`, which Lightning sets from outside the class, where mypy cannot see it."""
     return trainer.datamodule  # type: ignore[attr-defined]
 
 
@@ -52,7 +57,10 @@ def replace_fit_loop(trainer: Trainer, run: Callable[[], None]) -> None:
 
 
 def validation_loaders(trainer: Trainer) -> Any:
-    """The validation data, or None. Lightning has not set it up before it validates, or without `validation_step`."""
+    """The Trainer's validation loaders, or None.
+
+    `trainer.val_dataloaders` is not enough: it is None before the first validation, and without `validation_step`.
+    """
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if trainer.val_dataloaders is not None or not source.is_defined():
         return trainer.val_dataloaders
@@ -82,7 +90,7 @@ def last_call_of_fit(trainer: Trainer) -> tuple[Any, str]:
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    """`module.trainer`, which raises where there is none."""
+    """The module's Trainer, or None where `module.trainer` would raise."""
     return module._trainer
 
 
@@ -92,6 +100,7 @@ def compiled_attributes(module: LightningModule) -> list[str]:
 
 
 def mark_uncompiled(module: LightningModule) -> None:
+    """Make Lightning treat a module as one that never went through `torch.compile`."""
     module._compiler_ctx = None
 
 
@@ -101,6 +110,7 @@ def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 
 
 def has_gradient_hook(weight: torch.Tensor) -> bool:
+    """Whether a hook is registered that sees or changes this tensor's gradient."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 

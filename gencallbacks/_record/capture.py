@@ -1,4 +1,4 @@
-"""Watches a step for the calls that turn per-example values into one loss."""
+"""Captures the calls with which a step reduces per-example values to one loss, so that they can be read back."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -24,14 +24,17 @@ _signature = cache(inspect.signature)
 
 @dataclass(frozen=True)
 class Call:
-    """A loss function, or a mean or sum down to one number."""
+    """One captured call of a loss function, or of a mean or sum down to one number."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
     result: torch.Tensor
 
     def per_example(self, size: int) -> torch.Tensor | None:
-        """What the call reduces, one number per example; None if its rows are not the examples or their tokens."""
+        """The values that the call reduces, one for each of `size` examples.
+
+        None if the rows of its input are neither the examples nor their tokens.
+        """
         if self.function in _LOSSES:
             values = self.function(**{**self.arguments, "reduction": "none"})
             summed = self.arguments.get("reduction", "mean") != "mean"
@@ -48,7 +51,7 @@ class Call:
         return totals / (values.numel() // size)
 
     def logits_and_labels(self, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """[size, classes] and [size], if the call is a loss with exactly one class label per example."""
+        """The logits [size, classes] and labels [size], or None unless this loss has one class label per example."""
         output, target = self.arguments["input"], self.arguments.get("target")
         if target is None or not output.ndim or len(output) != size:
             return None
@@ -73,7 +76,10 @@ class _StopStep(BaseException):
 
 
 class LossCapture(TorchFunctionMode):
-    """Collects `calls`, and turns off functional dropout, which `eval()` does not reach."""
+    """A context in which torch's loss functions, means and sums are collected in `calls`.
+
+    It also turns off functional dropout, which `eval()` does not reach. After `stop_after` calls it ends the step.
+    """
 
     def __init__(self, stop_after: int | None = None) -> None:
         super().__init__()
@@ -97,7 +103,7 @@ class LossCapture(TorchFunctionMode):
 
 
 def run_step(model: EvalModule, step: str, data: Any, capture: LossCapture) -> torch.Tensor | None:
-    """Run a step of the module under the capture, and give its loss if it got that far."""
+    """Run the module's method `step` on a batch under a capture. Returns its loss, or None if it gave none."""
     method, batch = getattr(model.module, step), model.feed(data)
     try:
         with capture:

@@ -1,4 +1,4 @@
-"""Running a module's own step outside of training: in eval mode, with nothing logged and nothing optimised."""
+"""Runs a module's own step outside of training: in eval mode, with nothing logged and nothing optimised."""
 
 import copy
 from collections import defaultdict
@@ -23,7 +23,13 @@ _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "unt
 
 
 class EvalModule:
-    """A module that is ready to be scored. `backward` holds what its last step gave to `manual_backward`."""
+    """A module that is ready to be scored, as `evaluating` gives it.
+
+    Attributes:
+        module: The LightningModule, in eval mode.
+        device: Where it is, and where `feed` puts batches.
+        backward: The losses that its last step gave to `manual_backward`.
+    """
 
     def __init__(self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device) -> None:
         self.module, self.device = module, device
@@ -48,7 +54,11 @@ class EvalModule:
 
 @contextmanager
 def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule]:
-    """Put a module in a model, and afterwards give it back with its own modes, device, precision and Trainer."""
+    """Make a module ready to be scored, for the length of the block.
+
+    It is put in eval mode, on the Trainer's device, in at least float32, and its logging and optimisers do nothing.
+    Afterwards it has its own modes, device, precision and Trainer again.
+    """
     eval_trainer = _EvalTrainer(trainer, module)
     with ExitStack() as undo:
         undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
@@ -81,9 +91,9 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
 
 
 class _EvalTrainer:
-    """Answers a step's questions about the Trainer, as one that is validating and has no logger.
+    """What a step sees as `self.trainer` while it is scored: a Trainer that is validating and logs nothing.
 
-    It hands out nothing with which the step could change the real training.
+    Its optimisers, schedules, strategy and metrics are stand-ins, so that the step cannot change the real training.
     """
 
     training = sanity_checking = False
@@ -114,7 +124,7 @@ class _EvalTrainer:
 
 
 class _NoOpOptimizer:
-    """An optimiser or scheduler whose settings can be read, as copies. Its methods do nothing, but for the getters."""
+    """A read-only view of an optimiser or scheduler. Attributes come as copies, and only `get_*` methods work."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

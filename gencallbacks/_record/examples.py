@@ -25,12 +25,18 @@ _HASHED = 4096
 
 @dataclass(frozen=True)
 class Batch:
+    """A collated batch, and the number of examples in it."""
+
     data: Any
     size: int
 
 
 class Examples:
-    """Some examples of a dataset, in order. Fetching reseeds the generators, so callers preserve the user's."""
+    """Some examples of a dataset, in a fixed order. A *row* is an index into them.
+
+    Each example is fetched under a seed of its own, so its augmentation is the same every time. That reseeds the global
+    generators, and callers must preserve the user's.
+    """
 
     def __init__(self, dataset: Any, indices: np.ndarray, collate: Callable[[list[Any]], Any], batch_size: int) -> None:
         self.dataset, self.indices, self.collate, self.batch_size = dataset, indices, collate, batch_size
@@ -42,18 +48,22 @@ class Examples:
 
     @cached_property
     def randomness(self) -> Randomness:
+        """The generators that fetching and collating may draw from."""
         return Randomness(self.dataset, self.collate)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
+        """The examples in these rows."""
         return Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
 
     def first(self, count: int) -> "Examples":
+        """The first `count` examples. If that is all of them, it is this object, with its cached batches."""
         return self if count >= len(self) else self.take(slice(count))
 
     def item(self, row: int, draw: int = 0) -> Any:
+        """One example. Another `draw` gives another augmentation of it. Rows beyond the end wrap around."""
         index = int(self.indices[row % len(self)])
         # Nothing random happens in a TensorDataset, and seeding takes far longer than its lookup.
         if type(self.dataset).__getitem__ is not TensorDataset.__getitem__:
@@ -61,13 +71,14 @@ class Examples:
         return self.dataset[index]
 
     def batch(self, rows: Iterable[int]) -> Batch:
+        """The examples in these rows, collated."""
         items = [self.item(row) for row in rows]
         if self.collate is not default_collate:
             self.randomness.seed(0)
         return Batch(self.collate(items), len(items))
 
     def batches(self) -> Iterator[Batch]:
-        """All examples. They are decoded once if they fit in memory, and on every pass if not."""
+        """All examples, in batches. They are decoded once if they fit in memory, and on every pass if not."""
         if self._cache is not None:
             yield from self._cache
             return
@@ -81,16 +92,21 @@ class Examples:
         self._cache = kept or None
 
     def digest(self) -> str:
+        """A hash of the values of all examples."""
         self._digest = self._digest or digest(batch.data for batch in self.batches())
         return self._digest
 
     def is_random(self, other_draw: int = 1) -> bool:
+        """Whether the first examples differ between draw 0 and `other_draw`. If that is 0 too, seeding has no effect."""
         rows = range(min(len(self), _CHECKED))
         return digest(self.item(row) for row in rows) != digest(self.item(row, other_draw) for row in rows)
 
 
 def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
-    """The examples that a loader can draw, made fit for scoring, with notes on what that took."""
+    """The examples that a loader can draw, ready for scoring, and notes for the report.
+
+    They come from `unaugmented` if it is given. Raises `SetupError` if they cannot be made the same on each fetch.
+    """
     # Scoring keeps no graph, so it can afford larger batches than training.
     batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
     examples, notes = Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size), []
@@ -146,6 +162,7 @@ def leaves(thing: Any) -> Iterator[np.ndarray]:
 
 
 def digest(things: Iterable[Any]) -> str:
+    """A short hash of the values in some examples or batches."""
     hasher = hashlib.sha256()
     for thing in things:
         for leaf in leaves(thing):
@@ -154,6 +171,7 @@ def digest(things: Iterable[Any]) -> str:
 
 
 def _collates_at_random(examples: Examples) -> bool:
+    """Whether the collate function gives other batches under other seeds, as mixup does."""
     items = [examples.item(row) for row in range(8)]
     digests = set()
     for seed in range(8):
@@ -163,6 +181,7 @@ def _collates_at_random(examples: Examples) -> bool:
 
 
 def _unaugmented(augmented: Examples, plain: Any) -> Examples:
+    """The same examples from the dataset `plain`, checked by its length and labels to be in the same order."""
     if not is_indexed(plain):
         kind = type(plain).__name__
         raise SetupError(f"`unaugmented_dataset` must be a dataset with a length and indices, not a {kind}.")

@@ -1,4 +1,4 @@
-"""Splitting a module into layers."""
+"""Splits a module's weights into layers, the units for which a study reports its per-layer numbers."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,14 @@ _LISTS = (nn.ParameterList, nn.ParameterDict)
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """`weights` and `buffers` are tensor names. `modules` is empty for a bare parameter."""
+    """One layer, by the names of its parts.
+
+    Attributes:
+        name: The layer's name in the report.
+        weights: The tensors that training changes.
+        buffers: Its other buffers, such as BatchNorm's running statistics.
+        modules: Its submodules. Empty for a bare parameter.
+    """
 
     name: str
     weights: tuple[str, ...]
@@ -31,10 +38,12 @@ class LayerSpec:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "LayerSpec":
+        """The layer that a stored record describes."""
         return cls(stored["name"], *(tuple(stored[key]) for key in ("weights", "buffers", "modules")))
 
 
 def checked_patterns(layers: Any) -> Patterns:
+    """The `layers` argument as None, a list of patterns, or a dict of such lists. Else raises `SetupError`."""
     if layers is None:
         return None
     layers = [layers] if isinstance(layers, str) else layers
@@ -107,6 +116,8 @@ def order_of_use(module: nn.Module, forward: Callable[[], Any]) -> list[str]:
 
 
 class _FirstUse(TorchFunctionMode):
+    """A context that lists in `used` the named tensors that torch functions get, in the order of first use."""
+
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
         self._names = names
@@ -124,13 +135,14 @@ class _FirstUse(TorchFunctionMode):
 
 
 def _blocks(modules: dict[str, nn.Module], weights: Sequence[str]) -> dict[str, list[str]]:
+    """The default layers, by name: one for each of `_units`, and one for each weight outside of them."""
     units = list(_units("", modules[""], is_block=False))
     covered = tuple(f"{unit}." for unit in units)
     return {path: [path] for path in [*units, *(name for name in weights if not name.startswith(covered))]}
 
 
 def _units(path: str, module: nn.Module, is_block: bool) -> Iterator[str]:
-    """Modules that stay whole: those without weighted parts, and the repeated blocks of a deep model."""
+    """The paths of the modules that stay whole: those without weighted parts, and a deep model's repeated blocks."""
     module = getattr(module, COMPILED, module)
     children = _weighted_children(module)
     whole = not children or is_parametrized(module) or isinstance(module, nn.MultiheadAttention)
@@ -142,12 +154,14 @@ def _units(path: str, module: nn.Module, is_block: bool) -> Iterator[str]:
 
 
 def _holds_blocks(module: nn.Module) -> bool:
+    """Whether a module has a container of several composite blocks inside, as a ResNet's stage does."""
     containers = [part for part in module.modules() if isinstance(part, _CONTAINERS)]
     lists = [[child for child in _weighted_children(part).values() if _is_composite(child)] for part in containers]
     return any(len(blocks) > 1 for blocks in lists)
 
 
 def _is_composite(module: nn.Module) -> bool:
+    """Whether a module is built from weighted submodules, and is more than a container of them."""
     return bool(_weighted_children(module)) and not isinstance(module, _CONTAINERS) and not is_parametrized(module)
 
 
@@ -156,11 +170,15 @@ def _weighted_children(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_norm(module: nn.Module | None) -> bool:
+    """Whether a module is a normalisation layer. It goes by name, since a custom RMSNorm has no telling base class."""
     return module is not None and "Norm" in type(module).__name__ and not _weighted_children(module)
 
 
 def _matches(patterns: Any, paths: Sequence[str], weights: Sequence[str]) -> dict[str, list[str]]:
-    """Each outermost match of a listed pattern is a layer; all matches of a dict's entry form one."""
+    """The paths in each layer that the user's patterns choose.
+
+    In a list, each outermost match of a pattern is a layer. In a dict, all matches of an entry form one.
+    """
 
     def outermost(pattern: str) -> list[str]:
         found = [path for path in dict.fromkeys(paths) if path and fnmatchcase(path, pattern)]

@@ -22,7 +22,14 @@ NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test
 
 
 class Heldout:
-    """The test loader if there is one, and else the Trainer's first validation loader."""
+    """The data that the user's model has not trained on: the test loader, or else the first validation loader.
+
+    Attributes:
+        against: Which it is, "test" or "validation".
+        loader: The loader, or None if there is none or it is empty.
+        examples: At most `limit` of its examples, or None if it can only be iterated.
+        note: What the report must say about the choice.
+    """
 
     def __init__(self, trainer: Trainer, test_loader: Any, limit: int | None = None) -> None:
         self.against = "validation" if test_loader is None else "test"
@@ -45,6 +52,7 @@ class Heldout:
             self.loader = None
 
     def batches(self, scorer: Scorer) -> Iterator[Batch]:
+        """The held-out data, in batches for the scorer."""
         if self.examples is not None:
             return scorer.batches(self.examples)
         return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
@@ -58,6 +66,7 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
 
 
 def record_model(model: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
+    """A model's losses on its training data and on held-out data, or a note that says why there are none."""
     if heldout.loader is None:
         return ModelRecord(n=len(train), note=NO_HELDOUT)
     record = ModelRecord(n=len(train), against=heldout.against, note=heldout.note)

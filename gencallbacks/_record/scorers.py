@@ -1,4 +1,8 @@
-"""The ways to get one score and one loss per example out of a module."""
+"""The ways to get one score and one loss per example out of a module.
+
+A *score* says how well a model fits an example; higher is better. It is the margin for a classifier, and else minus the
+loss.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +25,7 @@ LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per exampl
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry per example. The last three are for classification."""
+    """A batch's scores and losses, one per example. Only a classifier has the last three fields."""
 
     score: torch.Tensor
     loss: torch.Tensor
@@ -31,11 +35,19 @@ class Scores:
 
 
 class Scorer(ABC):
+    """A way to read a score and a loss per example from a module. `selftest.choose_scorer` picks one.
+
+    Attributes:
+        loss_name: What the report calls the loss.
+        classification: Whether the loss is the 0-1 error, and predictions and labels are read too.
+    """
+
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
 
     @property
     def notes(self) -> list[str]:
+        """What the report must say about how the loss was read."""
         return []
 
     @abstractmethod
@@ -43,6 +55,7 @@ class Scorer(ABC):
         """The scores of one batch."""
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
+        """The examples, in the batches that `read` needs."""
         return examples.batches()
 
     def alone(self, examples: Examples, row: int) -> Batch:
@@ -63,6 +76,8 @@ class Scorer(ABC):
 
 @dataclass(frozen=True)
 class GivenLoss(Scorer):
+    """Scores with the user's `loss_fn`."""
+
     loss_fn: Callable[[LightningModule, Any], Any]
     loss_name = "loss_fn"
 
@@ -80,7 +95,11 @@ class GivenLoss(Scorer):
 
 @dataclass(frozen=True)
 class Classifier(Scorer):
-    """Takes logits and labels from the step's classification loss, which is call number `index`."""
+    """Scores by margin and 0-1 error, from the logits and labels that the step gives to its loss function.
+
+    The margin is the true class's logit minus the highest other one. `index` is the loss's place among the captured
+    calls, and `heads` the number of classification losses in the step.
+    """
 
     step: str
     index: int
@@ -109,7 +128,10 @@ class Classifier(Scorer):
 
 @dataclass(frozen=True)
 class Reductions(Scorer):
-    """Adds up what the step's means and sums reduce: `terms` holds each one's call number and coefficient."""
+    """Scores a step whose loss is a weighted sum of means or sums over examples, by what those reduce.
+
+    `terms` holds each one's place among the captured calls, and its weight.
+    """
 
     step: str
     terms: tuple[tuple[int, float], ...]
@@ -126,7 +148,10 @@ class Reductions(Scorer):
 
 @dataclass(frozen=True)
 class OneByOne(Scorer):
-    """The step's own loss on batches that hold one example, twice. `share` is 1/2 if the step sums, and else 1."""
+    """Scores by running the step once per example, on a batch that holds it twice. It is the slow last resort.
+
+    `share` turns that batch's loss into the example's: 1/2 if the step sums, and else 1.
+    """
 
     step: str
     share: float
@@ -146,12 +171,14 @@ class OneByOne(Scorer):
 
 
 def step_loss(model: EvalModule, step: str, batch: Batch) -> torch.Tensor:
+    """The loss that a step returns for a batch. Raises `SetupError` if it returns none."""
     if (loss := run_step(model, step, batch.data, LossCapture())) is None:
         raise SetupError("it returns no loss")
     return loss
 
 
 def _calls(model: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
+    """The first `count` calls that are captured from a step, which is not run beyond them."""
     capture = LossCapture(stop_after=count)
     run_step(model, step, batch.data, capture)
     if len(capture.calls) < count:

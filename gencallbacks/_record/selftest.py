@@ -25,6 +25,10 @@ _DEPENDS_ON_BATCH = (
 
 
 def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
+    """The first scorer that can read this module's loss and passes `self_test`.
+
+    With a `loss_fn`, only that is tried. Raises `SetupError`, with each step's reason, if none works.
+    """
     if loss_fn is not None:
         try:
             return self_test(GivenLoss(loss_fn), model, examples)
@@ -60,7 +64,10 @@ def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any,
 
 
 def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
-    """The same example twice, and in other company, must get the same score, and scoring must not train."""
+    """Return the scorer if it is sound, and else raise `SetupError`.
+
+    An example must get the same score twice, and in another batch, and scoring must not train the model.
+    """
     before = state_of(model.module)
 
     def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
@@ -82,6 +89,7 @@ def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
 
 
 def _classifier(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
+    """Yield a `Classifier` if the step's classification losses all use the same label for each example."""
     batch = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16)))
     capture, loss = LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
@@ -101,6 +109,7 @@ def _classifier(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
 
 
 def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
+    """The weight of a part in the total loss, as the derivative of one by the other. 0 if there is none."""
     if loss is None or not (loss.requires_grad and part.requires_grad):
         return 0.0
     (slope,) = torch.autograd.grad(loss, part, allow_unused=True, retain_graph=True)
@@ -108,7 +117,11 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
 
 
 def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
-    """The loss as a fixed combination of reductions over examples, plus a constant such as a weight penalty."""
+    """Yield `Reductions` if the loss is a fixed combination of means or sums over examples.
+
+    A constant, such as a weight penalty, may be added. The weights are read by autograd on two batches, which must
+    agree.
+    """
     readings = []
     for rows in (_FIRST, _SECOND):
         capture = LossCapture()
@@ -143,7 +156,7 @@ def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
 
 
 def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
-    """The step's loss on copies of one example, if batch losses behave like means or sums of those."""
+    """Yield `OneByOne` if the loss of a batch behaves like a mean or a sum of its examples' own losses."""
 
     def loss(*rows: int) -> float:
         batch = examples.batch(rows)
@@ -165,6 +178,7 @@ def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
 
 
 def _agree(first: np.ndarray, second: np.ndarray, model: EvalModule) -> bool:
+    """Whether two sets of scores are equal up to the rounding of the model's device."""
     # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
     tolerance = 1e-3 if model.device.type == "cpu" else 1e-2
     scale = float(np.nanmax(np.abs(first), initial=0))

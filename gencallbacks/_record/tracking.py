@@ -13,7 +13,11 @@ from gencallbacks._train.weights import as_one_member, plain_name
 
 
 class Tracking(Callback):
-    """Tracks each parameter on its own, since a study knows its layers only when the reference has finished."""
+    """A callback that records a training's `Trajectory`, with a snapshot at the start and at the ends of epochs.
+
+    It follows each parameter on its own, since a study knows its layers only when the reference has finished. At the
+    `checkpoints` epochs it keeps the weights themselves.
+    """
 
     def __init__(self, every_n_epochs: int = 1, checkpoints: Collection[int] = ()) -> None:
         self.every_n_epochs, self._checkpoints = every_n_epochs, checkpoints
@@ -33,15 +37,18 @@ class Tracking(Callback):
             self._snapshot(self._trajectory, trainer, pl_module, trainer.current_epoch + 1)
 
     def _recorded(self) -> dict[str, Any]:
+        """The fields that the trajectory adds to a run's record. Empty if nothing was trained."""
         return {} if self._trajectory is None else self._trajectory.recorded()
 
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
+        """Take the first snapshot. If there are lazy layers, it does so only once it has `waited` for a forward pass."""
         if waited or not any(map(is_lazy, module.parameters())):
             frozen = {plain_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
             self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
             self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
 
     def _groups(self, module: LightningModule) -> Mapping[str, Sequence[str]]:
+        """The names of the parameters that are followed together, by group."""
         named = [(plain_name(name), parameter) for name, parameter in module.named_parameters()]
         return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
 

@@ -10,9 +10,18 @@ from gencallbacks._train.weights import as_array
 
 
 class Trajectory:
-    """Follows one training, or several at once: every tensor that it is shown is [members, ...].
+    """The path of the weights through one training, or through several at once, its *members*.
 
-    `norms` has, for each group and snapshot, the norm, the distance from the start and the step since the last one.
+    Args:
+        groups: The names of the tensors that are joined into one vector, by group.
+        checkpoints: The epochs at which the weights themselves are kept.
+        frozen: The tensors that need no gradient. They are left out of checkpoints for as long as they do not move.
+
+    Attributes:
+        epochs: The number of finished epochs at each snapshot.
+        norms: For each group and snapshot, [members, 3]: the norm, the distance from the start, and the distance
+            from the snapshot before.
+        latest: Each group's weights at the last snapshot, [members, size].
     """
 
     def __init__(
@@ -27,11 +36,12 @@ class Trajectory:
         self._kept: dict[str, np.ndarray] = {}
 
     def follow(self, groups: Mapping[str, Sequence[str]]) -> None:
+        """Choose the groups, before the first snapshot."""
         self.groups = groups
         self.norms: dict[str, list[np.ndarray]] = {name: [] for name in groups}
 
     def resume(self, snapshots: Mapping[int, Mapping[str, np.ndarray]]) -> None:
-        """Go on from one training's flat weights by epoch: distances from the first, the next step from the last."""
+        """Go on from one training's earlier snapshots, which hold each group's flat weights by epoch."""
         self.epochs = list(snapshots)
         self._start, self.latest = (
             {name: torch.from_numpy(array)[None] for name, array in snapshots[epoch].items()}
@@ -39,6 +49,7 @@ class Trajectory:
         )
 
     def snapshot(self, epoch: int, live: Mapping[str, torch.Tensor]) -> None:
+        """Record the weights after `epoch` epochs. Each of the `live` tensors is [members, ...]."""
         for name, parts in self.groups.items():
             now = torch.cat([torch.from_numpy(as_array(live[part])).reshape(len(live[part]), -1) for part in parts], 1)
             vectors = (now, now - self._start.setdefault(name, now), now - self.latest.get(name, now))

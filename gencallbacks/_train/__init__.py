@@ -1,1 +1,1 @@
-"""Faithful copies of the user's training."""
+"""Trains copies of the user's module as their Trainer would, but on other examples."""

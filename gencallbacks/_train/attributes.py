@@ -1,4 +1,4 @@
-"""The objects that copies share with the user's training, such as datasets and their transforms."""
+"""Finds and restores the state of objects that copies share with the user's training, such as datasets."""
 
 import logging
 import sys
@@ -38,6 +38,7 @@ def reachable(*owners: Any) -> Iterator[Any]:
 
 
 def _parts(thing: Any) -> list[Any]:
+    """What an object holds directly: a closure's values, a method's owner, a container's items, or its attributes."""
     if isinstance(thing, FunctionType):
         return list(filled_cells(thing).values())
     if isinstance(thing, MethodType):
@@ -49,7 +50,11 @@ def _parts(thing: Any) -> list[Any]:
 
 
 class DataAttributes:
-    """The plain attributes of datasets, transforms and datamodules, which a curriculum may turn during training."""
+    """A snapshot of the numbers, flags and strings on datasets, transforms and datamodules.
+
+    A training may change them, as a curriculum does when it raises the strength of an augmentation. Copies share these
+    objects with the user, so each must start from the values of the snapshot.
+    """
 
     def __init__(self, *owners: Any) -> None:
         holders = [thing for thing in reachable(*owners) if isinstance(getattr(thing, "__dict__", None), dict)]
@@ -61,9 +66,11 @@ class DataAttributes:
         self._values = [(holder, _plain_attributes(holder)) for holder in restored]
 
     def changed(self) -> bool:
+        """Whether any attribute has been set since the snapshot."""
         return any(vars(holder).get(name) is not v for holder, values in self._values for name, v in values.items())
 
     def restore(self) -> None:
+        """Put the values back. An attribute that was deleted, or now holds another kind of object, is left alone."""
         for holder, values in self._values:
             vars(holder).update({name: values[name] for name in _plain_attributes(holder) if name in values})
 

@@ -1,4 +1,4 @@
-"""What a user's code names, read from its bytecode."""
+"""Reads from a function's bytecode which names it uses, for questions that Lightning's API cannot answer."""
 
 import dis
 import sys
@@ -59,13 +59,13 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def words(function: FunctionType) -> list[str]:
-    """The globals, attributes and string keys that a function names."""
+    """The names of the globals and attributes that a function uses, and its string constants."""
     named = (word for code in codes(function.__code__) for word in (*code.co_names, *code.co_consts))
     return list(dict.fromkeys(word for word in named if isinstance(word, str)))
 
 
 def instructions(function: FunctionType, *names: str) -> list[Any]:
-    """The arguments of the function's instructions of these kinds."""
+    """The arguments of the function's instructions with these names: for "STORE_ATTR", the attributes it sets."""
     steps = (step for code in codes(function.__code__) for step in dis.get_instructions(code))
     return [step.argval for step in steps if step.opname in names]
 
@@ -80,7 +80,7 @@ def filled_cells(function: FunctionType) -> dict[int, Any]:
 
 
 def outer_values(function: FunctionType) -> dict[str, Any]:
-    """The globals that a function reads, and what it closes over."""
+    """The globals that a function reads and the values that it closes over, by name."""
     scope, free = function.__globals__, function.__code__.co_freevars
     named = {name: scope[name] for name in instructions(function, "LOAD_GLOBAL") if name in scope}
     return named | {free[index]: value for index, value in filled_cells(function).items()}

@@ -1,4 +1,4 @@
-"""The copies of a plan's jobs, and the trial that shows beforehand whether they can train."""
+"""Trains the copy for each job of a plan, and tries one beforehand to see that this works."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ from gencallbacks._train.weights import State, as_array, tensors
 
 @dataclass(frozen=True, kw_only=True)
 class Copies:
+    """Everything that it takes to train the copy for a job: the learner, the plan and the data."""
+
     learner: Learner
     plan: Plan
     data: TrainingData
@@ -28,6 +30,7 @@ class Copies:
     _fetched: list[DeviceDataset] = field(default_factory=list)
 
     def fit(self, job: Job, *callbacks: Callback, **overrides: Any) -> Fit:
+        """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer."""
         seed, spec = self.plan.seed_of(job), self.data.spec
 
         def prepare(module: LightningModule | None) -> None:
@@ -48,10 +51,14 @@ class Copies:
 
 
 def try_a_copy(copies: Copies) -> tuple[Fit, str]:
-    """Train a copy for one step, and so settle whether copies validate and what lazy layers start from.
+    """Train a copy for one step, and return it with that step's loss, rounded, as text.
 
-    Also gives that step's loss, rounded, if a second try repeats it. It tells apart learners whose difference
-    lies where no reading of their code finds it.
+    The loss goes into the fingerprint, where it tells apart learners whose code looks the same. It is empty if a second
+    try gives another one. The trial also settles `learner.validate`, and adds the weights of lazy layers to
+    `learner.start`.
+
+    Raises:
+        SetupError: If the copy fails, even with validation (unless that is forced off) and a whole epoch.
     """
     learner, forced = copies.learner, copies.learner.forced_validate
     at_first = needs_validation(learner.parent, learner.template, learner.callbacks) if forced is None else forced
@@ -79,6 +86,7 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_TrialObserver":
+    """Train the reference's copy for one step or one epoch. A failure is returned in the observer, not raised."""
     trial = _TrialObserver(copies.learner.start, whole_epoch)
     shortcuts = {} if whole_epoch or not copies.learner.settings.limit_val_batches else {"limit_val_batches": 2}
     try:
@@ -91,7 +99,14 @@ def _attempt(copies: Copies, whole_epoch: bool) -> "_TrialObserver":
 
 
 class _TrialObserver(Callback):
-    """Watches a trial, and adds to the shared initial weights those that did not exist when they were read."""
+    """Notes how a trial goes, and adds to the initial weights those that did not exist when they were read.
+
+    Attributes:
+        fit: The copy, once it has taken a step.
+        failure: The error that ended the trial, if any.
+        loss: The first step's loss, rounded.
+        reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
+    """
 
     def __init__(self, start: State, whole_epoch: bool) -> None:
         self._start, self._whole_epoch = start, whole_epoch

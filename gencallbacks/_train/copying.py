@@ -25,6 +25,12 @@ _SHARED = (Dataset, DataLoader, *_LOCKS, *classes("Trainer"), *classes("Lightnin
 def copy_module(
     module: LightningModule, callbacks: Sequence[Callback] = (), instead: LightningModule | None = None
 ) -> tuple[LightningModule, list[Callback]]:
+    """Deep copies of a module and of callbacks that may refer to it.
+
+    Unlike with `copy.deepcopy`, closures refer to the copy, loggers become dummies, `torch.compile` is undone, and
+    datasets, locks and the Trainer stay shared. If `instead` is given, only the callbacks are copied, and it is
+    returned as the module's copy.
+    """
     memo: dict[int, Any] = {} if instead is None else {id(module): instead}
     compiled = compiled_attributes(module)
     memo.update({id(vars(module)[name]): None for name in compiled})
@@ -64,7 +70,7 @@ def copy_module(
 
 
 def remove_wandb_hooks(module: LightningModule) -> LightningModule:
-    """Take the hooks of `wandb.watch` off a copy. They count their calls in a list that the original's share."""
+    """Take the hooks of `wandb.watch` off a copy, and return it. They share a call counter with the original's."""
     for part in module.modules():
         for key, hook in list(forward_hooks(part).items()):
             if (getattr(hook, "__module__", None) or "").startswith("wandb."):
@@ -94,6 +100,7 @@ def _copy_of(held: Any, memo: dict[int, Any]) -> Any:
 
 
 def _with_new_cells(function: FunctionType) -> FunctionType:
+    """A copy of a function whose closure is empty, and can be filled without changing the original."""
     cells = tuple(CellType() for _ in function.__closure__ or ())
     fresh = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
     fresh.__kwdefaults__ = function.__kwdefaults__
@@ -102,6 +109,7 @@ def _with_new_cells(function: FunctionType) -> FunctionType:
 
 
 def _uncompile_children(module: nn.Module) -> None:
+    """Replace each submodule that `torch.compile` has wrapped by the module inside."""
     for name, child in list(module.named_children()):
         if isinstance(original := getattr(child, COMPILED, None), nn.Module):
             setattr(module, name, original)

@@ -16,7 +16,11 @@ _BYTES = 2**30
 
 
 class DeviceDataset:
-    """Exists only for data that is the same on every fetch, and whose batches are plain stacks of examples."""
+    """The examples at some positions of a loader's data, collated once into whole tensors.
+
+    Raises `EngineNotSupported` unless the data is the same on every fetch, its batches are plain stacks of tensors, and
+    it is at most 1 GiB.
+    """
 
     def __init__(self, spec: LoaderSpec, positions: np.ndarray) -> None:
         if spec.options["collate_fn"] is not default_collate:
@@ -39,7 +43,11 @@ class DeviceDataset:
         self._row[positions] = np.arange(len(positions))
 
     def batches(self, device: torch.device, stacked: bool, channels_last: bool) -> Callable[[torch.Tensor], Any]:
-        """A function from rows [members, size] to each member's batch, or without `stacked` to the only one's."""
+        """Move the data to the device, and return a function that looks batches up in it.
+
+        The function takes rows [members, size]. With `stacked` it returns one batch per member of the stack, and
+        without it the batch of the only member. With `channels_last`, images come in that memory format.
+        """
 
         def is_channels_last(tensor: torch.Tensor) -> bool:
             return channels_last and tensor.ndim == 4 and tensor.is_floating_point()
@@ -57,6 +65,7 @@ class DeviceDataset:
         return lambda rows: apply_to_collection(data, torch.Tensor, pick, rows)
 
     def rows(self, positions: np.ndarray) -> torch.Tensor:
+        """The rows that hold the examples at these positions of the loader's data."""
         return torch.from_numpy(self._row[positions])
 
 

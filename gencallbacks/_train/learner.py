@@ -32,7 +32,29 @@ class Fit:
 
 
 class Learner:
-    """Holds an untrained copy of the module, from `setup`, and trains copies of that on one device."""
+    """The user's module, Trainer settings and callbacks, from which fresh copies are trained on one device.
+
+    It is built in the `setup` hook, before anything has been trained. The last three attributes are not known that
+    early, so the study sets them later.
+
+    Args:
+        trainer: The user's Trainer.
+        module: The user's module.
+        factory: Builds a new module, in place of copying one.
+        callbacks: The class names of the user's own callbacks that copies need too.
+        validate: Whether copies validate. With None they do if validation may shape the training.
+
+    Attributes:
+        parent: The user's Trainer. None after pickling, as in a worker process.
+        template: An untrained copy of the module, which is copied again for each fit.
+        callbacks: Untouched copies of the callbacks that shape the training.
+        left_out: The names of the user's own callbacks that copies do not get.
+        settings: The Trainer's arguments that shape the training.
+        forced_validate: The `validate` argument.
+        start: The initial weights of every copy. Read when the fit starts; `try_a_copy` adds those of lazy layers.
+        validate: Whether copies validate. Settled by `try_a_copy`.
+        data_attributes: The state of the datasets that every copy starts from. Read when the training starts.
+    """
 
     def __init__(
         self,
@@ -68,6 +90,7 @@ class Learner:
 
     @property
     def weight_bytes(self) -> int:
+        """The size of one copy's parameters and buffers."""
         return sum(array.nbytes for array in self.start.values())
 
     def fit(
@@ -79,7 +102,17 @@ class Learner:
         start: State | None = None,
         validate: bool = False,
     ) -> Fit:
-        """Train a copy, by default from the shared initial weights. `prepare(copy)` sets its random state."""
+        """Train a copy with a Trainer of its own, which writes only to a temporary folder.
+
+        Args:
+            make_loader: Builds the training loader.
+            arguments: The Trainer's arguments.
+            prepare: Sets the random state. It is called with None before the loader and before the copy are
+                built, and with the copy just before it trains.
+            extra: Callbacks to add to the learner's own.
+            start: Initial weights to use in place of the shared ones.
+            validate: Validate even if this learner's copies do not.
+        """
         with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as cleanup:
             self.data_attributes.restore()
             cleanup.callback(self.data_attributes.restore)
@@ -108,7 +141,10 @@ class Learner:
         return Fit(module, trainer)
 
     def schedule_notes(self, copy_trainer: Trainer) -> list[str]:
-        """A note if a schedule whose length is written into the module has stopped midway in a copy."""
+        """A note for the report if a copy ended at another learning rate than the user's training.
+
+        That happens when a schedule's number of steps is written into the module, since copies take fewer.
+        """
         trainers, configs = (self.parent, copy_trainer), self.parent.lr_scheduler_configs
         if not configs or any(each.should_stop for each in trainers) or any(is_plateau(c) for c in configs):
             return []
@@ -122,12 +158,14 @@ class Learner:
         ]
 
     def unscaled(self) -> dict[str, Any]:
+        """The Trainer's arguments as the user set them, for a copy that trains on all the data."""
         return asdict(self.settings)
 
     def _validation_loaders(self) -> Any:
         return local_loaders(self._validation if self.parent is None else validation_loaders(self.parent))
 
     def _from_factory(self, original: LightningModule) -> LightningModule | None:
+        """A new module from `model_factory`, checked to share no parameter with `original`. None without a factory."""
         if self.factory is None:
             return None
         built = self.factory()
@@ -162,7 +200,10 @@ class Learner:
 
 
 class _LoadInitialState(Callback):
-    """Runs after the module's own `setup`, which may build layers or call `seed_everything`."""
+    """Gives a copy its initial weights and random state.
+
+    It acts in `on_fit_start`, after the module's own `setup`, which may build layers or call `seed_everything`.
+    """
 
     def __init__(self, state: State, prepare: Callable[[LightningModule | None], None]) -> None:
         self._state, self._prepare = state, prepare
@@ -201,7 +242,10 @@ class AfterEachStep(Callback):
 
 
 def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, validation: Any = None) -> Any:
-    """The datamodule's hooks around our loaders. Its `setup` is off: a second `random_split` would differ."""
+    """A shallow copy of a datamodule that keeps its hooks, but hands out these loaders.
+
+    Its `setup` does nothing, since a second `random_split` would give another split.
+    """
     proxy: Any = copy.copy(datamodule)
     proxy.prepare_data = proxy.setup = proxy.teardown = do_nothing
     proxy.train_dataloader, proxy.val_dataloader = returning(train), returning([] if validation is None else validation)
@@ -209,7 +253,7 @@ def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, 
 
 
 def local_loaders(loaders: Any) -> Any:
-    """Validation loaders over all of their data, not one rank's share, and without the user's worker processes."""
+    """Copies of loaders for use in one process: over all of their data, not one rank's share, with new workers."""
     if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
         return [local_loaders(loader) for loader in loaders]
     if isinstance(loaders, dict):

@@ -1,4 +1,4 @@
-"""Reading a user's DataLoader, and building its like for another set of examples."""
+"""Reads how a user's DataLoader draws batches, and builds loaders that do the same on other examples."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,16 @@ _PLAIN_DISTRIBUTED = (DistributedSampler, *classes("overrides.distributed.Unrepe
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderSpec:
-    """How a loader draws batches. `indices` are the examples of `dataset` that it can draw."""
+    """A description of how a DataLoader draws its batches.
+
+    Attributes:
+        dataset: The loader's dataset.
+        indices: The examples of `dataset` that the loader can draw. A *position* is an index into these.
+        batch_size: The examples in one step. Under DDP, those of all ranks together.
+        weights: The sampling weight at each position, if the sampler has any.
+        draws: The number of examples drawn in one epoch.
+        options: The loader's other arguments, such as `collate_fn` and `num_workers`.
+    """
 
     dataset: Any
     indices: np.ndarray
@@ -48,6 +57,7 @@ class LoaderSpec:
     options: dict[str, Any]
 
     def batches(self, draws: int) -> int:
+        """The number of batches in an epoch of `draws` examples."""
         return draws // self.batch_size if self.drop_last else math.ceil(draws / self.batch_size)
 
     def loader(self, dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
@@ -62,6 +72,7 @@ class LoaderSpec:
         )
 
     def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_EpochSampler":
+        """A sampler that draws from the examples at `positions` as the user's does from all of them."""
         weights = None if self.weights is None else torch.as_tensor(self.weights[positions])
         return _EpochSampler(len(positions), draws, self.shuffle, self.replacement, weights, seed)
 
@@ -85,6 +96,7 @@ class _EpochSampler(Sampler[int]):
         yield from self.order(self.epoch).tolist()
 
     def order(self, epoch: int) -> torch.Tensor:
+        """The epoch's draws. They depend only on the seed and the epoch, never on a global generator."""
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0]))
         return torch.cat([self._one_pass(generator) for _ in range(math.ceil(self.draws / self.size))])[: self.draws]
 
@@ -97,6 +109,7 @@ class _EpochSampler(Sampler[int]):
 
 
 def is_indexed(dataset: Any) -> bool:
+    """Whether a dataset has a length and gives its examples by index."""
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
@@ -106,7 +119,7 @@ def collate_of(loader: Any) -> Callable[[list[Any]], Any]:
 
 
 def read_loader(loader: Any) -> LoaderSpec:
-    """The spec of a plain DataLoader. The refusal gives only the cause; callers add their own remedy."""
+    """The description of a plain DataLoader. For any other, `SetupError` gives the cause and callers add a remedy."""
     if not isinstance(loader, DataLoader):
         several = isinstance(loader, list | tuple | dict) or is_a(loader, "utilities.CombinedLoader")
         what = "several loaders or ready-made batches" if several else "no DataLoader"
@@ -132,6 +145,7 @@ def read_loader(loader: Any) -> LoaderSpec:
 
 
 def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
+    """The spec with the order and the examples that a sampler gives it. Raises `SetupError` for an unknown one."""
     kind, wrapped = type(sampler), wrapped_sampler(sampler)
     if kind in _PLAIN_DISTRIBUTED or wrapped is not None:
         # The ranks together take one large batch, from data that the sampler has padded with duplicates.

@@ -39,6 +39,10 @@ EpochObserver = Callable[[int, Mapping[str, torch.Tensor]], None]
 
 
 def check_plain(copies: Copies) -> None:
+    """Raise `EngineNotSupported` if anything but the step and the optimiser shapes the training.
+
+    The bare loop calls no hooks or callbacks. A trial covers only the first steps, so it could miss their effect.
+    """
     learner = copies.learner
     settings, module, namespace = learner.settings, learner.template, learner.namespace
     hooks = _own_hooks(module, namespace.LightningModule)
@@ -59,7 +63,20 @@ def check_plain(copies: Copies) -> None:
 
 
 class Loop(Callback):
-    """Trains the first job's copy itself, or with `stacked` all jobs at once. `weights` then holds the result."""
+    """A callback that replaces Lightning's training loop by a bare one: step, backward, clip, optimiser, schedule.
+
+    Args:
+        copies: The learner, plan and data.
+        jobs: The jobs to train. Each is one *member*; without `stacked` there must be just one.
+        stacked: Train all members at once, in a `Stack`.
+        channels_last: Hand out images in that memory format.
+        steps: The most steps to take, or None for the whole training.
+        on_step: Gets the share of the training that is done, after each step.
+        on_epoch: Gets the weights before the training and after each epoch.
+
+    Attributes:
+        weights: The trained weights by name, each [members, ...].
+    """
 
     def __init__(
         self,
@@ -128,7 +145,11 @@ class Loop(Callback):
 
 
 class _TrainerStub:
-    """Stands in for the Trainer. It answers only what it can answer truly."""
+    """What a step sees as `self.trainer` in the bare loop.
+
+    It counts epochs and steps, and passes on what is constant during a fit. Any other attribute of the real Trainer
+    would be out of date, so reading one raises `EngineNotSupported`.
+    """
 
     def __init__(self, trainer: Trainer, copies: Copies) -> None:
         self._real, self.current_epoch, self.global_step = trainer, 0, 0
@@ -142,6 +163,7 @@ class _TrainerStub:
 
 @contextmanager
 def _with_trainer_stub(module: LightningModule, stub: _TrainerStub) -> Iterator[None]:
+    """Give a module the stub as its Trainer, and turn its logging off, for the length of the block."""
     with ExitStack() as undo:
         undo.callback(setattr, module, "trainer", module.trainer)
         for name in ("log", "log_dict", "print"):
@@ -153,11 +175,13 @@ def _with_trainer_stub(module: LightningModule, stub: _TrainerStub) -> Iterator[
 
 
 def _own_hooks(owner: LightningModule | LightningDataModule | None, base: type) -> list[str]:
+    """The training hooks of `base` that a module or datamodule overrides. The bare loop would not call them."""
     hooks = [n for n in dir(base) if n in _AFFECTS_TRAINING or (n.startswith("on_") and not n.startswith(_IDLE_HOOKS))]
     return [name for name in hooks if owner is not None and (name in vars(owner) or overrides(owner, name))]
 
 
 def _optimiser_of(trainer: Trainer) -> Optimizer:
+    """The Trainer's one optimiser, if it and its schedules work without Lightning. Adam is made fused, for speed."""
     (optimizer,) = trainer.optimizers
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if not type(optimizer).__module__.startswith("torch.optim") or closure is None or closure.default is not None:
@@ -172,6 +196,7 @@ def _optimiser_of(trainer: Trainer) -> Optimizer:
 
 
 def _step_of(module: LightningModule) -> Callable[[Any, int], torch.Tensor]:
+    """The module's `training_step` as a function from a batch and its index to the loss."""
     arguments = min(len(inspect.signature(module.training_step).parameters), 2)
 
     def step(batch: Any, batch_idx: int) -> torch.Tensor:
@@ -185,6 +210,7 @@ def _step_of(module: LightningModule) -> Callable[[Any, int], torch.Tensor]:
 
 
 def _clip(trainer: Trainer, optimizer: Optimizer, stack: Stack | None) -> None:
+    """Clip the gradients as the Trainer would."""
     if not (limit := trainer.gradient_clip_val):
         return
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -197,6 +223,7 @@ def _clip(trainer: Trainer, optimizer: Optimizer, stack: Stack | None) -> None:
 
 
 def _advance(schedules: list[LRSchedulerConfig], interval: str) -> None:
+    """Step the learning-rate schedules that have this interval, "step" or "epoch"."""
     for config in schedules:
         if config.interval == interval:
             config.scheduler.step()  # type: ignore[call-arg]  # `_optimiser_of` has refused ReduceLROnPlateau

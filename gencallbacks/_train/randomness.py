@@ -1,4 +1,4 @@
-"""Seeding our own work, and leaving the user's random state exactly as it was."""
+"""Seeds random number generators for copies, and gives the user's state back afterwards."""
 
 import os
 import pickle
@@ -21,26 +21,33 @@ _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
 
 class Randomness:
-    """The global generators, and any that the given modules, datasets or loaders keep for themselves."""
+    """A set of random number generators: the global ones, and any that the `owners` hold or name in their code.
+
+    Owners are modules, datasets, loaders and the like.
+    """
 
     def __init__(self, *owners: Any, include_global: bool = True) -> None:
         self._include_global = include_global
         self._own = _generators_in(owners)
 
     def state(self) -> list[Any]:
+        """The state of each generator, for `restore`."""
         return [_state_of(generator) for generator in self._all()]
 
     def restore(self, state: list[Any]) -> None:
+        """Put the generators back into a state that `state` returned."""
         for generator, value in zip(self._all(), state, strict=False):
             _set_state(generator, value)
 
     def seed(self, seed: int) -> None:
+        """Seed every generator, each with another number derived from `seed`."""
         for offset, generator in enumerate(self._all()):
             # All devices get the same seed, since a twin may train on another GPU than its run.
             _seed(generator, (seed + 7919 * min(offset, 3 + len(self._own))) % 2**32)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
+        """Undo, when the block ends, whatever it has drawn or seeded."""
         state, variables = self.state(), {name: os.environ[name] for name in _SEED_VARIABLES if name in os.environ}
         try:
             yield
@@ -72,7 +79,7 @@ class Randomness:
 
 
 def _generators_in(owners: Any) -> list[Any]:
-    """Those that the owners hold, and those that their code reads from a global."""
+    """The generators that the owners hold, and those that their code reads from a global variable."""
     found = list(reachable(*owners))
     functions = [thing for thing in found if isinstance(thing, FunctionType)]
     functions += [method for kind in dict.fromkeys(map(type, found)) for method in custom_methods(kind)]

@@ -25,7 +25,7 @@ _PASSIVE_PACKAGES = ("gencallbacks", "lightning", "pytorch_lightning")
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """Arguments of a Trainer, by their own names."""
+    """The arguments of a Trainer that shape what it learns, under their own names."""
 
     max_epochs: int | None
     min_epochs: int | None
@@ -42,13 +42,16 @@ class TrainerSettings:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "TrainerSettings":
-        """Read in `setup`, since callbacks such as weight averaging change them later."""
+        """A Trainer's settings. Read them in `setup`, since callbacks such as weight averaging change them later."""
         algorithm = trainer.gradient_clip_algorithm
         values = {name: getattr(trainer, name) for name in cls.__dataclass_fields__}
         return cls(**{**values, "gradient_clip_algorithm": getattr(algorithm, "value", algorithm)})
 
     def scaled(self, ratio: float, batches: int | None) -> dict[str, Any]:
-        """The arguments for epochs of `ratio` times the steps. `batches` is their length, if our loader sets it."""
+        """The arguments for a copy's Trainer, whose epochs have `ratio` times as many steps as the user's.
+
+        `batches` is the length of those epochs, or None if the loader comes from `loader_factory`.
+        """
 
         def scale(count: Any) -> Any:
             return math.ceil(int(count) * ratio) if isinstance(count, Integral) and int(count) > 0 else count
@@ -62,6 +65,7 @@ class TrainerSettings:
 
 
 def check_strategy(trainer: Trainer) -> None:
+    """Raise `SetupError` for a strategy that shards the model. One device and DDP can be measured."""
     sharded = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
     if sharded or not is_a(trainer.strategy, "strategies.SingleDeviceStrategy", "strategies.DDPStrategy"):
         raise SetupError(
@@ -73,7 +77,11 @@ def check_strategy(trainer: Trainer) -> None:
 def sort_callbacks(
     trainer: Trainer, module: LightningModule, wanted: Sequence[str]
 ) -> tuple[list[Callback], list[str]]:
-    """The callbacks that copies get, and the names of the user's own ones that they do not."""
+    """The callbacks that copies get, and the names of the user's own ones that they do not.
+
+    Copies get the `wanted` ones, those of Lightning's that shape the training, and `ModelCheckpoint` if the module
+    reads from it, as one does that loads its best epoch.
+    """
     names = [type(callback).__name__ for callback in callbacks_of(trainer)]
     if unknown := [name for name in wanted if name not in names]:
         raise SetupError(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
@@ -98,7 +106,12 @@ def is_plateau(config: LRSchedulerConfig) -> bool:
 
 
 def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Sequence[Callback]) -> bool:
-    """Whether validation may shape the training. If not, copies save its time."""
+    """Whether validation may shape the training, so that copies must validate too.
+
+    It may if a schedule or callback reacts to a metric, or if the module has a validation hook, stores something in
+    `validation_step` or reads logged metrics. The answer enters the fingerprint, so a change to this rule makes stored
+    studies impossible to resume.
+    """
     custom = {method.__name__: method for method in reversed(custom_methods(type(module)))}
     hooks = {name: method for name, method in custom.items() if "validation" in name and overrides(module, name)}
     step = hooks.get("validation_step")
@@ -112,4 +125,5 @@ def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Seque
 
 
 def _mentions(module: LightningModule, *wanted: str) -> bool:
+    """Whether the code of a module's custom methods contains one of these names."""
     return any(word in wanted for method in custom_methods(type(module)) for word in words(method))

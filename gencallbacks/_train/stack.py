@@ -22,7 +22,11 @@ _ELEMENTWISE = tuple(
 
 
 class Stack:
-    """Takes over the module's optimiser, so that its groups and schedules now drive all members."""
+    """The weights of several copies, its *members*, as tensors [members, ...] that one `vmap`ped step trains.
+
+    It puts these tensors into the module's optimiser, whose groups and schedules then drive all members. There is one
+    member for each of the `seeds`, which fix their dropout masks.
+    """
 
     def __init__(
         self, module: LightningModule, optimizer: Optimizer, step: Callable[[Any, int], Any], seeds: Sequence[int]
@@ -62,12 +66,15 @@ class Stack:
         return torch.func.vmap(member_loss)(stacked, batches).sum()
 
     def check_gradients(self) -> None:
-        """A parameter that the step takes from a plain list is not swapped for the stack, which then misses a term."""
+        """Raise `EngineNotSupported` if a gradient has reached one of the module's own parameters.
+
+        A parameter that the step takes from a plain list is not swapped for its stack, which then misses that term.
+        """
         if any(weight.grad is not None for weight in self._originals):
             raise EngineNotSupported("the step reaches a parameter other than through its layer")
 
     def clip_norm(self, limit: float) -> None:
-        """Each member by its own norm."""
+        """Clip each member's gradients by that member's own norm."""
         gradients = [grad for weight in self._originals if (grad := self._stacks[id(weight)].grad) is not None]
         norms = torch.stack([gradient.reshape(self._size, -1).norm(dim=1) for gradient in gradients]).norm(dim=0)
         factor = (limit / (norms + 1e-6)).clamp(max=1)
@@ -75,7 +82,7 @@ class Stack:
             gradient.mul_(factor.reshape(-1, *[1] * (gradient.ndim - 1)))
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """What can differ between members, each [members, ...]."""
+        """The optimised parameters and the buffers by name, each [members, ...]. The rest is equal for all members."""
         return {self._names[key]: self._view(key).detach() for key in self._stacks}
 
     def _view(self, key: int) -> torch.Tensor:
@@ -86,13 +93,18 @@ class Stack:
 
 
 class _Step(nn.Module):
+    """A training step as a module's `forward`, which is all that `functional_call` can call."""
+
     def __init__(self, module: nn.Module, step: Callable[[Any, int], Any]) -> None:
         super().__init__()
         self.module, self.forward = module, step
 
 
 class _OwnMasks(TorchFunctionMode):
-    """Dropout from each member's own generator: the masks of its plain fit, and so the same for a twin and its run."""
+    """Makes dropout draw each member's mask from that member's own generator.
+
+    The masks are then those of its plain fit, and so the same for a twin and its run.
+    """
 
     def __init__(self, generators: list[torch.Generator]) -> None:
         super().__init__()
@@ -117,7 +129,7 @@ class _OwnMasks(TorchFunctionMode):
 
 
 class _Mask(torch.autograd.Function):
-    """Its `vmap` rule is the one place inside a mapped step that sees all members."""
+    """A dropout mask for each member. Its `vmap` rule is the one place inside a mapped step that sees them all."""
 
     @staticmethod
     def forward(like: torch.Tensor, draw: Any) -> torch.Tensor:

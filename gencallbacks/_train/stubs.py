@@ -5,6 +5,7 @@ from typing import Any
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
+    """Take any arguments, and return None."""
     return None
 
 

@@ -18,7 +18,7 @@ _BATCH_SIZE = 32
 
 
 class _TransparentSubset(Subset[Any]):
-    """A Subset that also answers for its dataset's attributes, cut down where they have one entry per example."""
+    """A Subset that also has its dataset's attributes. Those with one entry per example are cut down to match."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "dataset" not in vars(self):
@@ -31,7 +31,15 @@ class _TransparentSubset(Subset[Any]):
 
 @dataclass(frozen=True)
 class TrainingData:
-    """`draws` is the number of examples in one epoch of a copy, and `ratio` its batches over the user's."""
+    """The user's training data, and how much of it a copy draws.
+
+    Attributes:
+        spec: How the user's loader draws batches.
+        factory: The user's `loader_factory`, if any.
+        draws: The number of examples in one epoch of a copy.
+        ratio: The number of batches in a copy's epoch, over that in the user's.
+        notes: What the report must say about how copies draw their data.
+    """
 
     spec: LoaderSpec
     factory: Callable[[Any], Any] | None
@@ -40,12 +48,17 @@ class TrainingData:
     notes: tuple[str, ...]
 
     def loader(self, positions: np.ndarray, seed: int) -> Any:
+        """The training loader of a copy, over the examples at these positions."""
         subset = _TransparentSubset(self.spec.dataset, self.spec.indices[positions].tolist())
         return self.factory(subset) if self.factory else self.spec.loader(subset, positions, self.draws, seed)
 
 
 def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
-    """What the Trainer trains on. With a `loader_factory`, only the examples and their collation are needed."""
+    """The description of the Trainer's training loader. Raises `SetupError` if it cannot be resampled.
+
+    With a `factory` any loader will do, since only its examples and their collation are needed. `fallback` gives the
+    examples if the loader has no indexed dataset.
+    """
     loader: Any = trainer.train_dataloader
     try:
         spec = read_loader(loader)
@@ -81,7 +94,10 @@ def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None,
 def training_data(
     spec: LoaderSpec, factory: Callable[[Any], Any] | None, module: nn.Module, n: int, equal_steps: bool
 ) -> TrainingData:
-    """Plan the loaders of copies that train on n examples, and refuse what would fail after the user's training."""
+    """The data of copies that train on n examples. Raises `SetupError` now for what would fail in a copy later.
+
+    With `equal_steps` a copy's epoch is as long as the user's, and so passes over its examples several times.
+    """
     check_distinct(spec.dataset, spec.indices)
     share = n / len(spec.indices)
     if factory is not None:
@@ -120,6 +136,7 @@ def indexed_training_data(trainer: Trainer, fallback: Any) -> LoaderSpec:
 
 
 def check_distinct(dataset: Any, indices: np.ndarray) -> None:
+    """Raise `SetupError` if Subsets or ConcatDatasets list one example more than once."""
     sources = _sources(dataset, indices)
     if len(np.unique(sources, axis=0)) < len(sources):
         raise SetupError(

@@ -16,7 +16,7 @@ State = dict[str, np.ndarray]
 
 
 def plain_name(name: str) -> str:
-    """A name without the wrappers of `torch.compile`."""
+    """A parameter's or submodule's name without the parts that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
@@ -32,18 +32,22 @@ def as_one_member(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A copy that shares no memory with the tensor. NumPy has no bfloat16, so half precision is widened."""
+    """A NumPy copy of a tensor, which shares no memory with it. NumPy has no bfloat16, so half precision is widened."""
     half = tensor.dtype in (torch.float16, torch.bfloat16)
     dtype = torch.float32 if half else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
 def state_of(module: nn.Module) -> State:
+    """NumPy copies of a module's parameters and buffers, by name."""
     return {name: as_array(tensor) for name, tensor in tensors(module).items()}
 
 
 def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]) -> None:
-    """Overwrite the named parameters and buffers in place, and leave the rest."""
+    """Overwrite the named parameters and buffers in place, from arrays or from tensors on any device.
+
+    Names that the module lacks are skipped. A buffer may change its shape; a parameter that would raises `SetupError`.
+    """
     live = {plain_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
     parameters = {plain_name(name) for name, _ in module.named_parameters()}
     with torch.no_grad():
@@ -65,7 +69,7 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
 
 
 def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
-    """The names whose values differ from `before`."""
+    """The names of the module's parameters and buffers whose values differ from `before`."""
     now = tensors(module)
     return [name for name, array in before.items() if name in now and as_array(now[name]).tobytes() != array.tobytes()]
 
@@ -78,7 +82,7 @@ def is_finite(state: Mapping[str, np.ndarray], module: nn.Module) -> bool:
 
 @contextmanager
 def untouched(module: nn.Module) -> Iterator[None]:
-    """Make sure that work on a copy did not reach the user's module; if it did, undo that and refuse."""
+    """Check that the block leaves the user's module as it is. If not, restore it and raise `SetupError`."""
     before = state_of(module)
     gradients = [(p, None if p.grad is None else p.grad.clone()) for p in module.parameters() if not is_lazy(p)]
     try:
