@@ -97,7 +97,10 @@ class Examples:
         return self._digest
 
     def is_random(self, other_draw: int = 1) -> bool:
-        """Whether the first examples differ between draw 0 and `other_draw`. If that is 0 too, seeding has no effect."""
+        """Whether the first examples differ between draw 0 and `other_draw`.
+
+        With `other_draw=0`, a difference shows randomness that cannot be seeded.
+        """
         rows = range(min(len(self), _CHECKED))
         return digest(self.item(row) for row in rows) != digest(self.item(row, other_draw) for row in rows)
 

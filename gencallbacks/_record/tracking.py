@@ -41,7 +41,7 @@ class Tracking(Callback):
         return {} if self._trajectory is None else self._trajectory.recorded()
 
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
-        """Take the first snapshot. If there are lazy layers, it does so only once it has `waited` for a forward pass."""
+        """Take the first snapshot. With lazy layers, only once it has `waited` for a forward pass."""
         if waited or not any(map(is_lazy, module.parameters())):
             frozen = {plain_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
             self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
