@@ -103,7 +103,7 @@ def history(tracker):
     [
         pytest.param({}, id="end of epoch"),
         pytest.param({"save_on_train_epoch_end": False}, id="end of validation"),
-        pytest.param({"every_n_train_steps": 1}, id="any batch"),
+        pytest.param({"every_n_train_steps": 1}, id="any batch", marks=pytest.mark.slow),
     ],
 )
 def test_a_resumed_fit_has_the_history_and_the_logs_of_an_unbroken_one(moment, length, every):

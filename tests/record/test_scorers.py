@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
-from transformers import GPT2Config, GPT2LMHeadModel
 
 from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.examples import Examples
@@ -36,9 +35,9 @@ class WithLoss(Net):
 def scored(module, dataset=None, collate=default_collate, loss_fn=None):
     dataset = TensorDataset(X, Y) if dataset is None else dataset
     examples = Examples(dataset, np.arange(len(dataset)), collate, 8)
-    with evaluating(module, L.Trainer(**QUIET)) as sandbox:
-        scorer = choose_scorer(sandbox, examples, loss_fn)
-        return scorer, scorer.score(sandbox, scorer.batches(examples))
+    with evaluating(module, L.Trainer(**QUIET)) as model:
+        scorer = choose_scorer(model, examples, loss_fn)
+        return scorer, scorer.score(model, scorer.batches(examples))
 
 
 def margins(logits, labels):
@@ -141,6 +140,9 @@ def test_other_losses_are_read_per_example(loss, expected, route):
 
 class LanguageModel(L.LightningModule):
     def __init__(self):
+        # It takes seconds to import, and only two tests need it.
+        from transformers import GPT2Config, GPT2LMHeadModel
+
         super().__init__()
         self.gpt = GPT2LMHeadModel(
             GPT2Config(vocab_size=12, n_positions=16, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
@@ -162,6 +164,7 @@ def texts(count):
     return [torch.randint(1, 12, (3 + index % 7,)) for index in range(count)]
 
 
+@pytest.mark.slow
 def test_a_language_model_is_scored_by_each_texts_mean_token_loss():
     module, corpus = seeded(LanguageModel).eval(), texts(20)
     alone = [float(module.training_step(padded([text]), 0).detach()) for text in corpus]
@@ -170,6 +173,7 @@ def test_a_language_model_is_scored_by_each_texts_mean_token_loss():
     assert found["loss"] == pytest.approx(alone, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_language_model_gets_a_whole_report():
     report = measure(
         seeded(LanguageModel), DataLoader(texts(320), 80, True, collate_fn=padded), trainer={"max_epochs": 12}
@@ -192,6 +196,7 @@ class Pair:
         (Pair, lambda m, b: F.cross_entropy(m(b.x), b.y)),
     ],
 )
+@pytest.mark.slow
 def test_dict_and_dataclass_batches_give_the_same_figures_as_tuples(pack, loss):
     ours = measure(seeded(WithLoss, loss), loader(collate_fn=lambda items: pack(*default_collate(items)))).report
     assert ours.layers == measure().report.layers
@@ -254,7 +259,7 @@ def test_a_fault_that_only_trained_weights_show_gives_no_figures():
         measure(module)
 
 
-def test_the_sandbox_gives_each_submodule_its_own_mode_back():
+def test_evaluating_gives_each_submodule_its_own_mode_back():
     module = Net()
     module.net[0].eval()
     scored(module)

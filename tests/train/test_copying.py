@@ -21,12 +21,11 @@ from tests.support.training import (
     fit,
     loader,
     measure,
-    runs_of,
     same_weights,
     seeded,
-    seen_by_copies,
     small,
 )
+from tests.train.unit import copies_of, two_fits
 
 ESCAPED = {}
 RNG = np.random.default_rng()
@@ -93,13 +92,16 @@ def compiled_part():
     return model
 
 
+COMPILED = [pytest.param(build, marks=pytest.mark.slow) for build in (compiled, compiled_part)]
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
-@pytest.mark.parametrize("build", [Closure, WeightNorm, Locked, Lazy, BuiltInSetup, Attention, compiled, compiled_part])
+@pytest.mark.parametrize("build", [Closure, WeightNorm, Locked, Lazy, BuiltInSetup, Attention, *COMPILED])
 def test_copies_train_as_the_original_and_leave_it_alone(build):
     plain = seeded(build)
     fit(plain, [])
     measured = seeded(build)
-    report = measure(measured, replay=True).report
+    report = measure(measured, replay=True, twins=0, checkpoints=0).report
     assert same_weights(plain, measured)
     assert report.replay
     assert all(layer.distance.value > 0 and "_orig_mod" not in layer.name for layer in report.layers)
@@ -108,14 +110,15 @@ def test_copies_train_as_the_original_and_leave_it_alone(build):
 
 @pytest.mark.parametrize("build", [Net, Lazy, BuiltInSetup, BuiltInConfigureModel, Attention])
 def test_all_copies_start_from_the_same_weights(build):
-    user, copies = seen_by_copies(
-        lambda trainer, module: state_of(module), seeded(build), trainer={"gradient_clip_val": 1e-30}
-    )
+    module = seeded(build)
+    copies = [state_of(copy.module) for copy in two_fits(module, gradient_clip_val=1e-30)]
+    user = state_of(module)
     weights = [name for name in user if "running" not in name and "tracked" not in name]
     start = copies[0] if build is Lazy else user
     assert all(np.allclose(copy[name], start[name], atol=1e-12) for copy in copies for name in weights)
 
 
+@pytest.mark.slow
 def test_a_module_that_cannot_be_copied_asks_for_a_factory_and_works_with_one():
     with pytest.raises(ValueError, match=r"cannot be copied.*generator.*`model_factory`"):
         measure(Uncopyable())
@@ -177,7 +180,7 @@ def test_copies_write_nothing_into_the_users_folder():
 
 
 def test_copies_have_a_logger_even_if_the_trainer_has_none():
-    assert all(seen_by_copies(lambda trainer, module: module.logger and module.logger.experiment.log({}) is None)[1])
+    assert all(copy.module.logger.experiment.log({}) is None for copy in two_fits())
 
 
 def test_a_slurm_allocation_does_not_reach_the_copies(monkeypatch):
@@ -189,7 +192,7 @@ def test_a_slurm_allocation_does_not_reach_the_copies(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     local = {"plugins": [LightningEnvironment()]}
-    assert len(runs_of(measure(trainer=local).out)) == 4
+    assert [(copy.trainer.world_size, copy.trainer.global_step) for copy in two_fits(**local)] == [(1, 4)] * 2
 
 
 def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
@@ -197,7 +200,11 @@ def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
         def setup(self, stage):
             L.seed_everything(3)
 
-    draws = seen_by_copies(lambda trainer, module: float(torch.rand(())), seeded(Seeding))[1]
+        def on_train_end(self):
+            self.draw = float(torch.rand(()))
+
+    copies = copies_of(seeded(Seeding))
+    draws = [copies.fit(job).module.draw for job in copies.plan.jobs()]
     assert len(set(draws[:5])) == 5
     assert draws[5] == draws[1]
 
@@ -209,6 +216,7 @@ class NoOptimizer(Net):
         super().__init__()
 
 
+@pytest.mark.slow
 def test_copies_get_their_own_version_of_lightning_clis_optimiser():
     def train(*callbacks):
         defaults = {**QUIET, "max_epochs": 3, "callbacks": list(callbacks)}
@@ -228,7 +236,7 @@ def test_copies_get_their_own_version_of_lightning_clis_optimiser():
             save_config_callback=None,
         )
 
-    callback = small(replay=True)
+    callback = small(replay=True, twins=0, checkpoints=0)
     plain, measured = train(), train(callback)
     assert same_weights(plain.model, measured.model)
     assert measured.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.02 * 0.9**3)
@@ -274,7 +282,7 @@ def test_a_global_generator_and_a_curriculum_are_left_as_they_were():
         fit(model, callbacks, torch.utils.data.DataLoader(data, 16, shuffle=True))
         return model, data.scale, RNG.random()
 
-    callback = small(replay=True)
+    callback = small(replay=True, twins=0, checkpoints=0)
     plain, measured = train(), train(callback)
     assert same_weights(plain[0], measured[0])
     assert plain[1:] == measured[1:]

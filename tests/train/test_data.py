@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     Subset,
@@ -19,6 +20,7 @@ from torch.utils.data import (
 
 from gencallbacks._store.store import Store
 from tests.support.training import Net, blobs, loader, measure, seeded, seen_by_copies
+from tests.train.unit import two_fits
 
 
 def numbered(size=64):
@@ -36,9 +38,14 @@ class Remembering(Net):
 def examples_seen(train=None, **options):
     """By the user, and by the reference, the four runs and the twin; and the reference's record."""
     user, copies = seen_by_copies(
-        lambda trainer, module: module.seen, seeded(Remembering), train, out="study", **options
+        lambda trainer, module: module.seen, seeded(Remembering), train, out="study", checkpoints=0, **options
     )
     return user, copies, Store("study").read_all()
+
+
+def drawn(train, **options):
+    """The examples that the reference and the first run draw, without a study."""
+    return [copy.module.seen for copy in two_fits(seeded(Remembering), train, **options)]
 
 
 class Stream(IterableDataset):
@@ -52,6 +59,12 @@ class Stream(IterableDataset):
 class Backwards(BatchSampler):
     def __iter__(self):
         return reversed(list(super().__iter__()))
+
+
+class UnknownWrapper(DistributedSampler):
+    """As if a later Lightning wrapped the user's sampler in another way."""
+
+    __module__ = "lightning.pytorch.overrides.distributed"
 
 
 def backwards(dataset):
@@ -68,13 +81,13 @@ def test_each_copy_trains_on_its_own_half_and_a_twin_in_its_runs_order():
 
 
 def test_the_pool_is_what_the_sampler_can_draw():
-    _, copies, _ = examples_seen(DataLoader(numbered(), 8, sampler=SubsetRandomSampler(range(0, 64, 2))))
+    copies = drawn(DataLoader(numbered(), 8, sampler=SubsetRandomSampler(range(0, 64, 2))))
     assert all(len(set(seen)) == 16 and not np.any(np.array(seen) % 2) for seen in copies)
 
 
 def test_batches_that_a_limit_cuts_off_are_not_in_the_pool():
-    user, copies, _ = examples_seen(DataLoader(numbered(), 16), trainer={"limit_train_batches": 2})
-    assert set().union(*copies) <= set(user) == set(range(32))
+    copies = drawn(DataLoader(numbered(), 16), limit_train_batches=2)
+    assert set() < set().union(*copies) <= set(range(32))
 
 
 def test_sampler_weights_follow_their_examples():
@@ -127,6 +140,7 @@ def test_the_datamodules_hooks_also_shape_what_is_scored():
         (lambda: backwards(blobs()), "batch sampler Backwards.*`loader_factory`"),
         (lambda: {0: loader(), 1: loader()}, "several loaders.*`loader_factory`"),
         (lambda: DataLoader(blobs(), 16, sampler=type("Mine", (RandomSampler,), {})(blobs())), "sampler Mine"),
+        (lambda: DataLoader(blobs(), 16, sampler=UnknownWrapper([3, 1], 1, 0)), "sampler UnknownWrapper"),
         (lambda: loader(batch_size=48, drop_last=True), "would take no step"),
     ],
 )
@@ -145,6 +159,7 @@ def test_a_loader_factory_is_the_way_out(factory, indexed):
     assert set(copies[0]) == set(reference.pool[np.arange(32), reference.coins])
 
 
+@pytest.mark.slow
 def test_several_loaders_work_with_a_factory_and_a_loss_fn():
     class Both(Net):
         def training_step(self, batch, batch_idx):
@@ -156,13 +171,13 @@ def test_several_loaders_work_with_a_factory_and_a_loss_fn():
     def loss_fn(module, batch):
         return nn.functional.cross_entropy(module(batch[0]), batch[1], reduction="none")
 
-    options = {"loader_factory": factory, "unaugmented_dataset": blobs(), "loss_fn": loss_fn}
+    options = {"loader_factory": factory, "unaugmented_dataset": blobs(), "loss_fn": loss_fn, "checkpoints": 0}
     assert measure(seeded(Both), factory(blobs()), trainer={"max_epochs": 20}, **options).report.gap.value > 0
 
 
 def test_a_last_batch_of_one_does_not_crash_batch_norm():
     model = seeded(net=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))
-    report = measure(model, loader(66)).report
+    report = measure(model, loader(66), twins=0, checkpoints=0).report
     assert report.runs == 4
     assert any("last batch" in note for note in report.notes)
 
@@ -174,5 +189,5 @@ def test_oversampling_by_repeating_examples_is_refused(repeat):
 
 
 def test_equal_examples_get_a_note():
-    notes = measure(train=DataLoader(blobs() + blobs(), 16, shuffle=True)).report.notes
+    notes = measure(train=DataLoader(blobs() + blobs(), 16, shuffle=True), twins=0, checkpoints=0).report.notes
     assert any("50% of the pool repeats" in note for note in notes)

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, is_copy, loader, measure, seeded, seen_by_copies
+from tests.train.unit import copies_of, two_fits
 
 
 class Manual(Net):
@@ -88,13 +89,14 @@ def steps(trainer, module):
 )
 def test_the_replay_matches(kind, trainer, others):
     report = measure(
-        seeded(kind), val=loader(seed=1, shuffle=False), trainer=trainer, others=others(), replay=True
+        seeded(kind), val=loader(seed=1, shuffle=False), trainer=trainer, others=others(), replay=True, checkpoints=0
     ).report
     assert (report.replay, report.loss, report.runs) == (True, "0-1 error", 4)
     assert [layer.name for layer in report.layers] == ["net.0", "net.2"]
     assert report.model_gap.status == report.contraction.eta.status == "ok"
 
 
+@pytest.mark.slow
 def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
     with pytest.warns(UserWarning, match="replay differs"):
         report = measure(others=[Shrink()], replay=True).report
@@ -115,7 +117,11 @@ def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
     ],
 )
 def test_copies_take_equal_epochs_or_equal_steps(match, trainer, expected):
-    assert set(seen_by_copies(steps, match=match, trainer=trainer)[1]) == {expected}
+    assert {steps(copy.trainer, copy.module) for copy in two_fits(match=match, **trainer)} == {expected}
+
+
+def test_a_study_hands_match_on_to_its_copies():
+    assert set(seen_by_copies(steps, match="steps", trainer={"max_epochs": 3}, checkpoints=0)[1]) == {(3, 12)}
 
 
 def test_copies_stop_where_the_users_training_was_stopped():
@@ -126,7 +132,8 @@ def test_copies_stop_where_the_users_training_was_stopped():
 def test_copies_stop_early_by_their_own_validation():
     stopper = EarlyStopping("val_loss", min_delta=9, patience=2)
     options = {"max_epochs": 50, "val_check_interval": 4}
-    assert set(seen_by_copies(steps, val=loader(seed=1), others=[stopper], trainer=options)[1]) == {(3, 6)}
+    copies = two_fits(val=loader(seed=1), others=[stopper], **options)
+    assert {steps(copy.trainer, copy.module) for copy in copies} == {(3, 6)}
 
 
 def test_validation_is_off_in_copies_when_nothing_needs_it():
@@ -139,6 +146,33 @@ def test_validation_is_off_in_copies_when_nothing_needs_it():
     assert set(validated_in_copies) == {False}
 
 
+class CountsValidations(Net):
+    validations = 0
+
+    def on_validation_end(self):
+        self.validations += 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "validate", "validates"),
+    [(Net, None, False), (Net, True, True), (CountsValidations, None, True), (CountsValidations, False, False)],
+)
+def test_validate_overrules_what_the_module_seems_to_need(kind, validate, validates):
+    copies = two_fits(seeded(kind), val=loader(seed=1), validate=validate)
+    assert {"val_loss" in copy.trainer.callback_metrics for copy in copies} == {validates}
+
+
+def test_a_trial_that_fails_without_validation_turns_it_on_unless_it_is_forced_off():
+    class NeedsValidation(Net):
+        def on_train_epoch_end(self):
+            assert self.trainer.enable_validation
+
+    assert copies_of(NeedsValidation(), val=loader(seed=1)).learner.validate
+    with pytest.raises(ValueError, match="failed in its first epoch"):
+        copies_of(NeedsValidation(), val=loader(seed=1), validate=False)
+
+
+@pytest.mark.slow
 def test_a_module_that_keeps_its_best_epoch_gets_validation_and_checkpoints():
     class KeepsFirst(Net):
         first = None
@@ -171,6 +205,7 @@ def test_a_hook_that_fails_in_copies_is_refused_before_training():
         measure(NeedsCallback(), others=[Shrink()])
 
 
+@pytest.mark.slow
 def test_a_schedule_of_fixed_length_is_noticed_and_equal_steps_mend_it():
     assert any('match="steps"' in note for note in measure(seeded(FixedLength)).report.notes)
     assert measure(seeded(FixedLength), match="steps").report.notes == []
