@@ -3,10 +3,15 @@ BIN := .venv/bin
 FLOOR_PYTHON ?= python3.10
 FLOOR := .venv-floor
 
-.PHONY: bench demo figures floor test
+.PHONY: bench demo figures floor quick test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
+
+quick: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -17,7 +22,7 @@ test: .venv/installed-dev
 
 # The tests on the oldest Python and the oldest dependencies that pyproject.toml allows.
 floor: $(FLOOR)/installed
-	$(FLOOR)/bin/pytest -q $(PYTEST_ARGS)
+	$(FLOOR)/bin/pytest -n 2 --dist worksteal -q $(PYTEST_ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench

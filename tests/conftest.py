@@ -14,11 +14,18 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo" if Path("/sys/class/net/lo").exists() else "lo0",
-    CUDA_VISIBLE_DEVICES="",
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
     COLUMNS="80",
 )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ from gencallbacks._store.store import Store
 from tests.support.training import ROOT, same_weights
 from tests.support.witnessed import run_example
 
+pytestmark = pytest.mark.slow
+
 
 def equal(first, second):
     if isinstance(first, dict):
@@ -90,7 +92,11 @@ def test_fine_tuning_a_hugging_face_model(monkeypatch, tmp_path):
     names = [layer.name.removeprefix("model.") for layer in report.layers]
     assert names == ["distilbert.transformer.layer.1", "distilbert.transformer.layer.2", "pre_classifier", "classifier"]
     assert (report.loss, report.model_gap.status, report.transport.K.status) == ("0-1 error", "ok", "ok")
-    assert "detectable" in report.contraction.eta.note or report.contraction.eta.status == "ok"
+    # The activations were read: the pool has its cells, and each of the first runs a row of terms for every place.
+    reference, records = Store(next(Path("generalization").iterdir())).read_all()
+    assert reference.chain_note == ""
+    assert np.isfinite(records[0].final["chain"]).all()
+    assert records[0].final["chain"].shape == (5, len(reference.final["cells"]))
 
 
 def test_regression_with_a_hand_written_loss(monkeypatch):

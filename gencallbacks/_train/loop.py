@@ -24,7 +24,7 @@ from gencallbacks._train.stack import Stack
 from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import as_one_member
 
-_IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint")
+_IDLE_HOOKS = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint", "on_gpu")
 _AFFECTS_TRAINING = (
     *("backward", "configure_gradient_clipping", "log", "log_dict", "lr_scheduler_step", "optimizer_step"),
     *("optimizer_zero_grad", "transfer_batch_to_device"),

@@ -1,6 +1,7 @@
 import pickle
 import random
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -11,8 +12,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import gencallbacks
 from gencallbacks import GapMonitor, GeneralizationCallback, WeightTracker, bounds, load_report
 from gencallbacks.models import MLP
+from tests.support.reporting import heard, tell
 from tests.support.training import (
     QUIET,
     Net,
@@ -89,6 +92,29 @@ def test_the_report_has_every_fixed_key_and_its_bounds_follow_from_their_inputs(
     assert (own["n"], own["against"]) == (200, "validation")
 
 
+@pytest.mark.parametrize("validate", [None, True, False])
+def test_validate_decides_whether_copies_validate(validate):
+    class Telling(Net):
+        def on_validation_epoch_end(self):
+            tell(is_copy(self.trainer))
+
+    with heard() as in_copies:
+        measure(seeded(Telling), val=loader(seed=1), validate=validate, defer=True)
+    assert any(in_copies) == (validate is not False)
+
+
+def test_the_report_the_error_and_the_warning_can_be_imported():
+    report = measure().report
+    assert (type(report), type(report.gap)) == (gencallbacks.Report, gencallbacks.Quantity)
+    assert type(report.bounds["contraction"]) is gencallbacks.Bound
+    assert gencallbacks.__version__ == version("gencallbacks")
+    with pytest.raises(gencallbacks.SetupError) as raised:
+        small(runs=1)
+    assert isinstance(raised.value, ValueError)
+    with pytest.warns(gencallbacks.GeneralizationWarning, match="replay differs"):
+        measure(others=[L.callbacks.LambdaCallback(on_train_end=lambda _, m: m.net[0].bias.data.zero_())], replay=True)
+
+
 def test_a_test_loader_takes_the_place_of_validation():
     model = seeded()
     own = measure(model, val=loader(seed=1), test_loader=loader(50, seed=2)).report.model_gap
@@ -106,14 +132,17 @@ def test_trainers_of_both_namespaces_give_the_same_figures():
 
 
 @pytest.mark.filterwarnings("ignore:gencallbacks. The data is augmented")
-def test_the_users_weights_and_random_state_are_bit_identical(isolation):
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_users_weights_and_random_state_are_bit_identical(isolation, accelerator):
     def train(callbacks):
         L.seed_everything(5)
         data, generator = Noisy(), torch.Generator().manual_seed(1)
         model = Net(net=nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 3)))
         model.net[1].eval()
-        fit(model, callbacks, DataLoader(data, 16, shuffle=True, generator=generator), loader(seed=1), max_epochs=3)
+        train = DataLoader(data, 16, shuffle=True, generator=generator)
+        fit(model, callbacks, train, loader(seed=1), max_epochs=3, accelerator=accelerator, devices=1)
         draws = [
+            torch.rand(1, device=accelerator),
             torch.rand(1),
             np.random.rand(),
             random.random(),
@@ -140,6 +169,7 @@ def test_the_users_weights_and_random_state_are_bit_identical(isolation):
             ("layers", [3]),
             ("test_loader", blobs()),
             ("defer", "no"),
+            ("validate", "auto"),
             ("copy_callbacks", [L.Callback]),
         ],
     ],

@@ -87,6 +87,13 @@ def test_training_on_other_data_than_the_subset_is_refused(data):
         fit(Net(), [mine.recorder(1)], DataLoader(data(mine), 16))
 
 
+def test_a_study_takes_a_vc_dimension_and_says_that_a_classifier_has_no_use_for_a_loss_range():
+    with pytest.warns(UserWarning, match="`loss_range` is not used"):
+        models = [launch(i, vc_dimension=8, loss_range=(0, 5), checkpoints=0) for i in range(5)]
+    report = study(checkpoints=0).finish(models[0])
+    assert (report.bounds["vc"].inputs, report.loss_range) == ({"d": 8, "n": 32}, [0, 1])
+
+
 def test_runs_of_another_learner_or_plan_are_refused():
     launch(0)
     before = files_of("study")

@@ -48,7 +48,7 @@ def test_gradient_descent_on_a_quadratic(every, epochs):
 def test_each_run_of_a_study_is_tracked_too():
     callback = measure(Quadratic(), loader(16), loss_fn=lambda module, batch: batch[0][:, 0] * module.w[0])
     distances = np.linalg.norm(descent([0, 1, 2]) - START, axis=1)
-    assert runs_of(callback.out)[0].trajectory["w"][:, 1] == pytest.approx(distances, rel=1e-5)
+    assert runs_of(callback.out)[0].final["trajectory/w"][:, 1] == pytest.approx(distances, rel=1e-5)
     assert callback.report.layers[0].distance.value == pytest.approx(distances[-1], rel=1e-5)
 
 

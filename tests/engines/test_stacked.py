@@ -1,12 +1,16 @@
 """Each way in which vmap goes silently wrong is shown to be right, or to fall back."""
 
 import random
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
+from safetensors.numpy import load_file, save_file
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
@@ -15,8 +19,8 @@ from torchmetrics.classification import MulticlassAccuracy
 from gencallbacks._engines import choose
 from gencallbacks._store.store import Store
 from gencallbacks._train.stack import Stack
-from tests.support.engines import assert_same_study
-from tests.support.training import Net, blobs, loader, measure, seeded
+from tests.support.engines import assert_same_study, trained
+from tests.support.training import Net, blobs, loader, measure, runs_of, seeded
 
 
 class Custom(Net):
@@ -68,7 +72,7 @@ def weighted():
 def study(engine, module=None, train=None, trainer=None, others=list, **options):
     trainer = {"max_epochs": 4, **(trainer or {})}
     data = (train or (lambda: loader(72)))()
-    return measure(
+    return trained(
         seeded(Custom, **(module or {})), data, others=others(), trainer=trainer, engine=engine, out=engine, **options
     )
 
@@ -100,7 +104,7 @@ EXACT = {
 @pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
 def test_a_stack_trains_as_plain_fits_do(case):
     stacked = study("stacked", **case)
-    assert stacked.report.engine == "stacked"
+    assert stacked.engine == "stacked"
     assert_same_study(study("lightning", **case), stacked)
 
 
@@ -181,8 +185,8 @@ def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, 
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
     monkeypatch.setattr(choose, "_FASTER", 0)
     automatic = study("auto", **case)
-    assert reason in automatic.report.engine_note
-    assert automatic.report.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")
+    assert reason in automatic.engine_note
+    assert automatic.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")
     if reason in ONLY_THE_STACK:
         assert_same_study(study("lightning", **case), automatic)
 
@@ -199,8 +203,8 @@ def test_a_hook_that_acts_only_after_the_trial_rules_out_the_loop():
 def test_a_step_that_turns_random_after_the_trial_falls_back():
     case = {"module": {"change": lambda m, loss, _: loss * (random.random() if m.current_epoch == 3 else 1)}}
     stacked = study("stacked", **case)
-    assert stacked.report.engine == "lightning"
-    assert "failed after its trial (the step draws random numbers)" in stacked.report.engine_note
+    assert stacked.engine == "lightning"
+    assert "failed after its trial (the step draws random numbers)" in stacked.engine_note
     assert_same_study(study("lightning", **case), stacked)
 
 
@@ -223,7 +227,7 @@ def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
 
     case = {"module": {"change": change}, "train": train}
     stacked = study("stacked", **case)
-    assert "the step changes the dataset" in stacked.report.engine_note
+    assert "the step changes the dataset" in stacked.engine_note
     assert_same_study(study("lightning", **case), stacked)
 
 
@@ -243,13 +247,27 @@ def test_a_member_that_diverges_leaves_the_others_alone():
         "runs": 12,
     }
     stacked = study("stacked", **case)
-    assert 0 < stacked.report.diverged < 12
-    assert stacked.report.engine == "stacked"
+    assert 0 < sum(run.diverged for run in runs_of(stacked.out)) < 12
+    assert stacked.engine == "stacked"
     assert_same_study(study("lightning", **case), stacked)
 
 
 def test_a_study_that_was_cut_short_keeps_its_engine_and_its_figures():
-    whole = study("stacked").report
+    whole = measure(seeded(Custom), loader(72), trainer={"max_epochs": 4}, engine="stacked", out="stacked").report
     for name in ("run-002", "twin-001-0"):
         (Store("stacked").path / f"runs/{name}.safetensors").unlink()
     assert measure(seeded(Custom), loader(72), trainer={"max_epochs": 4}, out="stacked").report == whole
+
+
+@pytest.mark.parametrize("name", ["score", "loss", "probes", "witness", "chain", "earlier/1/probes"])
+def test_the_comparison_of_engines_notices_one_wrong_measurement(name, plain_study):
+    assert_same_study(plain_study, other := SimpleNamespace(out=Path(shutil.copytree(plain_study.out, "other"))))
+    arrays = load_file(file := other.out / "runs/run-001.safetensors")
+    save_file({**arrays, name: arrays[name] + 0.1}, file)
+    with pytest.raises(AssertionError, match=name):
+        assert_same_study(plain_study, other)
+
+
+@pytest.fixture(scope="module")
+def plain_study(tmp_path_factory):
+    return trained(out=tmp_path_factory.mktemp("plain"))

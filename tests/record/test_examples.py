@@ -30,7 +30,7 @@ def inputs(dataset, plain=None, **options):
 def test_all_runs_are_scored_on_one_draw_and_the_report_says_so():
     callback = measure(seeded(lr=0.0), DataLoader(Augmented(), 16, shuffle=True), twins=0, checkpoints=0)
     first, *others = runs_of(callback.out)
-    assert all(np.array_equal(first.score, other.score) for other in others)
+    assert all(np.array_equal(first.final["score"], other.final["score"]) for other in others)
     assert any("`unaugmented_dataset`" in note for note in callback.report.notes)
 
 
@@ -39,7 +39,7 @@ def test_the_unaugmented_dataset_is_scored_and_the_augmented_one_is_trained_on()
     def scores(dataset, lr, **options):
         return runs_of(
             measure(seeded(lr=lr), DataLoader(dataset, 16, shuffle=True), twins=0, checkpoints=0, **options).out
-        )[0].score
+        )[0].final["score"]
 
     assert np.array_equal(scores(Augmented(), 0.0, unaugmented_dataset=blobs()), scores(blobs(), 0.0))
     assert not np.array_equal(scores(Augmented(), 0.1, unaugmented_dataset=blobs()), scores(blobs(), 0.1))

@@ -1,8 +1,19 @@
+from types import SimpleNamespace
+from unittest.mock import DEFAULT, patch
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from gencallbacks._store.store import Store
+from tests.support.training import measure
+
+
+def trained(*args, **options):
+    """As `measure`, without the analysis, on which engines have no bearing. Gives the stored request and the folder."""
+    with patch.multiple("gencallbacks._study.pipeline", analyse=DEFAULT, save_report=DEFAULT, show_report=DEFAULT):
+        out = measure(*args, **options).out
+    return SimpleNamespace(out=out, **vars(Store(out).read_request()))
 
 
 def arrays_of(out):

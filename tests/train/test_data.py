@@ -73,9 +73,9 @@ def backwards(dataset):
 
 def test_each_copy_trains_on_its_own_half_and_a_twin_in_its_runs_order():
     _, copies, (reference, records) = examples_seen(DataLoader(numbered(), 16, shuffle=True))
-    stored = [reference, *sorted(records, key=lambda record: record.kind)]
+    stored = [reference, *sorted(records, key=lambda record: record.job.kind)]
     for seen, record in zip(copies, stored, strict=True):
-        assert sorted(seen) == sorted(2 * reference.pool[np.arange(32), record.coins].tolist())
+        assert sorted(seen) == sorted(2 * reference.final["pool"][np.arange(32), record.coins].tolist())
     assert copies[1][:32] != copies[1][32:]
     assert np.sum(np.array(copies[1]) != copies[5]) == 2
 
@@ -156,7 +156,7 @@ def test_loaders_that_cannot_be_resampled_are_refused_before_training(build, cau
 )
 def test_a_loader_factory_is_the_way_out(factory, indexed):
     _, copies, (reference, _) = examples_seen(factory(numbered()), loader_factory=factory, unaugmented_dataset=indexed)
-    assert set(copies[0]) == set(reference.pool[np.arange(32), reference.coins])
+    assert set(copies[0]) == set(reference.final["pool"][np.arange(32), reference.coins])
 
 
 @pytest.mark.slow
