@@ -75,7 +75,7 @@ class Design:
         return int(self.probe_pairs), tuple(sorted(map(int, listed))) if isinstance(listed, Sequence) else int(listed)
 
     def epochs(self, last: int) -> list[int]:
-        """The epochs before the end at which runs are measured: evenly spaced on a log scale, from an eighth on.
+        """The epochs before the end at which runs are measured: evenly spaced on a log scale, by default from 1/8.
 
         >>> Design(runs=4, n=None, twins=0, repeats=0, seed=0).epochs(20)
         [2, 5, 10]

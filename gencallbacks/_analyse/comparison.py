@@ -56,7 +56,7 @@ def e_cmi(inputs: Inputs) -> Bound:
     # The two losses hold at least what their difference holds, which bins can hide.
     both = max(both, inputs.loss.information, key=lambda quantity: estimate_of(quantity).value)
     train, _ = sides(loss, runs.coins)
-    return _solved(inputs, inequalities.e_cmi, "train_loss", train, both, "Hellstroem and Durisi (2022).")
+    return _bound_from_formula(inputs, inequalities.e_cmi, "train_loss", train, both, "Hellstroem and Durisi (2022).")
 
 
 def variance(inputs: Inputs) -> Bound:
@@ -64,7 +64,7 @@ def variance(inputs: Inputs) -> Bound:
     loss = _unit_loss(inputs.runs)
     squares = (loss[..., 1] - loss[..., 0]) ** 2
     note = "After Wang and Mao (2024). So nearly tight that noise can put it under a small gap."
-    return _solved(inputs, inequalities.variance, "second_moment", squares, inputs.loss.information, note)
+    return _bound_from_formula(inputs, inequalities.variance, "second_moment", squares, inputs.loss.information, note)
 
 
 def binary_js(inputs: Inputs) -> Bound:
@@ -74,7 +74,7 @@ def binary_js(inputs: Inputs) -> Bound:
     one = counted_information([bins[..., 0], bins[..., 1]], runs.coins, _redraws(runs, turn=1))
     identity = "For a 0-1 loss it is an identity that restates the gap."
     note = identity if _is_binary(loss) else "It nearly restates the gap."
-    return _solved(inputs, inequalities.binary_js, "train_loss", train, one, f"Dong et al. (2025). {note}")
+    return _bound_from_formula(inputs, inequalities.binary_js, "train_loss", train, one, f"Dong et al. (2025). {note}")
 
 
 def vc(inputs: Inputs) -> Bound:
@@ -121,7 +121,9 @@ def ladder_of_metrics(inputs: Inputs) -> dict[str, Quantity]:
     return found
 
 
-def _solved(inputs: Inputs, formula: _Formula, name: str, losses: np.ndarray, known: Quantity, note: str) -> Bound:
+def _bound_from_formula(
+    inputs: Inputs, formula: _Formula, name: str, losses: np.ndarray, known: Quantity, note: str
+) -> Bound:
     """The bound `formula(mean of losses, information per pair)`, for losses in [0, 1] and the information `known`.
 
     `name` is what the bound's inputs call that mean. The formula need not rise with the mean, so the interval is the

@@ -24,6 +24,7 @@ class Etas:
 
 
 def measured_etas(runs: Runs) -> Etas:
+    """Each layer's J_l / J_(l-1), where J is what its activations tell about the input, and their geometric mean."""
     H = len(runs.layers)
     if not (chains := runs.each("chain")):
         reason = runs.why_no_activations or "none of the runs that record activations is finished"

@@ -43,7 +43,8 @@ class GeneralizationCallback(Callback):
         repeats: How often each of the first four runs is repeated with another seed, for the direct estimate.
         seed: Fixes which examples each run trains on, and each run's own seed.
         out: The study's folder. By default `<default_root_dir>/generalization/<fingerprint>`.
-        max_time: The most time to spend on runs, such as "30m" or a number of seconds. None for no limit.
+        max_time: The most time to spend on runs, such as "30m" or a number of seconds. None for no limit. The first
+            four runs may overrun it by half, and runs on workers are given up at twice the time.
         defer: Wait for `run()` instead of starting when the fit ends.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
@@ -59,7 +60,8 @@ class GeneralizationCallback(Callback):
         strict: Raise, instead of warning, if the study fails or is interrupted after your training.
         engine: How and where copies are trained: "lightning", "loop", "stacked", "workers" or "ray". "auto" takes
             the fastest whose first steps match those of a plain Lightning fit.
-        workers: The most worker processes or Ray tasks at a time. By default one per core or GPU.
+        workers: The most worker processes or Ray tasks at a time. By default one per core. Other GPUs than yours are
+            used only with `engine="workers"`, by one worker each.
         checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
         probe_pairs: The most pairs of examples on which each layer is probed.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.

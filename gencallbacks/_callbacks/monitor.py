@@ -20,7 +20,7 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, check_test_loader
-from gencallbacks._train.copying import copy_module, remove_wandb_hooks
+from gencallbacks._train.copying import copy_to_score
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import indexed_training_data
 
@@ -167,13 +167,13 @@ class GapMonitor(KeepsHistory):
 
 
 def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any] | None) -> Scorer:
-    with _evaluating_copy(trainer) as model:
-        return choose_scorer(model, train, loss_fn)
+    with _evaluating_copy(trainer) as host:
+        return choose_scorer(host, train, loss_fn)
 
 
 def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
-    with _evaluating_copy(trainer) as model:
-        return record_model(model, scoring.scorer, scoring.train, scoring.heldout)
+    with _evaluating_copy(trainer) as host:
+        return record_model(host, scoring.scorer, scoring.train, scoring.heldout)
 
 
 def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
@@ -183,7 +183,7 @@ def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
     """
     module = trainer.lightning_module
     try:
-        return evaluating(remove_wandb_hooks(copy_module(module)[0]), trainer)
+        return evaluating(copy_to_score(module), trainer)
     except Exception as error:
         raise SetupError(
             f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "

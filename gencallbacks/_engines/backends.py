@@ -14,7 +14,7 @@ from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import AfterEachStep, Fit, StopAfter
-from gencallbacks._train.loop import Loop, check_plain
+from gencallbacks._train.loop import Loop, check_loop_can_train
 from gencallbacks._train.weights import tensors
 
 _MOST_MEMBERS = 48
@@ -22,7 +22,7 @@ _STACK_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainRequest:
     """What a backend is asked to train.
 
     Attributes:
@@ -86,8 +86,8 @@ class Backend(ABC):
         return [cls()]
 
     @abstractmethod
-    def train(self, task: Task) -> Trained:
-        """Train one copy for each of the task's jobs."""
+    def train(self, request: TrainRequest) -> Trained:
+        """Train one copy for each of the request's jobs."""
 
 
 class LightningBackend(Backend):
@@ -95,9 +95,11 @@ class LightningBackend(Backend):
 
     name = "lightning"
 
-    def train(self, task: Task) -> Trained:
-        tracking = Tracking(checkpoints=task.checkpoints)
-        fit = task.copies.fit(task.jobs[0], StopAfter(task.steps), tracking, AfterEachStep(lambda: task.on_step(0)))
+    def train(self, request: TrainRequest) -> Trained:
+        tracking = Tracking(checkpoints=request.checkpoints)
+        fit = request.copies.fit(
+            request.jobs[0], StopAfter(request.steps), tracking, AfterEachStep(lambda: request.on_step(0))
+        )
         return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded())
 
 
@@ -113,20 +115,24 @@ class LoopBackend(Backend):
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
-        check_plain(copies)
+        check_loop_can_train(copies)
         convolves = any(isinstance(part, torch.nn.Conv2d) for part in copies.learner.template.modules())
         return [cls(channels_last=True), cls()] if convolves and copies.learner.device.type == "cpu" else [cls()]
 
-    def train(self, task: Task) -> Trained:
-        trajectory, jobs = Trajectory({}, task.checkpoints), task.jobs
+    def train(self, request: TrainRequest) -> Trained:
+        named = request.copies.learner.template.named_parameters()
+        frozen = {name for name, weight in named if not weight.requires_grad}
+        trajectory, jobs = Trajectory({}, request.checkpoints, frozen), request.jobs
 
         def on_epoch(epoch: int, live: Mapping[str, torch.Tensor]) -> None:
             if not epoch:
                 trajectory.follow({name: [name] for name, tensor in live.items() if tensor.is_floating_point()})
             trajectory.snapshot(epoch, live)
 
-        loop = Loop(task.copies, jobs, self.members > 1, self.channels_last, task.steps, task.on_step, on_epoch)
-        fit = task.copies.fit(jobs[0], loop)
+        loop = Loop(
+            request.copies, jobs, self.members > 1, self.channels_last, request.steps, request.on_step, on_epoch
+        )
+        fit = request.copies.fit(jobs[0], loop)
         members = [{name: tensor[member] for name, tensor in loop.weights.items()} for member in range(len(jobs))]
         for part in fit.module.modules() if self.channels_last else ():
             if isinstance(part, torch.nn.Conv2d):
@@ -141,7 +147,7 @@ class StackBackend(LoopBackend):
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
-        check_plain(copies)
+        check_loop_can_train(copies)
         device, jobs = copies.learner.device, len(copies.plan.jobs())
         # Weights, gradients, the optimiser's two moments, the trajectory's two and the checkpoints.
         member_bytes = copies.learner.weight_bytes * (6 + workload.checkpoints) + workload.activation_bytes + 1

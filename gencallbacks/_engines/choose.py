@@ -10,7 +10,7 @@ from gencallbacks._engines.backends import FAST_BACKENDS, Backend, LightningBack
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
 from gencallbacks._engines.trial import Trial, baseline_trial, check_match
-from gencallbacks._engines.workers import Workers, free_workers
+from gencallbacks._engines.workers import Workers, default_worker_count
 from gencallbacks._errors import EngineNotSupported, first_line, log
 
 # `engine=` takes each one's name. "auto" tries only the workers, since a cluster is not ours to use unasked.
@@ -27,87 +27,91 @@ _FASTER = 1.15
 class Chooser:
     """Runs the trials of one study's engines against the `plain` one. `workers` is the user's argument."""
 
-    def __init__(self, plain: Engine, workers: int | None, workload: Workload) -> None:
-        self._plain, self._workers, self._workload = plain, workers, workload
+    def __init__(self, lightning: Engine, workers: int | None, workload: Workload) -> None:
+        self._lightning, self._workers, self._workload = lightning, workers, workload
         self._refused: dict[str, str] = {}
 
     def named(self, name: str) -> Engine:
         """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the fastest backend."""
         if name in _BACKEND_NAMED:
-            return self._here(_BACKEND_NAMED[name])
-        single = next((engine for engine in self._fast_engines(stacks=False)), self._plain)
-        return self._elsewhere(_EXECUTOR_NAMED[name], single.backend, self._workers)
+            return self._local_engine(_BACKEND_NAMED[name])
+        single = next((engine for engine in self._fast_engines(stacks=False)), self._lightning)
+        return self._executor_engine(_EXECUTOR_NAMED[name], single.backend, self._workers)
 
     def automatic(self, earlier: str) -> Engine:
         """The fastest engine, or the `earlier` one that began the study: rounding differs between engines."""
-        count = self._workers or free_workers(self._plain.jobs.copies.learner.device, all_gpus=False)
-        if again := self._attempt(earlier, partial(self._again, earlier, count)):
+        count = self._workers or default_worker_count(self._lightning.runner.copies.learner.device, all_gpus=False)
+        if again := self._attempt(earlier, partial(self._stored_engine, earlier, count)):
             return again
         if self._workload.steps < _STEPS_FOR_TRIALS and self._workload.seconds < _SECONDS_FOR_PROCESSES:
-            return replace(self._plain, note="The study is too short for a fast path to pay.")
+            return replace(self._lightning, note="The study is too short for a fast path to pay.")
         found = self._fast_engines(stacks=True)
-        single = next((engine for engine in found if engine.members == 1), self._plain)
-        best = max(engine.speedup for engine in (self._plain, *found))
+        single = next((engine for engine in found if engine.members == 1), self._lightning)
+        best = max(engine.speedup for engine in (self._lightning, *found))
         if count < 2:
             self._refused["workers"] = "torch has one thread or one device"
-        elif not self._plain.local.fork and self._workload.seconds / best < _SECONDS_FOR_PROCESSES:
+        elif not self._lightning.local.fork and self._workload.seconds / best < _SECONDS_FOR_PROCESSES:
             self._refused["workers"] = "starting them would cost more than they save"
         elif best < count * single.speedup:
-            found += filter(None, [self._attempt("workers", partial(self._elsewhere, Workers, single.backend, count))])
+            found += filter(
+                None, [self._attempt("workers", partial(self._executor_engine, Workers, single.backend, count))]
+            )
         fast = [engine for engine in found if engine.speedup >= _FASTER]
-        chosen = max(fast, key=lambda engine: engine.speedup, default=self._plain)
+        chosen = max(fast, key=lambda engine: engine.speedup, default=self._lightning)
         for engine in found:
             if engine is not chosen:
                 engine.close()
             if not fast:
-                self._refused[engine.name] = "its trial was not the fastest"
+                self._refused[engine.name] = "its trial was not clearly faster than a plain fit"
         return replace(chosen, note=self._reasons())
 
     @cached_property
     def _baseline(self) -> Trial:
-        with _ruled_out_on_error(self._plain.name):
-            return self._plain.local.call(baseline_trial, self._plain.jobs)
+        with _ruled_out_on_error(self._lightning.name):
+            return self._lightning.local.call(baseline_trial, self._lightning.runner)
 
-    def _again(self, name: str, count: int) -> Engine | None:
+    def _stored_engine(self, name: str, count: int) -> Engine | None:
         """The engine that a stored study names, unless that is none or a cluster."""
         place, _, backend = name.partition("+")
         if place == Workers.name:
-            return self._elsewhere(Workers, self._here(_BACKEND_NAMED[backend or "lightning"]).backend, count)
-        return self._here(_BACKEND_NAMED[name]) if name in _BACKEND_NAMED else None
+            return self._executor_engine(
+                Workers, self._local_engine(_BACKEND_NAMED[backend or "lightning"]).backend, count
+            )
+        return self._local_engine(_BACKEND_NAMED[name]) if name in _BACKEND_NAMED else None
 
     def _fast_engines(self, stacks: bool) -> list[Engine]:
         """The backends whose trial matches on the user's device, the fastest first."""
-        found = [self._attempt(kind.name, partial(self._here, kind, stacks)) for kind in FAST_BACKENDS]
+        found = [self._attempt(kind.name, partial(self._local_engine, kind, stacks)) for kind in FAST_BACKENDS]
         return sorted(filter(None, found), key=lambda engine: -engine.speedup)
 
-    def _here(self, kind: type[Backend], stacks: bool = True) -> Engine:
+    def _local_engine(self, kind: type[Backend], stacks: bool = True) -> Engine:
         """The first variant of a backend whose trial matches on the user's device."""
         if kind is LightningBackend:
-            return self._plain
-        jobs, failure = self._plain.jobs, EngineNotSupported("it trains several copies at once")
+            return self._lightning
+        runner, failure = self._lightning.runner, EngineNotSupported("it trains several copies at once")
         workload = replace(self._workload, activation_bytes=self._baseline.activation_bytes)
-        for backend in kind.variants(jobs.copies, workload):
+        for backend in kind.variants(runner.copies, workload):
             if stacks or backend.members == 1:
                 try:
-                    return self._tried(replace(self._plain, backend=backend))
+                    return self._checked_and_timed(replace(self._lightning, backend=backend))
                 except EngineNotSupported as reason:
                     failure = reason
         raise failure
 
-    def _elsewhere(self, kind: type[Executor], backend: Backend, slots: int | None) -> Engine:
+    def _executor_engine(self, kind: type[Executor], backend: Backend, slots: int | None) -> Engine:
         """A backend on a new executor, if its trial matches there."""
-        executor = kind(self._plain.jobs, self._plain.local, slots)
+        executor = kind(self._lightning.runner, self._lightning.local, slots)
         try:
-            return self._tried(replace(self._plain, backend=backend, executor=executor))
+            return self._checked_and_timed(replace(self._lightning, backend=backend, executor=executor))
         except BaseException:
             executor.close()
             raise
 
-    def _tried(self, engine: Engine) -> Engine:
+    def _checked_and_timed(self, engine: Engine) -> Engine:
         """The engine with its speed, if its trial matches."""
         with _ruled_out_on_error(engine.name):
             trial = engine.trial()
-        check_match(self._baseline, trial, engine.jobs.copies.learner.start)
+        check_match(self._baseline, trial, engine.runner.copies.learner.start)
         ratio = self._baseline.seconds / trial.seconds if math.isfinite(self._baseline.seconds + trial.seconds) else 1
         return replace(engine, speedup=max(engine.slots, 1) * ratio)
 

@@ -25,14 +25,14 @@ class Cluster(Executor):
 
     name = "ray"
 
-    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
-        self._ray, gpus = _connected_ray(), int(jobs.copies.learner.device.type == "cuda")
+    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None:
+        self._ray, gpus = _connected_ray(), int(runner.copies.learner.device.type == "cuda")
         resource = "GPU" if gpus else "CPU"
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
             raise EngineNotSupported(f"the cluster has no {resource}")
-        self.slots = slots or capacity
+        self.slots = min(slots or capacity, len(runner.copies.plan.jobs()) - 1)
         # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
-        self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, jobs, True))]
+        self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, runner, True))]
         # Without `max_calls=0`, Ray starts a new process for each task on a GPU.
         options = {"num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD", "max_calls": 0}
         self._remote = self._ray.remote(num_cpus=1, **options)(_run_on_node).remote

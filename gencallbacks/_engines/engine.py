@@ -18,19 +18,20 @@ class Executor(ABC):
     """Runs tasks in up to `slots` other processes at a time. Making one raises `EngineNotSupported` if it cannot work.
 
     Args:
-        jobs: What each task gets as its first argument.
-        local: The user's own device, where `jobs` may be worked on and pickled.
+        runner: What each task gets as its first argument.
+        local: The user's own device, where `runner` may be worked on and pickled.
         slots: The user's `workers`, if given.
     """
 
     name: ClassVar[str]
+    slots: int
 
-    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
-        self.slots = slots or 1
+    @abstractmethod
+    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None: ...
 
     @abstractmethod
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
-        """Yield what `task(jobs, *args)` yields. Each slot is used by one thread at a time."""
+        """Yield what `task(runner, *args)` yields. Each slot is used by one thread at a time."""
 
     @abstractmethod
     def close(self) -> None:
@@ -49,13 +50,13 @@ class Engine:
     """Turns groups of jobs into records. Without an executor, and for the reference, it works on the user's device.
 
     Attributes:
-        jobs: What trains and measures, wherever it is sent.
+        runner: What trains and measures, wherever it is sent.
         local: The isolation on the user's own device.
-        speedup: Its trial's speed over that of plain fits, one after another.
+        speedup: Its speed over that of plain fits one after another: its trial's, times its slots.
         note: Why faster engines were not taken.
     """
 
-    jobs: JobRunner
+    runner: JobRunner
     local: Isolation
     backend: Backend = field(default_factory=LightningBackend)
     executor: Executor | None = None
@@ -82,13 +83,13 @@ class Engine:
     def trial(self) -> Trial:
         if self.executor is not None:
             return self.executor.trial(self.backend)
-        (trial,) = self.local.stream(run_trial, self.jobs, self.backend)
+        (trial,) = self.local.stream(run_trial, self.runner, self.backend)
         return trial
 
     def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Iterator[Record]:
         """Train a group and yield its records: in a slot of the executor, or with None on the user's device."""
         if slot is None or self.executor is None:
-            return self.local.stream(self.jobs.train_and_record, self.backend, assignment, on_progress=on_progress)
+            return self.local.stream(self.runner.train_and_record, self.backend, assignment, on_progress=on_progress)
         return self.executor.run(slot, JobRunner.train_and_record, self.backend, assignment)
 
     def close(self) -> None:

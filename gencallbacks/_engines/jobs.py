@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from gencallbacks._engines.backends import Backend, Task
+from gencallbacks._engines.backends import Backend, TrainRequest
 from gencallbacks._plan import REFERENCE, Job
 from gencallbacks._record.eval_module import evaluating
 from gencallbacks._record.recorder import Recorder
@@ -59,7 +59,7 @@ class JobRunner:
 
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * self.copies.data.ratio)
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin") for job in group.jobs) else ()
-        trained = backend.train(Task(self.copies, group.jobs, steps, checkpoints, on_step))
+        trained = backend.train(TrainRequest(self.copies, group.jobs, steps, checkpoints, on_step))
         for member, job in enumerate(group.jobs):
             if job not in group.wanted:
                 continue
@@ -71,5 +71,5 @@ class JobRunner:
                     record: Record = (reference := self.recorder.reference(host, learner.start, notes))
                 else:
                     unprobed = self.recorder.score(job, host, trained.tracked(member))
-                    record = self.recorder.probe(unprobed, host, reference, manifest)
+                    record = self.recorder.measure(unprobed, host, reference, manifest)
             yield record

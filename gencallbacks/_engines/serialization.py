@@ -20,7 +20,7 @@ from gencallbacks._train.bytecode import is_users_file
 T = TypeVar("T")
 
 
-def pack(jobs: JobRunner, with_code: bool = False) -> bytes:
+def pack(runner: JobRunner, with_code: bool = False) -> bytes:
     """Pickle the runner and torch's settings.
 
     Classes of the script or notebook travel by value. `with_code`, so do those of the user's other files, for
@@ -34,31 +34,31 @@ def pack(jobs: JobRunner, with_code: bool = False) -> bytes:
                 if own and fresh and module.__name__ == name and name.split(".")[0] != "gencallbacks":
                     cloudpickle.register_pickle_by_value(module)
                     stack.callback(cloudpickle.unregister_pickle_by_value, module)
-            _Pickler(file).dump((torch_settings(), jobs))
+            _Pickler(file).dump((torch_settings(), runner))
             return file.getvalue()
     except Exception as error:
         if not with_code:
             raise EngineNotSupported(f"the module or its data cannot be pickled ({describe(error)})") from error
         log.warning("Your code cannot be sent by value, so each node must be able to import it.", exc_info=True)
-    return pack(jobs)
+    return pack(runner)
 
 
 def unpack(payload: bytes, gpu: int) -> JobRunner:
     """Set this process up as a single-threaded worker, and give its runner."""
     with guarded():
-        settings, jobs = pickle.loads(payload)
+        settings, runner = pickle.loads(payload)
     apply_torch_settings(settings)
     use_one_thread()
-    learner = jobs.copies.learner
+    learner = runner.copies.learner
     if learner.device.type == "cuda":
         learner.device = torch.device("cuda", gpu % torch.cuda.device_count())
-    return jobs
+    return runner
 
 
-def run_guarded(jobs: JobRunner, task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
-    """Run a task in a worker, which shares the user's disk."""
+def run_guarded(runner: JobRunner, task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
+    """Run a task under the guard, since the disk may be the user's, and collect what it yields."""
     with guarded():
-        return list(task(jobs, *args))
+        return list(task(runner, *args))
 
 
 def use_one_thread() -> None:

@@ -12,13 +12,13 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
-from gencallbacks._engines.backends import Backend, Task
+from gencallbacks._engines.backends import Backend, TrainRequest
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import StopAfter
-from gencallbacks._train.weights import State, as_array, plain_name, state_of
+from gencallbacks._train.weights import State, as_array, state_of, uncompiled_name
 
 _STEPS = 7
 _COMPARED = 2
@@ -45,22 +45,22 @@ class Trial:
     noisy: set[str] = field(default_factory=set)
 
 
-def baseline_trial(jobs: JobRunner) -> Trial:
+def baseline_trial(runner: JobRunner) -> Trial:
     """The trial of plain Lightning fits, with which all others are compared."""
-    copies, states = _with_short_epochs(jobs.copies), []
+    copies, states = _with_short_epochs(runner.copies), []
     for run in range(1, _COMPARED + 1):
         observer = _FirstStep(copies.learner.device)
         states.append(state_of(copies.fit(Job("run", run), observer, StopAfter(_STEPS)).module))
     return Trial(states, observer.clock.typical(), activation_bytes=observer.activation_bytes, noisy=observer.noisy)
 
 
-def run_trial(jobs: JobRunner, backend: Backend) -> Iterator[Trial]:
+def run_trial(runner: JobRunner, backend: Backend) -> Iterator[Trial]:
     """The trial of a backend, at its full width. It yields its one result, as an executor's tasks do."""
-    copies, states = _with_short_epochs(jobs.copies), []
+    copies, states = _with_short_epochs(runner.copies), []
     for first in range(1, _COMPARED + 1, backend.members):
         clock = _Stopwatch(copies.learner.device)
         group = [Job("run", run) for run in range(first, first + backend.members)]
-        members = backend.train(Task(copies, group, _STEPS, (), clock)).weights[:_COMPARED]
+        members = backend.train(TrainRequest(copies, group, _STEPS, (), clock)).weights[:_COMPARED]
         states += [{name: as_array(tensor) for name, tensor in weights.items()} for weights in members]
     yield Trial(states, clock.typical() / backend.members, int(psutil.Process().memory_full_info().uss))
 
@@ -118,7 +118,7 @@ class _FirstStep(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
         if not self.clock.ends:
-            named = [(plain_name(name), weight.grad) for name, weight in pl_module.named_parameters()]
+            named = [(uncompiled_name(name), weight.grad) for name, weight in pl_module.named_parameters()]
             sizes = {name: float(grad.norm()) for name, grad in named if grad is not None}
             # Such as a bias just before BatchNorm, which Adam moves at random and which changes no output.
             self.noisy = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}

@@ -31,10 +31,10 @@ from gencallbacks._isolation.isolate import Isolation
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_jobs: JobRunner
+_runner: JobRunner
 
 
-def free_workers(device: torch.device, all_gpus: bool) -> int:
+def default_worker_count(device: torch.device, all_gpus: bool) -> int:
     """How many workers to start: no more cores than the user lets torch have, and other GPUs only on request."""
     if device.type == "cpu":
         return int(min(torch.get_num_threads(), cpu_count()))
@@ -42,14 +42,14 @@ def free_workers(device: torch.device, all_gpus: bool) -> int:
 
 
 class Workers(Executor):
-    """Forked children where those work, and else new Python processes, each with a GPU of its own."""
+    """Forked children where those work, and else new Python processes, which are spread over the GPUs if any."""
 
     name = "workers"
 
-    def __init__(self, jobs: JobRunner, local: Isolation, slots: int | None) -> None:
-        self._jobs, self._device = jobs, jobs.copies.learner.device
-        self.slots = min(slots or free_workers(self._device, all_gpus=True), len(jobs.copies.plan.jobs()) - 1)
-        self._payload = None if local.fork else local.call(pack, jobs)
+    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None:
+        self._runner, self._device = runner, runner.copies.learner.device
+        self.slots = min(slots or default_worker_count(self._device, all_gpus=True), len(runner.copies.plan.jobs()) - 1)
+        self._payload = None if local.fork else local.call(pack, runner)
         self._workers: list[Child | _Spawned] = []
 
     def trial(self, backend: Backend) -> Trial:
@@ -57,7 +57,7 @@ class Workers(Executor):
         self._grow(1)
         trial = super().trial(backend)
         # Snapshots, probes and the reference add to what a trial holds.
-        needed = trial.process_bytes + 10 * self._jobs.copies.learner.weight_bytes
+        needed = trial.process_bytes + 10 * self._runner.copies.learner.weight_bytes
         self.slots = max(min(self.slots, _free_memory() // (2 * needed)), 1)
         return trial
 
@@ -66,7 +66,7 @@ class Workers(Executor):
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
         worker = self._workers[slot]
-        return worker.stream(task, self._jobs, *args) if isinstance(worker, Child) else worker.stream(task, *args)
+        return worker.stream(task, self._runner, *args) if isinstance(worker, Child) else worker.stream(task, *args)
 
     def close(self) -> None:
         while self._workers:
@@ -75,7 +75,7 @@ class Workers(Executor):
     def _grow(self, count: int) -> None:
         for index in range(len(self._workers), count):
             if self._payload is None:
-                self._workers.append(Child([self._jobs], _tune_worker))
+                self._workers.append(Child([self._runner], _tune_worker))
             else:
                 self._workers.append(_Spawned(self._payload, (self._device.index or 0) + index))
 
@@ -119,7 +119,7 @@ def _tune_worker() -> AbstractContextManager[None]:
 
 
 def _init_spawned(payload: bytes, gpu: int, parent: int, scratch: Path) -> None:
-    global _jobs
+    global _runner
     _tune_worker()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(psutil.Process(parent), scratch), daemon=True).start()
@@ -127,11 +127,11 @@ def _init_spawned(payload: bytes, gpu: int, parent: int, scratch: Path) -> None:
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     scratch.mkdir(mode=0o700)
     tempfile.tempdir = str(scratch)
-    _jobs = unpack(payload, gpu)
+    _runner = unpack(payload, gpu)
 
 
 def _run_spawned(task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
-    return run_guarded(_jobs, task, *args)
+    return run_guarded(_runner, task, *args)
 
 
 def _exit_with_parent(parent: psutil.Process, scratch: Path) -> None:

@@ -24,10 +24,11 @@ from gencallbacks._errors import GeneralizationWarning, log
 from gencallbacks._isolation.channel import Channel, RemoteTraceback, portable
 from gencallbacks._isolation.confine import detach_descriptors, forbid_changes_outside
 from gencallbacks._isolation.guard import STEERING_SIGNALS, before_fork, guard_whole_process, new_scratch_path
-from gencallbacks._isolation.overlay import shared_folders
+from gencallbacks._isolation.overlay import writable_folders
 from gencallbacks._isolation.switches import unguarded
 
 _STALL_SECONDS = 10
+_SECONDS_TO_CLEAN_UP = 10
 
 
 class CannotFork(Exception):
@@ -94,6 +95,7 @@ class Child:
         self._lifeline.close()
 
     def _next_message(self) -> Any:
+        """Raises `CannotFork` if the child idles on a lock for long, and `ChildProcessError` if it has died."""
         idle, before = 0, 0.0
         while not self._channel.connection.poll(1):
             used, waits_for_lock = _activity(self._pid)
@@ -138,11 +140,12 @@ def _serve(
         channel.send("error", *portable(error))
     finally:
         # The parent kills the child. If the parent is gone, `_end_with_parent` does so, and needs a moment.
-        time.sleep(_STALL_SECONDS)
+        time.sleep(_SECONDS_TO_CLEAN_UP)
         os._exit(1)
 
 
 def _leave_parent(channel: Channel, lifeline: int, scratch: Path, parent: int) -> None:
+    """Detach the child's signals, descriptors and output, send its warnings and logs home, and confine its writes."""
     # Finalizers of the parent's objects, such as a TemporaryDirectory's, must not run here.
     gc.freeze()
     # With a group of its own, Ctrl-C reaches only the parent, and the parent can kill the loaders' workers too.
@@ -156,12 +159,13 @@ def _leave_parent(channel: Channel, lifeline: int, scratch: Path, parent: int) -
     os.environ.update(TMPDIR=str(scratch / "tmp"), WANDB_MODE="disabled")
     # Before the kernel's rules, which bind only the threads that start after them.
     threading.Thread(target=_end_with_parent, args=(lifeline, scratch), daemon=True).start()
-    forbid_changes_outside([scratch, Path("/dev"), Path("/proc"), *shared_folders()])
     warnings.showwarning = lambda message, kind, *_, **__: (
         channel.send("warning", str(message)) if kind is GeneralizationWarning else None
     )
     to_parent: Any = SimpleNamespace(put_nowait=partial(channel.send, "log"))
     log.handlers, log.propagate = [logging.handlers.QueueHandler(to_parent)], False
+    if not forbid_changes_outside([scratch, Path("/dev"), Path("/proc"), *writable_folders()]):
+        log.info("This system has no Landlock, so compiled code and programs that a copy runs can change files.")
 
 
 def _pass_on(child: int, parent: int, number: int, frame: Any) -> None:

@@ -10,6 +10,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 import numpy.lib._datasource
 import safetensors
@@ -17,7 +18,7 @@ import torch
 
 from gencallbacks._compat.private import SAVE_OPENER
 from gencallbacks._isolation.overlay import Overlay
-from gencallbacks._isolation.switches import Guard, Replacement, unguarded
+from gencallbacks._isolation.switches import Guard, Replacement, guarded_again, unguarded
 
 Translation = Callable[[Overlay, str], str]
 _READ, _RELINK, _REPLACE, _CHANGE = Overlay.to_read, Overlay.to_relink, Overlay.to_replace, Overlay.to_change
@@ -46,7 +47,7 @@ def file_replacements() -> list[Replacement]:
     # Python 3.10's pathlib keeps its own references to these functions.
     accessor = getattr(pathlib, "_NormalAccessor", None)
     return [
-        *(Replacement(owner, name, guarded) for name, guarded in by_name.items() for owner in (os, accessor)
+        *(Replacement(owner, name, substitute) for name, substitute in by_name.items() for owner in (os, accessor)
           if (owner, name) != (accessor, "open")),
         *(Replacement(owner, "open", _open) for owner in (builtins, io, accessor)),
         *(Replacement(tempfile, name, _temporary) for name in ("mkdtemp", "mkstemp", "NamedTemporaryFile")),
@@ -54,7 +55,7 @@ def file_replacements() -> list[Replacement]:
         Replacement(numpy.lib._datasource, "open", _open),
         Replacement(shutil, "rmtree", _paths(path=_CHANGE)),
         # These open their files in compiled code.
-        Replacement(sqlite3, "connect", _paths(database=_CHANGE)),
+        Replacement(sqlite3, "connect", _connect),
         Replacement(safetensors, "safe_open", _paths(filename=_READ)),
         Replacement(safetensors, "serialize_file", _paths(tensor_dict=None, filename=_REPLACE)),
         Replacement(torch, "load", _paths(f=_READ)),
@@ -70,14 +71,14 @@ def refuse_change(guard: Guard, event: str, arguments: tuple[Any, ...]) -> None:
         return
     for path in (arguments[position] for position in _AUDITED[event]):
         with unguarded():
-            if _is_path(path) and not guard.files.is_shared(os.fsdecode(path)):
+            if _is_path(path) and not guard.files.is_writable(os.fsdecode(path)):
                 raise PermissionError(errno.EACCES, "gencallbacks does not let a copy change this file", path)
 
 
 def _paths(**translations: Translation | None) -> Callable[..., Any]:
     """A replacement that translates the function's first arguments, which are named here in their order."""
 
-    def guarded(guard: Guard, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def substitute(guard: Guard, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items()):
             # Such a path is relative to an open directory, so it is left to `refuse_change`.
             return real(*args, **kwargs)
@@ -91,7 +92,7 @@ def _paths(**translations: Translation | None) -> Callable[..., Any]:
                     place[key] = place[key] if translated == path else translated
             return real(*positional, **kwargs)
 
-    return guarded
+    return substitute
 
 
 def _is_path(value: Any) -> bool:
@@ -103,6 +104,18 @@ def _change_directory(guard: Guard, real: Callable[..., Any], /, path: Any) -> A
     return _paths(path=_READ)(guard, real, path)
 
 
+def _connect(guard: Guard, real: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+    """A database that may be written is copied first. One that is opened by a URI with `mode=ro` is not."""
+    if not kwargs.get("uri"):
+        return _paths(database=_CHANGE)(guard, real, database, *args, **kwargs)
+    uri = urlsplit(str(database))
+    if _is_path(uri.path) and "mode=memory" not in uri.query:
+        with unguarded():
+            path = (_READ if "mode=ro" in uri.query else _CHANGE)(guard.files, unquote(uri.path))
+        database = f"file:{quote(path)}?{uri.query}"
+    return real(database, *args, **kwargs)
+
+
 def _list(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:
     return _paths(path=_READ)(guard, real, "." if path is None else path)
 
@@ -111,7 +124,7 @@ def _open(guard: Guard, real: Callable[..., Any], /, file: Any, mode: str = "r",
     if (opener := kwargs.get("opener")) is not None:
         # The opener calls `os.open`, which does the translation.
         with unguarded():
-            return real(file, mode, *args, **{**kwargs, "opener": unguarded(pause=False)(opener)})
+            return real(file, mode, *args, **{**kwargs, "opener": guarded_again()(opener)})
     translate = _REPLACE if "w" in mode else _CHANGE if set(mode) & set("ax+") else _READ
     return _paths(file=translate)(guard, real, file, mode, *args, **kwargs)
 

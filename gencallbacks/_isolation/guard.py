@@ -21,13 +21,14 @@ import torch
 from gencallbacks._errors import GeneralizationWarning
 from gencallbacks._isolation import switches
 from gencallbacks._isolation.files import file_replacements, refuse_change
-from gencallbacks._isolation.overlay import Overlay, shared_folders
+from gencallbacks._isolation.overlay import Overlay, writable_folders
 from gencallbacks._isolation.switches import (
     Guard,
     Replacement,
     active_guard,
     aliases,
     assign_guard,
+    guarded_again,
     switched,
     unguarded,
 )
@@ -65,6 +66,7 @@ def guarded() -> Iterator[Guard]:
         guard = _new_guard(scratch if outer is None else outer.temporary.parent, stack)
         stack.callback(assign_guard, threading.current_thread(), outer)
         assign_guard(threading.current_thread(), guard)
+        stack.enter_context(guarded_again())
         stack.callback(apply_torch_settings, torch_settings())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -100,7 +102,7 @@ def lightning_silenced() -> Iterator[None]:
 def _new_guard(scratch: Path, stack: ExitStack) -> Guard:
     view = scratch / uuid.uuid4().hex[:8]
     with unguarded():
-        guard = Guard(Overlay(view, [scratch, *shared_folders()]), scratch / "tmp", ExitStack())
+        guard = Guard(Overlay(view, [scratch, *writable_folders()]), scratch / "tmp", ExitStack())
 
     @stack.callback
     def close() -> None:

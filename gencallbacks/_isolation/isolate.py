@@ -1,4 +1,4 @@
-"""The one way to run the user's code on a copy: in a forked child if that can work, and else in a guarded thread."""
+"""Runs the user's code on a copy: in a forked child if that can work, and else under the guard in this process."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gencallbacks._errors import log
+from gencallbacks._errors import log, warn
 from gencallbacks._isolation.child import CannotFork, Child
 from gencallbacks._isolation.guard import guarded
 from gencallbacks._isolation.switches import unguarded
@@ -52,8 +52,8 @@ class Isolation:
                 yield from self._in_child(function, args, callbacks)
                 return
             except CannotFork as reason:
-                log.warning("Copies run in your own process, because %s.", reason, exc_info=True)
-                self.fork = False
+                log.warning("A forked child does not work.", exc_info=True)
+                self._stop_forking(str(reason))
         with self._around(), guarded():
             for item in function(*args, **{name: unguarded()(each) for name, each in callbacks.items()}):
                 with unguarded():
@@ -62,8 +62,7 @@ class Isolation:
     def check_dataset(self, dataset: Any, index: int = 0) -> None:
         """Stop forking if this shared dataset fails in the child, as one that needs an open connection does."""
         if self.fork and not self.call(_can_fetch, dataset, index):
-            self.close()
-            self.fork = False
+            self._stop_forking("the dataset fails in a forked one")
 
     def close(self) -> None:
         """Stop whatever is running. The next call forks again."""
@@ -76,6 +75,11 @@ class Isolation:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _stop_forking(self, reason: str) -> None:
+        self.close()
+        self.fork = False
+        warn(f"Copies run in your own process, because {reason}. They can reach your globals and open files there.")
 
     def _in_child(self, function: Callable[..., Iterator[T]], args: Any, callbacks: Any) -> Iterator[T]:
         child = self._child = self._child or Child(self._shared, self._around)
@@ -91,7 +95,7 @@ def _can_fetch(dataset: Any, index: int) -> bool:
     try:
         dataset[index]
     except Exception:
-        log.warning("Copies run in your own process, because the dataset fails in a forked one.", exc_info=True)
+        log.warning("A forked child does not work: it cannot read the dataset.", exc_info=True)
         return False
     return True
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 
-def shared_folders() -> list[Path]:
+def writable_folders() -> list[Path]:
     """The caches that copies may really write to, since compilers and downloaders load what they put there."""
     home, temporary = Path.home(), Path(tempfile.gettempdir())
     named = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HOME", "TORCH_HOME")
@@ -23,18 +23,18 @@ class Overlay:
 
     Args:
         view: Where the mirrors are kept, each under its own absolute path. It is made when first needed.
-        shared: Folders whose paths are left as they are.
+        writable: Folders whose paths are left as they are.
     """
 
-    def __init__(self, view: Path, shared: list[Path]) -> None:
-        self._view, self._shared = view, shared
+    def __init__(self, view: Path, writable: list[Path]) -> None:
+        self._view, self._writable = view, writable
         self._mirrored: set[Path] = set()
 
-    def is_shared(self, path: str) -> bool:
+    def is_writable(self, path: str) -> bool:
         """Whether a copy may change this path itself: a cache, its own scratch folder or a device."""
         real = Path(os.path.realpath(path))
         device = real.parts[1:2] in (("dev",), ("proc",)) and real.parts[1:3] != ("dev", "shm")
-        return device or any(map(real.is_relative_to, self._shared))
+        return device or any(map(real.is_relative_to, self._writable))
 
     def to_read(self, path: str) -> str:
         """The file that holds what the copy expects at this path."""
@@ -49,7 +49,7 @@ class Overlay:
     def to_relink(self, path: str) -> str:
         """The entry to remove or rename. It may be a link to the real file, so it must not be written."""
         real = self._real(path)
-        if self.is_shared(str(real)):
+        if self.is_writable(str(real)):
             return path
         # A directory must be a directory in the view too, or it could be removed like a file.
         is_directory = os.path.isdir(self.to_read(path)) and not real.is_symlink()
@@ -66,7 +66,8 @@ class Overlay:
         return self._private(path, keep=True)
 
     def _private(self, path: str, keep: bool) -> str:
-        if self.is_shared(str(self._real(path))):
+        """Replace the view's link at this path by a thing of its own. `keep` copies a file's content into it."""
+        if self.is_writable(str(self._real(path))):
             return path
         entry = Path(self.to_relink(path))
         if entry.is_symlink():
@@ -89,9 +90,11 @@ class Overlay:
         return self._view / real.relative_to(real.anchor)
 
     def _root_of(self, real: Path) -> Path | None:
+        """The outermost mirrored directory that holds the path. Without one, the view has not touched it."""
         return next((folder for folder in (*reversed(real.parents), real) if folder in self._mirrored), None)
 
     def _mirror_down_to(self, folder: Path) -> None:
+        """Make each directory from the root down to `folder` a real directory of the view, in place of a link."""
         root = self._root_of(folder)
         if root is None:
             root = next(each for each in (folder, *folder.parents) if each.is_dir())

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -34,11 +34,11 @@ class Guard:
 
 
 class Replacement(NamedTuple):
-    """`guarded(guard, real, *args, **kwargs)` answers for the function `owner.name`."""
+    """`substitute(guard, real, *args, **kwargs)` answers for the function `owner.name`."""
 
     owner: Any
     name: str
-    guarded: Callable[..., Any]
+    substitute: Callable[..., Any]
 
 
 # In a forked child, which has no thread of the user's, this guards the threads that have no guard of their own.
@@ -58,13 +58,16 @@ def assign_guard(thread: threading.Thread, guard: Guard | None) -> None:
 
 
 @contextmanager
-def unguarded(pause: bool = True) -> Iterator[None]:
-    """Let the calling thread reach the real things. `pause=False` ends such a pause for a while."""
-    before, _paused.on = getattr(_paused, "on", False), pause
+def _pausing(paused: bool) -> Iterator[None]:
+    before, _paused.on = getattr(_paused, "on", False), paused
     try:
         yield
     finally:
         _paused.on = before
+
+
+# Contexts or decorators: the first lets the calling thread reach the real things, and the second ends that.
+unguarded, guarded_again = partial(_pausing, True), partial(_pausing, False)
 
 
 @contextmanager
@@ -74,7 +77,7 @@ def switched(replacements: Sequence[Replacement]) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, replacement in [*own, *aliases(replacements)]:
             if not isinstance(real := getattr(owner, name), _Switch):
-                stack.enter_context(replaced(owner, name, _Switch(real, replacement.guarded)))
+                stack.enter_context(replaced(owner, name, _Switch(real, replacement.substitute)))
         yield
 
 
@@ -111,13 +114,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class _Switch:
     """Calls the replacement in a guarded thread, and the real function in any other."""
 
-    def __init__(self, real: Callable[..., Any], guarded: Callable[..., Any]) -> None:
+    def __init__(self, real: Callable[..., Any], substitute: Callable[..., Any]) -> None:
         update_wrapper(self, real)
-        self._real, self._guarded = real, guarded
+        self._real, self._substitute = real, substitute
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         guard = active_guard()
-        return self._real(*args, **kwargs) if guard is None else self._guarded(guard, self._real, *args, **kwargs)
+        return self._real(*args, **kwargs) if guard is None else self._substitute(guard, self._real, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = isinstance(self._real, FunctionType) or hasattr(self._real, "__objclass__")

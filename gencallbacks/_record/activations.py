@@ -19,7 +19,7 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import as_array, plain_name
+from gencallbacks._train.weights import as_array, uncompiled_name
 
 EXAMPLES = 2000
 _CELLS = 64
@@ -35,13 +35,13 @@ class NoChain(Exception):
 class Chain:
     """Reads T_0 .. T_H from a module. T_l, what layer l hands on, is what the next layer takes in."""
 
-    def __init__(self, model: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> None:
+    def __init__(self, host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> None:
         if not layers or not layers[0].modules or not layers[-1].modules:
             raise NoChain("the layers are bare parameters, which have no activations")
         if len(examples) < 4 * _PER_CELL:
             raise NoChain(f"a pool of {len(examples)} examples is too small to be cut into cells")
-        self._sandbox, self._scorer, self._layers, self._examples = model, scorer, layers, examples
-        self._modules = {plain_name(name): part for name, part in model.module.named_modules()}
+        self._host, self._scorer, self._layers, self._examples = host, scorer, layers, examples
+        self._modules = {uncompiled_name(name): part for name, part in host.module.named_modules()}
         self._cuts = self._find_cuts()
 
     def cells(self) -> np.ndarray:
@@ -93,7 +93,7 @@ class Chain:
     def _trace(self, batch: Batch, graph: bool) -> "_Trace":
         trace, H = _Trace(graph, batch.data), len(self._layers)
         with self._hooked(trace):
-            logits = self._scorer.read(self._sandbox, batch).logits
+            logits = self._scorer.read(self._host, batch).logits
         if logits is not None:
             trace.keep(H, logits)
         return trace
@@ -128,6 +128,7 @@ class _Trace:
         self.values[place], self.nodes[place] = tensor.detach().clone(), tensor.grad_fn
 
     def enter(self, place: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A pre-hook that keeps a layer's first input. At the network's input, it makes autograd track it."""
         tensor = _first_tensor([*args, *kwargs.values()])
         if place in self._entered or tensor is None:
             return None

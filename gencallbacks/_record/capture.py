@@ -102,15 +102,15 @@ class LossCapture(TorchFunctionMode):
         return result
 
 
-def run_step(model: EvalModule, step: str, data: Any, capture: LossCapture) -> torch.Tensor | None:
+def run_step(host: EvalModule, step: str, data: Any, capture: LossCapture) -> torch.Tensor | None:
     """Run the module's method `step` on a batch under a capture. Returns its loss, or None if it gave none."""
-    method, batch = getattr(model.module, step), model.feed(data)
+    method, batch = getattr(host.module, step), host.feed(data)
     try:
         with capture:
             output = method(batch, 0) if len(inspect.signature(method).parameters) > 1 else method(batch)
     except _StopStep:
         return None
     output = output.get("loss") if isinstance(output, Mapping) else output
-    if model.backward:
-        output = torch.stack([loss.reshape(()) for loss in model.backward]).sum()
+    if host.backward:
+        output = torch.stack([loss.reshape(()) for loss in host.backward]).sum()
     return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None

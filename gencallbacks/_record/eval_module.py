@@ -18,7 +18,7 @@ from gencallbacks._isolation.switches import replaced
 from gencallbacks._train.learner import datamodule_with_loaders
 from gencallbacks._train.stubs import do_nothing, returning
 
-_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
 
 
@@ -34,7 +34,7 @@ class EvalModule:
     def __init__(self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device) -> None:
         self.module, self.device = module, device
         self.backward: list[torch.Tensor] = []
-        self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in _HOOKS]
+        self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in BATCH_HOOKS]
         floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
         self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
 
@@ -74,12 +74,12 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
         if dtypes in ({torch.float16}, {torch.bfloat16}):
             undo.callback(module.to, dtypes.pop())
             module.float()
-        model = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
+        host = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
         optimizers = eval_trainer.optimizers
         schedulers = [config.scheduler for config in eval_trainer.lr_scheduler_configs]
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
-            "manual_backward": lambda loss, *args, **kwargs: model.backward.append(loss),
+            "manual_backward": lambda loss, *args, **kwargs: host.backward.append(loss),
             "optimizers": returning(optimizers[0] if len(optimizers) == 1 else optimizers),
             "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
             "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
@@ -87,7 +87,7 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
         }
         for name, stub in stubs.items():
             undo.enter_context(replaced(module, name, stub))
-        yield model
+        yield host
 
 
 class _EvalTrainer:

@@ -37,17 +37,17 @@ class Gradients:
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
-    def project(self, model: EvalModule, states: Sequence[Weights]) -> list[State]:
+    def project(self, host: EvalModule, states: Sequence[Weights]) -> list[State]:
         """For each state, "witness", each gradient times its weights, and "gradient_norm", both [layers, pairs, 2].
 
         The model must hold the reference's weights. They are subtracted from the run's, to keep precision.
         """
         moves = [torch.stack([self._move(layer, state) for state in states]) for layer in self._layers]
-        moves = [move.to(model.device, torch.float32) for move in moves]
+        moves = [move.to(host.device, torch.float32) for move in moves]
         if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
-            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(model), strict=True)]
+            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
         # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
-        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(model))
+        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(host))
         parts = []
         for block in blocks:
             layers = [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)]
@@ -60,15 +60,15 @@ class Gradients:
     def _move(self, layer: LayerSpec, state: Weights) -> torch.Tensor:
         return torch.cat([(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
 
-    def _gradients(self, model: EvalModule) -> Iterator[list[torch.Tensor]]:
+    def _gradients(self, host: EvalModule) -> Iterator[list[torch.Tensor]]:
         """One example after another: its flat gradient for each layer."""
-        live = tensors(model.module)
+        live = tensors(host.module)
         weights = [live[name] for layer in self._layers for name in layer.weights]
         with _differentiable(weights):
             for row in range(len(self._examples)):
                 # cuDNN cannot differentiate a recurrent layer in eval mode.
                 with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                    score = self._scorer.read(model, self._scorer.alone(self._examples, row)).score[0]
+                    score = self._scorer.read(host, self._scorer.alone(self._examples, row)).score[0]
                     if not score.requires_grad:
                         raise NoGradient
                     parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))

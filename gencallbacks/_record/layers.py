@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
-from gencallbacks._train.weights import plain_name, tensors
+from gencallbacks._train.weights import tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -68,9 +68,9 @@ def find_layers(
         moved: Tensors that count even though they need no gradient, because training changed them.
         order: Tensor names in the order in which the forward pass uses them; by default, as they were defined.
     """
-    parameters = {plain_name(name): parameter for name, parameter in module.named_parameters()}
+    parameters = {uncompiled_name(name): parameter for name, parameter in module.named_parameters()}
     weights = [name for name, parameter in parameters.items() if parameter.requires_grad or name in moved]
-    buffers = [plain_name(name) for name, _ in module.named_buffers()]
+    buffers = [uncompiled_name(name) for name, _ in module.named_buffers()]
     # A learner without gradients may keep what it learns in a buffer, outside of any layer with parameters.
     owners = {name.rpartition(".")[0] for name in weights} - {""}
     weights += [
@@ -79,7 +79,7 @@ def find_layers(
         if name in buffers and name in moved and name in order and tensor.is_floating_point()
         if "running_" not in name and not any(name.startswith(f"{owner}.") for owner in owners)
     ]
-    modules = {plain_name(name): part for name, part in module.named_modules()}
+    modules = {uncompiled_name(name): part for name, part in module.named_modules()}
     rank = {name: index for index, name in enumerate(dict.fromkeys([*order, *weights]))}
 
     def inside(names: Sequence[str], paths: Sequence[str]) -> tuple[str, ...]:

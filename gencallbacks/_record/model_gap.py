@@ -65,18 +65,18 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
     return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
 
 
-def record_model(model: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
+def record_model(host: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
     """A model's losses on its training data and on held-out data, or a note that says why there are none."""
     if heldout.loader is None:
         return ModelRecord(n=len(train), note=NO_HELDOUT)
     record = ModelRecord(n=len(train), against=heldout.against, note=heldout.note)
     try:
-        heldout_loss = scorer.score(model, heldout.batches(scorer))["loss"]
+        heldout_loss = scorer.score(host, heldout.batches(scorer))["loss"]
     except Exception as error:
         log.warning("The %s data cannot be scored.", heldout.against, exc_info=True)
         note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
         return replace(record, note=note)
-    train_loss = scorer.score(model, scorer.batches(train))["loss"]
+    train_loss = scorer.score(host, scorer.batches(train))["loss"]
     if not (np.isfinite(train_loss).all() and np.isfinite(heldout_loss).all()):
         return replace(record, note="your model gives NaN or infinite losses.")
     return replace(record, train_loss=train_loss, heldout_loss=heldout_loss)

@@ -15,9 +15,9 @@ from gencallbacks._record.measurements import MEASUREMENTS, Context, Model, on_d
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
-from gencallbacks._store.records import END, Manifest, Record, Reference, Unprobed
+from gencallbacks._store.records import END, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.weights import changed, is_finite, plain_name, state_of, tensors
+from gencallbacks._train.weights import changed, is_finite, state_of, tensors, uncompiled_name
 
 
 @dataclass
@@ -50,13 +50,13 @@ class Recorder:
         live = tensors(host.module)
         return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in self.layers(host, moved)}
 
-    def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> Unprobed:
+    def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         """Record the trained copy that the host holds, as far as that needs no reference.
 
         `tracked` is its `Trajectory.recorded`, if it was followed. Twins and repeats need no scores.
         """
         state, scores = state_of(host.module), {}
-        record = Unprobed(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
+        record = WaitingRun(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
         if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run"):
             scores = self.scorer.score(host, self.scorer.batches(self.pool))
         if not sound or not np.isfinite(scores.get("score", 0)).all():
@@ -82,7 +82,7 @@ class Recorder:
             chain_note = self._add_cells(final, host, layers)
         trained = [name for layer in layers for name in layer.weights if name in own.state]
         # What is frozen is the same in every run, so it need not be stored.
-        kept = {*moved, *trained, *(plain_name(name) for name, _ in host.module.named_buffers())}
+        kept = {*moved, *trained, *(uncompiled_name(name) for name, _ in host.module.named_buffers())}
         classes = getattr(dataset, "classes", None)
         return Reference(
             job=REFERENCE,
@@ -103,7 +103,7 @@ class Recorder:
         if reference.pool_digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
 
-    def probe(self, run: Unprobed, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
+    def measure(self, run: WaitingRun, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
         """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""
         if self._context is None or self._context.digest != reference.digest:
             self.check_pool(reference)
@@ -138,7 +138,7 @@ class Recorder:
         return ""
 
 
-def _models_of(run: Unprobed, host: EvalModule, manifest: Manifest) -> list[Model]:
+def _models_of(run: WaitingRun, host: EvalModule, manifest: Manifest) -> list[Model]:
     """The run as it ended, and at each checkpoint whose weights still fit the module."""
     final = on_device(run.state, host.device)
     models = [Model(run.job, None, final)]

@@ -51,7 +51,7 @@ class Scorer(ABC):
         return []
 
     @abstractmethod
-    def read(self, model: EvalModule, batch: Batch) -> Scores:
+    def read(self, host: EvalModule, batch: Batch) -> Scores:
         """The scores of one batch."""
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
@@ -62,13 +62,13 @@ class Scorer(ABC):
         """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
         return examples.batch([row, row])
 
-    def score(self, model: EvalModule, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
+    def score(self, host: EvalModule, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
         """`score` and `loss`, and for classification `predicted` and `label`, over all batches."""
         names = ("score", "loss", "predicted", "label") if self.classification else ("score", "loss")
         parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
         with torch.no_grad():
             for batch in batches:
-                scores = self.read(model, batch)
+                scores = self.read(host, batch)
                 for name in names:
                     parts[name].append(as_array(getattr(scores, name)))
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
@@ -81,10 +81,10 @@ class GivenLoss(Scorer):
     loss_fn: Callable[[LightningModule, Any], Any]
     loss_name = "loss_fn"
 
-    def read(self, model: EvalModule, batch: Batch) -> Scores:
-        data = model.feed(batch.data)
+    def read(self, host: EvalModule, batch: Batch) -> Scores:
+        data = host.feed(batch.data)
         with LossCapture():
-            loss = torch.as_tensor(self.loss_fn(model.module, data))
+            loss = torch.as_tensor(self.loss_fn(host.module, data))
         if loss.numel() != batch.size:
             raise SetupError(
                 f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
@@ -112,8 +112,8 @@ class Classifier(Scorer):
         note = f"`{self.step}` classifies {self.heads} times. The error is that of the last loss of the largest weight."
         return [note] if self.heads > 1 else []
 
-    def read(self, model: EvalModule, batch: Batch) -> Scores:
-        found = _calls(model, self.step, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
+    def read(self, host: EvalModule, batch: Batch) -> Scores:
+        found = _calls(host, self.step, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
         if found is None:
             raise SetupError(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
         logits, label = found
@@ -136,8 +136,8 @@ class Reductions(Scorer):
     step: str
     terms: tuple[tuple[int, float], ...]
 
-    def read(self, model: EvalModule, batch: Batch) -> Scores:
-        calls = _calls(model, self.step, batch, self.terms[-1][0] + 1)
+    def read(self, host: EvalModule, batch: Batch) -> Scores:
+        calls = _calls(host, self.step, batch, self.terms[-1][0] + 1)
         parts = []
         for index, coefficient in self.terms:
             if (values := calls[index].per_example(batch.size)) is None:
@@ -156,12 +156,12 @@ class OneByOne(Scorer):
     step: str
     share: float
 
-    def read(self, model: EvalModule, batch: Batch) -> Scores:
+    def read(self, host: EvalModule, batch: Batch) -> Scores:
         if batch.size != 1:
             raise SetupError(
                 f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
             )
-        return _from_loss(self.share * step_loss(model, self.step, batch).reshape(1))
+        return _from_loss(self.share * step_loss(host, self.step, batch).reshape(1))
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         return (self.alone(examples, row) for row in range(len(examples)))
@@ -170,17 +170,17 @@ class OneByOne(Scorer):
         return Batch(super().alone(examples, row).data, 1)
 
 
-def step_loss(model: EvalModule, step: str, batch: Batch) -> torch.Tensor:
+def step_loss(host: EvalModule, step: str, batch: Batch) -> torch.Tensor:
     """The loss that a step returns for a batch. Raises `SetupError` if it returns none."""
-    if (loss := run_step(model, step, batch.data, LossCapture())) is None:
+    if (loss := run_step(host, step, batch.data, LossCapture())) is None:
         raise SetupError("it returns no loss")
     return loss
 
 
-def _calls(model: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
+def _calls(host: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
     """The first `count` calls that are captured from a step, which is not run beyond them."""
     capture = LossCapture(stop_after=count)
-    run_step(model, step, batch.data, capture)
+    run_step(host, step, batch.data, capture)
     if len(capture.calls) < count:
         raise SetupError(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
     return capture.calls

@@ -24,17 +24,17 @@ _DEPENDS_ON_BATCH = (
 )
 
 
-def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
+def choose_scorer(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
     """The first scorer that can read this module's loss and passes `self_test`.
 
     With a `loss_fn`, only that is tried. Raises `SetupError`, with each step's reason, if none works.
     """
     if loss_fn is not None:
         try:
-            return self_test(GivenLoss(loss_fn), model, examples)
+            return self_test(GivenLoss(loss_fn), host, examples)
         except Exception as error:
             raise SetupError(f"`loss_fn` cannot be used: {describe(error)}") from error
-    module = model.module
+    module = host.module
     # A training step may mix or noise its batch even in eval mode; the validation step then has the plain loss.
     steps = [step for step in ("training_step", "validation_step") if overrides(module, step)]
     ways = [*((_classifier, step) for step in steps), *((way, s) for s in steps for way in (_reductions, _one_by_one))]
@@ -45,9 +45,9 @@ def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any,
         if step in unsound:
             continue
         try:
-            for scorer in way(model, step, examples):
+            for scorer in way(host, step, examples):
                 load_state(module, before)
-                return self_test(scorer, model, examples)
+                return self_test(scorer, host, examples)
         except Exception as error:
             log.debug("`%s` cannot be read by %s.", step, way.__name__, exc_info=True)
             failures[step] = error
@@ -63,38 +63,38 @@ def choose_scorer(model: EvalModule, examples: Examples, loss_fn: Callable[[Any,
     ) from failures.get("training_step")
 
 
-def self_test(scorer: Scorer, model: EvalModule, examples: Examples) -> Scorer:
+def self_test(scorer: Scorer, host: EvalModule, examples: Examples) -> Scorer:
     """Return the scorer if it is sound, and else raise `SetupError`.
 
     An example must get the same score twice, and in another batch, and scoring must not train the model.
     """
-    before = state_of(model.module)
+    before = state_of(host.module)
 
     def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
         one_by_one = isinstance(scorer, OneByOne)
         batches = [scorer.alone(examples, row) for row in rows] if one_by_one else [examples.batch(rows)]
         examples.randomness.seed(seed)
-        return scorer.score(model, batches)["score"]
+        return scorer.score(host, batches)["score"]
 
     first, again, second = read(_FIRST, 0), read(_FIRST, 1), read(_SECOND, 2)
-    if moved := changed(before, model.module):
-        parameters = {name for name, _ in model.module.named_parameters()}
-        if parameters & set(moved) or not _agree(first, again, model):
+    if moved := changed(before, host.module):
+        parameters = {name for name, _ in host.module.named_parameters()}
+        if parameters & set(moved) or not _agree(first, again, host):
             raise SetupError(f"computing the loss changes {moved[0]}")
-    if not _agree(first, again, model):
+    if not _agree(first, again, host):
         raise SetupError("the same example gets another loss each time, so something is random even in eval mode")
-    if not _agree(first[[0, 2]], second[[4, 1]], model):
+    if not _agree(first[[0, 2]], second[[4, 1]], host):
         raise SetupError(_DEPENDS_ON_BATCH)
     return scorer
 
 
-def _classifier(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
+def _classifier(host: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """Yield a `Classifier` if the step's classification losses all use the same label for each example."""
     batch = examples.batch(range(min(max(len(examples), 2), examples.batch_size, 16)))
     capture, loss = LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
     with suppress(Exception), torch.enable_grad():
-        loss = run_step(model, step, batch.data, capture)
+        loss = run_step(host, step, batch.data, capture)
     labels = {}
     for index, call in enumerate(capture.calls):
         if call.function in MULTI_CLASS + BINARY:
@@ -116,7 +116,7 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
     return 0.0 if slope is None else round(float(slope.sum()), 6)
 
 
-def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
+def _reductions(host: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """Yield `Reductions` if the loss is a fixed combination of means or sums over examples.
 
     A constant, such as a weight penalty, may be added. The weights are read by autograd on two batches, which must
@@ -126,7 +126,7 @@ def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
     for rows in (_FIRST, _SECOND):
         capture = LossCapture()
         with torch.enable_grad():
-            loss = run_step(model, step, examples.batch(rows).data, capture)
+            loss = run_step(host, step, examples.batch(rows).data, capture)
         if loss is None or not loss.requires_grad:
             return
         calls = {i: call for i, call in enumerate(capture.calls) if call.result.ndim == 0 and call.result.requires_grad}
@@ -155,31 +155,31 @@ def _reductions(model: EvalModule, step: str, examples: Examples) -> Iterator[Sc
         yield Reductions(step, tuple(coefficients))
 
 
-def _one_by_one(model: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
+def _one_by_one(host: EvalModule, step: str, examples: Examples) -> Iterator[Scorer]:
     """Yield `OneByOne` if the loss of a batch behaves like a mean or a sum of its examples' own losses."""
 
     def loss(*rows: int) -> float:
         batch = examples.batch(rows)
         with torch.no_grad():
-            return float(step_loss(model, step, batch))
+            return float(step_loss(host, step, batch))
 
-    scorer = self_test(OneByOne(step, 1.0), model, examples)
+    scorer = self_test(OneByOne(step, 1.0), host, examples)
     twos, threes = (np.array([loss(*[row] * count) for row in _SECOND]) for count in (2, 3))
     pairs = np.array(list(combinations(range(len(_SECOND)), 2)))
     together = np.array([loss(_SECOND[first], _SECOND[second]) for first, second in pairs])
     # A weighted mean, or the root of a mean, lies between its two parts.
     between = together.clip(twos[pairs].min(axis=1), twos[pairs].max(axis=1))
-    if _agree(twos, threes, model) and _agree(together, between, model):
+    if _agree(twos, threes, host) and _agree(together, between, host):
         yield scorer
-    elif _agree(1.5 * twos, threes, model) and _agree(together, twos[pairs].mean(axis=1), model):
+    elif _agree(1.5 * twos, threes, host) and _agree(together, twos[pairs].mean(axis=1), host):
         yield OneByOne(step, 0.5)
     else:
         raise SetupError(_DEPENDS_ON_BATCH)
 
 
-def _agree(first: np.ndarray, second: np.ndarray, model: EvalModule) -> bool:
+def _agree(first: np.ndarray, second: np.ndarray, host: EvalModule) -> bool:
     """Whether two sets of scores are equal up to the rounding of the model's device."""
     # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
-    tolerance = 1e-3 if model.device.type == "cpu" else 1e-2
+    tolerance = 1e-3 if host.device.type == "cpu" else 1e-2
     scale = float(np.nanmax(np.abs(first), initial=0))
     return bool(np.allclose(first, second, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True))

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import as_one_member, plain_name
+from gencallbacks._train.weights import as_one_member, uncompiled_name
 
 
 class Tracking(Callback):
@@ -43,13 +43,13 @@ class Tracking(Callback):
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
         """Take the first snapshot. With lazy layers, only once it has `waited` for a forward pass."""
         if waited or not any(map(is_lazy, module.parameters())):
-            frozen = {plain_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
+            frozen = {uncompiled_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
             self._trajectory = Trajectory(self._groups(module), self._checkpoints, frozen)
             self._snapshot(self._trajectory, trainer, module, trainer.current_epoch)
 
     def _groups(self, module: LightningModule) -> Mapping[str, Sequence[str]]:
         """The names of the parameters that are followed together, by group."""
-        named = [(plain_name(name), parameter) for name, parameter in module.named_parameters()]
+        named = [(uncompiled_name(name), parameter) for name, parameter in module.named_parameters()]
         return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
 
     def _snapshot(self, trajectory: Trajectory, trainer: Trainer, module: LightningModule, epoch: int) -> None:

@@ -39,14 +39,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
-def write_record(path: Path, record: Any, study: str) -> None:
+def write_record(path: Path, record: Any, study_name: str) -> None:
     """Store a dataclass from `records.py` as a safetensors file that belongs to the named study."""
     fields, arrays = encode(record)
     header, arrays = json.dumps(fields, sort_keys=True), {name: np.array(a, order="C") for name, a in arrays.items()}
-    write_atomically(path, save(arrays, {"study": study, "fields": header, "sha256": checksum(arrays, header)}))
+    write_atomically(path, save(arrays, {"study": study_name, "fields": header, "sha256": checksum(arrays, header)}))
 
 
-def read_record(path: Path, kind: type[T], study: str, lazy: bool = False) -> T:
+def read_record(path: Path, kind: type[T], study_name: str, lazy: bool = False) -> T:
     """Read and check what `write_record` wrote, or raise `Damaged`. `lazy` leaves the arrays on the disk."""
     try:
         with safe_open(path, framework="np") as file:
@@ -54,7 +54,7 @@ def read_record(path: Path, kind: type[T], study: str, lazy: bool = False) -> T:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         if metadata["sha256"] != checksum(arrays, metadata["fields"]):
             raise Damaged("its checksum does not match")
-        if metadata["study"] != study:
+        if metadata["study"] != study_name:
             raise Damaged("it belongs to another study")
         on_disk = LazyArrays(partial(_read_array, path), arrays)
         return decode(kind, json.loads(metadata["fields"]), on_disk if lazy else arrays)

@@ -34,7 +34,7 @@ class Manifest:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The settings of the analysis, as the latest caller gave them. They change the report, never a run."""
+    """What may change between launches of one study: the analysis's settings, the runs wanted, the engine and notes."""
 
     runs: int
     loss: str
@@ -59,7 +59,8 @@ class Record:
         diverged: Whether it ended in NaN or infinity, in which case nothing was measured.
         reference: The digest of the reference that it was measured against.
         final: The measurements of the trained model, by name: "score" and "loss" [n, 2], "trajectory/<layer>", and
-            whatever `_record/measurements.py` adds.
+            whatever `_record/measurements.py` adds, such as "witness", the weights projected on gradients, and "chain",
+            the information in the activations.
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
     """
@@ -79,7 +80,7 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unprobed(Record):
+class WaitingRun(Record):
     """A training that has its own scores, and keeps its whole weights until it is measured against the reference.
 
     Its trajectories are per parameter, since the reference decides what the layers are.

@@ -26,14 +26,15 @@ from gencallbacks._store.records import (
     Reference,
     Request,
     SharedStart,
-    Unprobed,
+    WaitingRun,
 )
 
 T = TypeVar("T")
 
 
 class Store:
-    """Reads and writes one study. Several processes may share it: each file has one writer, who holds its claim.
+    """Reads and writes one study. Several processes may share it: a run, the manifest and the start have one
+    writer, who holds their claim, and every file is replaced whole.
 
     Attributes:
         path: The folder.
@@ -123,22 +124,22 @@ class Store:
 
     def write(self, record: Record) -> None:
         """Store a run. The caller holds its job's claim, so a partial file can only be a killed process's."""
-        name = f"{'waiting' if isinstance(record, Unprobed) else 'runs'}/{record.job.name}"
+        name = f"{'waiting' if isinstance(record, WaitingRun) else 'runs'}/{record.job.name}"
         for partial in self._file(name).parent.glob(f".{record.job.name}.safetensors.*.partial"):
             partial.unlink()
         write_record(self._file(name), record, self._name)
         self.problems.pop(f"{name}.safetensors", None)
-        if not isinstance(record, Unprobed):
+        if not isinstance(record, WaitingRun):
             self._file(f"waiting/{record.job.name}").unlink(missing_ok=True)
 
     def read_reference(self, lazy: bool = False) -> Reference | None:
         """None if it is missing or damaged. `lazy` leaves its arrays on the disk until they are asked for."""
         return self._read(f"runs/{REFERENCE.name}", Reference, lazy)
 
-    def read(self, name: str, reference: str) -> Record | None:
+    def read(self, name: str, reference_digest: str) -> Record | None:
         """A job's record, with its arrays on the disk. None if it is missing, damaged or of another reference."""
         record = self._read(f"runs/{name}", Record, lazy=True)
-        if record is not None and record.reference != reference:
+        if record is not None and record.reference != reference_digest:
             self._note_problem(f"runs/{name}", "it was probed against another reference")
             return None
         return record
@@ -152,11 +153,11 @@ class Store:
         return reference, sorted(records, key=lambda record: (record.job.run, record.job.number))
 
     def waiting(self) -> list[str]:
-        """The names of the runs that ended before the reference."""
+        """The names of the runs that are scored, but not yet measured against the reference."""
         return sorted(file.stem for file in self.path.glob("waiting/*.safetensors"))
 
-    def read_waiting(self, name: str) -> Unprobed | None:
-        return self._read(f"waiting/{name}", Unprobed)
+    def read_waiting(self, name: str) -> WaitingRun | None:
+        return self._read(f"waiting/{name}", WaitingRun)
 
     def write_model(self, record: ModelRecord) -> None:
         write_record(self._file("model"), record, self._name)

@@ -15,10 +15,10 @@ from gencallbacks._errors import SetupError
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import SharedStart
-from gencallbacks._study.fingerprint import as_settings, digest, optimiser_settings
+from gencallbacks._study.fingerprint import as_mapping, digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import plain_name, tensors
+from gencallbacks._train.weights import tensors, uncompiled_name
 
 _COMPARED = 64
 
@@ -29,7 +29,7 @@ def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, Dig
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}
     leaves = [repr(p) for p in parts if type(p).__module__.startswith("torch.nn") and not list(p.children())]
     frozen = {
-        plain_name(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad
+        uncompiled_name(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad
     }
     return {
         "module": digest(tuple(map(type, parts)), shapes, leaves),
@@ -38,12 +38,12 @@ def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, Dig
     }
 
 
-def plain_settings(module: LightningModule) -> list[list[Any]]:
+def comparable_attributes(module: LightningModule) -> list[list[Any]]:
     """A module's hyperparameters and plain attributes, as [name, value]. The digits in text and paths are left out."""
     settings = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
     settings.update({f"hparams.{name}": value for name, value in module.hparams.items()})
     for name, value in list(settings.items()):
-        inner = as_settings(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
+        inner = as_mapping(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
         settings.update({f"{name}.{key}": part for key, part in inner.items()})
     plain = {name: value for name, value in settings.items() if isinstance(value, bool | int | float | str | PurePath)}
     return [[name, _comparable(value)] for name, value in plain.items()]

@@ -15,15 +15,15 @@ from gencallbacks._study.preflight import Prepared
 from gencallbacks._study.scheduler import Scheduler, is_essential
 
 
-def check_engine(options: Options, plain: Engine) -> None:
+def check_engine(options: Options, lightning: Engine) -> None:
     """Refuse, before the user's training, an engine that they have asked for and that cannot work."""
     if options.engine in ("auto", "lightning"):
         return
     try:
-        if plain.jobs.copies.learner.parent.world_size > 1:
+        if lightning.runner.copies.learner.parent.world_size > 1:
             raise EngineNotSupported("under DDP the ranks share the runs")
-        workload = Workload(checkpoints=len(plain.jobs.manifest.checkpoints))
-        Chooser(plain, options.workers, workload).named(options.engine).close()
+        workload = Workload(checkpoints=len(lightning.runner.manifest.checkpoints))
+        Chooser(lightning, options.workers, workload).named(options.engine).close()
     except EngineNotSupported as reason:
         raise SetupError(
             f'`engine="{options.engine}"` cannot be used: {reason}. `engine="auto"` always works.'
@@ -34,17 +34,17 @@ class CopyTraining:
     """The training of whatever copies a study lacks. Rank 0 announces it, and stores the engine's name and notes.
 
     Args:
-        plain: The engine of plain Lightning fits.
+        lightning: The engine of plain Lightning fits.
         batches: How many batches the user's own fit took.
         seconds: How long it took. 0 if it had nothing left to train.
     """
 
-    def __init__(self, study: Prepared, plain: Engine, batches: int, seconds: float) -> None:
-        self._study, self._plain, self._batches, self._fit_seconds = study, plain, batches, seconds
+    def __init__(self, study: Prepared, lightning: Engine, batches: int, seconds: float) -> None:
+        self._study, self._lightning, self._batches, self._fit_seconds = study, lightning, batches, seconds
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
         if (reference := self._scheduler.reference()) is not None:
-            plain.local.call(study.found.recorder.check_pool, reference)
+            lightning.local.call(study.found.recorder.check_pool, reference)
 
     def records(self) -> Records:
         """Yield the missing records, as far as they fit into `max_time`."""
@@ -70,21 +70,22 @@ class CopyTraining:
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
 
     def _choose(self) -> Engine:
-        options, copies, plain = self._options, self._study.copies, self._plain
+        """Run the trials. An engine that the user has named, and that now fails, gives way to plain fits."""
+        options, copies, lightning = self._options, self._study.copies, self._lightning
         if self._trainer.world_size > 1:
-            return replace(plain, note="Under DDP the ranks share the runs.")
+            return replace(lightning, note="Under DDP the ranks share the runs.")
         workload = Workload(
             steps=self._batches * copies.data.ratio * len(copies.plan.jobs()),
-            seconds=self._seconds(copies.plan.jobs(), plain),
+            seconds=self._seconds(copies.plan.jobs(), lightning),
             max_seconds=options.max_time,
-            checkpoints=len(plain.jobs.manifest.checkpoints),
+            checkpoints=len(lightning.runner.manifest.checkpoints),
         )
-        chooser = Chooser(plain, options.workers, workload)
+        chooser = Chooser(lightning, options.workers, workload)
         earlier = self._store.read_request().engine
         try:
             return chooser.automatic(earlier) if options.engine == "auto" else chooser.named(options.engine)
         except EngineNotSupported as reason:
-            return replace(plain, note=f"Not `{options.engine}`: {reason}.")
+            return replace(lightning, note=f"Not `{options.engine}`: {reason}.")
 
     def _with_fallback(self, engine: Engine, count: Count) -> Records:
         """Run the jobs on an engine, and if a fast one fails, the rest as plain fits."""
@@ -95,12 +96,12 @@ class CopyTraining:
                 engine.executor.start()
             yield from self._scheduler.run(engine, count)
         except Exception as error:
-            if engine.name == self._plain.name:
+            if engine.name == self._lightning.name or isinstance(error, SetupError):
                 raise
             engine.close()
             log.warning("`%s` failed after its trial.", engine.name, exc_info=True)
             say(note := f"`{engine.name}` failed after its trial ({first_line(error)}), so plain fits go on.")
-            yield from self._with_fallback(replace(self._plain, note=note), count)
+            yield from self._with_fallback(replace(self._lightning, note=note), count)
 
     def _announce(self, trainings: int, seconds: float, engine: Engine) -> None:
         spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time

@@ -1,14 +1,16 @@
 """Keeps the tracebacks of failures that were swallowed, so that the user's script could go on."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from gencallbacks._errors import log
 
 ERROR_FILE = "errors.log"
+# Another thread may be running another study.
+_active: "ContextVar[ErrorLog | None]" = ContextVar("error_log", default=None)
 
 
 class ErrorLog(logging.Handler):
@@ -18,22 +20,21 @@ class ErrorLog(logging.Handler):
         super().__init__(logging.WARNING)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._waiting: list[str] = []
-        self._thread = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Another thread may be running another study.
-        if threading.get_ident() == self._thread:
+        if _active.get() is self:
             self._waiting.append(self.format(record))
 
     @contextmanager
     def collecting(self, folder: Callable[[], Path | None] = lambda: None) -> Iterator[None]:
         """Collect during the block, and then append to the file in the folder that is known by then, if any."""
-        self._thread = threading.get_ident()
+        before = _active.set(self)
         log.addHandler(self)
         try:
             yield
         finally:
             log.removeHandler(self)
+            _active.reset(before)
             if self._waiting and (path := folder()) is not None:
                 # The failure may well be a full disk.
                 with suppress(OSError):

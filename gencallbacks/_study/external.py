@@ -8,7 +8,6 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parameter import is_lazy
-from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._compat.namespaces import local_environment, namespace_of
 from gencallbacks._errors import SetupError, checked_eta, log, warn
@@ -22,22 +21,21 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.identity import Digest
-from gencallbacks._store.records import Record, Reference, SharedStart, Unprobed
+from gencallbacks._store.records import Record, Reference, SharedStart, WaitingRun
 from gencallbacks._store.store import Store
-from gencallbacks._study.consistency import check_loader, check_settings, learner_identity, plain_settings
+from gencallbacks._study.consistency import check_loader, check_settings, comparable_attributes, learner_identity
 from gencallbacks._study.fingerprint import digest, with_settings
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, plan_study, store_records
-from gencallbacks._study.readable import Plain, learner_settings, plan_settings
+from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
-from gencallbacks._train.copying import copy_module, remove_wandb_hooks
-from gencallbacks._train.loaders import LoaderSpec
+from gencallbacks._train.copying import copy_to_score
+from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
+from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
 from gencallbacks._train.weights import load_state, state_of
-
-_BATCH_SIZE = 32
 
 
 @dataclass
@@ -84,14 +82,14 @@ class ExternalStudy:
         with lightning_silenced():
             plugins = [local_environment(namespace)]
             trainer = self.trainer or namespace.Trainer(devices=1, barebones=True, plugins=plugins)
-        host = _Host(self, module, trainer, weights=self.start())
-        with host.isolated() as local:
-            if self.trainer is None and local.call(host.pool_digest) != reference.pool_digest:
+        measurer = _Measurer(self, module, trainer, weights=self.start())
+        with measurer.isolated() as local:
+            if self.trainer is None and local.call(measurer.pool_digest) != reference.pool_digest:
                 raise SetupError(
                     "`finish` does not get the batches that the runs got: they had another dataset, or a `collate_fn`. "
                     "In the second case launch any one run again, and its recorder probes those that wait."
                 )
-            store_records(self.store, host.probed_records(local))
+            store_records(self.store, measurer.probed_records(local))
 
 
 class ExternalRun:
@@ -101,8 +99,8 @@ class ExternalRun:
         check_strategy(trainer)
         self._study, self._job, self._trainer, self._module = study, job, trainer, module
         self._identity = {**study.identity(), "training": digest(TrainerSettings.of(trainer))}
-        self._number, self._attributes = study.plan.jobs().index(job), plain_settings(module)
-        self._settings: dict[str, Plain] = {}
+        self._number, self._attributes = study.plan.jobs().index(job), comparable_attributes(module)
+        self._settings: dict[str, Scalar] = {}
         self._scorer: Scorer | None = None
 
     def fit_starts(self) -> None:
@@ -112,14 +110,14 @@ class ExternalRun:
                 "Runs must share their initial weights, and lazy layers have none yet. Run one batch first."
             )
         self._identity.update(learner_identity(self._trainer, self._module))
-        self._settings = learner_settings(self._trainer, self._module)
+        self._settings = readable_settings(self._trainer, self._module)
         self._identity["module"] = with_settings(self._identity["module"], self._module, self._settings)
         seed = self._study.plan.seed_of(self._job) + self._trainer.global_rank
         Randomness(self._study.dataset, self._module).seed(seed)
 
     def training_starts(self) -> None:
         """Join the study, and load its initial weights. The first run to get here gives its own."""
-        store, resumed = self._plan(), self._trainer.ckpt_path is not None
+        store, resumed = self._join_study(), self._trainer.ckpt_path is not None
         with store.claim("start"):
             if (start := store.read_start()) is None:
                 if resumed:
@@ -133,18 +131,22 @@ class ExternalRun:
 
     def record(self, tracked: dict[str, Any]) -> None:
         """Store this run, and probe all that wait if the reference is there. `tracked` is the run's trajectory."""
-        store = self._study.store if self._scorer else self._plan()
-        host = _Host(self._study, self._module, self._trainer, self._scorer)
-        with host.isolated() as local:
+        store = self._study.store if self._scorer else self._join_study()
+        measurer = _Measurer(self._study, self._module, self._trainer, self._scorer)
+        with measurer.isolated() as local:
             # Stored before looking for the reference, so that one of the two always sees the other.
-            store_records(store, host.own_record(local, self._job, tracked))
-            store_records(store, host.probed_records(local))
+            store_records(store, measurer.own_record(local, self._job, tracked))
+            store_records(store, measurer.probed_records(local))
 
-    def _plan(self) -> Store:
+    def _join_study(self) -> Store:
+        """Check the run, choose its scorer, and start the study's folder or join it."""
         study, trainer, options = self._study, self._trainer, self._study.options
-        host, batch_size = _Host(study, self._module, trainer), getattr(trainer.train_dataloader, "batch_size", None)
-        with host.isolated() as local:
-            scorer, notes, digests, layer_sizes = local.call(host.inspect, self._job)
+        measurer, batch_size = (
+            _Measurer(study, self._module, trainer),
+            getattr(trainer.train_dataloader, "batch_size", None),
+        )
+        with measurer.isolated() as local:
+            scorer, notes, digests, layer_sizes = local.call(measurer.inspect, self._job)
         checked_eta(options.eta, list(layer_sizes))
         if scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
             warn("A classifier is measured by its 0-1 error, so `loss_range` is not used.")
@@ -168,7 +170,7 @@ class ExternalRun:
 
 
 @dataclass
-class _Host:
+class _Measurer:
     """A user's module in which any run's weights can be measured. `weights` are loaded into it first, if given."""
 
     study: ExternalStudy
@@ -214,14 +216,15 @@ class _Host:
         return self._pool[0].digest()
 
     def _score(self, job: Job, tracked: dict[str, Any]) -> Record:
+        """The reference's whole record, or another job's `WaitingRun`."""
         with self._evaluating() as (host, recorder):
             if job == REFERENCE:
                 return recorder.reference(host, self.study.start(), [])
             return recorder.score(job, host, tracked)
 
-    def _probe(self, run: Unprobed, reference: Reference) -> Record:
+    def _probe(self, run: WaitingRun, reference: Reference) -> Record:
         with self._evaluating() as (host, recorder):
-            return recorder.probe(run, host, reference, self.study.store.manifest)
+            return recorder.measure(run, host, reference, self.study.store.manifest)
 
     def _pictures(self, rows: list[int]) -> Arrays:
         return pictures_of(self._pool[0], rows)
@@ -230,13 +233,12 @@ class _Host:
     def _pool(self) -> tuple[Examples, list[str]]:
         """The pool, collated as the run's loader collates, and notes on it."""
         study, loader = self.study, self.trainer.train_dataloader
-        batched = isinstance(loader, DataLoader) and loader.batch_sampler is not None
         spec = LoaderSpec(
             dataset=study.dataset,
             indices=study.plan.pool().ravel(),
-            batch_size=getattr(loader, "batch_size", None) or _BATCH_SIZE,
+            batch_size=getattr(loader, "batch_size", None) or FALLBACK_BATCH_SIZE,
             draws=study.plan.n,
-            options={"collate_fn": loader.collate_fn if loader is not None and batched else default_collate},
+            options={"collate_fn": collate_of(loader)},
         )
         return examples_of(spec, study.options.unaugmented_dataset)
 
@@ -245,7 +247,7 @@ class _Host:
         """A copy of the module in eval mode, or failing that the module itself, which is then restored."""
         module, options = self.module, self.study.options
         try:
-            module = remove_wandb_hooks(copy_module(module)[0])
+            module = copy_to_score(module)
         except Exception:
             log.debug("The module cannot be copied, so it is measured in place.", exc_info=True)
         state = state_of(module)

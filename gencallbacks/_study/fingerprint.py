@@ -48,7 +48,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def digest(*things: Any) -> Digest:
     """One part of a fingerprint, in today's version and as version 1 computed it."""
-    earlier = tuple(version_1.Settings(**vars(each)) if isinstance(each, TrainerSettings) else each for each in things)
+    earlier = tuple(_as_in_version_1(each) if isinstance(each, TrainerSettings) else each for each in things)
     walk = _WalkOfVersion1(installed=False)
     values = {walk.digest(earlier)}
     if walk.met_our_code:
@@ -80,6 +80,7 @@ class _Walk:
     """Hashes objects by value and code by bytecode, never by address, file, line or docstring."""
 
     ignored = frozenset({*BOOKKEEPING, "__doc__"})
+    library_folders: tuple[str, ...] = ("site-packages", "dist-packages")
 
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being reused.
@@ -91,7 +92,7 @@ class _Walk:
             hasher.update(token if isinstance(token, bytes) else f"{token}\0".encode(errors="replace"))
         return hasher.hexdigest()[:16]
 
-    def is_read(self, code: type | FunctionType) -> bool:
+    def hashes_code_of(self, code: type | FunctionType) -> bool:
         """Whether a class or function is hashed. Those of this package change with it, so only their names count."""
         return not _is_ours(code)
 
@@ -110,7 +111,7 @@ class _Walk:
             yield from self._array(thing)
         elif depth < 0 or self._is_outside(thing):
             yield type(thing).__name__
-        elif (entries := as_settings(thing)) is not None:
+        elif (entries := as_mapping(thing)) is not None:
             # Hooks are keyed by a counter that runs through the whole process.
             for key, value in entries.items() if self._first_visit(thing) else ():
                 yield from self.tokens((key, value) if isinstance(key, str) else value, depth)
@@ -162,10 +163,10 @@ class _Walk:
                 yield from self.tokens(settings, _DEPTH if isinstance(thing, nn.Module) else depth - 1)
 
     def _class(self, kind: type, depth: int) -> Iterator[str | bytes]:
-        if self.is_read(kind) or not kind.__name__.startswith("_"):
+        if self.hashes_code_of(kind) or not kind.__name__.startswith("_"):
             yield kind.__name__
         for base in kind.__mro__:
-            if base.__module__.split(".")[0] in _LIBRARIES or not self.is_read(base):
+            if base.__module__.split(".")[0] in _LIBRARIES or not self.hashes_code_of(base):
                 continue
             functions = methods(base)
             state = frozenset(name for function in functions.values() for name in _assigned(function))
@@ -178,7 +179,7 @@ class _Walk:
 
     def _function(self, function: FunctionType, depth: int, state: frozenset[str]) -> Iterator[str | bytes]:
         of_library = (function.__module__ or "").split(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__")
-        if of_library or not self.is_read(function):
+        if of_library or not self.hashes_code_of(function):
             yield function.__qualname__
             return
         for code in codes(function.__code__):
@@ -203,14 +204,15 @@ class _Walk:
         elif isinstance(value, (*_PLAIN, tuple, list, torch.Tensor, np.ndarray, partial, FunctionType)):
             yield from self.tokens(value, depth)
         elif isinstance(value, type):
-            library = "site-packages" in (getattr(sys.modules.get(value.__module__), "__file__", None) or "")
+            path = getattr(sys.modules.get(value.__module__), "__file__", None) or ""
+            library = any(folder in path for folder in self.library_folders)
             yield from self.tokens(value.__name__ if library else value, depth)
         elif isinstance(value, ModuleType):
             if is_users_file(getattr(value, "__file__", None)) or value.__name__ == "wandb":
                 yield from self._entries(
                     vars(value), ["config"] if value.__name__ == "wandb" else named, False, depth, named
                 )
-        elif (entries := as_settings(value)) is not None:
+        elif (entries := as_mapping(value)) is not None:
             yield from self._entries(entries, named, collects, depth)
         elif not self._is_outside(value):
             yield from self.tokens(type(value), depth) if users_methods(type(value)) else ()
@@ -228,13 +230,13 @@ class _Walk:
 class _WalkOfVersion1(_Walk):
     """Version 1 hashed docstrings and this package's code, and its globals too unless it was `installed`."""
 
-    ignored = BOOKKEEPING
+    ignored, library_folders = BOOKKEEPING, ("site-packages",)
 
     def __init__(self, installed: bool) -> None:
         super().__init__()
         self._installed, self.met_our_code = installed, False
 
-    def is_read(self, code: type | FunctionType) -> bool:
+    def hashes_code_of(self, code: type | FunctionType) -> bool:
         self.met_our_code |= _is_ours(code)
         return True
 
@@ -245,6 +247,10 @@ class _WalkOfVersion1(_Walk):
     def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
         yield code.co_code
         yield from self.tokens((code.co_names, tuple(c for c in code.co_consts if not isinstance(c, CodeType))), 1)
+
+
+def _as_in_version_1(settings: TrainerSettings) -> version_1.Settings:
+    return version_1.Settings(**{name: getattr(settings, name) for name in version_1.Settings.__dataclass_fields__})
 
 
 def _is_ours(code: type | FunctionType) -> bool:
@@ -266,7 +272,7 @@ def _operations(code: CodeType) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def as_settings(thing: Any) -> Mapping[Any, Any] | None:
+def as_mapping(thing: Any) -> Mapping[Any, Any] | None:
     """A mapping or a `wandb.config` as a mapping, and None for anything else."""
     if type(thing).__module__.startswith("wandb") and type(thing).__name__ == "Config":
         return dict(thing)

@@ -22,7 +22,7 @@ from gencallbacks._store.records import Record, Reference
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
-from gencallbacks._study.readable import plain_values, plan_settings
+from gencallbacks._study.readable import plan_settings, scalar_values
 from gencallbacks._study.scheduler import Scheduler
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.randomness import Randomness
@@ -133,7 +133,7 @@ class _PlainLearner:
 
     def settings(self) -> dict[str, Any]:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
-        return plain_values({"model": getattr(self._fit, "__name__", type(self._fit).__name__), **named})
+        return scalar_values({"model": getattr(self._fit, "__name__", type(self._fit).__name__), **named})
 
     def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Records:
         for job in assignment.wanted:

@@ -10,7 +10,7 @@ from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BatchNorm, datamodule_of
 from gencallbacks._errors import checked_eta
 from gencallbacks._isolation.isolate import Isolation
-from gencallbacks._record.eval_module import evaluating
+from gencallbacks._record.eval_module import BATCH_HOOKS, evaluating
 from gencallbacks._record.examples import Examples, examples_of, sample_digests
 from gencallbacks._record.model_gap import Heldout
 from gencallbacks._record.recorder import Recorder
@@ -19,15 +19,13 @@ from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Digest, Fingerprint
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import Plain, plan_settings
+from gencallbacks._study.readable import Scalar, plan_settings
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.training_data import read_training_loader, training_data
 from gencallbacks._train.weights import State, changed
-
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +66,7 @@ def prepare(
     options: Options,
     learner: Learner,
     identity: Fingerprint,
-    settings: Mapping[str, Plain],
+    settings: Mapping[str, Scalar],
     preserving: Callable[[], AbstractContextManager[Any]],
 ) -> Prepared:
     """Plan the study and try a copy, or raise `SetupError`.
@@ -93,7 +91,7 @@ def prepare(
     if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
-    hooks = [getattr(type(datamodule), name, None) for name in _BATCH_HOOKS]
+    hooks = [getattr(type(datamodule), name, None) for name in BATCH_HOOKS]
     fingerprint = {
         "initial weights": Digest.of_values(checksum(learner.start)[:16]),
         "data": digest(loader.indices, *found.data_digests, hooks),
@@ -123,11 +121,11 @@ def _try_and_score(options: Options, copies: Copies) -> Findings:
     learner, loader, plan = copies.learner, copies.data.spec, copies.plan
     examples, notes = examples_of(loader, options.unaugmented_dataset)
     pool = examples.take(plan.pool().ravel())
-    trial, first_loss = try_a_copy(copies)
-    with evaluating(trial.module, trial.trainer) as host:
+    dry_run, first_loss = try_a_copy(copies)
+    with evaluating(dry_run.module, dry_run.trainer) as host:
         scorer = choose_scorer(host, pool, options.loss_fn)
         recorder = Recorder(plan, scorer, pool, options.layers)
-        layer_sizes = recorder.layer_sizes(host, changed(learner.start, trial.module))
+        layer_sizes = recorder.layer_sizes(host, changed(learner.start, dry_run.module))
         batch, began = next(scorer.batches(pool)), time.perf_counter()
         scorer.score(host, [batch])
         pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size

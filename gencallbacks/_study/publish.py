@@ -30,7 +30,7 @@ def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
 
 
 def save_report(store: Store, report: Report) -> None:
-    """Write report.json, examples.csv and report.html, unless the present ones rest on more files."""
+    """Write report.json, examples.csv and report.html. Raises `SetupError` if the present ones rest on more files."""
     _refuse_poorer(report, store)
     write_report(store, report)
     write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))

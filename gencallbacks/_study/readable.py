@@ -11,12 +11,12 @@ from gencallbacks._compat.private import datamodule_of
 from gencallbacks._plan import Plan
 from gencallbacks._train.settings import TrainerSettings
 
-Plain = bool | int | float | str
+Scalar = bool | int | float | str
 _SECRET = re.compile("key|token|secret|password|credential", re.IGNORECASE)
 _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
 
 
-def learner_settings(trainer: Trainer, module: LightningModule) -> dict[str, Plain]:
+def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Scalar]:
     """The Trainer's, module's, datamodule's and optimiser's settings. Read them before a schedule changes any."""
     settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
     for section, owner in (("model", module), ("data", datamodule_of(trainer))):
@@ -29,20 +29,20 @@ def learner_settings(trainer: Trainer, module: LightningModule) -> dict[str, Pla
         settings["optimizer"] = type(optimizer).__name__
         group = optimizer.param_groups[0]
         settings.update({f"optimizer.{name}": group.get(name) for name in ("lr", "weight_decay", "momentum")})
-    return plain_values(settings)
+    return scalar_values(settings)
 
 
-def plain_values(settings: dict[str, Any]) -> dict[str, Plain]:
+def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
     """Those settings that are numbers or short texts, and no secrets."""
     return {name: plain for name, value in settings.items() if (plain := _plain(name, value)) is not None}
 
 
-def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Plain]:
+def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
     sizes = {"examples": plan.size, "n": plan.n, "seed": plan.seed}
     return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
 
 
-def _plain(name: str, value: Any) -> Plain | None:
+def _plain(name: str, value: Any) -> Scalar | None:
     if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
         return str(list(value))[:80]
     if isinstance(value, str):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,6 +47,11 @@ class _Running:
     began: float
 
 
+def _next_record(records: Iterator[Record], threads: ThreadPoolExecutor) -> Future[Any]:
+    """Wait for a record, or None at the end, in a thread whose log goes to this study's errors.log."""
+    return threads.submit(copy_context().run, lambda: next(records, None))
+
+
 def is_essential(job: Job) -> bool:
     """Whether there is no report without this job."""
     return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
@@ -81,13 +87,14 @@ class Scheduler:
         self._began = self._began or time.perf_counter()
         missing = set(self.missing())
         groups = [self._jobs[start : start + engine.members] for start in range(0, len(self._jobs), engine.members)]
+        # With each group, whether to wait for its claim if another process holds it.
         queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
         running: dict[Future[Any], _Running] = {}
         with ExitStack() as held:
             threads = ThreadPoolExecutor(max(engine.slots, 1))
             held.callback(threads.shutdown, wait=False)
             while queue or running:
-                # Waiting for a claim while holding others could deadlock.
+                # Waiting for the next group's claim while holding others could deadlock.
                 if running and (not queue or len(running) == engine.slots or queue[0][1]):
                     done = wait(running, timeout=1, return_when=FIRST_COMPLETED).done
                     for future in done:
@@ -116,7 +123,7 @@ class Scheduler:
                 if elsewhere:
                     slot = min(set(range(engine.slots)) - {each.slot for each in running.values()})
                     records = engine.run(assignment, slot, count.under_way)
-                    running[threads.submit(next, records, None)] = _Running(slot, records, claims, began)
+                    running[_next_record(records, threads)] = _Running(slot, records, claims, began)
                 elif wanted:
                     with closing(engine.run(assignment, None, count.under_way)) as records:  # type: ignore[type-var]
                         for record in records:
@@ -137,7 +144,7 @@ class Scheduler:
         else:
             yield record
             count.advance()
-            running[threads.submit(next, group.records, None)] = group
+            running[_next_record(group.records, threads)] = group
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._began

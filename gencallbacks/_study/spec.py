@@ -12,7 +12,7 @@ from gencallbacks._store.identity import VERSION, Fingerprint, values_of
 from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import Plain
+from gencallbacks._study.readable import Scalar
 
 _HEADER_BYTES = 8192
 _PAGE_BYTES = 5_500_000
@@ -45,7 +45,7 @@ class StudySpec:
     store: Store
     loss: str
     classification: bool
-    settings: Mapping[str, Plain]
+    settings: Mapping[str, Scalar]
     notes: Sequence[str] = ()
     layer_sizes: Mapping[str, int] = field(default_factory=dict)
     epochs: int = 1000

@@ -29,11 +29,11 @@ from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, run_study, store_records
 from gencallbacks._study.preflight import Prepared, prepare
-from gencallbacks._study.readable import Plain, learner_settings
+from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._study.replay import Replay
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
-from gencallbacks._train.copying import copy_module, remove_wandb_hooks
+from gencallbacks._train.copying import copy_to_score
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
@@ -60,7 +60,7 @@ class UserFit:
         self._learner.start = state_of(module)
         self._identity = {"module": fingerprint.digest(self._learner.template)}
         self._replay: Replay | None = None
-        self._settings: dict[str, Plain] = {}
+        self._settings: dict[str, Scalar] = {}
         self._trained: LightningModule | None = None
         self._final: State = {}
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
@@ -77,7 +77,7 @@ class UserFit:
         elif self.trainer.world_size > 1:
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
-        self._settings = learner_settings(self.trainer, self.module)
+        self._settings = readable_settings(self.trainer, self.module)
         self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
         self.interrupts = Interrupts(requeue_handlers(self.trainer))
@@ -86,7 +86,7 @@ class UserFit:
         """Check the study, and start timing the user's training."""
         if self._replay is not None:
             self._replay.watch_data()
-        self.prepared()
+        self.ensure_prepared()
         self.trained_now, self._began, self._batches_before = True, time.perf_counter(), batches_done(self.trainer)
 
     def fit_ends(self) -> bool:
@@ -94,10 +94,10 @@ class UserFit:
         if self.trained_now:
             batches = max(batches_done(self.trainer) - self._batches_before, 1)
             self._seconds_per_batch = (time.perf_counter() - self._began) / batches
-        if (wanted := self.prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
+        if (wanted := self.ensure_prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
             self.save_weights()
         try:
-            self._trained = remove_wandb_hooks(copy_module(self.module)[0])
+            self._trained = copy_to_score(self.module)
         except Exception:
             log.debug("The trained module cannot be copied, so a new one gets its weights.", exc_info=True)
         self._final, self.ended = state_of(self.module), True
@@ -107,12 +107,12 @@ class UserFit:
         """Put the module's `state_dict` into the study's folder, unless it is there as it is now."""
         if self.trainer.is_global_zero and (self.saved_weights is None or changed(self._final, self.module)):
             torch.save(self.module.state_dict(), file := io.BytesIO())
-            write_atomically(path := self.prepared().spec.store.path / "trained_model.pt", file.getvalue())
+            write_atomically(path := self.ensure_prepared().spec.store.path / "trained_model.pt", file.getvalue())
             self.saved_weights = path
 
     def run(self) -> None:
         """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
-        spec, trainer = self.prepared().spec, self.trainer
+        spec, trainer = self.ensure_prepared().spec, self.trainer
         notes = [*self._notes, *spec.notes]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
         if trainer.is_global_zero:
@@ -121,12 +121,12 @@ class UserFit:
             spec.store.create(spec.manifest(), spec.fingerprint)
             store_records(spec.store, self._train_and_record())
 
-    def prepared(self) -> Prepared:
-        """The study, which is checked at the first call."""
+    def ensure_prepared(self) -> Prepared:
+        """The study. The first call checks it, by trying a copy, and may raise `SetupError`."""
         if self.study is None:
             study = prepare(self.options, self._learner, self._identity, self._settings, self._preserving_user_state)
-            with self._plain_engine(study, study.spec.manifest()) as plain:
-                check_engine(self.options, plain)
+            with self._lightning_engine(study, study.spec.manifest()) as lightning:
+                check_engine(self.options, lightning)
             strategy, data = self.trainer.strategy, study.spec.fingerprint["data"].value
             if self.trainer.world_size > 1 and not strategy.reduce_boolean_decision(strategy.broadcast(data) == data):
                 raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
@@ -135,25 +135,25 @@ class UserFit:
 
     def _train_and_record(self) -> Records:
         """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
-        study, batches = self.prepared(), batches_done(self.trainer)
+        study, batches = self.ensure_prepared(), batches_done(self.trainer)
         store, leader = study.spec.store, self.trainer.is_global_zero
-        with self._plain_engine(study, store.manifest) as plain:
-            training = CopyTraining(study, plain, batches, self._seconds_per_batch * batches)
+        with self._lightning_engine(study, store.manifest) as lightning:
+            training = CopyTraining(study, lightning, batches, self._seconds_per_batch * batches)
             if leader:
-                self._note_how_copies_end(study, plain.local)
-                store.write_model(plain.local.call(self._score_own_model))
+                self._note_how_copies_end(study, lightning.local)
+                store.write_model(lightning.local.call(self._score_own_model))
             yield from training.records()
             if leader:
-                store_pictures(store, partial(plain.local.call, pictures_of, study.found.recorder.pool))
+                store_pictures(store, partial(lightning.local.call, pictures_of, study.found.recorder.pool))
 
     @contextmanager
-    def _plain_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:
+    def _lightning_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:
         """The engine of plain Lightning fits, whose isolation on the user's device every other engine uses too."""
         recorder = study.found.recorder
-        jobs = JobRunner(study.copies, recorder, manifest)
-        shared = (self, jobs, recorder, recorder.pool)
+        runner = JobRunner(study.copies, recorder, manifest)
+        shared = (self, runner, recorder, recorder.pool)
         with Isolation(*shared, around=self._preserving_user_state, fork=study.fork) as local:
-            yield Engine(jobs, local)
+            yield Engine(runner, local)
 
     @contextmanager
     def _preserving_user_state(self) -> Iterator[None]:
@@ -189,7 +189,7 @@ class UserFit:
         return self._replay.check(self._final, self._stopped_from_outside())
 
     def _score_own_model(self) -> ModelRecord:
-        study = self.prepared()
+        study = self.ensure_prepared()
         if (module := self._trained) is None:
             load_state(module := try_a_copy(study.copies)[0].module, self._final)
         with evaluating(module, self.trainer) as host:

@@ -1,4 +1,4 @@
-"""The class whose bytecode is part of every fingerprint of version 1. It is hashed, and never used.
+"""The class whose bytecode is part of every fingerprint of version 1. Its methods are never called.
 
 Any change to it, even to a docstring or an annotation, stops the studies of that version from resuming.
 """

@@ -54,7 +54,7 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
     """Train a copy for one step, and return it with that step's loss, rounded, as text.
 
     The loss goes into the fingerprint, where it tells apart learners whose code looks the same. It is empty if a second
-    try gives another one. The trial also settles `learner.validate`, and adds the weights of lazy layers to
+    try gives another one. The dry run also settles `learner.validate`, and adds the weights of lazy layers to
     `learner.start`.
 
     Raises:
@@ -66,44 +66,44 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
     may_validate = forced is not False
     for validate, whole_epoch in dict.fromkeys([(at_first, False), (may_validate, False), (may_validate, True)]):
         learner.validate = validate
-        trial = _attempt(copies, whole_epoch)
-        if trial.failure is None or trial.reached_train_end:
+        dry_run = _attempt(copies, whole_epoch)
+        if dry_run.failure is None or dry_run.reached_train_end:
             break
-    if trial.fit is None or (trial.failure is not None and not trial.reached_train_end):
-        cause = "it took no step" if trial.failure is None else describe(trial.failure)
+    if dry_run.fit is None or (dry_run.failure is not None and not dry_run.reached_train_end):
+        cause = "it took no step" if dry_run.failure is None else describe(dry_run.failure)
         raise SetupError(
             f"A copy of {type(learner.template).__name__} failed in its first epoch ({cause}). "
             "If your own model trains on this data, the copy lacks something: a callback (`copy_callbacks`), or what "
             "a copy loses (`model_factory`). A copy cannot change your files through compiled code or other programs, "
             "or use your open connections. `Study` needs no copies."
-        ) from trial.failure
-    if trial.failure is not None:
-        log.warning("A hook failed at the end of a short trial.", exc_info=trial.failure)
+        ) from dry_run.failure
+    if dry_run.failure is not None:
+        log.warning("A hook failed at the end of a short dry run.", exc_info=dry_run.failure)
         # It may only miss what later epochs would have done, so this is no reason to refuse.
-        cause = describe(trial.failure)
-        warn(f"A hook failed at the end of a short trial ({cause}), and the study may fail there too.")
-    return trial.fit, trial.loss if _attempt(copies, whole_epoch=False).loss == trial.loss else ""
+        cause = describe(dry_run.failure)
+        warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
+    return dry_run.fit, dry_run.loss if _attempt(copies, whole_epoch=False).loss == dry_run.loss else ""
 
 
-def _attempt(copies: Copies, whole_epoch: bool) -> "_TrialObserver":
+def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
     """Train the reference's copy for one step or one epoch. A failure is returned in the observer, not raised."""
-    trial = _TrialObserver(copies.learner.start, whole_epoch)
+    dry_run = _DryRun(copies.learner.start, whole_epoch)
     shortcuts = {} if whole_epoch or not copies.learner.settings.limit_val_batches else {"limit_val_batches": 2}
     try:
-        copies.fit(REFERENCE, trial, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
+        copies.fit(REFERENCE, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
     except SetupError:
         raise
     except Exception as error:
-        trial.failure = error
-    return trial
+        dry_run.failure = error
+    return dry_run
 
 
-class _TrialObserver(Callback):
-    """Notes how a trial goes, and adds to the initial weights those that did not exist when they were read.
+class _DryRun(Callback):
+    """Notes how a dry run goes, and adds to the initial weights those that did not exist when they were read.
 
     Attributes:
         fit: The copy, once it has taken a step.
-        failure: The error that ended the trial, if any.
+        failure: The error that ended the dry run, if any.
         loss: The first step's loss, rounded.
         reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
     """

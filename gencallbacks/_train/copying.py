@@ -69,6 +69,11 @@ def copy_module(
     return copied, copied_callbacks
 
 
+def copy_to_score(module: LightningModule) -> LightningModule:
+    """A copy of the user's module as it is now."""
+    return remove_wandb_hooks(copy_module(module)[0])
+
+
 def remove_wandb_hooks(module: LightningModule) -> LightningModule:
     """Take the hooks of `wandb.watch` off a copy, and return it. They share a call counter with the original's."""
     for part in module.modules():

@@ -18,7 +18,7 @@ from gencallbacks._isolation.guard import guarded
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.settings import TrainerSettings, is_plateau, sort_callbacks
+from gencallbacks._train.settings import TrainerSettings, is_plateau, split_callbacks
 from gencallbacks._train.stubs import do_nothing, returning
 from gencallbacks._train.weights import State, load_state
 
@@ -69,7 +69,7 @@ class Learner:
         self.device, self.datamodule = trainer.strategy.root_device, datamodule_of(trainer)
         self.namespace = namespace_of(type(module))
         self.settings = TrainerSettings.of(trainer)
-        copied, self.left_out = sort_callbacks(trainer, module, callbacks)
+        copied, self.left_out = split_callbacks(trainer, module, callbacks)
         try:
             with nullcontext() if factory is None else guarded():
                 self.template, self.callbacks = copy_module(module, copied, self._from_factory(module))

@@ -38,7 +38,7 @@ _CONSTANT_ATTRIBUTES = (
 EpochObserver = Callable[[int, Mapping[str, torch.Tensor]], None]
 
 
-def check_plain(copies: Copies) -> None:
+def check_loop_can_train(copies: Copies) -> None:
     """Raise `EngineNotSupported` if anything but the step and the optimiser shapes the training.
 
     The bare loop calls no hooks or callbacks. A trial covers only the first steps, so it could miss their effect.
@@ -109,8 +109,8 @@ class Loop(Callback):
         limit = min(math.inf if count is None or count == -1 else count for count in (self._steps, trainer.max_steps))
         total = min(limit or math.inf, stub.num_training_batches * max_epochs if max_epochs > 0 else math.inf)
         # One draw from a global generator would serve all members, where each plain fit makes its own.
-        guard = Randomness(module).unused("the step draws random numbers") if stack else nullcontext()
-        with _with_trainer_stub(module, stub), guard:
+        no_draws = Randomness(module).unused("the step draws random numbers") if stack else nullcontext()
+        with _with_trainer_stub(module, stub), no_draws:
             self._on_epoch(0, self.weights)
             for epoch in epochs:
                 stub.current_epoch = epoch

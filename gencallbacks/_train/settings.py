@@ -74,7 +74,7 @@ def check_strategy(trainer: Trainer) -> None:
         )
 
 
-def sort_callbacks(
+def split_callbacks(
     trainer: Trainer, module: LightningModule, wanted: Sequence[str]
 ) -> tuple[list[Callback], list[str]]:
     """The callbacks that copies get, and the names of the user's own ones that they do not.
@@ -92,8 +92,8 @@ def sort_callbacks(
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
         if writes and name in wanted:
             raise SetupError(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
-        is_read = reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint")
-        if name in wanted or is_a(callback, *_AFFECTS_TRAINING) or is_read:
+        hashes_code_of = reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint")
+        if name in wanted or is_a(callback, *_AFFECTS_TRAINING) or hashes_code_of:
             copied.append(callback)
         elif not writes and (package not in _PASSIVE_PACKAGES or is_a(callback, "callbacks.LambdaCallback")):
             left_out.append(name)

@@ -14,7 +14,7 @@ from gencallbacks._compat.private import BatchNorm
 from gencallbacks._errors import SetupError
 from gencallbacks._train.loaders import LoaderSpec, collate_of, is_indexed, read_loader, unwrap_subsets
 
-_BATCH_SIZE = 32
+FALLBACK_BATCH_SIZE = 32
 
 
 class _TransparentSubset(Subset[Any]):
@@ -75,7 +75,7 @@ def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None,
         return LoaderSpec(
             dataset=dataset,
             indices=np.arange(len(dataset)),
-            batch_size=getattr(made, "batch_size", None) or _BATCH_SIZE,
+            batch_size=getattr(made, "batch_size", None) or FALLBACK_BATCH_SIZE,
             draws=len(dataset),
             options={"collate_fn": collate_of(made)},
         )
@@ -132,7 +132,9 @@ def indexed_training_data(trainer: Trainer, fallback: Any) -> LoaderSpec:
     if fallback is None and not is_indexed(getattr(loader, "dataset", None)):
         raise SetupError("The training data cannot be indexed. Pass `unaugmented_dataset`: the same examples, indexed.")
     collate = collate_of(loader)
-    return read_training_loader(trainer, lambda dataset: DataLoader(dataset, _BATCH_SIZE, collate_fn=collate), fallback)
+    return read_training_loader(
+        trainer, lambda dataset: DataLoader(dataset, FALLBACK_BATCH_SIZE, collate_fn=collate), fallback
+    )
 
 
 def check_distinct(dataset: Any, indices: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from gencallbacks._errors import SetupError
 State = dict[str, np.ndarray]
 
 
-def plain_name(name: str) -> str:
+def uncompiled_name(name: str) -> str:
     """A parameter's or submodule's name without the parts that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != COMPILED)
 
@@ -23,7 +23,7 @@ def plain_name(name: str) -> str:
 def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The live parameters and buffers. Tied weights appear once, and lazy ones only when they exist."""
     named = chain(module.named_parameters(), module.named_buffers())
-    return {plain_name(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
+    return {uncompiled_name(name): tensor for name, tensor in named if not is_lazy(tensor) and not tensor.is_sparse}
 
 
 def as_one_member(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -48,8 +48,8 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
 
     Names that the module lacks are skipped. A buffer may change its shape; a parameter that would raises `SetupError`.
     """
-    live = {plain_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
-    parameters = {plain_name(name) for name, _ in module.named_parameters()}
+    live = {uncompiled_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+    parameters = {uncompiled_name(name) for name, _ in module.named_parameters()}
     with torch.no_grad():
         for name, array in state.items():
             if name not in live:
@@ -76,8 +76,14 @@ def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
 
 def is_finite(state: Mapping[str, np.ndarray], module: nn.Module) -> bool:
     """Whether no parameter diverged. Buffers may hold infinity by design, as attention masks do."""
-    names = (plain_name(name) for name, _ in module.named_parameters())
+    names = (uncompiled_name(name) for name, _ in module.named_parameters())
     return all(np.isfinite(state[name]).all() for name in names if name in state)
+
+
+def _same_gradient(now: torch.Tensor | None, before: torch.Tensor | None) -> bool:
+    if now is None or before is None:
+        return now is before
+    return torch.allclose(now.to_dense(), before.to_dense(), rtol=0, atol=0, equal_nan=True)
 
 
 @contextmanager
@@ -90,11 +96,10 @@ def untouched(module: nn.Module) -> Iterator[None]:
     finally:
         reached = changed(before, module)
         load_state(module, {name: before[name] for name in reached})
-        for parameter, gradient in gradients:
-            if gradient is None and parameter.grad is not None:
-                reached.append("gradients")
-            if reached:
-                parameter.grad = gradient
+        if not all(_same_gradient(parameter.grad, gradient) for parameter, gradient in gradients):
+            reached.append("gradients")
+        for parameter, gradient in gradients if reached else ():
+            parameter.grad = gradient
         if reached:
             raise SetupError(
                 f"Training a copy reached your own model ({reached[0]}), so the copy still refers to it, for "

@@ -47,7 +47,7 @@ def test_finish_probes_the_runs_that_wait(monkeypatch):
     with pytest.raises(ValueError, match="Run 0"):
         study().finish(Net())
     with monkeypatch.context() as patched:
-        patched.setattr("gencallbacks._study.external._Host.probed_records", lambda *_: (each for each in ()))
+        patched.setattr("gencallbacks._study.external._Measurer.probed_records", lambda *_: (each for each in ()))
         launch(0)
     main(["report", "study"])
     assert any("4 runs wait" in note for note in load_report("study").notes)

@@ -149,7 +149,7 @@ def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
     monkeypatch.setattr(choose, "_FASTER", 1e9)
     assert measure(out="slow").report.engine == "lightning"
-    assert "its trial was not the fastest" in capsys.readouterr().err
+    assert "its trial was not clearly faster" in capsys.readouterr().err
     monkeypatch.setattr(choose, "_FASTER", 0)
     assert measure(out="fast").report.engine in ("loop", "stacked")
 

@@ -82,6 +82,8 @@ class Writing(Net):
         with closing(sqlite3.connect("runs.db")) as database, database:
             database.execute("create table if not exists biases (text)")
             database.execute("insert into biases values (?)", [text])
+        with closing(sqlite3.connect("file:runs.db?mode=ro", uri=True)) as database:
+            assert database.execute("select * from biases").fetchall()[-1] == (text,)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(torch.save, state, "from_a_thread.pt").result()
         with tarfile.open("empty.tar", "w") as archive:

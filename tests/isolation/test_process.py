@@ -95,9 +95,10 @@ def test_a_dataset_that_a_child_cannot_read_is_studied_in_the_users_process(need
         by_thread, by_connection = lambda: pool.submit(int).result(), lambda: (ours.send(b"?"), theirs.recv(1))
         HELD["ask"] = by_thread if needs == "thread" else by_connection
         HELD["ask"]()
-        served = measure(train=DataLoader(Served(*blobs().tensors), 16, shuffle=True))
+        with pytest.warns(UserWarning, match="Copies run in your own process"):
+            served = measure(train=DataLoader(Served(*blobs().tensors), 16, shuffle=True))
     assert served.report.gap == measure().report.gap
-    assert "Copies run in your own process" in (served.out / "errors.log").read_text()
+    assert "A forked child does not work" in (served.out / "errors.log").read_text()
 
 
 def test_two_studies_in_two_threads_give_the_reports_that_they_give_alone(isolation):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.bytecode import custom_methods, users_methods
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.settings import needs_validation, sort_callbacks
+from gencallbacks._train.settings import needs_validation, split_callbacks
 from gencallbacks.models import Threshold
 from tests.support.training import QUIET, Net, loader, same_weights, seeded
 from tests.train.unit import two_fits
@@ -125,8 +125,8 @@ def test_only_a_module_that_may_use_validation_needs_it(package):
 
 def test_copies_get_checkpoints_only_if_the_module_reads_them(package):
     trainer = L.Trainer(**{**QUIET, "enable_checkpointing": True})
-    assert sort_callbacks(trainer, package.LoadsBest(), ())[0] == [trainer.checkpoint_callback]
-    assert sort_callbacks(trainer, package.Logs(), ())[0] == []
+    assert split_callbacks(trainer, package.LoadsBest(), ())[0] == [trainer.checkpoint_callback]
+    assert split_callbacks(trainer, package.Logs(), ())[0] == []
 
 
 def test_copies_of_a_module_that_keeps_its_first_epoch_keep_theirs(package):
