@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gencallbacks._compat.namespaces import is_a
@@ -26,6 +26,8 @@ from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.training_data import read_training_loader, training_data
 from gencallbacks._train.weights import State, changed
+
+_UNVALIDATED = "This study began with copies that do not validate. If validation shapes training, pass `validate=True`."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +94,14 @@ def prepare(
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
     hooks = [getattr(type(datamodule), name, None) for name in BATCH_HOOKS]
+    data_digest = digest(loader.indices, *found.data_digests, hooks)
+    # The first release missed validation hooks that were installed or decorated, and left the validation data out.
+    unvalidated = digest(loader.indices, *found.data_digests[:2], "", hooks).in_version_1 - data_digest.in_version_1
+    if options.validate is None:
+        data_digest = replace(data_digest, in_version_1=data_digest.in_version_1 | unvalidated)
     fingerprint = {
         "initial weights": Digest.of_values(checksum(learner.start)[:16]),
-        "data": digest(loader.indices, *found.data_digests, hooks),
+        "data": data_digest,
         "first step": digest(found.first_loss),
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
@@ -113,6 +120,8 @@ def prepare(
         layer_sizes=found.layer_sizes,
     )
     spec.check()
+    if spec.store.exists() and spec.store.manifest.fingerprint["data"] in unvalidated:
+        learner.validate, spec = False, replace(spec, notes=[*spec.notes, _UNVALIDATED])
     return Prepared(spec, copies, found, local.fork)
 
 

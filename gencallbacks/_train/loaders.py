@@ -29,8 +29,8 @@ _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
     "prefetch_factor", "persistent_workers",
 )  # fmt: skip
-# These only share the dataset out among the ranks. Any other subclass may hide a sampler of its own, so it is refused.
-_PLAIN_DISTRIBUTED = (DistributedSampler, *classes("overrides.distributed.UnrepeatedDistributedSampler"))
+# Lightning's only shares the dataset out among the ranks, as torch's do. Any other may hide a sampler, and is refused.
+_UNREPEATED = classes("overrides.distributed.UnrepeatedDistributedSampler")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +147,8 @@ def read_loader(loader: Any) -> LoaderSpec:
 def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
     """The spec with the order and the examples that a sampler gives it. Raises `SetupError` for an unknown one."""
     kind, wrapped = type(sampler), wrapped_sampler(sampler)
-    if kind in _PLAIN_DISTRIBUTED or wrapped is not None:
+    of_torch = isinstance(sampler, DistributedSampler) and kind.__module__.startswith("torch.")
+    if of_torch or kind in _UNREPEATED or wrapped is not None:
         # The ranks together take one large batch, from data that the sampler has padded with duplicates.
         spec = replace(spec, batch_size=spec.batch_size * sampler.num_replicas, shuffle=sampler.shuffle)
         if wrapped is None:

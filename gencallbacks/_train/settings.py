@@ -1,5 +1,6 @@
 """The settings of the user's Trainer that shape what it learns."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -109,17 +110,18 @@ def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Seque
     """Whether validation may shape the training, so that copies must validate too.
 
     It may if a schedule or callback reacts to a metric, or if the module has a validation hook, stores something in
-    `validation_step` or reads logged metrics. The answer enters the fingerprint, so a change to this rule makes stored
-    studies impossible to resume.
+    `validation_step` or reads logged metrics. Only its code can show the last two. The answer enters the fingerprint.
     """
-    custom = {method.__name__: method for method in reversed(custom_methods(type(module)))}
-    hooks = {name: method for name, method in custom.items() if "validation" in name and overrides(module, name)}
-    step = hooks.get("validation_step")
+    hooks = [name for name in dir(LightningModule) if name.startswith("on_validation")]
+    step = inspect.unwrap(type(module).validation_step)
     return (
         any(map(is_plateau, trainer.lr_scheduler_configs))
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
-        or any(name.startswith("on_validation") for name in hooks)
-        or (step is not None and bool(instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step)))
+        or any(overrides(module, name) for name in hooks)
+        or (
+            inspect.isfunction(step)
+            and bool(instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step))
+        )
         or _mentions(module, "callback_metrics", "logged_metrics")
     )
 

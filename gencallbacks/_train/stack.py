@@ -49,6 +49,7 @@ class Stack:
             self._stacks[id(weight)] = stack.requires_grad_(weight.requires_grad)
         for group in optimizer.param_groups:
             group["params"] = [self._stacks[id(weight)] for weight in group["params"]]
+        self._leaves = [self._stacks[id(weight)] for weight in self._originals]
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
@@ -75,7 +76,7 @@ class Stack:
 
     def clip_norm(self, limit: float) -> None:
         """Clip each member's gradients by that member's own norm."""
-        gradients = [grad for weight in self._originals if (grad := self._stacks[id(weight)].grad) is not None]
+        gradients = [leaf.grad for leaf in self._leaves if leaf.grad is not None]
         norms = torch.stack([gradient.reshape(self._size, -1).norm(dim=1) for gradient in gradients]).norm(dim=0)
         factor = (limit / (norms + 1e-6)).clamp(max=1)
         for gradient in gradients:
