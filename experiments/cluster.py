@@ -64,7 +64,7 @@ def killing_after(count: int, kill: Callable[[], None]) -> Iterator[list[str]]:
 
     written, write = [], Store.write
 
-    def watched(store: Store, job: Any, record: Any) -> None:
+    def watched(store: Store, record: Any) -> None:
         write(store, record)
         written.append(record.job.name)
         if len(written) == count:

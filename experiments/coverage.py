@@ -7,11 +7,11 @@ from experiments.learners import PLANTED, channel_capacity
 from experiments.tables import Row, curves, markdown, where
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information
-from gencallbacks._analyse.runs import Run, Runs, membership
+from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators.knn import distances
 from gencallbacks._plan import Job
 from gencallbacks._show.panels import Panel
-from gencallbacks._store.records import Request
+from gencallbacks._store.records import Record, Request
 
 N, RUNS, STUDIES = 200, 8, 200
 LEARNERS = ("memoriser", "planted", "blind", "neighbour")
@@ -41,7 +41,7 @@ def measure(learner: str, seed: int) -> list[Row]:
         loss, ends = 8 - tables.sum(axis=1), (-8.0, 24.0)
         true_gap, true_nats = a, channel_capacity(a / np.sqrt(6))
     arrays = [{"loss": each, "score": -each, "probes": probes} for each, probes in zip(loss, tables, strict=True)]
-    runs = [Run(Job("run", run), coins[run], arrays[run]) for run in range(RUNS)]
+    runs = [Record(job=Job("run", run), coins=coins[run], final=arrays[run]) for run in range(RUNS)]
     request = Request(runs=RUNS, loss="loss", classification=False)
     study = Runs(request=request, n=N, runs=runs, loss_range=ends, layers=["0", "1", "2"])
     found, known = gap(loss, coins, ends), information(study, rng)

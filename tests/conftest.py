@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,11 @@ os.environ.update(
     OPENBLAS_NUM_THREADS="1",
     COLUMNS="80",
 )
+
+
+def pytest_collection_finish():
+    # The libraries' millions of objects would slow every garbage collection down.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from gencallbacks._plan import Job
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.learner import AfterEachStep, Fit, StopAfter
+from gencallbacks._train.learner import Fit, StopAfter
 from gencallbacks._train.loop import Loop, check_loop_can_train
 from gencallbacks._train.weights import tensors
 
@@ -97,9 +98,7 @@ class LightningBackend(Backend):
 
     def train(self, request: TrainRequest) -> Trained:
         tracking = Tracking(checkpoints=request.checkpoints)
-        fit = request.copies.fit(
-            request.jobs[0], StopAfter(request.steps), tracking, AfterEachStep(lambda: request.on_step(0))
-        )
+        fit = request.copies.fit(request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking)
         return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded())
 
 

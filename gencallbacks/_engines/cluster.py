@@ -46,9 +46,7 @@ class Cluster(Executor):
         try:
             return next(self.run(0, run_trial, backend, timeout=_TRIAL_SECONDS))
         except TimeoutError:
-            raise EngineNotSupported(
-                f"the cluster finished no trial in {_TRIAL_SECONDS} s; it may have no free worker"
-            ) from None
+            raise EngineNotSupported(f"no trial ended in {_TRIAL_SECONDS} s; is no worker free?") from None
 
     def close(self) -> None:
         for task in list(self._tasks.values()):
@@ -66,9 +64,7 @@ def _connected_ray() -> Any:
         try:
             ray.init(address="auto", log_to_driver=False)
         except ConnectionError:
-            raise EngineNotSupported(
-                "no cluster is running; set RAY_ADDRESS, or call `ray.init()` before the fit"
-            ) from None
+            raise EngineNotSupported("no cluster is running; set RAY_ADDRESS, or call `ray.init()`") from None
         finally:
             # Ray replaces the handler by which Lightning ends the user's training in good order.
             if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:

@@ -106,9 +106,7 @@ class ExternalRun:
     def fit_starts(self) -> None:
         """Read the learner's settings, and seed the run before its loader draws anything."""
         if any(map(is_lazy, self._module.parameters())):
-            raise SetupError(
-                "Runs must share their initial weights, and lazy layers have none yet. Run one batch first."
-            )
+            raise SetupError("Runs share their initial weights, and lazy layers have none yet. Run one batch first.")
         self._identity.update(learner_identity(self._trainer, self._module))
         self._settings = readable_settings(self._trainer, self._module)
         self._identity["module"] = with_settings(self._identity["module"], self._module, self._settings)
@@ -121,9 +119,7 @@ class ExternalRun:
         with store.claim("start"):
             if (start := store.read_start()) is None:
                 if resumed:
-                    raise SetupError(
-                        "A study cannot begin with a resumed fit: its initial weights are gone. Start anew."
-                    )
+                    raise SetupError("A resumed fit has lost its initial weights, so it cannot begin a study.")
                 store.write_start(start := SharedStart(state_of(self._module), self._number, self._attributes))
         check_settings(start, self._attributes, self._number)
         if not resumed:

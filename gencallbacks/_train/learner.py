@@ -172,9 +172,7 @@ class Learner:
         if not isinstance(built, self.namespace.LightningModule):
             raise SetupError(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
         if built is original or {id(p) for p in built.parameters()} & {id(p) for p in original.parameters()}:
-            raise SetupError(
-                "`model_factory` returned parameters that are already in use. It must build new ones each time."
-            )
+            raise SetupError("`model_factory` returned parameters that are already in use. It must build new ones.")
         return built
 
     def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
@@ -221,24 +219,18 @@ class _LoadInitialState(Callback):
 
 
 class StopAfter(Callback):
-    """Ends a training after some steps, without changing the length that its schedules were built for."""
+    """Ends a training after some steps, without changing the length that its schedules were built for.
 
-    def __init__(self, steps: int | None) -> None:
-        self._steps = steps
+    With None it ends nothing. `on_step` is called after each step.
+    """
+
+    def __init__(self, steps: int | None, on_step: Callable[[], None] = do_nothing) -> None:
+        self._steps, self._on_step = steps, on_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._on_step()
         if self._steps is not None and batches_done(trainer) >= self._steps:
             stop_now(trainer)
-
-
-class AfterEachStep(Callback):
-    """Calls a function after each training step."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._function()
 
 
 def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, validation: Any = None) -> Any:

@@ -114,14 +114,12 @@ def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Seque
     """
     hooks = [name for name in dir(LightningModule) if name.startswith("on_validation")]
     step = inspect.unwrap(type(module).validation_step)
+    stores = inspect.isfunction(step) and (instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step))
     return (
         any(map(is_plateau, trainer.lr_scheduler_configs))
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
         or any(overrides(module, name) for name in hooks)
-        or (
-            inspect.isfunction(step)
-            and bool(instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step))
-        )
+        or bool(stores)
         or _mentions(module, "callback_metrics", "logged_metrics")
     )
 

@@ -7,9 +7,10 @@ from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import information, information_in_loss
-from gencallbacks._analyse.runs import Run, Runs
+from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.transport import loss_transport
 from gencallbacks._plan import Job
+from gencallbacks._store.records import Record
 from tests.support.stores import errors, simulated
 
 
@@ -152,7 +153,10 @@ def test_the_direct_estimate_of_unrelated_weights_is_rarely_more_than_noise():
     rng = np.random.default_rng(0)
 
     def status():
-        runs = [Run(Job("run", run % 4), np.zeros(1), weights={"w": rng.normal(size=50)}) for run in range(12)]
+        runs = [
+            Record(job=Job("run", run % 4), coins=np.zeros(1), final={"weights/w": rng.normal(size=50)})
+            for run in range(12)
+        ]
         return direct(Runs(request=None, n=1, runs=runs[:4], repeats=runs[4:]), "w", rng).status
 
     assert sum(status() != "noise" for _ in range(100)) <= 9

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from experiments import mislabelled
 from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
-from gencallbacks._plan import Job, Plan
+from gencallbacks._plan import Plan
 from gencallbacks._report import probably_mislabelled, shown_examples
 from gencallbacks._store.store import Store
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
@@ -77,8 +77,8 @@ def test_each_example_is_what_its_runs_say():
     callback = measure(train=DataLoader(data, 16, shuffle=True), runs=5, trainer={"max_epochs": 15})
     plan, runs, examples = Plan(64, 32, 5, 1, 0, 0), runs_of(callback.out), callback.report.examples
     for row, example in enumerate(examples):
-        seen = np.array([example.index in plan.subset(Job("run", run.run)) for run in runs])
-        loss, score = (np.array([getattr(run, name).ravel()[row] for run in runs]) for name in ("loss", "score"))
+        seen = np.array([example.index in plan.subset(run.job) for run in runs])
+        loss, score = (np.array([run.final[name].ravel()[row] for run in runs]) for name in ("loss", "score"))
         assert (example.source_index, example.label) == (99 - example.index, str(int(data[example.index][1])))
         assert example.runs_with == seen.sum()
         if 0 < seen.sum() < 5:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -82,7 +83,11 @@ def test_the_weights_are_saved_even_if_the_users_own_hook_fails():
 
 @pytest.mark.parametrize("engine", ["lightning", "workers"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, isolation, capsys):
+def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, isolation, capsys, request):
+    # A test run in the background starts with Ctrl-C ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     if (isolation, engine) == ("unforked", "workers"):
         pytest.skip("experiments/signals.py covers new processes")
     model, handler = signalling(number), signal.getsignal(number)

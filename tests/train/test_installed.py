@@ -159,5 +159,7 @@ def test_a_datasets_global_generator_is_seeded(package):
 
 
 def test_the_code_of_the_frameworks_and_of_this_package_is_not_read():
-    assert custom_methods(Threshold) == []
-    assert {method.__qualname__.split(".")[0] for method in custom_methods(Net)} == {"Net"}
+    # transformers adds a method of its own to every torch module.
+    own = lambda kind: [each for each in custom_methods(kind) if not each.__module__.startswith("transformers")]  # noqa: E731
+    assert own(Threshold) == []
+    assert {method.__qualname__.split(".")[0] for method in own(Net)} == {"Net"}
