@@ -228,7 +228,7 @@ PACKAGE = Path(gencallbacks.__file__).parent
 # Public in spite of the underscore: scikit-learn's, `os._exit`, and those of a named tuple.
 DOCUMENTED = {"_safe_indexing", "_exit", "_replace", "_asdict", "_fields"}
 # They redirect the writes of wandb, NumPy and pathlib, which takes the internals of these.
-REDIRECTING = {"_isolation/trackers.py", "_isolation/files.py"}
+REDIRECTING = {"_isolation/trackers.py", "_isolation/process.py", "_isolation/files.py"}
 
 
 def defined_names(tree):

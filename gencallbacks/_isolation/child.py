@@ -23,8 +23,9 @@ import psutil
 from gencallbacks._errors import GeneralizationWarning, log
 from gencallbacks._isolation.channel import Channel, RemoteTraceback, portable
 from gencallbacks._isolation.confine import detach_descriptors, forbid_changes_outside
-from gencallbacks._isolation.guard import STEERING_SIGNALS, before_fork, guard_whole_process, new_scratch_path
+from gencallbacks._isolation.guard import before_fork, guard_whole_process, new_scratch_path
 from gencallbacks._isolation.overlay import writable_folders
+from gencallbacks._isolation.process import STEERING_SIGNALS
 from gencallbacks._isolation.switches import unguarded
 
 _STALL_SECONDS = 10

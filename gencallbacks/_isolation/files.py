@@ -17,6 +17,7 @@ import safetensors
 import torch
 
 from gencallbacks._compat.private import SAVE_OPENER
+from gencallbacks._isolation.listing import Listing
 from gencallbacks._isolation.overlay import Overlay
 from gencallbacks._isolation.switches import Guard, Replacement, guarded_again, unguarded
 
@@ -33,12 +34,15 @@ _AUDITED = {
 def file_replacements() -> list[Replacement]:
     """The functions that take a path. Python's others, NumPy, pickle and Pillow all end up in these."""
     by_name: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("access", "getxattr", "listxattr", "lstat", "stat"), _paths(path=_READ)),
-        **dict.fromkeys(("listdir", "scandir"), _list),
+        **dict.fromkeys(("access", "getxattr", "listxattr"), _paths(path=_READ)),
+        **dict.fromkeys(("lstat", "readlink"), _paths(path=Overlay.to_inspect)),
         **dict.fromkeys(("remove", "unlink"), _paths(path=_RELINK)),
         **dict.fromkeys(("chmod", "chown", "rmdir", "setxattr", "truncate", "utime"), _paths(path=_CHANGE)),
         **dict.fromkeys(("rename", "replace"), _paths(src=_RELINK, dst=_RELINK)),
-        "mkdir": _paths(path=Overlay.to_create),
+        "stat": _stat,
+        "listdir": _list,
+        "scandir": _scan,
+        "mkdir": _make_directory,
         "link": _paths(src=_CHANGE, dst=Overlay.to_create),
         "symlink": _paths(src=None, dst=Overlay.to_create),
         "chdir": _change_directory,
@@ -60,7 +64,8 @@ def file_replacements() -> list[Replacement]:
         Replacement(safetensors, "serialize_file", _paths(tensor_dict=None, filename=_REPLACE)),
         Replacement(torch, "load", _paths(f=_READ)),
         Replacement(torch.jit, "load", _paths(f=_READ)),
-        Replacement(torch.jit.RecursiveScriptModule, "save", _paths(self=None, f=_REPLACE)),
+        Replacement(torch.ScriptModule, "save", _paths(self=None, filename=_REPLACE)),
+        Replacement(torch.ScriptFunction, "save", _paths(self=None, filename=_REPLACE)),
         Replacement(*SAVE_OPENER[:2], _paths(**{SAVE_OPENER[2]: _REPLACE})),
     ]  # fmt: skip
 
@@ -118,6 +123,27 @@ def _connect(guard: Guard, real: Callable[..., Any], /, database: Any, *args: An
 
 def _list(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:
     return _paths(path=_READ)(guard, real, "." if path is None else path)
+
+
+def _scan(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:
+    folder = "." if path is None else path
+    with unguarded():
+        mirrored = _is_path(folder) and guard.files.is_mirror(os.fsdecode(folder))
+    return Listing(folder) if mirrored else _list(guard, real, folder)
+
+
+def _stat(guard: Guard, real: Callable[..., Any], /, path: Any, **kwargs: Any) -> Any:
+    return _paths(path=_READ if kwargs.get("follow_symlinks", True) else Overlay.to_inspect)(
+        guard, real, path, **kwargs
+    )
+
+
+def _make_directory(guard: Guard, real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> None:
+    """Let a copy make, once, a directory that exists: the user's own fit has made it, with the same hook."""
+    key = "directory", os.path.abspath(path)
+    first, guard.stand_ins[key] = key not in guard.stand_ins, True
+    if not (first and os.path.isdir(path)):
+        _paths(path=Overlay.to_create)(guard, real, path, *args, **kwargs)
 
 
 def _open(guard: Guard, real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

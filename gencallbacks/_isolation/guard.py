@@ -11,8 +11,9 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from gencallbacks._errors import GeneralizationWarning
 from gencallbacks._isolation import switches
 from gencallbacks._isolation.files import file_replacements, refuse_change
 from gencallbacks._isolation.overlay import Overlay, writable_folders
+from gencallbacks._isolation.process import STEERING_SIGNALS, finish_pools, process_replacements
 from gencallbacks._isolation.switches import (
     Guard,
     Replacement,
@@ -34,8 +36,6 @@ from gencallbacks._isolation.switches import (
 )
 from gencallbacks._isolation.trackers import remember_wandb_run, tracker_replacements, wandb_module_switched
 
-# The signals by which users and schedulers steer a job.
-STEERING_SIGNALS = [each for each in signal.Signals if each.name[3:] in ("HUP", "INT", "TERM", "USR1", "USR2")]
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _TORCH_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -60,6 +60,8 @@ def guarded() -> Iterator[Guard]:
     with ExitStack() as stack:
         if outer is None:
             stack.enter_context(_one_at_a_time)
+            # A hook may be the first to import it, and would then start a real run.
+            import_module("wandb")
             remember_wandb_run()
             stack.callback(_remove_unless_in_use, scratch := new_scratch_path())
             stack.enter_context(_installed())
@@ -67,6 +69,9 @@ def guarded() -> Iterator[Guard]:
         stack.callback(assign_guard, threading.current_thread(), outer)
         assign_guard(threading.current_thread(), guard)
         stack.enter_context(guarded_again())
+        # These put the streams back if a hook replaces them.
+        stack.enter_context(redirect_stdout(sys.stdout))
+        stack.enter_context(redirect_stderr(sys.stderr))
         stack.callback(apply_torch_settings, torch_settings())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -106,29 +111,17 @@ def _new_guard(scratch: Path, stack: ExitStack) -> Guard:
 
     @stack.callback
     def close() -> None:
-        guard.open = False
         with unguarded():
+            finish_pools(guard)
             guard.undo.close()
+            guard.open = False
             shutil.rmtree(view, ignore_errors=True)
 
     return guard
 
 
 def _replacements() -> list[Replacement]:
-    process = os.getpid()
-
-    def set_handler(guard: Guard, real: Callable[..., Any], number: int, handler: Any) -> Any:
-        ours = number in STEERING_SIGNALS and os.getpid() == process
-        return signal.getsignal(number) if ours else real(number, handler)
-
-    return [
-        *file_replacements(),
-        *tracker_replacements(),
-        Replacement(signal, "signal", set_handler),
-        Replacement(threading.Thread, "start", _start_guarded),
-        # A copy runs on one rank alone. Lightning and torchmetrics would start collectives that nobody answers.
-        Replacement(torch.distributed, "is_initialized", lambda *_: False),
-    ]
+    return [*file_replacements(), *tracker_replacements(), *process_replacements()]
 
 
 @contextmanager
@@ -151,11 +144,6 @@ def _handlers_unguarded() -> Iterator[None]:
                 stack.callback(signal.signal, number, handler)
                 signal.signal(number, unguarded()(handler))
         yield
-
-
-def _start_guarded(guard: Guard, real: Callable[..., Any], thread: threading.Thread) -> None:
-    assign_guard(thread, guard)
-    real(thread)
 
 
 @cache

@@ -5,6 +5,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+# The targets of a mirror's links begin with this, which tells them from links that a copy has made.
+_MARK = "/."
+
 
 def writable_folders() -> list[Path]:
     """The caches that copies may really write to, since compilers and downloaders load what they put there."""
@@ -42,6 +45,18 @@ class Overlay:
             return path
         return os.path.realpath(self._mirror_of(real))
 
+    def to_inspect(self, path: str) -> str:
+        """As `to_read`, but a link that the user or the copy has made is not followed."""
+        if not self._mirrored or self._root_of(real := self._real(path)) is None:
+            return path
+        entry = os.path.join(os.path.realpath(self._mirror_of(real.parent)), real.name)
+        target = os.readlink(entry) if os.path.islink(entry) else ""
+        return target.removeprefix(_MARK) if target.startswith(f"{_MARK}/") else entry
+
+    def is_mirror(self, path: str) -> bool:
+        """Whether a directory is one of the view's, whose entries may be links that the copy must not see."""
+        return Path(self.to_read(path)).is_relative_to(self._view)
+
     def to_create(self, path: str) -> str:
         """The place of a new directory or link. If the name is taken, the system refuses it without any mirror."""
         return taken if os.path.exists(taken := self.to_read(path)) else self.to_relink(path)
@@ -52,7 +67,7 @@ class Overlay:
         if self.is_writable(str(real)):
             return path
         # A directory must be a directory in the view too, or it could be removed like a file.
-        is_directory = os.path.isdir(self.to_read(path)) and not real.is_symlink()
+        is_directory = os.path.isdir(self.to_read(path)) and not os.path.islink(self.to_inspect(path))
         self._mirror_down_to(real.parent)
         self._mirror_down_to(real if is_directory else real.parent)
         return str(self._mirror_of(real))
@@ -113,7 +128,7 @@ class Overlay:
         """Link each real entry. One that is there already leads to a directory that was mirrored earlier."""
         mirror.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name in os.listdir(real):
-            if not (mirror / name).exists():
-                (mirror / name).symlink_to(real / name)
+            if not os.path.lexists(mirror / name):
+                os.symlink(f"{_MARK}{real / name}", mirror / name)
             elif real / name not in self._mirrored:
                 self._fill(mirror / name, real / name)

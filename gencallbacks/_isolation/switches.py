@@ -1,5 +1,6 @@
 """Replacements for library functions that act in guarded threads alone. Every other thread gets the real one."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from gencallbacks._isolation.overlay import Overlay
@@ -24,13 +25,13 @@ _paused = threading.local()
 
 @dataclass(eq=False)
 class Guard:
-    """What one guarded block uses in place of the user's things. `undo` runs when the block ends."""
+    """What one guarded block uses in place of the user's things. `undo` runs just before the block ends."""
 
     files: Overlay
     temporary: Path
     undo: ExitStack
     open: bool = True
-    stand_ins: dict[str, Any] = field(default_factory=dict)
+    stand_ins: dict[Any, Any] = field(default_factory=dict)
 
 
 class Replacement(NamedTuple):
@@ -76,8 +77,8 @@ def switched(replacements: Sequence[Replacement]) -> Iterator[None]:
     own = [(each.owner, each.name, each) for each in replacements if hasattr(each.owner, each.name)]
     with ExitStack() as stack:
         for owner, name, replacement in [*own, *aliases(replacements)]:
-            if not isinstance(real := getattr(owner, name), _Switch):
-                stack.enter_context(replaced(owner, name, _Switch(real, replacement.substitute)))
+            if not isinstance(getattr(owner, name), _Switch):
+                stack.enter_context(replaced(owner, name, _Switch(owner, name, replacement.substitute)))
         yield
 
 
@@ -114,14 +115,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class _Switch:
     """Calls the replacement in a guarded thread, and the real function in any other."""
 
-    def __init__(self, real: Callable[..., Any], substitute: Callable[..., Any]) -> None:
-        update_wrapper(self, real)
+    def __init__(self, owner: Any, name: str, substitute: Callable[..., Any]) -> None:
+        update_wrapper(self, real := getattr(owner, name))
         self._real, self._substitute = real, substitute
+        self._is_method = hasattr(inspect.getattr_static(owner, name), "__get__")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         guard = active_guard()
         return self._real(*args, **kwargs) if guard is None else self._substitute(guard, self._real, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_method = isinstance(self._real, FunctionType) or hasattr(self._real, "__objclass__")
-        return MethodType(self, instance) if is_method and instance is not None else self
+        return MethodType(self, instance) if self._is_method and instance is not None else self

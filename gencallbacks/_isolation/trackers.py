@@ -1,6 +1,8 @@
 """Keeps copies out of the user's W&B run, TensorBoard writers and log files."""
 
 import logging
+import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from typing import Any
 
 from gencallbacks._isolation.switches import Guard, Replacement, active_guard, unguarded
 
-_READABLE = ("id", "name", "project", "entity", "group", "job_type", "notes", "tags", "dir", "sweep_id", "settings")
+_READABLE = ("id", "name", "project", "entity", "group", "job_type", "notes", "tags", "sweep_id", "settings")
 # What the `wandb` module offers on behalf of the active run.
 _OF_THE_RUN = (
     *("alert", "config", "define_metric", "finish", "link_model", "log", "log_artifact", "log_model", "save"),
@@ -26,14 +28,19 @@ def remember_wandb_run() -> None:
 
 def tracker_replacements() -> list[Replacement]:
     """For the trackers that the user's script has imported."""
-    found = [Replacement(logging.FileHandler, "emit", _nothing)]
+    found = [Replacement(logging.FileHandler, name, _nothing) for name in ("emit", "close")]
+    found += [Replacement(logging, "basicConfig", _nothing), Replacement(logging.Logger, "removeHandler", _nothing)]
+    found += [Replacement(logging.Logger, "addHandler", _add_handler)]
     for name in ("tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer"):
         writer = getattr(sys.modules.get(name), "EventFileWriter", None)
-        found += [Replacement(writer, method, _nothing) for method in ("add_event", "flush", "close")]
+        found += [Replacement(writer, method, _nothing) for method in ("add_event", "flush")]
+        found += (
+            [Replacement(writer, "__init__", _open_writer), Replacement(writer, "close", _nothing)] if writer else []
+        )
     if (wandb := sys.modules.get("wandb")) is not None:
         run = wandb.sdk.wandb_run.Run
         found += [
-            Replacement(wandb, "init", lambda guard, *_, **__: _stand_in(guard)),
+            Replacement(wandb, "init", lambda guard, *_, **__: stand_in_run(guard)),
             # The methods that `from wandb import log` has bound already read the run's attributes through these.
             Replacement(run, "__getattribute__", _attribute_of_run),
             Replacement(run, "__setattr__", _nothing),
@@ -55,7 +62,7 @@ def wandb_module_switched() -> Iterator[None]:
 class _SwitchedModule(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         if (name == "run" or name in _OF_THE_RUN) and (guard := active_guard()) is not None:
-            return _stand_in(guard) if name == "run" else getattr(_stand_in(guard), name)
+            return stand_in_run(guard) if name == "run" else getattr(stand_in_run(guard), name)
         return super().__getattribute__(name)
 
 
@@ -93,12 +100,20 @@ class _Values(dict[str, Any]):
         return dict(self)
 
 
-def _stand_in(guard: Guard) -> _Sink:
+class _Summary(_Values):
+    """A run's summary, in which a key that the user has set reads as NaN."""
+
+    def __missing__(self, key: str) -> float:
+        return math.nan
+
+
+def stand_in_run(guard: Guard) -> _Sink:
     """A run that has the user's names and config, an empty summary, and logs nothing."""
     if "wandb" not in guard.stand_ins:
         run = guard.stand_ins["wandb"] = _Sink()
-        vars(run).update(config=_Values(), summary=_Values(), step=0, _attach_id=None, _is_finished=False)
+        vars(run).update(config=_Values(), summary=_Summary(), step=0, id="copy", _attach_id=None, _is_finished=False)
         with unguarded():
+            vars(run)["dir"] = os.getcwd()
             if _latest_run is not None:
                 # In a forked child, reading a property would otherwise connect to the user's run.
                 attach, _latest_run._attach_id = _latest_run._attach_id, None
@@ -108,8 +123,20 @@ def _stand_in(guard: Guard) -> _Sink:
     return guard.stand_ins["wandb"]
 
 
+def _add_handler(guard: Guard, real: Callable[..., Any], logger: logging.Logger, handler: logging.Handler) -> None:
+    """A handler of a copy's private file would stay, and keep the user's own code from adding the real one."""
+    if not isinstance(handler, logging.FileHandler):
+        real(logger, handler)
+
+
+def _open_writer(guard: Guard, real: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A TensorBoard writer that a copy opens is closed with the copy. Only the user's own must stay open."""
+    real(writer, *args, **kwargs)
+    guard.undo.callback(writer.close)
+
+
 def _attribute_of_run(guard: Guard, real: Callable[..., Any], run: Any, name: str) -> Any:
-    return real(run, name) if name.startswith("__") else getattr(_stand_in(guard), name)
+    return real(run, name) if name.startswith("__") else getattr(stand_in_run(guard), name)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

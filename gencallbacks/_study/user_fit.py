@@ -33,7 +33,7 @@ from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._study.replay import Replay
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
-from gencallbacks._train.copying import copy_to_score
+from gencallbacks._train.copying import copy_to_score, without_finalizer
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
@@ -59,6 +59,7 @@ class UserFit:
             self._learner = Learner(trainer, module, factory, callbacks, validate=options.validate)
         self._learner.start = state_of(module)
         self._identity = {"module": fingerprint.digest(self._learner.template)}
+        without_finalizer(self._learner.template)
         self._replay: Replay | None = None
         self._settings: dict[str, Scalar] = {}
         self._trained: LightningModule | None = None

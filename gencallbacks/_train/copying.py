@@ -71,7 +71,14 @@ def copy_module(
 
 def copy_to_score(module: LightningModule) -> LightningModule:
     """A copy of the user's module as it is now."""
-    return remove_wandb_hooks(copy_module(module)[0])
+    return without_finalizer(remove_wandb_hooks(copy_module(module)[0]))
+
+
+def without_finalizer(module: LightningModule) -> LightningModule:
+    """Disable the `__del__` of a copy. It could remove files that the original uses."""
+    if hasattr(kind := type(module), "__del__"):
+        module.__class__ = type(kind.__name__, (kind,), {"__del__": lambda self: None, "__module__": kind.__module__})
+    return module
 
 
 def remove_wandb_hooks(module: LightningModule) -> LightningModule:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from gencallbacks._compat.namespaces import Callback, is_a, local_environment, n
 from gencallbacks._compat.private import batches_done, datamodule_of, forget_workers, stop_now, validation_loaders
 from gencallbacks._errors import SetupError, describe
 from gencallbacks._isolation.guard import guarded
+from gencallbacks._isolation.trackers import stand_in_run
 from gencallbacks._train.attributes import DataAttributes
-from gencallbacks._train.copying import copy_module, remove_wandb_hooks
+from gencallbacks._train.copying import copy_module, remove_wandb_hooks, without_finalizer
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.settings import TrainerSettings, is_plateau, split_callbacks
 from gencallbacks._train.stubs import do_nothing, returning
@@ -113,21 +115,25 @@ class Learner:
             start: Initial weights to use in place of the shared ones.
             validate: Validate even if this learner's copies do not.
         """
-        with guarded(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as cleanup:
+        with (
+            guarded() as guard,
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            ExitStack() as cleanup,
+        ):
             self.data_attributes.restore()
             cleanup.callback(self.data_attributes.restore)
             prepare(None)
             loader = make_loader()
             prepare(None)
             module, callbacks = copy_module(self.template, self.callbacks, self._from_factory(self.template))
-            remove_wandb_hooks(module)
+            without_finalizer(remove_wandb_hooks(module))
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             vars(module).update(configure_callbacks=returning([]), prepare_data=do_nothing)
             validation = self._validation_loaders() if self.validate or validate else None
             if validation is None:
                 arguments = {**arguments, "limit_val_batches": 0}
             starter = _LoadInitialState(self.start if start is None else start, prepare)
-            trainer = self._new_trainer(arguments, [starter, *callbacks, *extra], folder)
+            trainer = self._new_trainer(stand_in_run(guard), arguments, [starter, *callbacks, *extra], folder)
             try:
                 if self.datamodule is None:
                     trainer.fit(module, loader, validation)
@@ -175,9 +181,12 @@ class Learner:
             raise SetupError("`model_factory` returned parameters that are already in use. It must build new ones.")
         return built
 
-    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
-        # A logger's folders are read-only properties, so it takes a subclass to set them.
-        silent = type("Silent", (self.namespace.loggers.logger.DummyLogger,), {"save_dir": folder, "log_dir": folder})
+    def _new_trainer(self, experiment: Any, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
+        # These are read-only properties of a logger, so it takes a subclass to set them.
+        properties = {"save_dir": folder, "log_dir": folder, "experiment": experiment}
+        silent = type("Silent", (self.namespace.loggers.logger.DummyLogger,), properties)
+        # For hooks that join a logger's `save_dir`, `name` and `version` themselves. A dummy's last two are empty.
+        Path(folder, "version_").mkdir()
         checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
         for checkpointer in checkpointers:
             checkpointer.dirpath = folder

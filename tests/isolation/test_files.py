@@ -34,6 +34,7 @@ from tests.support.training import Net, fit, is_copy, loader, measure, same_weig
 
 LOG = logging.getLogger("the user's own")
 OPEN = {}
+POOL = ThreadPoolExecutor(1)
 
 
 class Writing(Net):
@@ -42,6 +43,7 @@ class Writing(Net):
     def on_train_start(self):
         shutil.rmtree("epochs", ignore_errors=True)
         os.makedirs("epochs/deep")
+        os.makedirs("made once")
 
     def training_step(self, batch, batch_idx):
         with open("steps.txt", "a") as file:
@@ -88,6 +90,15 @@ class Writing(Net):
             pool.submit(torch.save, state, "from_a_thread.pt").result()
         with tarfile.open("empty.tar", "w") as archive:
             archive.addfile(tarfile.TarInfo(text[:20]))
+        POOL.submit(torch.save, state, "from_a_global_pool.pt").result()
+        threading.Thread(target=Path("unjoined.txt").write_text, args=["the same text"]).start()
+        os.makedirs(f"epoch-{self.current_epoch}")
+        shutil.copytree("epochs", f"epoch-{self.current_epoch}/backup", dirs_exist_ok=True)
+        assert not Path(f"epoch-{self.current_epoch}/backup/deep/0.json").is_symlink()
+        if os.path.islink("latest"):
+            os.remove("latest")
+        os.symlink(f"epoch-{self.current_epoch}", "latest")
+        assert os.readlink("latest") == Path("latest").resolve().name == f"epoch-{self.current_epoch}"
         LOG.warning(text)
         if "file" in OPEN:
             print(text, file=OPEN["file"])
@@ -134,6 +145,31 @@ def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path,
     assert len(plain) >= 24
     assert (study.report.runs, study.report.replay, study.report.engine) == (4, True, engine)
     assert not list(temporary.glob("gencallbacks*"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_users_torchscript_files_keep_the_users_weights(isolation):
+    class Exporting(Net):
+        def on_train_end(self):
+            torch.jit.save(torch.jit.trace(self.net, torch.ones(1, 8)), "traced.ts")
+            torch.jit.script(self.net).save("scripted.ts")
+            assert same_weights(torch.jit.load("traced.ts"), self.net)
+
+    assert measure(model := seeded(Exporting)).report.runs == 4
+    assert all(same_weights(torch.jit.load(file), model.net) for file in ("traced.ts", "scripted.ts"))
+
+
+def test_paths_from_the_logger_can_be_written_to(isolation):
+    class Joining(Net):
+        def on_train_end(self):
+            if is_copy(self.trainer):
+                logger = self.logger
+                Path(logger.save_dir, logger.name, f"version_{logger.version}", "w.txt").write_text("a copy's")
+                Path(logger.experiment.dir, "w.txt").write_text("a copy's")
+                logger.experiment.summary["best"] = min(logger.experiment.summary["best"], 1)
+
+    assert measure(seeded(Joining)).report.runs == 4
+    assert not list(Path().rglob("w.txt"))
 
 
 def test_a_copy_does_not_see_what_an_earlier_copy_wrote(isolation):
@@ -212,7 +248,8 @@ OPERATIONS = {
     "append": lambda first, _: open(first, "a").close() or os.truncate(first, 1),
     "create": lambda first, _: Path(first).touch(exist_ok=False),
     "remove": lambda first, _: os.remove(first),
-    "mkdir": lambda first, _: os.mkdir(first),
+    "mkdir": lambda first, _: Path(first).mkdir(exist_ok=True),
+    "copytree": lambda first, second: shutil.copytree(first, f"{second}-copy", dirs_exist_ok=True),
     "rmdir": lambda first, _: os.rmdir(first),
     "rmtree": lambda first, _: shutil.rmtree(first),
     "rename": lambda first, second: os.rename(first, second),

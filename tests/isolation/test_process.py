@@ -1,13 +1,18 @@
 """The user's process, W&B run and optimiser are as they would be without the callbacks."""
 
+import atexit
 import builtins
 import collections
+import gc
+import logging
 import os
 import re
 import signal
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import pytest
@@ -51,6 +56,32 @@ def test_global_settings_that_a_copy_changes_are_put_back(isolation):
     assert state() == before
 
 
+def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behind(isolation, monkeypatch):
+    class Lingering(Net):
+        def on_train_start(self):
+            if is_copy(self.trainer):
+                atexit.register(print)
+                logging.getLogger("mine").addHandler(logging.FileHandler("mine.log"))
+                sys.stdout = open("tee.txt", "w")  # noqa: SIM115
+                SummaryWriter("board").close()
+                threading.Timer(0.05, torch.save, [1, "late.pt"]).start()
+
+        def __del__(self):
+            HELD["deleted"] = True
+
+    registered, stdout, HELD["deleted"] = [], sys.stdout, False
+    monkeypatch.setattr(atexit, "register", lambda function, *args: registered.append(function))
+    threads = set(threading.enumerate())
+    model = seeded(Lingering)
+    assert measure(model, val=loader(seed=1), others=[GapMonitor()], out="study").report.runs == 4
+    model.trainer = None
+    gc.collect()
+    assert (print in registered, HELD["deleted"], logging.getLogger("mine").handlers) == (False, False, [])
+    assert sys.stdout is stdout
+    assert not [thread for thread in set(threading.enumerate()) - threads if "Writer" in type(thread).__name__]
+    assert os.listdir() == ["study"]
+
+
 @needs_fork
 def test_globals_and_class_attributes_are_out_of_a_childs_reach():
     class Counting(Net):
@@ -91,8 +122,8 @@ class Served(TensorDataset):
 def test_a_dataset_that_a_child_cannot_read_is_studied_in_the_users_process(needs, monkeypatch):
     monkeypatch.setattr(child, "_STALL_SECONDS", 1)
     ours, theirs = socket.socketpair()
-    with ThreadPoolExecutor(1) as pool, ours, theirs:
-        by_thread, by_connection = lambda: pool.submit(int).result(), lambda: (ours.send(b"?"), theirs.recv(1))
+    with ThreadPool(1) as pool, ours, theirs:
+        by_thread, by_connection = lambda: pool.apply(int), lambda: (ours.send(b"?"), theirs.recv(1))
         HELD["ask"] = by_thread if needs == "thread" else by_connection
         HELD["ask"]()
         with pytest.warns(UserWarning, match="Copies run in your own process"):

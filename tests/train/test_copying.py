@@ -180,7 +180,7 @@ def test_copies_write_nothing_into_the_users_folder():
 
 
 def test_copies_have_a_logger_even_if_the_trainer_has_none():
-    assert all(copy.module.logger.experiment.log({}) is None for copy in two_fits())
+    assert all(copy.module.logger.experiment.log({}) is not None for copy in two_fits())
 
 
 def test_a_slurm_allocation_does_not_reach_the_copies(monkeypatch):
