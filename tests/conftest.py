@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,11 +21,16 @@ os.environ.update(
     OPENBLAS_NUM_THREADS="1",
     COLUMNS="80",
 )
+UNFORKED = {"test_known_answers", "test_launcher", "test_monitor", "test_resuming", "test_stacked", "test_sweep"}
 
 
 def pytest_collection_finish():
     # The libraries' millions of objects would slow every garbage collection down.
     gc.freeze()
+    # Each Trainer would search all installed packages for callbacks again.
+    for name in ("lightning.fabric.utilities.registry", "lightning_fabric.utilities.registry"):
+        if hasattr(registry := sys.modules.get(name), "entry_points"):
+            registry.entry_points = cache(registry.entry_points)
 
 
 def pytest_runtest_setup(item):
@@ -44,6 +51,15 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _fork_where_it_matters(request):
+    """A fork of the tests' large process is slow, so tests of other things than running copies go without."""
+    folder = request.path.parent.name
+    unconcerned = folder in ("analyse", "record", "show", "train") or request.path.stem in UNFORKED
+    if unconcerned and "isolation" not in request.fixturenames:
+        request.getfixturevalue("unforked")
 
 
 @pytest.fixture

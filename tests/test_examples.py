@@ -109,7 +109,9 @@ def test_regression_with_a_hand_written_loss(monkeypatch):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatch, strategy):
     def run(measured):
-        command = [sys.executable, ROOT / "tests/support/witnessed.py", "measured" if measured else "plain", strategy]
+        # Without the callback any way of starting the ranks will do, and forks need no imports.
+        arguments = ["measured", strategy] if measured else ["plain", "ddp_fork"]
+        command = [sys.executable, ROOT / "tests/support/witnessed.py", *arguments]
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=180, env={**os.environ, "PYTHONPATH": path}

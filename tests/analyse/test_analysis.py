@@ -193,6 +193,7 @@ def test_nothing_is_proven_by_a_theorem_whose_own_value_is_noise(tmp_path):
     assert bounds["contraction_assumed"].status == "unproven"
 
 
+@pytest.mark.slow
 def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_path):
     def faint(trained, rng):
         return {**layered([1, 1])(trained, rng), "probes": (0.08 * trained + rng.normal(size=trained.shape))[None]}

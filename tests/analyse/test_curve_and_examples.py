@@ -22,7 +22,7 @@ from tests.support.training import Net, around, blobs, fit, loader, measure, run
 
 @pytest.mark.slow
 def test_a_checkpoint_shows_what_a_study_of_that_length_shows():
-    long = measure(train=loader(128), trainer={"max_epochs": 8}).report
+    long = measure(train=loader(128), trainer={"max_epochs": 8}, checkpoints=4).report
     short = measure(train=loader(128), trainer={"max_epochs": 4}, checkpoints=0).report
     assert [point.epoch for point in long.curve] == [1, 2, 4, 8]
     assert short.curve == []
@@ -35,7 +35,7 @@ def test_a_checkpoint_shows_what_a_study_of_that_length_shows():
 def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
     """Each epoch adds a again. The curve's 400 pairs, and the probes' 600, stand for all 1000."""
     options = {"loss_fn": planted_loss, "loss_range": (-4, 16), "runs": 24, "checkpoints": [1, 2], "probe_pairs": 600}
-    callback = measure(Planted(2000, 0.75), indices(2000), trainer={"max_epochs": 3}, **options)
+    callback = measure(Planted(2000, 0.75), indices(2000), trainer={"max_epochs": 3}, **{"checkpoints": 4, **options})
     assert runs_of(callback.out)[0].final["probes"].shape == (3, 600, 2)
     assert callback.report.layers[1].information.value == pytest.approx(
         1000 * channel_capacity(2.25 / 2**0.5), rel=0.12
@@ -140,6 +140,7 @@ def test_redrawn_labels_on_mnist_are_found_while_gap_and_information_rise(real_d
     assert rows[-1]["gap"] > 5 * rows[0]["gap"]
 
 
+@pytest.mark.slow
 def test_a_layer_that_thaws_late_is_at_its_start_in_earlier_checkpoints():
     class Thawing(Net):
         def __init__(self):
@@ -149,7 +150,7 @@ def test_a_layer_that_thaws_late_is_at_its_start_in_earlier_checkpoints():
         def on_train_epoch_start(self):
             self.net[0].requires_grad_(self.current_epoch >= 4)
 
-    long, short = (measure(seeded(Thawing), trainer={"max_epochs": epochs}).report for epochs in (16, 2))
+    long, short = (measure(seeded(Thawing), trainer={"max_epochs": epochs}, checkpoints=4).report for epochs in (16, 2))
     assert (long.curve[0].epoch, long.curve[0].gap.value) == (2, short.gap.value)
 
 

@@ -54,9 +54,12 @@ class Noisy(Dataset):
         return x + 0.1 * (torch.randn(8) + np.random.rand() + random.random() + self.rng.random()), y
 
 
+@pytest.mark.slow
 def test_the_report_has_every_fixed_key_and_its_bounds_follow_from_their_inputs():
     model, validation = seeded(), loader(90, seed=1, shuffle=False)
-    callback = measure(model, loader(200), validation, runs=8, twins=2, eta=0.8, trainer={"max_epochs": 15})
+    callback = measure(
+        model, loader(200), validation, runs=8, twins=2, eta=0.8, checkpoints=4, trainer={"max_epochs": 15}
+    )
     stored = strict_json(callback.out / "report.json")
     assert callback.report == load_report(callback.out)
     assert callback.report.to_dict() == stored
@@ -151,7 +154,7 @@ def test_the_users_weights_and_random_state_are_bit_identical(isolation, acceler
         ]
         return model, [float(draw) for draw in draws], [part.training for part in model.modules()]
 
-    callback = small(replay=True)
+    callback = small(replay=True, checkpoints=4)
     plain, measured = train([]), train([callback, WeightTracker(), GapMonitor()])
     assert same_weights(plain[0], measured[0])
     assert plain[1:] == measured[1:]
@@ -260,6 +263,7 @@ def test_the_callback_survives_pickling_before_and_after_a_fit():
     assert callback.report.runs == 4
 
 
+@pytest.mark.slow
 def test_checkpoints_load_safely_and_a_resumed_fit_makes_the_same_study():
     whole = measure(out="whole", trainer={"max_epochs": 4})
     fit(seeded(), [small(defer=True), WeightTracker(), GapMonitor()], val=loader()).save_checkpoint("half.ckpt")

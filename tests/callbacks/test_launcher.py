@@ -10,7 +10,7 @@ from tests.support.training import Net, blobs, files_of, fit, same_weights, seed
 
 
 def study(out="study", **options):
-    return Study(out, blobs(), **{"runs": 4, "strict": True, **options})
+    return Study(out, blobs(), **{"runs": 4, "checkpoints": 0, "strict": True, **options})
 
 
 def launch(i, kind=Net, out="study", **options):
@@ -20,17 +20,19 @@ def launch(i, kind=Net, out="study", **options):
     return model
 
 
-def test_runs_in_any_order_give_the_same_report():
+@pytest.mark.slow
+def test_runs_in_any_order_give_the_same_report(isolation):
     for out, order in [("forward", [0, 1, 2, 3, 4, 5]), ("backward", [5, 3, 4, 0, 2, 1])]:
         torch.manual_seed(0)
         for i in order:
-            launch(i, out=out, twins=1)
+            launch(i, out=out, twins=1, checkpoints=[1])
         main(["report", out])
     assert load_report("forward") == load_report("backward")
     assert load_report("forward").transport.upper.value > 0
-    assert not list(study("backward", twins=1).out.glob("waiting/*"))
+    assert not list(study("backward", twins=1, checkpoints=[1]).out.glob("waiting/*"))
 
 
+@pytest.mark.slow
 def test_report_merges_whatever_has_finished():
     for i in (2, 0, 7, 5, 4):
         launch(i, runs=8)
@@ -41,6 +43,7 @@ def test_report_merges_whatever_has_finished():
     assert "4 of 8 runs are finished." in load_report("study").notes
 
 
+@pytest.mark.slow
 def test_finish_probes_the_runs_that_wait(monkeypatch):
     for i in range(1, 5):
         launch(i)
@@ -56,6 +59,7 @@ def test_finish_probes_the_runs_that_wait(monkeypatch):
     assert same_weights(model, seeded())
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_copied_is_probed_in_place_and_restored(isolation):
     class Uncopyable(Net):
         def __init__(self):
@@ -70,6 +74,7 @@ def test_a_model_that_cannot_be_copied_is_probed_in_place_and_restored(isolation
     assert study().finish(Uncopyable()).layers[0].swapped_loss.status == "ok"
 
 
+@pytest.mark.slow
 def test_a_script_that_always_seeds_the_same_still_gives_the_known_answer():
     mine = Study("study", indices(1000).dataset, runs=16, loss_fn=planted_loss, loss_range=(0, 16), strict=True)
     for i in range(len(mine)):
@@ -89,8 +94,8 @@ def test_training_on_other_data_than_the_subset_is_refused(data):
 
 def test_a_study_takes_a_vc_dimension_and_says_that_a_classifier_has_no_use_for_a_loss_range():
     with pytest.warns(UserWarning, match="`loss_range` is not used"):
-        models = [launch(i, vc_dimension=8, loss_range=(0, 5), checkpoints=0) for i in range(5)]
-    report = study(checkpoints=0).finish(models[0])
+        models = [launch(i, vc_dimension=8, loss_range=(0, 5)) for i in range(5)]
+    report = study().finish(models[0])
     assert (report.bounds["vc"].inputs, report.loss_range) == ({"d": 8, "n": 32}, [0, 1])
 
 

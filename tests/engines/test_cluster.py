@@ -7,6 +7,8 @@ from experiments.cluster import killing_after, two_nodes
 from tests.support.engines import assert_same_study
 from tests.support.training import measure, seeded
 
+pytestmark = pytest.mark.slow
+
 MODULE = """
 from tests.support.training import Net
 

@@ -101,6 +101,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
 def test_a_stack_trains_as_plain_fits_do(case):
     stacked = study("stacked", **case)
@@ -177,6 +178,7 @@ UNFIT = {
 ONLY_THE_STACK = {*list(UNFIT)[3:11], "Adafactor"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reason", "case"), UNFIT.items(), ids=UNFIT)
 def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, case, monkeypatch):
     case = {**case, "checkpoints": 0}
@@ -200,6 +202,7 @@ def test_a_hook_that_acts_only_after_the_trial_rules_out_the_loop():
         measure(seeded(Late), engine="stacked")
 
 
+@pytest.mark.slow
 def test_a_step_that_turns_random_after_the_trial_falls_back():
     case = {"module": {"change": lambda m, loss, _: loss * (random.random() if m.current_epoch == 3 else 1)}}
     stacked = study("stacked", **case)
@@ -216,6 +219,7 @@ class Scaled(TensorDataset):
 CURRICULUM = Scaled(*blobs(72).tensors)
 
 
+@pytest.mark.slow
 def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
     def change(module, loss, _):
         CURRICULUM.scale = 0.1 if module.current_epoch >= 2 else CURRICULUM.scale
@@ -237,6 +241,7 @@ def test_the_trial_catches_a_stack_that_is_wrong(monkeypatch):
         study("stacked", trainer={"gradient_clip_val": 0.3})
 
 
+@pytest.mark.slow
 def test_a_member_that_diverges_leaves_the_others_alone():
     x, y = blobs(72).tensors
     case = {
@@ -252,6 +257,7 @@ def test_a_member_that_diverges_leaves_the_others_alone():
     assert_same_study(study("lightning", **case), stacked)
 
 
+@pytest.mark.slow
 def test_a_study_that_was_cut_short_keeps_its_engine_and_its_figures():
     whole = measure(seeded(Custom), loader(72), trainer={"max_epochs": 4}, engine="stacked", out="stacked").report
     for name in ("run-002", "twin-001-0"):

@@ -59,15 +59,19 @@ def children():
     return {child.pid for child in psutil.Process().children() if "tracker" not in " ".join(child.cmdline())}
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_plain_study_and_leaves_no_process():
     before = children()
-    one, three = (measure(with_dropout(), engine="workers", workers=count, out=str(count)) for count in (1, 3))
+    one, three = (
+        measure(with_dropout(), engine="workers", workers=count, out=str(count), checkpoints=4) for count in (1, 3)
+    )
     assert children() <= before
     assert one.report.engine == "workers+loop"
     assert one.report == three.report
-    assert_same_study(measure(with_dropout(), engine="lightning"), three)
+    assert_same_study(measure(with_dropout(), engine="lightning", checkpoints=4), three)
 
 
+@pytest.mark.slow
 def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_workers():
     def study(engine):
         others, trainer = [EarlyStopping("val_loss", patience=1)], {"max_epochs": 20}
@@ -78,6 +82,7 @@ def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_work
     assert_same_study(study("lightning"), found, tolerance=0)
 
 
+@pytest.mark.slow
 def test_workers_take_the_classes_of_a_script_without_running_it_again():
     """The script has no main guard. As in a notebook, its class exists only in `__main__`."""
     Path("script.py").write_text(SCRIPT)
@@ -87,6 +92,7 @@ def test_workers_take_the_classes_of_a_script_without_running_it_again():
     assert len(Path("fits").read_text().split()) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_costs_no_run(monkeypatch):
     in_a_worker(monkeypatch, 3, lambda: os._exit(9))
     found = measure(engine="workers", workers=2, out="workers")
@@ -95,6 +101,7 @@ def test_a_worker_that_dies_costs_no_run(monkeypatch):
     assert_same_study(measure(engine="lightning"), found)
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
     in_a_worker(monkeypatch, 5, lambda: time.sleep(600))
     monkeypatch.setattr(scheduler, "_PATIENCE", 0)
@@ -144,6 +151,7 @@ def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch
     assert same_weights(*ends)
 
 
+@pytest.mark.slow
 def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys):
     assert "too short" in measure(out="short").report.engine_note
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
@@ -171,6 +179,7 @@ class Convolving(Net):
         return self.net[1](self.flatten(self.net[0](x).relu()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flatten", "turned"), [(nn.Flatten(), True), (lambda x: x.view(len(x), -1), False)], ids=["flatten", "view"]
 )

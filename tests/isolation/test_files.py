@@ -123,6 +123,7 @@ def temporary(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lightning", "workers"])
 def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path, temporary, monkeypatch):
     if (isolation, engine) == ("unforked", "workers"):

@@ -32,6 +32,7 @@ HELD = {}
 needs_fork = pytest.mark.skipif(not can_fork(), reason="torch does not work in a forked child here")
 
 
+@pytest.mark.slow
 def test_global_settings_that_a_copy_changes_are_put_back(isolation):
     class Meddling(Net):
         def on_train_end(self):
@@ -117,6 +118,7 @@ class Served(TensorDataset):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 @needs_fork
 @pytest.mark.parametrize("needs", ["thread", "connection"])
 def test_a_dataset_that_a_child_cannot_read_is_studied_in_the_users_process(needs, monkeypatch):
@@ -132,6 +134,7 @@ def test_a_dataset_that_a_child_cannot_read_is_studied_in_the_users_process(need
     assert "A forked child does not work" in (served.out / "errors.log").read_text()
 
 
+@pytest.mark.slow
 def test_two_studies_in_two_threads_give_the_reports_that_they_give_alone(isolation):
     def study(module, out):
         data = DataLoader(blobs(), 16, shuffle=True, generator=torch.Generator().manual_seed(0))

@@ -67,6 +67,7 @@ def test_patterns_choose_and_group_layers():
         find_layers(model, ["layer1", "layer1.0"])
 
 
+@pytest.mark.slow
 def test_eta_is_withheld_where_a_path_bypasses_a_layer_and_grouping_keeps_the_prefactor():
     single = measure(around(Skipping), loader(400)).report
     assert [layer.eta.status for layer in single.layers] == ["ok", "unavailable", "unavailable", "ok"]

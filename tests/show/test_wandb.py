@@ -77,7 +77,7 @@ def table(key):
 
 def test_the_users_run_keeps_its_metrics_and_its_axis_and_stays_open(logger):
     options = {"logger": logger, "max_epochs": 2, "log_every_n_steps": 10}
-    report = measure(seeded(Chatty), loader(160), engine="lightning", trainer=options).report
+    report = measure(seeded(Chatty), loader(160), engine="lightning", checkpoints=4, trainer=options).report
     assert wandb.run is logger.experiment
     assert logger.experiment.summary["generalization/gap"] == report.gap.value
     assert logger.experiment.summary["generalization/bounds/contraction_status"] == report.bounds["contraction"].status

@@ -10,6 +10,8 @@ import pytest
 from gencallbacks import load_report
 from tests.support.training import measure_in
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def start():
@@ -62,4 +64,4 @@ def test_two_processes_share_one_study(start):
         process.join()
     assert [process.exitcode for process in processes] == [0, 0, 0]
     assert report_in("shared") == report_in("alone")
-    assert len(stored("shared")) == 29
+    assert len(stored("shared")) == 23

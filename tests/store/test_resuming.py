@@ -83,6 +83,7 @@ def trained_copies(**options):
     return len(told)
 
 
+@pytest.mark.slow
 def test_the_same_script_trains_nothing_again_and_more_runs_extend_the_study():
     assert trained_copies() == 6
     assert trained_copies() == 0
@@ -112,6 +113,7 @@ def scaled(factor):
     return seeded(type("Scaled", (Net,), {"forward": lambda self, x: factor * self.net(x)}))
 
 
+@pytest.mark.slow
 def test_every_change_of_the_learner_gets_its_own_study():
     def out(*args, **options):
         return measure(*args, defer=True, **options).out
@@ -233,6 +235,7 @@ def test_the_validation_data_counts_where_it_steers_the_training():
     assert out(1, EarlyStopping("val_loss")) != out(2, EarlyStopping("val_loss"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-5] + b"wrong", lambda b: b""])
 @pytest.mark.parametrize("name", ["run-002", "reference"])
 def test_a_damaged_file_is_named_and_redone(damage, name):
@@ -244,11 +247,12 @@ def test_a_damaged_file_is_named_and_redone(damage, name):
     assert load_report("study") == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lost", ["runs", "runs/run-005", "runs/reference", "runs/twin-002-0", "runs/repeat-001-0", "model"]
 )
 def test_a_report_is_not_replaced_when_files_behind_it_are_missing(lost, capsys):
-    out = measure(val=loader(seed=1), runs=5, twins=2, repeats=1, checkpoints=0, out="study").out
+    out = measure(val=loader(seed=1), runs=5, twins=2, repeats=1, out="study").out
     shutil.rmtree(out / lost) if lost == "runs" else (out / f"{lost}.safetensors").unlink()
     before = files_of(out)
     with pytest.raises(SystemExit, match="2"):
@@ -268,6 +272,7 @@ def test_a_script_with_no_time_to_redo_lost_runs_keeps_the_report():
     assert load_report("study") == whole
 
 
+@pytest.mark.slow
 def test_a_run_from_another_study_is_not_used():
     measure(out="study", runs=5), measure(seeded(lr=0.5), out="other")
     shutil.copy("other/runs/run-001.safetensors", "study/runs")
@@ -290,6 +295,7 @@ def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(mo
     assert trained_copies(out="study") == 3
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_study_but_not_the_script():
     def interrupt(module, number):
         if number == 3:
@@ -344,6 +350,7 @@ def test_a_diverged_reference_costs_only_the_probes():
     assert any("reference run diverged" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_a_study_that_cannot_fit_on_the_disk_is_refused_before_training(monkeypatch):
     used = sum(len(content) for _, content in files_of(measure(train=loader(600)).out).values())
     model = seeded()
@@ -364,6 +371,7 @@ def test_a_newer_format_asks_for_an_upgrade():
             call()
 
 
+@pytest.mark.slow
 def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkeypatch):
     monkeypatch.setattr(examples, "_HASHED", 4)
     x, y = blobs(200).tensors

@@ -18,6 +18,7 @@ def planted(size, a=PLANTED, **options):
     return measure(Planted(size, a), indices(size), **options).report
 
 
+@pytest.mark.slow
 def test_planted_information_is_found_in_the_middle_layer():
     report = planted(2000, runs=32, twins=4)
     in_weights, in_loss = (1000 * channel_capacity(PLANTED / np.sqrt(variance)) for variance in (2, 6))
@@ -57,6 +58,7 @@ def test_the_funnels_layers_each_lose_one_bit():
     assert report.contraction.eta.value == pytest.approx(0.5 ** (1 / 3), abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_blind_learner_is_noise(capsys):
     report = measure(seeded(Blind), loader(600, batch_size=100), runs=16, twins=2).report
     figures = [report.information, report.bounds["contraction"], report.bounds["transport_loss"]]

@@ -12,7 +12,7 @@ from tests.support.training import measure
 def trained(*args, **options):
     """As `measure`, without the analysis, on which engines have no bearing. Gives the stored request and the folder."""
     with patch.multiple("gencallbacks._study.pipeline", analyse=DEFAULT, save_report=DEFAULT, show_report=DEFAULT):
-        out = measure(*args, **options).out
+        out = measure(*args, **{"checkpoints": 4, **options}).out
     return SimpleNamespace(out=out, **vars(Store(out).read_request()))
 
 

@@ -24,6 +24,12 @@ def pictured(**options):
     data = TensorDataset(noise + 0.3 * y[:, None, None, None], y)
     data.classes = HOSTILE
     module = around(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 3)))
-    options = {"runs": 8, "twins": 2, "layers": {"</script><b>": ["net.1"], "=1+1": ["net.3"]}, **options}
+    options = {
+        "runs": 8,
+        "checkpoints": 4,
+        "twins": 2,
+        "layers": {"</script><b>": ["net.1"], "=1+1": ["net.3"]},
+        **options,
+    }
     trainer = {"max_epochs": 8, **options.pop("trainer", {})}
     return measure(module, DataLoader(data, 16, shuffle=True), trainer=trainer, **options)

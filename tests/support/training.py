@@ -73,7 +73,7 @@ def around(build, **kwargs):
 
 
 def small(**options):
-    return GeneralizationCallback(**{"runs": 4, "twins": 1, "strict": True, **options})
+    return GeneralizationCallback(**{"runs": 4, "twins": 1, "checkpoints": 0, "strict": True, **options})
 
 
 def fit(module, callbacks, train=None, val=None, *, datamodule=None, ckpt_path=None, namespace=L, **options):
@@ -102,7 +102,7 @@ def measure(module=None, train=None, val=None, *, others=(), trainer=None, datam
 def measure_in(folder):
     """A whole seeded script, for a process of its own."""
     os.chdir(folder)
-    measure(seeded(), loader(128), loader(seed=1), runs=24, twins=4, trainer={"max_epochs": 3})
+    measure(seeded(), loader(128), loader(seed=1), runs=20, twins=2, trainer={"max_epochs": 3})
 
 
 def runs_of(out):

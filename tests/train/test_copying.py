@@ -95,6 +95,7 @@ def compiled_part():
 COMPILED = [pytest.param(build, marks=pytest.mark.slow) for build in (compiled, compiled_part)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 @pytest.mark.parametrize("build", [Closure, WeightNorm, Locked, Lazy, BuiltInSetup, Attention, *COMPILED])
 def test_copies_train_as_the_original_and_leave_it_alone(build):

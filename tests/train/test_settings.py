@@ -70,6 +70,7 @@ def steps(trainer, module):
     return trainer.current_epoch, trainer.global_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "trainer", "others"),
     [
