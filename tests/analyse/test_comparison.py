@@ -17,6 +17,7 @@ def classifier(out, wrong_if_unseen, wrong_if_seen=0.0, **options):
     return simulated(out, errors, extra=lambda *_: {"predicted": last[0].astype(int)}, **options)
 
 
+@pytest.mark.slow
 def test_the_bounds_of_a_learner_without_training_error_have_closed_forms(tmp_path):
     report = analyse(classifier(tmp_path, 0.3, n=1000, runs=64))
     gap, value = report.gap.value, {key: bound.value for key, bound in report.bounds.items()}

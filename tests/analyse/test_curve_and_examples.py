@@ -49,6 +49,7 @@ def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
         assert point.transport.upper.value == pytest.approx(0.75 * epoch * 2**0.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_early_counts_with_its_final_weights():
     options = {"others": [EarlyStopping("val_loss", patience=0)], "trainer": {"max_epochs": 50}, "runs": 8}
     callback = measure(seeded(lr=0.05), val=loader(seed=1), checkpoints=list(range(1, 50)), **options)
@@ -72,6 +73,7 @@ def test_a_launched_study_has_the_curve_and_the_examples_too():
     assert report._repr_html_().startswith("<iframe")
 
 
+@pytest.mark.slow
 def test_each_example_is_what_its_runs_say():
     data = Subset(blobs(100), list(range(99, 35, -1)))
     callback = measure(train=DataLoader(data, 16, shuffle=True), runs=5, trainer={"max_epochs": 15})
@@ -154,6 +156,7 @@ def test_a_layer_that_thaws_late_is_at_its_start_in_earlier_checkpoints():
     assert (long.curve[0].epoch, long.curve[0].gap.value) == (2, short.gap.value)
 
 
+@pytest.mark.slow
 def test_a_blind_learner_has_no_most_memorised_examples():
     report = measure(seeded(Blind), loader(200), runs=8).report
     assert report.information_in_loss.status == "noise"

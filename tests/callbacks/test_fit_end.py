@@ -81,6 +81,7 @@ def test_the_weights_are_saved_even_if_the_users_own_hook_fails():
     assert "describe" not in vars(model.trainer.profiler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lightning", "workers"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, isolation, capsys, request):
@@ -123,6 +124,7 @@ def test_a_signal_while_the_weights_are_saved_waits_for_them():
     assert same_weights(torch.load("study/trained_model.pt"), Net.state_dict(model))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="SLURM")
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
 def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(number, isolation, monkeypatch):

@@ -106,6 +106,7 @@ def test_validate_decides_whether_copies_validate(validate):
     assert any(in_copies) == (validate is not False)
 
 
+@pytest.mark.slow
 def test_the_report_the_error_and_the_warning_can_be_imported():
     report = measure().report
     assert (type(report), type(report.gap)) == (gencallbacks.Report, gencallbacks.Quantity)
@@ -125,6 +126,7 @@ def test_a_test_loader_takes_the_place_of_validation():
     assert own.heldout_loss == pytest.approx(error_rate(model, blobs(50, seed=2)))
 
 
+@pytest.mark.slow
 def test_trainers_of_both_namespaces_give_the_same_figures():
     def report(model, namespace):
         model.net = seeded(MLP, 8, [16], 3).net
@@ -134,6 +136,7 @@ def test_trainers_of_both_namespaces_give_the_same_figures():
     assert (theirs.gap, theirs.information, theirs.transport) == (ours.gap, ours.information, ours.transport)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:gencallbacks. The data is augmented")
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_users_weights_and_random_state_are_bit_identical(isolation, accelerator):
@@ -198,6 +201,7 @@ def test_arguments_that_do_not_fit_the_training_are_refused_before_it(options, m
     assert not Path("generalization").exists()
 
 
+@pytest.mark.slow
 def test_an_out_that_holds_another_study_is_refused_and_untouched():
     measure(out="study")
     before = files_of("study")
@@ -272,6 +276,7 @@ def test_checkpoints_load_safely_and_a_resumed_fit_makes_the_same_study():
     assert (resumed.report.gap, resumed.report.layers) == (whole.report.gap, whole.report.layers)
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_fit_starts_no_study_but_goes_on_with_one():
     fit(seeded(), []).save_checkpoint("done.ckpt")
     assert measure(trainer={"ckpt_path": "done.ckpt"}).report is None
@@ -282,6 +287,7 @@ def test_resuming_a_finished_fit_starts_no_study_but_goes_on_with_one():
     assert (out / "runs/run-002.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_tuning_and_dry_runs_start_no_study():
     fit(Net(), [small()], val=loader(), fast_dev_run=True)
     model, callback = seeded(), small(replay=True)
@@ -295,6 +301,7 @@ def test_tuning_and_dry_runs_start_no_study():
     assert len(list(Path("generalization").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_second_fit_of_one_module_says_that_its_start_has_seen_the_data():
     model, callback = Net(), small()
     trainer = fit(model, [callback])
@@ -304,6 +311,7 @@ def test_a_second_fit_of_one_module_says_that_its_start_has_seen_the_data():
     assert any("fitted before" in note for note in measure(model).report.notes)
 
 
+@pytest.mark.slow
 def test_lightning_cli_configures_the_callbacks_from_yaml():
     from pytorch_lightning.cli import LightningCLI
 
@@ -324,6 +332,7 @@ def test_lightning_cli_configures_the_callbacks_from_yaml():
     assert load_report("study").bounds["contraction_assumed"].inputs["eta"] == 0.5
 
 
+@pytest.mark.slow
 def test_the_report_is_read_once_and_again_when_its_file_changes():
     callback = measure(out="study")
     assert callback.report is callback.report

@@ -45,6 +45,7 @@ def test_the_demo_finds_a_real_signal():
     assert report.bounds["contraction"].value > report.gap.value > 0.02
 
 
+@pytest.mark.slow
 def test_report_analyses_again_with_the_users_constants():
     main(["report", shutil.copytree(FORMAT_1, "study")])
     first, runs = load_report("study"), files_of("study/runs")

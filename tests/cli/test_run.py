@@ -71,6 +71,7 @@ def test_a_folder_of_images_with_a_tilde_and_spaces_in_its_path(monkeypatch, tmp
     assert (report.n, report.model_gap.against, report.model_gap.heldout_loss) == (20, "test", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "classes"), [("cifar10", 10), ("cifar100", 100)])
 def test_torchvisions_cifar_files_are_read(monkeypatch, source, classes):
     """Files in the official layout, with random pixels; only torchvision's checksums are turned off."""

@@ -61,6 +61,7 @@ def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypat
     assert (len(fitted), rows("studies")) == (1, studies)
 
 
+@pytest.mark.slow
 def test_a_study_that_ran_out_of_time_is_not_marked_as_done():
     main([*TOY, "--sweep.grid={generalization.max_time: [1e-9, null]}"])
     done = {row["runs"]: Path("sweep/studies", row["study"], "config.yaml").exists() for row in rows("studies")}

@@ -139,6 +139,7 @@ def test_a_module_that_cannot_travel_is_refused_before_training(unforked):
     assert same_weights(module, seeded(Locked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["auto", "stacked", "workers"])
 def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch):
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)

@@ -148,6 +148,7 @@ def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path,
     assert not list(temporary.glob("gencallbacks*"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_users_torchscript_files_keep_the_users_weights(isolation):
     class Exporting(Net):
@@ -258,6 +259,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), NAMES, NAMES), max_size=8))
 def test_the_private_view_behaves_like_a_real_folder(steps):

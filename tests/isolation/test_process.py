@@ -57,6 +57,7 @@ def test_global_settings_that_a_copy_changes_are_put_back(isolation):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behind(isolation, monkeypatch):
     class Lingering(Net):
         def on_train_start(self):
@@ -83,6 +84,7 @@ def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behin
     assert os.listdir() == ["study"]
 
 
+@pytest.mark.slow
 @needs_fork
 def test_globals_and_class_attributes_are_out_of_a_childs_reach():
     class Counting(Net):

@@ -78,6 +78,7 @@ def test_eta_is_withheld_where_a_path_bypasses_a_layer_and_grouping_keeps_the_pr
     assert grouped.contraction.eta.value**3 == pytest.approx(single.contraction.eta.value**4)
 
 
+@pytest.mark.slow
 def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_figures(monkeypatch):
     def study(out):
         return measure(
@@ -106,6 +107,7 @@ def test_a_probe_depends_on_its_own_layer_alone():
     assert not np.array_equal(first.final["score"], second.final["score"])
 
 
+@pytest.mark.slow
 def test_activations_that_are_not_batch_first_cost_only_their_own_eta():
     class Recurrent(nn.Module):
         def __init__(self):

@@ -1,6 +1,7 @@
 """Real processes that are killed, or that share a study."""
 
 import multiprocessing
+import os
 import random
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gencallbacks import load_report
-from tests.support.training import measure_in
+from tests.support.training import ROOT, measure_in
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +17,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def start():
     """Starts the script in a new process. They fork from one server, which imports torch only once."""
+    # The server takes no notice of `sys.path`, and without its preload every start would import torch again.
+    patch = pytest.MonkeyPatch()
+    patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.support.training", "torch._dynamo"])
 
@@ -25,7 +29,8 @@ def start():
         process.start()
         return process
 
-    return started
+    yield started
+    patch.undo()
 
 
 def stored(folder):

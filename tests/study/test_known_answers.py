@@ -45,6 +45,7 @@ def test_planted_information_is_found_in_the_middle_layer():
     assert report.bounds["contraction"].inputs["eta"] == 1
 
 
+@pytest.mark.slow
 def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
     first, middle, _ = planted(200, a=6.0, repeats=3).layers
     assert middle.direct.status == "saturated"
@@ -52,6 +53,7 @@ def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
     assert first.direct.value < middle.direct.value / 4
 
 
+@pytest.mark.slow
 def test_the_funnels_layers_each_lose_one_bit():
     report = measure(seeded(Funnel), bits(2000), trainer=ONE_EPOCH).report
     assert [layer.eta.value for layer in report.layers] == pytest.approx([5 / 6, 4 / 5, 3 / 4], abs=0.03)

@@ -152,6 +152,7 @@ def test_a_copy_that_reaches_the_users_model_is_refused_and_the_model_restored(i
     assert all(weight.grad is None for weight in model.parameters())
 
 
+@pytest.mark.slow
 def test_copies_write_nothing_into_the_users_folder():
     class Saving(Net):
         def configure_callbacks(self):
