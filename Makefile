@@ -21,8 +21,9 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q
 
 # The tests on the oldest Python and the oldest dependencies that pyproject.toml allows.
+# One test reads a run with `wandb leet`, which the oldest wandb lacks. tests/show/test_wandb.py covers that version.
 floor: $(FLOOR)/installed
-	$(FLOOR)/bin/pytest -n 2 --dist worksteal -q $(PYTEST_ARGS)
+	$(FLOOR)/bin/pytest -n 2 --dist worksteal -q -k "not (lost_or_moved and wandb_run)" $(PYTEST_ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench

@@ -73,7 +73,7 @@ class Gradients:
                         raise NoGradient
                     parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))
                 yield [
-                    torch.cat([next(parts).to_dense().reshape(-1).float() for _ in layer.weights])
+                    torch.cat([next(parts).detach().to_dense().reshape(-1).float() for _ in layer.weights])
                     for layer in self._layers
                 ]
 

@@ -31,7 +31,8 @@ def assert_keeps(new, old, path=""):
             assert_keeps(*pair, f"{path}/{index}")
     else:
         assert type(new) is type(old), path
-        assert new == (pytest.approx(old, rel=1e-9, abs=1e-12) if isinstance(old, float) else old), path
+        # Older versions of SciPy compute Student's quantile to eight digits.
+        assert new == (pytest.approx(old, rel=1e-7, abs=1e-12) if isinstance(old, float) else old), path
 
 
 @pytest.fixture(scope="module")
