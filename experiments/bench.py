@@ -60,7 +60,7 @@ def plain_loop(data: Path, kind: str, fits: int) -> float:
 
 
 def time_hooks(callbacks: list[Any]) -> list[float]:
-    """A list that gets the seconds of each call of a hook that these callbacks define."""
+    """A list that gets the seconds of each call of these callbacks' hooks, and of `run`, which follows the hooks."""
 
     def timed(hook: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> None:
@@ -72,7 +72,7 @@ def time_hooks(callbacks: list[Any]) -> list[float]:
 
     spent: list[float] = []
     for callback in callbacks:
-        for name in [name for name in vars(type(callback)) if name == "setup" or name.startswith("on_")]:
+        for name in [name for name in vars(type(callback)) if name in ("setup", "run") or name.startswith("on_")]:
             setattr(callback, name, timed(getattr(callback, name)))
     return spent
 
@@ -171,7 +171,7 @@ def resnet_study(data: Path, out: Path, runs: int) -> float:
     (exact := out / "exact").mkdir(parents=True)
     callback = GeneralizationCallback(runs=runs, twins=2, out=out, strict=True, engine="lightning")
     seconds_to_fit(lambda: ResNet18(exact), images(data, "cifar", 64).train_dataloader(), [callback], 2)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) / 1e3
 
 
 def large_model(data: Path, scratch: Path) -> Rows:

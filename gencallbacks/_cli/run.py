@@ -71,7 +71,9 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     """The config's text with the command line's overrides, checked against the classes that it names."""
     try:
         config = parser.parse_args([f"--config={text}\n", *overrides])
-    except (ArgumentError, RecursionError) as error:
+    except RecursionError as error:
+        raise SetupError("The config refers to itself. Check each alias (`*name`).") from error
+    except ArgumentError as error:
         hint = "`gencallbacks run --help` lists the keys."
         raise SetupError(f"The config does not work: {' '.join(str(error).split())}. {hint}") from error
     if not 0 <= config.seed_everything < 2**32:
