@@ -93,8 +93,8 @@ def split_callbacks(
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
         if writes and name in wanted:
             raise SetupError(f"{name} in a copy would write over your own files. Take it out of `copy_callbacks`.")
-        hashes_code_of = reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint")
-        if name in wanted or is_a(callback, *_AFFECTS_TRAINING) or hashes_code_of:
+        read_by_module = reads_checkpoints and is_a(callback, "callbacks.ModelCheckpoint")
+        if name in wanted or is_a(callback, *_AFFECTS_TRAINING) or read_by_module:
             copied.append(callback)
         elif not writes and (package not in _PASSIVE_PACKAGES or is_a(callback, "callbacks.LambdaCallback")):
             left_out.append(name)
