@@ -11,18 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from experiments.learners import QUIET
 from gencallbacks import GeneralizationCallback
 from gencallbacks._store.store import Store
 from tests.support.reporting import heard, is_copy, tell
 
 ROOT = Path(__file__).parents[2]
-QUIET = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "accelerator": "cpu",
-}
 
 
 def blobs(size=64, seed=0, classes=3):
