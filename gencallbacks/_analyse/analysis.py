@@ -144,7 +144,7 @@ def _notes(runs: Runs, store: Store) -> list[str]:
     """Whatever limits the report, in words."""
     lost = sum(job.kind == "run" for job in runs.diverged)
     finished = len(runs.runs) + lost
-    notes = [*runs.request.notes, *runs.notes]
+    notes = list(dict.fromkeys([*runs.request.notes, *runs.notes]))
     notes += [f"{name} is not used: {why}." for name, why in store.problems.items()]
     if finished < runs.request.runs:
         notes.append(f"{finished} of {runs.request.runs} runs are finished.")

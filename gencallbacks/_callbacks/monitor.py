@@ -13,14 +13,15 @@ from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
-from gencallbacks._record.examples import Examples, examples_of
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.holders import copy_to_score
+from gencallbacks._record.loader_examples import examples_of
 from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, check_test_loader
-from gencallbacks._train.copying import copy_to_score
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import indexed_training_data
 
@@ -183,7 +184,8 @@ def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
     """
     module = trainer.lightning_module
     try:
-        return evaluating(copy_to_score(module), trainer)
+        copied, holders = copy_to_score(module, trainer)
+        return evaluating(copied, trainer, holders)
     except Exception as error:
         raise SetupError(
             f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "

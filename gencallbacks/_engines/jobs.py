@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gencallbacks._engines.backends import Backend, TrainRequest
 from gencallbacks._plan import REFERENCE, Job
 from gencallbacks._record.eval_module import evaluating
+from gencallbacks._record.holders import Holders
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.records import Manifest, Record, Reference
 from gencallbacks._train.copies import Copies
@@ -63,7 +64,7 @@ class JobRunner:
         for member, job in enumerate(group.jobs):
             if job not in group.wanted:
                 continue
-            with evaluating(trained.fit.module, trained.fit.trainer) as host:
+            with evaluating(trained.fit.module, trained.fit.trainer, Holders.of(trained.fit.trainer)) as host:
                 if backend.members > 1:
                     load_state(host.module, trained.weights[member])
                 if reference is None or job == REFERENCE:

@@ -93,7 +93,7 @@ class Isolation:
 
 def _can_fetch(dataset: Any, index: int) -> bool:
     try:
-        dataset[index]
+        dataset.__getitems__([index]) if hasattr(dataset, "__getitems__") else dataset[index]
     except Exception:
         log.warning("A forked child does not work: it cannot read the dataset.", exc_info=True)
         return False

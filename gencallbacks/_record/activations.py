@@ -16,7 +16,7 @@ from sklearn.cluster import KMeans
 from gencallbacks._estimators.knn import distances, ross_distance_terms
 from gencallbacks._estimators.sketch import sketch
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.examples import Batch, Examples, in_order
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import as_array, uncompiled_name
@@ -65,8 +65,10 @@ class Chain:
     def _activations(self, places: Sequence[int]) -> dict[int, np.ndarray]:
         """Those of the places whose activations have one row per example, of the same size in every batch."""
         rows: dict[int, list[np.ndarray]] = {place: [] for place in places}
+        order = []
         with torch.no_grad():
-            for batch in self._scorer.batches(self._examples):
+            for batch in self._scorer.batches(self._host, self._examples):
+                order.append(batch.rows)
                 trace = self._trace(batch, graph=False)
                 for place, parts in list(rows.items()):
                     part = trace.flat(place, batch)
@@ -74,7 +76,7 @@ class Chain:
                         del rows[place]
                     else:
                         parts.append(part)
-        return {place: np.concatenate(parts) for place, parts in rows.items()}
+        return {place: in_order(parts, order) for place, parts in rows.items()}
 
     def _find_cuts(self) -> list[int]:
         """The places that every path from the input to the output passes, read from the autograd graph."""

@@ -1,7 +1,7 @@
 """Captures the calls with which a step reduces per-example values to one loss, so that they can be read back."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-
-from gencallbacks._record.eval_module import EvalModule
 
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
@@ -30,28 +28,42 @@ class Call:
     arguments: dict[str, Any]
     result: torch.Tensor
 
+    @property
+    def is_sum(self) -> bool:
+        """Whether its result grows with the size of the batch."""
+        return self.function in _SUMS or self.arguments.get("reduction") == "sum"
+
     def per_example(self, size: int) -> torch.Tensor | None:
-        """The values that the call reduces, one for each of `size` examples.
+        """For each of `size` examples, what the call would give for that example alone.
 
         None if the rows of its input are neither the examples nor their tokens.
         """
         if self.function in _LOSSES:
             values = self.function(**{**self.arguments, "reduction": "none"})
-            summed = self.arguments.get("reduction", "mean") != "mean"
         else:
-            values, summed = self.arguments["input"], self.function in _SUMS
+            values = self.arguments["input"]
         if not values.ndim or not len(values) or len(values) % size:
             return None
         totals = values.reshape(size, -1).sum(dim=1)
-        if summed:
+        if self.is_sum or self.arguments.get("reduction") == "batchmean":
             return totals
-        if self.function in MULTI_CLASS and not self.arguments["target"].is_floating_point():
-            counted = self.arguments["target"].reshape(size, -1) != self.arguments.get("ignore_index", -100)
-            return totals / counted.sum(dim=1).clamp(min=1)
+        if (weights := self.label_weights(size)) is not None:
+            return totals / torch.where(weights > 0, weights, 1)
         return totals / (values.numel() // size)
 
+    def label_weights(self, size: int) -> torch.Tensor | None:
+        """The total weight of each example's class labels, which is 0 if all are ignored. None if there are none."""
+        if self.function not in MULTI_CLASS or (target := self.arguments["target"]).is_floating_point():
+            return None
+        target, weight = target.reshape(size, -1), self.arguments.get("weight")
+        labelled = target != self.arguments.get("ignore_index", -100)
+        return (labelled if weight is None else weight[(target * labelled).long()] * labelled).sum(dim=1)
+
     def logits_and_labels(self, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The logits [size, classes] and labels [size], or None unless this loss has one class label per example."""
+        """The logits [size, classes] and labels [size], or None unless this loss has one class label per example.
+
+        An example that the loss ignores has the label -1.
+        """
         output, target = self.arguments["input"], self.arguments.get("target")
         if target is None or not output.ndim or len(output) != size:
             return None
@@ -60,8 +72,7 @@ class Call:
                 # One-hot labels, smoothed or not, all peak at the same height. A teacher's guesses do not.
                 peaks = target.amax(dim=1)
                 return (output, target.argmax(dim=1)) if peaks[0] > 0.5 and torch.allclose(peaks, peaks[0]) else None
-            labelled = (target >= 0) & (target != self.arguments.get("ignore_index", -100))
-            return (output, target.long()) if bool(labelled.all()) else None
+            return output, target.long().masked_fill(target == self.arguments.get("ignore_index", -100), -1)
         if self.function in BINARY and output.numel() == size:
             if not bool(((target == 0) | (target == 1)).all()):
                 return None
@@ -71,25 +82,38 @@ class Call:
         return None
 
 
-class _StopStep(BaseException):
+class StopStep(BaseException):
     """Leaves a step early. Not an Exception, so that the step's own handlers do not catch it."""
 
 
 class LossCapture(TorchFunctionMode):
     """A context in which torch's loss functions, means and sums are collected in `calls`.
 
-    It also turns off functional dropout, which `eval()` does not reach. After `stop_after` calls it ends the step.
+    It also turns off functional dropout, which `eval()` does not reach. After `stop_after` calls it ends the step, and
+    with `until_backward` at the first backward pass.
+
+    Attributes:
+        backward: The losses for which a backward pass was asked. None is made.
+        differentiates: Whether `torch.autograd.grad` was called.
     """
 
     def __init__(self, stop_after: int | None = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.backward: list[torch.Tensor] = []
+        self.differentiates = self.until_backward = False
         self._stop_after = stop_after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
+        if func is torch.Tensor.backward:
+            self.backward.append(args[0])
+            if self.until_backward:
+                raise StopStep
+            return None
+        self.differentiates |= func is torch.autograd.grad
         result = func(*args, **kwargs)
         if func in _LOSSES:
             self.calls.append(Call(func, dict(_signature(func).bind(*args, **kwargs).arguments), result))
@@ -98,19 +122,5 @@ class LossCapture(TorchFunctionMode):
         if len(self.calls) == self._stop_after:
             # What follows the loss is metrics and logging, which cost time and keep state.
             self._stop_after = None
-            raise _StopStep
+            raise StopStep
         return result
-
-
-def run_step(host: EvalModule, step: str, data: Any, capture: LossCapture) -> torch.Tensor | None:
-    """Run the module's method `step` on a batch under a capture. Returns its loss, or None if it gave none."""
-    method, batch = getattr(host.module, step), host.feed(data)
-    try:
-        with capture:
-            output = method(batch, 0) if len(inspect.signature(method).parameters) > 1 else method(batch)
-    except _StopStep:
-        return None
-    output = output.get("loss") if isinstance(output, Mapping) else output
-    if host.backward:
-        output = torch.stack([loss.reshape(()) for loss in host.backward]).sum()
-    return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None

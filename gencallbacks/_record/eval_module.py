@@ -12,9 +12,10 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import classes, overrides
+from gencallbacks._compat.namespaces import classes, namespace_of, overrides
 from gencallbacks._compat.private import attached_trainer, datamodule_of
 from gencallbacks._isolation.switches import replaced
+from gencallbacks._record.holders import Holders
 from gencallbacks._train.learner import datamodule_with_loaders
 from gencallbacks._train.stubs import do_nothing, returning
 
@@ -28,12 +29,16 @@ class EvalModule:
     Attributes:
         module: The LightningModule, in eval mode.
         device: Where it is, and where `feed` puts batches.
-        backward: The losses that its last step gave to `manual_backward`.
+        holders: The callbacks and optimisers that hold weights for it.
+        tolerance: The share by which a score may change through rounding alone.
     """
 
-    def __init__(self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device) -> None:
-        self.module, self.device = module, device
-        self.backward: list[torch.Tensor] = []
+    def __init__(
+        self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device, holders: Holders
+    ) -> None:
+        self.module, self.device, self.holders = module, device, holders
+        # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
+        self.tolerance = 1e-3 if device.type == "cpu" else 1e-2
         self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in BATCH_HOOKS]
         floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
         self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
@@ -45,15 +50,25 @@ class EvalModule:
         if self._dtype is not None:
             data = apply_to_collection(data, torch.Tensor, self._cast, allow_frozen=True)
         before, transfer, after = self._hooks
-        self.backward.clear()
         return after(transfer(before(data, 0), self.device, 0), 0)
+
+    @contextmanager
+    def with_own_optimizers(self) -> Iterator[None]:
+        """Let the module reach the optimisers among its `holders`, in place of their stand-ins."""
+        trainer, own = self.module.trainer, self.holders.optimizers
+        wrapper = namespace_of(type(self.module)).core.optimizer.LightningOptimizer
+        raw = [own.get(place, stand_in) for place, stand_in in enumerate(trainer.optimizers)]
+        wrapped = [wrapper(each) if place in own else each for place, each in enumerate(raw)]
+        optimizers = returning(wrapped[0] if len(wrapped) == 1 else wrapped)
+        with replaced(trainer, "optimizers", raw), replaced(self.module, "optimizers", optimizers):
+            yield
 
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
 
 @contextmanager
-def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule]:
+def evaluating(module: LightningModule, trainer: Trainer, holders: Holders | None = None) -> Iterator[EvalModule]:
     """Make a module ready to be scored, for the length of the block.
 
     It is put in eval mode, on the Trainer's device, in at least float32, and its logging and optimisers do nothing.
@@ -64,22 +79,25 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
         undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
+        # A step that reads gradients, as SAM does, must not find those of the last training step.
+        for parameter in [each for each in module.parameters() if each.grad is not None]:
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         undo.callback(setattr, module, "trainer", attached_trainer(module))
         undo.callback(module.to, next((p.device for p in module.parameters()), module.device))
         module.trainer = eval_trainer  # type: ignore[assignment]
-        module.eval()
         module.to(trainer.strategy.root_device)
         # Rounding in half precision would drown the differences between runs.
         dtypes = {parameter.dtype for parameter in module.parameters()}
         if dtypes in ({torch.float16}, {torch.bfloat16}):
             undo.callback(module.to, dtypes.pop())
             module.float()
-        host = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device)
+        host = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device, holders or Holders())
         optimizers = eval_trainer.optimizers
         schedulers = [config.scheduler for config in eval_trainer.lr_scheduler_configs]
         stubs: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_MUTED, do_nothing),
-            "manual_backward": lambda loss, *args, **kwargs: host.backward.append(loss),
+            "manual_backward": lambda loss, *args, **kwargs: loss.backward(),
             "optimizers": returning(optimizers[0] if len(optimizers) == 1 else optimizers),
             "lr_schedulers": returning(schedulers[0] if len(schedulers) == 1 else schedulers or None),
             "toggled_optimizer": lambda *args, **kwargs: nullcontext(),
@@ -87,6 +105,7 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
         }
         for name, stub in stubs.items():
             undo.enter_context(replaced(module, name, stub))
+        module.eval()
         yield host
 
 

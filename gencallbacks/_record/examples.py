@@ -1,95 +1,139 @@
 """Examples to be scored: the same tensors for every run, however random the dataset is."""
 
-import copy
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import TensorDataset, default_collate
 
-from gencallbacks._errors import SetupError
-from gencallbacks._train.loaders import LoaderSpec, is_indexed, unwrap_subsets
+from gencallbacks._train.loaders import fetch
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
 
 _CACHE_BYTES = 2**31
-_SMALL_BATCH_BYTES = 2**22
 _CHECKED = 32
-_HASHED = 4096
+_SEARCHED = 512
+# The rows of each batch.
+Layout = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A collated batch, and the number of examples in it."""
+    """A collated batch, the number of examples in it, and their rows if those are known."""
 
     data: Any
     size: int
+    rows: Sequence[int] | None = None
 
 
+@dataclass(eq=False)
 class Examples:
     """Some examples of a dataset, in a fixed order. A *row* is an index into them.
 
     Each example is fetched under a seed of its own, so its augmentation is the same every time. That reseeds the global
     generators, and callers must preserve the user's.
+
+    Attributes:
+        batch_size: The most examples to score at once.
+        step_size: The examples in one batch of the user's loader. By default `batch_size`.
+        collated_alone: Whether each example goes through `collate` on its own, as it must if that draws a mask, and is
+            then stacked with others of its shape.
+        layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
 
-    def __init__(self, dataset: Any, indices: np.ndarray, collate: Callable[[list[Any]], Any], batch_size: int) -> None:
-        self.dataset, self.indices, self.collate, self.batch_size = dataset, indices, collate, batch_size
-        self._cache: list[Batch] | None = None
-        self._digest = ""
+    dataset: Any
+    indices: np.ndarray
+    collate: Callable[[list[Any]], Any]
+    batch_size: int
+    step_size: int = 0
+    collated_alone: bool = False
+    layout: Layout | None = field(default=None, init=False, repr=False)
+    _cache: dict[tuple[int, ...], Batch] = field(default_factory=dict, init=False, repr=False)
+    _cached_bytes: int = field(default=0, init=False)
+    _digest: str = field(default="", init=False)
+
+    def __post_init__(self) -> None:
+        self.step_size = self.step_size or self.batch_size
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_cache": None, **{k: v for k, v in vars(self).items() if k not in ("_cache", "randomness")}}
+        return {**{k: v for k, v in vars(self).items() if k != "randomness"}, "_cache": {}, "_cached_bytes": 0}
 
     @cached_property
     def randomness(self) -> Randomness:
         """The generators that fetching and collating may draw from."""
         return Randomness(self.dataset, self.collate)
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether a batch is a plain stack of its examples, in their order and with no padding."""
+        return self.collated_alone or self.collate is default_collate
+
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
         """The examples in these rows."""
-        return Examples(self.dataset, self.indices[rows], self.collate, self.batch_size)
+        return replace(self, indices=self.indices[rows])
 
     def first(self, count: int) -> "Examples":
         """The first `count` examples. If that is all of them, it is this object, with its cached batches."""
         return self if count >= len(self) else self.take(slice(count))
 
+    @property
+    def sample(self) -> "Examples":
+        """Some of the examples, any of which can share a batch."""
+        return self._commonest_shape if self.collated_alone else self
+
+    @cached_property
+    def _commonest_shape(self) -> "Examples":
+        return self.take(np.array(max(self.by_shape(range(min(len(self), _SEARCHED))), key=len)))
+
     def item(self, row: int, draw: int = 0) -> Any:
         """One example. Another `draw` gives another augmentation of it. Rows beyond the end wrap around."""
         index = int(self.indices[row % len(self)])
         # Nothing random happens in a TensorDataset, and seeding takes far longer than its lookup.
-        if type(self.dataset).__getitem__ is not TensorDataset.__getitem__:
+        if self.collated_alone or type(self.dataset).__getitem__ is not TensorDataset.__getitem__:
             self.randomness.seed(index + draw * 1_000_003)
-        return self.dataset[index]
+        if not self.collated_alone:
+            return self.dataset[index]
+        batch = self.collate(fetch(self.dataset, [index]))
+        return apply_to_collection(batch, torch.Tensor, lambda part: part.squeeze(0), allow_frozen=True)
 
     def batch(self, rows: Iterable[int]) -> Batch:
         """The examples in these rows, collated."""
+        rows = list(rows)
         items = [self.item(row) for row in rows]
-        if self.collate is not default_collate:
-            self.randomness.seed(0)
-        return Batch(self.collate(items), len(items))
+        if self.is_stacked:
+            return Batch(default_collate(items), len(rows), rows)
+        self.randomness.seed(0)
+        return Batch(self.collate(items), len(rows), rows)
 
-    def batches(self) -> Iterator[Batch]:
-        """All examples, in batches. They are decoded once if they fit in memory, and on every pass if not."""
-        if self._cache is not None:
-            yield from self._cache
-            return
-        kept: list[Batch] = []
-        size = 0
-        for start in range(0, len(self), self.batch_size):
-            batch = self.batch(range(start, min(start + self.batch_size, len(self))))
-            size += sum(leaf.nbytes for leaf in leaves(batch.data))
-            kept = [*kept, batch] if size <= _CACHE_BYTES else []
+    def batches(self, layout: Layout | None = None) -> Iterator[Batch]:
+        """All examples, in batches. They are decoded once as far as they fit in memory, and else on every pass."""
+        for rows in map(tuple, self._plain_layout if layout is None else layout):
+            if (batch := self._cache.get(rows)) is None:
+                batch = self.batch(rows)
+                if self._cached_bytes < _CACHE_BYTES:
+                    self._cache[rows] = batch
+                    self._cached_bytes += sum(leaf.nbytes for leaf in leaves(batch.data))
             yield batch
-        self._cache = kept or None
+
+    @cached_property
+    def _plain_layout(self) -> Layout:
+        return self.by_shape(range(len(self))) if self.collated_alone else chunks(range(len(self)), self.batch_size)
+
+    def by_shape(self, rows: Iterable[int]) -> list[Sequence[int]]:
+        """These rows in batches whose examples have one shape."""
+        alike: dict[tuple[Any, ...], list[int]] = {}
+        for row in rows:
+            alike.setdefault(shapes(self.item(row)), []).append(row)
+        return [batch for each in alike.values() for batch in chunks(each, self.batch_size)]
 
     def digest(self) -> str:
         """A hash of the values of all examples."""
@@ -105,43 +149,24 @@ class Examples:
         return digest(self.item(row) for row in rows) != digest(self.item(row, other_draw) for row in rows)
 
 
-def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
-    """The examples that a loader can draw, ready for scoring, and notes for the report.
+def chunks(rows: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    They come from `unaugmented` if it is given. Raises `SetupError` if they cannot be made the same on each fetch.
+
+def in_order(parts: Sequence[np.ndarray], rows: Sequence[Sequence[int] | None]) -> np.ndarray:
+    """The values of several batches as one array, by row. Batches without rows are taken as they come.
+
+    >>> in_order([np.array([30, 10]), np.array([20, 20])], [[2, 0], [1, 1]])
+    array([10, 20, 30])
     """
-    # Scoring keeps no graph, so it can afford larger batches than training.
-    batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
-    examples, notes = Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size), []
-    # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
-    if spec.batch_size >= 64 and 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES:
-        examples.batch_size = batch_size = max(batch_size, 1024) if examples.collate is default_collate else batch_size
-    if unaugmented is not None:
-        examples = _unaugmented(examples, unaugmented)
-    if examples.is_random():
-        if unaugmented is not None:
-            raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
-        if examples.is_random(other_draw=0):
-            raise SetupError(
-                "The dataset gives other values on each fetch, from randomness that cannot be seeded. "
-                "Pass `unaugmented_dataset`: the same examples without random transforms."
-            )
-        notes.append(
-            "The data is augmented, so each example is scored on one fixed draw, which can hide part of the gap. "
-            "Pass `unaugmented_dataset` to score the plain examples."
-        )
-    if _collates_at_random(examples):
-        examples = Examples(examples.dataset, examples.indices, default_collate, batch_size)
-        notes.append("Your `collate_fn` is random, so examples are scored with the default one.")
-    return examples, notes
+    values = np.concatenate(parts)
+    known = [each for each in rows if each is not None]
+    return values[np.unique(np.concatenate(known), return_index=True)[1]] if known else values
 
 
-def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
-    """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
-    digests = [digest([pool.item(row)]) for row in range(min(len(pool), _HASHED))]
-    share = 1 - len(set(digests)) / len(digests)
-    note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
-    return digests, [note] if share >= 0.01 else []
+def shapes(thing: Any) -> tuple[Any, ...]:
+    """The shapes of the values in an example or batch. A text's length counts as its shape."""
+    return tuple((leaf.shape, leaf.itemsize) for leaf in leaves(thing))
 
 
 def leaves(thing: Any) -> Iterator[np.ndarray]:
@@ -157,7 +182,7 @@ def leaves(thing: Any) -> Iterator[np.ndarray]:
         array = np.asarray(thing)
         yield array.astype(str) if array.dtype == object else array
     elif dataclasses.is_dataclass(thing):
-        yield from leaves([getattr(thing, field.name) for field in dataclasses.fields(thing)])
+        yield from leaves([getattr(thing, each.name) for each in dataclasses.fields(thing)])
     elif hasattr(thing, "to_dict"):
         yield from leaves(thing.to_dict())
     elif hasattr(thing, "__dict__"):
@@ -171,42 +196,3 @@ def digest(things: Iterable[Any]) -> str:
         for leaf in leaves(thing):
             hasher.update(np.ascontiguousarray(leaf).tobytes())
     return hasher.hexdigest()[:16]
-
-
-def _collates_at_random(examples: Examples) -> bool:
-    """Whether the collate function gives other batches under other seeds, as mixup does."""
-    items = [examples.item(row) for row in range(8)]
-    digests = set()
-    for seed in range(8):
-        examples.randomness.seed(seed)
-        digests.add(digest([examples.collate(copy.deepcopy(items))]))
-    return len(digests) > 1
-
-
-def _unaugmented(augmented: Examples, plain: Any) -> Examples:
-    """The same examples from the dataset `plain`, checked by its length and labels to be in the same order."""
-    if not is_indexed(plain):
-        kind = type(plain).__name__
-        raise SetupError(f"`unaugmented_dataset` must be a dataset with a length and indices, not a {kind}.")
-    # After `random_split` the user can only know the order of the data before the split.
-    dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
-    if len(dataset) != len(plain):
-        raise SetupError(
-            f"`unaugmented_dataset` has {len(plain)} examples and the training set has {len(augmented.dataset)}. "
-            "Pass the same examples in the same order."
-        )
-    examples = Examples(plain, indices, augmented.collate, augmented.batch_size)
-    rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
-    first, second = ([_labels(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
-    theirs = [_labels(examples.item(row)) for row in rows]
-    if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
-        raise SetupError(
-            f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "
-            "Pass the same examples in the same order."
-        )
-    return examples
-
-
-def _labels(item: Any) -> list[Any]:
-    """The single values of an example: its class or target, as opposed to its input."""
-    return [leaf.item() for leaf in leaves(item) if leaf.size == 1]

@@ -58,7 +58,11 @@ def checked_patterns(layers: Any) -> Patterns:
 
 
 def find_layers(
-    module: nn.Module, patterns: Patterns, moved: Collection[str] = (), order: Sequence[str] = ()
+    module: nn.Module,
+    patterns: Patterns,
+    moved: Collection[str] = (),
+    order: Sequence[str] = (),
+    doubles: Collection[str] = (),
 ) -> list[LayerSpec]:
     """The layers that training can change, in the order of first use.
 
@@ -67,6 +71,7 @@ def find_layers(
         patterns: The user's choice or grouping, or None for one layer per block.
         moved: Tensors that count even though they need no gradient, because training changed them.
         order: Tensor names in the order in which the forward pass uses them; by default, as they were defined.
+        doubles: Tensors that are left out unless the patterns name them, since they only repeat others.
     """
     parameters = {uncompiled_name(name): parameter for name, parameter in module.named_parameters()}
     weights = [name for name, parameter in parameters.items() if parameter.requires_grad or name in moved]
@@ -79,6 +84,7 @@ def find_layers(
         if name in buffers and name in moved and name in order and tensor.is_floating_point()
         if "running_" not in name and not any(name.startswith(f"{owner}.") for owner in owners)
     ]
+    weights = [name for name in weights if patterns is not None or name not in doubles]
     modules = {uncompiled_name(name): part for name, part in module.named_modules()}
     rank = {name: index for index, name in enumerate(dict.fromkeys([*order, *weights]))}
 
@@ -109,19 +115,24 @@ def find_layers(
 
 def order_of_use(module: nn.Module, forward: Callable[[], Any]) -> list[str]:
     """The names of the tensors that a forward pass uses, in that order."""
-    mode = _FirstUse({id(tensor): name for name, tensor in tensors(module).items()})
-    with torch.no_grad(), mode:
+    with torch.no_grad(), FirstUse(module) as mode:
         forward()
     return list(mode.used)
 
 
-class _FirstUse(TorchFunctionMode):
-    """A context that lists in `used` the named tensors that torch functions get, in the order of first use."""
+class FirstUse(TorchFunctionMode):
+    """A context that notes which of a module's tensors torch functions get.
 
-    def __init__(self, names: dict[int, str]) -> None:
+    Attributes:
+        used: Their names, in the order of first use.
+        trained: Those through which a gradient can flow.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self._names = names
+        self._names = {id(tensor): name for name, tensor in tensors(module).items()}
         self.used: dict[str, None] = {}
+        self.trained: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -129,8 +140,9 @@ class _FirstUse(TorchFunctionMode):
         if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
             for argument in (*args, *(kwargs or {}).values()):
                 for part in argument if isinstance(argument, list | tuple) else [argument]:
-                    if id(part) in self._names:
-                        self.used[self._names[id(part)]] = None
+                    if (name := self._names.get(id(part))) is not None:
+                        self.used[name] = None
+                        self.trained.update([name] if part.requires_grad and torch.is_grad_enabled() else [])
         return result
 
 

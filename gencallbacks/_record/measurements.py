@@ -96,7 +96,7 @@ def _scores(models: Sequence[Model], host: EvalModule, context: Context) -> Iter
     """Gives "score" and "loss" at a checkpoint, [pairs, 2]. The final ones need no reference, and are taken before."""
     for model in models:
         load_state(host.module, model.weights)
-        scores = context.scorer.score(host, context.scorer.batches(context.curve))
+        scores = context.scorer.score(host, context.curve)
         yield {name: scores[name].reshape(-1, 2) for name in ("score", "loss")}
 
 

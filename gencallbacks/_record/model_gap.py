@@ -12,7 +12,9 @@ from pytorch_lightning.utilities.data import extract_batch_size
 from gencallbacks._compat.private import validation_loaders
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples, examples_of
+from gencallbacks._record.evaluated import load_evaluated
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.loader_examples import examples_of
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._train.learner import local_loaders
@@ -51,10 +53,10 @@ class Heldout:
         else:
             self.loader = None
 
-    def batches(self, scorer: Scorer) -> Iterator[Batch]:
-        """The held-out data, in batches for the scorer."""
+    def data(self) -> Examples | Iterator[Batch]:
+        """The held-out data, for a scorer."""
         if self.examples is not None:
-            return scorer.batches(self.examples)
+            return self.examples
         return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
 
 
@@ -65,18 +67,29 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
     return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
 
 
+def labelled_losses(scores: dict[str, np.ndarray]) -> np.ndarray:
+    """The losses of the examples that the loss does not ignore."""
+    return scores["loss"][scores["labelled"]]
+
+
 def record_model(host: EvalModule, scorer: Scorer, train: Examples, heldout: Heldout) -> ModelRecord:
     """A model's losses on its training data and on held-out data, or a note that says why there are none."""
     if heldout.loader is None:
         return ModelRecord(n=len(train), note=NO_HELDOUT)
     record = ModelRecord(n=len(train), against=heldout.against, note=heldout.note)
+    load_evaluated(host, scorer, train)
+    scorer = scorer.fitted(host, train)
     try:
-        heldout_loss = scorer.score(host, heldout.batches(scorer))["loss"]
+        heldout_loss = labelled_losses(scorer.score(host, heldout.data()))
     except Exception as error:
         log.warning("The %s data cannot be scored.", heldout.against, exc_info=True)
         note = f"the {heldout.against} data cannot be scored like the training data ({describe(error)})."
         return replace(record, note=note)
-    train_loss = scorer.score(host, scorer.batches(train))["loss"]
+    train_loss = labelled_losses(scorer.score(host, train))
+    if not len(train_loss) or not len(heldout_loss):
+        return replace(
+            record, note=f"no example of the {heldout.against if len(train_loss) else 'training'} data has a label."
+        )
     if not (np.isfinite(train_loss).all() and np.isfinite(heldout_loss).all()):
         return replace(record, note="your model gives NaN or infinite losses.")
     return replace(record, train_loss=train_loss, heldout_loss=heldout_loss)

@@ -9,6 +9,7 @@ from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
 from gencallbacks._record.measurements import MEASUREMENTS, Context, Model, on_device
@@ -17,7 +18,7 @@ from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.weights import changed, is_finite, state_of, tensors, uncompiled_name
+from gencallbacks._train.weights import changed, is_finite, load_state, state_of, tensors, uncompiled_name
 
 
 @dataclass
@@ -40,25 +41,28 @@ class Recorder:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_context": None}
 
-    def layers(self, host: EvalModule, moved: list[str]) -> list[LayerSpec]:
+    def layers(self, host: EvalModule, moved: list[str], evaluated: Evaluated) -> list[LayerSpec]:
         """The module's layers in the order of use. `moved` names the tensors that training has changed."""
         order = order_of_use(host.module, lambda: self.scorer.read(host, self.scorer.alone(self.pool, 0)))
-        return find_layers(host.module, self.patterns, moved, order)
+        return find_layers(host.module, self.patterns, moved, order, doubles(host.module, evaluated, order))
 
     def layer_sizes(self, host: EvalModule, moved: list[str]) -> dict[str, int]:
         """The number of weights in each layer."""
-        live = tensors(host.module)
-        return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in self.layers(host, moved)}
+        layers, live = self.layers(host, moved, load_evaluated(host, self.scorer, self.pool)), tensors(host.module)
+        return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in layers}
 
     def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         """Record the trained copy that the host holds, as far as that needs no reference.
 
         `tracked` is its `Trajectory.recorded`, if it was followed. Twins and repeats need no scores.
         """
+        return self._scored(job, host, load_evaluated(host, self.scorer, self.pool).tracked(tracked))
+
+    def _scored(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         state, scores = state_of(host.module), {}
         record = WaitingRun(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
         if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run"):
-            scores = self.scorer.score(host, self.scorer.batches(self.pool))
+            scores = self.scorer.fitted(host, self.pool).score(host, self.pool)
         if not sound or not np.isfinite(scores.get("score", 0)).all():
             return replace(record, diverged=True)
         stored_as = {"score": "score", "loss": "loss", "predicted": "predicted"}
@@ -69,7 +73,8 @@ class Recorder:
 
     def reference(self, host: EvalModule, start: Arrays, notes: list[str]) -> Reference:
         """Record the trained reference, with what all runs share: the layers, the pool and the cells of its inputs."""
-        own, moved = self.score(REFERENCE, host, {}), changed(start, host.module)
+        evaluated = load_evaluated(host, self.scorer, self.pool)
+        own, moved = self._scored(REFERENCE, host, {}), changed(start, host.module)
         dataset, source = unwrap_subsets(self.pool.dataset, self.pool.indices, lambda _: False)
         # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
         source = getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
@@ -77,8 +82,8 @@ class Recorder:
         if own.diverged:
             layers, chain_note = find_layers(host.module, self.patterns, moved), "the reference run diverged"
         else:
-            self._test_scorer(host)
-            layers = self.layers(host, moved)
+            notes = [*notes, *evaluated.notes, *self._tested_scorer(host).notes(host, self.pool)]
+            layers = self.layers(host, moved, evaluated)
             chain_note = self._add_cells(final, host, layers)
         trained = [name for layer in layers for name in layer.weights if name in own.state]
         # What is frozen is the same in every run, so it need not be stored.
@@ -107,7 +112,8 @@ class Recorder:
         """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""
         if self._context is None or self._context.digest != reference.digest:
             self.check_pool(reference)
-            self._context = Context(reference, self.scorer, self.pool, manifest, host.device)
+            load_state(host.module, reference.state)
+            self._context = Context(reference, self.scorer.fitted(host, self.pool), self.pool, manifest, host.device)
         context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
         found: dict[int | None, dict[str, np.ndarray]] = {None: _with_layers_trajectories(run.final, context.layers)}
         for measurement in MEASUREMENTS:
@@ -118,10 +124,10 @@ class Recorder:
         record = Record(job=run.job, coins=run.coins, diverged=run.diverged, epochs=run.epochs)
         return replace(record, reference=context.digest, final=found[None], by_epoch=by_epoch)
 
-    def _test_scorer(self, host: EvalModule) -> None:
+    def _tested_scorer(self, host: EvalModule) -> Scorer:
         """Untrained weights can hide a fault from the first test: a head of zeros gives every example one score."""
         try:
-            self_test(self.scorer, host, self.pool)
+            return self_test(self.scorer.fitted(host, self.pool), host, self.pool)
         except SetupError as cause:
             message = f"The trained model has no loss per example: {cause}. Pass a `loss_fn` that has one."
             raise SetupError(message) from None

@@ -6,7 +6,8 @@ loss.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,82 +16,115 @@ import torch.nn.functional as F
 from pytorch_lightning import LightningModule
 
 from gencallbacks._errors import SetupError
-from gencallbacks._record.capture import Call, LossCapture, run_step
+from gencallbacks._record.alignment import aligned
+from gencallbacks._record.capture import LossCapture
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.examples import Batch, Examples, in_order
+from gencallbacks._record.steps import LOSS_FN, Step
 from gencallbacks._train.weights import as_array
 
-LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
+SUMMED = "Your step sums its loss over the batch. The figures are per example: that sum, divided by the batch's size."
+_POOLED = (
+    "Your step's loss is pooled over the batch, as Dice or a mean over all tokens is, so it is no mean over examples. "
+    "Each example is scored by the loss that it has in a batch of its own, and their mean differs from what you log."
+)
+_PADDED = (
+    "An example's loss changes with the padding of its batch. All runs are scored on the same batches, no larger than "
+    "yours, so your own logged losses may differ a little. Masking the padding removes this."
+)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A batch's scores and losses, one per example. Only a classifier has the last three fields."""
+    """A batch's scores and losses, one per example.
+
+    `labelled` is False for an example that the loss ignores, whose score and loss are then 0. Only a classifier has the
+    last three fields.
+    """
 
     score: torch.Tensor
     loss: torch.Tensor
+    labelled: torch.Tensor
     predicted: torch.Tensor | None = None
     label: torch.Tensor | None = None
     logits: torch.Tensor | None = None
 
+    @classmethod
+    def of_loss(cls, loss: torch.Tensor) -> "Scores":
+        return cls(-loss, loss, torch.ones_like(loss, dtype=torch.bool))
 
+
+@dataclass(frozen=True)
 class Scorer(ABC):
-    """A way to read a score and a loss per example from a module. `selftest.choose_scorer` picks one.
+    """A way to read a score and a loss per example from a module. `choose.choose_scorer` picks one.
 
     Attributes:
+        padded: Whether scores depend on how their batch is padded, so that batches must be no larger than in training.
         loss_name: What the report calls the loss.
         classification: Whether the loss is the 0-1 error, and predictions and labels are read too.
     """
 
+    padded: bool = field(default=False, kw_only=True)
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
-
-    @property
-    def notes(self) -> list[str]:
-        """What the report must say about how the loss was read."""
-        return []
 
     @abstractmethod
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         """The scores of one batch."""
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
-        """The examples, in the batches that `read` needs."""
-        return examples.batches()
+    def fitted(self, host: EvalModule, examples: Examples) -> "Scorer":
+        """The scorer for the model that the host holds now, whose step may weigh its terms in another way."""
+        return self
+
+    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
+        """What the report must say about how this model's loss is read."""
+        return [_PADDED] if self.padded else []
+
+    def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
+        """The examples, in batches for which `read` gives each score in its example's place."""
+        size = examples.step_size if self.padded else examples.batch_size
+        return examples.batches(aligned(examples, size, lambda batch: self.scores_of(host, batch), host.tolerance))
 
     def alone(self, examples: Examples, row: int) -> Batch:
         """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
         return examples.batch([row, row])
 
-    def score(self, host: EvalModule, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
-        """`score` and `loss`, and for classification `predicted` and `label`, over all batches."""
-        names = ("score", "loss", "predicted", "label") if self.classification else ("score", "loss")
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    def scores_of(self, host: EvalModule, batch: Batch) -> np.ndarray:
         with torch.no_grad():
-            for batch in batches:
+            return as_array(self.read(host, batch).score)
+
+    def score(self, host: EvalModule, examples: Examples | Iterable[Batch]) -> dict[str, np.ndarray]:
+        """Each example's `score`, `loss` and `labelled`, and for classification its `predicted` and `label`."""
+        names = ["score", "loss", "labelled", *(["predicted", "label"] if self.classification else [])]
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
+        rows = []
+        with torch.no_grad():
+            for batch in self.batches(host, examples) if isinstance(examples, Examples) else examples:
                 scores = self.read(host, batch)
+                rows.append(batch.rows)
                 for name in names:
                     parts[name].append(as_array(getattr(scores, name)))
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        return {name: in_order(arrays, rows) for name, arrays in parts.items()}
 
 
 @dataclass(frozen=True)
 class GivenLoss(Scorer):
-    """Scores with the user's `loss_fn`."""
+    """Scores with the user's `loss_fn`, which gets a graph if it `differentiates`."""
 
     loss_fn: Callable[[LightningModule, Any], Any]
+    differentiates: bool = False
     loss_name = "loss_fn"
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         data = host.feed(batch.data)
-        with LossCapture():
+        with torch.enable_grad() if self.differentiates else nullcontext(), LossCapture():
             loss = torch.as_tensor(self.loss_fn(host.module, data))
         if loss.numel() != batch.size:
             raise SetupError(
                 f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
                 'loss per example: use `reduction="none"`, and average over any other dimension.'
             )
-        return _from_loss(loss.reshape(-1) if loss.is_floating_point() else loss.reshape(-1).float())
+        return Scores.of_loss(loss.reshape(-1) if loss.is_floating_point() else loss.reshape(-1).float())
 
 
 @dataclass(frozen=True)
@@ -101,90 +135,68 @@ class Classifier(Scorer):
     calls, and `heads` the number of classification losses in the step.
     """
 
-    step: str
+    step: Step
     index: int
     heads: int = 1
     loss_name = "0-1 error"
     classification = True
 
-    @property
-    def notes(self) -> list[str]:
-        note = f"`{self.step}` classifies {self.heads} times. The error is that of the last loss of the largest weight."
-        return [note] if self.heads > 1 else []
+    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
+        note = f"{self.step} classifies {self.heads} times. The error is that of the last loss of the largest weight."
+        return [*super().notes(host, examples), *([note] if self.heads > 1 else [])]
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
-        found = _calls(host, self.step, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
+        found = self.step.calls(host, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
         if found is None:
-            raise SetupError(f"Some examples have no class label, or `{self.step}` varies by batch. Pass {LOSS_FN}.")
+            raise SetupError(f"Some examples have no class label, or {self.step} varies by batch. Pass {LOSS_FN}.")
         logits, label = found
-        true = F.one_hot(label, logits.shape[1]).bool()
+        true, labelled = F.one_hot(label.clamp(min=0), logits.shape[1]).bool(), label >= 0
         score = logits[true] - logits.masked_fill(true, -torch.inf).amax(dim=1)
         predicted = logits.argmax(dim=1)
         # A class that is masked out has a logit of minus infinity, which is no divergence.
-        score = score.clamp(-1e30, 1e30)
-        error = torch.where(score.isnan(), score, (predicted != label).to(score))
-        return Scores(score, error, predicted, label, logits)
-
-
-@dataclass(frozen=True)
-class Reductions(Scorer):
-    """Scores a step whose loss is a weighted sum of means or sums over examples, by what those reduce.
-
-    `terms` holds each one's place among the captured calls, and its weight.
-    """
-
-    step: str
-    terms: tuple[tuple[int, float], ...]
-
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
-        calls = _calls(host, self.step, batch, self.terms[-1][0] + 1)
-        parts = []
-        for index, coefficient in self.terms:
-            if (values := calls[index].per_example(batch.size)) is None:
-                raise SetupError(f"`{self.step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
-            parts.append(coefficient * values)
-        return _from_loss(torch.stack(parts).sum(dim=0))
+        score = score.clamp(-1e30, 1e30) * labelled
+        error = torch.where(score.isnan(), score, ((predicted != label) & labelled).to(score))
+        return Scores(score, error, labelled, predicted, label, logits)
 
 
 @dataclass(frozen=True)
 class OneByOne(Scorer):
     """Scores by running the step once per example, on a batch that holds it twice. It is the slow last resort.
 
-    `share` turns that batch's loss into the example's: 1/2 if the step sums, and else 1.
+    `summed` says that the step sums over its batch, so that this gives twice the example's loss.
     """
 
-    step: str
-    share: float
+    step: Step
+    summed: bool = False
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         if batch.size != 1:
             raise SetupError(
                 f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
             )
-        return _from_loss(self.share * step_loss(host, self.step, batch).reshape(1))
+        return Scores.of_loss(self.step.value(host, batch).reshape(1) / (2 if self.summed else 1))
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
+    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
+        return [*([SUMMED] if self.summed else []), *against_the_step(self, self.step, host, examples, self.summed)]
+
+    def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
         return (self.alone(examples, row) for row in range(len(examples)))
 
     def alone(self, examples: Examples, row: int) -> Batch:
-        return Batch(super().alone(examples, row).data, 1)
+        return Batch(super().alone(examples, row).data, 1, [row])
 
 
-def step_loss(host: EvalModule, step: str, batch: Batch) -> torch.Tensor:
-    """The loss that a step returns for a batch. Raises `SetupError` if it returns none."""
-    if (loss := run_step(host, step, batch.data, LossCapture())) is None:
-        raise SetupError("it returns no loss")
-    return loss
-
-
-def _calls(host: EvalModule, step: str, batch: Batch, count: int) -> list[Call]:
-    """The first `count` calls that are captured from a step, which is not run beyond them."""
-    capture = LossCapture(stop_after=count)
-    run_step(host, step, batch.data, capture)
-    if len(capture.calls) < count:
-        raise SetupError(f"`{step}` computes its loss in another way for some batches. Pass {LOSS_FN}.")
-    return capture.calls
-
-
-def _from_loss(loss: torch.Tensor) -> Scores:
-    return Scores(-loss, loss)
+def against_the_step(
+    scorer: Scorer, step: Step, host: EvalModule, examples: Examples, summed: bool, penalty: float = 0
+) -> list[str]:
+    """A note, unless the losses of one training batch have the step's loss, less the penalty, as their mean or sum."""
+    sample, rows = examples.sample, range(max(examples.step_size, 2))
+    batch = sample.batch(rows)
+    with torch.no_grad():
+        parts = [scorer.alone(sample, row) for row in rows] if isinstance(scorer, OneByOne) else [batch]
+        scores, theirs = scorer.score(host, parts), float(step.value(host, batch))
+    losses = scores["loss"] * batch.size if summed else scores["loss"]
+    # Whether an example without a label counts in the step's mean depends on how that is written.
+    means = np.array([losses.sum() / count for count in (batch.size, max(scores["labelled"].sum(), 1))])
+    allowed = host.tolerance * float(np.abs(losses).mean()) + 1e-5 * abs(theirs)
+    return [_POOLED] if (np.abs(means + penalty - theirs) > allowed).all() else []

@@ -28,7 +28,7 @@ def swap(
     norms = {} if isinstance(scorer, OneByOne) else _trained_norms(host.module, run, reference)
     if norms:
         _measure_statistics(list(norms.values()), host, scorer, pool)
-    scores = scorer.score(host, scorer.batches(pool))
+    scores = scorer.score(host, pool)
     names += [f"{path}.{name}" for path, norm in norms.items() for name, _ in norm.named_buffers()]
     load_state(host.module, {name: reference[name] for name in names})
     return scores
@@ -42,12 +42,12 @@ def _trained_norms(module: nn.Module, run: Weights, reference: Weights) -> dict[
 
 
 def _measure_statistics(norms: list[BatchNorm], host: EvalModule, scorer: Scorer, pool: Examples) -> None:
-    """Set the running statistics from the pool's first batch. It has both members of each pair, so it tells no coin."""
-    momenta = [norm.momentum for norm in norms]
+    """Set the running statistics from the pool's first batch. It is the same for all runs, so it tells no coin."""
+    momenta, batch = [norm.momentum for norm in norms], next(scorer.batches(host, pool))
     try:
         for norm in norms:
             norm.train().momentum = 1.0
-        scorer.score(host, [next(scorer.batches(pool))])
+        scorer.scores_of(host, batch)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.eval().momentum = momentum

@@ -14,11 +14,13 @@ from gencallbacks._errors import SetupError, checked_eta, log, warn
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import REFERENCE, Job, Plan
+from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
-from gencallbacks._record.examples import Examples, examples_of, sample_digests
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.holders import Holders, copy_to_score
+from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Record, Reference, SharedStart, WaitingRun
@@ -30,7 +32,6 @@ from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, plan_study, store_records
 from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
-from gencallbacks._train.copying import copy_to_score
 from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
@@ -205,7 +206,7 @@ class _Measurer:
         check_loader(self.trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
         with self._evaluating() as (host, recorder):
             digests, repeated = sample_digests(recorder.pool)
-            notes = [*self._pool[1], *repeated, *recorder.scorer.notes]
+            notes = [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)]
             return recorder.scorer, notes, digests, recorder.layer_sizes(host, [])
 
     def pool_digest(self) -> str:
@@ -241,15 +242,15 @@ class _Measurer:
     @contextmanager
     def _evaluating(self) -> Iterator[tuple[EvalModule, Recorder]]:
         """A copy of the module in eval mode, or failing that the module itself, which is then restored."""
-        module, options = self.module, self.study.options
+        module, holders, options = self.module, Holders(), self.study.options
         try:
-            module = copy_to_score(module)
+            module, holders = copy_to_score(module, self.trainer)
         except Exception:
             log.debug("The module cannot be copied, so it is measured in place.", exc_info=True)
         state = state_of(module)
         try:
             load_state(module, self.weights or {})
-            with evaluating(module, self.trainer) as host:
+            with evaluating(module, self.trainer, holders) as host:
                 self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
                 self._recorder = self._recorder or Recorder(self.study.plan, self.scorer, self._pool[0], options.layers)
                 yield host, self._recorder

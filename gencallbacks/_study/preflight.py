@@ -10,11 +10,12 @@ from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BatchNorm, datamodule_of
 from gencallbacks._errors import checked_eta
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import BATCH_HOOKS, evaluating
-from gencallbacks._record.examples import Examples, examples_of, sample_digests
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_digests
 from gencallbacks._record.model_gap import Heldout
 from gencallbacks._record.recorder import Recorder
-from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Digest, Fingerprint
 from gencallbacks._study.fingerprint import digest
@@ -135,11 +136,12 @@ def _try_and_score(options: Options, copies: Copies) -> Findings:
         scorer = choose_scorer(host, pool, options.loss_fn)
         recorder = Recorder(plan, scorer, pool, options.layers)
         layer_sizes = recorder.layer_sizes(host, changed(learner.start, dry_run.module))
-        batch, began = next(scorer.batches(pool)), time.perf_counter()
+        batch, began = next(scorer.batches(host, pool.first(pool.batch_size))), time.perf_counter()
         scorer.score(host, [batch])
         pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size
+        notes += scorer.notes(host, pool)
     digests, repeated = sample_digests(pool)
-    augmented = Examples(loader.dataset, pool.indices[:32], loader.options["collate_fn"], examples.batch_size)
+    augmented = replace(as_loaded(loader), indices=pool.indices[:32])
     validation = Heldout(learner.parent, None, 1024).examples if learner.validate else None
     return Findings(
         start=learner.start,
@@ -150,7 +152,7 @@ def _try_and_score(options: Options, copies: Copies) -> Findings:
         layer_sizes=layer_sizes,
         data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
         probe_seconds=pass_seconds * (len(layer_sizes) * min(options.probe_pairs / plan.n, 1) + 1),
-        notes=[*notes, *repeated, *scorer.notes],
+        notes=[*notes, *repeated],
     )
 
 

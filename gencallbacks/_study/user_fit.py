@@ -18,6 +18,7 @@ from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, log, warn
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.eval_module import evaluating
+from gencallbacks._record.holders import Holders, copy_to_score
 from gencallbacks._record.model_gap import Heldout, record_model, some_of
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord
@@ -33,7 +34,7 @@ from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._study.replay import Replay
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
-from gencallbacks._train.copying import copy_to_score, without_finalizer
+from gencallbacks._train.copying import without_finalizer
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import check_strategy
@@ -62,7 +63,7 @@ class UserFit:
         without_finalizer(self._learner.template)
         self._replay: Replay | None = None
         self._settings: dict[str, Scalar] = {}
-        self._trained: LightningModule | None = None
+        self._trained: tuple[LightningModule, Holders] | None = None
         self._final: State = {}
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self.study: Prepared | None = None
@@ -98,7 +99,7 @@ class UserFit:
         if (wanted := self.ensure_prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
             self.save_weights()
         try:
-            self._trained = copy_to_score(self.module)
+            self._trained = copy_to_score(self.module, self.trainer)
         except Exception:
             log.debug("The trained module cannot be copied, so a new one gets its weights.", exc_info=True)
         self._final, self.ended = state_of(self.module), True
@@ -191,8 +192,8 @@ class UserFit:
 
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()
-        if (module := self._trained) is None:
-            load_state(module := try_a_copy(study.copies)[0].module, self._final)
-        with evaluating(module, self.trainer) as host:
+        module, holders = self._trained or (try_a_copy(study.copies)[0].module, Holders())
+        load_state(module, self._final)
+        with evaluating(module, self.trainer, holders) as host:
             heldout = Heldout(self.trainer, self.options.test_loader)
             return record_model(host, study.found.recorder.scorer, some_of(study.found.examples, None), heldout)

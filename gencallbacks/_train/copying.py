@@ -69,11 +69,6 @@ def copy_module(
     return copied, copied_callbacks
 
 
-def copy_to_score(module: LightningModule) -> LightningModule:
-    """A copy of the user's module as it is now."""
-    return without_finalizer(remove_wandb_hooks(copy_module(module)[0]))
-
-
 def without_finalizer(module: LightningModule) -> LightningModule:
     """Disable the `__del__` of a copy. It could remove files that the original uses."""
     if hasattr(kind := type(module), "__del__"):

@@ -113,6 +113,12 @@ def is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
+def fetch(dataset: Any, indices: list[int]) -> Any:
+    """What a DataLoader hands to its `collate_fn` for these examples."""
+    together = getattr(dataset, "__getitems__", None)
+    return together(indices) if together else [dataset[index] for index in indices]
+
+
 def collate_of(loader: Any) -> Callable[[list[Any]], Any]:
     """The function with which a loader turns examples into a batch. The default one, if it does no batching."""
     return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else default_collate

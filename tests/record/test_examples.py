@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-from gencallbacks._record.examples import examples_of
+from gencallbacks._record.loader_examples import examples_of
 from gencallbacks._train.loaders import read_loader
 from tests.support.training import blobs, loader, measure, runs_of, seeded
 

@@ -8,43 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from gencallbacks._record.eval_module import evaluating
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.scorers import OneByOne, Reductions
-from gencallbacks._record.selftest import choose_scorer
-from tests.support.training import QUIET, Net, blobs, loader, measure, seeded
+from gencallbacks._record.reductions import Reductions
+from gencallbacks._record.scorers import OneByOne
+from tests.support.scoring import WithLoss, X, Y, margins, scored
+from tests.support.training import Net, loader, measure, seeded
 
-X, Y = blobs(20).tensors
 HOT = F.one_hot(Y, 3).float()
 WEIGHTS = torch.tensor([1.0, 5.0, 0.2])
-
-
-class WithLoss(Net):
-    def __init__(self, loss):
-        super().__init__()
-        self.loss = loss
-
-    validation_step = L.LightningModule.validation_step
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(self, *batch) if isinstance(batch, list) else self.loss(self, batch)
-
-
-def scored(module, dataset=None, collate=default_collate, loss_fn=None):
-    dataset = TensorDataset(X, Y) if dataset is None else dataset
-    examples = Examples(dataset, np.arange(len(dataset)), collate, 8)
-    with evaluating(module, L.Trainer(**QUIET)) as model:
-        scorer = choose_scorer(model, examples, loss_fn)
-        return scorer, scorer.score(model, scorer.batches(examples))
-
-
-def margins(logits, labels):
-    return [
-        float(row[y] - max(v for c, v in enumerate(row) if c != y))
-        for row, y in zip(logits.detach(), labels, strict=True)
-    ]
 
 
 def penalty(module):

@@ -1,0 +1,194 @@
+"""Gives a trained module the weights with which its user evaluates it, where those are not the trained ones.
+
+There are two ways to evaluate with an average of the weights. Validation may run a *shadow*, a second copy of the
+layers. Or its hooks may put the average *in place* for a while, as a schedule-free optimiser's `eval()` does.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from gencallbacks._compat.namespaces import overrides
+from gencallbacks._errors import log
+from gencallbacks._record.capture import LossCapture
+from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.layers import FirstUse
+from gencallbacks._record.scorers import GivenLoss, Scorer
+from gencallbacks._record.steps import Step
+from gencallbacks._train.weights import load_state, tensors
+
+_Weights = dict[str, torch.Tensor]
+_IN_PLACE = (
+    "Your validation puts other weights in place of the trained ones, and those are measured. They are known only when "
+    "a training ends, so there are no curves over epochs."
+)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """How the evaluated weights differ from the trained ones.
+
+    Attributes:
+        shadows: For each trained tensor that evaluation does not use, the one that it uses instead.
+        in_place: Whether evaluation overwrites the trained parameters.
+        notes: What the report must say about it.
+    """
+
+    shadows: Mapping[str, str] = field(default_factory=dict)
+    in_place: bool = False
+    notes: Sequence[str] = ()
+
+    def tracked(self, tracked: dict[str, Any]) -> dict[str, Any]:
+        """A training's `Trajectory.recorded`, for the evaluated weights."""
+        if self.in_place or not tracked:
+            return {}
+        paths, kept = dict(tracked["trajectory"]), dict(tracked["snapshots"])
+        for trained, shadow in self.shadows.items():
+            paths.pop(trained, None)
+            paths.update({trained: paths[shadow]} if shadow in paths else {})
+            for epoch in tracked["epochs"]:
+                if kept.pop(f"{epoch}/{trained}", None) is not None and f"{epoch}/{shadow}" in kept:
+                    kept[f"{epoch}/{trained}"] = kept[f"{epoch}/{shadow}"]
+                elif f"{epoch}/{trained}" in tracked["snapshots"]:
+                    # The shadow had not begun to move, so this checkpoint does not have it.
+                    kept = {key: array for key, array in kept.items() if not key.startswith(f"{epoch}/")}
+        return {**tracked, "trajectory": paths, "snapshots": kept}
+
+
+def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples) -> Evaluated:
+    """Put the evaluated weights under the trained ones' names. Call it once on a trained module that may be changed."""
+    module, batch = host.module, examples.sample.batch((0, 1))
+    before = {name: tensor.detach().clone() for name, tensor in tensors(module).items()}
+    training = _trace(host, lambda: Step("training_step", "first", True).run(host, batch, LossCapture()))
+    load_state(module, before)
+    with host.with_own_optimizers():
+        _start_validation(host, batch)
+        swapped = _differing(host, before)
+        with _at_first_forward(host, lambda: swapped.update(_differing(host, before))):
+            evaluations = [_trace(host, run).used for run in _evaluations(host, batch)]
+    load_state(module, {**before, **swapped})
+    in_place = any(
+        isinstance(tensor, torch.nn.Parameter) and name in swapped for name, tensor in tensors(module).items()
+    )
+    notes = [_IN_PLACE] if in_place else []
+    for used in evaluations:
+        if shadows := _shadows(before, training, used):
+            owner = f"`{next(iter(shadows.values())).partition('.')[0]}`"
+            if isinstance(scorer, GivenLoss):
+                notes.append(f"You evaluate with the weights in {owner}. What is measured is what `loss_fn` runs.")
+            else:
+                load_state(module, {trained: tensors(module)[shadow].detach() for trained, shadow in shadows.items()})
+                notes.append(f"You evaluate with the weights in {owner}, so those are measured, not the trained ones.")
+            return Evaluated({} if isinstance(scorer, GivenLoss) else shadows, in_place, notes)
+    first = next(filter(None, evaluations), {})
+    if training.trained and first.keys() - training.used.keys() and training.trained.isdisjoint(first):
+        other = next(name for name in first if name not in training.used)
+        notes.append(f"You evaluate with other weights than you train, such as {other}. The trained ones are measured.")
+    return Evaluated({}, in_place, notes)
+
+
+def doubles(module: torch.nn.Module, evaluated: Evaluated, used: Collection[str]) -> set[str]:
+    """The tensors that only repeat others, and so are no layers of their own. `used` are those that scoring reads."""
+    live, shadows = tensors(module), evaluated.shadows
+    shapes = {live[name].shape for name in used}
+    idle = {name for name, tensor in live.items() if name not in used and not tensor.requires_grad}
+    paired = {shadow if trained in used else trained for trained, shadow in shadows.items()}
+    return paired | {name for name in idle if live[name].shape in shapes}
+
+
+def _trace(host: EvalModule, run: Callable[[], Any]) -> FirstUse:
+    """The tensors that some code uses, as far as it gets. It may well fail on a training batch."""
+    mode = FirstUse(host.module)
+    try:
+        with torch.no_grad(), mode:
+            run()
+    except Exception:
+        log.debug("A step failed while its weights were traced.", exc_info=True)
+    return mode
+
+
+def _evaluations(host: EvalModule, batch: Batch) -> Iterator[Callable[[], Any]]:
+    """The ways in which the module is evaluated, the most telling first."""
+
+    def forward() -> Any:
+        data = host.feed(batch.data)
+        return host.module(data[0] if isinstance(data, list | tuple) else data)
+
+    if overrides(host.module, "validation_step"):
+        yield lambda: Step("validation_step").run(host, batch, LossCapture())
+    if overrides(host.module, "forward"):
+        yield forward
+
+
+def _start_validation(host: EvalModule, batch: Batch) -> None:
+    """Call the hooks that Lightning calls before a validation step."""
+    module = host.module
+    for hook in ("on_validation_model_eval", *host.holders.HOOKS):
+        callbacks = [(each, (module.trainer, module)) for each in host.holders.callbacks if hasattr(each, hook)]
+        for owner, arguments in [*callbacks, (module, ())]:
+            try:
+                with torch.no_grad():
+                    getattr(owner, hook)(*arguments, *((batch.data, 0) if "batch" in hook else ()))
+            except Exception:
+                log.debug("`%s` failed on a module that is scored.", hook, exc_info=True)
+
+
+@contextmanager
+def _at_first_forward(host: EvalModule, action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` before the first layer with weights runs: a step may swap them in, and out again when it ends."""
+    with ExitStack() as hooks:
+        waiting = [action]
+
+        def once(*args: Any) -> None:
+            while waiting:
+                waiting.pop()()
+
+        for part in host.module.modules():
+            if any(True for _ in part.parameters(recurse=False)):
+                hooks.enter_context(part.register_forward_pre_hook(once))
+        yield
+
+
+def _differing(host: EvalModule, before: _Weights) -> _Weights:
+    """Copies of the tensors that are no longer as they were."""
+    live = {name: tensor for name, tensor in tensors(host.module).items() if name in before}
+    moved = [name for name, tensor in live.items() if not torch.equal(tensor, before[name])]
+    return {name: live[name].detach().clone() for name in moved if not before[name].isnan().any()}
+
+
+def _shadows(weights: _Weights, training: FirstUse, evaluated: Collection[str]) -> dict[str, str]:
+    """For trained tensors that evaluation leaves out, those of the same shapes that it uses in their place.
+
+    An attribute of the module counts only if all of its tensors find a partner, so that a network which computes a
+    metric is not taken for a shadow.
+    """
+    wholly = training.trained.isdisjoint(evaluated)
+    # A teacher is used in training too, but is never trained.
+    candidates = [name for name in evaluated if name not in (training.trained if wholly else training.used)]
+    free = [name for name in training.used if name not in evaluated]
+    found: dict[str, str] = {}
+    for attribute in dict.fromkeys(name.partition(".")[0] for name in candidates):
+        pairs: dict[str, str] = {}
+        for shadow in (name for name in candidates if name.partition(".")[0] == attribute):
+            fits = [
+                name for name in free if name not in {**found, **pairs} and weights[name].shape == weights[shadow].shape
+            ]
+            # Names end alike in a copy. A bare buffer with another name counts only if nothing trained is evaluated.
+            best = max(fits, key=lambda name: _shared_ending(name, shadow), default=None)
+            if best is None or not (wholly or _shared_ending(best, shadow)):
+                break
+            pairs[best] = shadow
+        else:
+            found.update({} if training.trained.isdisjoint(pairs) else pairs)
+    return found
+
+
+def _shared_ending(first: str, second: str) -> int:
+    """The number of parts with which two dotted names end alike."""
+    parts = zip(reversed(first.split(".")), reversed(second.split(".")), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], parts)))

@@ -1,0 +1,140 @@
+"""Turns a user's loader into `Examples`, without its augmentation and without the randomness of its `collate_fn`."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from gencallbacks._errors import SetupError, log
+from gencallbacks._record.examples import Examples, digest, leaves, shapes
+from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, unwrap_subsets
+
+_SMALL_BATCH_BYTES = 2**22
+_CHECKED = 32
+_HASHED = 4096
+
+
+def as_loaded(spec: LoaderSpec) -> Examples:
+    """The examples that a loader can draw, as it draws them."""
+    # Scoring keeps no graph, so it can afford larger batches than training.
+    batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
+    examples = _as_fetched(
+        Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size, spec.batch_size)
+    )
+    # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
+    small = 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES
+    if spec.batch_size >= 64 and small and examples.collate is default_collate:
+        return replace(examples, batch_size=max(batch_size, 1024))
+    return examples
+
+
+def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
+    """The examples that a loader can draw, ready for scoring, and notes for the report.
+
+    They come from `unaugmented` if it is given. Raises `SetupError` if they cannot be made the same on each fetch.
+    """
+    examples, notes = as_loaded(spec), []
+    if unaugmented is not None:
+        examples = _unaugmented(examples, unaugmented)
+    if examples.is_random():
+        if unaugmented is not None:
+            raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
+        if examples.is_random(other_draw=0):
+            raise SetupError(
+                "The dataset gives other values on each fetch, from randomness that cannot be seeded. "
+                "Pass `unaugmented_dataset`: the same examples without random transforms."
+            )
+        notes.append(
+            "The data is augmented, so each example is scored on one fixed draw, which can hide part of the gap. "
+            "Pass `unaugmented_dataset` to score the plain examples."
+        )
+    if examples.collated_alone or not _collates_at_random(examples):
+        return examples, notes
+    if _default_collate_will_do(examples):
+        notes.append("Your `collate_fn` is random, so examples are scored with the default one.")
+        return replace(examples, collate=default_collate), notes
+    notes.append(
+        "Your `collate_fn` is random, as one that masks tokens is, so each example is scored on one fixed draw."
+    )
+    return replace(examples, collated_alone=True), notes
+
+
+def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
+    """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
+    digests = [digest([pool.item(row)]) for row in range(min(len(pool), _HASHED))]
+    share = 1 - len(set(digests)) / len(digests)
+    note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
+    return digests, [note] if share >= 0.01 else []
+
+
+def _as_fetched(examples: Examples) -> Examples:
+    """The examples, collated one by one if the dataset's `__getitems__` gives something else than a list of them."""
+    if not hasattr(dataset := unwrap_subsets(examples.dataset, examples.indices, lambda _: False)[0], "__getitems__"):
+        return examples
+    index = int(examples.indices[0])
+    examples.randomness.seed(index)
+    fetched = fetch(examples.dataset, [index])
+    try:
+        listed = [examples.item(0)]
+    except NotImplementedError:
+        log.debug("%s has only `__getitems__`.", type(dataset).__name__)
+        listed = []
+    same = isinstance(fetched, list) and shapes(fetched) == shapes(listed) and digest([fetched]) == digest([listed])
+    return replace(examples, collated_alone=not same)
+
+
+def _collates_at_random(examples: Examples) -> bool:
+    """Whether the collate function gives other batches under other seeds, as mixup does."""
+    items = [examples.item(row) for row in range(8)]
+    digests = set()
+    for seed in range(8):
+        examples.randomness.seed(seed)
+        digests.add(digest([examples.collate(copy.deepcopy(items))]))
+    return len(digests) > 1
+
+
+def _default_collate_will_do(examples: Examples) -> bool:
+    """Whether the examples are whole without their collate function: it only perturbs them, and makes no labels."""
+    items = [examples.item(row) for row in range(_CHECKED)]
+    theirs = examples.collate(copy.deepcopy(items))
+    try:
+        plain = default_collate(items)
+    except (RuntimeError, TypeError):
+        return False
+    if any(leaf.dtype.kind == "U" for leaf in leaves(plain)) > any(leaf.dtype.kind == "U" for leaf in leaves(theirs)):
+        return False
+    if isinstance(theirs, Mapping):
+        return isinstance(plain, Mapping) and all(key in plain and shapes(plain[key]) for key in theirs)
+    return len(shapes(plain)) >= min(len(shapes(theirs)), 2)
+
+
+def _unaugmented(augmented: Examples, plain: Any) -> Examples:
+    """The same examples from the dataset `plain`, checked by its length and labels to be in the same order."""
+    if not is_indexed(plain):
+        kind = type(plain).__name__
+        raise SetupError(f"`unaugmented_dataset` must be a dataset with a length and indices, not a {kind}.")
+    # After `random_split` the user can only know the order of the data before the split.
+    dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
+    if len(dataset) != len(plain):
+        raise SetupError(
+            f"`unaugmented_dataset` has {len(plain)} examples and the training set has {len(augmented.dataset)}. "
+            "Pass the same examples in the same order."
+        )
+    examples = _as_fetched(replace(augmented, dataset=plain, indices=indices, collated_alone=False))
+    rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
+    first, second = ([_labels(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
+    theirs = [_labels(examples.item(row)) for row in rows]
+    if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
+        raise SetupError(
+            f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "
+            "Pass the same examples in the same order."
+        )
+    return examples
+
+
+def _labels(item: Any) -> list[Any]:
+    """The single values of an example: its class or target, as opposed to its input."""
+    return [leaf.item() for leaf in leaves(item) if leaf.size == 1]
