@@ -43,16 +43,16 @@ class Analysis:
 
 
 def _gap(inputs: Inputs) -> Quantity:
-    note = "Held-out loss minus training loss, over all runs and pairs." if inputs.runs.epoch is None else ""
-    return measured(inputs.gap, "loss", note)
+    note = "Each example's mean loss in runs without it minus that in runs with it, averaged over the examples."
+    return measured(inputs.gap, "loss", note if inputs.runs.epoch is None else "")
 
 
 def _train_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[0], inputs.runs.loss_range)
+    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[0], inputs.runs.coins, inputs.runs.loss_range)
 
 
 def _heldout_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.loss_range)
+    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.coins, inputs.runs.loss_range)
 
 
 def _safe_eta(inputs: Inputs) -> Quantity:

@@ -129,7 +129,7 @@ def _bound_from_formula(
     `name` is what the bound's inputs call that mean. The formula need not rise with the mean, so the interval is the
     widest over the mean's value and ends.
     """
-    B, n, mean = inputs.loss.B, inputs.runs.n, estimate_of(mean_loss(losses, (0.0, 1.0)))
+    B, n, mean = inputs.loss.B, inputs.runs.n, estimate_of(mean_loss(losses, inputs.runs.coins, (0.0, 1.0)))
     nats = Estimate(*(end / n for end in non_negative(known)))
     low, high = min(formula(end, nats.low) for end in mean), max(formula(end, nats.high) for end in mean)
     estimate = Estimate(B * formula(mean.value, nats.value), B * low, B * high)

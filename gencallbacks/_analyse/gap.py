@@ -5,8 +5,12 @@ import numpy as np
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import LossRange, clip, membership
 from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples, rule_of_three
+from gencallbacks._estimators.pairing import balanced_terms, mutual_variance
 from gencallbacks._report import ModelGap, Quantity
 from gencallbacks._store.records import ModelRecord
+
+# An interval narrower than this share of the loss's range is rounding error.
+_ROUNDING = 1e-12
 
 
 def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -16,18 +20,20 @@ def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def gap(loss: np.ndarray, coins: np.ndarray, loss_range: LossRange | None) -> Estimate:
-    """Held-out loss minus training loss, over all runs and pairs of `loss` [runs, n, 2]."""
+    """Each example's mean loss in runs without it minus that in runs with it, averaged over the examples.
+
+    `loss` is [runs, n, 2]. An example is compared with itself, so its difficulty cancels.
+    """
     train, heldout = sides(loss, coins)
-    estimate = _with_some_width(mean_of_grid(heldout - train), loss_range, coins.shape[1])
+    estimate = _mean_of_terms(balanced_terms(heldout - train, coins), loss_range)
     B = np.inf if loss_range is None else loss_range[1] - loss_range[0]
     return Estimate(estimate.value, max(estimate.low, -B), min(estimate.high, B))
 
 
-def mean_loss(side: np.ndarray, loss_range: LossRange | None) -> Quantity:
-    """The mean of the losses [runs, n] of one side, with an interval inside the loss's range."""
-    estimate = _with_some_width(mean_of_grid(side), loss_range, side.shape[1])
-    low, high = clip(np.array([estimate.low, estimate.high]), loss_range)
-    return measured(Estimate(estimate.value, low, high), "loss")
+def mean_loss(side: np.ndarray, coins: np.ndarray, loss_range: LossRange | None) -> Quantity:
+    """The mean of the losses [runs, n] of one side, weighted as in `gap`, with an interval inside the loss's range."""
+    estimate = _mean_of_terms(balanced_terms(side, coins), loss_range)
+    return measured(Estimate(*clip(np.array(estimate), loss_range)), "loss")
 
 
 def model_gap(record: ModelRecord | None, loss_range: LossRange | None) -> ModelGap:
@@ -57,9 +63,13 @@ def model_gap(record: ModelRecord | None, loss_range: LossRange | None) -> Model
     )
 
 
+def _mean_of_terms(terms: np.ndarray, loss_range: LossRange | None) -> Estimate:
+    return _with_some_width(mean_of_grid(terms, mutual_variance(terms)), loss_range, terms.shape[1])
+
+
 def _with_some_width(estimate: Estimate, loss_range: LossRange | None, examples: int) -> Estimate:
     """The estimate, widened to what the samples could have missed if they never varied."""
-    if estimate.high > estimate.low or loss_range is None:
+    if loss_range is None or estimate.high - estimate.low > _ROUNDING * (loss_range[1] - loss_range[0]):
         return estimate
     margin = (loss_range[1] - loss_range[0]) * rule_of_three(examples)
     return Estimate(estimate.value, estimate.value - margin, estimate.value + margin)

@@ -34,15 +34,20 @@ def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
     estimator, duplicates would be each other's neighbours.
     """
     runs, pairs = terms.shape
-    value = float(terms.mean())
+    run_part, pair_part, shared = grid_variances(terms)
+    variance = max(run_part + pair_part - shared, run_part, pair_part) + extra_variance
+    doubt = run_part**2 / max(runs - 1, 1) + pair_part**2 / max(pairs - 1, 1)
+    return _around(float(terms.mean()), variance, variance**2 / doubt if doubt else np.inf)
+
+
+def grid_variances(terms: np.ndarray) -> tuple[float, float, float]:
+    """The variance of the mean of terms [runs, pairs] as the runs show it, as the pairs do, and the part in both."""
+    runs, pairs = terms.shape
     by_run, by_pair = terms.mean(axis=1), terms.mean(axis=0)
     run_part = float(by_run.var(ddof=1)) / runs if runs > 1 else 0.0
     pair_part = float(by_pair.var(ddof=1)) / pairs if pairs > 1 else 0.0
-    residual = terms - by_run[:, None] - by_pair + value
-    shared = float((residual**2).sum()) / max((runs - 1) * (pairs - 1), 1) / terms.size
-    variance = max(run_part + pair_part - shared, run_part, pair_part) + extra_variance
-    doubt = run_part**2 / max(runs - 1, 1) + pair_part**2 / max(pairs - 1, 1)
-    return _around(value, variance, variance**2 / doubt if doubt else np.inf)
+    residual = terms - by_run[:, None] - by_pair + terms.mean()
+    return run_part, pair_part, float((residual**2).sum()) / max((runs - 1) * (pairs - 1), 1) / terms.size
 
 
 def jackknife_masks(runs: int) -> list[np.ndarray]:
