@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from heapq import nlargest, nsmallest
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
@@ -38,9 +39,9 @@ DOUBTS: dict[Status, Doubt] = {
         "The formula gives {value}, less than the observed gap, so it fails here with these estimates.",
     ),
     "unproven": Doubt(
-        "No theorem covers this value.",
-        "A prediction that no theorem covers",
-        "The formula predicts a gap of {value} or less, but no theorem backs a value that low.",
+        "Read it as a prediction, not as a bound.",
+        "A prediction: below the loss-difference bound, or from a constant or cost that may be too low",
+        "The formula predicts a gap of {value} or less, which is below the loss-difference bound.",
     ),
     "saturated": Doubt(
         "The information is at the estimator's ceiling, so the formula's true value may be far larger.",
@@ -60,6 +61,15 @@ DOUBTS: dict[Status, Doubt] = {
 }
 
 
+def rare_outcomes(runs: int) -> str:
+    """The sentence on what so few runs cannot show. By the rule of three, that is an outcome of probability 3 / runs.
+
+    >>> rare_outcomes(16)
+    '16 runs cannot exclude an outcome that 19% of trainings have.'
+    """
+    return f"{runs} runs cannot exclude an outcome that {ceil(300 / runs)}% of trainings have."
+
+
 @dataclass(frozen=True, kw_only=True)
 class Quantity:
     """A measured number, with its 95% interval and a status that says how far to trust it.
@@ -69,9 +79,9 @@ class Quantity:
         low: The lower end of the interval, or None if there is no interval.
         high: The upper end of the interval, or None if there is none or it is infinite.
         unit: "loss", "nats" (information), "weights" (a distance between weights), or "" for a plain number.
-        status: "ok"; "unavailable" if it could not be measured; "noise" if chance alone could have given it; or
-            "saturated" if it is at the estimator's ceiling, so that the truth may be far larger. A `Bound` has
-            three more.
+        status: "ok"; "unavailable" if it could not be measured; "noise" if it was tested against chance, and
+            either chance alone could have given it or its interval includes 0; or "saturated" if it is at the
+            estimator's ceiling, so that the truth may be far larger. A `Bound` has three more.
         note: How it was measured and what limits it, in words.
         null: What the same estimator gives on average when there is nothing to find, if that was tested.
         ceiling: The most that the estimator can give, if it has such a limit.
@@ -92,6 +102,11 @@ class Quantity:
     def is_noise(self) -> bool:
         """Whether chance alone could have given `value`, which should then not be quoted."""
         return self.status == "noise"
+
+    @property
+    def is_clearly_positive(self) -> bool:
+        """Whether it is not noise and its whole interval is above 0. Only then may a display announce it as found."""
+        return not self.is_noise and self.low is not None and self.low > 0
 
     @property
     def detected_value(self) -> float | None:
@@ -124,7 +139,8 @@ class Bound(Quantity):
     """An upper bound on the expected gap: a `Quantity` that also says what it bounds and what went into it.
 
     Its status can also be "violated" (below the observed gap, beyond both intervals), "vacuous" (beyond the range
-    of the loss) or "unproven" (no theorem covers the value). If it is "noise", read it as "at most `high`".
+    of the loss) or "unproven" (below the loss-difference bound, or from a constant or cost that may be too low). If it
+    is "noise", read it as "at most `high`". Even an "ok" bound is an estimate from a few runs, and no guarantee.
 
     Attributes:
         loss: The name of the loss whose gap it bounds. For a classifier, bounds that need a smooth loss are about
@@ -147,7 +163,10 @@ class Bound(Quantity):
 
 @dataclass(frozen=True)
 class Bracket:
-    """A lower and an upper estimate of the transport cost: how far one training example moves the weights."""
+    """A lower and an upper estimate of the transport cost: how far one training example moves the weights.
+
+    They bracket the cost given the pool, which on average is at least the paper's Opt. Buffers are left out.
+    """
 
     lower: Quantity
     upper: Quantity
@@ -168,9 +187,11 @@ class Transport(Bracket):
 
 @dataclass(frozen=True)
 class Contraction:
-    """`eta`, the mean share of information about the input that a layer hands on, and two thresholds for it.
+    """`eta`, how well a layer keeps its input's Euclidean neighbourhoods on average, and two thresholds for it.
 
-    The contraction bound is proven for an eta from `safe_eta` up, and falls under the gap below `critical_eta`.
+    It stands in for the paper's eta, but is another quantity: a layer that loses no information can have one below 1.
+    From `safe_eta` up, the contraction bound is at or above the loss-difference bound, as estimated from these runs.
+    Below `critical_eta` it falls under the gap.
     """
 
     eta: Quantity
@@ -186,8 +207,8 @@ class Layer:
         name: The name of its module, or of the group that the user made.
         information: What it reveals about the training set when it is swapped into the reference run.
         direct: The same, estimated from its raw weights. It needs `repeats`.
-        eta: The share of information about the input that it hands on.
-        transport: How far one training example moves its weights.
+        eta: How well it keeps its input's Euclidean neighbourhoods; see `Contraction`.
+        transport: How far one training example moves its weights, given the pool.
         distance: How far training moved its weights from the initial ones.
         swapped_loss: The reference run's loss with this layer taken from another run.
     """
@@ -255,14 +276,15 @@ class Report:
         loss: The name of the loss.
         loss_range: [low, high], to which losses are clipped. None if no range is known.
         clipped: The share of losses that the clipping changed.
-        gap: Held-out loss minus training loss, over all runs.
-        train_loss: The runs' mean loss on their training examples.
-        heldout_loss: The runs' mean loss on their held-out examples.
+        gap: `heldout_loss` minus `train_loss`.
+        train_loss: Each example's mean loss in the runs that trained on it, averaged over the examples that some runs
+            trained on and some held out.
+        heldout_loss: The same examples' mean loss in the runs that held them out.
         model_gap: The gap of your own model, against your validation or test data. No bound describes it.
         information: A lower estimate of the information that the weights hold about the training set, in nats.
         information_in_loss: The part of that information which the losses alone reveal.
-        contraction: `eta`, the share of information about the input that a layer hands on, and two thresholds for it.
-        transport: `lower` and `upper` estimates of how far one training example moves the weights.
+        contraction: `eta`, how well a layer keeps its input's Euclidean neighbourhoods, and two thresholds for it.
+        transport: `lower` and `upper` estimates of how far one training example moves the weights, given the pool.
         layers: Information, eta and transport cost for each layer, in forward order.
         bounds: Each `Bound` on the expected gap, by key, such as "contraction".
         replay: With `replay=True`, whether a copy trained on all of your data reproduced your model. Else None.

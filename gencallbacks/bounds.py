@@ -1,7 +1,7 @@
 """Bounds on the expected generalization gap, as plain formulas. Information is in nats.
 
-These functions compute what is written and no more. Whether a theorem covers a result depends on where the
-inputs came from; a report's `status` says that.
+These functions compute what is written and no more. Each inequality holds for the true values of its inputs. A
+report has only estimates of them, and its `status` says how far to trust a result.
 """
 
 import math
@@ -14,9 +14,13 @@ def contraction(*, H: int, eta: float, K: float, R: float, information: float, n
 
     From Zhang, Liu and Tao, "An Optimal Transport View on Generalization" (2018).
 
+    For a loss whose range has the width B, the paper's best constant is K*R = B. A report uses twice that, 2B, which is
+    the constant for its information: that about the training set given the pool.
+
     Args:
         H: The number of layers.
-        eta: The mean factor by which a layer shrinks information, in (0, 1].
+        eta: The mean factor by which a layer shrinks information, in (0, 1]. A report's measured eta stands in for it,
+            but is another quantity.
         K: The Lipschitz constant of the loss in the weights.
         R: The diameter of the weight space.
         information: I(S_n;W) for the whole training set. Infinity gives infinity: no guarantee.

@@ -100,8 +100,8 @@ _NO_GRADIENT = "the score has no finite gradient at the reference."
 _GRADIENT_NORMS = arrays("gradient_norm", reason=_NO_GRADIENT)
 _PROJECTIONS = arrays("witness", "gradient_norm", reason=_NO_GRADIENT, unit="weights")
 _SIGNAL = Need(
-    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.value > 0 and not inputs.information.network.is_noise,
-    "it needs a positive gap, a loss range, and information that is not noise.",
+    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.information.network.is_noise,
+    "it needs a gap that is clearly above 0, a loss range, and information that is not noise.",
 )
 
 # By the key under which each is logged. Entries that share a random stream draw from it in this order.

@@ -10,13 +10,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from gencallbacks import bounds as formulas
 from gencallbacks._analyse import comparison
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
-from gencallbacks._analyse.quantities import estimate_of, information_for_proof, non_negative
+from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
 from gencallbacks._analyse.transport import loss_transport
 from gencallbacks._estimators.intervals import Estimate
-from gencallbacks._report import Bound, RestatesGap, Role, Status
+from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
 
 _ONE = Estimate(1.0, 1.0, 1.0)
+_CONSTANT = "2B is the constant for information given the pool, and is twice the paper's best."
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,20 @@ class BoundEntry:
             bound = self.compute(inputs)
         else:
             bound = unavailable_bound(lack.reason or "", inputs.runs.request.loss, inputs.results["gap"].value)
+        if bound.status == "ok" and self.restates_gap != "no":
+            bound = replace(bound, note=f"{bound.note} {rare_outcomes(len(inputs.runs.runs))}")
         return replace(bound, role=self.role, restates_gap=self.restates_gap)
 
 
 def _contraction(inputs: Inputs) -> Bound:
     source = "eta could not be measured and is taken as 1" if inputs.etas.overall.value is None else "the measured eta"
-    return _contraction_formula(inputs, inputs.loss, f"The paper's formula with K*R = 2B and {source}.")
+    return _contraction_formula(inputs, inputs.loss, f"The paper's formula with K*R = 2B and {source}. {_CONSTANT}")
 
 
 def _no_contraction(inputs: Inputs) -> Bound:
-    return _contraction_formula(inputs, inputs.loss, "The paper's formula with K*R = 2B and eta = 1.", eta=1.0)
+    return _contraction_formula(
+        inputs, inputs.loss, f"The paper's formula with K*R = 2B and eta = 1. {_CONSTANT}", eta=1.0
+    )
 
 
 def _contraction_assumed(inputs: Inputs) -> Bound:
@@ -75,7 +80,7 @@ def _contraction_formula(
 ) -> Bound:
     """The contraction bound, by default with the measured eta. K*R counts as at least 2B.
 
-    It is proven where it reaches the loss-difference bound, which is a theorem.
+    It is "ok" only where it reaches the loss-difference bound, as estimated from the same runs.
     """
     H, n, KR = inputs.H, inputs.runs.n, max(KR, 2 * loss.B)
     if eta is not None:
@@ -90,22 +95,26 @@ def _contraction_formula(
     nats = non_negative(network)
     # The formula rises in both inputs, so the ends of their intervals give the ends of its interval.
     estimate = Estimate(*map(formula, etas, nats))
-    needed = max(information_for_proof(loss.information, network).value, 0)
+    needed = max(information_to_reach(loss.information, network).value, 0)
     proven = estimate.value >= formulas.loss_information(information=needed, n=n, B=loss.B)
     used = {"H": H, "eta": etas.value, "KR": KR, "information": nats.value, "n": n}
     bound = with_status(estimate, loss, used, note, proven=proven, basis=network.status)
-    if bound.status == "violated":
-        return replace(bound, note=f"{bound.note} I(S_n;W) is a lower estimate, so this does not refute the paper.")
-    if bound.status == "ok":
-        return replace(bound, note=f"{bound.note} It is at or above the loss-difference bound, which is a theorem.")
-    return bound
+    remark = {
+        "violated": "I(S_n;W) is a lower estimate and our eta is not the paper's, so this does not refute the paper.",
+        "unproven": "It is below the loss-difference bound.",
+        "ok": "It is at or above the loss-difference bound, as estimated from these runs.",
+    }.get(bound.status, "")
+    return replace(bound, note=f"{bound.note} {remark}".strip())
 
 
 def _loss_information(inputs: Inputs) -> Bound:
     loss, n, nats = inputs.loss, inputs.runs.n, non_negative(inputs.loss.information)
     estimate = Estimate(*(formulas.loss_information(information=end, n=n, B=loss.B) for end in nats))
     used = {"H": 0, "eta": 1.0, "KR": 2 * loss.B, "B": loss.B, "information": nats.value, "n": n}
-    note = "B sqrt(2 I_loss / n), a theorem (Wang and Mao 2023). It needs the held-out losses: a check, not news."
+    note = (
+        "The loss-difference bound B sqrt(2 I_loss / n) (Wang and Mao 2023), as estimated from these runs. It comes "
+        "from the same losses as the gap, so reaching the gap confirms nothing."
+    )
     # It does not inherit "saturated": n log 2 is the most that I_loss can be, so reaching it hides nothing.
     basis: Status = "noise" if loss.information.is_noise else "ok"
     return with_status(estimate, loss, used, note, proven=True, basis=basis)
@@ -118,11 +127,14 @@ def _transport_weights(inputs: Inputs) -> Bound:
     estimate = Estimate(*(formulas.transport(K=K, cost=end) for end in estimate_of(cost)))
     used, K_is_given = {"K": K, "cost": cost.value}, inputs.assumptions.K is not None
     note = "K times the upper transport cost." + ("" if K_is_given else " K is a lower estimate.")
+    if left_out := inputs.runs.outside_distances:
+        named = left_out[0] + (f" and {len(left_out) - 1} more" if len(left_out) > 1 else "")
+        note += f" The cost leaves out buffers and weights outside the layers, which the loss may depend on: {named}."
     if cost.high is None:
         # One twin gives no interval, so the bound cannot be called violated.
         bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False)
         return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
-    return with_status(estimate, loss, used, note, proven=K_is_given)
+    return with_status(estimate, loss, used, note, proven=K_is_given and not left_out)
 
 
 def _transport_loss(inputs: Inputs) -> Bound:

@@ -19,6 +19,7 @@ from gencallbacks._estimators.metrics import ladder
 from gencallbacks._report import Bound, Quantity
 
 _Formula = Callable[[float, float], float]
+_JS_BINS = 16
 _LEVELS = 5
 _LADDER_PAIRS = 2000
 _RUNGS = {
@@ -43,7 +44,10 @@ def f_cmi(inputs: Inputs) -> Bound:
     estimate = Estimate(estimate.value, max(estimate.low, 0), estimate.high or intervals.rule_of_three(runs.n))
     nulls = np.array([np.sqrt(2 * information(redraw)).mean() for redraw in _redraws(runs, turn=2)])
     mean = measured(estimate, "loss", nulls=nulls)
-    note = "Harutyunyan et al. (2021), counted per pair over the runs. Few runs inflate it: compare it with `null`."
+    note = (
+        "Harutyunyan et al. (2021), counted per pair over the runs. With few runs it is biased either way: up by "
+        "chance, which `null` shows, and down where errors are rare."
+    )
     bound = with_status(estimate, inputs.loss, {"runs": len(coins)}, note, proven=True, basis=mean.status)
     return replace(bound, null=mean.null)
 
@@ -51,7 +55,7 @@ def f_cmi(inputs: Inputs) -> Bound:
 def e_cmi(inputs: Inputs) -> Bound:
     """The bound from what the two losses of a pair tell about its coin."""
     runs, loss = inputs.runs, _unit_loss(inputs.runs)
-    bins = _bins(loss, 4)
+    bins = _bins(loss, _quantile_edges(loss, 4))
     both = counted_information([5 * bins[..., 0] + bins[..., 1]], runs.coins, _redraws(runs, turn=0))
     # The two losses hold at least what their difference holds, which bins can hide.
     both = max(both, inputs.loss.information, key=lambda quantity: estimate_of(quantity).value)
@@ -70,10 +74,12 @@ def variance(inputs: Inputs) -> Bound:
 def binary_js(inputs: Inputs) -> Bound:
     """The bound from what one example's loss tells about whether it was trained on."""
     runs, loss = inputs.runs, _unit_loss(inputs.runs)
-    bins, (train, _) = _bins(loss, 16), sides(loss, runs.coins)
+    # Quantiles alone would put a rare large loss in one bin with many small ones, and hide the gap that it makes.
+    edges = np.union1d(_quantile_edges(loss, _JS_BINS), np.linspace(0, loss.max(), _JS_BINS + 1)[1:])
+    bins, (train, _) = _bins(loss, edges), sides(loss, runs.coins)
     one = counted_information([bins[..., 0], bins[..., 1]], runs.coins, _redraws(runs, turn=1))
-    identity = "For a 0-1 loss it is an identity that restates the gap."
-    note = identity if _is_binary(loss) else "It nearly restates the gap."
+    identity = "For a 0-1 loss it restates the gap, up to sampling error."
+    note = identity if _is_binary(loss) else "It is counted on bins of the loss, and nearly restates the gap."
     return _bound_from_formula(inputs, inequalities.binary_js, "train_loss", train, one, f"Dong et al. (2025). {note}")
 
 
@@ -153,10 +159,14 @@ def _is_binary(loss: np.ndarray) -> bool:
     return bool(np.isin(loss, (0, 1)).all())
 
 
-def _bins(loss: np.ndarray, count: int) -> np.ndarray:
-    """Each loss's quantile bin, from 1 to `count`. Bin 0 is for a loss of exactly 0, which is often most of them."""
+def _quantile_edges(loss: np.ndarray, count: int) -> np.ndarray:
+    """The edges that cut the losses above 0 into `count` bins with as many in each."""
     positive = loss[loss > 0]
-    edges = np.quantile(positive, np.arange(1, count) / count) if positive.size else []
+    return np.quantile(positive, np.arange(1, count) / count) if positive.size else np.empty(0)
+
+
+def _bins(loss: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Each loss's bin between ascending edges. Bin 0 is for a loss of exactly 0, which is often most of them."""
     return np.searchsorted([0, *edges], loss)
 
 

@@ -1,18 +1,23 @@
-"""eta: the share of information about the input that a layer hands on.
+"""eta: how much of the input's neighbourhoods a layer hands on, as Euclidean distances show them.
 
 The inputs are clustered into cells, and J_l is the information between an input's cell and its activations after
 l layers. Each run that records it has the array "chain": the estimator's terms of J_0 to J_H, one per example.
+
+This is not the eta of Zhang, Liu and Tao. J_l is estimated from nearest neighbours, so a layer that only stretches some
+directions and squeezes others lowers it, although such a layer loses no information.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from gencallbacks._analyse.quantities import estimate_of, information_for_proof, measured, unavailable
+from gencallbacks._analyse.quantities import estimate_of, information_to_reach, measured, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
 from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
 from gencallbacks._report import Quantity
+
+_MEANING = "It measures how far layers scramble Euclidean neighbourhoods, and is not the paper's eta."
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,13 @@ def measured_etas(runs: Runs) -> Etas:
         return Etas(unavailable(f"{reason}. The bounds use eta = 1."), layers)
     eta = Estimate(*np.clip(_ratio(J[H], J[0]), 0, 1) ** (1 / H))
     note = f"(J_H / J_0)^(1/H), at most 1, with J_0 = {J[0].mean():.3g} and J_H = {J[H].mean():.3g} nats."
-    return Etas(measured(eta, "", note), layers)
+    return Etas(measured(eta, "", f"{note} {_MEANING}"), layers)
 
 
 def safe_eta(information: Quantity, in_loss: Quantity, *, H: int) -> Quantity:
-    """The least eta at which the contraction bound is proven."""
-    note = "At or above this eta the formula is a theorem."
-    return _eta_that_leaves(information_for_proof(in_loss, information), information, H, note)
+    """The least eta at which the contraction bound reaches the loss-difference bound."""
+    note = "From this eta up, the formula is at or above the loss-difference bound, as estimated from these runs."
+    return _eta_that_leaves(information_to_reach(in_loss, information), information, H, note)
 
 
 def critical_eta(information: Quantity, loss: BoundedLoss, *, H: int, n: int) -> Quantity:

@@ -151,17 +151,19 @@ def _largest(found: MIEstimates, n: int, note: str, family: MIEstimates = (), ca
     """The largest of several lower estimates of one information, as a quantity.
 
     If there are `candidates`, the value is taken from those only. It is noise unless some estimate beats the largest
-    null of all that were `found` and of the `family`, the estimates that are tested beside them.
+    null of all that were `found` and of the `family`, the estimates that are tested beside them, and some candidate's
+    interval is clear of 0.
     """
     candidates = candidates or found
-    best = max((each.estimate for each in candidates), key=lambda estimate: estimate.value)
+    # Each is a lower estimate of the same information, so the lower end of any of them holds for the largest too.
+    value, low = max(each.estimate.value for each in candidates), _highest_lower_end(candidates).estimate.low
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     unseen = ceiling * rule_of_three(max(each.pairs for each in found))
     high = max(unseen, *(each.estimate.high for each in found))
     nulls = np.max([_standardised(each)[1:] for each in (*found, *family)], axis=0)
     p = p_value(max(_standardised(each)[0] for each in found), nulls)
-    estimate = Estimate(best.value, best.low if p <= LEVEL else min(best.low, 0), max(best.value, min(high, ceiling)))
+    estimate = Estimate(value, low if p <= LEVEL else min(low, 0), max(value, min(high, ceiling)))
     largest_nulls = np.max([each.nulls for each in candidates], axis=0)
     return measured(estimate, "nats", note, nulls=largest_nulls, p=p, ceiling=ceiling, noise_note=_NOT_DETECTABLE)
 

@@ -23,14 +23,15 @@ def measured(
     nulls: np.ndarray | None = None,
     p: float | None = None,
     ceiling: float | None = None,
-    noise_note: str = "Not distinguishable from its null.",
+    noise_note: str = "Not distinguishable from its null, or from 0.",
 ) -> Quantity:
     """An estimate with its status: `noise` against its nulls, `saturated` against its ceiling, or `ok`.
 
-    `p` takes the place of the plain test against `nulls`.
+    An estimate that has nulls is noise unless it beats them and its interval is clear of 0. `p` takes the place of the
+    plain test against `nulls`.
     """
     status: Status = "ok"
-    if nulls is not None and (p_value(estimate.value, nulls) if p is None else p) > LEVEL:
+    if nulls is not None and (estimate.low <= 0 or (p_value(estimate.value, nulls) if p is None else p) > LEVEL):
         status, note = "noise", f"{noise_note} {note}"
     elif ceiling is not None and estimate.value >= _SATURATED * ceiling:
         status, note = "saturated", f"At the estimator's ceiling: the truth may be far larger. {note}"
@@ -65,8 +66,8 @@ def non_negative(quantity: Quantity) -> Estimate:
     return Estimate(*(max(end, 0.0) for end in estimate_of(quantity)))
 
 
-def information_for_proof(in_loss: Quantity, network: Quantity) -> Estimate:
-    """The information in the loss that a formula must reach to count as proven.
+def information_to_reach(in_loss: Quantity, network: Quantity) -> Estimate:
+    """The information in the loss that a formula must reach to be at or above the loss-difference bound.
 
     If that information is noise, its upper end stands in for its value, though no more than the network's information.
     """

@@ -34,6 +34,8 @@ class Runs:
         loss_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
         epoch: The checkpoint that the arrays are from. None for the trained runs on all pairs.
         layers: The names of the layers.
+        outside_distances: The names of the model's buffers, and of trained weights that are in no layer. Distances
+            between runs leave them out.
         pool: What describes the pool's examples, each [n, 2]: "pool", "source" and "labels", as far as known.
         classes: The names of the classes.
         parameters: The number of trained parameters.
@@ -51,6 +53,7 @@ class Runs:
     loss_range: LossRange | None = None
     epoch: int | None = None
     layers: Sequence[str] = ()
+    outside_distances: Sequence[str] = ()
     pool: Arrays = field(default_factory=dict)
     classes: Sequence[str] = ()
     parameters: int = 0
@@ -69,6 +72,7 @@ class Runs:
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
         sound = [record for record in used if not record.diverged]
+        in_layers = {name for layer in reference.layers for name in layer.get("weights", ())}
         return cls(
             request=request if first is None else replace(request, runs=min(request.runs, first)),
             n=manifest.n,
@@ -79,6 +83,7 @@ class Runs:
             finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
             loss_range=_loss_range(request, None if reference.diverged else reference.final.get("loss")),
             layers=[layer["name"] for layer in reference.layers],
+            outside_distances=sorted(set(reference.state) - in_layers),
             pool={name: reference.final[name] for name in ("pool", "source", "labels") if name in reference.final},
             classes=reference.classes,
             parameters=reference.parameters,

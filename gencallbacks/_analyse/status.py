@@ -27,7 +27,8 @@ def with_status(
         loss: The loss whose gap it bounds.
         inputs: The numbers that went into the formula.
         note: What the formula is. The meaning of the status is appended.
-        proven: Whether a theorem covers the value.
+        proven: Whether the value is that of a published inequality whose conditions are met, or is above one. Its
+            inputs are still estimates.
         basis: The status of the estimate that the formula rests on. The bound inherits "noise" and "saturated".
     """
     status: Status

@@ -1,6 +1,7 @@
 """Transport cost: how far one training example moves the distribution of the weights, or of its own loss.
 
-The distance between distributions is Wasserstein's, W1.
+The distance between distributions is Wasserstein's, W1. All runs draw from one pool, so the cost of the weights is that
+given the pool. On average over pools it is at least the paper's Opt, and K times it bounds the gap too.
 """
 
 from dataclasses import dataclass, replace
@@ -21,10 +22,11 @@ _FEW_TWINS = 30
 
 
 def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
-    """A lower estimate of the weights' transport cost, for the layer with that index or the whole network.
+    """A lower estimate of the weights' transport cost given the pool, for one layer or the whole network.
 
     The weights are projected on each example's unit gradient, and the runs with the example are compared to those
-    without it. A projection cannot stretch a distance, so the difference is at most the cost.
+    without it. A projection cannot stretch a distance, so the difference is at most the cost. The gradients know the
+    pool, so it can be above Opt.
     """
     chosen = slice(None) if layer is None else slice(layer, layer + 1)
     product = inputs.runs.stack("witness")[:, chosen].sum(axis=1)
@@ -41,7 +43,7 @@ def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
         return unavailable("no example was both trained on and held out.", _UNIT)
     redraws = redrawn_coins(coins.shape, inputs.stream(WEIGHT_TRANSPORT), inputs.nulls)
     nulls = np.array([_mean_without_nan(terms(redraw)) for redraw in redraws])
-    note = f"From a 1-Lipschitz witness on {2 * observed.shape[1]} examples."
+    note = f"A lower end for the cost given the pool, from a 1-Lipschitz witness on {2 * observed.shape[1]} examples."
     return measured(intervals.mean_of_grid(observed), _UNIT, note, nulls=nulls)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rich.console import Console
 
-from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities
+from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities, rare_outcomes
 from gencallbacks._show.markup import chart_section, document, section, table, tag
 from gencallbacks._show.panels import Panel, Point
 from gencallbacks._show.terminal import line, plain_table
@@ -21,7 +21,7 @@ def show_comparison(reports: Mapping[str, Report]) -> None:
 
 
 def comparison_page(reports: Mapping[str, Report]) -> str:
-    reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, the studies do not differ."
+    reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, no difference is shown."
     found = []
     for key, title in _charted(reports).items():
         points = [Point(title, name, quantity) for name, quantity in _across(reports, key).items()]
@@ -83,10 +83,12 @@ def _main_quantities(reports: Mapping[str, Report], with_intervals: bool) -> lis
 
 
 def _cautions(reports: Mapping[str, Report]) -> list[str]:
-    """Reasons for which the studies' numbers cannot be compared."""
+    """What limits a comparison of the studies' numbers."""
     cautions = []
     if len({(report.loss, str(report.loss_range)) for report in reports.values()}) > 1:
         cautions.append("The studies measure different losses, so their figures are not on one scale.")
     if len({report.runs for report in reports.values()}) > 1:
         cautions.append("Information rises with `runs`, and the studies have different numbers of them.")
+    if sizes := [report.runs for report in reports.values() if report.gap.value is not None]:
+        cautions.append(rare_outcomes(min(sizes)))
     return cautions

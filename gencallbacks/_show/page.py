@@ -44,7 +44,7 @@ def _cards(report: Report) -> Html:
     own, headlines = report.model_gap, bound_keys(report, "headline")
     cards = [
         ("Observed gap", report.gap, "held-out loss minus training loss"),
-        *((f"{key.capitalize()} bound", report.bounds[key], "on the expected gap") for key in headlines),
+        *((f"{key.capitalize()} bound", report.bounds[key], "on the expected gap; an estimate") for key in headlines),
         ("Information, nats", report.information, "about the training set; a lower estimate"),
         ("Your own model's gap", own, f"trained on {own.n}, against your {own.against} data"),
     ]

@@ -148,8 +148,8 @@ def _curves(report: Report) -> list[Panel]:
         Panel(
             key="bounds_by_epoch",
             kind="curves",
-            title="Since when does it overfit?",
-            reading=f"At the latest from where the gap's band leaves 0. Hollow points are not `ok`.{fewer}",
+            title="Does it overfit, and since when?",
+            reading=f"It does at the latest where the gap's band is above 0. Hollow points are not `ok`.{fewer}",
             unit=report.loss,
             points=[*over_epochs("observed gap", (at.gap for at in curve)), *bounds],
         ),
@@ -168,7 +168,8 @@ def _curves(report: Report) -> list[Panel]:
             key="transport_by_epoch",
             kind="curves",
             title="How far does one example move the weights?",
-            reading="The transport cost lies between the lines; the lower may be noise. The scale is logarithmic.",
+            reading="The transport cost given the pool lies between the lines; the lower may be noise. The scale is "
+            "logarithmic.",
             unit="distance between weights",
             points=[
                 *over_epochs("lower", (at.transport.lower for at in curve)),
@@ -203,9 +204,9 @@ def _layers(report: Report) -> list[Panel]:
         Panel(
             key="eta_by_layer",
             kind="rows",
-            title="How much does each layer contract its input?",
-            reading="eta is the share of information about the input that a layer hands on. At the dashed line it "
-            "loses nothing; a value above it is estimation error.",
+            title="How far does each layer scramble its input's neighbourhoods?",
+            reading="At the dashed line, Euclidean neighbours tell as much about the input after the layer as before "
+            "it. This is not the paper's eta: a layer that only rescales directions loses nothing, yet moves it.",
             unit="eta",
             points=[Point("eta", layer.name, layer.eta) for layer in report.layers],
             mark=1,
@@ -214,8 +215,8 @@ def _layers(report: Report) -> list[Panel]:
             key="transport",
             kind="rows",
             title="Where does one example move the weights?",
-            reading="The transport cost lies between a row's lower and upper point. A lower end that is noise is "
-            "hollow or missing. The scale is logarithmic.",
+            reading="The transport cost given the pool lies between a row's lower and upper point. A lower end that is "
+            "noise is hollow or missing. The scale is logarithmic.",
             unit="distance between weights",
             points=[Point(end, name, getattr(each, end)) for name, each in brackets for end in ("lower", "upper")],
             log=True,

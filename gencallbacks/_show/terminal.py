@@ -76,7 +76,7 @@ def _measurements(report: Report) -> list[str]:
     eta = "not measurable, taken as 1" if contraction.eta.value is None else _estimate(contraction.eta)
     if contraction.safe_eta.value is not None:
         safe, critical = number(contraction.safe_eta.value), number(contraction.critical_eta.value)
-        eta += f"; proven from {safe}, under the gap below {critical}"
+        eta += f"; safe_eta {safe}, critical_eta {critical}"
     K, R = number(transport.K.value), number(transport.R.value)
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]
     return [
@@ -84,7 +84,7 @@ def _measurements(report: Report) -> list[str]:
         *formula(report),
         f"I(S_n;W) in nats: {_estimate(report.information)}; in the loss: {_estimate(report.information_in_loss)}",
         f"eta: {eta}",
-        f"transport cost of the weights: {_bracket(transport)}; K = {K}, R = {R}",
+        f"transport cost given the pool: {_bracket(transport)}; K = {K}, R = {R}",
         *([f"predictors: {', '.join(predictors)}"] if predictors else []),
         "",
     ]

@@ -1,6 +1,6 @@
 """What a report means, in plain sentences that the terminal and the page share."""
 
-from gencallbacks._report import DOUBTS, Report
+from gencallbacks._report import DOUBTS, Report, rare_outcomes
 from gencallbacks._show.text import number, value_or_limit
 
 _MUCH_CLIPPED = 0.1
@@ -8,16 +8,19 @@ _MOSTLY_WRONG = 0.5
 
 
 def verdict(report: Report) -> list[str]:
-    """A sentence each on the gap, the information and the contraction bound. Empty without a result."""
+    """A sentence each on the gap, the information, the contraction bound and what the runs can miss.
+
+    It is empty without a result.
+    """
     if report.gap.value is None:
         return []
-    return [_gap(report), _information(report), _bound(report)]
+    return [_gap(report), _information(report), _bound(report), rare_outcomes(report.runs)]
 
 
 def when_the_gap_began(report: Report) -> list[str]:
     """A sentence on the checkpoint from which the gap stays clear of 0, if there is one."""
-    clear = [point.gap.low is not None and point.gap.low > 0 for point in report.curve]
-    if not clear or not clear[-1] or (report.gap.low or 0) <= 0:
+    clear = [point.gap.is_clearly_positive for point in report.curve]
+    if not clear or not clear[-1] or not report.gap.is_clearly_positive:
         return []
     if all(clear):
         return [f"The gap is already there at epoch {report.curve[0].epoch}, the first that was measured."]
@@ -59,23 +62,23 @@ def _gap(report: Report) -> str:
         sides = f"gets {heldout:.1%} of unseen examples wrong and {train:.1%} of its own"
     else:
         sides = f"has a loss of {number(heldout)} on unseen examples and {number(train)} on its own"
-    meaning = "it overfits" if (gap.low or 0) > 0 else "a negative gap" if (gap.high or 0) < 0 else "no clear gap"
+    meaning = "it overfits" if gap.is_clearly_positive else "a negative gap" if (gap.high or 0) < 0 else "no clear gap"
     if report.classification and train > _MOSTLY_WRONG:
-        meaning = f"it underfits, with {'a gap besides' if (gap.low or 0) > 0 else meaning}"
+        meaning = f"it underfits, with {'a gap besides' if gap.is_clearly_positive else meaning}"
     if (report.clipped or 0) > _MUCH_CLIPPED:
         meaning += f", after {report.clipped:.0%} of the losses were clipped to `loss_range`"
     return f"Trained on {report.n} examples, this learner {sides}: {meaning}."
 
 
 def _information(report: Report) -> str:
-    if report.information.is_noise and not report.information_in_loss.is_noise:
-        return "Its losses hold a little information about the training set, at the edge of what is detectable."
-    if report.information.is_noise:
+    if not report.information.is_clearly_positive:
+        if report.information_in_loss.is_clearly_positive:
+            return "Its losses hold a little information about the training set, at the edge of what is detectable."
         return "No information about the training set is detectable in its weights, though there may be some."
     total = f"Its weights hold an estimated {number(report.information.value)} nats or more about the training set"
-    found = [layer for layer in report.layers if layer.information.status in ("ok", "saturated")]
+    found = [layer for layer in report.layers if layer.information.is_clearly_positive]
     if not found:
-        probed = any(layer.information.is_noise for layer in report.layers)
+        probed = any(layer.information.value is not None for layer in report.layers)
         return f"{total}, none of it detectable in a single layer." if probed else f"{total}."
     return f"{total}, most visibly in {max(found, key=lambda layer: layer.information.value or 0).name}."
 
@@ -89,4 +92,4 @@ def _bound(report: Report) -> str:
         return f"There is no bound. {bound.note}"
     if bound.value < (bound.gap or 0):
         return f"The formula gives {value}, a little under the observed gap, which its uncertainty explains."
-    return f"The formula puts the expected gap at {value} or less, and a theorem backs that value."
+    return f"The formula gives {value}, at or above the loss-difference bound, as estimated from these runs."
