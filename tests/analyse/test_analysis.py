@@ -42,12 +42,13 @@ def test_at_zero_training_error_the_information_in_the_loss_is_log_2_times_the_g
 
 
 @pytest.mark.parametrize(("share", "status"), [(0.5, "ok"), (0.1, "unproven"), (0.01, "violated"), (1.0, "vacuous")])
-def test_the_contraction_bound_is_ok_only_where_the_theorem_covers_it(tmp_path, share, status):
+def test_the_contraction_bound_is_ok_only_at_or_above_the_loss_difference_bound(tmp_path, share, status):
     report = analyse(simulated(tmp_path, errors(0.2), extra=layered([1, share])))
     bound, contraction = report.bounds["contraction"], report.contraction
     assert bound.status == status
     assert contraction.eta.value == pytest.approx(share, abs=0.001)
     assert ("does not refute" in bound.note) == (status == "violated")
+    assert ("below the loss-difference bound" in bound.note) == (status == "unproven")
 
     def formula(eta):
         return bounds.contraction(H=1, eta=eta, K=1, R=2, information=report.information.value, n=200)
@@ -180,12 +181,12 @@ def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stan
 
 def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_path):
     report = analyse(
-        simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.13 - 0.03 * trained, n=1000)
+        simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.13 - 0.04 * trained, n=1000)
     )
     assert report.information_in_loss.status == report.information.status == "ok"
 
 
-def test_nothing_is_proven_by_a_theorem_whose_own_value_is_noise(tmp_path):
+def test_a_loss_difference_bound_that_is_noise_must_be_reached_at_its_upper_end(tmp_path):
     store = simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.1, extra=layered([1, 0.5]))
     bounds = analyse(store, Assumptions(eta=0.01)).bounds
     assert bounds["loss_information"].status == "noise"
@@ -196,10 +197,10 @@ def test_nothing_is_proven_by_a_theorem_whose_own_value_is_noise(tmp_path):
 @pytest.mark.slow
 def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_path):
     def faint(trained, rng):
-        return {**layered([1, 1])(trained, rng), "probes": (0.08 * trained + rng.normal(size=trained.shape))[None]}
+        return {**layered([1, 1])(trained, rng), "probes": (0.1 * trained + rng.normal(size=trained.shape))[None]}
 
     stores = [simulated(tmp_path / str(seed), errors(0.2), n=400, runs=16, seed=seed, extra=faint) for seed in range(9)]
     found = [information_of(store).layers[0] for store in stores]
     assert sum(each.status == "ok" for each in found) >= 6
-    truth = 400 * channel_capacity(0.08 / np.sqrt(2))
+    truth = 400 * channel_capacity(0.1 / np.sqrt(2))
     assert np.median([each.value for each in found]) == pytest.approx(truth, rel=0.5)

@@ -81,3 +81,25 @@ def test_a_blind_learners_information_is_mostly_noise():
 def test_the_ladder_sees_a_gap_that_is_smaller_than_its_levels(tmp_path):
     report = analyse(simulated(tmp_path, lambda trained, rng: 0.1 * ~trained, classification=False, loss_range=[0, 1]))
     assert report.ladder["gap"].value == pytest.approx(report.ladder["w1"].value) == pytest.approx(0.1)
+
+
+def rare_large_loss(if_unseen, if_seen):
+    """Tiny losses, but for this share of them, which are 1."""
+
+    def loss(trained, rng):
+        large = rng.random(trained.shape) < np.where(trained, if_seen, if_unseen)
+        return np.where(large, 1, 0.01 * rng.random(trained.shape))
+
+    return {"loss_of": loss, "n": 1000, "classification": False, "loss_range": [0, 1]}
+
+
+def test_binary_js_sees_a_rare_large_loss(tmp_path):
+    report = analyse(simulated(tmp_path, **rare_large_loss(0.02, 0)))
+    assert report.gap.value == pytest.approx(0.02, abs=0.003)
+    assert report.bounds["binary_js"].status == "ok"
+    assert report.gap.value <= report.bounds["binary_js"].value < 2 * report.gap.value
+    assert "violated" not in {bound.status for bound in report.bounds.values()}
+
+
+def test_binary_js_is_noise_if_a_rare_large_loss_is_as_common_in_training(tmp_path):
+    assert analyse(simulated(tmp_path, **rare_large_loss(0.02, 0.02))).bounds["binary_js"].status == "noise"

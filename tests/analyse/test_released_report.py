@@ -1,6 +1,7 @@
 """format-1-report.json is what `gencallbacks report` of version 0.1.0 wrote for tests/store/format-1."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -19,20 +20,51 @@ from tests.support.stores import FORMAT_1, errors, simulated
 
 RELEASED = Path(__file__).with_name("format-1-report.json")
 
+# What differs from the release on purpose, as patterns of paths. Everything else must stay as it was.
+PAIRED_GAP = [
+    r"(/curve/\d)?/(gap|train_loss|heldout_loss)/(value|low|high)",
+    r"(/curve/\d)?/bounds/(?!transport_loss)\w+/gap",
+    r"/contraction/critical_eta/(value|low|high)",
+    r"/bounds/(e_cmi|variance|binary_js)/(value|high|inputs/train_loss|inputs/second_moment)",
+]
+REWORDED = [
+    r"(/curve/3)?/gap/note",
+    r"(/contraction|/curve/\d)/(eta|safe_eta)/note",
+    r"(/layers/\d|/curve/\d)?/transport/(lower|clouds)/note",
+    r"(/curve/\d)?/bounds/(contraction|no_contraction|loss_information|transport_loss|f_cmi)/note",
+]
+# These were "ok" with an interval that includes 0, or rest on an estimate that was.
+NOW_NOISE = [
+    *(
+        f"{at}/{key}"
+        for at in ("", "/curve/2", "/curve/3")
+        for key in ("information_in_loss", "bounds/loss_information")
+    ),
+    *("/layers/1/transport/lower", "/bounds/e_cmi", "/bounds/variance", "/bounds/binary_js"),
+]
+# With I_loss as noise, a formula has to reach the upper end of the loss-difference bound.
+NOW_UNPROVEN = ["/bounds/contraction_assumed", "/curve/2/bounds/contraction"]
+CORRECTED = [
+    *PAIRED_GAP,
+    *REWORDED,
+    *(f"{path}/(status|note)" for path in (*NOW_NOISE, *NOW_UNPROVEN)),
+    "/contraction/safe_eta/value",
+]
 
-def assert_keeps(new, old, path=""):
-    """Every old key, in its order, with its value. Floats may differ in their last bits between processors."""
+
+def differences(new, old, path=""):
+    """The new values that differ, by path. Every old key must be there, in its order and with its type."""
     if isinstance(old, dict):
         assert [key for key in new if key in old] == list(old), path
-        for key in old:
-            assert_keeps(new[key], old[key], f"{path}/{key}")
+        parts = [differences(new[key], old[key], f"{path}/{key}") for key in old]
     elif isinstance(old, list):
-        for index, pair in enumerate(zip(new, old, strict=True)):
-            assert_keeps(*pair, f"{path}/{index}")
+        parts = [differences(*pair, f"{path}/{index}") for index, pair in enumerate(zip(new, old, strict=True))]
     else:
         assert type(new) is type(old), path
-        # Older versions of SciPy compute Student's quantile to eight digits.
-        assert new == (pytest.approx(old, rel=1e-7, abs=1e-12) if isinstance(old, float) else old), path
+        # Floats differ in their last bits between processors, and older SciPy has Student's quantile to eight digits.
+        same = new == (pytest.approx(old, rel=1e-7, abs=1e-12) if isinstance(old, float) else old)
+        return {} if same else {path: new}
+    return {key: value for part in parts for key, value in part.items()}
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +74,34 @@ def again(tmp_path_factory):
     return study / "report.json"
 
 
-def test_a_new_analysis_gives_every_value_and_note_of_the_release(again):
-    assert_keeps(json.loads(again.read_text()), json.loads(RELEASED.read_text()))
+@pytest.fixture(scope="module")
+def changed(again):
+    return differences(json.loads(again.read_text()), json.loads(RELEASED.read_text()))
+
+
+def test_a_new_analysis_gives_every_value_and_note_of_the_release_but_those_that_were_corrected(changed):
+    assert [path for path in changed if not any(re.fullmatch(pattern, path) for pattern in CORRECTED)] == []
+    assert [pattern for pattern in CORRECTED if not any(re.fullmatch(pattern, path) for path in changed)] == []
+
+
+def test_the_corrected_statuses_and_numbers_stay_as_they_are(changed):
+    statuses = {path.removesuffix("/status"): new for path, new in changed.items() if path.endswith("/status")}
+    assert statuses == {**dict.fromkeys(NOW_NOISE, "noise"), **dict.fromkeys(NOW_UNPROVEN, "unproven")}
+    numbers = {
+        "/gap/value": 0.174383,
+        "/gap/low": 0.067340,
+        "/gap/high": 0.281425,
+        "/train_loss/value": 0.194444,
+        "/heldout_loss/value": 0.368827,
+        "/curve/0/gap/value": 0.049383,
+        "/contraction/safe_eta/value": 1.0,
+        "/contraction/critical_eta/value": 0.456608,
+        "/bounds/transport_weights/gap": 0.162741,
+        "/bounds/e_cmi/value": 0.294865,
+        "/bounds/variance/value": 0.265967,
+        "/bounds/binary_js/value": 0.156985,
+    }
+    assert {path: changed[path] for path in numbers} == pytest.approx(numbers, abs=1e-6)
 
 
 def test_a_released_report_gets_the_keys_that_a_new_analysis_writes(again):

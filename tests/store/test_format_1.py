@@ -40,13 +40,16 @@ def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(s
     again = strict_json(study / "report.json")
     assert keys(again) >= keys(stored)
     for figure in (
-        lambda report: report["gap"],
         lambda report: report["model_gap"],
-        lambda report: report["curve"][1]["gap"],
         lambda report: report["contraction"]["eta"],
         lambda report: report["transport"]["lower"],
         lambda report: report["transport"]["upper"],
     ):
         assert figure(again)["value"] == pytest.approx(figure(stored)["value"], rel=1e-6)
         assert figure(again)["value"] != 0
+    # The release took the plain mean over runs. The gap is now the mean of the column that it stored for each example.
+    paired = [each["memorisation"] for each in stored["examples"] if each["memorisation"] is not None]
+    assert again["gap"]["value"] == pytest.approx(sum(paired) / len(paired), rel=1e-5)
+    for old, new in zip(stored["curve"], again["curve"], strict=True):
+        assert old["gap"]["low"] < new["gap"]["value"] < old["gap"]["high"]
     assert stored["information"]["low"] <= again["information"]["value"] <= stored["information"]["high"]

@@ -81,7 +81,11 @@ def test_the_threshold_learners_report_is_what_its_training_sets_imply():
     x = data.train_dataloader().dataset.tensors[0].numpy()
     w = {job: np.max(x[plan.subset(job)], where=x[plan.subset(job)] < 0.6, initial=0) for job in plan.jobs()}
     moves = [abs(w[job] - w[Job("run", job.run)]) for job in w if job.kind == "twin"]
-    gaps = [np.sum(x - w[job], where=(x > w[job]) & (x < 0.6)) / 10 for job in w if job.kind == "run"]
+    runs = [job for job in w if job.kind == "run"]
+    loss = np.array([np.where(x < 0.6, np.maximum(x - w[job], 0), 0) for job in runs])
+    heldout = np.array([~np.isin(np.arange(20), plan.subset(job)) for job in runs])
+    # No training example has a loss.
+    gaps = [loss[side, example].mean() for example, side in enumerate(heldout.T) if 0 < side.sum() < len(runs)]
     assert report.transport.upper.value == pytest.approx(np.mean(moves), rel=1e-5)
     assert report.gap.value == pytest.approx(np.mean(gaps), rel=1e-5)
     assert min(np.mean(moves), np.mean(gaps)) > 0
