@@ -3,6 +3,8 @@
 Usage: python -m experiments.logistic DATA
 """
 
+import contextlib
+import io
 import logging
 import sys
 import tempfile
@@ -49,7 +51,8 @@ def main(root: str) -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as out:
         callback = GeneralizationCallback(runs=16, twins=16, checkpoints=0, strict=True, out=out)
-        L.Trainer(callbacks=[callback], max_epochs=20, **QUIET).fit(Logistic(), unit_digits(root))
+        with contextlib.redirect_stdout(io.StringIO()):
+            L.Trainer(callbacks=[callback], max_epochs=20, **QUIET).fit(Logistic(), unit_digits(root))
         command(["report", out, "--K", "1"])
 
 
