@@ -57,7 +57,9 @@ def trained(model: MLP | CNN, data: Images) -> tuple[nn.Sequential, Tensor]:
 
 
 def _cell(nats: Sequence[float]) -> str:
-    return ", ".join(f"{after / before:.2f}" for before, after in pairwise(nats)) + f" ({nats[0]:.2f})"
+    """Each layer's eta, or a dash where next to nothing enters it, and then J_0."""
+    etas = (f"{after / before:.2f}" if before > 0.05 else "-" for before, after in pairwise(nats))
+    return f"{', '.join(etas)} ({nats[0]:.2f})"
 
 
 def main(data: Path) -> None:

@@ -76,7 +76,7 @@ def _measurements(report: Report) -> list[str]:
     eta = "not measurable, taken as 1" if contraction.eta.value is None else _estimate(contraction.eta)
     if contraction.safe_eta.value is not None:
         safe, critical = number(contraction.safe_eta.value), number(contraction.critical_eta.value)
-        eta += f"; safe_eta {safe}, critical_eta {critical}"
+        eta += f"; ok from {safe}, under the gap below {critical}"
     K, R = number(transport.K.value), number(transport.R.value)
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]
     return [

@@ -92,4 +92,7 @@ def _bound(report: Report) -> str:
         return f"There is no bound. {bound.note}"
     if bound.value < (bound.gap or 0):
         return f"The formula gives {value}, a little under the observed gap, which its uncertainty explains."
-    return f"The formula gives {value}, at or above the loss-difference bound, as estimated from these runs."
+    return (
+        f"The formula puts the expected gap at {value} or less. That is at or above the loss-difference bound, as "
+        "estimated from these runs."
+    )
