@@ -43,16 +43,16 @@ class Analysis:
 
 
 def _gap(inputs: Inputs) -> Quantity:
-    note = "Held-out loss minus training loss, over all runs and pairs." if inputs.runs.epoch is None else ""
-    return measured(inputs.gap, "loss", note)
+    note = "Each example's mean loss in runs without it minus that in runs with it, averaged over the examples."
+    return measured(inputs.gap, "loss", note if inputs.runs.epoch is None else "")
 
 
 def _train_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[0], inputs.runs.loss_range)
+    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[0], inputs.runs.coins, inputs.runs.loss_range)
 
 
 def _heldout_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.loss_range)
+    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.coins, inputs.runs.loss_range)
 
 
 def _safe_eta(inputs: Inputs) -> Quantity:
@@ -100,8 +100,8 @@ _NO_GRADIENT = "the score has no finite gradient at the reference."
 _GRADIENT_NORMS = arrays("gradient_norm", reason=_NO_GRADIENT)
 _PROJECTIONS = arrays("witness", "gradient_norm", reason=_NO_GRADIENT, unit="weights")
 _SIGNAL = Need(
-    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.value > 0 and not inputs.information.network.is_noise,
-    "it needs a positive gap, a loss range, and information that is not noise.",
+    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.information.network.is_noise,
+    "it needs a gap that is clearly above 0, a loss range, and information that is not noise.",
 )
 
 # By the key under which each is logged. Entries that share a random stream draw from it in this order.
