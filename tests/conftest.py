@@ -80,6 +80,20 @@ def isolation(request):
     return request.param
 
 
+@pytest.fixture
+def newer_tf32_settings():
+    """Lets a test set `fp32_precision` for convolutions and matrix products."""
+    import torch
+
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has only the older TF32 settings")
+    owners = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    before = [owner.fp32_precision for owner in owners]
+    yield
+    for owner, value in zip(owners, before, strict=True):
+        owner.fp32_precision = value
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("GENCALLBACKS_DATA"):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._engines.serialization import pack, run_guarded, unpack
+from gencallbacks._engines.serialization import Outcome, pack, run_guarded, unpack
 from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._isolation.isolate import Isolation
@@ -40,7 +40,7 @@ class Cluster(Executor):
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
         self._tasks[slot] = self._remote(*self._payload, task, *args)
-        yield from self._ray.get(self._tasks[slot], timeout=timeout)
+        yield from self._ray.get(self._tasks[slot], timeout=timeout).received()
 
     def trial(self, backend: Backend) -> Trial:
         try:
@@ -72,7 +72,7 @@ def _connected_ray() -> Any:
     return ray
 
 
-def _run_on_node(key: str, payload: list[Any], task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
+def _run_on_node(key: str, payload: list[Any], task: Callable[..., Iterator[T]], *args: Any) -> Outcome[T]:
     import ray
 
     if key not in _unpacked:

@@ -1,11 +1,15 @@
 """Sends a study's learner and data to a new Python process, which must not run the user's script again."""
 
 import io
+import logging
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 import torch
@@ -18,6 +22,20 @@ from gencallbacks._isolation.guard import apply_torch_settings, guarded, torch_s
 from gencallbacks._train.bytecode import is_users_file
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """What a task yielded in another process, and what the package logged there meanwhile."""
+
+    items: list[T]
+    logged: list[logging.LogRecord]
+
+    def received(self) -> list[T]:
+        """The items, after adding that process's log to this one's."""
+        for record in self.logged:
+            log.handle(record)
+        return self.items
 
 
 def pack(runner: JobRunner, with_code: bool = False) -> bytes:
@@ -55,10 +73,16 @@ def unpack(payload: bytes, gpu: int) -> JobRunner:
     return runner
 
 
-def run_guarded(runner: JobRunner, task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
-    """Run a task under the guard, since the disk may be the user's, and collect what it yields."""
-    with guarded():
-        return list(task(runner, *args))
+def run_guarded(runner: JobRunner, task: Callable[..., Iterator[T]], *args: Any) -> Outcome[T]:
+    """Run a task under the guard, since the disk may be the user's, and collect what it yields and logs."""
+    logged: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    log.addHandler(handler := QueueHandler(logged))
+    try:
+        with guarded():
+            items = list(task(runner, *args))
+    finally:
+        log.removeHandler(handler)
+    return Outcome(items, [logged.get() for _ in range(logged.qsize())])
 
 
 def use_one_thread() -> None:

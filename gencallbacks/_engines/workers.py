@@ -23,7 +23,7 @@ from joblib.externals import loky
 from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._engines.serialization import pack, run_guarded, unpack, use_one_thread
+from gencallbacks._engines.serialization import Outcome, pack, run_guarded, unpack, use_one_thread
 from gencallbacks._engines.trial import Trial
 from gencallbacks._isolation.child import Child
 from gencallbacks._isolation.guard import new_scratch_path
@@ -91,7 +91,7 @@ class _Spawned:
         self._pool.submit(os.getpid)
 
     def stream(self, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
-        yield from self._pool.submit(_run_spawned, task, *args).result()
+        yield from self._pool.submit(_run_spawned, task, *args).result().received()
 
     def close(self) -> None:
         self._pool.shutdown(kill_workers=True)
@@ -130,7 +130,7 @@ def _init_spawned(payload: bytes, gpu: int, parent: int, scratch: Path) -> None:
     _runner = unpack(payload, gpu)
 
 
-def _run_spawned(task: Callable[..., Iterator[T]], *args: Any) -> list[T]:
+def _run_spawned(task: Callable[..., Iterator[T]], *args: Any) -> Outcome[T]:
     return run_guarded(_runner, task, *args)
 
 

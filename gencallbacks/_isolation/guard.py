@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache, partial
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,28 @@ from gencallbacks._isolation.switches import (
 from gencallbacks._isolation.trackers import remember_wandb_run, tracker_replacements, wandb_module_switched
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+# What has an `fp32_precision` since torch 2.9. A parent comes before the parts that inherit its value.
+_FP32_PRECISIONS = (
+    *("backends", "backends.cuda.matmul", "backends.cudnn", "backends.cudnn.conv", "backends.cudnn.rnn"),
+    *("backends.mkldnn.matmul", "backends.mkldnn.conv", "backends.mkldnn.rnn"),
+)
+
+
+def _attribute(path: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """The functions that read and write an attribute of torch, by its dotted path."""
+    owner, _, name = path.rpartition(".")
+    return partial(attrgetter(path), torch), lambda value: setattr(attrgetter(owner)(torch), name, value)
+
+
+# They are applied in this order, since torch's older TF32 settings also write the newer ones.
 _TORCH_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    "benchmark": (lambda: torch.backends.cudnn.benchmark, partial(setattr, torch.backends.cudnn, "benchmark")),
+    "benchmark": _attribute("backends.cudnn.benchmark"),
+    "cudnn tf32": _attribute("backends.cudnn.allow_tf32"),
+    **{f"{owner} fp32": _attribute(f"{owner}.fp32_precision") for owner in _FP32_PRECISIONS},
 }
 # Replacements are installed for the whole process, so a second thread's guarded block waits for the first one's.
 _one_at_a_time = threading.RLock()
@@ -169,8 +186,8 @@ def torch_settings() -> dict[str, Any]:
     """The values of torch's global settings that shape a training."""
     found = {}
     for name, (read, _) in _TORCH_SETTINGS.items():
-        # The matmul precision cannot be read once it has been set through torch's newer interface.
-        with suppress(RuntimeError):
+        # The older TF32 settings cannot be read once the newer ones contradict them, and an older torch lacks those.
+        with suppress(RuntimeError, AttributeError):
             found[name] = read()
     return found
 
@@ -180,6 +197,7 @@ def apply_torch_settings(settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         if now.get(name) != value:
             _TORCH_SETTINGS[name][1](value)
+            now = torch_settings()
 
 
 def _remove_unless_in_use(scratch: Path) -> None:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from gencallbacks import load_report
 from gencallbacks._engines import choose
 from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._errors import log
 from gencallbacks._study import scheduler
 from gencallbacks._train.device_dataset import DeviceDataset
 from tests.support.engines import assert_same_study
@@ -194,3 +195,18 @@ def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatte
         plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "loop"))
     assert (fast.report.engine, layouts[-1]) == ("loop", turned)
     assert_same_study(plain, fast)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unforked", "newer_tf32_settings")
+def test_a_new_process_gets_the_tf32_settings_and_sends_its_log_home():
+    class Telling(Net):
+        def on_train_end(self):
+            settings = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)
+            if os.getpid() != driver:
+                log.warning("A worker has %s.", " ".join(each.fp32_precision for each in settings))
+
+    driver = os.getpid()
+    torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision = "ieee", "tf32"
+    measure(seeded(Telling), engine="workers", workers=1, out="study")
+    assert "A worker has ieee tf32 tf32." in Path("study/errors.log").read_text()
