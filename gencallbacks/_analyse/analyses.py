@@ -11,7 +11,17 @@ import numpy as np
 
 from gencallbacks._analyse import contraction, transport
 from gencallbacks._analyse.gap import mean_loss, sides
-from gencallbacks._analyse.inputs import CLASSIFIER, LAYERS, LOSS_RANGE, TWINS, Inputs, Need, arrays, first_unmet
+from gencallbacks._analyse.inputs import (
+    CLASSIFIER,
+    LAYERS,
+    LOSS_RANGE,
+    TWINS,
+    WEIGHTS,
+    Inputs,
+    Need,
+    arrays,
+    first_unmet,
+)
 from gencallbacks._analyse.quantities import measured, over_runs, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._report import Quantity, RestatesGap
@@ -87,6 +97,8 @@ def _final_norms(runs: Runs) -> np.ndarray:
 
 def _log_spectral_product(inputs: Inputs) -> Quantity:
     values = [array[0] for array in inputs.runs.each("spectral")]
+    if len(values) < 2 and (reason := inputs.runs.failure("spectral")):
+        return unavailable(reason)
     return over_runs(values, "", "log10 of the product of the matrices' spectral norms.")
 
 
@@ -118,8 +130,8 @@ ANALYSES = {
     "transport/lower": Analysis(transport.lower, restates_gap="partly", needs=(LAYERS, _PROJECTIONS), on_curve=True),
     "transport/upper": Analysis(transport.upper, restates_gap="no", needs=(LAYERS, TWINS), on_curve=True),
     "transport/K": Analysis(transport.lipschitz_constant, restates_gap="no", needs=(LAYERS, _GRADIENT_NORMS)),
-    "transport/R": Analysis(transport.diameter, restates_gap="no", needs=(LAYERS,)),
-    "transport/clouds": Analysis(transport.between_clouds, restates_gap="no", needs=(LAYERS,)),
+    "transport/R": Analysis(transport.diameter, restates_gap="no", needs=(LAYERS, WEIGHTS)),
+    "transport/clouds": Analysis(transport.between_clouds, restates_gap="no", needs=(LAYERS, WEIGHTS)),
     "predictors/parameters": Analysis(_parameters, restates_gap="no"),
     "predictors/weight_norm": Analysis(_weight_norm, restates_gap="no"),
     "predictors/distance": Analysis(_distance, restates_gap="no"),

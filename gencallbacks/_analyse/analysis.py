@@ -155,6 +155,9 @@ def _notes(runs: Runs, store: Store) -> list[str]:
             f"{lost} of {finished} runs, and {len(runs.diverged) - lost} twins or repeats, diverged to NaN or "
             "infinity. The figures describe only the others, so they flatter the learner."
         )
+    # One reason for each measurement: an error's message may differ from run to run.
+    failures = dict(failure for record in (*runs.repeats, *runs.twins, *runs.runs) for failure in record.failures)
+    notes += [f"Some figures are missing: {reason}" for reason in dict.fromkeys(failures.values())]
     if runs.reference_diverged:
         notes.append("The reference run diverged, so no layer was probed. Try another `seed`.")
     return notes

@@ -27,7 +27,8 @@ def measured_etas(runs: Runs) -> Etas:
     """Each layer's J_l / J_(l-1), where J is what its activations tell about the input, and their geometric mean."""
     H = len(runs.layers)
     if not (chains := runs.each("chain")):
-        reason = runs.why_no_activations or "none of the runs that record activations is finished"
+        reason = runs.why_no_activations or runs.failure("chain").removesuffix(".")
+        reason = reason or "none of the runs that record activations is finished"
         return Etas(unavailable(f"{reason}. The bounds use eta = 1."), [unavailable(f"{reason}.")] * H)
     J = np.stack(chains, axis=1).astype(np.float64)
     layers = [_layer_eta(J[index + 1], J[index]) for index in range(H)]

@@ -22,6 +22,8 @@ def direct(runs: Runs, layer: str, rng: np.random.Generator) -> Quantity:
     sizes = np.unique(labels, return_counts=True)[1]
     if np.sum(sizes > 1) < 2:
         return unavailable("it needs runs that share a training set. Set `repeats` to 1 or more.", "nats")
+    if not all(run.weights for run in trainings):
+        return unavailable(runs.failure("weights"), "nats")
     distance = distances(np.stack([run.weights[layer] for run in trainings]))
     terms = ross_distance_terms(labels, distance, k=_NEIGHBOURS, rng=rng)
     nulls = [ross_distance_terms(rng.permutation(labels), distance, k=_NEIGHBOURS, rng=rng) for _ in range(_NULLS)]

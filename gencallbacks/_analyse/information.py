@@ -63,7 +63,8 @@ def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Inf
     all_layers = [each for found in layers for each in found]
     loss = test.estimate(_loss_statistics(runs.loss, rng))
     combined = test.estimate([_by_neighbours(_guessed_coins(differences, runs.stack("score"), coins), rng)])
-    unprobed = [unavailable("the reference run diverged, so nothing was probed.", "nats")] * len(runs.layers)
+    why_unprobed = runs.failure("probes") or "the reference run diverged, so nothing was probed."
+    unprobed = [unavailable(why_unprobed, "nats")] * len(runs.layers)
     # The largest of many weak estimates is just the luckiest. So besides the loss's, only one may be reported.
     candidates = [_highest_lower_end([*combined, *all_layers, *loss]), *loss]
     return Information(

@@ -121,16 +121,19 @@ class Need:
         is_met: Whether the study has it.
         reason: What the report says otherwise, after "Missing: ".
         unit: The unit that the unavailable quantity then has.
+        arrays: The arrays behind it. If their measurement failed, the report gives that reason instead.
     """
 
     is_met: Callable[[Inputs], bool]
     reason: str
     unit: str = ""
+    arrays: tuple[str, ...] = ()
 
 
 def arrays(*names: str, reason: str = "", unit: str = "") -> Need:
     """The need for arrays that every run has recorded under these names."""
-    return Need(lambda inputs: inputs.runs.has(*names), reason or f"the runs did not record {', '.join(names)}.", unit)
+    reason = reason or f"the runs did not record {', '.join(names)}."
+    return Need(lambda inputs: inputs.runs.has(*names), reason, unit, names)
 
 
 LOSS_RANGE = Need(
@@ -139,7 +142,13 @@ LOSS_RANGE = Need(
 )
 CLASSIFIER = Need(lambda inputs: inputs.runs.request.classification, "the learner is no classifier.")
 TWINS = Need(
-    lambda inputs: bool(inputs.runs.twin_weights()), "no twin is finished. It needs `twins` of 1 or more.", "weights"
+    lambda inputs: bool(inputs.runs.twin_weights()),
+    "no twin is finished. It needs `twins` of 1 or more.",
+    "weights",
+    ("weights",),
+)
+WEIGHTS = Need(
+    lambda inputs: all(run.weights for run in inputs.runs.runs), "no weights were recorded.", "weights", ("weights",)
 )
 # The report says once that there are no layers. A checkpoint names what it lacks as a result.
 LAYERS = Need(
@@ -154,4 +163,5 @@ def first_unmet(needs: Sequence[Need], inputs: Inputs, unit: str = "") -> Quanti
     if not inputs.runs.enough:
         count = len(inputs.runs.runs)
         return unavailable(f"it needs {MIN_RUNS} finished runs that did not diverge, and the study has {count}.", unit)
-    return next((unavailable(need.reason, need.unit or unit) for need in needs if not need.is_met(inputs)), None)
+    need = next((need for need in needs if not need.is_met(inputs)), None)
+    return None if need is None else unavailable(inputs.runs.failure(*need.arrays) or need.reason, need.unit or unit)

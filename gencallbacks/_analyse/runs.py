@@ -97,6 +97,11 @@ class Runs:
         """Whether every run has these arrays."""
         return all(name in run.final for run in self.runs for name in names)
 
+    def failure(self, *names: str) -> str:
+        """Why the measurement of one of these arrays failed. Empty if it never did."""
+        records = (*self.runs, *self.twins, *self.repeats)
+        return next((why for record in records for name, why in record.failures if name in names), "")
+
     def each(self, name: str) -> list[np.ndarray]:
         """The array of each run that has it. Some are measured on the first few runs only."""
         return [run.final[name] for run in self.runs if name in run.final]

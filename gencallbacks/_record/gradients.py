@@ -3,7 +3,7 @@
 They give K, the score's steepness, and the direction along which the lower transport cost compares runs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,11 +11,10 @@ import torch
 
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import State, tensors
-
-Weights = Mapping[str, torch.Tensor]
+from gencallbacks._train.weights import State, Weights, tensors
 
 _PAIRS = 128
 _PAIRS_OF_LARGE_MODELS = 24
@@ -36,13 +35,44 @@ class Gradients:
         large = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference) > _LARGE
         self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._checked, self._fault = False, ""
 
     def project(self, host: EvalModule, states: Sequence[Weights]) -> list[State]:
         """For each state, "witness", each gradient times its weights, and "gradient_norm", both [layers, pairs, 2].
 
-        The model must hold the reference's weights. They are subtracted from the run's, to keep precision.
+        The model must hold the reference's weights. They are subtracted from the run's, to keep precision. The
+        first call checks the gradients. If they fail, it and all later ones raise `WrongGradient`.
         """
-        moves = [torch.stack([self._move(layer, state) for state in states]) for layer in self._layers]
+        if self._fault:
+            raise WrongGradient(self._fault)
+        # The direction of the check goes along with the runs, which saves a pass over the gradients.
+        direction = None if self._checked else random_direction(self._layers, self._reference)
+        norms, *products = self._products(host, [self._moves(layer, states, direction) for layer in self._layers])
+        if direction is not None:
+            self._check(host, direction, products.pop())
+        return [
+            {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
+        ]
+
+    def _moves(self, layer: LayerSpec, states: Sequence[Weights], direction: Weights | None) -> torch.Tensor:
+        """[moves, size]: how far each state's layer is from the reference's, followed by the direction, if any."""
+        moves = [_flat(layer, state) - _flat(layer, self._reference) for state in states]
+        return torch.stack(moves if direction is None else [*moves, _flat(layer, direction)])
+
+    def _check(self, host: EvalModule, direction: Weights, slopes: np.ndarray) -> None:
+        def scores() -> np.ndarray:
+            return self._scorer.score(host, self._scorer.batches(self._examples))["score"]
+
+        by_layer = {layer: rows.reshape(-1) for layer, rows in zip(self._layers, slopes, strict=True)}
+        try:
+            check_slopes(by_layer, direction, host.module, self._reference, scores)
+        except WrongGradient as fault:
+            self._fault, self._cache = str(fault), None
+            raise
+        self._checked = True
+
+    def _products(self, host: EvalModule, moves: list[torch.Tensor]) -> np.ndarray:
+        """[1 + moves, layers, pairs, 2]: the gradients' norms, and then their products with each layer's moves."""
         moves = [move.to(host.device, torch.float32) for move in moves]
         if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
@@ -52,13 +82,7 @@ class Gradients:
         for block in blocks:
             layers = [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)]
             parts.append(torch.stack(layers, dim=1))
-        norms, *products = torch.cat(parts, dim=2).cpu().numpy().reshape(1 + len(states), len(moves), -1, 2)
-        return [
-            {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
-        ]
-
-    def _move(self, layer: LayerSpec, state: Weights) -> torch.Tensor:
-        return torch.cat([(state[name] - self._reference[name]).reshape(-1) for name in layer.weights])
+        return torch.cat(parts, dim=2).unflatten(2, (-1, 2)).cpu().numpy()
 
     def _gradients(self, host: EvalModule) -> Iterator[list[torch.Tensor]]:
         """One example after another: its flat gradient for each layer."""
@@ -66,8 +90,7 @@ class Gradients:
         weights = [live[name] for layer in self._layers for name in layer.weights]
         with _differentiable(weights):
             for row in range(len(self._examples)):
-                # cuDNN cannot differentiate a recurrent layer in eval mode.
-                with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+                with torch.enable_grad(), _without_cudnn():
                     score = self._scorer.read(host, self._scorer.alone(self._examples, row)).score[0]
                     if not score.requires_grad:
                         raise NoGradient
@@ -78,8 +101,22 @@ class Gradients:
                 ]
 
 
+def _flat(layer: LayerSpec, weights: Weights) -> torch.Tensor:
+    return torch.cat([weights[name].reshape(-1) for name in layer.weights])
+
+
 def _with_norms(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return rows, rows.norm(dim=1)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN cannot differentiate a recurrent layer in eval mode. `cudnn.flags` raises under newer TF32 settings."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 @contextmanager

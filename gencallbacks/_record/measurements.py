@@ -8,23 +8,26 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._estimators.norms import log_spectral_product
 from gencallbacks._estimators.sketch import sketch
 from gencallbacks._plan import MIN_RUNS, Job
 from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.gradient_check import WrongGradient
 from gencallbacks._record.gradients import Gradients, NoGradient
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.swap import swap
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import END, Manifest, Reference
-from gencallbacks._train.weights import as_array, load_state
+from gencallbacks._train.weights import as_array, load_state, tensors
 
 _ACTIVATION_RUNS = 3
 _EXACT_SIZE = 2**16
 _SKETCH_WIDTH = 2**14
+_REASON_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Context:
         reference_weights: The trained reference's, on the device. Earlier epochs are measured against these too, so
             that the points of a curve can be compared.
         curve: The pool's first examples, on which checkpoints are measured.
+        logged: The failures whose traceback is in the log. Most recur in every run.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Context:
         self.reference_weights = on_device(reference.state, device)
         self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
         self.probed, self.activated = pool.first(2 * manifest.probe_pairs), pool.first(activations.EXAMPLES)
+        self.logged: set[str] = set()
 
     @cached_property
     def gradients(self) -> Gradients:
@@ -67,10 +72,51 @@ class Measurement:
     Attributes:
         measure: Gets a group of models and a module to load them into, and gives each model's arrays by name.
         applies: Whether a model belongs in that group.
+        gives: The name of its main array or group of arrays. If it fails, the reason is stored under that name.
+        title: What it measures, for the note on such a failure.
     """
 
     measure: Callable[[Sequence[Model], EvalModule, Context], Iterable[Arrays]]
     applies: Callable[[Model, Context], bool]
+    gives: str = ""
+    title: str = "an optional figure"
+
+
+def measure_all(
+    models: Sequence[Model], host: EvalModule, context: Context
+) -> tuple[dict[int | None, dict[str, np.ndarray]], list[list[str]]]:
+    """One job's arrays by epoch, and its `Record.failures`. A measurement that fails costs only its own arrays."""
+    found: dict[int | None, dict[str, np.ndarray]] = {}
+    failures = []
+    if models:
+        _check_host(host, models[0], context)
+    for measurement in MEASUREMENTS:
+        if group := [model for model in models if measurement.applies(model, context)]:
+            try:
+                for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
+                    found.setdefault(model.epoch, {}).update(arrays)
+            except Exception as error:
+                failures.append([measurement.gives, reason := _reason(measurement, error)])
+                if reason not in context.logged:
+                    context.logged.add(reason)
+                    log.warning("The study goes on without %s.", measurement.title, exc_info=True)
+    return found, failures
+
+
+def _check_host(host: EvalModule, model: Model, context: Context) -> None:
+    """Refuse a module that is not the study's. That is no failure of one measurement, and the user can mend it."""
+    load_state(host.module, context.reference_weights)
+    live = tensors(host.module)
+    for name in (name for layer in context.layers for name in layer.weights):
+        if name in model.weights and name not in live:
+            raise SetupError(f"The study's runs have the weight {name}, and this module has not. Use the same model.")
+
+
+def _reason(measurement: Measurement, error: Exception) -> str:
+    """Why a measurement is missing, as a sentence that starts in lower case."""
+    cause = " ".join((str(error) if isinstance(error, WrongGradient) else describe(error)).split())
+    cause = cause if len(cause) <= _REASON_LENGTH else f"{cause[:_REASON_LENGTH]} ..."
+    return f"{measurement.title} could not be measured ({cause})."
 
 
 def on_device(state: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
@@ -138,6 +184,14 @@ def _is_run(model: Model, context: Context) -> bool:
     return model.job.kind == "run" and model.epoch != END
 
 
+def _is_checkpoint(model: Model, context: Context) -> bool:
+    return _is_run(model, context) and model.epoch is not None
+
+
+def _is_among_first_runs(model: Model, context: Context) -> bool:
+    return _is_run(model, context) and model.epoch is None and model.job.run <= MIN_RUNS
+
+
 def _is_probed(model: Model, context: Context) -> bool:
     return _is_run(model, context) and not context.reference.diverged and bool(context.layers)
 
@@ -154,10 +208,10 @@ def _has_activations(model: Model, context: Context) -> bool:
 
 
 MEASUREMENTS = (
-    Measurement(_weights, _keeps_weights),
-    Measurement(_gradient_projections, _is_probed),
-    Measurement(_scores, lambda model, context: _is_run(model, context) and model.epoch is not None),
-    Measurement(_activation_information, _has_activations),
-    Measurement(_probes, _is_probed),
-    Measurement(_spectral_norms, lambda m, context: _is_run(m, context) and m.epoch is None and m.job.run <= MIN_RUNS),
+    Measurement(_weights, _keeps_weights, "weights", "the layers' weights"),
+    Measurement(_gradient_projections, _is_probed, "gradient_norm", "the gradients"),
+    Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
+    Measurement(_activation_information, _has_activations, "chain", "the activations"),
+    Measurement(_probes, _is_probed, "probes", "the layers' probes"),
+    Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
 )

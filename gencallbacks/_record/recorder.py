@@ -11,7 +11,7 @@ from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
-from gencallbacks._record.measurements import MEASUREMENTS, Context, Model, on_device
+from gencallbacks._record.measurements import Context, Model, measure_all, on_device
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
@@ -109,14 +109,11 @@ class Recorder:
             self.check_pool(reference)
             self._context = Context(reference, self.scorer, self.pool, manifest, host.device)
         context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
-        found: dict[int | None, dict[str, np.ndarray]] = {None: _with_layers_trajectories(run.final, context.layers)}
-        for measurement in MEASUREMENTS:
-            if group := [model for model in models if measurement.applies(model, context)]:
-                for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
-                    found.setdefault(model.epoch, {}).update(arrays)
+        found, failures = measure_all(models, host, context)
+        final = {**_with_layers_trajectories(run.final, context.layers), **found.get(None, {})}
         by_epoch = {epoch: arrays for epoch, arrays in found.items() if epoch is not None}
         record = Record(job=run.job, coins=run.coins, diverged=run.diverged, epochs=run.epochs)
-        return replace(record, reference=context.digest, final=found[None], by_epoch=by_epoch)
+        return replace(record, reference=context.digest, final=final, by_epoch=by_epoch, failures=failures)
 
     def _test_scorer(self, host: EvalModule) -> None:
         """Untrained weights can hide a fault from the first test: a head of zeros gives every example one score."""

@@ -63,6 +63,7 @@ class Record:
             the information in the activations.
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
+        failures: For each measurement that failed, the name of its main array and the reason, as a sentence.
     """
 
     job: Job
@@ -72,6 +73,7 @@ class Record:
     final: Arrays = field(default_factory=dict)
     by_epoch: Mapping[int, Arrays] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
+    failures: list[list[str]] = field(default_factory=list)
 
     @property
     def weights(self) -> Arrays:

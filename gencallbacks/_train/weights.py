@@ -13,6 +13,7 @@ from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 
 State = dict[str, np.ndarray]
+Weights = Mapping[str, torch.Tensor]
 
 
 def uncompiled_name(name: str) -> str:
