@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import wait
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -202,7 +203,8 @@ def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatte
 def test_a_new_process_gets_the_tf32_settings_and_sends_its_log_home():
     class Telling(Net):
         def on_train_end(self):
-            settings = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)
+            # By name, since a function that mentions these objects cannot be pickled.
+            settings = attrgetter("backends.cudnn.conv", "backends.cudnn.rnn", "backends.cuda.matmul")(torch)
             if os.getpid() != driver:
                 log.warning("A worker has %s.", " ".join(each.fp32_precision for each in settings))
 
