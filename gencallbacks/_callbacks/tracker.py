@@ -12,7 +12,7 @@ from gencallbacks._errors import SetupError, warn, whole_number
 from gencallbacks._record.layers import checked_patterns, find_layers
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import tensors
+from gencallbacks._train.weights import sizes_of
 
 _MEMORY_BYTES = 2**31
 _CHECKPOINT_BYTES = 2**26
@@ -65,7 +65,10 @@ class WeightTracker(Tracking, KeepsHistory):
         return list(next(iter(self._snapshots.values()), {}))
 
     def weights(self, layer: str) -> np.ndarray:
-        """A layer's snapshots, [snapshots, size]: its trainable parameters, flattened, in the order of definition."""
+        """A layer's snapshots, [snapshots, size]: its trainable parameters, flattened, in the order of definition.
+
+        A complex number takes two places: its real part, and then its imaginary part.
+        """
         if layer not in self.layers:
             known = f"The layers are {', '.join(self.layers)}." if self.layers else "Nothing was trained yet."
             raise SetupError(f"There is no layer {layer!r}. {known}")
@@ -159,9 +162,9 @@ class WeightTracker(Tracking, KeepsHistory):
 
 
 def _sizes(module: LightningModule, layers: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """The number of elements in each of the layers' tensors that the module has."""
-    live = tensors(module)
-    return {name: live[name].numel() for names in layers.values() for name in names if name in live}
+    """The number of reals in each of the layers' tensors that the module has."""
+    sizes = sizes_of(module)
+    return {name: sizes[name] for names in layers.values() for name in names if name in sizes}
 
 
 def _equal(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:

@@ -16,7 +16,7 @@ from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import Fit, StopAfter
 from gencallbacks._train.loop import Loop, check_loop_can_train
-from gencallbacks._train.weights import tensors
+from gencallbacks._train.weights import is_continuous, tensors
 
 _MOST_MEMBERS = 48
 _STACK_BYTES = 2**29
@@ -125,7 +125,7 @@ class LoopBackend(Backend):
 
         def on_epoch(epoch: int, live: Mapping[str, torch.Tensor]) -> None:
             if not epoch:
-                trajectory.follow({name: [name] for name, tensor in live.items() if tensor.is_floating_point()})
+                trajectory.follow({name: [name] for name, tensor in live.items() if is_continuous(tensor)})
             trajectory.snapshot(epoch, live)
 
         loop = Loop(

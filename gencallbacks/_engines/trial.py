@@ -70,12 +70,17 @@ def check_match(baseline: Trial, trial: Trial, start: State) -> None:
     for expected, found in zip(baseline.states, trial.states, strict=True):
         for name in sorted(expected.keys() - baseline.noisy):
             first = start.get(name, expected[name])
-            wanted, got = (np.asarray(each, dtype=np.float64) for each in (expected[name], found.get(name, first)))
+            wanted, got = (_widened(each) for each in (expected[name], found.get(name, first)))
             if np.array_equal(wanted, got):
                 continue
             move = np.linalg.norm(wanted - first if wanted.shape == first.shape else wanted)
             if wanted.shape != got.shape or not np.linalg.norm(got - wanted) <= _TOLERANCE * move:
                 raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """The array in double precision, real or complex."""
+    return array.astype(np.promote_types(array.dtype, np.float64))
 
 
 def _with_short_epochs(copies: Copies) -> Copies:

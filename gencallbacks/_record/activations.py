@@ -19,7 +19,7 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import as_array, uncompiled_name
+from gencallbacks._train.weights import as_array, as_real, is_continuous, uncompiled_name
 
 EXAMPLES = 2000
 _CELLS = 64
@@ -133,7 +133,7 @@ class _Trace:
         if place in self._entered or tensor is None:
             return None
         self._entered.add(place)
-        if not tensor.is_floating_point():
+        if not is_continuous(tensor):
             self._tokens |= place == 0 and tensor.ndim == 2
             return None
         tracked = self._tracked(tensor) if place == 0 else tensor
@@ -144,7 +144,7 @@ class _Trace:
 
     def embedded(self, module: Any, args: Any, output: Any) -> Any:
         """Token ids have no distances, so for them T_0 is what the first layer makes of them."""
-        if 0 not in self.values and isinstance(output, torch.Tensor) and output.is_floating_point():
+        if 0 not in self.values and isinstance(output, torch.Tensor) and is_continuous(output):
             output = self._tracked(output)
             self.keep(0, output)
         return output
@@ -163,7 +163,7 @@ class _Trace:
             fits = isinstance(self._mask, torch.Tensor) and self._mask.shape == value.shape[:2]
             weight = self._mask.to(value)[..., None] if fits else torch.ones_like(value[..., :1])  # type: ignore[union-attr]
             value = (value * weight).sum(dim=1) / weight.sum(dim=1).clamp(min=1)
-        points = as_array(value[: batch.size].reshape(batch.size, -1).float())
+        points = as_array(as_real(value[: batch.size]).reshape(batch.size, -1).float())
         return sketch(points, _WIDTH) if points.shape[1] > _WIDTH else points
 
     def _tracked(self, tensor: torch.Tensor) -> torch.Tensor:

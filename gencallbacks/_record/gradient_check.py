@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._train.weights import Weights, load_state
+from gencallbacks._train.weights import Weights, is_continuous, load_state
 
 # As shares of each tensor's typical size, to both sides.
 _STEPS = (1e-2, -1e-2, 1e-3, -1e-3)
@@ -51,7 +51,7 @@ def check_slopes(
         scores: Gives the examples' scores under the module's present weights.
     """
     centre = scores().astype(np.float64)
-    last_place = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point()), default=0.0)
+    last_place = max((torch.finfo(p.dtype).eps for p in module.parameters() if is_continuous(p)), default=0.0)
     last_place = max(last_place, torch.finfo(torch.float32).eps)
     rounding = _ROUNDING * last_place * (np.abs(centre) + np.median(np.abs(centre))) / max(_STEPS)
     for layer, claimed in slopes.items():

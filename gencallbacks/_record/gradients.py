@@ -14,7 +14,7 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import State, Weights, tensors
+from gencallbacks._train.weights import State, Weights, as_real, is_continuous, tensors
 
 _PAIRS = 128
 _PAIRS_OF_LARGE_MODELS = 24
@@ -96,7 +96,7 @@ class Gradients:
                         raise NoGradient
                     parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))
                 yield [
-                    torch.cat([next(parts).detach().to_dense().reshape(-1).float() for _ in layer.weights])
+                    torch.cat([as_real(next(parts).detach().to_dense()).reshape(-1).float() for _ in layer.weights])
                     for layer in self._layers
                 ]
 
@@ -123,7 +123,7 @@ def _without_cudnn() -> Iterator[None]:
 def _differentiable(weights: list[torch.Tensor]) -> Iterator[None]:
     """Let frozen weights take a gradient for the length of the block."""
     frozen = [weight for weight in weights if not weight.requires_grad]
-    if not all(weight.is_floating_point() and weight.is_leaf for weight in frozen):
+    if not all(is_continuous(weight) and weight.is_leaf for weight in frozen):
         raise NoGradient
     try:
         for weight in frozen:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
-from gencallbacks._train.weights import tensors, uncompiled_name
+from gencallbacks._train.weights import is_continuous, tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -76,7 +76,7 @@ def find_layers(
     weights += [
         name
         for name, tensor in tensors(module).items()
-        if name in buffers and name in moved and name in order and tensor.is_floating_point()
+        if name in buffers and name in moved and name in order and is_continuous(tensor)
         if "running_" not in name and not any(name.startswith(f"{owner}.") for owner in owners)
     ]
     modules = {uncompiled_name(name): part for name, part in module.named_modules()}

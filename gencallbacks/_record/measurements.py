@@ -22,7 +22,7 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.swap import swap
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import END, Manifest, Reference
-from gencallbacks._train.weights import as_array, load_state, tensors
+from gencallbacks._train.weights import as_array, as_real, load_state, tensors
 
 _ACTIVATION_RUNS = 3
 _EXACT_SIZE = 2**16
@@ -120,7 +120,8 @@ def _reason(measurement: Measurement, error: Exception) -> str:
 
 
 def on_device(state: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
-    return {name: torch.as_tensor(array, device=device) for name, array in state.items()}
+    """A state as tensors on the device, with pairs of reals in place of complex numbers."""
+    return {name: as_real(torch.as_tensor(array, device=device)) for name, array in state.items()}
 
 
 def stored_size(parameters: int) -> int:

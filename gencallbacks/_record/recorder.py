@@ -17,7 +17,7 @@ from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.weights import changed, is_finite, state_of, tensors, uncompiled_name
+from gencallbacks._train.weights import changed, is_finite, sizes_of, state_of, uncompiled_name
 
 
 @dataclass
@@ -47,8 +47,8 @@ class Recorder:
 
     def layer_sizes(self, host: EvalModule, moved: list[str]) -> dict[str, int]:
         """The number of weights in each layer."""
-        live = tensors(host.module)
-        return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in self.layers(host, moved)}
+        sizes = sizes_of(host.module)
+        return {layer.name: sum(sizes[name] for name in layer.weights) for layer in self.layers(host, moved)}
 
     def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         """Record the trained copy that the host holds, as far as that needs no reference.
@@ -93,7 +93,7 @@ class Recorder:
             layers=list(map(asdict, layers)),
             pool_digest=self.pool.digest(),
             classes=list(map(str, classes)) if isinstance(classes, list | tuple) else [],
-            parameters=sum(own.state[name].size for name in trained),
+            parameters=sum(size for name, size in sizes_of(host.module).items() if name in trained),
             chain_note=chain_note,
             notes=notes,
         )

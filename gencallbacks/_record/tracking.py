@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import as_one_member, uncompiled_name
+from gencallbacks._train.weights import as_one_member, is_continuous, uncompiled_name
 
 
 class Tracking(Callback):
@@ -50,7 +50,7 @@ class Tracking(Callback):
     def _groups(self, module: LightningModule) -> Mapping[str, Sequence[str]]:
         """The names of the parameters that are followed together, by group."""
         named = [(uncompiled_name(name), parameter) for name, parameter in module.named_parameters()]
-        return {name: [name] for name, parameter in named if parameter.is_floating_point() and not is_lazy(parameter)}
+        return {name: [name] for name, parameter in named if is_continuous(parameter) and not is_lazy(parameter)}
 
     def _snapshot(self, trajectory: Trajectory, trainer: Trainer, module: LightningModule, epoch: int) -> None:
         try:

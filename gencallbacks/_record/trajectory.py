@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._train.weights import as_array
+from gencallbacks._train.weights import as_array, as_real
 
 
 class Trajectory:
@@ -51,14 +51,15 @@ class Trajectory:
     def snapshot(self, epoch: int, live: Mapping[str, torch.Tensor]) -> None:
         """Record the weights after `epoch` epochs. Each of the `live` tensors is [members, ...]."""
         for name, parts in self.groups.items():
-            now = torch.cat([torch.from_numpy(as_array(live[part])).reshape(len(live[part]), -1) for part in parts], 1)
+            reals = [torch.from_numpy(as_array(as_real(live[part]))) for part in parts]
+            now = torch.cat([real.reshape(len(real), -1) for real in reals], 1)
             vectors = (now, now - self._start.setdefault(name, now), now - self.latest.get(name, now))
             self.norms[name].append(torch.stack([vector.norm(dim=1) for vector in vectors], dim=1).numpy())
             self.latest[name] = now
         unmoved = {name for name in self._frozen if name in self.norms and not self.norms[name][-1][:, 1].any()}
         # A checkpoint leaves out what is frozen. Once that moves, the final weights can no longer stand in for it.
         for name in self._unmoved - unmoved:
-            start = self._start[name].reshape(live[name].shape).numpy()
+            start = self._start[name].reshape(as_real(live[name]).shape).numpy()
             self._kept.update({f"{past}/{name}": start for past in self.epochs if past in self._checkpoints})
         self._unmoved = unmoved
         if epoch in self._checkpoints:

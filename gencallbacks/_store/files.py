@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from gencallbacks._store.arrays import LazyArrays, checksum
-from gencallbacks._store.codec import decode, encode
+from gencallbacks._store.codec import decode, encode, without_unsound_arrays
 
 T = TypeVar("T")
 
@@ -56,8 +56,8 @@ def read_record(path: Path, kind: type[T], study_name: str, lazy: bool = False) 
             raise Damaged("its checksum does not match")
         if metadata["study"] != study_name:
             raise Damaged("it belongs to another study")
-        on_disk = LazyArrays(partial(_read_array, path), arrays)
-        return decode(kind, json.loads(metadata["fields"]), on_disk if lazy else arrays)
+        header, names = without_unsound_arrays(json.loads(metadata["fields"]), arrays)
+        return decode(kind, header, LazyArrays(partial(_read_array, path) if lazy else arrays.__getitem__, names))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("it cannot be read") from error
 

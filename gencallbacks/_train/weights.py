@@ -14,6 +14,7 @@ from gencallbacks._errors import SetupError
 
 State = dict[str, np.ndarray]
 Weights = Mapping[str, torch.Tensor]
+_WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
 def uncompiled_name(name: str) -> str:
@@ -32,10 +33,24 @@ def as_one_member(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.detach()[None] for name, tensor in tensors(module).items()}
 
 
+def is_continuous(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds real or complex numbers, as opposed to counts, indices or flags."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of reals, [..., 2], and any other as it is. Weights are measured in this form."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def sizes_of(module: nn.Module) -> dict[str, int]:
+    """How many real numbers each of a module's parameters and buffers holds."""
+    return {name: as_real(tensor).numel() for name, tensor in tensors(module).items()}
+
+
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A NumPy copy of a tensor, which shares no memory with it. NumPy has no bfloat16, so half precision is widened."""
-    half = tensor.dtype in (torch.float16, torch.bfloat16)
-    dtype = torch.float32 if half else tensor.dtype
+    dtype = _WIDENED.get(tensor.dtype, tensor.dtype)
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
@@ -48,6 +63,7 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
     """Overwrite the named parameters and buffers in place, from arrays or from tensors on any device.
 
     Names that the module lacks are skipped. A buffer may change its shape; a parameter that would raises `SetupError`.
+    A complex tensor may be given as pairs of reals.
     """
     live = {uncompiled_name(name): tensor for name, tensor in chain(module.named_parameters(), module.named_buffers())}
     parameters = {uncompiled_name(name) for name, _ in module.named_parameters()}
@@ -56,6 +72,8 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
             if name not in live:
                 continue
             tensor, value = live[name], array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+            if tensor.is_complex() and not value.is_complex() and value.shape[-1:] == (2,):
+                value = torch.complex(value[..., 0], value[..., 1])
             if is_lazy(tensor):
                 tensor.materialize(value.shape)  # type: ignore[attr-defined]
             if tensor.shape == value.shape:

@@ -1,0 +1,98 @@
+"""A model with complex weights has the figures of the same model with each weight stored as a pair of reals."""
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+from packaging.version import Version
+from torch import nn
+
+from gencallbacks import WeightTracker
+from gencallbacks._engines.trial import Trial, check_match
+from gencallbacks._errors import EngineNotSupported
+from gencallbacks._store.files import read_record, write_record
+from gencallbacks._store.records import SharedStart
+from tests.support.history import VERSION_2, run_under
+from tests.support.training import around, fit, loader, measure
+
+
+class Mixing(nn.Module):
+    """A complex linear map with a real gain. Unless `native`, it keeps and hands on pairs of reals."""
+
+    def __init__(self, inputs, outputs, native):
+        super().__init__()
+        pairs = torch.randn(inputs, outputs, 2) / inputs
+        self.native, self.gain = native, nn.Parameter(torch.ones(outputs))
+        self.weight = nn.Parameter(torch.view_as_complex(pairs) if native else pairs)
+
+    def forward(self, x):
+        x, weight = (x, self.weight) if self.native else map(torch.view_as_complex, (x, self.weight))
+        output = self.gain * (x @ weight)
+        return output if self.native else torch.view_as_real(output)
+
+
+class Spectral(nn.Module):
+    def __init__(self, native):
+        super().__init__()
+        self.native, self.first, self.second = native, Mixing(5, 6, native), Mixing(6, 4, native)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = torch.fft.rfft(x)
+        x = self.second(self.first(x if self.native else torch.view_as_real(x)))
+        return self.head((torch.view_as_real(x) if self.native else x).flatten(1).tanh())
+
+
+def model(native):
+    return around(lambda: Spectral(native))
+
+
+def figures(report):
+    whole = [*vars(report.transport).values(), *report.predictors.values(), report.contraction.eta, report.gap]
+    layers = [
+        (layer.distance, layer.eta, layer.swapped_loss, *vars(layer.transport).values()) for layer in report.layers
+    ]
+    return [each.value for group in (whole, *layers, vars(report.curve[0].transport).values()) for each in group]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["lightning", "loop"])
+def test_a_complex_model_gives_the_figures_of_its_real_twin(engine):
+    found, expected = (
+        figures(measure(model(native), loader(400), engine=engine, checkpoints=[1]).report) for native in (True, False)
+    )
+    assert None not in expected
+    assert found == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_tracker_keeps_both_parts_of_a_complex_weight():
+    found, expected = WeightTracker(), WeightTracker()
+    fit(model(True), [found]), fit(model(False), [expected])
+    assert found.weights("net.first").shape == (3, 6 + 2 * 5 * 6)
+    assert found.weights("net.first") == pytest.approx(expected.weights("net.first"), abs=1e-5)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_complex_arrays_of_any_precision_and_shape_are_stored(lazy, tmp_path):
+    state = {"one": np.array(1 - 2j, np.complex64), "wide": np.array([[1j, 2], [3, 0.1 + 4j]]).T, "real": np.ones(2)}
+    write_record(tmp_path / "start", SharedStart(state), "study")
+    stored = read_record(tmp_path / "start", SharedStart, "study", lazy).state
+    assert all(
+        stored[name].dtype == array.dtype and np.array_equal(stored[name], array) for name, array in state.items()
+    )
+
+
+def test_a_trial_that_differs_only_in_imaginary_parts_does_not_match():
+    baseline, other = (Trial([{"w": np.array([value], np.complex64)}], 1.0) for value in (1 + 1j, 1 - 1j))
+    with pytest.raises(EngineNotSupported, match="differs"):
+        check_match(baseline, other, {"w": np.zeros(1, np.complex64)})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(Version(safetensors.__version__) < Version("0.7"), reason="it cannot store complex arrays")
+def test_a_study_that_measured_only_real_parts_resumes_without_those_figures():
+    run_under(VERSION_2, "from tests.record.test_complex import *; measure(model(True), out='study')")
+    report = measure(model(True), out="study", runs=5).report
+    assert (report.runs, report.gap) == (5, measure(model(True), runs=5).report.gap)
+    for figure in (report.transport.lower, report.transport.upper, report.transport.K, report.transport.R):
+        assert (figure.status, "imaginary parts" in figure.note) == ("unavailable", True)
