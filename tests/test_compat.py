@@ -275,3 +275,9 @@ def test_only_compat_uses_the_private_names_of_other_packages():
         or (name not in ours | DOCUMENTED and file not in REDIRECTING)
     ]
     assert uses == []
+
+
+def test_a_strategy_shows_its_communication_hook(L):
+    assert private.communication_hook(L.strategies.DDPStrategy(ddp_comm_hook=print)) is print
+    assert private.communication_hook(L.strategies.DDPStrategy()) is None
+    assert private.communication_hook(L.strategies.SingleDeviceStrategy()) is None

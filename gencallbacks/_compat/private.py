@@ -84,6 +84,11 @@ def requeue_handlers(trainer: Trainer) -> dict[int, Callable[..., None]]:
     return {environment.requeue_signal: trainer._signal_connector._slurm_sigusr_handler_fn} if requeues else {}
 
 
+def communication_hook(strategy: Any) -> Callable[..., Any] | None:
+    """The `ddp_comm_hook` that a strategy was given, through which gradients pass. None if it has none."""
+    return strategy._ddp_comm_hook if is_a(strategy, "strategies.DDPStrategy") else None
+
+
 def last_call_of_fit(trainer: Trainer) -> tuple[Any, str]:
     """The owner and name of the method that a fit calls last, after all hooks and the loggers' `finalize`."""
     return trainer.profiler, "describe"  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Digest, Fingerprint
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
+from gencallbacks._study.plugins import plugin_notes
 from gencallbacks._study.readable import Scalar, plan_settings
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.attributes import DataAttributes
@@ -164,7 +165,7 @@ def _learner_notes(learner: Learner) -> list[str]:
     """The ways in which copies train differently from the user's own fit."""
     trainer, left_out = learner.parent, ", ".join(learner.left_out)
     has_batch_norm = any(isinstance(part, BatchNorm) for part in trainer.lightning_module.modules())
-    notes = []
+    notes = plugin_notes(learner)
     if left_out:
         notes.append(f"Copies train without {left_out}. Name in `copy_callbacks` any that shapes training.")
     if trainer.ckpt_path is not None:
