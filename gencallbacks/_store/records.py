@@ -47,6 +47,9 @@ class Request:
     engine_note: str = ""
     settings: dict[str, bool | int | float | str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
+    # a version has been resumed, it is held to these too.
+    seen: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

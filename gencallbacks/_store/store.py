@@ -16,7 +16,7 @@ from gencallbacks._errors import SetupError, warn
 from gencallbacks._plan import REFERENCE
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
-from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
+from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, overlooked, study_name, values_of
 from gencallbacks._store.records import (
     FORMAT,
     Manifest,
@@ -58,6 +58,14 @@ class Store:
 
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
+
+    def is_unconfirmed(self, fingerprint: Fingerprint) -> bool:
+        """Whether the stored study has this fingerprint only as far as an earlier version of it could see."""
+        if not self.exists() or self.manifest.fingerprint_version > 2 or self._differences(fingerprint):
+            return False
+        with suppress(SetupError):
+            return not overlooked(fingerprint).keys() <= self.read_request().seen.keys()
+        return bool(overlooked(fingerprint))
 
     def check(self, fingerprint: Fingerprint, needed_bytes: int = 0) -> None:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
@@ -188,10 +196,10 @@ class Store:
     def _differences(self, fingerprint: Fingerprint) -> list[str]:
         if self.manifest.fingerprint_version > VERSION:
             raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
-        settings = {}
+        request = None
         with suppress(SetupError):
-            settings = self.read_request().settings
-        return differing_parts(fingerprint, self.manifest, settings)
+            request = self.read_request()
+        return differing_parts(fingerprint, self.manifest, request)
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"

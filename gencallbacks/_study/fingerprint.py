@@ -7,7 +7,7 @@ import dis
 import hashlib
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum
 from functools import lru_cache, partial
@@ -26,6 +26,7 @@ from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BOOKKEEPING
 from gencallbacks._store.identity import Digest
 from gencallbacks._study import version_1
+from gencallbacks._study.contents import contents, is_table, slots
 from gencallbacks._train.bytecode import codes, instructions, is_users_file, methods, outer_values, users_methods, words
 from gencallbacks._train.settings import TrainerSettings
 from gencallbacks._train.weights import as_array, tensors
@@ -47,14 +48,26 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def digest(*things: Any) -> Digest:
-    """One part of a fingerprint, in today's version and as version 1 computed it."""
+    """One part of a fingerprint, in today's version and as the earlier ones computed it."""
     earlier = tuple(_as_in_version_1(each) if isinstance(each, TrainerSettings) else each for each in things)
     walk = _WalkOfVersion1(installed=False)
     values = {walk.digest(earlier)}
     if walk.met_our_code:
         values.add(_WalkOfVersion1(installed=True).digest(earlier))
     current = tuple(vars(each) if isinstance(each, TrainerSettings) else each for each in things)
-    return Digest(_Walk().digest(current), frozenset(values))
+    today = _Walk()
+    value = today.digest(current)
+    return Digest(value, frozenset(values), _WalkOfVersion2().digest(current) if today.saw_more else value)
+
+
+def with_labels(values: str, data: list[Any]) -> Digest:
+    """The part for a plain learner's data, given the digest of its values, which leaves out such things as names."""
+    walk = _Walk()
+    whole = walk.digest(tuple(data))
+    # The keys of examples that are dicts are their column names.
+    keyed = any(isinstance(part, list | tuple) and isinstance(part[0], Mapping) for part in data)
+    part = Digest.of_values(values)
+    return replace(part, value=digest(values, whole).value) if walk.saw_more or keyed else part
 
 
 def with_settings(part: Digest, module: Any, settings: Mapping[str, Any]) -> Digest:
@@ -77,7 +90,11 @@ def optimiser_settings(trainer: Trainer) -> list[Any]:
 
 
 class _Walk:
-    """Hashes objects by value and code by bytecode, never by address, file, line or docstring."""
+    """Hashes objects by value and code by bytecode, never by address, file, line or docstring.
+
+    Attributes:
+        saw_more: Whether it has met something that version 2 did not see. If not, the two give the same digest.
+    """
 
     ignored = frozenset({*BOOKKEEPING, "__doc__"})
     library_folders: tuple[str, ...] = ("site-packages", "dist-packages")
@@ -85,6 +102,7 @@ class _Walk:
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being reused.
         self._seen: dict[int, Any] = {}
+        self.saw_more = False
 
     def digest(self, things: tuple[Any, ...]) -> str:
         hasher = hashlib.sha256()
@@ -103,12 +121,19 @@ class _Walk:
     def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
         return self.tokens(_operations(code), 1)
 
+    def sees(self, present: object) -> bool:
+        """Whether to hash something that is new in version 3, if it is `present`."""
+        self.saw_more |= bool(present)
+        return bool(present)
+
     def tokens(self, thing: Any, depth: int) -> Iterator[str | bytes]:
         """The pieces that describe an object, following what it holds `depth` levels down."""
         if isinstance(thing, _PLAIN):
             yield repr(thing)
         elif isinstance(thing, torch.Tensor | np.ndarray):
             yield from self._array(thing)
+        elif self.sees(isinstance(thing, slice)):
+            yield from self.tokens(("slice", thing.start, thing.stop, thing.step), max(depth, 0))
         elif depth < 0 or self._is_outside(thing):
             yield type(thing).__name__
         elif (entries := as_mapping(thing)) is not None:
@@ -124,6 +149,14 @@ class _Walk:
             yield ")"
         elif self._first_visit(thing):
             yield from self._object(thing, depth)
+
+    def _attributes(self, thing: Any) -> Mapping[str, Any]:
+        attributes, in_slots = getattr(thing, "__dict__", {}), slots(thing)
+        return {**in_slots, **attributes} if self.sees(in_slots) else attributes
+
+    def _is_constant(self, thing: Any) -> bool:
+        """Whether a global or a class's attribute is a value with `contents`, as opposed to a buffer that fills."""
+        return self.sees((isinstance(thing, slice | Hashable) or is_table(thing)) and contents(thing))
 
     def _first_visit(self, thing: Any) -> bool:
         first = id(thing) not in self._seen
@@ -141,6 +174,8 @@ class _Walk:
                 return
             array = as_array(array.to_dense())
         yield str(array.shape)
+        if self.sees(array.dtype.names):
+            yield str(array.dtype.names)
         yield _ADDRESS.sub("", repr(array.tolist())) if array.dtype == object else array.tobytes()
 
     def _object(self, thing: Any, depth: int) -> Iterator[str | bytes]:
@@ -152,13 +187,15 @@ class _Walk:
             yield from self.tokens((thing.__func__, thing.__self__), depth)
         elif isinstance(thing, partial):
             yield from self.tokens((thing.func, thing.args, thing.keywords), depth)
+        elif not _is_bookkeeping(thing) and self.sees(values := contents(thing)):
+            yield from self.tokens((type(thing).__name__, values), depth - 1)
         else:
             yield getattr(thing, "__name__", "") if callable(thing) and not isinstance(thing, nn.Module) else ""
             yield from self.tokens(type(thing), depth)
-            attributes = getattr(thing, "__dict__", {})
             if isinstance(thing, nn.Module):
                 yield str([parameter.requires_grad for parameter in thing.parameters(recurse=False)])
-            if not type(thing).__module__.startswith(("torchmetrics", "logging", "threading", "wandb")):
+            if not _is_bookkeeping(thing):
+                attributes = self._attributes(thing)
                 settings = {name: value for name, value in sorted(attributes.items()) if name not in self.ignored}
                 yield from self.tokens(settings, _DEPTH if isinstance(thing, nn.Module) else depth - 1)
 
@@ -168,13 +205,15 @@ class _Walk:
         for base in kind.__mro__:
             if base.__module__.split(".")[0] in _LIBRARIES or not self.hashes_code_of(base):
                 continue
-            functions = methods(base)
+            functions, standard = methods(base), base.__module__.split(".")[0] in sys.stdlib_module_names
             state = frozenset(name for function in functions.values() for name in _assigned(function))
             for name, member in sorted(vars(base).items()):
                 if name in functions:
                     yield name
                     yield from self._function(functions[name], _DEPTH, state)
-                elif not name.startswith("_") and name not in state and isinstance(member, (*_PLAIN, tuple)):
+                elif name.startswith("_") or name in state:
+                    continue
+                elif isinstance(member, (*_PLAIN, tuple)) or (not standard and self._is_constant(member)):
                     yield from self.tokens((name, member), depth)
 
     def _function(self, function: FunctionType, depth: int, state: frozenset[str]) -> Iterator[str | bytes]:
@@ -214,9 +253,11 @@ class _Walk:
                 )
         elif (entries := as_mapping(value)) is not None:
             yield from self._entries(entries, named, collects, depth)
+        elif not (collects and is_table(value)) and self._is_constant(value):
+            yield from self.tokens(value, depth)
         elif not self._is_outside(value):
             yield from self.tokens(type(value), depth) if users_methods(type(value)) else ()
-            yield from self._entries(getattr(value, "__dict__", {}), named, collects, depth)
+            yield from self._entries(self._attributes(value), named, collects, depth)
 
     def _entries(
         self, entries: Mapping[Any, Any], keys: list[str], collects: bool, depth: int, named: list[str] | None = None
@@ -227,7 +268,14 @@ class _Walk:
                 yield from self._outer(entries[key], named or keys, collects, depth - 1)
 
 
-class _WalkOfVersion1(_Walk):
+class _WalkOfVersion2(_Walk):
+    """Version 2 saw only what is in an object's `__dict__`, and no names of columns."""
+
+    def sees(self, present: object) -> bool:
+        return False
+
+
+class _WalkOfVersion1(_WalkOfVersion2):
     """Version 1 hashed docstrings and this package's code, and its globals too unless it was `installed`."""
 
     ignored, library_folders = BOOKKEEPING, ("site-packages",)
@@ -251,6 +299,11 @@ class _WalkOfVersion1(_Walk):
 
 def _as_in_version_1(settings: TrainerSettings) -> version_1.Settings:
     return version_1.Settings(**{name: getattr(settings, name) for name in version_1.Settings.__dataclass_fields__})
+
+
+def _is_bookkeeping(thing: Any) -> bool:
+    """Whether an object counts or logs, so that what it holds is no setting."""
+    return type(thing).__module__.startswith(("torchmetrics", "logging", "threading", "wandb"))
 
 
 def _is_ours(code: type | FunctionType) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.utils import _safe_indexing
@@ -17,15 +18,17 @@ from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
-from gencallbacks._store.identity import Digest
+from gencallbacks._store.identity import Digest, Fingerprint, without_earlier_versions
 from gencallbacks._store.records import Record, Reference
-from gencallbacks._study.fingerprint import digest
+from gencallbacks._store.store import Store
+from gencallbacks._study.fingerprint import digest, with_labels
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
 from gencallbacks._study.readable import plan_settings, scalar_values
 from gencallbacks._study.scheduler import Scheduler
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.weights import as_array
 
 _NO_CLASS = -1e30
 
@@ -48,7 +51,7 @@ def measure_learner(
     Args:
         fit: A scikit-learn estimator, or a function `fit(X, y)` that returns a model. The global random generators
             are seeded for each run, and a function with the argument `seed` gets that seed too.
-        X: The examples: an array, sparse matrix, DataFrame or list.
+        X: The examples: an array, tensor, sparse matrix, DataFrame or list.
         y: Their targets. Without them, `fit` and `loss` get none.
         loss: `loss(model, X, y)` gives one loss per example. For an estimator it is by default the 0-1 error or the
             squared error.
@@ -79,7 +82,9 @@ def measure_learner(
     options = Options.of({**locals(), "out": out or None, "twins": 0, "repeats": 0, "checkpoints": 0})
     learner = _PlainLearner(fit, loss, X, y, options)
     plan, classifies = learner.plan, learner.classes is not None
-    fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed)}
+    fingerprint: Fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed)}
+    if (earlier := store_for(options, fingerprint)).is_unconfirmed(fingerprint) and learner.contradicts(earlier):
+        fingerprint = without_earlier_versions(fingerprint)
     spec = StudySpec(
         options=options,
         plan=plan,
@@ -117,7 +122,10 @@ class _PlainLearner:
             raise SetupError(f"`X` has {_length(X)} examples and `y` has {_length(y)}. Give one target per example.")
         self._fit, self._loss = clone(fit) if self._estimator else fit, loss
         classifies = loss is None and is_classifier(fit)
-        if classifies and np.size(y) != _length(y):
+        if self._estimator:
+            # NumPy cannot read a tensor that is part of a graph, as a network's features are.
+            X, y = (part.detach() if isinstance(part, torch.Tensor) else part for part in (X, y))
+        if classifies and np.size(y := _untensored(y)) != _length(y):
             raise SetupError("A classifier with several outputs has no single error. Pass `loss(model, X, y)`.")
         y = np.ravel(y) if classifies else y
         self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
@@ -128,8 +136,17 @@ class _PlainLearner:
     def identity(self) -> dict[str, Digest]:
         parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in self._data]
         values = [part.to_numpy() if hasattr(part, "to_numpy") else part for part in parts]
-        data = Digest.of_values(digest_of_values(values))
+        data = with_labels(digest_of_values(values), parts)
         return {"module": digest(self._fit), "data": data, "measurement": digest(self._loss)}
+
+    def contradicts(self, store: Store) -> bool:
+        """Whether training the reference again shows that another learner made the stored one.
+
+        Only a learner that repeats its own result can show that.
+        """
+        if (stored := store.read_reference()) is None or _same_scores(stored, first := self.record(REFERENCE)):
+            return False
+        return _same_scores(first, self.record(REFERENCE))
 
     def settings(self) -> dict[str, Any]:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
@@ -167,10 +184,11 @@ class _PlainLearner:
         size = _length(pool[0])
         if self._loss is None:
             guess, truth = (
-                np.asarray(each, dtype=float).reshape(size, -1) for each in (model.predict(pool[0]), pool[1])
+                np.asarray(_untensored(each), dtype=float).reshape(size, -1)
+                for each in (model.predict(pool[0]), pool[1])
             )
             loss = np.mean((guess - truth) ** 2, axis=1)
-        elif (loss := np.asarray(self._loss(model, *pool), dtype=float)).size != size:
+        elif (loss := np.asarray(_untensored(self._loss(model, *pool)), dtype=float)).size != size:
             raise SetupError(
                 f"`loss` returned the shape {loss.shape} for {size} examples. Return one loss per example."
             )
@@ -196,6 +214,18 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
     true = np.eye(len(classes), dtype=bool)[labels]
     score = values[true] - np.where(true, _NO_CLASS, values).max(axis=1)
     return {"score": score, "loss": (predicted != labels).astype(float), "predicted": predicted, "labels": labels}
+
+
+def _same_scores(first: Record, second: Record) -> bool:
+    if first.diverged or second.diverged:
+        return first.diverged == second.diverged
+    scores = first.final["score"]
+    return bool(np.allclose(scores, second.final["score"], rtol=1e-4, atol=1e-4 * np.median(np.abs(scores))))
+
+
+def _untensored(values: Any) -> Any:
+    """A tensor of any device and precision as an array, and anything else as it is."""
+    return as_array(values) if isinstance(values, torch.Tensor) else values
 
 
 def _length(data: Any) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gencallbacks._errors import SetupError
 from gencallbacks._plan import Plan
 from gencallbacks._record.measurements import stored_size
-from gencallbacks._store.identity import VERSION, Fingerprint, values_of
+from gencallbacks._store.identity import VERSION, Fingerprint, overlooked, values_of
 from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
@@ -81,6 +81,7 @@ class StudySpec:
             vc_dimension=options.vc_dimension,
             notes=list(self.notes),
             settings=dict(self.settings),
+            seen=overlooked(self.fingerprint),
         )
 
     def disk_bytes(self) -> int:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.dummy import DummyClassifier
@@ -92,3 +93,22 @@ def test_labels_in_a_column_and_scores_for_pairs_of_classes_are_read_rightly():
     always_right = [example for example in report.examples if example.loss_without == 0]
     assert len(always_right) > 100
     assert all(example.heldout_score > 0 for example in always_right)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [(LogisticRegression(), X[:, 0] > X[:, 1] ** 2), (LinearRegression(), X[:, 0] ** 2)],
+    ids=["classifier", "regressor"],
+)
+def test_tensors_give_the_figures_of_arrays(estimator, y):
+    features = torch.tensor(X, requires_grad=True)
+    found = measure_learner(estimator, features, torch.tensor(y), runs=4, out="tensors")
+    assert found.heldout_loss == measure_learner(estimator, X, y, runs=4, out="arrays").heldout_loss
+
+
+def test_functions_get_tensors_as_they_were_given_and_may_return_one_with_a_graph():
+    def fit(points):
+        return points.mean(dim=0).requires_grad_()
+
+    found = measure_learner(fit, torch.tensor(X), loss=squared, runs=4)
+    assert found.gap.value == pytest.approx(measure_learner(mean_of, X, loss=squared, runs=4).gap.value)
