@@ -1,15 +1,21 @@
 """Errors and warnings, and the argument checks that several entry points share."""
 
 import logging
-import math
+import os
+import re
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 # Failures that the package goes on from are logged here, with their traceback. A study keeps them in errors.log.
 log = logging.getLogger("gencallbacks")
 log.addHandler(logging.NullHandler())
+
+# One slash is enough, since `Path` and `normpath` make "s3:/bucket" of "s3://bucket". A single letter is a drive.
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:[/\\]")
 
 
 class SetupError(ValueError):
@@ -47,14 +53,66 @@ def first_line(error: BaseException) -> str:
 
 def is_number(value: Any) -> bool:
     """Whether a value is a finite real number. True and False are not."""
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, Real) and not isinstance(value, bool) and bool(abs(plain(value)) <= sys.float_info.max)
 
 
-def whole_number(name: str, value: Any, least: int, why: str = "") -> int:
-    """The argument `name` as an int. Raises `SetupError`, ending in `why`, unless it is one of at least `least`."""
+def whole_number(name: str, value: Any, least: int, why: str = "", *, most: int | None = None) -> int:
+    """The argument `name` as an int. Raises `SetupError` if it is above `most`, or with `why` if below `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SetupError(f"`{name}` must be a whole number of at least {least}, not {value!r}. {why}".strip())
+    if most is not None and int(value) > most:
+        raise SetupError(f"`{name}` can be at most {most:,}, not {value!r}.")
     return int(value)
+
+
+def number_between(name: str, value: Any, least: float, most: float | None = None) -> float:
+    """The argument `name` as a plain number. Raises `SetupError` unless it is a finite one within the limits."""
+    value = plain(value)
+    if not is_number(value) or value < least or (most is not None and value > most):
+        limits = f"of at least {least}" if most is None else f"between {least} and {most}"
+        raise SetupError(f"`{name}` must be a number {limits}, not {value!r}.")
+    return value
+
+
+def whole_numbers(name: str, values: Any, least: int) -> Sequence[int]:
+    """The argument `name` as a plain list or tuple of ints. Raises `SetupError` unless each is at least `least`."""
+    values = plain(values)
+    if not isinstance(values, list | tuple):
+        raise SetupError(f"`{name}` must be a list of whole numbers, not {values!r}.")
+    return type(values)(whole_number(f"{name}[{index}]", value, least) for index, value in enumerate(values))
+
+
+def plain(value: Any) -> Any:
+    """A value with Python's own lists, dicts and numbers in place of those of OmegaConf, NumPy, pandas or torch.
+
+    >>> import numpy as np
+    >>> plain({"widths": np.array([8, 4]), "range": (np.float32(0.5), 1), "epochs": range(1, 3)})
+    {'widths': [8, 4], 'range': (0.5, 1), 'epochs': [1, 2]}
+    """
+    if isinstance(value, Mapping):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value.tolist() if hasattr(type(value), "tolist") else value
+
+
+def local_path(name: str, value: Any, remedy: str = "Give a local path, or one on a mounted drive.") -> Path:
+    """The argument `name` as a path, with `~` expanded. Raises `SetupError` for a URL, or for what is no path."""
+    # Before `os.fspath`, which makes a cloud library's path download itself.
+    if _URL.match(str(value)):
+        raise SetupError(f"`{name}` is the URL {str(value)!r}, and gencallbacks uses only local files. {remedy}")
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise SetupError(f"`{name}` must be a path, not {value!r}.")
+    try:
+        os.fsencode(value)
+        return Path(value).expanduser()
+    except UnicodeEncodeError as error:
+        raise SetupError(
+            f"`{name}` is {value!r}, which this locale's encoding ({error.encoding}) cannot spell. Set PYTHONUTF8=1, "
+            "or choose another name."
+        ) from error
+    except RuntimeError as error:
+        raise SetupError(f"`{name}` is {value!r}, and there is no such home folder. Give the full path.") from error
 
 
 def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[float, ...] | None:
@@ -65,7 +123,8 @@ def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[
     """
     if eta is None:
         return None
-    several = hasattr(eta, "__iter__") and not isinstance(eta, str)
+    eta = plain(eta)
+    several = hasattr(eta, "__iter__") and not isinstance(eta, str | dict)
     values = list(eta) if several else [eta]
     if not values or not all(is_number(value) and 0 < value <= 1 for value in values):
         raise SetupError(
@@ -84,6 +143,7 @@ def checked_loss_range(loss_range: Any) -> tuple[float, float] | None:
     """The `loss_range` argument as None or (low, high). Raises `SetupError` for anything else."""
     if loss_range is None:
         return None
+    loss_range = plain(loss_range)
     ends = list(loss_range) if hasattr(loss_range, "__iter__") else []
     if len(ends) != 2 or not all(map(is_number, ends)) or ends[0] >= ends[1]:
         raise SetupError(f"`loss_range` must be two finite numbers (low, high) with low < high, not {loss_range!r}.")

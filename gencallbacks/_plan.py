@@ -18,6 +18,8 @@ from gencallbacks._errors import SetupError, whole_number
 MIN_RUNS = 4
 PROBE_PAIRS = 4000
 CHECKPOINTS = 4
+# Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
+MOST_COUNT = 1_000_000
 _POOL, _COINS, _SEED, _FLIP = range(4)
 
 
@@ -60,12 +62,16 @@ class Design:
 
     def __post_init__(self) -> None:
         whole_number("probe_pairs", self.probe_pairs, 2)
-        listed = isinstance(self.checkpoints, list | tuple | range)
-        for count in self.checkpoints if listed else [self.checkpoints]:  # type: ignore[union-attr]
-            whole_number("checkpoints", count, int(listed), "Give a number of checkpoints, or a list of epochs.")
-        whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.")
-        for name in ("twins", "repeats", "seed"):
-            whole_number(name, getattr(self, name), 0)
+        either = "Give a number of checkpoints, or a list of epochs."
+        if isinstance(self.checkpoints, list | tuple | range):
+            for epoch in self.checkpoints:
+                whole_number("checkpoints", epoch, 1, either)
+        else:
+            whole_number("checkpoints", self.checkpoints, 0, either, most=MOST_COUNT)
+        whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.", most=MOST_COUNT)
+        for name in ("twins", "repeats"):
+            whole_number(name, getattr(self, name), 0, most=MOST_COUNT)
+        whole_number("seed", self.seed, 0)
         if self.n is not None:
             whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
 

@@ -5,11 +5,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from heapq import nlargest, nsmallest
-from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, local_path
 
 FORMAT = 1
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
@@ -393,11 +392,11 @@ def load_report(out: str | os.PathLike[str]) -> Report:
         (20, 4, 'ok')
         >>> folder.cleanup()
     """
-    path = Path(out).expanduser()
+    path = local_path("out", out, "Copy the study to a local folder, and name that.")
     path = path if path.is_file() else path / FILE
     remedy = f"`gencallbacks report {path.parent}` writes it from a study's stored runs."
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
             return _build(Report, content if "finished" in content else _upgraded(content))
     except FileNotFoundError:

@@ -1,6 +1,5 @@
 """The datamodules that the shipped configs name."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -8,12 +7,13 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._errors import SetupError, is_number, local_path, number_between, whole_number, whole_numbers
 
 __all__ = ["Images", "ThresholdData"]
 
 # Fixed, so that no statistic of a held-out example reaches a run.
 _MEAN_AND_STD = {"mnist": (0.1307, 0.3081), "cifar10": (0.5, 0.25), "cifar100": (0.5, 0.25), "folder": (0.5, 0.25)}
+_MOST_SEED = 2**32 - 1
 
 
 class Images(pl.LightningDataModule):
@@ -22,7 +22,7 @@ class Images(pl.LightningDataModule):
     Args:
         source: One of torchvision's datasets, or "folder".
         root: Where torchvision keeps the dataset. For "folder": a folder with one subfolder per class, or with
-            `train` and `test` folders of that kind.
+            a `train` folder of that kind and, to hold out, a `test` or `val` folder. Hidden files are skipped.
         size: How many training images to draw at random. By default all.
         batch_size: The size of a training batch.
         image_size: For "folder": the side to which images are scaled and cropped.
@@ -48,14 +48,14 @@ class Images(pl.LightningDataModule):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        if source not in _MEAN_AND_STD:
+        if not isinstance(source, str) or source not in _MEAN_AND_STD:
             raise SetupError(f"`source` must be one of {', '.join(_MEAN_AND_STD)}, not {source!r}.")
-        if not 0 <= label_noise <= 1:
-            raise SetupError(f"`label_noise` is a share, so it must lie between 0 and 1, not {label_noise!r}.")
+        label_noise = number_between("label_noise", label_noise, 0, 1)
+        classes = None if classes is None else list(whole_numbers("classes", classes, 0))
         self.save_hyperparameters(ignore=["root", "download"], logger=False)
         self._test_size = None if test_size is None else whole_number("test_size", test_size, 2)
-        self._classes, self._noise, self._seed = classes, label_noise, whole_number("seed", seed, 0)
-        self._source, self._root, self._download = source, Path(root).expanduser(), download
+        self._classes, self._noise, self._seed = classes, label_noise, whole_number("seed", seed, 0, most=_MOST_SEED)
+        self._source, self._root, self._download = source, local_path("root", root), download
         self._size = None if size is None else whole_number("size", size, 2)
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._image_size = whole_number("image_size", image_size, 1)
@@ -94,27 +94,9 @@ class Images(pl.LightningDataModule):
             ) from error
 
     def _folders(self) -> tuple[Any, Any]:
-        from torchvision import datasets, transforms
+        from gencallbacks._image_folders import read_folders
 
-        fit = transforms.Compose([transforms.Resize(self._image_size), transforms.CenterCrop(self._image_size)])
-        split = (self._root / "train").is_dir()
-        try:
-            train = datasets.ImageFolder(str(self._root / "train" if split else self._root), fit)
-            test = (
-                datasets.ImageFolder(str(self._root / "test"), fit)
-                if split and (self._root / "test").is_dir()
-                else None
-            )
-        except OSError as error:
-            raise SetupError(
-                f"`root` must hold one subfolder of images per class, or `train` with those: {error}"
-            ) from error
-        if test is not None and test.classes != train.classes:
-            odd = sorted(set(test.classes) ^ set(train.classes))
-            raise SetupError(
-                f"`train` and `test` in {self._root} must have the same classes, but only one has {odd[0]!r}."
-            )
-        return train, test
+        return read_folders(self._root, self._image_size)
 
     def _in_memory(self, dataset: Any, size: int | None) -> TensorDataset:
         kept, targets = self._classes or list(range(len(dataset.classes))), np.asarray(dataset.targets)
@@ -125,10 +107,7 @@ class Images(pl.LightningDataModule):
         indices = indices[np.isin(targets[indices], kept)][:size]
         labels = np.array([kept.index(target) for target in targets[indices]])
         labels = np.where(rng.random(len(labels)) < self._noise, rng.randint(len(kept), size=len(labels)), labels)
-        try:
-            images = [np.atleast_3d(np.asarray(dataset[index][0])) for index in indices]
-        except OSError as error:
-            raise SetupError(f"An image in {self._root} cannot be read: {error}. Remove or replace it.") from error
+        images = [np.atleast_3d(np.asarray(dataset[index][0])) for index in indices]
         mean, std = _MEAN_AND_STD[self._source]
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().float()
         drawn = TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels, dtype=torch.int64))
@@ -148,8 +127,10 @@ class ThresholdData(pl.LightningDataModule):
 
     def __init__(self, a: float = 0.6, size: int = 20, seed: int = 0) -> None:
         super().__init__()
-        if not 0 < a < 1:
+        if not (is_number(a) and 0 < a < 1):
             raise SetupError(f"`a` must lie strictly between 0 and 1, not {a!r}.")
+        # These are the seeds that torch takes.
+        seed = whole_number("seed", seed, -(2**63), most=2**64 - 1)
         x = torch.rand(whole_number("size", size, 2) + 10_000, generator=torch.Generator().manual_seed(seed))
         self._train, self._test = (TensorDataset(part, (part >= a).long()) for part in (x[:size], x[size:]))
 

@@ -8,15 +8,17 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from gencallbacks._errors import whole_number
+from gencallbacks._errors import number_between, whole_number, whole_numbers
 
 __all__ = ["CNN", "MLP", "BatchNormCNN", "Threshold"]
+
+_MOST_BLOCKS = 10_000
 
 
 class _Classifier(pl.LightningModule):
     def __init__(self, net: nn.Module, lr: float, weight_decay: float = 0.0, shift: int = 0) -> None:
         super().__init__()
-        self.net, self.lr, self.weight_decay, self.shift = net, lr, weight_decay, whole_number("shift", shift, 0)
+        self.net, self.lr, self.weight_decay, self.shift = net, lr, weight_decay, shift
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.net(x)
@@ -65,6 +67,9 @@ class MLP(_Classifier):
         weight_decay: float = 0.0,
         shift: int = 0,
     ) -> None:
+        inputs = whole_number("inputs", inputs, 1)
+        widths, classes, blocks, dropout = _checked_shape(widths, classes, blocks, dropout)
+        lr, weight_decay, shift = _checked_training(lr, weight_decay, shift)
         sizes = [inputs, *widths]
         layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), *_activation(dropout))]
         layers += [_Residual(nn.Linear(sizes[-1], sizes[-1]), *_activation(dropout)) for _ in range(blocks)]
@@ -100,6 +105,9 @@ class CNN(_Classifier):
         weight_decay: float = 0.0,
         shift: int = 0,
     ) -> None:
+        channels, image_size = whole_number("channels", channels, 1), whole_number("image_size", image_size, 1)
+        widths, classes, blocks, dropout = _checked_shape(widths, classes, blocks, dropout)
+        lr, weight_decay, shift = _checked_training(lr, weight_decay, shift)
         layers: list[nn.Module] = []
         last, side = channels, image_size
         for width in widths:
@@ -121,6 +129,7 @@ class BatchNormCNN(_Classifier):
     """
 
     def __init__(self, classes: int = 2, lr: float = 1e-3) -> None:
+        classes, lr = whole_number("classes", classes, 1), number_between("lr", lr, 0)
         shapes = [(1, 32, 4, 2, 1), (32, 32, 4, 2, 1), (32, 64, 3, 2, 0), (64, 256, 3, 1, 0)]
         layers = [part for shape in shapes for part in (nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU())]
         head = nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, classes)
@@ -144,6 +153,20 @@ class Threshold(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         return None
+
+
+def _checked_shape(widths: Any, classes: Any, blocks: Any, dropout: Any) -> tuple[Sequence[int], int, int, float]:
+    """The arguments as plain values, so that the saved hyperparameters do not depend on the containers they came in."""
+    return (
+        whole_numbers("widths", widths, 1),
+        whole_number("classes", classes, 1),
+        whole_number("blocks", blocks, 0, most=_MOST_BLOCKS),
+        number_between("dropout", dropout, 0, 1),
+    )
+
+
+def _checked_training(lr: Any, weight_decay: Any, shift: Any) -> tuple[float, float, int]:
+    return number_between("lr", lr, 0), number_between("weight_decay", weight_decay, 0), whole_number("shift", shift, 0)
 
 
 def _activation(dropout: float) -> list[nn.Module]:

@@ -19,7 +19,7 @@ from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, so
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import choose_scorer
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._study.options import check_callable, check_test_loader
+from gencallbacks._study.options import check_callable, checked_test_loader
 from gencallbacks._train.copying import copy_to_score
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import indexed_training_data
@@ -82,7 +82,7 @@ class GapMonitor(KeepsHistory):
         self.every_n_epochs = whole_number("every_n_epochs", every_n_epochs, 1)
         self.max_examples = whole_number("max_examples", max_examples, 1)
         check_callable("loss_fn", loss_fn)
-        check_test_loader(test_loader)
+        test_loader = checked_test_loader(test_loader)
         self._loss_fn, self._unaugmented, self._test_loader = loss_fn, unaugmented_dataset, test_loader
         self._scoring: _Scoring | None = None
         self.epochs: list[int] = []

@@ -1,15 +1,13 @@
 """Reading a config file as people save it."""
 
-from pathlib import Path
-
 import yaml
 
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, local_path
 
 
 def read_config(path: str) -> str:
     """A config file's YAML as text. PyYAML detects the encoding: UTF-8, with or without a BOM, or UTF-16."""
-    file = Path(path).expanduser()
+    file = local_path("CONFIG", path)
     try:
         with file.open("rb") as stream:
             root = yaml.compose(stream, Loader=_NoDuplicateKeys)

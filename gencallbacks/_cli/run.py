@@ -19,7 +19,7 @@ from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import read_config
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
 from gencallbacks._compat.namespaces import namespace_of
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, local_path
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb import log_tables
@@ -79,7 +79,7 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     if not 0 <= config.seed_everything < 2**32:
         raise SetupError(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
     if config.trainer.default_root_dir is not None:
-        config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir).expanduser())
+        config.trainer.default_root_dir = str(local_path("trainer.default_root_dir", config.trainer.default_root_dir))
     return config
 
 

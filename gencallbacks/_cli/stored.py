@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, local_path
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
@@ -19,7 +19,7 @@ from gencallbacks._study.publish import publish
 
 def report(arguments: argparse.Namespace) -> None:
     """Analyse a stored study again with the user's constants, and rewrite its report."""
-    store = Store(arguments.out)
+    store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:
         say(f"{len(save_figures(panels(found), store.path / 'figures'))} files are in {store.path / 'figures'}")
@@ -29,8 +29,8 @@ def report(arguments: argparse.Namespace) -> None:
 
 def compare(arguments: argparse.Namespace) -> None:
     """Show studies side by side, in the terminal and as a page."""
-    paths = list(dict.fromkeys(Path(each).expanduser().resolve() for each in arguments.studies))
-    page = Path(arguments.out).expanduser()
+    paths = list(dict.fromkeys(local_path("DIR", each).resolve() for each in arguments.studies))
+    page = local_path("--out", arguments.out)
     if len(paths) < 2:
         raise SetupError("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
     if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
-from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
@@ -69,7 +69,7 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
 
     `plan(overrides, pool)` checks one study's config. `log(tables, figures)` sends the results to W&B.
     """
-    out, settings = Path(sweep.out).expanduser(), sweep.settings()
+    out, settings = local_path("sweep.out", sweep.out), sweep.settings()
     keys = list(dict.fromkeys(key for setting in settings for key in setting))
     # Every point is parsed before the first is run, so that a mistyped value costs no training.
     studies: dict[str, tuple[dict[str, str], int, PlannedStudy]] = {}

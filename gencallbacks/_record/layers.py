@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, plain
 from gencallbacks._train.weights import tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
@@ -46,7 +46,7 @@ def checked_patterns(layers: Any) -> Patterns:
     """The `layers` argument as None, a list of patterns, or a dict of such lists. Else raises `SetupError`."""
     if layers is None:
         return None
-    layers = [layers] if isinstance(layers, str) else layers
+    layers = plain([layers] if isinstance(layers, str) else layers)
     groups = list(layers.values()) if isinstance(layers, Mapping) else [layers]
     listed = [[group] if isinstance(group, str) else group for group in groups]
     if not listed or not all(isinstance(g, Sequence) and g and all(isinstance(p, str) for p in g) for g in listed):

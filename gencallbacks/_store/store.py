@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from gencallbacks._errors import SetupError, warn
+from gencallbacks._errors import SetupError, local_path, warn
 from gencallbacks._plan import REFERENCE
+from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
 from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
@@ -30,6 +31,8 @@ from gencallbacks._store.records import (
 )
 
 T = TypeVar("T")
+JsonFile = TypeVar("JsonFile", Manifest, Request)
+_MEND_MANIFEST = "Restore it, or train the study again in another `out`."
 
 
 class Store:
@@ -42,7 +45,7 @@ class Store:
     """
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
-        self.path = Path(out).expanduser().absolute()
+        self.path = local_path("out", out).absolute()
         self.problems: dict[str, str] = {}
 
     @classmethod
@@ -72,6 +75,9 @@ class Store:
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
                     "that study, run it with the same seed and settings."
                 )
+            # A damaged reference is named when the study needs it.
+            with suppress(FileNotFoundError, Damaged):
+                self._check_plan(read_record(self._file(f"runs/{REFERENCE.name}"), Reference, self._name, lazy=True))
         elif taken:
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
@@ -90,7 +96,7 @@ class Store:
 
     @cached_property
     def manifest(self) -> Manifest:
-        return self._read_json("manifest.json", Manifest, "Restore it, or train the study again in another `out`.")
+        return self._read_json("manifest.json", Manifest, _MEND_MANIFEST)
 
     def read_request(self) -> Request:
         return self._read_json("request.json", Request, "Run the training script again; finished runs are kept.")
@@ -134,7 +140,9 @@ class Store:
 
     def read_reference(self, lazy: bool = False) -> Reference | None:
         """None if it is missing or damaged. `lazy` leaves its arrays on the disk until they are asked for."""
-        return self._read(f"runs/{REFERENCE.name}", Reference, lazy)
+        if (reference := self._read(f"runs/{REFERENCE.name}", Reference, lazy)) is not None:
+            self._check_plan(reference)
+        return reference
 
     def read(self, name: str, reference_digest: str) -> Record | None:
         """A job's record, with its arrays on the disk. None if it is missing, damaged or of another reference."""
@@ -193,6 +201,12 @@ class Store:
             settings = self.read_request().settings
         return differing_parts(fingerprint, self.manifest, settings)
 
+    def _check_plan(self, reference: Reference) -> None:
+        try:
+            check_plan(self.manifest, reference)
+        except SetupError as error:
+            raise SetupError(f"{self.path / 'manifest.json'} was changed: {error} {_MEND_MANIFEST}") from error
+
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
@@ -210,16 +224,19 @@ class Store:
             self.problems[f"{name}.safetensors"] = reason
             warn(f"{self._file(name)} is not used: {reason}. Training the study again redoes it.")
 
-    def _read_json(self, name: str, kind: type[T], remedy: str) -> T:
+    def _read_json(self, name: str, kind: type[JsonFile], remedy: str) -> JsonFile:
         path = self.path / name
         if not self.exists():
             inside = sorted(str(file.parent) for file in self.path.glob("*/manifest.json"))
             hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
             raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")
         try:
-            content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+            content: dict[str, Any] = json.loads(path.read_bytes())
             if (found := content.pop("format")) <= FORMAT:
-                return decode(kind, content, {})
+                check_fields(stored := decode(kind, content, {}))
+                return stored
+        except SetupError as error:
+            raise SetupError(f"{path} is damaged: {error} {remedy}") from error
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SetupError(f"{path} is missing or damaged ({error!r}). {remedy}") from error
         raise SetupError(

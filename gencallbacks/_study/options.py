@@ -1,15 +1,14 @@
 """The arguments of `GeneralizationCallback`, `Study` and `measure_learner`, checked."""
 
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from gencallbacks._engines.choose import ENGINES
-from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, whole_number
+from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, local_path, plain, whole_number
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns, checked_patterns
 
@@ -45,12 +44,14 @@ class Options(Design):
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         """Those of an entry point's arguments that are options, each brought into its one form."""
         forms: dict[str, Callable[[Any], Any]] = {
-            "out": _folder,
+            **dict.fromkeys(("checkpoints", "defer", "replay", "strict", "validate", "match", "engine"), plain),
+            "out": lambda out: None if out is None else local_path("out", out).absolute(),
             "max_time": seconds_of,
             "loss_range": checked_loss_range,
             "eta": checked_eta,
             "layers": checked_patterns,
-            "copy_callbacks": lambda names: (names,) if isinstance(names, str) else tuple(names),
+            "copy_callbacks": _callback_names,
+            "test_loader": checked_test_loader,
             "vc_dimension": lambda count: None if count is None else whole_number("vc_dimension", count, 1),
         }
         given = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
@@ -65,19 +66,20 @@ class Options(Design):
                 raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.match not in ("epochs", "steps"):
             raise SetupError(f'`match` must be "epochs" or "steps", not {self.match!r}.')
-        if not all(isinstance(name, str) for name in self.copy_callbacks):
-            raise SetupError('`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"].')
-        check_test_loader(self.test_loader)
-        if self.engine not in ENGINES:
+        if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise SetupError(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
         if self.workers is not None:
             whole_number("workers", self.workers, 1)
 
 
-def _folder(out: Any) -> Path | None:
-    if out is not None and not isinstance(out, str | os.PathLike):
-        raise SetupError(f"`out` must be the path of a folder, not {out!r}.")
-    return None if out is None else Path(out).expanduser().absolute()
+def _callback_names(given: Any) -> tuple[str, ...]:
+    given = () if given is None else plain(given)
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise SetupError(
+            f'`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"], not {given!r}.'
+        )
+    return names
 
 
 def check_callable(name: str, value: Any) -> None:
@@ -85,12 +87,17 @@ def check_callable(name: str, value: Any) -> None:
         raise SetupError(f"`{name}` must be a function, not {value!r}.")
 
 
-def check_test_loader(loader: Any) -> None:
+def checked_test_loader(loader: Any) -> Any:
+    """The `test_loader` argument, with several loaders in a plain list or dict. Raises `SetupError` for a dataset."""
+    parts = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, Sequence) else ()
+    if parts and all(hasattr(part, "dataset") for part in parts):
+        return dict(loader) if isinstance(loader, Mapping) else list(loader)
     is_dataset = hasattr(loader, "__getitem__") and not isinstance(loader, list | tuple | dict)
     if loader is not None and (is_dataset or not hasattr(loader, "__iter__")):
         raise SetupError(
             f"`test_loader` must give batches, and a {type(loader).__name__} does not. Wrap it in a DataLoader."
         )
+    return loader
 
 
 def seconds_of(max_time: Any) -> float | None:

@@ -2,12 +2,16 @@
 
 import math
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import datamodule_of
+from gencallbacks._errors import plain
 from gencallbacks._plan import Plan
 from gencallbacks._train.settings import TrainerSettings
 
@@ -34,7 +38,7 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
 
 def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
     """Those settings that are numbers or short texts, and no secrets."""
-    return {name: plain for name, value in settings.items() if (plain := _plain(name, value)) is not None}
+    return {name: scalar for name, value in settings.items() if (scalar := _scalar(name, value)) is not None}
 
 
 def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
@@ -42,9 +46,14 @@ def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
     return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
 
 
-def _plain(name: str, value: Any) -> Scalar | None:
-    if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
-        return str(list(value))[:80]
+def _scalar(name: str, value: Any) -> Scalar | None:
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
+        value = value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        # An OmegaConf list raises for an entry that is missing or cannot be resolved, and that nobody may need.
+        with suppress(Exception):
+            if all(isinstance(part, int | float | np.integer | np.floating) for part in value):
+                return str(plain(list(value)[:80]))[:80]
     if isinstance(value, str):
         # A report is made to be passed on.
         return None if _SECRET.search(name) else value[:80]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import Plan
 from gencallbacks._record.measurements import stored_size
 from gencallbacks._store.identity import VERSION, Fingerprint, values_of
@@ -22,7 +22,10 @@ _BYTES_PER_PAIR = 800
 
 def store_for(options: Options, fingerprint: Fingerprint, root: str | Path = ".") -> Store:
     """The user's `out`, or else the study's own folder under `<root>/generalization`."""
-    return Store(options.out) if options.out else Store.under(Path(root, "generalization"), fingerprint)
+    if options.out:
+        return Store(options.out)
+    root = local_path("default_root_dir", root, "Set the callback's `out` to a local folder for the study.")
+    return Store.under(root / "generalization", fingerprint)
 
 
 @dataclass(frozen=True, kw_only=True)
