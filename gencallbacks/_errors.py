@@ -115,6 +115,15 @@ def local_path(name: str, value: Any, remedy: str = "Give a local path, or one o
         raise SetupError(f"`{name}` is {value!r}, and there is no such home folder. Give the full path.") from error
 
 
+def as_utf8(name: str) -> str:
+    """A file name or an argument, with the bytes that the locale could not decode read as UTF-8.
+
+    >>> as_utf8("Zo\\udcc3\\udcab") == "Zo\\xeb"
+    True
+    """
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[float, ...] | None:
     """The `eta` argument as None, a float, or a tuple with a float per layer.
 

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gencallbacks._errors import SetupError, is_number, local_path, number_between, whole_number, whole_numbers
+from gencallbacks._errors import SetupError, as_utf8, is_number, local_path, number_between, whole_number, whole_numbers
 
 __all__ = ["Images", "ThresholdData"]
 
@@ -112,7 +112,7 @@ class Images(pl.LightningDataModule):
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().float()
         drawn = TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels, dtype=torch.int64))
         # A report names examples by these.
-        vars(drawn).update(classes=[dataset.classes[index] for index in kept], _drawn=indices)
+        vars(drawn).update(classes=[as_utf8(dataset.classes[index]) for index in kept], _drawn=indices)
         return drawn
 
 

@@ -4,6 +4,10 @@ import yaml
 
 from gencallbacks._errors import SetupError, local_path
 
+# The sections that may be left out.
+SECTIONS = ("trainer", "generalization", "sweep")
+_NULL = "tag:yaml.org,2002:null"
+
 
 def read_config(path: str) -> str:
     """A config file's YAML as text. PyYAML detects the encoding: UTF-8, with or without a BOM, or UTF-16."""
@@ -19,7 +23,17 @@ def read_config(path: str) -> str:
         raise SetupError(f"The config {file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(root, yaml.MappingNode):
         raise SetupError(f"The config {file} must be a mapping with the keys `model` and `data`.")
-    return yaml.serialize(root, allow_unicode=True)
+    _drop_empty(root, SECTIONS)
+    for _, section in root.value:
+        if isinstance(section, yaml.MappingNode):
+            _drop_empty(section, ("init_args",))
+    # In ASCII, with escapes: the parser first tries the text as a file name, which the locale must be able to spell.
+    return yaml.serialize(root)
+
+
+def _drop_empty(mapping: yaml.MappingNode, names: tuple[str, ...]) -> None:
+    """Remove the named sections where they hold nothing, as when all their lines are commented out."""
+    mapping.value = [(key, part) for key, part in mapping.value if key.value not in names or part.tag != _NULL]
 
 
 class _NoDuplicateKeys(yaml.SafeLoader):

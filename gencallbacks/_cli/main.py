@@ -1,7 +1,9 @@
 """Parses the command line. Each command imports what it needs, so that the light ones start at once."""
 
 import argparse
+import io
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -12,6 +14,9 @@ from gencallbacks._show.text import printable
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Bad input exits with status 2, a failure of the system with 1, and Ctrl-C with 130."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the locale cannot spell is printed with escapes, as it is on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if argv[:1] == ["run"]:
             from gencallbacks._cli.run import run
@@ -20,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             _dispatch(_parser().parse_args(argv))
     except SetupError as refusal:
+        if "--traceback" in argv:
+            traceback.print_exc()
         print(f"gencallbacks: error: {printable(str(refusal))}", file=sys.stderr)
         raise SystemExit(2) from None
     except OSError as error:

@@ -1,7 +1,9 @@
 """`gencallbacks run CONFIG [--key=value ...]`, with the keys of LightningCLI and one section of our own."""
 
 import argparse
+import io
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,16 +18,17 @@ from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 from lightning_utilities.core.overrides import is_overridden
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
-from gencallbacks._cli.config import read_config
+from gencallbacks._cli.config import SECTIONS, read_config
+from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
 from gencallbacks._compat.namespaces import namespace_of
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
 
-_USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config]"
+_USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config] [--traceback]"
 _NOT_IN_CONFIG: set = {"defer", "test_loader"}
 
 
@@ -36,11 +39,15 @@ def run(argv: Sequence[str]) -> None:
             raise SetupError(f"Name the config first: {_USAGE}")
         _parser(pytorch_lightning).parse_args(["--help"])
     text = read_config(argv[0])
-    overrides = [argument for argument in argv[1:] if argument != "--print_config"]
-    namespace = _namespace(text, overrides)
+    overrides = [argument for argument in argv[1:] if argument not in ("--print_config", "--traceback")]
+    with refusing("The config's `model` does not work"):
+        namespace = _namespace(text, overrides)
     parser = _parser(namespace)
     config = _parsed(parser, text, overrides)
     if "--print_config" in argv:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # What is printed is a config, and those are UTF-8 in every locale.
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         print(parser.dump(config), end="")
         return
     if config.sweep.grid is None and config.sweep.pools == 1:
@@ -49,7 +56,9 @@ def run(argv: Sequence[str]) -> None:
 
     def plan(changes: Sequence[str], pool: int) -> PlannedStudy:
         point = _parsed(parser, text, [*overrides, *changes])
-        point.generalization.seed += pool
+        if point.trainer.fast_dev_run:
+            raise SetupError("`trainer.fast_dev_run` makes no study, so a sweep would have no figures. Turn it off.")
+        point.generalization.seed = whole_number("generalization.seed", point.generalization.seed, 0) + pool
         # If the data is itself a draw, a pool of all of it would be the same pool every time.
         if isinstance(point.data.get("init_args.seed"), int):
             point.data.init_args.seed += pool
@@ -74,10 +83,17 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     except RecursionError as error:
         raise SetupError("The config refers to itself. Check each alias (`*name`).") from error
     except ArgumentError as error:
-        hint = "`gencallbacks run --help` lists the keys."
-        raise SetupError(f"The config does not work: {' '.join(str(error).split())}. {hint}") from error
-    if not 0 <= config.seed_everything < 2**32:
-        raise SetupError(f"`seed_everything` must lie between 0 and 2**32 - 1, not {config.seed_everything}.")
+        raise parser_error(error) from error
+    # The parser imports the modules that the config names, and lets their errors through.
+    except Exception as error:
+        raise failure("The config does not work", error) from error
+    for section in SECTIONS:
+        if not isinstance(config[section], Namespace):
+            raise SetupError(f"`{section}` must hold keys with their values, one per line, not {config[section]!r}.")
+    whole_number("seed_everything", config.seed_everything, 0, most=2**32 - 1)
+    for name in ("max_epochs", "max_steps", "limit_train_batches"):
+        if config.trainer[name] == 0:
+            raise SetupError(f"`trainer.{name}` is 0, so nothing would be trained or measured. Raise it.")
     if config.trainer.default_root_dir is not None:
         config.trainer.default_root_dir = str(local_path("trainer.default_root_dir", config.trainer.default_root_dir))
     return config
@@ -102,10 +118,8 @@ def _parser(namespace: ModuleType) -> ArgumentParser:
 def _instantiated(parser: ArgumentParser, config: Namespace, section: str | None = None) -> Any:
     """The config with an object in place of each class that it names, or only one section of it."""
     config = config if section is None else Namespace({section: config[section]})
-    try:
+    with refusing("A class in the config does not take its arguments"):
         built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
-    except (ValueError, TypeError) as error:
-        raise SetupError(str(error)) from error
     return built if section is None else built[section]
 
 
@@ -141,16 +155,16 @@ def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> No
     GeneralizationCallback(**built.generalization)
     test_loader = None
     if is_overridden("test_dataloader", built.data, namespace.LightningDataModule):
-        built.data.prepare_data()
-        built.data.setup("test")
-        test_loader = built.data.test_dataloader()
+        with refusing("The `data` section does not work"):
+            built.data.prepare_data()
+            built.data.setup("test")
+            test_loader = built.data.test_dataloader()
     callback = GeneralizationCallback(**built.generalization, test_loader=test_loader)
     arguments = {**built.trainer, "callbacks": [*_as_list(built.trainer.callbacks), callback]}
-    try:
+    with refusing("The `trainer` section does not work"):
         trainer = namespace.Trainer(**arguments)
-    except Exception as error:
-        raise SetupError(f"The `trainer` section does not work: {error}") from error
-    trainer.fit(built.model, datamodule=built.data)
+    with refusing("The training or its study failed"):
+        trainer.fit(built.model, datamodule=built.data)
 
 
 def _namespace(text: str, overrides: Sequence[str]) -> ModuleType:

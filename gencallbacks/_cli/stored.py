@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError, as_utf8, local_path
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
@@ -36,7 +36,7 @@ def compare(arguments: argparse.Namespace) -> None:
     if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
         raise SetupError(f"`--out` must name an HTML file other than a study's own report, not {page}.")
     shared = os.path.commonpath([path.parent for path in paths])
-    reports = {str(path.relative_to(shared)): _report_of(path) for path in paths}
+    reports = {as_utf8(str(path.relative_to(shared))): _report_of(path) for path in paths}
     show_comparison(reports)
     write_atomically(page, comparison_page(reports).encode())
     say(f"The page is {page}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
-from gencallbacks._errors import SetupError, local_path, whole_number
+from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
@@ -39,11 +39,11 @@ class Sweep:
 
     def settings(self) -> list[dict[str, Any]]:
         """The points of the sweep, each as values by key, without duplicates."""
-        grids = self.grid if isinstance(self.grid, list) else [self.grid or {}]
+        grids = self.grid if self.grid and isinstance(self.grid, list) else [self.grid or {}]
         count = whole_number("sweep.pools", self.pools, 1) * len(grids)
         for grid in grids:
             for key, values in grid.items():
-                if not values or key.startswith("sweep") or key == "generalization.out":
+                if not values or not isinstance(key, str) or key.startswith("sweep") or key == "generalization.out":
                     raise SetupError(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
             if count * math.prod(map(len, grid.values())) > _MOST_STUDIES:
                 raise SetupError(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
@@ -76,7 +76,7 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
     for setting in settings:
         overrides = [f"--{key}={_as_argument(value)}" for key, value in setting.items()]
         plans = [plan(overrides, pool) for pool in range(sweep.pools)]
-        point = {key: _as_argument(setting.get(key, plans[0].value_of(key))) for key in keys}
+        point = {key: as_utf8(_as_argument(setting.get(key, plans[0].value_of(key)))) for key in keys}
         for pool, study in enumerate(plans):
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []

@@ -11,7 +11,7 @@ import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import datamodule_of
-from gencallbacks._errors import plain
+from gencallbacks._errors import as_utf8, plain
 from gencallbacks._plan import Plan
 from gencallbacks._train.settings import TrainerSettings
 
@@ -56,7 +56,7 @@ def _scalar(name: str, value: Any) -> Scalar | None:
                 return str(plain(list(value)[:80]))[:80]
     if isinstance(value, str):
         # A report is made to be passed on.
-        return None if _SECRET.search(name) else value[:80]
+        return None if _SECRET.search(name) else as_utf8(value)[:80]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     return value if isinstance(value, int) else None
