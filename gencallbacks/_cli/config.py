@@ -13,12 +13,13 @@ def read_config(path: str) -> str:
     """A config file's YAML as text. PyYAML detects the encoding: UTF-8, with or without a BOM, or UTF-16."""
     file = local_path("CONFIG", path)
     try:
-        with file.open("rb") as stream:
-            root = yaml.compose(stream, Loader=_NoDuplicateKeys)
+        root = yaml.compose(file.read_bytes(), Loader=_NoDuplicateKeys)
     except OSError as error:
         raise SetupError(f"The config {file} cannot be read: {error.strerror}. Check its path.") from error
     except yaml.reader.ReaderError as error:
         raise SetupError(f"The config {file} is not UTF-8 text (byte {error.position}). Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        raise SetupError(f"The config {file} is not valid YAML: {_located(error)}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"The config {file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(root, yaml.MappingNode):
@@ -29,6 +30,20 @@ def read_config(path: str) -> str:
             _drop_empty(section, ("init_args",))
     # In ASCII, with escapes: the parser first tries the text as a file name, which the locale must be able to spell.
     return yaml.serialize(root)
+
+
+def _located(error: yaml.MarkedYAMLError) -> str:
+    """The problem with the line that has it, spelled so that tabs and other invisible characters show."""
+    mark = error.problem_mark
+    if mark is None or mark.buffer is None:
+        return f"{error.problem}."
+    lines = mark.buffer.rstrip("\0").splitlines()
+    # Text that is copied from a web page has these, and YAML stumbles only in a later line.
+    for number, line in enumerate(lines[: mark.line + 1], 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            return f"line {number} has a no-break space: {line[:80]!r}. Type an ordinary space in its place."
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    return f"{problem} in line {mark.line + 1}: {lines[mark.line][:80]!r}." if mark.line < len(lines) else f"{problem}."
 
 
 def _drop_empty(mapping: yaml.MappingNode, names: tuple[str, ...]) -> None:

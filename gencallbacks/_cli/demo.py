@@ -7,19 +7,21 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._compat.namespaces import local_environment
+from gencallbacks._errors import local_path
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.progress import say
 from gencallbacks.models import MLP
 
 
 def demo(out: str | None) -> None:
+    folder = None if out is None else local_path("--out", out)
     say("Training a small network on 1000 of scikit-learn's 8x8 digits.")
     with lightning_silenced():
         pl.seed_everything(0)
         images, labels = load_digits(return_X_y=True)
         digits = TensorDataset(torch.tensor(images / 8 - 1, dtype=torch.float32), torch.tensor(labels))
         train, test = random_split(digits, [1000, len(digits) - 1000])
-        callback = GeneralizationCallback(out=out, test_loader=DataLoader(test, batch_size=256), strict=True)
+        callback = GeneralizationCallback(out=folder, test_loader=DataLoader(test, batch_size=256), strict=True)
         trainer = pl.Trainer(
             max_epochs=20,
             accelerator="cpu",

@@ -22,7 +22,7 @@ from gencallbacks._cli.config import SECTIONS, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
 from gencallbacks._compat.namespaces import namespace_of
-from gencallbacks._errors import SetupError, local_path, whole_number
+from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb import log_tables
@@ -83,6 +83,8 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     except RecursionError as error:
         raise SetupError("The config refers to itself. Check each alias (`*name`).") from error
     except ArgumentError as error:
+        if undecoded := [as_utf8(flag) for flag in overrides if as_utf8(flag) != flag]:
+            raise SetupError(f"This locale cannot read the flag {undecoded[0]}. Set PYTHONUTF8=1.") from error
         raise parser_error(error) from error
     # The parser imports the modules that the config names, and lets their errors through.
     except Exception as error:

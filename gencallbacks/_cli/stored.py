@@ -16,9 +16,14 @@ from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
 
+_LARGEST_CONSTANT = 1e50
+
 
 def report(arguments: argparse.Namespace) -> None:
     """Analyse a stored study again with the user's constants, and rewrite its report."""
+    for flag, value in (("--K", arguments.K), ("--R", arguments.R)):
+        if value is not None and value > _LARGEST_CONSTANT:
+            raise SetupError(f"`{flag}` can be at most {_LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
     store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
-from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
+from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
@@ -76,7 +76,7 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
     for setting in settings:
         overrides = [f"--{key}={_as_argument(value)}" for key, value in setting.items()]
         plans = [plan(overrides, pool) for pool in range(sweep.pools)]
-        point = {key: as_utf8(_as_argument(setting.get(key, plans[0].value_of(key)))) for key in keys}
+        point = {key: _as_argument(setting.get(key, plans[0].value_of(key))) for key in keys}
         for pool, study in enumerate(plans):
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []

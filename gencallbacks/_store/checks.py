@@ -29,8 +29,9 @@ def check_fields(content: Manifest | Request) -> None:
     whole_number("seed", content.seed, 0)
     for name in ("twins", "repeats"):
         whole_number(name, getattr(content, name), 0, most=MOST_COUNT)
-    for name in ("probe_pairs", "curve_pairs"):
-        whole_number(name, getattr(content, name), 1)
+    whole_number("probe_pairs", content.probe_pairs, 1)
+    if content.curve_pairs != (pairs := min(Manifest.curve_pairs, content.probe_pairs)):
+        raise SetupError(f"`curve_pairs` must be {pairs} with this `probe_pairs`, not {content.curve_pairs}.")
     for epoch in content.checkpoints:
         whole_number("checkpoints", epoch, 1)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from gencallbacks._errors import SetupError, local_path, warn
+from gencallbacks._errors import SetupError, local_path, warn, whole_number
 from gencallbacks._plan import REFERENCE
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
@@ -232,7 +232,7 @@ class Store:
             raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")
         try:
             content: dict[str, Any] = json.loads(path.read_bytes())
-            if (found := content.pop("format")) <= FORMAT:
+            if (found := whole_number("format", content.pop("format"), 1)) <= FORMAT:
                 check_fields(stored := decode(kind, content, {}))
                 return stored
         except SetupError as error:

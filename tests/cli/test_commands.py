@@ -67,6 +67,7 @@ def test_report_analyses_again_with_the_users_constants():
         (["report", "nowhere"], "not a study"),
         (["report", ".", "--eta", "2"], "(0, 1]"),
         (["report", ".", "--K", "-1"], "`K`"),
+        (["report", ".", "--R", "1e308"], "`--R` can be at most"),
         (["run"], "Name the config"),
         (["run", "missing.yaml"], "cannot be read"),
     ],

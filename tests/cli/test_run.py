@@ -1,4 +1,7 @@
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,7 @@ from torchvision.datasets import cifar
 
 from gencallbacks import bounds, load_report
 from gencallbacks._cli.main import main
+from tests.release.user_script import CONFIG
 from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT
 
@@ -189,6 +193,27 @@ def test_sections_are_printed_in_the_order_that_names_a_sweeps_folders(capsys):
         (TOY.encode() + b"# caf\xe9", [], ["UTF-8"]),
         ("a: &a [*a]", [], ["alias"]),
         ("a: " + "[" * 600, [], ["not valid YAML"]),
+        ("a: [1", [], ["not valid YAML", "flow sequence"]),
+        (TOY.replace("seed_everything: ", "seed_everything:\xa0"), [], ["line 2 has a no-break space"]),
+        (f"```yaml\n{TOY}```\n", [], ["line 1: '```yaml'"]),
+        (MNIST, ["--data.size=x"], ['"size": Expected one of int, null, not x.']),
+        (TOY, ["--generalization.loss_range=[1]"], ['loss_range": Expected a tuple with 2 elements. `']),
+        (
+            TOY,
+            ["--trainer.callbacks=[{class_path: Timer, init_args: {duration: [1], verbose: true}}]"],
+            ['"trainer.callbacks"', "Timer", '"duration": Expected one of str'],
+        ),
+        (TOY, ["--trainer.logger={class_path: CSVLogger, init_args: {dir: x}}"], ["CSVLogger", "'dir'"]),
+        (MNIST, ["--model.lr=-1"], ["`lr` must be a number of at least 0"]),
+        (MNIST, ["--data.seed=99999999999"], ["`seed` can be at most 4,294,967,295"]),
+        (TOY, ["--generalization.runs=99999999999"], ["`runs` can be at most"]),
+        (TOY, ["--trainer.max_epochs=0"], ["`trainer.max_epochs` is 0"]),
+        (TOY, ["--trainer.max_time=soon"], ["`trainer` section", "soon"]),
+        (TOY.replace("seed_everything: 0", "seed_everything:"), [], ["`seed_everything`"]),
+        (TOY + "sweep: 3", [], ["sweep"]),
+        (TOY + "sweep: {pools: 2, out: }", [], ["`sweep.out` must be a path"]),
+        (TOY + "sweep: {grid: {1: [2]}}", [], ["cannot vary `1`"]),
+        (TOY, ["--sweep.pools=2", "--trainer.fast_dev_run=true"], ["`trainer.fast_dev_run`"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) and value else "",
 )
@@ -197,3 +222,53 @@ def test_a_config_that_cannot_work_is_refused_with_its_cause(capsys, content, ov
     assert all(part in message for part in parts), message
     assert len(message) < 600
     assert len(message.splitlines()) == 1
+    assert "Union subtypes" not in message
+    assert "<class" not in message
+
+
+def test_a_value_that_lightning_refuses_in_the_fit_gets_one_line(capsys):
+    message = refusal(capsys, TOY, "--trainer.limit_train_batches=0.001")
+    assert "`limit_train_batches`" in message.splitlines()[-1]
+    assert "Traceback" not in message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import no_such_package",
+        "import pytorch_lightning as pl\nclass Net(pl.LightningModule):\n    def __init__(self): assert False, 'no_such'",
+    ],
+    ids=["import", "init"],
+)
+def test_an_error_in_the_users_class_is_named_and_its_traceback_is_on_request(capsys, monkeypatch, source, request):
+    module = f"fails_in_{request.node.callspec.id}"
+    Path(f"{module}.py").write_text(source)
+    monkeypatch.syspath_prepend(".")
+    (line,) = refusal(capsys, TOY, f"--model={module}.Net").splitlines()
+    assert "no_such" in line
+    assert module in line
+    assert "Traceback" in refusal(capsys, TOY, f"--model={module}.Net", "--traceback")
+
+
+def test_a_section_with_nothing_in_it_has_its_defaults(capsys):
+    bare = "data: gencallbacks.data.ThresholdData\nmodel:\n  class_path: gencallbacks.models.MLP\n"
+    empty = "  init_args:\ntrainer:\n  # max_epochs: 3\ngeneralization:\nsweep:\n"
+    assert parsed(capsys, bare + empty) == parsed(capsys, bare)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are Unicode in every locale")
+def test_an_ascii_locale_reads_and_prints_accents():
+    def command(*flags):
+        ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        argv = [sys.executable, "-m", "gencallbacks", "run", "config.yaml", *flags]
+        return subprocess.run(argv, env=ascii_only, capture_output=True, check=False)
+
+    for index in range(16):
+        (folder := Path("images", ["chät", "犬"][index % 2])).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((4, 4), 60).save(folder / f"{index}.png")
+    Path("config.yaml").write_text(CONFIG + "sweep: {out: Zoë}", encoding="utf-8")
+    assert yaml.safe_load(command("--print_config").stdout)["sweep"]["out"] == "Zoë"
+    assert b"`sweep.out` is 'Zo\\xeb'" in command("--sweep.pools=2").stderr
+    assert command(*TINY, "--generalization.out=étude").returncode == 0
+    assert {example.label for example in load_report("étude").examples} == {"chät", "犬"}
