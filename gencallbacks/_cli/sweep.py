@@ -39,7 +39,7 @@ class Sweep:
 
     def settings(self) -> list[dict[str, Any]]:
         """The points of the sweep, each as values by key, without duplicates."""
-        grids = self.grid if self.grid and isinstance(self.grid, list) else [self.grid or {}]
+        grids = (self.grid or [{}]) if isinstance(self.grid, list) else [self.grid or {}]
         count = whole_number("sweep.pools", self.pools, 1) * len(grids)
         for grid in grids:
             for key, values in grid.items():

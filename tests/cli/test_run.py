@@ -200,8 +200,8 @@ def test_sections_are_printed_in_the_order_that_names_a_sweeps_folders(capsys):
         (TOY, ["--generalization.loss_range=[1]"], ['loss_range": Expected a tuple with 2 elements. `']),
         (
             TOY,
-            ["--trainer.callbacks=[{class_path: Timer, init_args: {duration: [1], verbose: true}}]"],
-            ['"trainer.callbacks"', "Timer", '"duration": Expected one of str'],
+            ["--trainer.callbacks=[{class_path: Timer, init_args: {verbose: x}}]"],
+            ['"trainer.callbacks"', "Timer", '"verbose": Expected bool, not x. `'],
         ),
         (TOY, ["--trainer.logger={class_path: CSVLogger, init_args: {dir: x}}"], ["CSVLogger", "'dir'"]),
         (MNIST, ["--model.lr=-1"], ["`lr` must be a number of at least 0"]),
@@ -236,7 +236,7 @@ def test_a_value_that_lightning_refuses_in_the_fit_gets_one_line(capsys):
     "source",
     [
         "import no_such_package",
-        "import pytorch_lightning as pl\nclass Net(pl.LightningModule):\n    def __init__(self): assert False, 'no_such'",
+        "from gencallbacks.models import Threshold\nclass Net(Threshold):\n    def __init__(self): no_such_name",
     ],
     ids=["import", "init"],
 )

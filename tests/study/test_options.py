@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import pytorch_lightning as pl
 import torch
 from omegaconf import OmegaConf
 
@@ -35,7 +36,7 @@ def test_loaders_that_hydra_has_instantiated_are_several_loaders():
 def test_a_study_from_a_hydra_config_is_the_study_from_plain_values():
     def study(config):
         torch.manual_seed(0)
-        return measure(models.MLP(**config["model"]), engine="lightning", **config["study"])
+        return measure(models.MLP(**config["model"]), engine="lightning", trainer={"namespace": pl}, **config["study"])
 
     config = {
         "model": {"inputs": 8, "widths": [6, 5], "classes": 3},
