@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, as_utf8, local_path
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
@@ -16,10 +16,15 @@ from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
 
+_LARGEST_CONSTANT = 1e50
+
 
 def report(arguments: argparse.Namespace) -> None:
     """Analyse a stored study again with the user's constants, and rewrite its report."""
-    store = Store(arguments.out)
+    for flag, value in (("--K", arguments.K), ("--R", arguments.R)):
+        if value is not None and value > _LARGEST_CONSTANT:
+            raise SetupError(f"`{flag}` can be at most {_LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
+    store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:
         say(f"{len(save_figures(panels(found), store.path / 'figures'))} files are in {store.path / 'figures'}")
@@ -29,14 +34,14 @@ def report(arguments: argparse.Namespace) -> None:
 
 def compare(arguments: argparse.Namespace) -> None:
     """Show studies side by side, in the terminal and as a page."""
-    paths = list(dict.fromkeys(Path(each).expanduser().resolve() for each in arguments.studies))
-    page = Path(arguments.out).expanduser()
+    paths = list(dict.fromkeys(local_path("DIR", each).resolve() for each in arguments.studies))
+    page = local_path("--out", arguments.out)
     if len(paths) < 2:
         raise SetupError("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
     if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
         raise SetupError(f"`--out` must name an HTML file other than a study's own report, not {page}.")
     shared = os.path.commonpath([path.parent for path in paths])
-    reports = {str(path.relative_to(shared)): _report_of(path) for path in paths}
+    reports = {as_utf8(str(path.relative_to(shared))): _report_of(path) for path in paths}
     show_comparison(reports)
     write_atomically(page, comparison_page(reports).encode())
     say(f"The page is {page}")
