@@ -4,7 +4,7 @@ import argparse
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from lightning_utilities.core.overrides import is_overridden
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import SECTIONS, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
+from gencallbacks._cli.inspection import inspect_studies
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
 from gencallbacks._compat.namespaces import namespace_of
 from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
@@ -69,7 +70,12 @@ def run(argv: Sequence[str]) -> None:
             point.generalization.out = folder
             _fit(parser, point, namespace)
 
-        return PlannedStudy(parser.dump(point), lambda key: point.get(key, point.get(_with_init_args(key))), study)
+        return PlannedStudy(
+            text=parser.dump(point),
+            value_of=lambda key: point.get(key, point.get(_with_init_args(key))),
+            inspect=partial(inspect_studies, partial(_fit_with, parser, point, namespace)),
+            run=study,
+        )
 
     if config.generalization.out is not None:
         raise SetupError("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
@@ -147,9 +153,16 @@ def _log_sweep(parser: ArgumentParser, config: Namespace, tables: Tables, files:
             log_tables(logger, tables, files)
 
 
-@lightning_silenced()
 def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> None:
-    """Train the config's model with the callback added."""
+    """Train and measure the config's model."""
+    _fit_with(parser, config, namespace, GeneralizationCallback)
+
+
+@lightning_silenced()
+def _fit_with(
+    parser: ArgumentParser, config: Namespace, namespace: ModuleType, make: Callable[..., GeneralizationCallback]
+) -> None:
+    """Fit the config's model, with the callback that `make` builds from the section `generalization`."""
     namespace.seed_everything(config.seed_everything, workers=True)
     _prevent_login_prompt(config)
     built = _instantiated(parser, config)
@@ -161,7 +174,7 @@ def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> No
             built.data.prepare_data()
             built.data.setup("test")
             test_loader = built.data.test_dataloader()
-    callback = GeneralizationCallback(**built.generalization, test_loader=test_loader)
+    callback = make(**built.generalization, test_loader=test_loader)
     arguments = {**built.trainer, "callbacks": [*_as_list(built.trainer.callbacks), callback]}
     with refusing("The `trainer` section does not work"):
         trainer = namespace.Trainer(**arguments)

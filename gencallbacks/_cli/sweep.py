@@ -7,11 +7,12 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
+from gencallbacks._cli.inspection import Inspection
 from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._report import load_report
 from gencallbacks._show.progress import say
@@ -21,6 +22,7 @@ from gencallbacks._store.files import write_atomically
 from gencallbacks._study.publish import try_to_log
 
 _MOST_STUDIES = 10_000
+_OWN_DATA = "own_data.txt"
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,12 @@ class Sweep:
     def settings(self) -> list[dict[str, Any]]:
         """The points of the sweep, each as values by key, without duplicates."""
         grids = (self.grid or [{}]) if isinstance(self.grid, list) else [self.grid or {}]
-        count = whole_number("sweep.pools", self.pools, 1) * len(grids)
+        copies = whole_number("sweep.pools", self.pools, 1) * len(grids)
         for grid in grids:
             for key, values in grid.items():
                 if not values or not isinstance(key, str) or key.startswith("sweep") or key == "generalization.out":
                     raise SetupError(f"`sweep.grid` cannot vary `{key}` over {values}. Give a setting and its values.")
-            if count * math.prod(map(len, grid.values())) > _MOST_STUDIES:
+            if copies * math.prod(map(len, grid.values())) > _MOST_STUDIES:
                 raise SetupError(f"`sweep` asks for over {_MOST_STUDIES:,} studies. Use a smaller grid.")
         found = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
         return list({json.dumps(each, sort_keys=True): each for each in found}.values())
@@ -53,10 +55,18 @@ class Sweep:
 
 @dataclass(frozen=True)
 class PlannedStudy:
-    """One study: its whole config as text, the value of a key in it, and a function that runs it in a folder."""
+    """One study of a sweep.
+
+    Attributes:
+        text: Its whole config.
+        value_of: Gives the value of a key in that.
+        inspect: Compares it, without training, with the studies in some folders. It also gets an unused folder.
+        run: Runs it in a folder.
+    """
 
     text: str
     value_of: Callable[[str], Any]
+    inspect: Callable[[Sequence[Path], Path], Inspection]
     run: Callable[[Path], None]
 
 
@@ -81,21 +91,45 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []
     for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
-        folder = out / "studies" / name
-        if not (folder / "config.yaml").exists() or not (folder / "report.json").exists():
-            say(f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}")
-            with contextlib.redirect_stdout(io.StringIO()):
-                study.run(folder)
-            if load_report(folder).finished:
-                write_atomically(folder / "config.yaml", study.text.encode())
+        title = f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}"
+        folder = _brought_up_to_date(study, out / "studies" / name, title)
         report = load_report(folder)
-        rows.append(row_of(point, pool, name, report))
+        rows.append(row_of(point, pool, folder.name, report))
     tables = {"studies": rows, "points": points(rows, keys), "correlations": correlations(points(rows, keys))}
     for name, table in tables.items():
         write_atomically(out / f"{name}.csv", as_csv(table))
     files = save_sweep_figures(out, tables["points"], keys, report)
     show_sweep(out, tables["points"], tables["correlations"], keys, report)
     try_to_log("W&B", out, lambda: log(tables, files))
+
+
+def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:
+    """The folder with the study's report on today's code and data, after running what is missing.
+
+    That is `first`, or else the same name with "-2", "-3" and so on, so that no earlier study is lost.
+    """
+    candidates = [first, *sorted(first.parent.glob(f"{first.name}-*"))]
+    stored = [each for each in candidates if (each / "manifest.json").exists() or (each / "report.json").exists()]
+    numbered = (first.with_name(f"{first.name}-{number}") if number > 1 else first for number in count(1))
+    unused = next(each for each in numbered if each not in stored)
+    with contextlib.redirect_stdout(io.StringIO()):
+        today = study.inspect(stored, unused)
+    folder = next((each for each, parts in zip(stored, today.differences, strict=True) if not parts), unused)
+    own_data, why = today.own_data.encode(), ""
+    if stored and folder == unused:
+        parts = ", ".join(min(today.differences, key=len))
+        why = f". It has changed in its {parts} since it was stored, so it starts anew in {folder}"
+    elif (folder / _OWN_DATA).exists() and (folder / _OWN_DATA).read_bytes() != own_data:
+        why = ". The data of your own model has changed, so that is trained and tested again"
+    if why or not (folder / "config.yaml").exists() or not (folder / "report.json").exists():
+        say(title + why)
+        with contextlib.redirect_stdout(io.StringIO()):
+            study.run(folder)
+        if load_report(folder).finished:
+            write_atomically(folder / "config.yaml", study.text.encode())
+    if why or not (folder / _OWN_DATA).exists():
+        write_atomically(folder / _OWN_DATA, own_data)
+    return folder
 
 
 def _as_argument(value: Any) -> str:

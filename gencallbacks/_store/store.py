@@ -55,16 +55,25 @@ class Store:
         for file in () if store.exists() else sorted(root.glob("*/manifest.json")):
             with suppress(SetupError, OSError):
                 other = cls(file.parent)
-                if other.path.name == other._name and not other._differences(fingerprint):
+                if other.path.name == other._name and not other.differences(fingerprint):
                     return other
         return store
 
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
 
+    def differences(self, fingerprint: Fingerprint) -> list[str]:
+        """The parts of the fingerprint in which the stored study is another one."""
+        if self.manifest.fingerprint_version > VERSION:
+            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
+        request = None
+        with suppress(SetupError):
+            request = self.read_request()
+        return differing_parts(fingerprint, self.manifest, request)
+
     def is_unconfirmed(self, fingerprint: Fingerprint) -> bool:
         """Whether the stored study has this fingerprint only as far as an earlier version of it could see."""
-        if not self.exists() or self.manifest.fingerprint_version > 2 or self._differences(fingerprint):
+        if not self.exists() or self.manifest.fingerprint_version > 2 or self.differences(fingerprint):
             return False
         with suppress(SetupError):
             return not overlooked(fingerprint).keys() <= self.read_request().seen.keys()
@@ -77,7 +86,7 @@ class Store:
             raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
         taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
         if self.exists():
-            if differing := self._differences(fingerprint):
+            if differing := self.differences(fingerprint):
                 raise SetupError(
                     f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
@@ -200,14 +209,6 @@ class Store:
     @property
     def _name(self) -> str:
         return study_name(self.manifest.fingerprint)
-
-    def _differences(self, fingerprint: Fingerprint) -> list[str]:
-        if self.manifest.fingerprint_version > VERSION:
-            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
-        request = None
-        with suppress(SetupError):
-            request = self.read_request()
-        return differing_parts(fingerprint, self.manifest, request)
 
     def _check_plan(self, reference: Reference) -> None:
         try:

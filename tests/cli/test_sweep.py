@@ -1,4 +1,6 @@
 import csv
+import importlib
+import sys
 from pathlib import Path
 from pydoc import locate
 
@@ -13,8 +15,10 @@ from gencallbacks import GeneralizationCallback, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._cli.sweep import Sweep
+from gencallbacks._plan import Plan
+from gencallbacks._record import examples
 from tests.support.reports import QUICK_TOY
-from tests.support.training import ROOT
+from tests.support.training import ROOT, blobs, files_of
 
 TOY = ["run", str(ROOT / "configs/toy.yaml"), "--generalization.runs=4", "--generalization.twins=0"]
 TOY += QUICK_TOY
@@ -59,6 +63,90 @@ def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypat
     Path(f"sweep/studies/{studies[3]['study']}/config.yaml").unlink()
     main(arguments)
     assert (len(fitted), rows("studies")) == (1, studies)
+
+
+SCRIPT = """
+import lightning as L, torch
+from torch.utils.data import DataLoader, TensorDataset
+from tests.support.reporting import is_copy
+from tests.support.training import Net
+
+class Model(Net):
+    def __init__(self):
+        super().__init__()
+    def on_train_epoch_end(self):
+        self.net[0].bias.data *= {decay}
+        print(file=open("epochs", "a")) if not is_copy(self.trainer) else None
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*torch.load("train.pt")), 16)
+    def test_dataloader(self):
+        return DataLoader(TensorDataset(*torch.load("test.pt")), 16)
+"""
+CONFIG = """
+model: {class_path: swept.Model}
+data: {class_path: swept.Data}
+trainer: {max_epochs: 1, accelerator: cpu, enable_progress_bar: false}
+generalization: {runs: 4, twins: 0, checkpoints: 0}
+sweep: {grid: {seed_everything: [0]}}
+"""
+
+
+@pytest.fixture
+def sweep(monkeypatch, capsys):
+    """Runs a sweep of one point on these data and code. Gives its row, the epochs trained so far, and what it said."""
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("config.yaml").write_text(CONFIG)
+
+    def run(train=None, test=None, decay=0.5):
+        torch.save((train or blobs()).tensors, "train.pt")
+        torch.save((test or blobs(seed=1)).tensors, "test.pt")
+        Path("swept.py").write_text(SCRIPT.format(decay=decay))
+        importlib.invalidate_caches()
+        try:
+            main(["run", "config.yaml"])
+        finally:
+            sys.modules.pop("swept", None)
+        return *rows("studies"), len(Path("epochs").read_text()), "".join(capsys.readouterr())
+
+    return run
+
+
+def changed_late():
+    """The same examples, but for the last of the pool."""
+    data = blobs()
+    data.tensors[0][Plan(64, 32, 4, 0, 0, 0).pool()[-1, 0]] += 1
+    return data
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [({"train": blobs(seed=2)}, "data"), ({"train": changed_late()}, "data"), ({"decay": 0.0}, "module")],
+    ids=["data", "beyond the sample", "code"],
+)
+def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(change, part, sweep, monkeypatch):
+    monkeypatch.setattr(examples, "_HASHED", 4)
+    first, *_ = sweep()
+    before = files_of(f"sweep/studies/{first['study']}")
+    second, epochs, said = sweep(**change)
+    assert (second["study"], epochs) == (f"{first['study']}-2", 2)
+    assert second["distance"] != first["distance"]
+    assert f"changed in its {part}" in " ".join(said.split())
+    assert [sweep(**change)[:2], sweep()[:2]] == [(second, 2), (first, 2)]
+    assert files_of(f"sweep/studies/{first['study']}") == before
+
+
+@pytest.mark.slow
+def test_other_test_data_gives_a_new_gap_of_the_own_model_and_keeps_the_runs(sweep):
+    first, *_ = sweep()
+    before = files_of(f"sweep/studies/{first['study']}/runs")
+    second, epochs, _ = sweep(test=blobs())
+    assert (float(second["model_gap"]), epochs, files_of(f"sweep/studies/{second['study']}/runs")) == (0, 2, before)
+    assert float(first["model_gap"]) != 0
+    assert sweep(test=blobs())[:2] == (second, 2)
 
 
 @pytest.mark.slow
