@@ -117,8 +117,8 @@ def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:
     folder = next((each for each, parts in zip(stored, today.differences, strict=True) if not parts), unused)
     own_data, why = today.own_data.encode(), ""
     if stored and folder == unused:
-        parts = ", ".join(min(today.differences, key=len))
-        why = f". It has changed in its {parts} since it was stored, so it starts anew in {folder}"
+        fewest = min(today.differences, key=len)
+        why = f". It has changed in its {', '.join(fewest)} since it was stored, so it starts anew in {folder}"
     elif (folder / _OWN_DATA).exists() and (folder / _OWN_DATA).read_bytes() != own_data:
         why = ". The data of your own model has changed, so that is trained and tested again"
     if why or not (folder / "config.yaml").exists() or not (folder / "report.json").exists():

@@ -53,12 +53,14 @@ def contents(thing: Any) -> tuple[Any, ...]:
     if is_code or isinstance(thing, _CONTAINERS) or hasattr(thing, "__dict__") or slots(thing):
         return ()
     try:
-        _, arguments, *state = copyreg.dispatch_table.get(kind, methodcaller("__reduce_ex__", 4))(thing)
+        reduced = copyreg.dispatch_table.get(kind, methodcaller("__reduce_ex__", 4))(thing)
     except Exception:
         # A lock, a connection or the like. It cannot be pickled, and holds no setting.
         return ()
+    # Text is the name of a constant, such as Ellipsis.
+    _, arguments, *state = (None, ()) if isinstance(reduced, str) else reduced
     parts = (*arguments, *(tuple(part) if isinstance(part, Iterator) else part for part in state))
-    return parts if isinstance(arguments, tuple) and any(p is not None and p is not kind for p in parts) else ()
+    return parts if any(p is not None and p is not kind for p in parts) else ()
 
 
 def is_table(thing: Any) -> bool:
@@ -68,7 +70,7 @@ def is_table(thing: Any) -> bool:
 
 def _table_contents(table: Any) -> tuple[Any, ...]:
     is_frame = hasattr(type(table), "columns")
-    dtypes = list(table.dtypes) if is_frame else [getattr(table, "dtype", None)]
+    dtypes: list[Any] = list(table.dtypes) if is_frame else [getattr(table, "dtype", None)]
     categories = [(dtype.categories.to_numpy(), dtype.ordered) for dtype in dtypes if hasattr(dtype, "categories")]
     axes = [(tuple(axis.names), axis.to_numpy()) for axis in getattr(table, "axes", ())]
     name = None if is_frame else getattr(table, "name", None)

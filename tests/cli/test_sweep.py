@@ -74,7 +74,7 @@ from tests.support.training import Net
 class Model(Net):
     def __init__(self):
         super().__init__()
-    def on_train_epoch_end(self):
+    def on_train_epoch_start(self):
         self.net[0].bias.data *= {decay}
         print(file=open("epochs", "a")) if not is_copy(self.trainer) else None
 
@@ -102,7 +102,7 @@ def sweep(monkeypatch, capsys):
 
     def run(train=None, test=None, decay=0.5):
         torch.save((train or blobs()).tensors, "train.pt")
-        torch.save((test or blobs(seed=1)).tensors, "test.pt")
+        torch.save((test or blobs(50, seed=1)).tensors, "test.pt")
         Path("swept.py").write_text(SCRIPT.format(decay=decay))
         importlib.invalidate_caches()
         try:
