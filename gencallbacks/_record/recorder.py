@@ -12,13 +12,13 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
-from gencallbacks._record.measurements import MEASUREMENTS, Context, Model, on_device
+from gencallbacks._record.measurements import Context, Model, measure_all, on_device
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.weights import changed, is_finite, load_state, state_of, tensors, uncompiled_name
+from gencallbacks._train.weights import changed, is_finite, load_state, sizes_of, state_of, uncompiled_name
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Recorder:
 
     def layer_sizes(self, host: EvalModule, moved: list[str]) -> dict[str, int]:
         """The number of weights in each layer."""
-        layers, live = self.layers(host, moved, load_evaluated(host, self.scorer, self.pool)), tensors(host.module)
-        return {layer.name: sum(live[name].numel() for name in layer.weights) for layer in layers}
+        layers, sizes = self.layers(host, moved, load_evaluated(host, self.scorer, self.pool)), sizes_of(host.module)
+        return {layer.name: sum(sizes[name] for name in layer.weights) for layer in layers}
 
     def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         """Record the trained copy that the host holds, as far as that needs no reference.
@@ -98,7 +98,7 @@ class Recorder:
             layers=list(map(asdict, layers)),
             pool_digest=self.pool.digest(),
             classes=list(map(str, classes)) if isinstance(classes, list | tuple) else [],
-            parameters=sum(own.state[name].size for name in trained),
+            parameters=sum(size for name, size in sizes_of(host.module).items() if name in trained),
             chain_note=chain_note,
             notes=notes,
         )
@@ -115,14 +115,11 @@ class Recorder:
             load_state(host.module, reference.state)
             self._context = Context(reference, self.scorer.fitted(host, self.pool), self.pool, manifest, host.device)
         context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
-        found: dict[int | None, dict[str, np.ndarray]] = {None: _with_layers_trajectories(run.final, context.layers)}
-        for measurement in MEASUREMENTS:
-            if group := [model for model in models if measurement.applies(model, context)]:
-                for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
-                    found.setdefault(model.epoch, {}).update(arrays)
+        found, failures = measure_all(models, host, context)
+        final = {**_with_layers_trajectories(run.final, context.layers), **found.get(None, {})}
         by_epoch = {epoch: arrays for epoch, arrays in found.items() if epoch is not None}
         record = Record(job=run.job, coins=run.coins, diverged=run.diverged, epochs=run.epochs)
-        return replace(record, reference=context.digest, final=found[None], by_epoch=by_epoch)
+        return replace(record, reference=context.digest, final=final, by_epoch=by_epoch, failures=failures)
 
     def _tested_scorer(self, host: EvalModule) -> Scorer:
         """Untrained weights can hide a fault from the first test: a head of zeros gives every example one score."""

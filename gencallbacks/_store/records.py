@@ -47,6 +47,9 @@ class Request:
     engine_note: str = ""
     settings: dict[str, bool | int | float | str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
+    # a version has been resumed, it is held to these too.
+    seen: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,7 @@ class Record:
             the information in the activations.
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
+        failures: For each measurement that failed, the name of its main array and the reason, as a sentence.
     """
 
     job: Job
@@ -72,6 +76,7 @@ class Record:
     final: Arrays = field(default_factory=dict)
     by_epoch: Mapping[int, Arrays] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
+    failures: list[list[str]] = field(default_factory=list)
 
     @property
     def weights(self) -> Arrays:

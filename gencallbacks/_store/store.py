@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from gencallbacks._errors import SetupError, warn
+from gencallbacks._errors import SetupError, local_path, warn, whole_number
 from gencallbacks._plan import REFERENCE
+from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
-from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, study_name, values_of
+from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, overlooked, study_name, values_of
 from gencallbacks._store.records import (
     FORMAT,
     Manifest,
@@ -30,6 +31,8 @@ from gencallbacks._store.records import (
 )
 
 T = TypeVar("T")
+JsonFile = TypeVar("JsonFile", Manifest, Request)
+_MEND_MANIFEST = "Restore it, or train the study again in another `out`."
 
 
 class Store:
@@ -42,7 +45,7 @@ class Store:
     """
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
-        self.path = Path(out).expanduser().absolute()
+        self.path = local_path("out", out).absolute()
         self.problems: dict[str, str] = {}
 
     @classmethod
@@ -52,12 +55,29 @@ class Store:
         for file in () if store.exists() else sorted(root.glob("*/manifest.json")):
             with suppress(SetupError, OSError):
                 other = cls(file.parent)
-                if other.path.name == other._name and not other._differences(fingerprint):
+                if other.path.name == other._name and not other.differences(fingerprint):
                     return other
         return store
 
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
+
+    def differences(self, fingerprint: Fingerprint) -> list[str]:
+        """The parts of the fingerprint in which the stored study is another one."""
+        if self.manifest.fingerprint_version > VERSION:
+            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
+        request = None
+        with suppress(SetupError):
+            request = self.read_request()
+        return differing_parts(fingerprint, self.manifest, request)
+
+    def is_unconfirmed(self, fingerprint: Fingerprint) -> bool:
+        """Whether the stored study has this fingerprint only as far as an earlier version of it could see."""
+        if not self.exists() or self.manifest.fingerprint_version > 2 or self.differences(fingerprint):
+            return False
+        with suppress(SetupError):
+            return not overlooked(fingerprint).keys() <= self.read_request().seen.keys()
+        return bool(overlooked(fingerprint))
 
     def check(self, fingerprint: Fingerprint, needed_bytes: int = 0) -> None:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
@@ -66,12 +86,15 @@ class Store:
             raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
         taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
         if self.exists():
-            if differing := self._differences(fingerprint):
+            if differing := self.differences(fingerprint):
                 raise SetupError(
                     f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
                     "that study, run it with the same seed and settings."
                 )
+            # A damaged reference is named when the study needs it.
+            with suppress(FileNotFoundError, Damaged):
+                self._check_plan(read_record(self._file(f"runs/{REFERENCE.name}"), Reference, self._name, lazy=True))
         elif taken:
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
@@ -90,7 +113,7 @@ class Store:
 
     @cached_property
     def manifest(self) -> Manifest:
-        return self._read_json("manifest.json", Manifest, "Restore it, or train the study again in another `out`.")
+        return self._read_json("manifest.json", Manifest, _MEND_MANIFEST)
 
     def read_request(self) -> Request:
         return self._read_json("request.json", Request, "Run the training script again; finished runs are kept.")
@@ -134,7 +157,9 @@ class Store:
 
     def read_reference(self, lazy: bool = False) -> Reference | None:
         """None if it is missing or damaged. `lazy` leaves its arrays on the disk until they are asked for."""
-        return self._read(f"runs/{REFERENCE.name}", Reference, lazy)
+        if (reference := self._read(f"runs/{REFERENCE.name}", Reference, lazy)) is not None:
+            self._check_plan(reference)
+        return reference
 
     def read(self, name: str, reference_digest: str) -> Record | None:
         """A job's record, with its arrays on the disk. None if it is missing, damaged or of another reference."""
@@ -185,13 +210,11 @@ class Store:
     def _name(self) -> str:
         return study_name(self.manifest.fingerprint)
 
-    def _differences(self, fingerprint: Fingerprint) -> list[str]:
-        if self.manifest.fingerprint_version > VERSION:
-            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
-        settings = {}
-        with suppress(SetupError):
-            settings = self.read_request().settings
-        return differing_parts(fingerprint, self.manifest, settings)
+    def _check_plan(self, reference: Reference) -> None:
+        try:
+            check_plan(self.manifest, reference)
+        except SetupError as error:
+            raise SetupError(f"{self.path / 'manifest.json'} was changed: {error} {_MEND_MANIFEST}") from error
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -210,16 +233,19 @@ class Store:
             self.problems[f"{name}.safetensors"] = reason
             warn(f"{self._file(name)} is not used: {reason}. Training the study again redoes it.")
 
-    def _read_json(self, name: str, kind: type[T], remedy: str) -> T:
+    def _read_json(self, name: str, kind: type[JsonFile], remedy: str) -> JsonFile:
         path = self.path / name
         if not self.exists():
             inside = sorted(str(file.parent) for file in self.path.glob("*/manifest.json"))
             hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
             raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")
         try:
-            content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-            if (found := content.pop("format")) <= FORMAT:
-                return decode(kind, content, {})
+            content: dict[str, Any] = json.loads(path.read_bytes())
+            if (found := whole_number("format", content.pop("format"), 1)) <= FORMAT:
+                check_fields(stored := decode(kind, content, {}))
+                return stored
+        except SetupError as error:
+            raise SetupError(f"{path} is damaged: {error} {remedy}") from error
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SetupError(f"{path} is missing or damaged ({error!r}). {remedy}") from error
         raise SetupError(
