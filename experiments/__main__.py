@@ -1,7 +1,7 @@
 """Usage: python -m experiments NAME [--data DIR] [--wandb]
 
-An experiment is a module with `CELLS`, `measure(**cell)`, which gives rows of its table, and `draw(rows)`. Finished
-cells are kept under sweeps/, so an interrupted experiment goes on. `figures` redraws all figures from the tables.
+An experiment is a module with `CELLS`, `measure(**cell)`, which gives rows of its table, and `draw(rows)` if it has
+figures. Finished cells are kept under sweeps/, so an interrupted experiment goes on. `figures` redraws all figures.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import mode_without_prompt
 from gencallbacks._store.files import write_json
 
-NAMES = ("threshold", "gaussian_mean", "coverage", "runs_needed", "mislabelled", "sweeps")
+NAMES = ("threshold", "gaussian_mean", "coverage", "leaks", "runs_needed", "mislabelled", "sweeps")
 
 
 def run(name: str, data: Path) -> None:
@@ -37,7 +37,7 @@ def draw(name: str) -> list[Path]:
     experiment, rows = import_module(f"experiments.{name}"), read_table(name)
     if hasattr(experiment, "summarise"):
         experiment.summarise(rows)
-    return save_figures(experiment.draw(rows), FIGURES, ["png"])
+    return save_figures(experiment.draw(rows), FIGURES, ["png"]) if hasattr(experiment, "draw") else []
 
 
 def wandb_logger(name: str) -> Any:

@@ -43,7 +43,7 @@ def measure(learner: str, seed: int) -> list[Row]:
     arrays = [{"loss": each, "score": -each, "probes": probes} for each, probes in zip(loss, tables, strict=True)]
     runs = [Record(job=Job("run", run), coins=coins[run], final=arrays[run]) for run in range(RUNS)]
     request = Request(runs=RUNS, loss="loss", classification=False)
-    study = Runs(request=request, n=N, runs=runs, loss_range=ends, layers=["0", "1", "2"])
+    study = Runs(request=request, n=N, runs=runs, clip_range=ends, layers=["0", "1", "2"])
     found, known = gap(loss, coins, ends), information(study, rng)
     return [
         {

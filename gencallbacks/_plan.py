@@ -3,21 +3,25 @@
 The *pool* is 2n training examples, arranged in n *pairs*. A *run* tosses one *coin* per pair, trains on the member that
 it picks, and holds the other out. The *reference* is one more run, against which the others are measured. A *twin* is a
 run trained again with one coin flipped, and a *repeat* is a run trained again with another seed.
+
+With `groups`, whole groups of examples take the place of examples in all of this.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._groups import check_length
 
 MIN_RUNS = 4
 PROBE_PAIRS = 4000
 CHECKPOINTS = 4
+OUTSIDE_EXAMPLES = 2000
 # Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
 MOST_COUNT = 1_000_000
 _POOL, _COINS, _SEED, _FLIP = range(4)
@@ -92,19 +96,27 @@ class Design:
         span = max(8, 2 * count)
         return sorted({math.floor(last / span ** (step / count) + 1e-9) for step in range(1, count + 1)} - {0})
 
-    def plan(self, size: int) -> "Plan":
-        """The plan for `size` training examples. Raises `SetupError` if they are too few for n pairs."""
+    def plan(self, size: int, groups: np.ndarray | None = None) -> "Plan":
+        """The plan for `size` training examples, each in one of `groups` if those are given.
+
+        Raises `SetupError` if they are too few for n pairs.
+        """
+        unit = "example"
+        if groups is not None:
+            check_length(groups, size)
+            ids, groups = np.unique(groups, return_inverse=True)
+            size, unit = len(ids), "group"
         n = size // 2 if self.n is None else self.n
         if size < 2:
             raise SetupError(
-                f"The training data has {size} example(s), and a study needs at least 2. Give it more data."
+                f"The training data has {size} {unit}(s), and a study needs at least 2. Give it more data."
             )
         if 2 * n > size:
             raise SetupError(
-                f"`n={n}` is more than half of the {size} training examples, and each run needs n examples to train "
+                f"`n={n}` is more than half of the {size} training {unit}s, and each run needs n {unit}s to train "
                 f"on and n to hold out. Use `n={size // 2}` or less, or more data."
             )
-        return Plan(size, int(n), int(self.runs), int(self.twins), int(self.repeats), int(self.seed))
+        return Plan(size, int(n), int(self.runs), int(self.twins), int(self.repeats), int(self.seed), groups)
 
 
 @dataclass(frozen=True)
@@ -112,7 +124,8 @@ class Plan:
     """Every random choice of a study, as a function of the seed.
 
     `size` is the number of training examples, and `n` that of pairs. What a job does never depends on `runs`, so a
-    stored study can be extended with more of them.
+    stored study can be extended with more of them. If there are `groups`, they number each example's group from 0, and
+    `size` and `n` count those.
     """
 
     size: int
@@ -121,6 +134,16 @@ class Plan:
     twins: int
     repeats: int
     seed: int
+    groups: np.ndarray | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def unit(self) -> str:
+        """What `size` and `n` count."""
+        return "examples" if self.groups is None else "groups"
+
+    def identity(self) -> tuple[np.ndarray, ...]:
+        """What groups add to the fingerprint."""
+        return () if self.groups is None else (self.groups,)
 
     def jobs(self) -> list[Job]:
         """All trainings, the most valuable first."""
@@ -132,8 +155,24 @@ class Plan:
         ]
 
     def pool(self) -> np.ndarray:
-        """The pool's positions in the training data, [n, 2]. Each row is a pair."""
+        """The pool's positions in the training data, or its groups, [n, 2]. Each row is a pair."""
         return self._pool.copy()
+
+    def pool_positions(self) -> np.ndarray:
+        """The positions of all of the pool's examples, pair by pair and group by group: the *flat pool*."""
+        return self._positions(self._pool.ravel())
+
+    def pool_sizes(self) -> np.ndarray | None:
+        """The sizes of the groups in the flat pool, or None without groups."""
+        return None if self.groups is None else np.bincount(self.groups)[self._pool.ravel()]
+
+    def _positions(self, units: np.ndarray) -> np.ndarray:
+        return units.copy() if self.groups is None else np.concatenate([self._members[unit] for unit in units])
+
+    @cached_property
+    def _members(self) -> list[np.ndarray]:
+        assert self.groups is not None
+        return np.split(np.argsort(self.groups, kind="stable"), np.cumsum(np.bincount(self.groups))[:-1])
 
     @cached_property
     def _pool(self) -> np.ndarray:
@@ -147,11 +186,11 @@ class Plan:
         return coins
 
     def subset(self, job: Job) -> np.ndarray:
-        """The positions of the job's training examples, [n].
+        """The positions of the job's training examples.
 
         They are in the order of the pairs, so a twin's new example takes the place of the one that it replaces.
         """
-        return self._pool[np.arange(self.n), self.coins(job)]
+        return self._positions(self._pool[np.arange(self.n), self.coins(job)])
 
     def seed_of(self, job: Job) -> int:
         """The seed of data order and dropout. A twin shares its run's."""

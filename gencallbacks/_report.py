@@ -39,7 +39,7 @@ DOUBTS: dict[Status, Doubt] = {
     ),
     "unproven": Doubt(
         "Read it as a prediction, not as a bound.",
-        "A prediction: below the loss-difference bound, or from a constant or cost that may be too low",
+        "A prediction: below the loss-difference bound, from an input that may be too low, or after a failed check",
         "The formula predicts a gap of {value} or less, which is below the loss-difference bound.",
     ),
     "saturated": Doubt(
@@ -259,6 +259,15 @@ class Example:
     picture: str | None = None
 
 
+@dataclass(frozen=True)
+class Check:
+    """A test of something that the figures assume. `passed` is None if it could not be made, and `note` says why."""
+
+    name: str
+    passed: bool | None
+    note: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """What a study found: the gap between held-out and training loss, what explains it, and bounds on it.
@@ -273,7 +282,7 @@ class Report:
         runs: The number of runs that the estimates rest on.
         diverged: The number of further runs, which ended in NaN or infinity.
         loss: The name of the loss.
-        loss_range: [low, high], to which losses are clipped. None if no range is known.
+        loss_range: [low, high], to which the runs' losses are clipped. None if no range is known.
         clipped: The share of losses that the clipping changed.
         gap: `heldout_loss` minus `train_loss`.
         train_loss: Each example's mean loss in the runs that trained on it, averaged over the examples that some runs
@@ -300,6 +309,9 @@ class Report:
         predictors: Further numbers that may go with the gap, such as the norm of the weights, by name.
         curve: The main quantities at each checkpoint epoch.
         examples: For each example of the pool, how much it is memorised and what runs without it predict.
+        unit: What `n` counts: "examples", or "groups" if you gave those.
+        checks: Tests of what the figures assume. "outside" fails if the runs do better or worse on your held-out data
+            than on the examples that they held out. After a failure no bound is "ok".
     """
 
     format: int = FORMAT
@@ -333,6 +345,8 @@ class Report:
     predictors: dict[str, Quantity] = field(default_factory=dict)
     curve: list[CurvePoint] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
+    unit: str = "examples"
+    checks: list[Check] = field(default_factory=list)
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
@@ -355,6 +369,11 @@ def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
+
+
+def failed_checks(report: Report) -> list[str]:
+    """The notes of the checks that failed."""
+    return [check.note for check in report.checks if check.passed is False]
 
 
 def bound_keys(report: Report, *roles: Role) -> list[str]:

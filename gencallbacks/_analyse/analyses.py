@@ -104,8 +104,9 @@ def _log_spectral_product(inputs: Inputs) -> Quantity:
 
 def _margin(inputs: Inputs) -> Quantity:
     train_scores, _ = sides(inputs.runs.stack("score"), inputs.runs.coins)
+    labelled, _ = sides(np.broadcast_to(inputs.runs.weight > 0, inputs.runs.loss.shape), inputs.runs.coins)
     note = "The 10th percentile of the training examples' scores."
-    return over_runs(np.quantile(train_scores, 0.1, axis=1), "", note)
+    return over_runs(np.nanquantile(np.where(labelled, train_scores, np.nan), 0.1, axis=1), "", note)
 
 
 _NO_GRADIENT = "the score has no finite gradient at the reference."

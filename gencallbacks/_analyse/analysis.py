@@ -1,6 +1,7 @@
 """Evaluates the tables of analyses and bounds on a stored study, and assembles the report."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,23 @@ from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples, shown_rows
 from gencallbacks._analyse.gap import model_gap
 from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
+from gencallbacks._analyse.outside import design_effect, outside_check
 from gencallbacks._analyse.quantities import over_runs
-from gencallbacks._analyse.runs import Runs, last_epoch
+from gencallbacks._analyse.runs import Runs, clip, last_epoch
 from gencallbacks._errors import whole_number
-from gencallbacks._report import FILE, ON_CURVE, Bracket, Contraction, CurvePoint, Layer, Quantity, Report, Transport
+from gencallbacks._report import (
+    FILE,
+    ON_CURVE,
+    Bound,
+    Bracket,
+    Contraction,
+    CurvePoint,
+    Layer,
+    Quantity,
+    Report,
+    Transport,
+    failed_checks,
+)
 from gencallbacks._store.files import write_json
 from gencallbacks._store.store import Store
 
@@ -34,18 +48,19 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
     results = _evaluate_analyses(inputs)
+    checks = [outside_check(runs, results["gap"].value)]
     diverged = Counter(job.kind for job in runs.diverged)
-    return Report(
+    report = Report(
         n=runs.n,
         runs=len(runs.runs),
         diverged=diverged["run"],
         loss=request.loss,
-        loss_range=None if runs.loss_range is None else list(runs.loss_range),
-        clipped=float(np.mean(runs.loss != runs.stack("loss"))) if runs.enough else None,
+        loss_range=None if runs.clip_range is None else list(runs.clip_range),
+        clipped=_clipped_share(runs) if runs.enough else None,
         gap=results["gap"],
         train_loss=results["train_loss"],
         heldout_loss=results["heldout_loss"],
-        model_gap=model_gap(store.read_model(), runs.loss_range),
+        model_gap=model_gap(store.read_model(), runs.clip_range, design_effect(runs)),
         information=results["information"],
         information_in_loss=results["information_in_loss"],
         contraction=Contraction(results["eta"], results["safe_eta"], results["critical_eta"]),
@@ -66,7 +81,28 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         predictors=_section(results, "predictors/"),
         curve=_curve(inputs, store.manifest.checkpoints, store.manifest.curve_pairs) if runs.enough else [],
         examples=examples(runs, store.read_pictures().images) if runs.enough else [],
+        unit=request.unit,
+        checks=checks,
     )
+    return _with_failures(report)
+
+
+def _with_failures(report: Report) -> Report:
+    """The report with each failed check first among its notes, and then with no bound that is "ok"."""
+    if not (failures := failed_checks(report)):
+        return report
+
+    def doubted(bounds: dict[str, Bound]) -> dict[str, Bound]:
+        note = "A check of the study failed, so it does not bound the gap on new data. See `checks`."
+        return {key: replace(b, status="unproven", note=note) if b.status == "ok" else b for key, b in bounds.items()}
+
+    curve = [replace(point, bounds=doubted(point.bounds)) for point in report.curve]
+    return replace(report, bounds=doubted(report.bounds), curve=curve, notes=[*failures, *report.notes])
+
+
+def _clipped_share(runs: Runs) -> float:
+    loss = runs.stack("loss")
+    return float(np.mean((clip(loss, runs.clip_range) != loss) & (runs.weight > 0)))
 
 
 def write_report(store: Store, report: Report) -> None:
@@ -146,6 +182,9 @@ def _notes(runs: Runs, store: Store) -> list[str]:
     finished = len(runs.runs) + lost
     notes = list(dict.fromkeys([*runs.request.notes, *runs.notes]))
     notes += [f"{name} is not used: {why}." for name, why in store.problems.items()]
+    if not runs.labelled_rows.all():
+        share = 1 - runs.labelled_rows.mean()
+        notes.append(f"{share:.0%} of the pool has no label that the loss counts. Losses are means over the rest.")
     if finished < runs.request.runs:
         notes.append(f"{finished} of {runs.request.runs} runs are finished.")
     if waiting := store.waiting():

@@ -150,7 +150,7 @@ def _transport_loss(inputs: Inputs) -> Bound:
     return replace(bound, null=found.cost.null)
 
 
-_PREDICTIONS = arrays("predicted", reason="it needs a classifier's predicted classes.")
+_PREDICTIONS = arrays("predicted", reason="it needs a classifier's predicted classes, and no `groups`.")
 
 # By key, in the order in which they are shown.
 BOUNDS = {

@@ -36,13 +36,15 @@ _RUNGS = {
 
 def f_cmi(inputs: Inputs) -> Bound:
     """The bound from what the two predicted classes of a pair tell about its coin."""
-    runs, coins, predicted = inputs.runs, inputs.runs.coins, inputs.runs.stack("predicted")
+    runs, coins, predicted, B = inputs.runs, inputs.runs.coins, inputs.runs.stack("predicted"), inputs.loss.B
     both = (predicted[..., 0] * (predicted.max() + 1) + predicted[..., 1]).astype(np.int64)
     information = counting_by_column(both)
-    parts = [np.sqrt(2 * counting_by_column(both[kept])(coins[kept])).mean() for kept in jackknife_masks(len(coins))]
-    estimate = intervals.over_pairs(np.sqrt(2 * information(coins)), np.array(parts))
-    estimate = Estimate(estimate.value, max(estimate.low, 0), estimate.high or intervals.rule_of_three(runs.n))
-    nulls = np.array([np.sqrt(2 * information(redraw)).mean() for redraw in _redraws(runs, turn=2)])
+    parts = [
+        B * np.sqrt(2 * counting_by_column(both[kept])(coins[kept])).mean() for kept in jackknife_masks(len(coins))
+    ]
+    estimate = intervals.over_pairs(B * np.sqrt(2 * information(coins)), np.array(parts))
+    estimate = Estimate(estimate.value, max(estimate.low, 0), estimate.high or B * intervals.rule_of_three(runs.n))
+    nulls = np.array([B * np.sqrt(2 * information(redraw)).mean() for redraw in _redraws(runs, turn=2)])
     mean = measured(estimate, "loss", nulls=nulls)
     note = (
         "Harutyunyan et al. (2021), counted per pair over the runs. With few runs it is biased either way: up by "

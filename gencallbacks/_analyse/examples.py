@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from gencallbacks._analyse.runs import Runs, membership
+from gencallbacks._analyse.runs import Runs, clip, ramp
 from gencallbacks._analyse.transport import example_costs
 from gencallbacks._report import Example, most_memorised, probably_mislabelled
 
@@ -21,14 +21,13 @@ def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> list[Example]:
     """
     if "pool" not in runs.pool:
         return []
-    trained = membership(runs.coins).reshape(len(runs.runs), -1)
-    loss, score = runs.loss.reshape(trained.shape), runs.stack("score").reshape(trained.shape)
+    trained, loss, score = runs.trained_rows, clip(runs.rows("loss"), runs.clip_range), runs.rows("score")
     with_it, without_it = _mean(loss, trained), _mean(loss, ~trained)
     numbers = {
         "loss_with": with_it,
         "loss_without": without_it,
         "memorisation": without_it - with_it,
-        "transport": example_costs(runs.lipschitz_loss.reshape(trained.shape), trained),
+        "transport": example_costs(ramp(score) if runs.request.classification else loss, trained),
         "heldout_score": _mean(score, ~trained),
     }
     columns = {
@@ -37,7 +36,10 @@ def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> list[Example]:
         "label": _class_names(runs.pool.get("labels"), runs.classes, trained.shape[1]),
         "heldout_prediction": _class_names(_heldout_predictions(runs, trained), runs.classes, trained.shape[1]),
         "runs_with": trained.sum(axis=0).tolist(),
-        **{name: list(map(_rounded, values.tolist())) for name, values in numbers.items()},
+        **{
+            name: list(map(_rounded, np.where(runs.labelled_rows, values, np.nan).tolist()))
+            for name, values in numbers.items()
+        },
     }
     found = [Example(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
     for row in shown_rows(found):
@@ -64,9 +66,9 @@ def _mean(values: np.ndarray, side: np.ndarray) -> np.ndarray:
 
 def _heldout_predictions(runs: Runs, trained: np.ndarray) -> np.ndarray | None:
     """The class that the runs without an example give it most often, or -1."""
-    if not runs.has("predicted"):
+    if not runs.has("predicted") and not runs.has("rows/predicted"):
         return None
-    guesses = np.where(trained, -1, runs.stack("predicted").reshape(trained.shape)).astype(np.int64)
+    guesses = np.where(trained, -1, runs.rows("predicted")).astype(np.int64)
     votes = np.stack([(guesses == row).sum(axis=0) * (row >= 0) for row in guesses])
     return np.take_along_axis(guesses, votes.argmax(axis=0)[None], axis=0)[0]
 

@@ -36,18 +36,21 @@ def mean_loss(side: np.ndarray, coins: np.ndarray, loss_range: LossRange | None)
     return measured(Estimate(*clip(np.array(estimate), loss_range)), "loss")
 
 
-def model_gap(record: ModelRecord | None, loss_range: LossRange | None) -> ModelGap:
-    """The gap of the user's own model: its loss on their held-out data minus that on their training data."""
+def model_gap(record: ModelRecord | None, loss_range: LossRange | None, design_effect: float = 1) -> ModelGap:
+    """The gap of the user's own model: its loss on their held-out data minus that on their training data.
+
+    Its losses are never clipped. `design_effect` is the factor by which groups of rows widen the variance.
+    """
     if record is None:
         return ModelGap(**vars(unavailable("this study has no model that was trained on all of the data.", "loss")))
     if record.train_loss is None or record.heldout_loss is None:
         return ModelGap(**vars(unavailable(record.note, "loss")), n=record.n, against=record.against)
-    train, heldout = (clip(side.astype(np.float64), loss_range) for side in (record.train_loss, record.heldout_loss))
+    train, heldout = (side.astype(np.float64) for side in (record.train_loss, record.heldout_loss))
     value = float(heldout.mean() - train.mean())
     low = high = None
     if min(len(train), len(heldout)) > 1:
         highs = [_with_some_width(mean_of_samples(side), loss_range, len(side)).high for side in (train, heldout)]
-        margin = float(np.hypot(highs[0] - train.mean(), highs[1] - heldout.mean()))
+        margin = float(np.sqrt(design_effect) * np.hypot(highs[0] - train.mean(), highs[1] - heldout.mean()))
         low, high = value - margin, value + margin
     return ModelGap(
         value=value,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gencallbacks._estimators.knn import distances
+from gencallbacks._groups import by_pair, sums
 from gencallbacks._plan import MIN_RUNS, Job, Plan
 from gencallbacks._store.arrays import Arrays, LazyArrays
 from gencallbacks._store.records import END, Record, Request
@@ -17,6 +18,7 @@ from gencallbacks._store.store import Store
 LossRange = tuple[float, float]
 # The share of the reference's losses that the default loss range leaves out at each end.
 _TAIL = 0.005
+_POOL = ("pool", "source", "labels", "labelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +33,13 @@ class Runs:
         repeats: Runs that were trained again with another seed.
         diverged: The runs, twins and repeats that ended in NaN or infinity, and are in none of those lists.
         finished: Whether every planned training is stored.
-        loss_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
+        clip_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
         epoch: The checkpoint that the arrays are from. None for the trained runs on all pairs.
         layers: The names of the layers.
         outside_distances: The names of the model's buffers, and of trained weights that are in no layer. Distances
             between runs leave them out.
-        pool: What describes the pool's examples, each [n, 2]: "pool", "source" and "labels", as far as known.
+        pool: What describes the pool's examples, by row: "pool", "source", "labels" and "labelled", as far as known.
+        sizes: The number of rows in each group of the flat pool. None without groups.
         classes: The names of the classes.
         parameters: The number of trained parameters.
         why_no_activations: Why the information in the activations was not recorded, if it was not.
@@ -50,11 +53,12 @@ class Runs:
     repeats: Sequence[Record] = ()
     diverged: Sequence[Job] = ()
     finished: bool = False
-    loss_range: LossRange | None = None
+    clip_range: LossRange | None = None
     epoch: int | None = None
     layers: Sequence[str] = ()
     outside_distances: Sequence[str] = ()
     pool: Arrays = field(default_factory=dict)
+    sizes: np.ndarray | None = None
     classes: Sequence[str] = ()
     parameters: int = 0
     why_no_activations: str = ""
@@ -68,10 +72,11 @@ class Runs:
         """What the store holds. With `first`, only the runs up to that number, and their twins and repeats."""
         request, manifest, (reference, records) = store.read_request(), store.manifest, store.read_all()
         if reference is None:
-            return cls(request=request, n=manifest.n, loss_range=_loss_range(request, None))
+            return cls(request=request, n=manifest.n, clip_range=_loss_range(request, None))
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
         sound = [record for record in used if not record.diverged]
+        final, prefix = reference.final, "rows/" if "sizes" in reference.final else ""
         in_layers = {name for layer in reference.layers for name in layer.get("weights", ())}
         return cls(
             request=request if first is None else replace(request, runs=min(request.runs, first)),
@@ -81,10 +86,11 @@ class Runs:
             repeats=[run for run in sound if run.job.kind == "repeat"],
             diverged=[run.job for run in used if run.diverged],
             finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
-            loss_range=_loss_range(request, None if reference.diverged else reference.final.get("loss")),
+            clip_range=_loss_range(request, None if reference.diverged else _labelled_losses(final)),
             layers=[layer["name"] for layer in reference.layers],
             outside_distances=sorted(set(reference.state) - in_layers),
-            pool={name: reference.final[name] for name in ("pool", "source", "labels") if name in reference.final},
+            pool={name: final[prefix + name].ravel() for name in _POOL if prefix + name in final},
+            sizes=final["sizes"].ravel() if prefix else None,
             classes=reference.classes,
             parameters=reference.parameters,
             why_no_activations=reference.chain_note,
@@ -115,6 +121,36 @@ class Runs:
         """An array that every run has, as [runs, ...] in float64."""
         return np.array([run.final[name] for run in self.runs], dtype=np.float64)
 
+    def rows(self, name: str) -> np.ndarray:
+        """The score, loss or prediction of each row of the flat pool, [runs, rows]."""
+        return self.stack(name if self.sizes is None else f"rows/{name}").reshape(len(self.runs), -1)
+
+    @cached_property
+    def trained_rows(self) -> np.ndarray:
+        """[runs, rows]: whether each run trained on each row."""
+        trained = membership(self.coins).reshape(len(self.runs), -1)
+        return trained if self.sizes is None else np.repeat(trained, self.sizes, axis=1)
+
+    @cached_property
+    def labelled_rows(self) -> np.ndarray:
+        """[rows]: False where the loss ignores a row, as it does for a label of -100."""
+        return self.pool.get("labelled", np.ones(2 * self.n if self.sizes is None else self.sizes.sum(), dtype=bool))
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        """[n, 2]: 0 for a member without a label, and for the others what makes a mean over all that over them."""
+        labelled = self.labelled_rows if self.sizes is None else sums(self.labelled_rows, self.sizes) > 0
+        return (labelled / max(labelled.mean(), 1 / len(labelled))).reshape(-1, 2)
+
+    @cached_property
+    def loss_range(self) -> LossRange | None:
+        """The range of `loss`: that of the clipping, stretched by `weight`."""
+        if self.clip_range is None or self.weight.all():
+            return self.clip_range
+        return min(self.clip_range[0], 0) * float(self.weight.max()), max(self.clip_range[1], 0) * float(
+            self.weight.max()
+        )
+
     def twin_weights(self) -> list[tuple[Arrays, Arrays]]:
         """Each twin's weights by layer, with those of its run."""
         runs = {run.job.run: run.weights for run in self.runs}
@@ -142,13 +178,23 @@ class Runs:
 
     @cached_property
     def loss(self) -> np.ndarray:
-        """[runs, pairs, 2]: the loss, clipped to its range."""
-        return clip(self.stack("loss"), self.loss_range)
+        """[runs, pairs, 2]: the loss, clipped and weighted."""
+        return clip(self.stack("loss"), self.clip_range) * self.weight[: self.coins.shape[1]]
 
     @cached_property
     def lipschitz_loss(self) -> np.ndarray:
         """[runs, pairs, 2]: the loss of the transport bounds. For a classifier it is the ramp loss, which is smooth."""
-        return np.clip(1 - self.stack("score"), 0, 1) if self.request.classification else self.loss
+        if not self.request.classification:
+            return self.loss
+        return by_pair(ramp(self.rows("score")), self.labelled_rows, self.sizes) * self.weight
+
+
+def ramp(score: np.ndarray) -> np.ndarray:
+    return np.clip(1 - score, 0, 1)
+
+
+def _labelled_losses(final: Arrays) -> np.ndarray | None:
+    return final["loss"][final["labelled"]] if "labelled" in final else final.get("loss")
 
 
 def last_epoch(run: Record) -> int:
@@ -176,7 +222,7 @@ def _loss_range(request: Request, reference_loss: np.ndarray | None) -> LossRang
         return 0.0, 1.0
     if request.loss_range is not None:
         return request.loss_range[0], request.loss_range[1]
-    if reference_loss is None:
+    if reference_loss is None or not reference_loss.size:
         return None
     low, high = np.quantile(reference_loss.astype(np.float64), [_TAIL, 1 - _TAIL])
     return (float(low), float(high)) if high > low else None

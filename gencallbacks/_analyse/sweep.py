@@ -17,6 +17,7 @@ Row = dict[str, Any]
 def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -> Row:
     """One study as a row: each quantity's value and status. A bound that is noise is entered with its upper limit."""
     row: Row = {**setting, "pool": pool, "study": folder, "n": report.n, "runs": report.runs, "H": len(report.layers)}
+    row.update({f"{check.name}_check_passed": check.passed for check in report.checks})
     layers = [(f"information_layer_{number}", layer.information) for number, layer in enumerate(report.layers, 1)]
     for key, quantity in [*quantities(report), *layers]:
         name, value = _column(key), quantity.shown_value

@@ -49,7 +49,8 @@ class GeneralizationCallback(Callback):
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
         unaugmented_dataset: The training set, in the same order, without random transforms.
-        test_loader: Held-out data for the gap of your own model. By default the validation loader.
+        test_loader: Held-out data, for the gap of your own model and to check the study against. By default the
+            validation loader.
         eta: A contraction to assume, in (0, 1]: one number, or one per layer.
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
         model_factory: Builds a new module, for one that `copy.deepcopy` cannot copy.
@@ -66,6 +67,8 @@ class GeneralizationCallback(Callback):
         probe_pairs: The most pairs of examples on which each layer is probed.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         validate: Whether copies run your validation. By default they do if it may shape the training.
+        groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
+            time. Whole groups are then trained on or held out, and `n` counts groups.
 
     Raises:
         SetupError: If an argument is invalid. Before your first training step: if the module cannot be copied, the
@@ -114,6 +117,7 @@ class GeneralizationCallback(Callback):
         probe_pairs: int = PROBE_PAIRS,
         vc_dimension: int | None = None,
         validate: bool | None = None,
+        groups: Any = None,
     ) -> None:
         self._options = Options.of(locals())
         self._fit: UserFit | None = None

@@ -46,6 +46,7 @@ class Study:
         checkpoints: As for `GeneralizationCallback`, spread over the Trainer's `max_epochs`.
         probe_pairs: As for `GeneralizationCallback`.
         vc_dimension: As for `GeneralizationCallback`.
+        groups: As for `GeneralizationCallback`: one id for each example of `dataset`.
 
     Raises:
         SetupError: If an argument is invalid, or `out` holds another study. When a run's training starts: if its
@@ -84,12 +85,13 @@ class Study:
         checkpoints: int | list[int] = CHECKPOINTS,
         probe_pairs: int = PROBE_PAIRS,
         vc_dimension: int | None = None,
+        groups: Any = None,
     ) -> None:
         options = Options.of({**locals(), "strict": bool(strict)})
         if not is_indexed(dataset):
             raise SetupError(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
         check_distinct(dataset, np.arange(len(dataset)))
-        self._study = ExternalStudy(options, Store(out), options.plan(len(dataset)), dataset)
+        self._study = ExternalStudy(options, Store(out), options.plan(len(dataset), options.groups), dataset)
         self._study.store.check(self._study.identity())
 
     @property

@@ -16,9 +16,10 @@ from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
 from gencallbacks._record.holders import copy_to_score
 from gencallbacks._record.loader_examples import examples_of
-from gencallbacks._record.model_gap import NO_HELDOUT, Heldout, record_model, some_of
+from gencallbacks._record.model_gap import record_model
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, checked_test_loader

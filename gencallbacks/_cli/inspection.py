@@ -79,11 +79,9 @@ def _differences(study: Prepared, store: Store) -> list[str]:
         return ["manifest"]
     if differing := store.differences(fingerprint):
         return differing
-    if (reference := store.read_reference(lazy=True)) is not None:
-        try:
-            study.found.recorder.check_pool(reference)
-        except SetupError:
-            return ["data"]
+    reference = store.read_reference(lazy=True)
+    if reference is not None and reference.pool_digest != study.found.recorder.pool.digest():
+        return ["data"]
     if store.is_unconfirmed(fingerprint):
         store.update_request(seen=overlooked(fingerprint))
     return []

@@ -147,6 +147,8 @@ class StackBackend(LoopBackend):
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
         check_loop_can_train(copies)
+        if (sizes := copies.plan.pool_sizes()) is not None and sizes.min() < sizes.max():
+            raise EngineNotSupported("the groups differ in size, and so do the runs' training sets")
         device, jobs = copies.learner.device, len(copies.plan.jobs())
         # Weights, gradients, the optimiser's two moments, the trajectory's two and the checkpoints.
         member_bytes = copies.learner.weight_bytes * (6 + workload.checkpoints) + workload.activation_bytes + 1

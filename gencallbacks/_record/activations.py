@@ -21,7 +21,7 @@ from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import as_array, as_real, is_continuous, uncompiled_name
 
-EXAMPLES = 2000
+_EXAMPLES = 2000
 _CELLS = 64
 _PER_CELL = 8
 _NEIGHBOURS = 3
@@ -30,6 +30,11 @@ _WIDTH = 4096
 
 class NoChain(Exception):
     """Why the layers do not form a chain from the input to the output."""
+
+
+def examples_in(pool: Examples) -> Examples:
+    """The examples on which activations are read. Rows of one group would be each other's neighbours."""
+    return pool.one_per_group().first(_EXAMPLES)
 
 
 class Chain:

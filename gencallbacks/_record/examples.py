@@ -12,6 +12,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import TensorDataset, default_collate
 
+from gencallbacks._plan import Plan
 from gencallbacks._train.loaders import fetch
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
@@ -44,6 +45,7 @@ class Examples:
         step_size: The examples in one batch of the user's loader. By default `batch_size`.
         collated_alone: Whether each example goes through `collate` on its own, as it must if that draws a mask, and is
             then stacked with others of its shape.
+        sizes: If the rows come in groups that count as one example each, the number of rows in each.
         layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
 
@@ -53,6 +55,7 @@ class Examples:
     batch_size: int
     step_size: int = 0
     collated_alone: bool = False
+    sizes: np.ndarray | None = None
     layout: Layout | None = field(default=None, init=False, repr=False)
     _cache: dict[tuple[int, ...], Batch] = field(default_factory=dict, init=False, repr=False)
     _cached_bytes: int = field(default=0, init=False)
@@ -79,11 +82,22 @@ class Examples:
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
         """The examples in these rows."""
-        return replace(self, indices=self.indices[rows])
+        return replace(self, indices=self.indices[rows], sizes=None)
 
     def first(self, count: int) -> "Examples":
-        """The first `count` examples. If that is all of them, it is this object, with its cached batches."""
-        return self if count >= len(self) else self.take(slice(count))
+        """The first `count` examples, or groups. If that is all of them, it is this object, with its cached batches."""
+        if self.sizes is None:
+            return self if count >= len(self) else self.take(slice(count))
+        sizes = self.sizes[:count]
+        return self if count >= len(self.sizes) else replace(self, indices=self.indices[: sizes.sum()], sizes=sizes)
+
+    def one_per_group(self) -> "Examples":
+        """The first row of each group. Without groups it is this object."""
+        return self if self.sizes is None else self.take(np.cumsum(self.sizes) - self.sizes)
+
+    def pool_of(self, plan: Plan) -> "Examples":
+        """The flat pool that a plan draws from these examples."""
+        return replace(self.take(plan.pool_positions()), sizes=plan.pool_sizes())
 
     @property
     def sample(self) -> "Examples":

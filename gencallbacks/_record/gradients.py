@@ -33,7 +33,7 @@ class Gradients:
         self._scorer, self._layers, self._reference = scorer, layers, reference
         # Each example costs a large model a whole gradient per run, which would outweigh a short fine-tuning.
         large = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference) > _LARGE
-        self._examples = pool.take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
+        self._examples = pool.one_per_group().take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._checked, self._fault = False, ""
 
@@ -61,7 +61,7 @@ class Gradients:
 
     def _check(self, host: EvalModule, direction: Weights, slopes: np.ndarray) -> None:
         def scores() -> np.ndarray:
-            return self._scorer.score(host, self._scorer.batches(self._examples))["score"]
+            return self._scorer.score(host, self._examples)["score"]
 
         by_layer = {layer: rows.reshape(-1) for layer, rows in zip(self._layers, slopes, strict=True)}
         try:

@@ -14,7 +14,7 @@ from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, unwrap_su
 
 _SMALL_BATCH_BYTES = 2**22
 _CHECKED = 32
-_HASHED = 4096
+HASHED = 4096
 
 
 def as_loaded(spec: LoaderSpec) -> Examples:
@@ -64,10 +64,16 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
 
 def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
     """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
-    digests = [digest([pool.item(row)]) for row in range(min(len(pool), _HASHED))]
-    share = 1 - len(set(digests)) / len(digests)
+    digests = [digest([pool.item(row)]) for row in range(min(len(pool), HASHED))]
+    return digests, duplicate_notes(digests, pool.sizes)
+
+
+def duplicate_notes(digests: list[str], sizes: np.ndarray | None) -> list[str]:
+    """A note if many of these digests of a pool's first rows are equal. Within a group that does no harm."""
+    groups = range(len(digests)) if sizes is None else np.repeat(np.arange(len(sizes)), sizes)
+    share = 1 - len(set(digests)) / len(set(zip(digests, groups, strict=False)))
     note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
-    return digests, [note] if share >= 0.01 else []
+    return [note] if share >= 0.01 else []
 
 
 def _as_fetched(examples: Examples) -> Examples:

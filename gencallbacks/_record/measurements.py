@@ -11,6 +11,7 @@ import torch
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._estimators.norms import log_spectral_product
 from gencallbacks._estimators.sketch import sketch
+from gencallbacks._groups import by_pair
 from gencallbacks._plan import MIN_RUNS, Job
 from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
@@ -57,7 +58,7 @@ class Context:
         self.layers = [LayerSpec.from_dict(layer) for layer in reference.layers]
         self.reference_weights = on_device(reference.state, device)
         self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
-        self.probed, self.activated = pool.first(2 * manifest.probe_pairs), pool.first(activations.EXAMPLES)
+        self.probed, self.activated = pool.first(2 * manifest.probe_pairs), activations.examples_in(pool)
         self.logged: set[str] = set()
 
     @cached_property
@@ -144,7 +145,7 @@ def _scores(models: Sequence[Model], host: EvalModule, context: Context) -> Iter
     for model in models:
         load_state(host.module, model.weights)
         scores = context.scorer.score(host, context.curve)
-        yield {name: scores[name].reshape(-1, 2) for name in ("score", "loss")}
+        yield {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in ("score", "loss")}
 
 
 def _gradient_projections(models: Sequence[Model], host: EvalModule, context: Context) -> Sequence[Arrays]:
@@ -159,7 +160,7 @@ def _activation_information(models: Sequence[Model], host: EvalModule, context: 
     """Gives "chain", [layers + 1, examples]: what each layer's output tells about the input."""
     for model in models:
         load_state(host.module, model.weights)
-        examples = context.activated if model.epoch is None else context.curve
+        examples = context.activated if model.epoch is None else context.curve.one_per_group()
         chain = activations.Chain(host, context.scorer, context.layers, examples)
         yield {"chain": chain.terms(context.reference.final["cells"][: len(examples)], model.job.run)}
 
@@ -170,7 +171,8 @@ def _probes(models: Sequence[Model], host: EvalModule, context: Context) -> Iter
     for model in models:
         examples = context.probed if model.epoch is None else context.curve
         swaps = [swap(host, context.scorer, examples, layer, model.weights, reference) for layer in context.layers]
-        probes, losses = [each["score"].reshape(-1, 2) for each in swaps], [each["loss"].mean() for each in swaps]
+        probes = [by_pair(each["score"], each["labelled"], examples.sizes) for each in swaps]
+        losses = [each["loss"][each["labelled"]].mean() for each in swaps]
         yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
 
 

@@ -8,15 +8,19 @@ import numpy as np
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record import activations
+from gencallbacks._record.alignment import close
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.finite import check_finite
+from gencallbacks._record.heldout import Outside
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
 from gencallbacks._record.measurements import Context, Model, measure_all, on_device
+from gencallbacks._record.pool_arrays import reference_arrays, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
-from gencallbacks._store.records import END, Manifest, Record, Reference, WaitingRun
+from gencallbacks._store.records import END, SCORING, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.weights import changed, is_finite, load_state, sizes_of, state_of, uncompiled_name
 
@@ -30,12 +34,14 @@ class Recorder:
         scorer: Reads each example's score and loss from the module.
         pool: The examples that every run is scored on.
         patterns: The user's `layers`.
+        outside: The user's held-out examples, on which runs are scored too.
     """
 
     plan: Plan
     scorer: Scorer
     pool: Examples
     patterns: Patterns
+    outside: Outside
     _context: Context | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,30 +62,34 @@ class Recorder:
 
         `tracked` is its `Trajectory.recorded`, if it was followed. Twins and repeats need no scores.
         """
-        return self._scored(job, host, load_evaluated(host, self.scorer, self.pool).tracked(tracked))
+        tracked = load_evaluated(host, self.scorer, self.pool).tracked(tracked)
+        return self._scored(job, host, tracked)[0]
 
-    def _scored(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
-        state, scores = state_of(host.module), {}
+    def _scored(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> tuple[WaitingRun, dict[str, np.ndarray]]:
+        """The record of the weights that the host holds, and the scorer's results."""
+        state, scores, final = state_of(host.module), {}, {}
         record = WaitingRun(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
         if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run"):
-            scores = self.scorer.fitted(host, self.pool).score(host, self.pool)
+            scorer = self.scorer.fitted(host, self.pool)
+            final = run_arrays(scores := scorer.score(host, self.pool), self.pool.sizes)
+            final.update(self.outside.losses(host, scorer) if job.kind == "run" else {})
         if not sound or not np.isfinite(scores.get("score", 0)).all():
-            return replace(record, diverged=True)
-        stored_as = {"score": "score", "loss": "loss", "predicted": "predicted"}
-        stored_as.update({"label": "labels"} if job == REFERENCE else {})
-        final = {key: scores[name].reshape(-1, 2) for name, key in stored_as.items() if name in scores}
+            return replace(record, diverged=True), {}
         final.update({f"trajectory/{name}": rows for name, rows in tracked.get("trajectory", {}).items()})
-        return replace(record, final=final, state=state, snapshots=tracked.get("snapshots", {}))
+        return replace(record, final=final, state=state, snapshots=tracked.get("snapshots", {})), scores
 
     def reference(self, host: EvalModule, start: Arrays, notes: list[str]) -> Reference:
         """Record the trained reference, with what all runs share: the layers, the pool and the cells of its inputs."""
         evaluated = load_evaluated(host, self.scorer, self.pool)
-        own, moved = self._scored(REFERENCE, host, {}), changed(start, host.module)
+        (own, scores), moved = self._scored(REFERENCE, host, {}), changed(start, host.module)
         dataset, source = unwrap_subsets(self.pool.dataset, self.pool.indices, lambda _: False)
         # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
         source = getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
-        final = {**own.final, "pool": self.pool.indices.reshape(-1, 2), "source": source.reshape(-1, 2)}
+        indices = {"pool": self.pool.indices, "source": source}
+        final = {**own.final, **reference_arrays(scores, indices, self.pool.sizes)}
         if own.diverged:
+            load_state(host.module, start)
+            check_finite(host, self.scorer, self.pool)
             layers, chain_note = find_layers(host.module, self.patterns, moved), "the reference run diverged"
         else:
             notes = [*notes, *evaluated.notes, *self._tested_scorer(host).notes(host, self.pool)]
@@ -101,17 +111,25 @@ class Recorder:
             parameters=sum(size for name, size in sizes_of(host.module).items() if name in trained),
             chain_note=chain_note,
             notes=notes,
+            scoring=SCORING,
         )
 
-    def check_pool(self, reference: Reference) -> None:
-        """Refuse a stored reference whose pool differs from ours beyond the part that the fingerprint covers."""
-        if reference.pool_digest != self.pool.digest():
+    def check_pool(self, digest: str) -> None:
+        """Refuse a stored pool with this digest if it differs from ours beyond the part that the fingerprint covers."""
+        if digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
+
+    def scores_alike(self, host: EvalModule, reference: Reference) -> bool:
+        """Whether a stored reference's weights get the scores that are stored. This overwrites the host's weights."""
+        load_state(host.module, reference.state)
+        load_evaluated(host, self.scorer, self.pool)
+        scores = self.scorer.fitted(host, self.pool).score(host, self.pool)["score"]
+        return bool(close(reference.final["score"].ravel(), scores, 10 * host.tolerance).mean() > 0.99)
 
     def measure(self, run: WaitingRun, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
         """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""
         if self._context is None or self._context.digest != reference.digest:
-            self.check_pool(reference)
+            self.check_pool(reference.pool_digest)
             load_state(host.module, reference.state)
             self._context = Context(reference, self.scorer.fitted(host, self.pool), self.pool, manifest, host.device)
         context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
@@ -132,7 +150,7 @@ class Recorder:
     def _add_cells(self, final: dict[str, np.ndarray], host: EvalModule, layers: list[LayerSpec]) -> str:
         """Add the clusters of the inputs to the reference's arrays, or return the reason that there are none."""
         try:
-            final["cells"] = activations.Chain(host, self.scorer, layers, self.pool.first(activations.EXAMPLES)).cells()
+            final["cells"] = activations.Chain(host, self.scorer, layers, activations.examples_in(self.pool)).cells()
         except activations.NoChain as reason:
             return str(reason)
         except Exception as error:

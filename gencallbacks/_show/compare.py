@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rich.console import Console
 
-from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities, rare_outcomes
+from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, failed_checks, quantities, rare_outcomes
 from gencallbacks._show.markup import chart_section, document, section, table, tag
 from gencallbacks._show.panels import Panel, Point
 from gencallbacks._show.terminal import line, plain_table
@@ -13,6 +13,8 @@ from gencallbacks._show.text import interval_of_value, value_or_limit
 
 def show_comparison(reports: Mapping[str, Report]) -> None:
     console, grid = Console(highlight=False), plain_table("", *reports)
+    for failure in _failures(reports):
+        console.print(line(failure, "bold red"))
     for row in [*_differences(reports), [], *_main_quantities(reports, with_intervals=False)]:
         grid.add_row(*map(line, row))
     console.print(grid)
@@ -34,6 +36,7 @@ def comparison_page(reports: Mapping[str, Report]) -> str:
     found = [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
     body = [
         tag("h1", f"{len(reports)} studies side by side"),
+        *(tag("section", tag("p", each), kind="verdict failed") for each in _failures(reports)),
         section("What differs", " ".join(_cautions(reports)), table(["", *reports], _differences(reports))),
         tag("div", *map(chart_section, found), kind="panels"),
         section(
@@ -43,6 +46,10 @@ def comparison_page(reports: Mapping[str, Report]) -> str:
         ),
     ]
     return document("Generalization studies", body, found)
+
+
+def _failures(reports: Mapping[str, Report]) -> list[str]:
+    return [f"{name}: {note}" for name, report in reports.items() for note in failed_checks(report)]
 
 
 def _charted(reports: Mapping[str, Report]) -> dict[str, str]:

@@ -3,7 +3,17 @@
 import html
 from collections.abc import Sequence
 
-from gencallbacks._report import DOUBTS, Bound, Example, Quantity, Report, bound_keys, quantities, shown_examples
+from gencallbacks._report import (
+    DOUBTS,
+    Bound,
+    Example,
+    Quantity,
+    Report,
+    bound_keys,
+    failed_checks,
+    quantities,
+    shown_examples,
+)
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
 from gencallbacks._show.panels import panels
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
@@ -18,12 +28,13 @@ def page(report: Report) -> str:
     found = panels(report)
     first = [panel for key in _FIRST_PANELS for panel in found if panel.key == key]
     lead, *sentences = verdict(report) or [f"There is no result yet. {(report.gap.reason or '').capitalize()}"]
-    sentences.insert(0, " ".join([lead, *when_the_gap_began(report)]))
-    size = f"{report.runs} runs on {report.n} examples each; loss: {report.loss}"
+    failed = bool(failed_checks(report))
+    sentences.insert(0, " ".join([lead.replace("`", '"'), *([] if failed else when_the_gap_began(report))]))
+    size = f"{report.runs} runs on {report.n} {report.unit} each; loss: {report.loss}"
     body = [
         tag("h1", f"Generalization of {report.settings.get('model', 'this learner')}"),
         tag("p", size, kind="faint"),
-        tag("section", *(tag("p", sentence) for sentence in sentences), kind="verdict"),
+        tag("section", *(tag("p", sentence) for sentence in sentences), kind="verdict failed" if failed else "verdict"),
         _cards(report),
         tag("div", *map(chart_section, first), kind="panels"),
         _doubts(report),
@@ -121,5 +132,6 @@ def _details(report: Report) -> Html:
     numbers = table(["figure", "value", "95% interval", "null", "status", "note"], rows)
     engine = {"engine": f"{report.engine}. {report.engine_note}"} if report.engine else {}
     settings = table(["setting", "value"], ([key, str(value)] for key, value in {**report.settings, **engine}.items()))
-    every = tag("details", tag("summary", "Every figure, with its note"), filled_in, numbers)
+    checks = [tag("p", check.note) for check in report.checks if check.passed]
+    every = tag("details", tag("summary", "Every figure, with its note"), filled_in, *checks, numbers)
     return tag("section", every, tag("details", tag("summary", "Settings"), settings))

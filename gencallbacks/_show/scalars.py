@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 from gencallbacks._report import CurvePoint, Quantity, Report, quantities
 from gencallbacks._show.figures import pixels
 from gencallbacks._show.panels import panels
+from gencallbacks._show.verdict import verdict
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger, TensorBoardLogger
@@ -44,6 +45,7 @@ def log_scalars(report: Report, logger: "Logger", step: int) -> None:
             writer.add_image(f"{PREFIX}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
         statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in quantities(report))
         writer.add_text(f"{PREFIX}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
+        writer.add_text(f"{PREFIX}verdict", " ".join(verdict(report)), step)
         writer.flush()
     logger.save()
 

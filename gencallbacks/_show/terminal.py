@@ -21,7 +21,7 @@ def show(report: Report, out: Path) -> None:
     console = Console(highlight=False)
     console.width = min(console.width, _WIDTH)
     console.print()
-    title = f"Generalization: {report.runs} runs on n = {report.n} examples each; loss: {report.loss}"
+    title = f"Generalization: {report.runs} runs on n = {report.n} {report.unit} each; loss: {report.loss}"
     console.print(line(title, "bold"))
     console.print(_gaps_and_bounds(report))
     if report.gap.value is not None:

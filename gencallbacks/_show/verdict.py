@@ -1,6 +1,6 @@
 """What a report means, in plain sentences that the terminal and the page share."""
 
-from gencallbacks._report import DOUBTS, Report, rare_outcomes
+from gencallbacks._report import DOUBTS, Report, failed_checks, rare_outcomes
 from gencallbacks._show.text import number, value_or_limit
 
 _MUCH_CLIPPED = 0.1
@@ -10,10 +10,12 @@ _MOSTLY_WRONG = 0.5
 def verdict(report: Report) -> list[str]:
     """A sentence each on the gap, the information, the contraction bound and what the runs can miss.
 
-    It is empty without a result.
+    It is empty without a result. If a check failed, it has that failure and then only the runs' losses.
     """
     if report.gap.value is None:
         return []
+    if failures := failed_checks(report):
+        return [*failures, _gap(report, unseen="its held-out examples")]
     return [_gap(report), _information(report), _bound(report), rare_outcomes(report.runs)]
 
 
@@ -46,28 +48,29 @@ def formula(report: Report) -> list[str]:
 
 
 def notes(report: Report) -> list[str]:
-    """The report's notes, with one on clipped losses and one on why the user's model has no gap."""
-    found = list(report.notes)
+    """The report's notes that the verdict lacks, and those on checks, clipping and why the user's model has no gap."""
+    found = [note for note in report.notes if note not in verdict(report)]
+    found += [check.note for check in report.checks if check.passed is None and report.gap.value is not None]
     if report.clipped and report.loss_range is not None:
         low, high = map(number, report.loss_range)
-        found.append(f"Losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
+        found.append(f"The runs' losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
     if report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
     return found
 
 
-def _gap(report: Report) -> str:
+def _gap(report: Report, unseen: str = "unseen examples") -> str:
     gap, train, heldout = report.gap, report.train_loss.value or 0.0, report.heldout_loss.value or 0.0
     if report.classification:
-        sides = f"gets {heldout:.1%} of unseen examples wrong and {train:.1%} of its own"
+        sides = f"gets {heldout:.1%} of {unseen} wrong and {train:.1%} of its own"
     else:
-        sides = f"has a loss of {number(heldout)} on unseen examples and {number(train)} on its own"
+        sides = f"has a loss of {number(heldout)} on {unseen} and {number(train)} on its own"
     meaning = "it overfits" if gap.is_clearly_positive else "a negative gap" if (gap.high or 0) < 0 else "no clear gap"
     if report.classification and train > _MOSTLY_WRONG:
         meaning = f"it underfits, with {'a gap besides' if gap.is_clearly_positive else meaning}"
     if (report.clipped or 0) > _MUCH_CLIPPED:
         meaning += f", after {report.clipped:.0%} of the losses were clipped to `loss_range`"
-    return f"Trained on {report.n} examples, this learner {sides}: {meaning}."
+    return f"Trained on {report.n} {report.unit}, this learner {sides}: {meaning}."
 
 
 def _information(report: Report) -> str:

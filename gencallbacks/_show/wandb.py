@@ -12,6 +12,7 @@ from gencallbacks._report import FILES, Report, quantities, shown_examples
 from gencallbacks._show.panels import Panel, panels
 from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
 from gencallbacks._show.tables import EXAMPLE_COLUMNS
+from gencallbacks._show.verdict import verdict
 
 if TYPE_CHECKING:
     import wandb
@@ -32,6 +33,9 @@ def log_report(report: Report, run: "wandb.Run", out: Path) -> None:
     media = {**_tables(report), **_pictures(report), **{f"charts/{p.key}": _chart(p) for p in panels(report)}}
     _log(run, _RUNS, report.runs, headline(report), {PREFIX + key: each for key, each in media.items()})
     run.summary.update({f"{PREFIX}{name}_status": quantity.status for name, quantity in quantities(report)})
+    outcomes = {True: "passed", False: "failed", None: "not made"}
+    run.summary.update({f"{PREFIX}checks/{check.name}": outcomes[check.passed] for check in report.checks})
+    run.summary.update({f"{PREFIX}verdict": " ".join(verdict(report))})
     artifact = wandb.Artifact(f"generalization-{run.id}"[:128], type="generalization-report")
     for name in FILES:
         if (out / name).exists():

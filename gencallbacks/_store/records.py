@@ -11,6 +11,8 @@ from gencallbacks._store.arrays import Arrays, checksum, under
 # In place of an epoch: the trained run, measured as a checkpoint is, for the last point of a curve.
 END = -1
 FORMAT = 1
+# Version 1 dropped a loss's constants, trusted the order of any `collate_fn`, and never scored averaged weights.
+SCORING = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,11 @@ class Request:
     engine_note: str = ""
     settings: dict[str, bool | int | float | str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # What n counts: "examples" or "groups".
+    unit: str = "examples"
+    # The digest of the held-out examples on which runs are scored too, or else the reason that there are none.
+    outside: str = ""
+    why_no_outside: str = ""
     # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
     # a version has been resumed, it is held to these too.
     seen: dict[str, str] = field(default_factory=dict)
@@ -114,6 +121,7 @@ class Reference(Record):
         parameters: The number of trained parameters.
         chain_note: Why the information in the activations cannot be measured, if it cannot.
         notes: What its training showed that limits the study.
+        scoring: The version of the code that read its losses. `SCORING` is today's.
     """
 
     state: Arrays = field(default_factory=dict)
@@ -122,6 +130,7 @@ class Reference(Record):
     classes: list[str] = field(default_factory=list)
     parameters: int = 0
     chain_note: str = ""
+    scoring: int = 1
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -84,6 +85,13 @@ class Store:
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
+        try:
+            with tempfile.TemporaryDirectory(dir=nearest) as trial, FileLock(Path(trial, "lock")):
+                pass
+        except (NotImplementedError, OSError) as error:
+            raise SetupError(
+                f"Files in {nearest} cannot be written and locked ({error}). Put `out` on another disk."
+            ) from error
         taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
         if self.exists():
             if differing := self.differences(fingerprint):
@@ -176,6 +184,14 @@ class Store:
         digest, names = reference.digest, {file.stem for file in self.path.glob("runs/*.safetensors")}
         records = filter(None, (self.read(name, digest) for name in sorted(names - {REFERENCE.name})))
         return reference, sorted(records, key=lambda record: (record.job.run, record.job.number))
+
+    def set_runs_aside(self) -> Path:
+        """Move all runs and the report into a new subfolder, which is returned. They are then trained again."""
+        folder = Path(tempfile.mkdtemp(prefix="superseded-", dir=self.path))
+        for name in ("runs", "waiting", "report.json"):
+            with suppress(FileNotFoundError):
+                (self.path / name).rename(folder / name)
+        return folder
 
     def waiting(self) -> list[str]:
         """The names of the runs that are scored, but not yet measured against the reference."""

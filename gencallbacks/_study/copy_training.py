@@ -43,8 +43,6 @@ class CopyTraining:
         self._study, self._lightning, self._batches, self._fit_seconds = study, lightning, batches, seconds
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
-        if (reference := self._scheduler.reference()) is not None:
-            lightning.local.call(study.found.recorder.check_pool, reference)
 
     def records(self) -> Records:
         """Yield the missing records, as far as they fit into `max_time`."""
@@ -106,7 +104,9 @@ class CopyTraining:
     def _announce(self, trainings: int, seconds: float, engine: Engine) -> None:
         spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time
         stored = len(plan.jobs()) - trainings
-        count = f"{trainings} trainings on {plan.n} examples each" + (f" ({stored} more are stored)" if stored else "")
+        count = f"{trainings} trainings on {plan.n} {plan.unit} each" + (
+            f" ({stored} more are stored)" if stored else ""
+        )
         cost = f"about {duration(seconds)}" if self._fit_seconds else "time unknown"
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"

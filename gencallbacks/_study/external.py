@@ -17,6 +17,8 @@ from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
+from gencallbacks._record.heldout import NO_HELDOUT, Outside
 from gencallbacks._record.holders import Holders, copy_to_score
 from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
@@ -32,6 +34,7 @@ from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, plan_study, store_records
 from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
+from gencallbacks._study.superseded import set_aside_if_superseded
 from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
@@ -56,7 +59,9 @@ class ExternalStudy:
         """The parts of the fingerprint that are known without a model."""
         plan, options = self.plan, self.options
         return {
-            "plan": digest(plan.size, plan.n, plan.twins, plan.repeats, plan.seed, options.identity()),
+            "plan": digest(
+                plan.size, plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()
+            ),
             "measurement": digest(options.loss_fn, options.layers),
         }
 
@@ -144,6 +149,7 @@ class ExternalRun:
         )
         with measurer.isolated() as local:
             scorer, notes, digests, layer_sizes = local.call(measurer.inspect, self._job)
+            outside = local.call(measurer.describe_outside)
         checked_eta(options.eta, list(layer_sizes))
         if scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
             warn("A classifier is measured by its 0-1 error, so `loss_range` is not used.")
@@ -159,11 +165,15 @@ class ExternalRun:
             settings={**self._settings, **plan_settings(study.plan, batch_size)},
             notes=notes,
             layer_sizes=layer_sizes,
+            outside=outside,
             epochs=int(min((count for count in (trainer.max_epochs or 0, by_steps) if count > 0), default=0)),
         )
         spec.check()
         study.trainer, self._scorer = trainer, scorer
-        return plan_study(spec)
+        store = plan_study(spec)
+        with measurer.isolated() as local:
+            set_aside_if_superseded(store, partial(local.call, measurer.scores_alike))
+        return store
 
 
 @dataclass
@@ -205,9 +215,18 @@ class _Measurer:
         """Check the run's data. Gives the scorer, the notes, the pool's digests and each layer's size."""
         check_loader(self.trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
         with self._evaluating() as (host, recorder):
+            check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == REFERENCE))
             digests, repeated = sample_digests(recorder.pool)
             notes = [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)]
             return recorder.scorer, notes, digests, recorder.layer_sizes(host, [])
+
+    def describe_outside(self) -> tuple[str, str]:
+        digest, reason = self._outside.describe()
+        return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
+
+    def scores_alike(self, reference: Reference) -> bool:
+        with self._evaluating() as (host, recorder):
+            return recorder.scores_alike(host, reference)
 
     def pool_digest(self) -> str:
         return self._pool[0].digest()
@@ -232,12 +251,17 @@ class _Measurer:
         study, loader = self.study, self.trainer.train_dataloader
         spec = LoaderSpec(
             dataset=study.dataset,
-            indices=study.plan.pool().ravel(),
+            indices=study.plan.pool_positions(),
             batch_size=getattr(loader, "batch_size", None) or FALLBACK_BATCH_SIZE,
             draws=study.plan.n,
             options={"collate_fn": collate_of(loader)},
         )
-        return examples_of(spec, study.options.unaugmented_dataset)
+        examples, notes = examples_of(spec, study.options.unaugmented_dataset)
+        return replace(examples, sizes=study.plan.pool_sizes()), notes
+
+    @cached_property
+    def _outside(self) -> Outside:
+        return Outside(self.trainer, None)
 
     @contextmanager
     def _evaluating(self) -> Iterator[tuple[EvalModule, Recorder]]:
@@ -252,7 +276,9 @@ class _Measurer:
             load_state(module, self.weights or {})
             with evaluating(module, self.trainer, holders) as host:
                 self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
-                self._recorder = self._recorder or Recorder(self.study.plan, self.scorer, self._pool[0], options.layers)
+                self._recorder = self._recorder or Recorder(
+                    self.study.plan, self.scorer, self._pool[0], options.layers, self._outside
+                )
                 yield host, self._recorder
         finally:
             load_state(module, state)

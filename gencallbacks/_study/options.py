@@ -7,8 +7,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gencallbacks._engines.choose import ENGINES
 from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, local_path, plain, whole_number
+from gencallbacks._groups import checked_groups
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns, checked_patterns
 
@@ -39,6 +42,7 @@ class Options(Design):
     workers: int | None = None
     vc_dimension: int | None = None
     validate: bool | None = None
+    groups: np.ndarray | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -49,6 +53,7 @@ class Options(Design):
             "max_time": seconds_of,
             "loss_range": checked_loss_range,
             "eta": checked_eta,
+            "groups": checked_groups,
             "layers": checked_patterns,
             "copy_callbacks": _callback_names,
             "test_loader": checked_test_loader,

@@ -14,12 +14,14 @@ from sklearn.utils import _safe_indexing
 
 from gencallbacks._engines.jobs import Assignment
 from gencallbacks._errors import SetupError
-from gencallbacks._plan import REFERENCE, Job, Plan
+from gencallbacks._plan import OUTSIDE_EXAMPLES, REFERENCE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
+from gencallbacks._record.loader_examples import HASHED, duplicate_notes
+from gencallbacks._record.pool_arrays import reference_arrays, run_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
 from gencallbacks._store.identity import Digest, Fingerprint, without_earlier_versions
-from gencallbacks._store.records import Record, Reference
+from gencallbacks._store.records import SCORING, Record, Reference
 from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest, with_labels
 from gencallbacks._study.options import Options, check_callable
@@ -31,6 +33,8 @@ from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
 
 _NO_CLASS = -1e30
+# The examples, and their targets or None.
+_Data = tuple[Any, Any]
 
 
 def measure_learner(
@@ -45,6 +49,9 @@ def measure_learner(
     out: str | os.PathLike[str] | None = None,
     loss_range: tuple[float, float] | None = None,
     vc_dimension: int | None = None,
+    groups: Any = None,
+    X_test: Any = None,
+    y_test: Any = None,
 ) -> Report:
     """Measure any learner: the gap, the information and the bounds, without layers or weights.
 
@@ -61,6 +68,10 @@ def measure_learner(
         out: The study's folder. By default `generalization/<fingerprint>`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
+        groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
+            time. Whole groups are then trained on or held out, and `n` counts groups.
+        X_test: Examples from outside of `X`. The study is checked against them, which finds leaks within `X`.
+        y_test: Their targets.
 
     Returns:
         The report, which is also printed and written to the study's folder.
@@ -80,9 +91,9 @@ def measure_learner(
         0.0
     """
     options = Options.of({**locals(), "out": out or None, "twins": 0, "repeats": 0, "checkpoints": 0})
-    learner = _PlainLearner(fit, loss, X, y, options)
+    learner = _PlainLearner(fit, loss, (X, y), (X_test, y_test), options)
     plan, classifies = learner.plan, learner.classes is not None
-    fingerprint: Fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed)}
+    fingerprint: Fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed, *plan.identity())}
     if (earlier := store_for(options, fingerprint)).is_unconfirmed(fingerprint) and learner.contradicts(earlier):
         fingerprint = without_earlier_versions(fingerprint)
     spec = StudySpec(
@@ -93,6 +104,8 @@ def measure_learner(
         loss="0-1 error" if classifies else "squared error" if loss is None else "loss",
         classification=classifies,
         settings={**learner.settings(), **plan_settings(plan, None)},
+        notes=learner.notes(),
+        outside=(learner.outside_digest, "" if X_test is not None else "pass `X_test` and `y_test` for it."),
     )
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
@@ -111,33 +124,49 @@ class _PlainLearner:
 
     members, slots = 1, 0
 
-    def __init__(self, fit: Any, loss: Callable[..., Any] | None, X: Any, y: Any, options: Options) -> None:
+    def __init__(self, fit: Any, loss: Callable[..., Any] | None, data: _Data, test: _Data, options: Options) -> None:
+        X, y = data
         self._estimator = hasattr(fit, "get_params") and not isinstance(fit, type)
         check_callable("loss", loss)
         if not self._estimator and (isinstance(fit, type) or not callable(fit)):
             raise SetupError(f"`fit` must be a function or an instance of a scikit-learn estimator, not {fit!r}.")
         if loss is None and (not self._estimator or y is None):
             raise SetupError("Pass `loss`, a function `loss(model, X, y)` that returns one loss per example.")
-        if y is not None and _length(y) != _length(X):
-            raise SetupError(f"`X` has {_length(X)} examples and `y` has {_length(y)}. Give one target per example.")
         self._fit, self._loss = clone(fit) if self._estimator else fit, loss
-        classifies = loss is None and is_classifier(fit)
+        self._classifies = loss is None and is_classifier(fit)
+        self._data = self._checked(X, y, "")
+        self.classes = np.unique(self._data[1]) if self._classifies else None
+        self.plan: Plan = options.plan(_length(X), options.groups)
+        self.first: Record | None = None
+        self._outside: list[Any] = []
+        if any(part is not None for part in test):
+            if [part is None for part in test] != [False, y is None]:
+                raise SetupError("Pass `X_test`, and with it `y_test` if and only if you pass `y`.")
+            rows = np.sort(np.random.default_rng(0).permutation(_length(test[0]))[:OUTSIDE_EXAMPLES])
+            self._outside = [_safe_indexing(part, rows) for part in self._checked(*test, "_test")]
+        self.outside_digest = _digest_of_data(self._outside).value if self._outside else ""
+
+    def _checked(self, X: Any, y: Any, suffix: str) -> list[Any]:
+        """The examples and, if there are any, their targets, in a form whose rows can be taken."""
+        if y is not None and _length(y) != _length(X):
+            counts = f"`X{suffix}` has {_length(X)} examples and `y{suffix}` has {_length(y)}"
+            raise SetupError(f"{counts}. Give one target per example.")
         if self._estimator:
             # NumPy cannot read a tensor that is part of a graph, as a network's features are.
             X, y = (part.detach() if isinstance(part, torch.Tensor) else part for part in (X, y))
-        if classifies and np.size(y := _untensored(y)) != _length(y):
+        if self._classifies and np.size(y := _untensored(y)) != _length(y):
             raise SetupError("A classifier with several outputs has no single error. Pass `loss(model, X, y)`.")
-        y = np.ravel(y) if classifies else y
-        self._data = [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
-        self.classes = np.unique(y) if classifies else None
-        self.plan: Plan = options.plan(_length(X))
-        self.first: Record | None = None
+        y = np.ravel(y) if self._classifies else y
+        return [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
 
     def identity(self) -> dict[str, Digest]:
-        parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in self._data]
-        values = [part.to_numpy() if hasattr(part, "to_numpy") else part for part in parts]
-        data = with_labels(digest_of_values(values), parts)
-        return {"module": digest(self._fit), "data": data, "measurement": digest(self._loss)}
+        return {"module": digest(self._fit), "data": _digest_of_data(self._data), "measurement": digest(self._loss)}
+
+    def notes(self) -> list[str]:
+        """A note if many of the pool's examples are equal."""
+        rows = self._rows(self.plan.pool_positions()[:HASHED])
+        parts = [[(r.data, r.indices) for r in p] if sparse.issparse(p) else _values(p) for p in rows]
+        return duplicate_notes([digest_of_values(row) for row in zip(*parts, strict=True)], self.plan.pool_sizes())
 
     def contradicts(self, store: Store) -> bool:
         """Whether training the reference again shows that another learner made the stored one.
@@ -158,19 +187,32 @@ class _PlainLearner:
 
     def record(self, job: Job) -> Record:
         """Train one job's model, and score it on the pool."""
-        plan, pool = self.plan, self._rows(self.plan.pool().ravel())
+        plan, sizes = self.plan, self.plan.pool_sizes()
         with Randomness().preserved():
             Randomness().seed(plan.seed_of(job))
             model = self._trained(self._rows(plan.subset(job)), plan.seed_of(job))
+            pool = self._rows(plan.pool_positions())
             found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
+            outside = {f"outside/{self.outside_digest}": self._outside_losses(model)} if self._outside else {}
+        found = {
+            **{name: values.ravel() for name, values in found.items()},
+            "labelled": np.ones(_length(pool[0]), bool),
+        }
         diverged = not np.isfinite(found["score"]).all()
-        final = {} if diverged else {k: v.reshape(-1, 2) for k, v in found.items() if k != "labels" or job == REFERENCE}
+        final = {} if diverged else {**run_arrays(found, sizes), **outside}
         reference = Reference(job=job, coins=plan.coins(job), diverged=diverged, chain_note="the learner has no layers")
         if job != REFERENCE:
             # Nothing is probed, so every run belongs to the reference without weights.
             return Record(job=job, coins=reference.coins, diverged=diverged, reference=reference.digest, final=final)
         names = [] if self.classes is None else list(map(str, self.classes))
-        return replace(reference, final={**final, "pool": plan.pool()}, classes=names)
+        pool_arrays = reference_arrays(found, {"pool": plan.pool_positions()}, sizes)
+        return replace(reference, final={**final, **pool_arrays}, classes=names, scoring=SCORING)
+
+    def _outside_losses(self, model: Any) -> np.ndarray:
+        if self._classifies:
+            # The outside may have a class that the study's data has not.
+            return (np.asarray(model.predict(self._outside[0])) != self._outside[1]).astype(float)
+        return np.ravel(self._losses(model, self._outside)["loss"])
 
     def _rows(self, rows: np.ndarray) -> list[Any]:
         return [_safe_indexing(part, rows) for part in self._data]
@@ -213,7 +255,16 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
                 break
     true = np.eye(len(classes), dtype=bool)[labels]
     score = values[true] - np.where(true, _NO_CLASS, values).max(axis=1)
-    return {"score": score, "loss": (predicted != labels).astype(float), "predicted": predicted, "labels": labels}
+    return {"score": score, "loss": (predicted != labels).astype(float), "predicted": predicted, "label": labels}
+
+
+def _digest_of_data(data: list[Any]) -> Digest:
+    parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in data]
+    return with_labels(digest_of_values(map(_values, parts)), parts)
+
+
+def _values(part: Any) -> Any:
+    return part.to_numpy() if hasattr(part, "to_numpy") else part
 
 
 def _same_scores(first: Record, second: Record) -> bool:

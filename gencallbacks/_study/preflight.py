@@ -13,8 +13,9 @@ from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import BATCH_HOOKS, evaluating
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
+from gencallbacks._record.heldout import Heldout, Outside
 from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_digests
-from gencallbacks._record.model_gap import Heldout
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Digest, Fingerprint
@@ -26,8 +27,8 @@ from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.training_data import read_training_loader, training_data
-from gencallbacks._train.weights import State, changed
+from gencallbacks._train.training_data import groups_of, read_training_loader, training_data
+from gencallbacks._train.weights import State, changed, is_finite, load_state, state_of
 
 _UNVALIDATED = "This study began with copies that do not validate. If validation shapes training, pass `validate=True`."
 
@@ -43,6 +44,7 @@ class Findings:
         examples: The user's whole training set, fit for scoring.
         data_digests: Of the pool, of its augmentation and of the validation data, for the fingerprint.
         probe_seconds: The projected time of one run's measurements.
+        outside: See `Outside.describe`.
     """
 
     start: State
@@ -54,6 +56,7 @@ class Findings:
     data_digests: tuple[list[str], str, str]
     probe_seconds: float
     notes: list[str]
+    outside: tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,15 @@ def prepare(
     trainer, datamodule = learner.parent, datamodule_of(learner.parent)
     with preserving() if options.loader_factory else nullcontext():
         loader = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
-    plan = options.plan(len(loader.indices))
-    data = training_data(loader, options.loader_factory, trainer.lightning_module, plan.n, options.match == "steps")
-    copies = Copies(learner=learner, plan=plan, data=data)
+    plan = options.plan(len(loader.indices), groups_of(loader, options.groups))
+    size = len(plan.pool_positions()) // 2
+    data = training_data(loader, options.loader_factory, trainer.lightning_module, size, options.match == "steps")
+    copies, outside = Copies(learner=learner, plan=plan, data=data), Outside(trainer, options.test_loader)
     learner.data_attributes = DataAttributes(loader.dataset, loader.options, datamodule)
     theirs = (loader.dataset, loader.options["collate_fn"], options.unaugmented_dataset, options.loss_fn)
-    with Isolation(options, copies, *theirs, around=preserving) as local:
+    with Isolation(options, copies, outside, *theirs, around=preserving) as local:
         local.check_dataset(loader.dataset, int(loader.indices[0]))
-        found = local.call(_try_and_score, options, copies)
+        found = local.call(_try_and_score, options, copies, outside)
     learner.start, learner.validate = found.start, found.validate
     if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
         checked_eta(options.eta, list(found.layer_sizes))
@@ -108,7 +112,7 @@ def prepare(
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
         "measurement": digest(options.loss_fn, options.layers),
-        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.identity()),
+        "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()),
     }
     spec = StudySpec(
         options=options,
@@ -120,27 +124,35 @@ def prepare(
         settings={**settings, **plan_settings(plan, loader.batch_size)},
         notes=[*found.notes, *data.notes, *_learner_notes(learner)],
         layer_sizes=found.layer_sizes,
+        outside=found.outside,
     )
     spec.check()
+    if spec.store.exists() and (reference := spec.store.read_reference(lazy=True)) is not None:
+        with Isolation(found.recorder, around=preserving, fork=local.fork) as again:
+            again.call(found.recorder.check_pool, reference.pool_digest)
     if spec.store.exists() and spec.store.manifest.fingerprint["data"] in unvalidated:
         learner.validate, spec = False, replace(spec, notes=[*spec.notes, _UNVALIDATED])
     return Prepared(spec, copies, found, local.fork)
 
 
-def _try_and_score(options: Options, copies: Copies) -> Findings:
+def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findings:
     """Train a copy for a step, find its loss per example and its layers, and read the data."""
     learner, loader, plan = copies.learner, copies.data.spec, copies.plan
     examples, notes = examples_of(loader, options.unaugmented_dataset)
-    pool = examples.take(plan.pool().ravel())
+    pool = examples.pool_of(plan)
     dry_run, first_loss = try_a_copy(copies)
     with evaluating(dry_run.module, dry_run.trainer) as host:
+        moved = changed(learner.start, host.module)
+        load_state(host.module, {} if is_finite(state_of(host.module), host.module) else learner.start)
         scorer = choose_scorer(host, pool, options.loss_fn)
-        recorder = Recorder(plan, scorer, pool, options.layers)
-        layer_sizes = recorder.layer_sizes(host, changed(learner.start, dry_run.module))
-        batch, began = next(scorer.batches(host, pool.first(pool.batch_size))), time.perf_counter()
+        recorder = Recorder(plan, scorer, pool, options.layers, outside)
+        layer_sizes = recorder.layer_sizes(host, moved)
+        batch, began = next(scorer.batches(host, pool.take(slice(pool.batch_size)))), time.perf_counter()
         scorer.score(host, [batch])
         pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size
         notes += scorer.notes(host, pool)
+        load_state(host.module, learner.start)
+        check_finite(host, scorer, pool, SECONDS_TO_FIND_NAN)
     digests, repeated = sample_digests(pool)
     augmented = replace(as_loaded(loader), indices=pool.indices[:32])
     validation = Heldout(learner.parent, None, 1024).examples if learner.validate else None
@@ -154,6 +166,7 @@ def _try_and_score(options: Options, copies: Copies) -> Findings:
         data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
         probe_seconds=pass_seconds * (len(layer_sizes) * min(options.probe_pairs / plan.n, 1) + 1),
         notes=[*notes, *repeated],
+        outside=outside.describe(),
     )
 
 

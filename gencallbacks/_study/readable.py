@@ -42,7 +42,7 @@ def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
 
 
 def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
-    sizes = {"examples": plan.size, "n": plan.n, "seed": plan.seed}
+    sizes = {plan.unit: plan.size, "n": plan.n, "seed": plan.seed}
     return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gencallbacks._errors import SetupError, local_path
-from gencallbacks._plan import Plan
+from gencallbacks._plan import OUTSIDE_EXAMPLES, Plan
 from gencallbacks._record.measurements import stored_size
 from gencallbacks._store.identity import VERSION, Fingerprint, overlooked, values_of
 from gencallbacks._store.records import Manifest, Request
@@ -40,6 +40,7 @@ class StudySpec:
         layer_sizes: The number of weights in each layer.
         epochs: How long a training is. The checkpoints are spread over it.
         stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
+        outside: The digest of the held-out examples that runs are checked against, and why there are none.
     """
 
     options: Options
@@ -53,6 +54,7 @@ class StudySpec:
     layer_sizes: Mapping[str, int] = field(default_factory=dict)
     epochs: int = 1000
     stop_after: int | None = None
+    outside: tuple[str, str] = ("", "")
 
     def check(self, loss_argument: str = "loss_fn") -> None:
         """Refuse, without writing anything, a study that makes no sense or that its folder cannot take."""
@@ -66,7 +68,7 @@ class StudySpec:
         return Manifest(
             fingerprint=values_of(self.fingerprint),
             fingerprint_version=VERSION,
-            **{name: value for name, value in asdict(self.plan).items() if name != "runs"},
+            **{name: getattr(self.plan, name) for name in ("size", "n", "twins", "repeats", "seed")},
             stop_after=self.stop_after,
             probe_pairs=probed,
             curve_pairs=min(Manifest.curve_pairs, probed),
@@ -84,6 +86,9 @@ class StudySpec:
             vc_dimension=options.vc_dimension,
             notes=list(self.notes),
             settings=dict(self.settings),
+            unit=self.plan.unit,
+            outside=self.outside[0],
+            why_no_outside=self.outside[1],
             seen=overlooked(self.fingerprint),
         )
 
@@ -92,7 +97,12 @@ class StudySpec:
         plan, sizes = self.plan, list(self.layer_sizes.values())
         layers, checkpoints = len(sizes), len(self.options.epochs(1000))
         weights = 4 * sum(map(stored_size, sizes)) + _HEADER_BYTES + plan.n
-        scores = 32 * plan.n + layers * (8 * min(plan.n, self.options.probe_pairs) + 2048)
+        pairs = len(plan.pool_positions()) // 2
+        scores = (
+            32 * pairs
+            + 4 * OUTSIDE_EXAMPLES * bool(self.outside[0])
+            + layers * (8 * min(plan.n, self.options.probe_pairs) + 2048)
+        )
         curves = checkpoints * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
         runs = (len(plan.jobs()) - 1 + 2 * plan.twins * checkpoints) * weights + (plan.runs + 1) * (scores + curves)
-        return math.ceil(8 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * plan.n)
+        return math.ceil(8 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * pairs)

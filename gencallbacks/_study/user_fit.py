@@ -3,7 +3,7 @@
 import io
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,12 @@ from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, log, warn
 from gencallbacks._isolation.isolate import Isolation
-from gencallbacks._record.eval_module import evaluating
+from gencallbacks._record.eval_module import EvalModule, evaluating
+from gencallbacks._record.heldout import Heldout, some_of
 from gencallbacks._record.holders import Holders, copy_to_score
-from gencallbacks._record.model_gap import Heldout, record_model, some_of
+from gencallbacks._record.model_gap import record_model
 from gencallbacks._store.files import write_atomically
-from gencallbacks._store.records import Manifest, ModelRecord
+from gencallbacks._store.records import Manifest, ModelRecord, Reference
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.error_log import ErrorLog
@@ -32,6 +33,7 @@ from gencallbacks._study.pipeline import Records, run_study, store_records
 from gencallbacks._study.preflight import Prepared, prepare
 from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._study.replay import Replay
+from gencallbacks._study.superseded import set_aside_if_superseded
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.copying import without_finalizer
@@ -65,6 +67,7 @@ class UserFit:
         self._settings: dict[str, Scalar] = {}
         self._trained: tuple[LightningModule, Holders] | None = None
         self._final: State = {}
+        self._own_record: ModelRecord | None = None
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self.study: Prepared | None = None
         self.trained_now = self.ended = False
@@ -140,10 +143,13 @@ class UserFit:
         study, batches = self.ensure_prepared(), batches_done(self.trainer)
         store, leader = study.spec.store, self.trainer.is_global_zero
         with self._lightning_engine(study, store.manifest) as lightning:
+            if leader and self._own_record is None:
+                self._own_record = lightning.local.call(self._score_own_model)
+            set_aside_if_superseded(store, partial(lightning.local.call, self._scores_alike))
             training = CopyTraining(study, lightning, batches, self._seconds_per_batch * batches)
-            if leader:
+            if self._own_record is not None:
                 self._note_how_copies_end(study, lightning.local)
-                store.write_model(lightning.local.call(self._score_own_model))
+                store.write_model(self._own_record)
             yield from training.records()
             if leader:
                 store_pictures(store, partial(lightning.local.call, pictures_of, study.found.recorder.pool))
@@ -153,7 +159,7 @@ class UserFit:
         """The engine of plain Lightning fits, whose isolation on the user's device every other engine uses too."""
         recorder = study.found.recorder
         runner = JobRunner(study.copies, recorder, manifest)
-        shared = (self, runner, recorder, recorder.pool)
+        shared = (self, runner, recorder, recorder.pool, recorder.outside)
         with Isolation(*shared, around=self._preserving_user_state, fork=study.fork) as local:
             yield Engine(runner, local)
 
@@ -190,10 +196,18 @@ class UserFit:
         assert self._replay is not None
         return self._replay.check(self._final, self._stopped_from_outside())
 
+    def _scores_alike(self, reference: Reference) -> bool:
+        with self._evaluating() as host:
+            return self.ensure_prepared().found.recorder.scores_alike(host, reference)
+
+    def _evaluating(self) -> AbstractContextManager[EvalModule]:
+        """A context with a copy of the user's trained module."""
+        module, holders = self._trained or (try_a_copy(self.ensure_prepared().copies)[0].module, Holders())
+        load_state(module, self._final)
+        return evaluating(module, self.trainer, holders)
+
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()
-        module, holders = self._trained or (try_a_copy(study.copies)[0].module, Holders())
-        load_state(module, self._final)
-        with evaluating(module, self.trainer, holders) as host:
+        with self._evaluating() as host:
             heldout = Heldout(self.trainer, self.options.test_loader)
             return record_model(host, study.found.recorder.scorer, some_of(study.found.examples, None), heldout)

@@ -31,19 +31,20 @@ class Copies:
 
     def fit(self, job: Job, *callbacks: Callback, **overrides: Any) -> Fit:
         """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer."""
-        seed, spec = self.plan.seed_of(job), self.data.spec
+        seed, data = self.plan.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
+        spec = data.spec
 
         def prepare(module: LightningModule | None) -> None:
             Randomness(spec.dataset, spec.options, self.learner.datamodule, module).seed(seed)
 
-        batches = None if self.data.factory else spec.batches(self.data.draws)
-        arguments = {**self.learner.settings.scaled(self.data.ratio, batches), **overrides}
-        return self.learner.fit(partial(self.data.loader, self.plan.subset(job), seed), arguments, prepare, *callbacks)
+        batches = None if data.factory else spec.batches(data.draws)
+        arguments = {**self.learner.settings.scaled(data.ratio, batches), **overrides}
+        return self.learner.fit(partial(data.loader, subset, seed), arguments, prepare, *callbacks)
 
     def device_dataset(self) -> DeviceDataset:
         """The pool's training examples as whole tensors. They are fetched once in each process."""
         if not self._fetched:
-            self._fetched.append(DeviceDataset(self.data.spec, self.plan.pool().ravel()))
+            self._fetched.append(DeviceDataset(self.data.spec, self.plan.pool_positions()))
         return self._fetched[0]
 
     def __getstate__(self) -> dict[str, Any]:

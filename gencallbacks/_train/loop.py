@@ -90,6 +90,7 @@ class Loop(Callback):
     ) -> None:
         self._copies, self._jobs, self._stacked, self._channels_last = copies, jobs, stacked, channels_last
         self._steps, self._on_step, self._on_epoch = steps, on_step, on_epoch
+        self._data = copies.data.of_size(len(copies.plan.subset(jobs[0])))
         copies.learner.data_attributes.restore()
         self._dataset = copies.device_dataset()
         self.weights: Mapping[str, torch.Tensor] = {}
@@ -103,7 +104,7 @@ class Loop(Callback):
         stack = Stack(module, optimizer, step, seeds) if self._stacked else None
         self.weights = stack.weights() if stack else as_one_member(module)
         look_up = self._dataset.batches(module.device, self._stacked, self._channels_last)
-        stub = _TrainerStub(trainer, self._copies)
+        stub = _TrainerStub(trainer, self._data.spec.batches(self._data.draws))
         max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         epochs = itertools.count() if max_epochs == -1 else range(max_epochs)
         limit = min(math.inf if count is None or count == -1 else count for count in (self._steps, trainer.max_steps))
@@ -137,7 +138,7 @@ class Loop(Callback):
 
     def _batches(self, epoch: int, seeds: list[int], device: torch.device) -> Sequence[torch.Tensor]:
         """The rows of each batch, [members, size], in the order that each member's own loader would draw."""
-        data, orders = self._copies.data, []
+        data, orders = self._data, []
         for job, seed in zip(self._jobs, seeds, strict=True):
             subset = self._copies.plan.subset(job)
             orders.append(self._dataset.rows(subset)[data.spec.sampler(subset, data.draws, seed).order(epoch)])
@@ -151,9 +152,9 @@ class _TrainerStub:
     would be out of date, so reading one raises `EngineNotSupported`.
     """
 
-    def __init__(self, trainer: Trainer, copies: Copies) -> None:
+    def __init__(self, trainer: Trainer, batches: int) -> None:
         self._real, self.current_epoch, self.global_step = trainer, 0, 0
-        self.num_training_batches = copies.data.spec.batches(copies.data.draws)
+        self.num_training_batches = batches
 
     def __getattr__(self, name: str) -> Any:
         if name not in _CONSTANT_ATTRIBUTES:

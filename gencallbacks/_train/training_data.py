@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from gencallbacks._compat.private import BatchNorm
 from gencallbacks._errors import SetupError
+from gencallbacks._groups import check_length
 from gencallbacks._train.loaders import LoaderSpec, collate_of, is_indexed, read_loader, unwrap_subsets
 
 FALLBACK_BATCH_SIZE = 32
@@ -39,6 +40,8 @@ class TrainingData:
         draws: The number of examples in one epoch of a copy.
         ratio: The number of batches in a copy's epoch, over that in the user's.
         notes: What the report must say about how copies draw their data.
+        size: The number of a copy's examples for which `draws` and `ratio` hold. None if they hold for any.
+        needs_two: Whether a batch needs two examples, as under BatchNorm.
     """
 
     spec: LoaderSpec
@@ -46,6 +49,24 @@ class TrainingData:
     draws: int
     ratio: float
     notes: tuple[str, ...]
+    size: int | None = None
+    needs_two: bool = False
+
+    def of_size(self, size: int) -> "TrainingData":
+        """The same for a copy with this many examples, where groups make that differ from run to run."""
+        if self.size in (None, size):
+            return self
+        assert self.size is not None
+        if self.factory is not None:
+            return replace(self, draws=size, ratio=self.ratio * size / self.size)
+        draws, spec = math.ceil(self.draws * size / self.size), self.spec
+        if self.needs_two and draws % spec.batch_size == 1:
+            spec = replace(spec, drop_last=True)
+        # A run with small groups must still take a step.
+        draws = draws if spec.batches(draws) else spec.batch_size
+        return replace(
+            self, spec=spec, draws=draws, ratio=self.ratio * spec.batches(draws) / self.spec.batches(self.draws)
+        )
 
     def loader(self, positions: np.ndarray, seed: int) -> Any:
         """The training loader of a copy, over the examples at these positions."""
@@ -105,7 +126,7 @@ def training_data(
             raise SetupError(
                 '`match="steps"` lengthens each epoch, which only your `loader_factory` can do. Use one of them.'
             )
-        return TrainingData(spec, factory, n, share, ())
+        return TrainingData(spec, factory, n, share, (), n)
     draws = spec.draws if equal_steps else math.ceil(spec.draws * n / len(spec.indices))
     users_batches, notes = max(spec.batches(spec.draws), 1), []
     if spec.batches(draws) == 0:
@@ -123,7 +144,17 @@ def training_data(
         notes.append("Copies draw with your sampler's weights, and the losses are plain means over examples.")
     if not spec.shuffle:
         notes.append("Your loader does not shuffle, so copies use one fixed order too: the random order of the pairs.")
-    return TrainingData(spec, None, draws, spec.batches(draws) / users_batches, tuple(notes))
+    size, needs_two = None if equal_steps else n, has_batch_norm and spec.batch_size > 1
+    return TrainingData(spec, None, draws, spec.batches(draws) / users_batches, tuple(notes), size, needs_two)
+
+
+def groups_of(spec: LoaderSpec, groups: np.ndarray | None) -> np.ndarray | None:
+    """The group at each of the loader's positions. The ids may be those of the dataset before a `random_split`."""
+    if groups is None:
+        return None
+    dataset, indices = unwrap_subsets(spec.dataset, spec.indices, lambda inner: len(inner) == len(groups))
+    check_length(groups, len(dataset if len(dataset) == len(groups) else spec.dataset))
+    return groups[indices]
 
 
 def indexed_training_data(trainer: Trainer, fallback: Any) -> LoaderSpec:

@@ -1,0 +1,109 @@
+"""The user's held-out data: for the gap of their own model, and as the outside against which a study is checked."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities.data import extract_batch_size
+
+from gencallbacks._compat.private import validation_loaders
+from gencallbacks._errors import SetupError, describe, log
+from gencallbacks._plan import OUTSIDE_EXAMPLES
+from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.loader_examples import examples_of
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.learner import local_loaders
+from gencallbacks._train.loaders import read_loader
+
+NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
+
+
+class Heldout:
+    """The data that the user's model has not trained on: the test loader, or else the first validation loader.
+
+    Attributes:
+        against: Which it is, "test" or "validation".
+        loader: The loader, or None if there is none or it is empty.
+        examples: At most `limit` of its examples, or None if it can only be iterated.
+        note: What the report must say about the choice.
+    """
+
+    def __init__(self, trainer: Trainer, test_loader: Any, limit: int | None = None) -> None:
+        self.against = "validation" if test_loader is None else "test"
+        loaders = validation_loaders(trainer) if test_loader is None else test_loader
+        loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+        several = isinstance(loaders, list | tuple) and all(hasattr(loader, "dataset") for loader in loaders)
+        self.note = f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else ""
+        self.loader: Any = next(iter(loaders), None) if several else loaders
+        self.examples: Examples | None = None
+        # A stream may be endless, in which case the Trainer has a limit for it.
+        most = trainer.limit_val_batches
+        self._batches = (most or None) if test_loader is None and isinstance(most, int) else None
+        try:
+            if len((spec := read_loader(self.loader)).indices):
+                self.examples = some_of(examples_of(spec)[0], limit)
+            else:
+                self.loader = None
+        except SetupError:
+            log.debug("The held-out data cannot be indexed.", exc_info=True)
+
+    def data(self) -> Examples | Iterator[Batch]:
+        """The held-out data, for a scorer."""
+        if self.examples is not None:
+            return self.examples
+        return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
+
+
+class Outside:
+    """Some of the held-out examples, on which every run is scored too.
+
+    They are read at their first use, since that runs the user's code and so must happen in isolation.
+    """
+
+    def __init__(self, trainer: Trainer, test_loader: Any) -> None:
+        self._trainer, self._test_loader = trainer, test_loader
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_found": self._found}
+
+    @cached_property
+    def _found(self) -> tuple[Examples | None, str]:
+        """The examples and their digest, or None and the reason."""
+        try:
+            heldout = Heldout(self._trainer, self._test_loader, OUTSIDE_EXAMPLES)
+            if heldout.examples is not None:
+                return heldout.examples, heldout.examples.digest()
+        except Exception as error:
+            log.warning("The held-out data cannot be read.", exc_info=True)
+            return None, f"your held-out data cannot be read ({describe(error)})."
+        return None, NO_HELDOUT if heldout.loader is None else f"your {heldout.against} data cannot be indexed."
+
+    def describe(self) -> tuple[str, str]:
+        """The examples' digest and the reason that there are none. One of the two is empty."""
+        examples, text = self._found
+        return ("", text) if examples is None else (text, "")
+
+    def losses(self, host: EvalModule, scorer: Scorer) -> dict[str, np.ndarray]:
+        """The model's losses, as the array "outside/<digest>". Nothing if there are none."""
+        examples, digest = self._found
+        try:
+            return {} if examples is None else {f"outside/{digest}": labelled_losses(scorer.score(host, examples))}
+        except Exception:
+            log.debug("The held-out data cannot be scored.", exc_info=True)
+            return {}
+
+
+def some_of(examples: Examples, limit: int | None) -> Examples:
+    """At most `limit` examples, drawn at random since datasets are often sorted by class."""
+    if limit is None or len(examples) <= limit:
+        return examples.take(slice(None))
+    return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
+
+
+def labelled_losses(scores: dict[str, np.ndarray]) -> np.ndarray:
+    """The losses of the examples that the loss does not ignore."""
+    return scores["loss"][scores["labelled"]]

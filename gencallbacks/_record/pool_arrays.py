@@ -1,0 +1,30 @@
+"""The arrays in which a run's scores on the pool are stored. docs/store.md lists them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gencallbacks._groups import by_pair, sums
+
+
+def run_arrays(scores: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
+    """A scorer's results by pair. With groups of these `sizes`, each row's own are kept too."""
+    means = {name: by_pair(scores[name], scores["labelled"], sizes) for name in ("score", "loss")}
+    return {**means, **_rows({name: scores[name] for name in ("score", "loss", "predicted") if name in scores}, sizes)}
+
+
+def reference_arrays(
+    scores: Mapping[str, np.ndarray], indices: Mapping[str, np.ndarray], sizes: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """What describes the pool: the `indices` of its rows, and the labels among the reference's scores."""
+    found = _rows({**indices, **({"labels": scores["label"]} if "label" in scores else {})}, sizes)
+    if "labelled" in scores and not (labelled := scores["labelled"]).all():
+        found["labelled"] = (labelled if sizes is None else sums(labelled, sizes) > 0).reshape(-1, 2)
+        found.update(_rows({"labelled": labelled}, sizes))
+    return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}
+
+
+def _rows(arrays: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
+    if sizes is None:
+        return {name: values.reshape(-1, 2) for name, values in arrays.items()}
+    return {f"rows/{name}": values for name, values in arrays.items()}
