@@ -27,7 +27,7 @@ def edit(file, encoding="utf-8", **changes):
         ("manifest.json", {"curve_pairs": 3}, "`curve_pairs` must be 64"),
         ("manifest.json", {"format": "1"}, "`format` must be a whole number"),
         ("request.json", {"runs": "4"}, '`runs` must be int, not "4"'),
-        ("request.json", {"runs": -1}, "`runs` must be a whole number of at least 4"),
+        ("request.json", {"runs": -1}, "`runs` must be a whole number of at least 1"),
         ("request.json", {"eta": float("nan")}, "`eta` must be float"),
         ("request.json", {"loss_range": [1]}, "`loss_range` must be two"),
         ("request.json", {"settings": {"lr": None}}, "`settings` must be dict"),
