@@ -8,10 +8,10 @@ from scipy.special import ndtri
 
 from gencallbacks._analyse.runs import Runs, clip
 from gencallbacks._groups import sums
-from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import Check
 
 _NAME = "outside"
+_LEAST_RUNS = 2
 # A failure overrides the whole report, so it takes more than the usual 5%.
 _LEVEL = 0.005
 # A smaller difference changes no reading of the gap.
@@ -32,11 +32,13 @@ def outside_check(runs: Runs, gap: float | None) -> Check:
     """Whether the two held-out losses agree, or differ too little to matter."""
     name, request = f"outside/{runs.request.outside}", runs.request
     scored = [index for index, run in enumerate(runs.runs) if name in run.final]
+    if not runs.enough:
+        return _not_made("too few runs are finished.")
     if not request.outside:
         return _not_made(request.why_no_outside or "this study was stored without held-out data.")
-    if len(scored) < MIN_RUNS:
+    if len(scored) < _LEAST_RUNS:
         return _not_made(
-            f"it needs {MIN_RUNS} runs that were scored on this held-out data, and there are {len(scored)}."
+            f"it needs {_LEAST_RUNS} runs that were scored on this held-out data, and there are {len(scored)}."
         )
     outside = clip(np.array(runs.each(name), dtype=np.float64), runs.clip_range)
     loss, heldout = clip(runs.rows("loss")[scored], runs.clip_range), _heldout_rows(runs)[scored]

@@ -102,9 +102,9 @@ def files(out, pattern="runs/*.safetensors"):
 
 
 def findings(out):
-    """The report, but for what tells which version began the study, what it recorded and what was left to train."""
+    """The report, but for what tells which version began the study and what was left to train."""
     report = json.loads((out / "report.json").read_text())
-    return {key: value for key, value in report.items() if key not in ("fingerprint", "engine_note", "checks")}
+    return {key: value for key, value in report.items() if key not in ("fingerprint", "engine_note")}
 
 
 def assert_grew(out, before, runs):
