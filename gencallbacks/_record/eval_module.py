@@ -61,7 +61,8 @@ def evaluating(module: LightningModule, trainer: Trainer) -> Iterator[EvalModule
     """
     eval_trainer = _EvalTrainer(trainer, module)
     with ExitStack() as undo:
-        undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
+        # A module's own autocast would keep its casts until this block ends, and so miss all weights loaded later.
+        undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False, cache_enabled=False))
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
         undo.callback(setattr, module, "trainer", attached_trainer(module))
