@@ -80,10 +80,16 @@ def contradicts(measured: np.ndarray, claimed: np.ndarray, rounding: np.ndarray 
     >>> at_a_kink = np.array([[2.0], [0.0]])
     >>> contradicts(at_a_kink, claimed=np.array([0.0]))
     False
+    >>> coarsely_rounded = np.array([[0.0, 4.0], [0.0, 0.0]])
+    >>> contradicts(coarsely_rounded, claimed=np.array([1.0, 2.0]))
+    False
     """
     finite = np.isfinite(measured).all(axis=0) & np.isfinite(claimed)
     measured, claimed = np.where(finite, measured, 0.0), np.where(finite, claimed, 0.0)
     low, high = measured.min(axis=0), measured.max(axis=0)
     nearest = claimed.clip(low, high)
-    miss = np.fmax(np.abs(claimed - nearest) - (high - low) - rounding, 0)
+    # A model may compute in fewer bits than its weights have, and then a score can stay exactly where it was. The other
+    # examples show how large a change may hide in that.
+    spread = np.where((measured == 0).any(axis=0), np.fmax(high - low, np.mean(high - low)), high - low)
+    miss = np.fmax(np.abs(claimed - nearest) - spread - rounding, 0)
     return bool(np.linalg.norm(miss) > _TOLERANCE * max(np.linalg.norm(claimed), np.linalg.norm(nearest)))

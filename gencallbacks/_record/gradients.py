@@ -45,19 +45,20 @@ class Gradients:
         """
         if self._fault:
             raise WrongGradient(self._fault)
-        # The direction of the check goes along with the runs, which saves a pass over the gradients.
+        moves = [[torch.stack([self._move(layer, state) for state in states])] for layer in self._layers]
         direction = None if self._checked else random_direction(self._layers, self._reference)
-        norms, *products = self._products(host, [self._moves(layer, states, direction) for layer in self._layers])
+        if direction is not None:
+            # It shares the runs' pass over the gradients. In their matrix it would change how their products round.
+            moves = [[*own, _flat(layer, direction)[None]] for own, layer in zip(moves, self._layers, strict=True)]
+        norms, *products = self._products(host, moves)
         if direction is not None:
             self._check(host, direction, products.pop())
         return [
             {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
         ]
 
-    def _moves(self, layer: LayerSpec, states: Sequence[Weights], direction: Weights | None) -> torch.Tensor:
-        """[moves, size]: how far each state's layer is from the reference's, followed by the direction, if any."""
-        moves = [_flat(layer, state) - _flat(layer, self._reference) for state in states]
-        return torch.stack(moves if direction is None else [*moves, _flat(layer, direction)])
+    def _move(self, layer: LayerSpec, state: Weights) -> torch.Tensor:
+        return _flat(layer, state) - _flat(layer, self._reference)
 
     def _check(self, host: EvalModule, direction: Weights, slopes: np.ndarray) -> None:
         def scores() -> np.ndarray:
@@ -71,16 +72,19 @@ class Gradients:
             raise
         self._checked = True
 
-    def _products(self, host: EvalModule, moves: list[torch.Tensor]) -> np.ndarray:
-        """[1 + moves, layers, pairs, 2]: the gradients' norms, and then their products with each layer's moves."""
-        moves = [move.to(host.device, torch.float32) for move in moves]
-        if self._cache is None and len(self._examples) * sum(move.shape[1] for move in moves) <= _CACHED_FLOATS:
+    def _products(self, host: EvalModule, moves: list[list[torch.Tensor]]) -> np.ndarray:
+        """[1 + rows, layers, pairs, 2]: the gradients' norms, then their products with each layer's matrices' rows."""
+        moves = [[move.to(host.device, torch.float32) for move in own] for own in moves]
+        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= _CACHED_FLOATS:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
         # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
         blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(host))
         parts = []
         for block in blocks:
-            layers = [torch.cat([norms[None], move @ rows.T]) for (rows, norms), move in zip(block, moves, strict=True)]
+            layers = [
+                torch.cat([norms[None], *(move @ rows.T for move in own)])
+                for (rows, norms), own in zip(block, moves, strict=True)
+            ]
             parts.append(torch.stack(layers, dim=1))
         return torch.cat(parts, dim=2).unflatten(2, (-1, 2)).cpu().numpy()
 

@@ -124,7 +124,7 @@ def changed_late():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "part"),
-    [({"train": blobs(seed=2)}, "data"), ({"train": changed_late()}, "data"), ({"decay": 0.0}, "module")],
+    [({"train": blobs(seed=2)}, "data"), ({"train": changed_late()}, "data"), ({"decay": 0.0}, "first step, module")],
     ids=["data", "beyond the sample", "code"],
 )
 def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(change, part, sweep, monkeypatch):

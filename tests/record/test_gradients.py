@@ -75,6 +75,16 @@ def test_checkpointing_that_is_not_reentrant_gives_the_plain_figures():
     assert saving.transport == plain.transport
 
 
+def test_a_model_with_its_own_autocast_is_measured_with_the_weights_that_are_loaded():
+    def in_half(layer, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(x).float()
+
+    half, plain = study(in_half), study(nn.Module.__call__)
+    assert half.transport.K.value == pytest.approx(plain.transport.K.value, rel=0.05)
+    assert half.layers[0].swapped_loss.value == pytest.approx(plain.layers[0].swapped_loss.value, abs=0.02)
+
+
 @pytest.mark.usefixtures("newer_tf32_settings")
 def test_gradients_are_taken_under_the_newer_tf32_settings():
     plain = measure(out="plain").report
