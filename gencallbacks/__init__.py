@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from gencallbacks._callbacks.monitor import GapMonitor
     from gencallbacks._callbacks.tracker import WeightTracker
     from gencallbacks._study.plain_learner import measure_learner
+    from gencallbacks._study.trained_model import measure_model
 
 __version__ = version("gencallbacks")
 __all__ = [
     "Bound", "GapMonitor", "GeneralizationCallback", "GeneralizationWarning", "Quantity", "Report", "SetupError",
-    "Study", "WeightTracker", "__version__", "bounds", "load_report", "measure_learner",
+    "Study", "WeightTracker", "__version__", "bounds", "load_report", "measure_learner", "measure_model",
 ]  # fmt: skip
 
 Report._repr_html_ = notebook_view
@@ -31,6 +32,7 @@ _HOMES = {
     "Study": "_callbacks.launcher",
     "WeightTracker": "_callbacks.tracker",
     "measure_learner": "_study.plain_learner",
+    "measure_model": "_study.trained_model",
 }
 
 

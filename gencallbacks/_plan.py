@@ -72,12 +72,16 @@ class Design:
                 whole_number("checkpoints", epoch, 1, either)
         else:
             whole_number("checkpoints", self.checkpoints, 0, either, most=MOST_COUNT)
-        whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.", most=MOST_COUNT)
+        if whole_number("runs", self.runs, 0, most=MOST_COUNT):
+            self._check_runs()
         for name in ("twins", "repeats"):
             whole_number(name, getattr(self, name), 0, most=MOST_COUNT)
         whole_number("seed", self.seed, 0)
         if self.n is not None:
             whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
+
+    def _check_runs(self) -> None:
+        whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.")
 
     def identity(self) -> tuple[int, tuple[int, ...] | int]:
         """The part of the fingerprint that a `Plan` does not hold: `probe_pairs` and `checkpoints`."""
@@ -101,6 +105,7 @@ class Design:
 
         Raises `SetupError` if they are too few for n pairs.
         """
+        self._check_runs()
         unit = "example"
         if groups is not None:
             check_length(groups, size)

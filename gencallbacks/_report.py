@@ -259,6 +259,49 @@ class Example:
     picture: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Certificate(Quantity):
+    """An upper limit on one model's loss on new data. It is wrong with probability `delta` at most."""
+
+    delta: float
+
+
+@dataclass(frozen=True)
+class ModelLayer:
+    """One layer of the user's own model, with its eta; see `Contraction`."""
+
+    name: str
+    eta: Quantity
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    """The figures of the user's own model, at its full size. None of them needs retraining.
+
+    Attributes:
+        n: The number of its training examples.
+        against: Its held-out data: "validation", "test", or None if there is none.
+        weights: Which are measured: the "checkpoint" that a monitoring `ModelCheckpoint` kept, or else the "last"; or
+            those "given" to `measure_model`.
+        gap: Its loss on the held-out data minus that on its training data, which are given too.
+        information: A lower estimate of the information that it holds about its training set, in nats.
+        eta: How well its layers keep their input's Euclidean neighbourhoods, on average.
+        layers: The same for each layer.
+        bounds: The paper's formula with that eta, "contraction", and with eta = 1, "no_contraction".
+        certificate: An upper limit on its loss on data like the held-out data.
+    """
+
+    n: int
+    against: str | None
+    weights: str
+    gap: ModelGap
+    information: Quantity
+    eta: Quantity
+    layers: list[ModelLayer]
+    bounds: dict[str, Bound]
+    certificate: Certificate
+
+
 @dataclass(frozen=True)
 class Check:
     """A test of something that the figures assume. `passed` is None if it could not be made, and `note` says why."""
@@ -278,7 +321,7 @@ class Report:
 
     Attributes:
         format: The version of the layout of `report.json`.
-        n: The size of each run's training set.
+        n: The size of each run's training set. It is 0 in a report on your own model alone, which has only `model`.
         runs: The number of runs that the estimates rest on.
         diverged: The number of further runs, which ended in NaN or infinity.
         loss: The name of the loss.
@@ -288,7 +331,7 @@ class Report:
         train_loss: Each example's mean loss in the runs that trained on it, averaged over the examples that some runs
             trained on and some held out.
         heldout_loss: The same examples' mean loss in the runs that held them out.
-        model_gap: The gap of your own model, against your validation or test data. No bound describes it.
+        model_gap: The gap of your own model's last weights, against your validation or test data.
         information: A lower estimate of the information that the weights hold about the training set, in nats.
         information_in_loss: The part of that information which the losses alone reveal.
         contraction: `eta`, how well a layer keeps its input's Euclidean neighbourhoods, and two thresholds for it.
@@ -311,7 +354,9 @@ class Report:
         examples: For each example of the pool, how much it is memorised and what runs without it predict.
         unit: What `n` counts: "examples", or "groups" if you gave those.
         checks: Tests of what the figures assume. "outside" fails if the runs do better or worse on your held-out data
-            than on the examples that they held out. After a failure no bound is "ok".
+            than on the examples that they held out; no bound is then "ok". "shift" fails if your held-out data is not
+            like your training data.
+        model: The report on your own model, as you ship it. None for a `Study` and for `measure_learner`.
     """
 
     format: int = FORMAT
@@ -347,6 +392,7 @@ class Report:
     examples: list[Example] = field(default_factory=list)
     unit: str = "examples"
     checks: list[Check] = field(default_factory=list)
+    model: ModelReport | None = None
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
@@ -369,6 +415,9 @@ def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
+    if (model := report.model) is not None:
+        yield from ((f"model/{name}", getattr(model, name)) for name in ("gap", "information", "eta", "certificate"))
+        yield from ((f"model/bounds/{name}", bound) for name, bound in model.bounds.items())
 
 
 def failed_checks(report: Report) -> list[str]:
@@ -484,6 +533,8 @@ def _build(kind: Any, content: Any) -> Any:
         return Example(**{name: value for name, value in content.items() if name in Example.__dataclass_fields__})
     if isinstance(kind, type) and is_dataclass(kind):
         return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
+    if kind == ModelReport | None:
+        return content and _build(ModelReport, content)
     if get_origin(kind) is list:
         return [_build(get_args(kind)[0], item) for item in content]
     if get_origin(kind) is dict:

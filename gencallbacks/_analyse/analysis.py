@@ -13,8 +13,10 @@ from gencallbacks._analyse.examples import examples, shown_rows
 from gencallbacks._analyse.gap import model_gap
 from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.outside import design_effect, outside_check
+from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
 from gencallbacks._analyse.runs import Runs, clip, last_epoch
+from gencallbacks._analyse.shift import shift_check
 from gencallbacks._errors import whole_number
 from gencallbacks._report import (
     FILE,
@@ -30,8 +32,10 @@ from gencallbacks._report import (
     failed_checks,
 )
 from gencallbacks._store.files import write_json
+from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
 
+_RUNS_END_ELSEWHERE = "The runs end where your training ends, so they and `model_gap` do not describe that checkpoint."
 _GIVEN = "Given by you, so the interval is missing."
 
 
@@ -48,7 +52,11 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
     results = _evaluate_analyses(inputs)
-    checks = [outside_check(runs, results["gap"].value)]
+    record = store.read_model()
+    checks = [outside_check(runs, results["gap"].value), *([] if record is None else [shift_check(record)])]
+    # The runs show how alike a group's losses are. Without them the worst is assumed.
+    effect = design_effect(runs) if runs.enough or record is None else record.design_effect
+    failed = any(check.passed is False for check in checks)
     diverged = Counter(job.kind for job in runs.diverged)
     report = Report(
         n=runs.n,
@@ -60,7 +68,8 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         gap=results["gap"],
         train_loss=results["train_loss"],
         heldout_loss=results["heldout_loss"],
-        model_gap=model_gap(store.read_model(), runs.clip_range, design_effect(runs)),
+        model_gap=model_gap(record, runs.clip_range, effect),
+        model=None if record is None else model_report(record, request, design_effect=effect, failed=failed),
         information=results["information"],
         information_in_loss=results["information_in_loss"],
         contraction=Contraction(results["eta"], results["safe_eta"], results["critical_eta"]),
@@ -68,7 +77,7 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         layers=layers,
         bounds={key: entry.evaluate(inputs) for key, entry in BOUNDS.items() if entry.only_if(inputs)},
         replay=request.replay,
-        notes=_notes(runs, store),
+        notes=list(dict.fromkeys([*_notes(runs, store), *_model_notes(record, runs)])),
         classification=request.classification,
         finished=runs.finished,
         twins=len(runs.twins) + diverged["twin"],
@@ -76,7 +85,7 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         engine=request.engine,
         engine_note=request.engine_note,
         settings=request.settings,
-        fingerprint=store.manifest.fingerprint,
+        fingerprint=store.manifest.fingerprint if store.exists() else {},
         ladder=ladder_of_metrics(inputs) if runs.enough and runs.loss_range else {},
         predictors=_section(results, "predictors/"),
         curve=_curve(inputs, store.manifest.checkpoints, store.manifest.curve_pairs) if runs.enough else [],
@@ -88,16 +97,17 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
 
 
 def _with_failures(report: Report) -> Report:
-    """The report with each failed check first among its notes, and then with no bound that is "ok"."""
-    if not (failures := failed_checks(report)):
+    """The report with each failed check first among its notes, and with no bound "ok" if "outside" is one."""
+    report = replace(report, notes=[*failed_checks(report), *report.notes])
+    if report.checks[0].passed is not False:
         return report
 
     def doubted(bounds: dict[str, Bound]) -> dict[str, Bound]:
-        note = "A check of the study failed, so it does not bound the gap on new data. See `checks`."
+        note = "The outside check failed, so it does not bound the gap on new data. See `checks`."
         return {key: replace(b, status="unproven", note=note) if b.status == "ok" else b for key, b in bounds.items()}
 
     curve = [replace(point, bounds=doubted(point.bounds)) for point in report.curve]
-    return replace(report, bounds=doubted(report.bounds), curve=curve, notes=[*failures, *report.notes])
+    return replace(report, bounds=doubted(report.bounds), curve=curve)
 
 
 def _clipped_share(runs: Runs) -> float:
@@ -174,6 +184,12 @@ def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
         layer_information=inputs.information.layers,
         bounds=bounds,
     )
+
+
+def _model_notes(record: ModelRecord | None, runs: Runs) -> list[str]:
+    if record is None:
+        return []
+    return [*record.notes, *([_RUNS_END_ELSEWHERE] if runs.enough and record.earlier else [])]
 
 
 def _notes(runs: Runs, store: Store) -> list[str]:

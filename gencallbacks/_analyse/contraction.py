@@ -30,10 +30,15 @@ class Etas:
 
 def measured_etas(runs: Runs) -> Etas:
     """Each layer's J_l / J_(l-1), where J is what its activations tell about the input, and their geometric mean."""
-    H = len(runs.layers)
-    if not (chains := runs.each("chain")):
-        reason = runs.why_no_activations or runs.failure("chain").removesuffix(".")
-        reason = reason or "none of the runs that record activations is finished"
+    reason = runs.why_no_activations or runs.failure("chain").removesuffix(".")
+    return etas_of(
+        runs.each("chain"), len(runs.layers), reason or "none of the runs that record activations is finished"
+    )
+
+
+def etas_of(chains: list[np.ndarray], H: int, reason: str) -> Etas:
+    """The etas of H layers from some models' arrays "chain". `reason` is why there are none, if there are none."""
+    if not chains:
         return Etas(unavailable(f"{reason}. The bounds use eta = 1."), [unavailable(f"{reason}.")] * H)
     J = np.stack(chains, axis=1).astype(np.float64)
     layers = [_layer_eta(J[index + 1], J[index]) for index in range(H)]

@@ -1,5 +1,7 @@
 """The observed gaps: of the resampled runs, and of the user's own model."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gencallbacks._analyse.quantities import measured, unavailable
@@ -37,32 +39,35 @@ def mean_loss(side: np.ndarray, coins: np.ndarray, loss_range: LossRange | None)
 
 
 def model_gap(record: ModelRecord | None, loss_range: LossRange | None, design_effect: float = 1) -> ModelGap:
-    """The gap of the user's own model: its loss on their held-out data minus that on their training data.
-
-    Its losses are never clipped. `design_effect` is the factor by which groups of rows widen the variance.
-    """
+    """The gap of the user's own model as its training ended, whichever weights they ship."""
     if record is None:
         return ModelGap(**vars(unavailable("this study has no model that was trained on all of the data.", "loss")))
-    if record.train_loss is None or record.heldout_loss is None:
+    if record.last_losses is None:
         return ModelGap(**vars(unavailable(record.note, "loss")), n=record.n, against=record.against)
-    train, heldout = (side.astype(np.float64) for side in (record.train_loss, record.heldout_loss))
+    kept = " `model` has the checkpoint that you kept." if record.weights == "checkpoint" else ""
+    note = f"Your own model's last weights.{kept} The interval counts examples only. {record.note}".strip()
+    return replace(
+        gap_of_losses(*record.last_losses, loss_range, design_effect, note), n=record.n, against=record.against
+    )
+
+
+def gap_of_losses(
+    train: np.ndarray, heldout: np.ndarray, loss_range: LossRange | None, design_effect: float, note: str
+) -> ModelGap:
+    """One model's mean loss on held-out examples minus that on its training examples. Nothing is clipped.
+
+    `design_effect` is the factor by which groups of rows widen the variance.
+    """
+    train, heldout = train.astype(np.float64), heldout.astype(np.float64)
     value = float(heldout.mean() - train.mean())
     low = high = None
     if min(len(train), len(heldout)) > 1:
         highs = [_with_some_width(mean_of_samples(side), loss_range, len(side)).high for side in (train, heldout)]
         margin = float(np.sqrt(design_effect) * np.hypot(highs[0] - train.mean(), highs[1] - heldout.mean()))
         low, high = value - margin, value + margin
+    means = float(train.mean()), float(heldout.mean())
     return ModelGap(
-        value=value,
-        low=low,
-        high=high,
-        unit="loss",
-        status="ok",
-        note=f"Your own model, which no bound describes. The interval counts examples only. {record.note}".strip(),
-        n=record.n,
-        against=record.against,
-        train_loss=float(train.mean()),
-        heldout_loss=float(heldout.mean()),
+        value=value, low=low, high=high, unit="loss", status="ok", note=note, train_loss=means[0], heldout_loss=means[1]
     )
 
 

@@ -160,6 +160,8 @@ LAYERS = Need(
 
 def first_unmet(needs: Sequence[Need], inputs: Inputs, unit: str = "") -> Quantity | None:
     """The unavailable quantity that explains what the study lacks, or None. Everything needs enough runs."""
+    if not inputs.runs.request.runs:
+        return unavailable("it needs retrained copies, and this report is on your own model alone.", unit)
     if not inputs.runs.enough:
         count = len(inputs.runs.runs)
         return unavailable(f"it needs {MIN_RUNS} finished runs that did not diverge, and the study has {count}.", unit)

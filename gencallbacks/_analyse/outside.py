@@ -33,7 +33,7 @@ def outside_check(runs: Runs, gap: float | None) -> Check:
     name, request = f"outside/{runs.request.outside}", runs.request
     scored = [index for index, run in enumerate(runs.runs) if name in run.final]
     if not runs.enough:
-        return _not_made("too few runs are finished.")
+        return _not_made("too few runs are finished." if request.runs else "it needs retrained copies.")
     if not request.outside:
         return _not_made(request.why_no_outside or "this study was stored without held-out data.")
     if len(scored) < _LEAST_RUNS:

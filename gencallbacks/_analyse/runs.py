@@ -70,6 +70,10 @@ class Runs:
     @classmethod
     def read(cls, store: Store, first: int | None = None) -> "Runs":
         """What the store holds. With `first`, only the runs up to that number, and their twins and repeats."""
+        if store.has_only_a_model():
+            return cls(
+                request=(request := store.read_request()), n=0, finished=True, clip_range=_loss_range(request, None)
+            )
         request, manifest, (reference, records) = store.read_request(), store.manifest, store.read_all()
         if reference is None:
             return cls(request=request, n=manifest.n, clip_range=_loss_range(request, None))

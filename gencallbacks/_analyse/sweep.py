@@ -49,7 +49,8 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     Points at which it is noise in every pool are left out. It needs three points, and values that differ.
     """
     restates = {_column(key): entry.restates_gap for table in (ANALYSES, BOUNDS) for key, entry in table.items()}
-    restates["model_gap"] = "partly"
+    restates.update(dict.fromkeys(("model_gap", "own_gap", "own_information", "own_certificate"), "partly"))
+    restates.update(own_contraction="partly", own_no_contraction="partly", own_eta="no")
     rows = []
     for name in _quantity_columns(found):
         if name == "gap" or name.startswith("information_layer"):
@@ -64,7 +65,7 @@ def correlations(found: Sequence[Row]) -> list[Row]:
 
 def _column(key: str) -> str:
     """The name of a quantity's column, from the key under which it is logged."""
-    return key.removeprefix("bounds/").removeprefix("predictors/").replace("/", "_")
+    return key.replace("model/", "own/").replace("bounds/", "").removeprefix("predictors/").replace("/", "_")
 
 
 def _quantity_columns(rows: Sequence[Row]) -> list[str]:

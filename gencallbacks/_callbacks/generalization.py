@@ -20,6 +20,7 @@ from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.progress import say
 from gencallbacks._study.error_log import ERROR_FILE
 from gencallbacks._study.fit_end import after_the_fit
+from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
 from gencallbacks._study.user_fit import UserFit
 
@@ -30,13 +31,14 @@ _FITTED_BEFORE = (
 
 
 class GeneralizationCallback(Callback):
-    """When the training ends, retrains copies on resampled training sets and reports how the learner generalizes.
+    """When the training ends, reports on your model, and then retrains copies to see how the learner generalizes.
 
     Each copy, or run, trains on a random half of your data and is scored on the other half. Your own training is not
     changed: copies cannot reach your files, your W&B run or your model.
 
     Args:
-        runs: The number of resampled trainings, at least 4.
+        runs: The number of resampled trainings, at least 4. With 0 nothing is retrained, and the report is on your own
+            model alone.
         n: The size of each one's training set. By default half of the training data.
         twins: How many runs are trained again with one example exchanged. How far that moves the weights is the upper
             end of the transport cost. Each twin costs one training.
@@ -120,7 +122,7 @@ class GeneralizationCallback(Callback):
         groups: Any = None,
     ) -> None:
         self._options = Options.of(locals())
-        self._fit: UserFit | None = None
+        self._fit: ModelFit | None = None
         self._active = False
         self._out = self._options.out
         # Under ddp_spawn no hook runs in this process, so the child leaves the study's path in this file.
@@ -161,6 +163,9 @@ class GeneralizationCallback(Callback):
             return
         if self._options.defer and is_spawned(trainer):
             raise SetupError('With ddp_spawn the fit ends in another process, so `defer=True` cannot work. Use "ddp".')
+        if not self._options.runs:
+            self._fit = ModelFit(self._options, trainer, pl_module)
+            return
         if trainer.global_step > 0 and trainer.ckpt_path is None:
             self._active = False
             warn("This Trainer goes on from an earlier fit, so the initial weights are gone and no study is made.")
@@ -179,6 +184,10 @@ class GeneralizationCallback(Callback):
             with self._fit.errors.collecting():
                 self._fit.training_starts()
             self._remember_out(self._fit)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._active and self._fit is not None:
+            self._fit.batch_starts(batch, batch_idx)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._fit
@@ -203,14 +212,14 @@ class GeneralizationCallback(Callback):
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_fit": None, "_active": False}
 
-    def _remember_out(self, fit: UserFit) -> None:
-        if fit.study is not None:
-            self._out = fit.study.spec.store.path
+    def _remember_out(self, fit: ModelFit) -> None:
+        if fit.folder is not None:
+            self._out = fit.folder
             if is_spawned(fit.trainer) and fit.trainer.is_global_zero:
                 self._pointer.write_text(str(self._out), encoding="utf-8")
 
     @contextmanager
-    def _warning_on_error(self, fit: UserFit) -> Iterator[None]:
+    def _warning_on_error(self, fit: ModelFit) -> Iterator[None]:
         """Let the user's script go on if the block fails: it has a trained model that it may not have saved yet."""
         with fit.errors.collecting(lambda: self._out):
             try:

@@ -9,20 +9,23 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
+from gencallbacks._analyse.own_model import model_bound, model_information
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
+from gencallbacks._estimators.intervals import FEW_NULLS
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
+from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
 from gencallbacks._record.holders import copy_to_score
 from gencallbacks._record.loader_examples import examples_of
-from gencallbacks._record.model_gap import record_model
+from gencallbacks._record.own_model import OwnData, record_scores
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._study.options import check_callable, checked_test_loader
+from gencallbacks._study.options import check_callable, checked_loader
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import indexed_training_data
 
@@ -34,13 +37,14 @@ class _Scoring:
     """What each measurement needs. `fork` is False if it cannot run in a forked child."""
 
     scorer: Scorer
-    train: Examples
-    heldout: Heldout
+    data: OwnData
     fork: bool
 
 
 class GapMonitor(KeepsHistory):
     """Logs held-out loss minus training loss during one training, with both sides scored in eval mode.
+
+    From the same scores it logs a lower estimate of the information about the training set, and the bound from that.
 
     The loss is the 0-1 error for a classifier, and otherwise the module's own loss, not clipped. The history is
     saved in checkpoints, so a fit that resumes goes on with it. A fit from epoch 0 starts a new one.
@@ -84,7 +88,7 @@ class GapMonitor(KeepsHistory):
         self.every_n_epochs = whole_number("every_n_epochs", every_n_epochs, 1)
         self.max_examples = whole_number("max_examples", max_examples, 1)
         check_callable("loss_fn", loss_fn)
-        test_loader = checked_test_loader(test_loader)
+        test_loader = checked_loader("test_loader", test_loader)
         self._loss_fn, self._unaugmented, self._test_loader = loss_fn, unaugmented_dataset, test_loader
         self._scoring: _Scoring | None = None
         self.epochs: list[int] = []
@@ -102,13 +106,14 @@ class GapMonitor(KeepsHistory):
                 raise SetupError(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
             if heldout.examples is None:
                 raise SetupError("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
-            train = some_of(train, self.max_examples)
+            data = OwnData(some_of(train, self.max_examples), len(train), heldout, augmented=train.is_random())
+            train = data.train
             # Decoded here, once, since each measurement has a new child.
             deque(chain(train.batches(), heldout.examples.batches()), maxlen=0)
         with self._isolated(trainer, train, train.dataset, self._loss_fn) as local:
             local.check_dataset(train.dataset, int(train.indices[0]))
             scorer = local.call(_choose_scorer, trainer, train, self._loss_fn)
-            self._scoring = _Scoring(scorer, train, heldout, local.fork)
+            self._scoring = _Scoring(scorer, data, local.fork)
         for note in notes:
             warn(note)
         if self._missed_an_epoch(trainer, self.epochs):
@@ -143,6 +148,7 @@ class GapMonitor(KeepsHistory):
         self.train_losses.append(train)
         self.heldout_losses.append(heldout)
         metrics = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
+        metrics.update({} if record.incomparable else _information_metrics(record, scoring.scorer))
         log_epoch_metrics(trainer, {f"generalization/monitor/{k}": v for k, v in metrics.items()}, late=late)
 
     def _description(self) -> str:
@@ -175,7 +181,18 @@ def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any
 
 def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
     with _evaluating_copy(trainer) as host:
-        return record_model(host, scoring.scorer, scoring.train, scoring.heldout)
+        load_evaluated(host, scoring.scorer, scoring.data.train)
+        return record_scores(host, scoring.scorer, scoring.data)
+
+
+def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float]:
+    """The information and its bound. A chart shows no status, so noise is logged as 0 and as the bound's upper end."""
+    fixed = (0.0, 1.0) if scorer.classification else None
+    information = model_information(record, fixed, FEW_NULLS)
+    bound = model_bound(record, information, scorer.loss_name, fixed, None)
+    if information.value is None or bound.shown_value is None:
+        return dict.fromkeys(("information", "no_contraction"), float("nan"))
+    return {"information": information.detected_value or 0.0, "no_contraction": bound.shown_value}
 
 
 def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:

@@ -14,11 +14,12 @@ from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._errors import SetupError
-from gencallbacks._record.model_gap import Heldout
+from gencallbacks._record.heldout import Heldout
 from gencallbacks._store.files import write_json
 from gencallbacks._store.identity import overlooked
 from gencallbacks._store.store import Store
 from gencallbacks._study.preflight import Prepared
+from gencallbacks._study.user_fit import UserFit
 
 # Runs a config's fit with the callback that it gets from a function of the callback's arguments.
 Fit = Callable[[Callable[..., GeneralizationCallback]], None]
@@ -64,7 +65,7 @@ class _Inspector(GeneralizationCallback):
         self._folders, self._answer = folders, answer
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._fit is not None
+        assert isinstance(self._fit, UserFit)
         study = self._fit.ensure_prepared()
         own = (study.found.examples, Heldout(trainer, self._options.test_loader).examples)
         own_data = " ".join(examples.digest() for examples in own if examples is not None)

@@ -59,6 +59,8 @@ def run(argv: Sequence[str]) -> None:
         point = _parsed(parser, text, [*overrides, *changes])
         if point.trainer.fast_dev_run:
             raise SetupError("`trainer.fast_dev_run` makes no study, so a sweep would have no figures. Turn it off.")
+        if point.generalization.runs == 0:
+            raise SetupError("A sweep compares studies, and `generalization.runs` is 0. Make it 4 or more.")
         point.generalization.seed = whole_number("generalization.seed", point.generalization.seed, 0) + pool
         # If the data is itself a draw, a pool of all of it would be the same pool every time.
         if isinstance(point.data.get("init_args.seed"), int):

@@ -26,6 +26,12 @@ def mean_of_samples(samples: np.ndarray) -> Estimate:
     return _around(float(samples.mean()), float(samples.var(ddof=1)) / len(samples), len(samples) - 1)
 
 
+def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """The mean of the first samples minus that of the second. Each side needs at least two."""
+    variance = sum(float(side.var(ddof=1)) / len(side) for side in (first, second))
+    return _around(float(first.mean() - second.mean()), variance, min(len(first), len(second)) - 1)
+
+
 def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
     """The mean of terms [runs, pairs], where both the runs and the pairs are random draws.
 

@@ -60,8 +60,11 @@ class Evaluated:
         return {**tracked, "trajectory": paths, "snapshots": kept}
 
 
-def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples) -> Evaluated:
-    """Put the evaluated weights under the trained ones' names. Call it once on a trained module that may be changed."""
+def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples, swaps: bool = True) -> Evaluated:
+    """Put the evaluated weights under the trained ones' names. Call it once on a trained module that may be changed.
+
+    Without `swaps`, weights that validation puts in place are ignored.
+    """
     module, batch = host.module, examples.sample.batch((0, 1))
     before = {name: tensor.detach().clone() for name, tensor in tensors(module).items()}
     training = _trace(host, lambda: Step("training_step", "first", True).run(host, batch, LossCapture()))
@@ -71,6 +74,7 @@ def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples) -> Eval
         swapped = _differing(host, before)
         with _at_first_forward(host, lambda: swapped.update(_differing(host, before))):
             evaluations = [_trace(host, run).used for run in _evaluations(host, batch)]
+    swapped = swapped if swaps else {}
     load_state(module, {**before, **swapped})
     in_place = any(
         isinstance(tensor, torch.nn.Parameter) and name in swapped for name, tensor in tensors(module).items()

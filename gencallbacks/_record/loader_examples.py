@@ -62,6 +62,15 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
     return replace(examples, collated_alone=True), notes
 
 
+def is_as_loaded(examples: Examples, spec: LoaderSpec) -> bool:
+    """Whether these examples of a loader are just what it gives a training, or else random in the same way."""
+    return (
+        examples.dataset is spec.dataset
+        and examples.collate is spec.options["collate_fn"]
+        and (examples.collated_alone or not examples.is_random())
+    )
+
+
 def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
     """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
     digests = [digest([pool.item(row)]) for row in range(min(len(pool), HASHED))]

@@ -85,7 +85,18 @@ def _main_quantities(reports: Mapping[str, Report], with_intervals: bool) -> lis
         return value_or_limit(quantity) + span + status
 
     bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE)]
-    keys = dict.fromkeys([*_charted(reports), "train_loss", "heldout_loss", "model_gap", *bounds, "transport/upper"])
+    keys = dict.fromkeys(
+        [
+            *_charted(reports),
+            "train_loss",
+            "heldout_loss",
+            "model_gap",
+            "model/gap",
+            "model/certificate",
+            *bounds,
+            "transport/upper",
+        ]
+    )
     return [[key.removeprefix("bounds/"), *map(cell, _across(reports, key).values())] for key in keys]
 
 

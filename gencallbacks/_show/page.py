@@ -14,10 +14,11 @@ from gencallbacks._report import (
     quantities,
     shown_examples,
 )
+from gencallbacks._show import own_model
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
 from gencallbacks._show.panels import panels
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
-from gencallbacks._show.verdict import formula, notes, verdict, when_the_gap_began
+from gencallbacks._show.verdict import formula, headline, notes, verdict, when_the_gap_began
 
 _OFTEN_WRONG = 0.25
 _FIRST_PANELS = ("bounds", "bounds_by_epoch", "information_by_layer", "information_by_layer_and_epoch")
@@ -27,15 +28,18 @@ def page(report: Report) -> str:
     """The whole page, as one self-contained HTML document."""
     found = panels(report)
     first = [panel for key in _FIRST_PANELS for panel in found if panel.key == key]
-    lead, *sentences = verdict(report) or [f"There is no result yet. {(report.gap.reason or '').capitalize()}"]
-    failed = bool(failed_checks(report))
-    sentences.insert(0, " ".join([lead.replace("`", '"'), *([] if failed else when_the_gap_began(report))]))
-    size = f"{report.runs} runs on {report.n} {report.unit} each; loss: {report.loss}"
+    failed, sentences = bool(failed_checks(report)), [each.replace("`", '"') for each in verdict(report)]
+    if report.gap.value is None and (report.n or not sentences):
+        sentences.append(
+            f"There is no result{' from the runs' * bool(sentences)} yet. {(report.gap.reason or '').capitalize()}"
+        )
+    elif report.gap.value is not None and not failed:
+        sentences[len(own_model.sentences(report))] += "".join(f" {each}" for each in when_the_gap_began(report))
     body = [
         tag("h1", f"Generalization of {report.settings.get('model', 'this learner')}"),
-        tag("p", size, kind="faint"),
+        tag("p", headline(report), kind="faint"),
         tag("section", *(tag("p", sentence) for sentence in sentences), kind="verdict failed" if failed else "verdict"),
-        _cards(report),
+        *_cards(report),
         tag("div", *map(chart_section, first), kind="panels"),
         _doubts(report),
         *_examples(report),
@@ -51,13 +55,25 @@ def notebook_view(report: Report) -> str:
     return f'<iframe sandbox="allow-scripts allow-downloads" style="{size}" srcdoc="{content}"></iframe>'
 
 
-def _cards(report: Report) -> Html:
-    own, headlines = report.model_gap, bound_keys(report, "headline")
+def _cards(report: Report) -> list[Html]:
+    """A row of cards for the user's own model, and one for the runs."""
+    model, headlines = report.model, bound_keys(report, "headline")
+    own = report.model_gap if model is None else model.gap
+    which = "" if model is None else f"{own_model.which_weights(model)}, "
+    owns: list[tuple[str, Quantity, str]] = [
+        ("Your own model's gap", own, f"{which}trained on {own.n}, against your {own.against} data")
+    ]
+    if model is not None:
+        sure = f"its loss on new data is at most this, with {1 - model.certificate.delta:.0%} confidence"
+        owns += [
+            ("Its certificate", model.certificate, sure),
+            ("Its contraction formula", model.bounds["contraction"], "with its measured eta; an estimate"),
+            ("Its information, nats", model.information, "about its training set; a lower estimate"),
+        ]
     cards = [
-        ("Observed gap", report.gap, "held-out loss minus training loss"),
+        ("Observed gap", report.gap, "of the runs: held-out loss minus training loss"),
         *((f"{key.capitalize()} bound", report.bounds[key], "on the expected gap; an estimate") for key in headlines),
         ("Information, nats", report.information, "about the training set; a lower estimate"),
-        ("Your own model's gap", own, f"trained on {own.n}, against your {own.against} data"),
     ]
 
     def card(title: str, quantity: Quantity, meaning: str) -> Html:
@@ -67,7 +83,8 @@ def _cards(report: Report) -> Html:
         value = tag("div", tag("b", value_or_limit(quantity)), "" if plain else status(quantity.status))
         return tag("div", tag("h2", title), value, *(tag("p", s, kind="faint") for s in (span, meaning)), kind="card")
 
-    return tag("div", *(card(*each) for each in cards if each[1].value is not None), kind="cards")
+    rows = [[card(*each) for each in row if each[1].value is not None] for row in (owns, cards)]
+    return [tag("div", *row, kind="cards") for row in rows if row]
 
 
 def _doubts(report: Report) -> Html:
@@ -79,7 +96,7 @@ def _doubts(report: Report) -> Html:
             doubted.append(f"the information in {layers} of {len(report.layers)} layers")
         if doubted:
             items.append(tag("li", status(name), f" {doubt.legend}: {', '.join(doubted)}."))
-    reading = "No bound is a certificate: each is about an expected gap, and none replaces a validation set."
+    reading = "Only the certificate is a guarantee. Each bound is an estimate, and is about an expected gap."
     items += [tag("li", note.replace("`", '"')) for note in notes(report)]
     return section("Which numbers to distrust", reading, tag("ul", *items))
 
@@ -128,6 +145,7 @@ def _details(report: Report) -> Html:
     """Two folded tables: every quantity, and the settings."""
     named = quantities(report)
     rows = [[name, value_or_limit(q), interval(q), number(q.null), status(q.status), q.note] for name, q in named]
+    rows = [row for row in rows if report.n or row[0].startswith("model")]
     filled_in = tag("p", tag("code", " ".join(line.strip() for line in formula(report))))
     numbers = table(["figure", "value", "95% interval", "null", "status", "note"], rows)
     engine = {"engine": f"{report.engine}. {report.engine_note}"} if report.engine else {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import ON_CURVE, Bound, Quantity, Report, bound_keys
+from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
 from gencallbacks._show.text import interval, number, value_or_limit
 
 _LABEL_LENGTH = 26
@@ -103,9 +103,9 @@ def short(name: str) -> str:
 
 def panels(report: Report) -> list[Panel]:
     """The report's charts, without those that would be empty."""
-    if report.gap.value is None:
-        return []
-    found = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report)]
+    found = [] if report.model is None else _own_model(report.model, report.loss)
+    if report.gap.value is not None:
+        found = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report), *found]
     return [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
 
 
@@ -129,6 +129,31 @@ def _bounds(report: Report) -> Panel:
         points=[Point("gap", "observed gap", report.gap), *bounds],
         mark=report.gap.value,
     )
+
+
+def _own_model(model: ModelReport, loss: str) -> list[Panel]:
+    bounds = [Point("bound", key, bound) for key, bound in model.bounds.items() if bound.value is not None]
+    return [
+        Panel(
+            key="model_bounds",
+            kind="rows",
+            title="How far is the formula from your own model's gap?",
+            reading="The paper's formula at your full training size, with your model's eta and with eta = 1. Left of "
+            "the dashed line it is below the gap. Bars are 95% intervals.",
+            unit=loss,
+            points=[Point("gap", "your model's gap", model.gap), *bounds] if bounds else [],
+            mark=model.gap.value,
+        ),
+        Panel(
+            key="model_eta_by_layer",
+            kind="rows",
+            title="How far does each layer of your own model scramble neighbourhoods?",
+            reading="At the dashed line, Euclidean neighbours tell as much about the input after a layer as before.",
+            unit="eta",
+            points=[Point("eta", layer.name, layer.eta) for layer in model.layers],
+            mark=1,
+        ),
+    ]
 
 
 def _curves(report: Report) -> list[Panel]:

@@ -6,10 +6,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import PAGE_FILE, Bracket, Layer, Quantity, Report
+from gencallbacks._report import PAGE_FILE, Bracket, Layer, Quantity, Report, failed_checks
+from gencallbacks._show import own_model
 from gencallbacks._show.panels import other_loss
 from gencallbacks._show.text import interval, interval_of_value, number, printable, value_or_limit
-from gencallbacks._show.verdict import formula, notes, verdict
+from gencallbacks._show.verdict import formula, headline, notes, verdict
 
 _STYLES = {"ok": "green", "violated": "bold red", "unproven": "yellow", "saturated": "yellow"}
 _LAYER_ROWS = 8
@@ -18,21 +19,37 @@ _WIDTH = 100
 
 def show(report: Report, out: Path) -> None:
     """Print the report. `out` is the study's folder."""
-    console = Console(highlight=False)
-    console.width = min(console.width, _WIDTH)
-    console.print()
-    title = f"Generalization: {report.runs} runs on n = {report.n} {report.unit} each; loss: {report.loss}"
-    console.print(line(title, "bold"))
-    console.print(_gaps_and_bounds(report))
-    if report.gap.value is not None:
-        for text in _measurements(report):
-            console.print(line(text))
-        if report.layers:
-            console.print(_layers(report.layers))
-        console.print(line(" ".join(verdict(report)), "bold"))
+    console = _console(stderr=False)
+    console.print(line(f"Generalization: {headline(report)}", "bold"))
+    console.print(_gaps_and_bounds(report, with_study=bool(report.n)))
+    for text in [*(own_model.eta_by_layer(report.model) if report.model else []), *_measurements(report)]:
+        console.print(line(text))
+    if report.layers:
+        console.print(_layers(report.layers))
+    if sentences := verdict(report):
+        console.print(line(" ".join(sentences), "bold"))
     for note in notes(report):
         console.print(line(f"Note: {note}", "yellow"))
     console.print(line(f"Full report: {out / PAGE_FILE}", "dim"), soft_wrap=True)
+
+
+def show_own_model(report: Report, out: Path) -> None:
+    """Print the part on the user's own model, on standard error, where the study's progress follows it."""
+    if report.model is None or report.model.gap.value is None:
+        return
+    console = _console(stderr=True)
+    console.print(_gaps_and_bounds(report, with_study=False))
+    for text in own_model.eta_by_layer(report.model):
+        console.print(line(text))
+    console.print(line(" ".join([*failed_checks(report), *own_model.sentences(report)]), "bold"))
+    console.print(line(f"The report so far: {out / PAGE_FILE}", "dim"), soft_wrap=True)
+
+
+def _console(stderr: bool) -> Console:
+    console = Console(highlight=False, stderr=stderr)
+    console.width = min(console.width, _WIDTH)
+    console.print()
+    return console
 
 
 def line(text: str, style: str = "") -> Text:
@@ -47,7 +64,7 @@ def plain_table(*headers: str) -> Table:
     return table
 
 
-def _gaps_and_bounds(report: Report) -> Table:
+def _gaps_and_bounds(report: Report, with_study: bool) -> Table:
     table = plain_table("", "value", "95% interval", "status", "")
 
     def row(name: str, quantity: Quantity, remark: str, style: str = "") -> None:
@@ -55,14 +72,17 @@ def _gaps_and_bounds(report: Report) -> Table:
         status = line(quantity.status, _STYLES.get(quantity.status, "dim"))
         table.add_row(line(name, style), line(value_or_limit(quantity), style), line(span), status, line(remark))
 
-    row("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"), "bold")
+    if with_study:
+        row("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"), "bold")
     for key, bound in report.bounds.items():
-        if report.gap.value is not None and bound.role != "comparison":
+        if with_study and report.gap.value is not None and bound.role != "comparison":
             row(key, bound, other_loss(bound, report), "bold" if bound.role == "headline" else "")
-    own = report.model_gap
+    own = report.model_gap if report.model is None else report.model.gap
     if own.n is not None:
         against = "val." if own.against == "validation" else "test"
-        row(f"your model, n={own.n}", own, _sides(own.train_loss, own.heldout_loss, against))
+        row(f"your model, n={own.n}", own, _sides(own.train_loss, own.heldout_loss, against), "bold")
+    for name, quantity, remark in own_model.figures(report.model) if report.model else ():
+        row(f"  {name}", quantity, remark)
     return table
 
 
@@ -72,6 +92,8 @@ def _sides(train: float | None, heldout: float | None, name: str) -> str:
 
 def _measurements(report: Report) -> list[str]:
     """The lines between the two tables: the formula, what went into the bounds, and the predictors."""
+    if report.gap.value is None:
+        return []
     contraction, transport = report.contraction, report.transport
     eta = "not measurable, taken as 1" if contraction.eta.value is None else _estimate(contraction.eta)
     if contraction.safe_eta.value is not None:

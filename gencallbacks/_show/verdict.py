@@ -1,6 +1,7 @@
 """What a report means, in plain sentences that the terminal and the page share."""
 
-from gencallbacks._report import DOUBTS, Report, failed_checks, rare_outcomes
+from gencallbacks._report import DOUBTS, Check, Report, failed_checks, rare_outcomes
+from gencallbacks._show import own_model
 from gencallbacks._show.text import number, value_or_limit
 
 _MUCH_CLIPPED = 0.1
@@ -10,13 +11,20 @@ _MOSTLY_WRONG = 0.5
 def verdict(report: Report) -> list[str]:
     """A sentence each on the gap, the information, the contraction bound and what the runs can miss.
 
-    It is empty without a result. If a check failed, it has that failure and then only the runs' losses.
+    Failed checks and the user's own model come before them. After a failure only the runs' losses follow.
     """
+    first = [*failed_checks(report), *own_model.sentences(report)]
     if report.gap.value is None:
-        return []
-    if failures := failed_checks(report):
-        return [*failures, _gap(report, unseen="its held-out examples")]
-    return [_gap(report), _information(report), _bound(report), rare_outcomes(report.runs)]
+        return first
+    if failed_checks(report):
+        return [*first, _gap(report, unseen="its held-out examples")]
+    return [*first, _gap(report), _information(report), _bound(report), rare_outcomes(report.runs)]
+
+
+def headline(report: Report) -> str:
+    """What the report is about, in one line."""
+    study = f"{report.runs} runs on n = {report.n} {report.unit} each"
+    return f"{study if report.n else 'your model, with no retraining'}; loss: {report.loss}"
 
 
 def when_the_gap_began(report: Report) -> list[str]:
@@ -50,13 +58,18 @@ def formula(report: Report) -> list[str]:
 def notes(report: Report) -> list[str]:
     """The report's notes that the verdict lacks, and those on checks, clipping and why the user's model has no gap."""
     found = [note for note in report.notes if note not in verdict(report)]
-    found += [check.note for check in report.checks if check.passed is None and report.gap.value is not None]
+    found += [check.note for check in report.checks if check.passed is None and _has_figures_for(check, report)]
     if report.clipped and report.loss_range is not None:
         low, high = map(number, report.loss_range)
         found.append(f"The runs' losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
-    if report.model_gap.value is None and report.model_gap.n is not None:
+    if report.model is None and report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
-    return found
+    return found + ([] if report.model is None else own_model.missing(report.model))
+
+
+def _has_figures_for(check: Check, report: Report) -> bool:
+    """Whether the report has the figures that a check is about."""
+    return (report.model_gap if check.name == "shift" else report.gap).value is not None
 
 
 def _gap(report: Report, unseen: str = "unseen examples") -> str:

@@ -19,7 +19,7 @@ def check_fields(content: Manifest | Request) -> None:
             wanted = each.type.__name__ if get_origin(each.type) is None else each.type  # type: ignore[union-attr]
             raise SetupError(f"`{each.name}` must be {wanted}, not {json.dumps(value)[:80]}.")
     if isinstance(content, Request):
-        whole_number("runs", content.runs, 1, most=MOST_COUNT)
+        whole_number("runs", content.runs, 0, most=MOST_COUNT)
         checked_eta(content.eta)
         checked_loss_range(content.loss_range)
         if content.vc_dimension is not None:

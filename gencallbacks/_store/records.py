@@ -141,13 +141,51 @@ class Reference(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelRecord:
-    """The losses of the user's own model, one per example, or the reason that there are none."""
+    """What was measured on the user's own model.
+
+    Attributes:
+        n: The number of its training examples.
+        against: Its held-out data, "validation" or "test".
+        train_loss: The losses of its last weights on training examples.
+        heldout_loss: Those on held-out examples.
+        note: Why there are no losses, or what limits them.
+        weights: Which weights the user ships: "last", "checkpoint", or "given" to `measure_model`.
+        earlier: Whether those are other weights than the last.
+        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "chain".
+        layers: The names of the layers.
+        chain_note: Why there is no "chain", if there is none.
+        units: The number of groups among the training examples, if the user gave those.
+        design_effect: The most by which these groups can widen the variance of a mean over rows.
+        incomparable: Why the two sides' scores would differ even if nothing were memorised, if they would.
+        steering: What the held-out data steered, if anything.
+        candidates: The number by which a certificate divides its delta. 0 if there can be none.
+        halfway: The scores of "unvisited" training examples and of "heldout" ones, halfway through the first epoch.
+        why_no_halfway: Why there are none, if there are none.
+        notes: What the report must say about the model.
+    """
 
     n: int
     against: str | None = None
     train_loss: np.ndarray | None = None
     heldout_loss: np.ndarray | None = None
     note: str = ""
+    weights: str = "last"
+    earlier: bool = False
+    shipped: Arrays = field(default_factory=dict)
+    layers: list[str] = field(default_factory=list)
+    chain_note: str = ""
+    units: int | None = None
+    design_effect: float = 1.0
+    incomparable: str = ""
+    steering: str = ""
+    candidates: int = 1
+    halfway: Arrays = field(default_factory=dict)
+    why_no_halfway: str = "an earlier version stored this study."
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def last_losses(self) -> tuple[np.ndarray, np.ndarray] | None:
+        return None if self.train_loss is None or self.heldout_loss is None else (self.train_loss, self.heldout_loss)
 
 
 @dataclass(frozen=True)

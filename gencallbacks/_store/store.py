@@ -80,6 +80,18 @@ class Store:
             return not overlooked(fingerprint).keys() <= self.read_request().seen.keys()
         return bool(overlooked(fingerprint))
 
+    def has_only_a_model(self) -> bool:
+        """Whether the folder has a report on the user's model, and no study. A study may still begin in it."""
+        with suppress(OSError, ValueError, AttributeError):
+            return not self.exists() and json.loads((self.path / "request.json").read_bytes()).get("runs") == 0
+        return False
+
+    def check_for_model(self) -> None:
+        """Refuse, without writing anything, a folder that cannot take a report on a model alone."""
+        if self.exists():
+            raise SetupError(f"{self.path} holds a study, whose report this one would replace. Choose another `out`.")
+        self.check({})
+
     def check(self, fingerprint: Fingerprint, needed_bytes: int = 0) -> None:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
@@ -103,7 +115,7 @@ class Store:
             # A damaged reference is named when the study needs it.
             with suppress(FileNotFoundError, Damaged):
                 self._check_plan(read_record(self._file(f"runs/{REFERENCE.name}"), Reference, self._name, lazy=True))
-        elif taken:
+        elif taken and not self.has_only_a_model():
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
         if needed_bytes > (free := shutil.disk_usage(nearest).free):
@@ -224,7 +236,7 @@ class Store:
 
     @property
     def _name(self) -> str:
-        return study_name(self.manifest.fingerprint)
+        return "model" if self.has_only_a_model() else study_name(self.manifest.fingerprint)
 
     def _check_plan(self, reference: Reference) -> None:
         try:
@@ -251,7 +263,7 @@ class Store:
 
     def _read_json(self, name: str, kind: type[JsonFile], remedy: str) -> JsonFile:
         path = self.path / name
-        if not self.exists():
+        if not self.exists() and not self.has_only_a_model():
             inside = sorted(str(file.parent) for file in self.path.glob("*/manifest.json"))
             hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
             raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")

@@ -14,6 +14,10 @@ from gencallbacks._study.pipeline import Records
 from gencallbacks._study.preflight import Prepared
 from gencallbacks._study.scheduler import Scheduler, is_essential
 
+# A study's time is not quite in proportion to n, so the n that is advised leaves some of `max_time` over.
+_MARGIN = 0.7
+_LEAST_N = 10
+
 
 def check_engine(options: Options, lightning: Engine) -> None:
     """Refuse, before the user's training, an engine that they have asked for and that cannot work."""
@@ -44,6 +48,9 @@ class CopyTraining:
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
 
+    def is_needed(self) -> bool:
+        return bool(self._scheduler.missing())
+
     def records(self) -> Records:
         """Yield the missing records, as far as they fit into `max_time`."""
         limit, leader = self._options.max_time, self._trainer.is_global_zero
@@ -53,7 +60,7 @@ class CopyTraining:
             needed, whole = (self._seconds(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
                 f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
-                "lower `n`, or spread the runs over machines with `Study`. Finished runs are kept."
+                f"{self._smaller_study(engine)}, or spread the runs over machines with `Study`. Finished runs are kept."
             )
             if limit is not None and needed > limit:
                 cost = f"the first four need about {duration(needed)}, and `max_time` is {duration(limit)}"
@@ -66,6 +73,14 @@ class CopyTraining:
                 yield from self._with_fallback(engine, count)
         if leader and limit is not None and self._scheduler.out_of_time:
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
+
+    def _smaller_study(self, engine: Engine) -> str:
+        """The advice to lower n, with an n whose whole study would fit into `max_time`."""
+        plan, limit = self._study.spec.plan, self._options.max_time
+        if limit is None or self._options.match == "steps" or not (seconds := self._seconds(plan.jobs(), engine)):
+            return "lower `n`"
+        n = int(plan.n * min(_MARGIN * limit / seconds, _MARGIN))
+        return f"start a smaller study (`n={n}` would fit)" if n >= _LEAST_N else "lower `n`"
 
     def _choose(self) -> Engine:
         """Run the trials. An engine that the user has named, and that now fails, gives way to plain fits."""

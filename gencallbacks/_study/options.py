@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class Options(Design):
             "groups": checked_groups,
             "layers": checked_patterns,
             "copy_callbacks": _callback_names,
-            "test_loader": checked_test_loader,
+            "test_loader": partial(checked_loader, "test_loader"),
             "vc_dimension": lambda count: None if count is None else whole_number("vc_dimension", count, 1),
         }
         given = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
@@ -92,15 +93,15 @@ def check_callable(name: str, value: Any) -> None:
         raise SetupError(f"`{name}` must be a function, not {value!r}.")
 
 
-def checked_test_loader(loader: Any) -> Any:
-    """The `test_loader` argument, with several loaders in a plain list or dict. Raises `SetupError` for a dataset."""
+def checked_loader(name: str, loader: Any) -> Any:
+    """The argument `name`, with several loaders in a plain list or dict. Raises `SetupError` for a dataset."""
     parts = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, Sequence) else ()
     if parts and all(hasattr(part, "dataset") for part in parts):
         return dict(loader) if isinstance(loader, Mapping) else list(loader)
     is_dataset = hasattr(loader, "__getitem__") and not isinstance(loader, list | tuple | dict)
     if loader is not None and (is_dataset or not hasattr(loader, "__iter__")):
         raise SetupError(
-            f"`test_loader` must give batches, and a {type(loader).__name__} does not. Wrap it in a DataLoader."
+            f"`{name}` must give batches, and a {type(loader).__name__} does not. Wrap it in a DataLoader."
         )
     return loader
 

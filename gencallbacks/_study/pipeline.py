@@ -9,7 +9,7 @@ from pytorch_lightning.loggers import Logger
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._errors import SetupError
 from gencallbacks._report import Report
-from gencallbacks._store.records import Record
+from gencallbacks._store.records import ModelRecord, Record, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import save_report, show_report
 from gencallbacks._study.spec import StudySpec
@@ -30,6 +30,19 @@ def run_study(
     store = plan_study(spec)
     records = train_and_record()
     store_records(store, records)
+    report = analyse(store)
+    save_report(store, report)
+    show_report(store, report, loggers, step)
+    return report
+
+
+def report_on_model(
+    store: Store, record: ModelRecord, request: Request, loggers: Sequence[Logger] = (), step: int = 0
+) -> Report:
+    """The same steps for the user's model alone, which needs no plan and no training."""
+    store.check_for_model()
+    store.write_request(request)
+    store.write_model(record)
     report = analyse(store)
     save_report(store, report)
     show_report(store, report, loggers, step)

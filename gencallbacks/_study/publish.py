@@ -12,7 +12,7 @@ from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report, load_re
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv
-from gencallbacks._show.terminal import show
+from gencallbacks._show.terminal import show, show_own_model
 from gencallbacks._show.wandb import log_report
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
@@ -27,6 +27,14 @@ def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
     save_report(store, report)
     show_report(store, report)
     return report
+
+
+def publish_own_model(store: Store) -> None:
+    """Write the report as it stands before copies train, and print its part on the user's model beside the progress."""
+    report = analyse(store)
+    with suppress(SetupError):
+        save_report(store, report)
+    show_own_model(report, store.path)
 
 
 def save_report(store: Store, report: Report) -> None:

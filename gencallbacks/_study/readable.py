@@ -24,16 +24,19 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
     """The Trainer's, module's, datamodule's and optimiser's settings. Read them before a schedule changes any."""
     settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
     for section, owner in (("model", module), ("data", datamodule_of(trainer))):
-        if owner is not None:
-            numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
-            named = {**numbers, **owner.hparams}
-            settings[section] = type(owner).__name__
-            settings.update({f"{section}.{name}": value for name, value in named.items() if str(name)[:1] != "_"})
+        settings.update({} if owner is None else settings_of(section, owner))
     for optimizer in [each for each in trainer.optimizers if each.param_groups][:1]:
         settings["optimizer"] = type(optimizer).__name__
         group = optimizer.param_groups[0]
         settings.update({f"optimizer.{name}": group.get(name) for name in ("lr", "weight_decay", "momentum")})
     return scalar_values(settings)
+
+
+def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
+    """The class, hyperparameters and numeric attributes of a module or datamodule."""
+    numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
+    named = {f"{section}.{name}": value for name, value in {**numbers, **owner.hparams}.items() if str(name)[:1] != "_"}
+    return scalar_values({section: type(owner).__name__, **named})
 
 
 def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:

@@ -28,6 +28,12 @@ def store_for(options: Options, fingerprint: Fingerprint, root: str | Path = "."
     return Store.under(root / "generalization", fingerprint)
 
 
+def check_loss_range(options: Options, classification: bool, loss_argument: str = "loss_fn") -> None:
+    if classification and options.loss_range not in (None, (0.0, 1.0)):
+        remedy = f"Drop it, or add a `{loss_argument}`."
+        raise SetupError(f"A classifier is measured by its 0-1 error, so `loss_range` has no use. {remedy}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class StudySpec:
     """One study.
@@ -58,9 +64,7 @@ class StudySpec:
 
     def check(self, loss_argument: str = "loss_fn") -> None:
         """Refuse, without writing anything, a study that makes no sense or that its folder cannot take."""
-        if self.classification and self.options.loss_range not in (None, (0.0, 1.0)):
-            remedy = f"Drop it, or add a `{loss_argument}`."
-            raise SetupError(f"A classifier is measured by its 0-1 error, so `loss_range` has no use. {remedy}")
+        check_loss_range(self.options, self.classification, loss_argument)
         self.store.check(self.fingerprint, self.disk_bytes())
 
     def manifest(self) -> Manifest:

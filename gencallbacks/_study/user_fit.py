@@ -1,37 +1,31 @@
-"""Follows the user's own fit from `setup` to its end, and then runs the study of its learner."""
+"""Follows the user's own fit from `setup` to its end, and then reports on its model and studies its learner."""
 
 import io
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import is_a
-from gencallbacks._compat.private import batches_done, callbacks_of, datamodule_of, requeue_handlers
+from gencallbacks._compat.private import batches_done, callbacks_of, datamodule_of
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import SetupError, log, warn
+from gencallbacks._errors import SetupError, warn
 from gencallbacks._isolation.isolate import Isolation
-from gencallbacks._record.eval_module import EvalModule, evaluating
-from gencallbacks._record.heldout import Heldout, some_of
-from gencallbacks._record.holders import Holders, copy_to_score
-from gencallbacks._record.model_gap import record_model
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord, Reference
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
-from gencallbacks._study.error_log import ErrorLog
-from gencallbacks._study.interrupts import Interrupts
+from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, run_study, store_records
 from gencallbacks._study.preflight import Prepared, prepare
-from gencallbacks._study.readable import Scalar, readable_settings
+from gencallbacks._study.publish import publish_own_model
 from gencallbacks._study.replay import Replay
 from gencallbacks._study.superseded import set_aside_if_superseded
 from gencallbacks._train.attributes import DataAttributes
@@ -39,24 +33,19 @@ from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.copying import without_finalizer
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.weights import State, changed, load_state, state_of, untouched
+from gencallbacks._train.weights import changed, state_of, untouched
 
 
-class UserFit:
-    """One fit with a `GeneralizationCallback`. It is made in `setup`, and its methods follow the hooks in order.
+class UserFit(ModelFit):
+    """One fit whose learner is studied too.
 
     Attributes:
         study: The study, once it has been checked.
-        trained_now: Whether the fit has trained at all. One that resumed from a finished fit's checkpoint has not.
-        ended: Whether the fit has ended, so that `run` may be called.
-        saved_weights: The file with the user's trained weights, once it is written.
-        pending: Closing it cancels a study that waits for the user's last hooks.
     """
 
     def __init__(self, options: Options, trainer: Trainer, module: LightningModule, notes: list[str]) -> None:
-        check_strategy(trainer)
-        self.options, self.trainer, self.module, self._notes = options, trainer, module, notes
+        super().__init__(options, trainer, module)
+        self._notes = notes
         with Randomness().preserved():
             factory, callbacks = options.model_factory, options.copy_callbacks
             self._learner = Learner(trainer, module, factory, callbacks, validate=options.validate)
@@ -64,15 +53,9 @@ class UserFit:
         self._identity = {"module": fingerprint.digest(self._learner.template)}
         without_finalizer(self._learner.template)
         self._replay: Replay | None = None
-        self._settings: dict[str, Scalar] = {}
-        self._trained: tuple[LightningModule, Holders] | None = None
-        self._final: State = {}
         self._own_record: ModelRecord | None = None
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self.study: Prepared | None = None
-        self.trained_now = self.ended = False
-        self.saved_weights: Path | None = None
-        self.interrupts, self.errors, self.pending = Interrupts({}), ErrorLog(), ExitStack()
 
     def fit_starts(self) -> None:
         """Read the initial weights and the optimiser's settings, before a checkpoint or a schedule changes them."""
@@ -82,17 +65,16 @@ class UserFit:
         elif self.trainer.world_size > 1:
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
-        self._settings = readable_settings(self.trainer, self.module)
+        super().fit_starts()
         self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
-        self.interrupts = Interrupts(requeue_handlers(self.trainer))
 
     def training_starts(self) -> None:
         """Check the study, and start timing the user's training."""
         if self._replay is not None:
             self._replay.watch_data()
-        self.ensure_prepared()
-        self.trained_now, self._began, self._batches_before = True, time.perf_counter(), batches_done(self.trainer)
+        super().training_starts()
+        self._began, self._batches_before = time.perf_counter(), batches_done(self.trainer)
 
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
@@ -101,16 +83,13 @@ class UserFit:
             self._seconds_per_batch = (time.perf_counter() - self._began) / batches
         if (wanted := self.ensure_prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
             self.save_weights()
-        try:
-            self._trained = copy_to_score(self.module, self.trainer)
-        except Exception:
-            log.debug("The trained module cannot be copied, so a new one gets its weights.", exc_info=True)
-        self._final, self.ended = state_of(self.module), True
+        self.own.keep()
+        self.ended = True
         return wanted
 
     def save_weights(self) -> None:
         """Put the module's `state_dict` into the study's folder, unless it is there as it is now."""
-        if self.trainer.is_global_zero and (self.saved_weights is None or changed(self._final, self.module)):
+        if self.trainer.is_global_zero and (self.saved_weights is None or changed(self.own.weights, self.module)):
             torch.save(self.module.state_dict(), file := io.BytesIO())
             write_atomically(path := self.ensure_prepared().spec.store.path / "trained_model.pt", file.getvalue())
             self.saved_weights = path
@@ -135,8 +114,11 @@ class UserFit:
             strategy, data = self.trainer.strategy, study.spec.fingerprint["data"].value
             if self.trainer.world_size > 1 and not strategy.reduce_boolean_decision(strategy.broadcast(data) == data):
                 raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
-            self.study = study
+            self.study, self.folder = study, study.spec.store.path
         return self.study
+
+    def _check(self) -> None:
+        self.ensure_prepared()
 
     def _train_and_record(self) -> Records:
         """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
@@ -148,8 +130,10 @@ class UserFit:
             set_aside_if_superseded(store, partial(lightning.local.call, self._scores_alike))
             training = CopyTraining(study, lightning, batches, self._seconds_per_batch * batches)
             if self._own_record is not None:
-                self._note_how_copies_end(study, lightning.local)
                 store.write_model(self._own_record)
+                if training.is_needed():
+                    publish_own_model(store)
+                self._note_how_copies_end(study, lightning.local)
             yield from training.records()
             if leader:
                 store_pictures(store, partial(lightning.local.call, pictures_of, study.found.recorder.pool))
@@ -194,20 +178,16 @@ class UserFit:
 
     def _check_replay(self) -> tuple[bool | None, str]:
         assert self._replay is not None
-        return self._replay.check(self._final, self._stopped_from_outside())
+        return self._replay.check(self.own.weights, self._stopped_from_outside())
 
     def _scores_alike(self, reference: Reference) -> bool:
-        with self._evaluating() as host:
+        with self.own.evaluating(self._stand_in) as host:
             return self.ensure_prepared().found.recorder.scores_alike(host, reference)
-
-    def _evaluating(self) -> AbstractContextManager[EvalModule]:
-        """A context with a copy of the user's trained module."""
-        module, holders = self._trained or (try_a_copy(self.ensure_prepared().copies)[0].module, Holders())
-        load_state(module, self._final)
-        return evaluating(module, self.trainer, holders)
 
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()
-        with self._evaluating() as host:
-            heldout = Heldout(self.trainer, self.options.test_loader)
-            return record_model(host, study.found.recorder.scorer, some_of(study.found.examples, None), heldout)
+        return self.own.record(study.found.recorder.scorer, study.copies.data.spec, self._stand_in)
+
+    def _stand_in(self) -> LightningModule:
+        """A module for the user's weights, where theirs cannot be copied."""
+        return try_a_copy(self.ensure_prepared().copies)[0].module

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Trainer
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset
@@ -105,7 +106,12 @@ def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None,
             "Each rank draws from the whole training set, so the ranks do not share one batch. "
             "Use a DistributedSampler, or leave `use_distributed_sampler` on."
         )
-    if trainer.num_training_batches >= len(loader):
+    return as_far_as_trained(trainer, spec)
+
+
+def as_far_as_trained(trainer: Trainer, spec: LoaderSpec) -> LoaderSpec:
+    """The training loader's description, cut to what an epoch of the Trainer draws."""
+    if trainer.num_training_batches >= (sized_len(trainer.train_dataloader) or 0):
         return spec
     # `limit_train_batches` shortens the epoch, and in a fixed order the rest is never trained on.
     seen = int(trainer.num_training_batches * spec.batch_size)

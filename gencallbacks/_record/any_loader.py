@@ -1,0 +1,80 @@
+"""Some examples of any loader, for scoring alone. Unlike a study, that needs no way to resample them."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.utilities.data import extract_batch_size
+from torch.utils.data import DataLoader, default_collate
+
+from gencallbacks._errors import SetupError
+from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._train.learner import local_loaders
+from gencallbacks._train.loaders import LoaderSpec, is_indexed, read_loader
+from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
+
+_STREAM_BYTES = 2**30
+
+
+def indexed_spec(loader: Any) -> LoaderSpec | None:
+    """The examples that a loader draws from an indexed dataset, whatever its sampler. None for any other loader."""
+    try:
+        return read_loader(loader)
+    except SetupError:
+        if not isinstance(loader, DataLoader) or not is_indexed(loader.dataset) or loader.batch_sampler is None:
+            return None
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        return None
+    # A sampler may be endless, and may well leave out part of its dataset.
+    size, drawn = len(loader.dataset), []  # type: ignore[arg-type]
+    for batch in loader.batch_sampler:
+        drawn.append(batch)
+        if (size := size - len(batch)) <= -len(loader.dataset):  # type: ignore[arg-type]
+            break
+    indices = np.unique(list(chain.from_iterable(drawn)))
+    if indices.dtype.kind != "i":
+        return None
+    options, batch_size = {"collate_fn": loader.collate_fn}, int(np.median([len(batch) for batch in drawn]))
+    return LoaderSpec(
+        dataset=loader.dataset, indices=indices, batch_size=batch_size, draws=len(indices), options=options
+    )
+
+
+def first_of_stream(loader: Any, limit: int) -> Examples:
+    """The first examples of a new pass over a loader. Raises `SetupError` if its batches cannot be taken apart."""
+    items, size, step_size = [], 0, 0
+    for batch in _batches(local_loaders(loader)):
+        rows = _rows(batch)
+        items += rows
+        step_size, size = step_size or len(rows), size + sum(leaf.nbytes for leaf in leaves(batch))
+        if len(items) >= limit or size > _STREAM_BYTES:
+            break
+    if not items:
+        raise SetupError("a new pass over your training loader gives no examples")
+    # They keep the padding of their batches, and are stacked with others of their shape.
+    return Examples(
+        items, np.arange(min(len(items), limit)), default_collate, step_size or FALLBACK_BATCH_SIZE, 0, True
+    )
+
+
+def _batches(loader: Any) -> Iterator[Any]:
+    """A loader's batches. Those of several loaders come together, as Lightning hands them to a training step."""
+    if isinstance(loader, dict):
+        return (dict(zip(loader, parts, strict=True)) for parts in zip(*map(_batches, loader.values()), strict=False))
+    if isinstance(loader, list | tuple) and all(isinstance(part, DataLoader) for part in loader):
+        return map(list, zip(*loader, strict=False))
+    return iter(loader)
+
+
+def _rows(batch: Any) -> list[Any]:
+    size = extract_batch_size(batch)
+    if any(leaf.ndim and len(leaf) != size for leaf in leaves(batch)):
+        raise SetupError("your training data has no index, and its batches do not have one row per example")
+    return [apply_to_collection(batch, torch.Tensor, _row, row, allow_frozen=True) for row in range(size)]
+
+
+def _row(tensor: torch.Tensor, row: int) -> torch.Tensor:
+    return tensor[row] if tensor.ndim else tensor

@@ -1,0 +1,133 @@
+"""What is measured on the user's own model: its scores on training and held-out data, and its activations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gencallbacks._errors import describe, log
+from gencallbacks._record import activations
+from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.halfway import Halfway
+from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
+from gencallbacks._record.layers import Patterns, find_layers, order_of_use
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._store.records import ModelRecord
+from gencallbacks._train.weights import load_state, uncompiled_name
+
+_ACTIVATED = 1024
+_AUGMENTED = "your training data is augmented, which would pass for information. Pass `unaugmented_dataset`."
+
+
+@dataclass(frozen=True)
+class OwnData:
+    """The data on which the user's model is scored.
+
+    Attributes:
+        train: All or some of its training examples.
+        n: The number of all of them.
+        heldout: The data that it has not trained on.
+        augmented: Whether `train` is a draw of random transforms.
+        as_trained: Whether `train` is just what the training gets, with nothing random in between.
+        groups: The group of each of the n examples, if the user gave them.
+    """
+
+    train: Examples
+    n: int
+    heldout: Heldout
+    augmented: bool = False
+    as_trained: bool = True
+    groups: np.ndarray | None = None
+
+
+def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
+    """The losses and scores of the weights that the host holds, or a note that says why there are none."""
+    heldout, sizes = data.heldout, np.ones(1) if data.groups is None else np.bincount(data.groups)
+    record = ModelRecord(
+        n=data.n,
+        units=None if data.groups is None else int(np.count_nonzero(sizes)),
+        design_effect=float((sizes**2).sum() / sizes.sum()),
+    )
+    if heldout.loader is None:
+        return replace(record, note=NO_HELDOUT)
+    # Masks that are drawn for both sides alike hide nothing and add nothing.
+    unlike = data.augmented and not (heldout.examples is not None and heldout.examples.is_random())
+    record = replace(record, against=heldout.against, note=heldout.note, incomparable=_AUGMENTED if unlike else "")
+    found = {}
+    for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
+        try:
+            scores = scorer.fitted(host, data.train).score(host, examples())
+        except Exception as error:
+            log.warning("The %s data cannot be scored.", side, exc_info=True)
+            return replace(record, note=f"the {side} data cannot be scored ({describe(error)}).")
+        if not scores["labelled"].any():
+            return replace(record, note=f"no example of the {side} data has a label.")
+        if not np.isfinite(scores["loss"]).all():
+            return replace(record, note="your model gives NaN or infinite losses.")
+        found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
+    return replace(record, train_loss=found["train_loss"], heldout_loss=found["heldout_loss"], shipped=found)
+
+
+def record_model(
+    host: EvalModule,
+    scorer: Scorer,
+    data: OwnData,
+    patterns: Patterns,
+    checkpoint: Mapping[str, Any] | None,
+    halfway: Halfway,
+) -> ModelRecord:
+    """All that the report on the user's model needs. This overwrites the host's weights.
+
+    The host holds the last weights. If the user ships other ones, those are the `checkpoint`.
+    """
+    evaluated = load_evaluated(host, scorer, data.train)
+    record = record_scores(host, scorer, data)
+    if checkpoint is not None:
+        load_state(host.module, checkpoint)
+        # An average that lives outside of the module is that of the last epoch, and is not in what is shipped.
+        evaluated = load_evaluated(host, scorer, data.train, swaps=False)
+        record = replace(record, earlier=True, shipped=record_scores(host, scorer, data).shipped)
+    record = _with_activations(replace(record, notes=list(evaluated.notes)), host, scorer, data, patterns, evaluated)
+    return _with_halfway(record, host, scorer, data, halfway)
+
+
+def _with_activations(
+    record: ModelRecord, host: EvalModule, scorer: Scorer, data: OwnData, patterns: Patterns, evaluated: Evaluated
+) -> ModelRecord:
+    module, examples = host.module, some_of(data.train, _ACTIVATED)
+    try:
+        order = order_of_use(module, lambda: scorer.read(host, scorer.alone(examples, 0)))
+        # A model that was loaded for inference may be frozen as a whole.
+        named = {uncompiled_name(name): weight for name, weight in module.named_parameters()}
+        moved = [] if any(weight.requires_grad for weight in named.values()) else list(named)
+        layers = find_layers(module, patterns, moved, order, doubles(module, evaluated, order))
+        record = replace(record, layers=[layer.name for layer in layers])
+        chain = activations.Chain(host, scorer, layers, examples)
+        return replace(record, shipped={**record.shipped, "chain": chain.terms(chain.cells(), 0)})
+    except activations.NoChain as reason:
+        return replace(record, chain_note=str(reason))
+    except Exception as error:
+        log.warning("The activations of your model could not be read.", exc_info=True)
+        return replace(record, chain_note=f"the activations could not be read ({describe(error)})")
+
+
+def _with_halfway(
+    record: ModelRecord, host: EvalModule, scorer: Scorer, data: OwnData, halfway: Halfway
+) -> ModelRecord:
+    obstacles = {
+        "there is no held-out data that can be indexed.": data.heldout.examples is None,
+        "rows of one group are not new to the model.": data.groups is not None,
+        "your training batches are augmented, and the held-out ones are not.": not data.as_trained,
+        "the scores depend on each batch's padding.": scorer.padded,
+        halfway.why_not: halfway.why_not,
+    }
+    if (reason := next((reason for reason, applies in obstacles.items() if applies), "")) or not data.heldout.examples:
+        return replace(record, why_no_halfway=reason)
+    try:
+        return replace(record, halfway=halfway.scores(host, scorer, data.heldout.examples), why_no_halfway="")
+    except Exception as error:
+        log.debug("The training batches cannot be scored as they came.", exc_info=True)
+        return replace(record, why_no_halfway=f"your training batches cannot be scored ({describe(error)}).")

@@ -1,0 +1,85 @@
+"""Follows the user's own fit from `setup` to its end, and then reports on the model that it has trained."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities.data import extract_batch_size
+
+from gencallbacks._compat.private import requeue_handlers
+from gencallbacks._record.halfway import Halfway
+from gencallbacks._study.error_log import ErrorLog
+from gencallbacks._study.interrupts import Interrupts
+from gencallbacks._study.options import Options
+from gencallbacks._study.own_model import OwnModel
+from gencallbacks._study.pipeline import report_on_model
+from gencallbacks._study.readable import Scalar, readable_settings
+from gencallbacks._train.settings import check_strategy
+
+
+class ModelFit:
+    """One fit with `GeneralizationCallback(runs=0)`. It is made in `setup`, and its methods follow the hooks in order.
+
+    Attributes:
+        own: The user's model.
+        folder: Where the report goes, once that is known.
+        trained_now: Whether the fit has trained at all. One that resumed from a finished fit's checkpoint has not.
+        ended: Whether the fit has ended, so that `run` may be called.
+        saved_weights: The file with the user's trained weights, once it is written.
+        pending: Closing it cancels a report that waits for the user's last hooks.
+    """
+
+    def __init__(self, options: Options, trainer: Trainer, module: LightningModule) -> None:
+        check_strategy(trainer)
+        self.options, self.trainer, self.module = options, trainer, module
+        self.own = OwnModel(options, trainer, module)
+        self._settings: dict[str, Scalar] = {}
+        self.folder: Path | None = None
+        self.trained_now = self.ended = False
+        self.saved_weights: Path | None = None
+        self.interrupts, self.errors, self.pending = Interrupts({}), ErrorLog(), ExitStack()
+        self._batch_size = 0
+
+    def fit_starts(self) -> None:
+        """Read the settings, before a checkpoint or a schedule changes them."""
+        self._settings = readable_settings(self.trainer, self.module)
+        self.interrupts = Interrupts(requeue_handlers(self.trainer))
+
+    def training_starts(self) -> None:
+        """Raise `SetupError` now for whatever would fail after the training."""
+        self.own.loader = self.trainer.train_dataloader
+        self._check()
+        self.trained_now, self.own.halfway = True, Halfway.of(self.trainer)
+
+    def batch_starts(self, batch: Any, index: int) -> None:
+        """Keep what the shift check needs, and count the examples of a loader that has no length."""
+        if self.trainer.is_global_zero:
+            self.own.halfway.batch_starts(self.trainer, batch, index)
+            if not index:
+                with suppress(Exception):
+                    self._batch_size = extract_batch_size(batch)
+            self.own.seen = max(self.own.seen, (index + 1) * self._batch_size * self.trainer.world_size)
+
+    def fit_ends(self) -> bool:
+        """Keep the trained model. Returns whether there is anything to report."""
+        self.own.loader, self.ended = self.trainer.train_dataloader, True
+        self.own.keep()
+        self.folder = self.own.store(self.trainer.default_root_dir).path
+        return True
+
+    def save_weights(self) -> None:
+        """Only a study is long enough to put the user's unsaved weights at risk."""
+
+    def run(self) -> None:
+        """Measure the model, and write and show its report. Under DDP that is rank 0's work."""
+        if self.trainer.is_global_zero:
+            with self.own.isolated() as local:
+                record, request = local.call(self.own.record_alone, self._settings)
+            store = self.own.store(self.trainer.default_root_dir)
+            report_on_model(store, record, request, self.trainer.loggers, self.trainer.global_step)
+
+    def _check(self) -> None:
+        self.own.store(self.trainer.default_root_dir).check_for_model()
+        with self.own.isolated() as local:
+            local.call(self.own.check)

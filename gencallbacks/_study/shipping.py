@@ -1,0 +1,121 @@
+"""Which weights the user ships, and how far their validation data had a say in them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.private import batches_done, callbacks_of, validation_loaders
+from gencallbacks._errors import describe, log
+from gencallbacks._record.heldout import Heldout
+from gencallbacks._train.loaders import unwrap_subsets
+from gencallbacks._train.settings import is_plateau, mentions
+from gencallbacks._train.weights import tensors, uncompiled_name
+
+_READS_METRICS = ("callback_metrics", "logged_metrics")
+_PASSIVE = ("callbacks.ProgressBar", "callbacks.ModelCheckpoint", "callbacks.EarlyStopping")
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """The weights that the user will go on with.
+
+    Attributes:
+        weights: "checkpoint" for one that a `ModelCheckpoint` kept, and else "last".
+        state: Those of the checkpoint, unless they are the last ones anyway.
+        note: What the report must say about it.
+    """
+
+    weights: str = "last"
+    state: dict[str, Any] | None = None
+    note: str = ""
+
+
+def shipped_weights(trainer: Trainer, module: LightningModule) -> Shipped:
+    """The checkpoint that the first monitoring `ModelCheckpoint` has kept. `module` is a copy of the trained one."""
+    keeper = next((each for each in _monitoring(trainer, "callbacks.ModelCheckpoint") if each.best_model_path), None)
+    if keeper is None:
+        return Shipped()
+    try:
+        # The user's own training wrote it, and it holds their hyperparameters as objects.
+        with fsspec.open(keeper.best_model_path) as file:
+            saved = torch.load(file, map_location="cpu", weights_only=False)
+    except Exception as error:
+        log.warning("The kept checkpoint cannot be read.", exc_info=True)
+        return Shipped(
+            note=f"Your kept checkpoint cannot be read ({describe(error)}), so the last weights are measured."
+        )
+    live = tensors(module)
+    state = {uncompiled_name(name): value for name, value in saved["state_dict"].items()}
+    state = {name: value for name, value in state.items() if name in live}
+    if not state:
+        return Shipped(note="Your kept checkpoint names its weights in another way, so the last ones are measured.")
+    if all(torch.equal(value.to(live[name]), live[name]) for name, value in state.items()):
+        return Shipped("checkpoint")
+    epoch = f"epoch {saved['epoch'] + 1} of {max(trainer.current_epoch, saved['epoch'] + 1)}"
+    return Shipped(
+        "checkpoint", state, f"Your model is the checkpoint that was kept for `{keeper.monitor}`, from {epoch}."
+    )
+
+
+def steering(trainer: Trainer, heldout: Heldout) -> tuple[str, int]:
+    """What the held-out data steered, if anything, and by what a certificate must divide its delta. 0 allows none."""
+    if heldout.against == "test" and not _overlaps_validation(trainer, heldout):
+        return "", 1
+    module, others = trainer.lightning_module, [each for each in callbacks_of(trainer) if not is_a(each, *_PASSIVE)]
+    if any(is_plateau(each) and _is_validation(each.monitor) for each in trainer.lr_scheduler_configs):
+        return "a plateau schedule", 0
+    if mentions(module, *_READS_METRICS) or (mentions(module, "load_state_dict") and mentions(module, "state_dict")):
+        return "your module, which may act on its metrics", 0
+    if reader := next((each for each in others if mentions(each, *_READS_METRICS)), None):
+        return f"{type(reader).__name__}, which may act on the metrics", 0
+    stops, keeps = (
+        any(_is_validation(each.monitor) for each in _monitoring(trainer, f"callbacks.{kind}"))
+        for kind in ("EarlyStopping", "ModelCheckpoint")
+    )
+    count = _validations(trainer)
+    # Early stopping has no fixed number of candidates. Giving the k-th the share 1 / (k (k + 1)) covers any number.
+    return ("early stopping", count * (count + 1)) if stops else ("the checkpointing", count) if keeps else ("", 1)
+
+
+def _monitoring(trainer: Trainer, kind: str) -> list[Any]:
+    return [each for each in callbacks_of(trainer) if is_a(each, kind) and each.monitor is not None]
+
+
+def _is_validation(metric: str | None) -> bool:
+    """Whether a metric may come from the validation data. Lightning does not record where one was logged."""
+    return metric not in ("step", "global_step", "epoch") and not (metric or "").lower().startswith("train")
+
+
+def _validations(trainer: Trainer) -> int:
+    """At least as many as the validations that the whole training has had, those before a resumption included."""
+    every = trainer.val_check_batch
+    if every is not None and math.isinf(every):
+        return max(trainer.current_epoch, 1)
+    return math.ceil(batches_done(trainer) / (every or 1))
+
+
+def _overlaps_validation(trainer: Trainer, heldout: Heldout) -> bool:
+    """Whether a test loader draws examples that the validation draws from the same dataset."""
+    loaders = validation_loaders(trainer)
+    loaders = (
+        loaders.values() if isinstance(loaders, dict) else loaders if isinstance(loaders, list | tuple) else [loaders]
+    )
+    ours = _source(heldout.loader)
+    for theirs in map(_source, loaders):
+        if ours[0] is theirs[0] and (ours[1] is None or theirs[1] is None or np.isin(ours[1], theirs[1]).any()):
+            return True
+    return False
+
+
+def _source(loader: Any) -> tuple[Any, np.ndarray | None]:
+    """What a loader's Subsets wrap, and its indices there if it has any."""
+    dataset = getattr(loader, "dataset", loader)
+    if not hasattr(dataset, "indices"):
+        return dataset, None
+    return unwrap_subsets(dataset, np.arange(len(dataset)), lambda _: False)

@@ -1,0 +1,98 @@
+"""`measure_model`: the report on a model that is already trained."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+
+from gencallbacks._compat.namespaces import local_environment, namespace_of
+from gencallbacks._compat.private import attached_trainer
+from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._isolation.guard import lightning_silenced
+from gencallbacks._record.halfway import Halfway
+from gencallbacks._report import Report
+from gencallbacks._study.error_log import ErrorLog
+from gencallbacks._study.options import Options, checked_loader
+from gencallbacks._study.own_model import OwnModel
+from gencallbacks._study.pipeline import report_on_model
+from gencallbacks._study.readable import settings_of
+
+
+def measure_model(
+    module: LightningModule,
+    train_loader: Any,
+    heldout_loader: Any,
+    *,
+    chosen_among: int = 1,
+    loss_fn: Callable[..., Any] | None = None,
+    loss_range: tuple[float, float] | None = None,
+    unaugmented_dataset: Any = None,
+    layers: list[str] | dict[str, list[str]] | None = None,
+    groups: Any = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Report on a trained model, with no retraining: its gap, information, eta, bounds and certificate.
+
+    It is the report of `GeneralizationCallback(runs=0)`. The module is scored on its own device, and is not changed.
+
+    Args:
+        module: The trained LightningModule.
+        train_loader: The data that it was trained on.
+        heldout_loader: Data of the same kind that it was not trained on.
+        chosen_among: Among how many checkpoints or settings you chose this model by the held-out data. The certificate
+            allows for that choice.
+        loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
+        loss_range: (low, high) for a loss other than the 0-1 error. The certificate needs it.
+        unaugmented_dataset: The training set, in the same order, without random transforms.
+        layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
+        groups: One id per training example, for examples that are not independent.
+        out: The report's folder. By default `generalization/model-<digest of the weights>`.
+
+    Returns:
+        The report, which is also printed and written to that folder. Its figures are in `report.model`.
+
+    Raises:
+        SetupError: If an argument is invalid, an example has no loss of its own, or `out` holds a study.
+
+    Example:
+        >>> from gencallbacks import data, models
+        >>> examples = data.ThresholdData()
+        >>> report = measure_model(models.Threshold(), examples.train_dataloader(), examples.test_dataloader())
+        ... # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: your model, with no retraining; loss: training loss
+        ...
+        >>> report.model.n, report.model.gap.status
+        (20, 'ok')
+    """
+    candidates = whole_number("chosen_among", chosen_among, 1)
+    for name, loader in (("train_loader", train_loader), ("heldout_loader", heldout_loader)):
+        if checked_loader(name, loader) is None:
+            raise SetupError(f"`{name}` must give batches, and None does not. Pass a DataLoader.")
+    design = {"runs": 0, "n": None, "twins": 0, "repeats": 0, "seed": 0}
+    options = Options.of({**locals(), **design, "test_loader": heldout_loader})
+    halfway = Halfway("your model was trained before it was measured.")
+    own = OwnModel(options, _trainer_for(module), module, train_loader, halfway, fitted_here=False)
+    own.keep()
+    (store := own.store(".")).check_for_model()
+    with ErrorLog().collecting(lambda: store.path), own.isolated() as local:
+        record, request = local.call(own.record_alone, settings_of("model", module))
+    steered = "your choice of model" if candidates > 1 else ""
+    return report_on_model(store, replace(record, candidates=candidates, steering=steered), request)
+
+
+def _trainer_for(module: LightningModule) -> Trainer:
+    """The Trainer that a step sees: the module's own, with its datamodule's hooks, or else one on its device."""
+    namespace = namespace_of(type(module))
+    if (trainer := attached_trainer(module)) is not None:
+        return trainer
+    device = module.device
+    with lightning_silenced():
+        return namespace.Trainer(
+            accelerator=device.type,
+            devices=[device.index or 0] if device.type == "cuda" else 1,
+            barebones=True,
+            plugins=[local_environment(namespace)],
+        )
