@@ -119,10 +119,10 @@ def _with_halfway(
 ) -> ModelRecord:
     obstacles = {
         "there is no held-out data that can be indexed.": data.heldout.examples is None,
+        halfway.why_not: halfway.why_not,
         "rows of one group are not new to the model.": data.groups is not None,
         "your training batches are augmented, and the held-out ones are not.": not data.as_trained,
         "the scores depend on each batch's padding.": scorer.padded,
-        halfway.why_not: halfway.why_not,
     }
     if (reason := next((reason for reason, applies in obstacles.items() if applies), "")) or not data.heldout.examples:
         return replace(record, why_no_halfway=reason)
