@@ -212,6 +212,27 @@ def monitors(data: Path, scratch: Path) -> Rows:
         yield what, f"{added:.2f} s on top of {plain:.2f} s, {added / plain:+.0%}"
 
 
+def own_model_cost(data: Path, out: Path, size: int, steps: int) -> tuple[float, float, float]:
+    """The seconds of a training and of `runs=0`, and the megabytes by which that raises the largest process."""
+    module = images(data, "cifar", min(size, 10_000))
+    whole = module.train_dataloader().dataset
+    # Larger sets repeat these images, so that the data's own memory stays the same.
+    loader = DataLoader(Subset(whole, np.arange(size) % len(whole)), 64, shuffle=True)
+    spent = time_hooks([callback := GeneralizationCallback(runs=0, out=out, test_loader=module.test_dataloader())])
+    pl.Trainer(max_steps=10, **QUIET).fit(CNN(), loader)
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    pl.Trainer(max_steps=steps, max_epochs=-1, callbacks=[callback], **QUIET).fit(CNN(), loader)
+    peak = max(resource.getrusage(whose).ru_maxrss for whose in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return time.perf_counter() - began - sum(spent), sum(spent), (peak - before) / 1e3
+
+
+def own_model(data: Path, scratch: Path) -> Rows:
+    for size, steps in ((4000, 5000), (50_000, 5000), (10_000, 200), (1_000_000, 200)):
+        plain, added, megabytes = fresh(own_model_cost, data, scratch / "own", size, steps)
+        share = f" on top of {plain:.0f} s, {added / plain:+.1%}" if steps > 200 else ""
+        yield f"`runs=0`, CNN on {size:,} images, {steps} steps", f"{added:.1f} s{share}; {megabytes:.0f} MB more"
+
+
 def study_that_loses_a_node(data: Path, out: Path) -> str:
     from experiments.cluster import killing_after, two_nodes
 
@@ -240,7 +261,7 @@ def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
 PARTS: dict[str, Callable[[Path, Path], Rows]] = {
     "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32, 3),
     "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16, 1),
-    **{part.__name__: part for part in (engines, estimators, analysis, large_model, monitors, cluster)},
+    **{part.__name__: part for part in (engines, estimators, analysis, large_model, monitors, own_model, cluster)},
 }
 
 if __name__ == "__main__":
