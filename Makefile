@@ -48,7 +48,7 @@ $(FLOOR)/installed: pyproject.toml
 	$(FLOOR_PYTHON) -m venv --clear $(FLOOR)
 	$(FLOOR)/bin/pip install --upgrade setuptools uv
 	$(FLOOR)/bin/uv pip compile --python $(FLOOR) --resolution lowest-direct --no-deps --no-annotate \
-		--extra ray --extra workspace pyproject.toml -o $(FLOOR)/pins.txt
+		--extra ray --extra timm --extra workspace pyproject.toml -o $(FLOOR)/pins.txt
 	$(FLOOR)/bin/uv pip install --python $(FLOOR) --compile-bytecode -r $(FLOOR)/pins.txt -e '.[dev]' \
 		"$$(sed -n 's/^pytorch-lightning==/lightning==/p' $(FLOOR)/pins.txt)"
 	touch $@

@@ -16,6 +16,7 @@ log.addHandler(logging.NullHandler())
 
 # One slash is enough, since `Path` and `normpath` make "s3:/bucket" of "s3://bucket". A single letter is a drive.
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:[/\\]")
+LARGEST_CONSTANT = 1e50
 
 
 class SetupError(ValueError):
@@ -122,6 +123,17 @@ def as_utf8(name: str) -> str:
     True
     """
     return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def checked_constant(name: str, value: Any) -> float | None:
+    """The argument `K` or `R` as None or a float. Raises `SetupError` unless it is positive and no bound overflows."""
+    if value is None:
+        return None
+    if not (is_number(value := plain(value)) and value > 0):
+        raise SetupError(f"`{name}` must be a positive number, not {value!r}. Leave it out to have it measured.")
+    if value > LARGEST_CONSTANT:
+        raise SetupError(f"`{name}` can be at most {LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
+    return float(value)
 
 
 def checked_eta(eta: Any, layers: Sequence[str] | None = None) -> float | tuple[float, ...] | None:

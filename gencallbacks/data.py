@@ -1,5 +1,6 @@
 """The datamodules that the shipped configs name."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks._errors import SetupError, as_utf8, is_number, local_path, number_between, whole_number, whole_numbers
+from gencallbacks._pretrained import features_of, pretrained_network
 
-__all__ = ["Images", "ThresholdData"]
+__all__ = ["Features", "Images", "ThresholdData"]
 
 # Fixed, so that no statistic of a held-out example reaches a run.
 _MEAN_AND_STD = {"mnist": (0.1307, 0.3081), "cifar10": (0.5, 0.25), "cifar100": (0.5, 0.25), "folder": (0.5, 0.25)}
 _MOST_SEED = 2**32 - 1
+_CENTRE_IMAGES = 500
 
 
 class Images(pl.LightningDataModule):
@@ -66,17 +69,19 @@ class Images(pl.LightningDataModule):
         if self._train is not None:
             return
         train, test = self._folders() if self._source == "folder" else (self._official(True), self._official(False))
-        self._train = self._in_memory(train, self._size)
-        if self._size is not None and self._size > len(self._train):
-            found, self._train = len(self._train), None
-            raise SetupError(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
-        self._test = None if test is None else self._in_memory(test, self._test_size)
+        self._train, self._test = self._drawn_from(train, test)
 
     def train_dataloader(self) -> Any:
         return None if self._train is None else DataLoader(self._train, self._batch_size, shuffle=True)
 
     def test_dataloader(self) -> Any:
         return None if self._test is None else DataLoader(self._test, self._batch_size)
+
+    def _drawn_from(self, train: Any, test: Any) -> tuple[TensorDataset, TensorDataset | None]:
+        drawn = self._in_memory(train, self._size)
+        if self._size is not None and self._size > (found := len(drawn)):
+            raise SetupError(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
+        return drawn, None if test is None else self._in_memory(test, self._test_size)
 
     def _official(self, train: bool) -> Any:
         from torchvision import datasets
@@ -114,6 +119,45 @@ class Images(pl.LightningDataModule):
         # A report names examples by these.
         vars(drawn).update(classes=[as_utf8(dataset.classes[index]) for index in kept], _drawn=indices)
         return drawn
+
+
+class Features(Images):
+    """Images as centred vectors, computed once: their pixels, or what a frozen pretrained network makes of them.
+
+    The centre is the mean of up to 500 further training images, so it knows no example that is trained or tested on.
+    Without a `size`, a tenth of the training images, and at most 500, are set aside for it.
+
+    Args:
+        network: The network's name in timm, which needs the extra `[timm]`. By default the pixels are the features.
+        side: The side to which images are scaled before they enter the network.
+        **images: The arguments of `Images`.
+    """
+
+    def __init__(self, *, network: str | None = None, side: int = 64, **images: Any) -> None:
+        super().__init__(**images)
+        self._network, self._side = network, whole_number("side", side, 1)
+
+    def _drawn_from(self, train: Any, test: Any) -> tuple[TensorDataset, TensorDataset | None]:
+        drawn = self._in_memory(train, None if self._size is None else self._size + _CENTRE_IMAGES)
+        size = self._size or len(drawn) - min(math.ceil(len(drawn) / 10), _CENTRE_IMAGES)
+        if not 0 < size < len(drawn):
+            raise SetupError(
+                f"`size` is {size}, but {self._root} has only {len(drawn)} training images, and some must be left "
+                "over to centre the features. Lower it."
+            )
+        network = None if self._network is None else pretrained_network(self._network, classes=0)
+
+        def vectors(images: torch.Tensor) -> torch.Tensor:
+            return images.flatten(1) if network is None else features_of(network, images, self._side)
+
+        centre = vectors(drawn.tensors[0][size:]).mean(dim=0)
+
+        def centred(dataset: TensorDataset, count: int | None = None) -> TensorDataset:
+            images, labels = (tensor[:count] for tensor in dataset.tensors)
+            vars(dataset).update(tensors=(vectors(images) - centre, labels), _drawn=vars(dataset)["_drawn"][:count])
+            return dataset
+
+        return centred(drawn, size), None if test is None else centred(self._in_memory(test, self._test_size))
 
 
 class ThresholdData(pl.LightningDataModule):

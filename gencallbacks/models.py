@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from gencallbacks._errors import number_between, whole_number, whole_numbers
+from gencallbacks._pretrained import pretrained_network, resized
 
-__all__ = ["CNN", "MLP", "BatchNormCNN", "Threshold"]
+__all__ = ["CNN", "MLP", "BatchNormCNN", "Logistic", "Pretrained", "Threshold"]
 
 _MOST_BLOCKS = 10_000
 
@@ -134,6 +135,64 @@ class BatchNormCNN(_Classifier):
         layers = [part for shape in shapes for part in (nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU())]
         head = nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, classes)
         super().__init__(nn.Sequential(*layers, *head), lr)
+
+
+class Pretrained(_Classifier):
+    """A pretrained network from timm with a new head, all of it trained with Adam. It needs the extra `[timm]`.
+
+    Args:
+        network: The network's name in timm, which downloads its weights once.
+        side: The side to which images are scaled before they enter it.
+        classes: The number of classes.
+        lr: The learning rate.
+    """
+
+    def __init__(
+        self, *, network: str = "resnet18.a1_in1k", side: int = 64, classes: int = 10, lr: float = 1e-3
+    ) -> None:
+        side, classes = whole_number("side", side, 1), whole_number("classes", classes, 1)
+        lr = number_between("lr", lr, 0)
+        super().__init__(pretrained_network(network, classes), lr)
+        self.side = side
+        self.save_hyperparameters(logger=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.net(resized(x, self.side))
+
+
+class Logistic(pl.LightningModule):
+    """Logistic regression whose K is known: 1 for two classes, and the root of 2 for more.
+
+    K is the most that an example's margin can change per unit of distance between weights. It is known because each
+    input is scaled to length 1 and there is no bias. The weights start at 0 and are trained with SGD.
+
+    Args:
+        inputs: The number of values in one example.
+        classes: The number of classes. Two share one logit.
+        lr: The learning rate.
+        weight_decay: The strength of the L2 penalty.
+    """
+
+    def __init__(self, *, inputs: int = 784, classes: int = 2, lr: float = 4.0, weight_decay: float = 1e-3) -> None:
+        super().__init__()
+        inputs, classes = whole_number("inputs", inputs, 1), whole_number("classes", classes, 2)
+        lr, weight_decay = number_between("lr", lr, 0), number_between("weight_decay", weight_decay, 0)
+        self.lr, self.weight_decay = lr, weight_decay
+        self.linear = nn.Linear(inputs, 1 if classes == 2 else classes, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        self.save_hyperparameters(logger=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        logits = self.linear(nn.functional.normalize(x.flatten(1)))
+        # Of two classes, the first has a logit of 0.
+        return nn.functional.pad(logits, (1, 0)) if self.linear.out_features == 1 else logits
+
+    def training_step(self, batch: tuple[torch.Tensor, torch.Tensor], batch_idx: int) -> torch.Tensor:
+        x, y = batch
+        return nn.functional.cross_entropy(self(x), y)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=self.lr, weight_decay=self.weight_decay)
 
 
 class Threshold(pl.LightningModule):

@@ -117,7 +117,7 @@ def rows_to_picture(store: Store) -> list[int]:
 
 def _evaluate_analyses(inputs: Inputs) -> dict[str, Quantity]:
     """Fill `inputs.results` from the table, and return it. A constant that the user gave replaces the measured one."""
-    results, given = inputs.results, {"transport/K": inputs.assumptions.K, "transport/R": inputs.assumptions.R}
+    results, given = inputs.results, {"transport/K": inputs.given_K, "transport/R": inputs.assumptions.R}
     for key, entry in ANALYSES.items():
         if inputs.runs.epoch is None or entry.on_curve:
             results[key] = entry.evaluate(inputs)

@@ -4,19 +4,22 @@ To add one, write a function from `Inputs` to a `Bound`, ending in `with_status`
 `role` and `restates_gap` travel in the report, so no display needs to know its key.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 
 from gencallbacks import bounds as formulas
 from gencallbacks._analyse import comparison
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
 from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
+from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
-from gencallbacks._analyse.transport import loss_transport
+from gencallbacks._analyse.transport import lipschitz_constant, loss_transport
 from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
 
 _ONE = Estimate(1.0, 1.0, 1.0)
+# A gradient in half precision can pass an exact K by this factor.
+_ROUNDING = 1.01
 _CONSTANT = "2B is the constant for information given the pool, and is twice the paper's best."
 
 
@@ -125,16 +128,31 @@ def _transport_weights(inputs: Inputs) -> Bound:
     if K is None or cost.value is None:
         return unavailable_bound("it needs K and the upper transport cost; see their notes.", loss.name, loss.gap.value)
     estimate = Estimate(*(formulas.transport(K=K, cost=end) for end in estimate_of(cost)))
-    used, K_is_given = {"K": K, "cost": cost.value}, inputs.assumptions.K is not None
-    note = "K times the upper transport cost." + ("" if K_is_given else " K is a lower estimate.")
-    if left_out := inputs.runs.outside_distances:
-        named = left_out[0] + (f" and {len(left_out) - 1} more" if len(left_out) > 1 else "")
-        note += f" The cost leaves out buffers and weights outside the layers, which the loss may depend on: {named}."
+    doubts = [*_doubts_on_K(inputs), *_doubts_on_distances(inputs.runs)]
+    note, used = " ".join(["K times the upper transport cost.", *doubts]), {"K": K, "cost": cost.value}
     if cost.high is None:
         # One twin gives no interval, so the bound cannot be called violated.
         bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False)
         return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
-    return with_status(estimate, loss, used, note, proven=K_is_given and not left_out)
+    return with_status(estimate, loss, used, note, proven=not doubts)
+
+
+def _doubts_on_K(inputs: Inputs) -> Iterator[str]:
+    """The reasons that K may be too low, as sentences."""
+    runs = inputs.runs
+    if inputs.given_K is None:
+        yield "K is a lower estimate."
+    elif runs.has("gradient_norm") and (seen := lipschitz_constant(inputs).value or 0) > _ROUNDING * inputs.given_K:
+        yield f"Your K is too low: the gradient of an example's score has the norm {seen:.3g}."
+    if not runs.weight.all():
+        yield "Losses are scaled up to make up for examples without a label, and K is not."
+
+
+def _doubts_on_distances(runs: Runs) -> Iterator[str]:
+    """The reason that distances between runs may be too low, if there is one."""
+    if left_out := runs.outside_distances:
+        named = left_out[0] + (f" and {len(left_out) - 1} more" if len(left_out) > 1 else "")
+        yield f"The cost leaves out buffers and weights outside the layers, which the loss may depend on: {named}."
 
 
 def _transport_loss(inputs: Inputs) -> Bound:

@@ -12,7 +12,7 @@ from gencallbacks._analyse.information import Information, information, informat
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
-from gencallbacks._errors import SetupError, checked_eta, is_number, whole_number
+from gencallbacks._errors import checked_constant, checked_eta, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import Quantity
@@ -36,11 +36,8 @@ class Assumptions:
         checked_eta(self.eta)
         if self.vc_dimension is not None:
             whole_number("vc_dimension", self.vc_dimension, 1)
-        for name, value in (("K", self.K), ("R", self.R)):
-            if value is not None and not (is_number(value) and value > 0):
-                raise SetupError(
-                    f"`{name}` must be a positive number, not {value!r}. Leave it out to have it measured."
-                )
+        checked_constant("K", self.K)
+        checked_constant("R", self.R)
 
 
 @dataclass
@@ -79,6 +76,11 @@ class Inputs:
         given = self.runs.request.eta if self.assumptions.eta is None else self.assumptions.eta
         eta = checked_eta(given, self.runs.layers if self.runs.enough else None)
         return float(np.exp(np.log(eta).mean())) if isinstance(eta, tuple) else eta
+
+    @property
+    def given_K(self) -> float | None:
+        """The K that the user vouches for, now or when the study was made."""
+        return self.assumptions.K or self.runs.request.K
 
     @property
     def vc_dimension(self) -> int | None:

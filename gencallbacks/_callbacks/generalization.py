@@ -69,6 +69,8 @@ class GeneralizationCallback(Callback):
         validate: Whether copies run your validation. By default they do if it may shape the training.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
             time. Whole groups are then trained on or held out, and `n` counts groups.
+        K: The most that an example's margin, or else its loss, can change per unit of distance between weights, if
+            you know it. The transport bound then rests on it, and not on the largest gradient that was seen.
 
     Raises:
         SetupError: If an argument is invalid. Before your first training step: if the module cannot be copied, the
@@ -118,6 +120,7 @@ class GeneralizationCallback(Callback):
         vc_dimension: int | None = None,
         validate: bool | None = None,
         groups: Any = None,
+        K: float | None = None,
     ) -> None:
         self._options = Options.of(locals())
         self._fit: UserFit | None = None

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
-from gencallbacks._errors import SetupError, as_utf8, local_path
+from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
 from gencallbacks._report import FILE, Report, load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
@@ -16,14 +16,12 @@ from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
 
-_LARGEST_CONSTANT = 1e50
-
 
 def report(arguments: argparse.Namespace) -> None:
     """Analyse a stored study again with the user's constants, and rewrite its report."""
     for flag, value in (("--K", arguments.K), ("--R", arguments.R)):
-        if value is not None and value > _LARGEST_CONSTANT:
-            raise SetupError(f"`{flag}` can be at most {_LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
+        if value is not None and value > LARGEST_CONSTANT:
+            raise SetupError(f"`{flag}` can be at most {LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
     store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:

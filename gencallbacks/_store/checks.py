@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, whole_number
+from gencallbacks._errors import SetupError, checked_constant, checked_eta, checked_loss_range, is_number, whole_number
 from gencallbacks._plan import MIN_RUNS, MOST_COUNT, REFERENCE, Plan
 from gencallbacks._store.records import Manifest, Reference, Request
 
@@ -21,6 +21,7 @@ def check_fields(content: Manifest | Request) -> None:
     if isinstance(content, Request):
         whole_number("runs", content.runs, 1, most=MOST_COUNT)
         checked_eta(content.eta)
+        checked_constant("K", content.K)
         checked_loss_range(content.loss_range)
         if content.vc_dimension is not None:
             whole_number("vc_dimension", content.vc_dimension, 1)

@@ -44,6 +44,7 @@ class Request:
     loss_range: list[float] | None = None
     eta: float | list[float] | None = None
     vc_dimension: int | None = None
+    K: float | None = None
     replay: bool | None = None
     engine: str = ""
     engine_note: str = ""

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from gencallbacks._engines.choose import ENGINES
-from gencallbacks._errors import SetupError, checked_eta, checked_loss_range, is_number, local_path, plain, whole_number
+from gencallbacks._errors import (
+    SetupError,
+    checked_constant,
+    checked_eta,
+    checked_loss_range,
+    is_number,
+    local_path,
+    plain,
+    whole_number,
+)
 from gencallbacks._groups import checked_groups
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns, checked_patterns
@@ -43,6 +52,7 @@ class Options(Design):
     vc_dimension: int | None = None
     validate: bool | None = None
     groups: np.ndarray | None = None
+    K: float | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -53,6 +63,7 @@ class Options(Design):
             "max_time": seconds_of,
             "loss_range": checked_loss_range,
             "eta": checked_eta,
+            "K": lambda K: checked_constant("K", K),
             "groups": checked_groups,
             "layers": checked_patterns,
             "copy_callbacks": _callback_names,

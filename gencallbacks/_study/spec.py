@@ -84,6 +84,7 @@ class StudySpec:
             loss_range=None if options.loss_range is None else list(options.loss_range),
             eta=list(options.eta) if isinstance(options.eta, tuple) else options.eta,
             vc_dimension=options.vc_dimension,
+            K=options.K,
             notes=list(self.notes),
             settings=dict(self.settings),
             unit=self.plan.unit,
