@@ -7,7 +7,6 @@ trainer: {max_epochs: 20, enable_progress_bar: false, enable_model_summary: fals
 generalization: {runs: 16, twins: 64, checkpoints: 0, max_time: null, K: 1}
 sweep:
   out: sweeps/linear-sweep
-  pools: 2
   grid:
     data.size: [400, 1200, 3600, 10800]
     model.weight_decay: [0.0001, 0.001, 0.01]

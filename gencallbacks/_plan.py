@@ -182,8 +182,12 @@ class Plan:
         """Which member of each pair the job trains on, [n]."""
         coins = (self._bits(self.n, _COINS, job.run) >> np.uint64(63)).astype(np.uint8)
         if job.kind == "twin":
-            coins[int(self._bits(1, _FLIP, job.run, job.number)[0]) % self.n] ^= 1
+            coins[self.flipped(job)] ^= 1
         return coins
+
+    def flipped(self, twin: Job) -> int:
+        """The pair whose coin a twin flips."""
+        return int(self._bits(1, _FLIP, twin.run, twin.number)[0]) % self.n
 
     def subset(self, job: Job) -> np.ndarray:
         """The positions of the job's training examples.

@@ -7,14 +7,16 @@ To add one, write a function from `Inputs` to a `Bound`, ending in `with_status`
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 
+import numpy as np
+
 from gencallbacks import bounds as formulas
 from gencallbacks._analyse import comparison
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
 from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
-from gencallbacks._analyse.transport import lipschitz_constant, loss_transport
-from gencallbacks._estimators.intervals import Estimate
+from gencallbacks._analyse.transport import FEW_TWINS, SKEWED, lipschitz_constant, loss_transport, local_terms
+from gencallbacks._estimators.intervals import Estimate, mean_of_samples
 from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
 
 _ONE = Estimate(1.0, 1.0, 1.0)
@@ -137,6 +139,21 @@ def _transport_weights(inputs: Inputs) -> Bound:
     return with_status(estimate, loss, used, note, proven=not doubts)
 
 
+def _transport_local(inputs: Inputs) -> Bound:
+    terms, loss = local_terms(inputs.runs), inputs.lipschitz_loss
+    if not (np.isfinite(terms).all() and terms.any()):
+        reason = "the twins have not moved, or the gradients of the examples that they dropped are 0 or not finite."
+        return unavailable_bound(reason, loss.name, loss.gap.value)
+    note = (
+        f"The mean over {len(terms)} twins of the distance times the dropped example's own K, its gradient norm at the "
+        "twin. It is a bound if scores are concave in the weights, as a linear model's are, which is not checked."
+    )
+    doubts = [*_doubts_on_distances(inputs.runs), *([SKEWED] if len(terms) < FEW_TWINS else [])]
+    estimate = mean_of_samples(terms)
+    estimate = estimate._replace(low=max(estimate.low, 0))
+    return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False)
+
+
 def _doubts_on_K(inputs: Inputs) -> Iterator[str]:
     """The reasons that K may be too low, as sentences."""
     runs = inputs.runs
@@ -177,6 +194,12 @@ BOUNDS = {
     "loss_information": BoundEntry(_loss_information, role="curve", restates_gap="yes"),
     "contraction_weights": BoundEntry(_contraction_weights, role="listed", restates_gap="partly"),
     "transport_weights": BoundEntry(_transport_weights, role="listed", restates_gap="no"),
+    "transport_local": BoundEntry(
+        _transport_local,
+        role="listed",
+        restates_gap="partly",
+        only_if=lambda inputs: len(local_terms(inputs.runs)) > 1,
+    ),
     "transport_loss": BoundEntry(_transport_loss, role="listed", restates_gap="yes"),
     "contraction_assumed": BoundEntry(
         _contraction_assumed, role="listed", restates_gap="partly", only_if=lambda inputs: inputs.assumed_eta

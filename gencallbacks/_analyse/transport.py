@@ -10,7 +10,7 @@ import numpy as np
 
 from gencallbacks._analyse.inputs import WEIGHT_TRANSPORT, Inputs
 from gencallbacks._analyse.quantities import measured, unavailable
-from gencallbacks._analyse.runs import membership
+from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators import intervals
 from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples, redrawn_coins
 from gencallbacks._estimators.transport import coupling_costs, w1_between_clouds, w1_on_line, witness_terms
@@ -18,7 +18,8 @@ from gencallbacks._report import Quantity
 
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
-_FEW_TWINS = 30
+FEW_TWINS = 30
+SKEWED = "Twins' distances are skewed, so with this few the interval tends to be too low."
 
 
 def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
@@ -57,8 +58,8 @@ def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
     note = f"The mean distance between a run and its twin, over {len(costs)}."
     if len(costs) == 1:
         return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
-    if len(costs) < _FEW_TWINS:
-        note += " Twins' distances are skewed, so with this few the interval tends to be too low."
+    if len(costs) < FEW_TWINS:
+        note += f" {SKEWED}"
     estimate = mean_of_samples(costs)
     return measured(estimate._replace(low=max(estimate.low, 0)), _UNIT, note)
 
@@ -67,6 +68,23 @@ def lipschitz_constant(inputs: Inputs) -> Quantity:
     """K: how fast an example's score can change with the weights."""
     norms = np.linalg.norm(inputs.runs.stack("gradient_norm"), axis=1)
     return _supremum(float(norms.max()), "", "gradient norm of an example's score, at the reference")
+
+
+def local_terms(runs: Runs) -> np.ndarray:
+    """For each twin that has one, the gradient norm of the example that it dropped times its distance from its run.
+
+    The dropped example is in the run's training set and not in the twin's, so the gap is the mean of its loss at the
+    twin minus that at the run. A score that is concave in the weights lies below its tangent at the twin, and then
+    each term is at least that difference. Empty unless the runs' gradients have passed their check.
+    """
+    by_number, terms = {run.job.run: run for run in runs.runs}, []
+    for twin in runs.twins if runs.has("gradient_norm") else ():
+        run = by_number.get(twin.job.run)
+        if run is not None and run.weights and twin.weights and "dropped_norm" in twin.final:
+            distance = np.linalg.norm([coupling_costs(twin.weights[name], run.weights[name]) for name in runs.layers])
+            pair = np.argmax(twin.coins != run.coins)
+            terms.append(runs.weight[pair, run.coins[pair]] * twin.final["dropped_norm"][0] * distance)
+    return np.array(terms)
 
 
 def diameter(inputs: Inputs) -> Quantity:

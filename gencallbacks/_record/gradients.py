@@ -3,8 +3,8 @@
 They give K, the score's steepness, and the direction along which the lower transport cost compares runs.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
@@ -54,6 +54,11 @@ class Gradients:
             {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
         ]
 
+    def norm_of_first(self, host: EvalModule) -> float:
+        """The length of the first example's gradient, at whatever weights the model holds."""
+        with closing(self._gradients(host)) as gradients:
+            return float(torch.stack([part.norm() for part in next(gradients)]).norm())
+
     def _moves(self, layer: LayerSpec, states: Sequence[Weights], direction: Weights | None) -> torch.Tensor:
         """[moves, size]: how far each state's layer is from the reference's, followed by the direction, if any."""
         moves = [_flat(layer, state) - _flat(layer, self._reference) for state in states]
@@ -84,7 +89,7 @@ class Gradients:
             parts.append(torch.stack(layers, dim=1))
         return torch.cat(parts, dim=2).unflatten(2, (-1, 2)).cpu().numpy()
 
-    def _gradients(self, host: EvalModule) -> Iterator[list[torch.Tensor]]:
+    def _gradients(self, host: EvalModule) -> Generator[list[torch.Tensor], None, None]:
         """One example after another: its flat gradient for each layer."""
         live = tensors(host.module)
         weights = [live[name] for layer in self._layers for name in layer.weights]

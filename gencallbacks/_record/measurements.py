@@ -12,7 +12,7 @@ from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._estimators.norms import log_spectral_product
 from gencallbacks._estimators.sketch import sketch
 from gencallbacks._groups import by_pair
-from gencallbacks._plan import MIN_RUNS, Job
+from gencallbacks._plan import MIN_RUNS, Job, Plan
 from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
@@ -156,6 +156,19 @@ def _gradient_projections(models: Sequence[Model], host: EvalModule, context: Co
     return [{}] * len(models)
 
 
+def _dropped_gradient(models: Sequence[Model], host: EvalModule, context: Context) -> Sequence[Arrays]:
+    """Gives "dropped_norm", [1]: at a twin, the gradient norm of the example that its run trained on and it did not."""
+    (twin,), manifest = models, context.manifest
+    plan = Plan(manifest.size, manifest.n, MIN_RUNS, manifest.twins, manifest.repeats, manifest.seed)
+    pair = plan.flipped(twin.job)
+    dropped = context.pool.take(np.array([2 * pair + 1 - int(plan.coins(twin.job)[pair])]))
+    load_state(host.module, twin.weights)
+    with suppress(NoGradient):
+        norm = Gradients(context.scorer, context.layers, dropped, twin.weights).norm_of_first(host)
+        return [{"dropped_norm": np.array([norm])}]
+    return [{}]
+
+
 def _activation_information(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
     """Gives "chain", [layers + 1, examples]: what each layer's output tells about the input."""
     for model in models:
@@ -199,6 +212,11 @@ def _is_probed(model: Model, context: Context) -> bool:
     return _is_run(model, context) and not context.reference.diverged and bool(context.layers)
 
 
+def _is_twin_of_one_example(model: Model, context: Context) -> bool:
+    """With groups a twin exchanges many examples, and one gradient does not describe them."""
+    return model.job.kind == "twin" and model.epoch is None and context.pool.sizes is None and bool(context.layers)
+
+
 def _keeps_weights(model: Model, context: Context) -> bool:
     """At checkpoints, weights are kept only for the distance between a twin and its run."""
     compared = model.job.kind == "twin" or model.job.run <= context.manifest.twins
@@ -213,6 +231,7 @@ def _has_activations(model: Model, context: Context) -> bool:
 MEASUREMENTS = (
     Measurement(_weights, _keeps_weights, "weights", "the layers' weights"),
     Measurement(_gradient_projections, _is_probed, "gradient_norm", "the gradients"),
+    Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
     Measurement(_activation_information, _has_activations, "chain", "the activations"),
     Measurement(_probes, _is_probed, "probes", "the layers' probes"),
