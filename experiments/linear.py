@@ -55,4 +55,4 @@ def draw(rows: list[Row]) -> list[Panel]:
         for title, column in (("bound", "bound"), ("gap", "ramp_gap"))
         for decay in sorted({row["weight_decay"] for row in rows})
     }
-    return [curves("linear", lines, "n", "ramp loss", log_x=True, log_y=True)]
+    return [curves("linear", lines, "n", "ramp loss", log_x=True, log=True)]

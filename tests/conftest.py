@@ -99,3 +99,16 @@ def real_data():
     if not os.environ.get("GENCALLBACKS_DATA"):
         pytest.skip("GENCALLBACKS_DATA does not name a folder with MNIST/ and cifar10-jpeg/")
     return Path(os.environ["GENCALLBACKS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_images(tmp_path_factory):
+    """Random pixels in ten classes: 40 images in `train` and 40 in `test`."""
+    import numpy as np
+    from PIL import Image
+
+    root, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for index in range(80):
+        (folder := root / ("train" if index < 40 else "test") / str(index % 10)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(folder / f"{index}.png")
+    return root

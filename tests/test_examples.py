@@ -15,6 +15,7 @@ from examples import launcher
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
 from gencallbacks._store.store import Store
+from tests.support.pretrained import skip_without_weights
 from tests.support.training import ROOT, same_weights
 from tests.support.witnessed import run_example
 
@@ -97,6 +98,17 @@ def test_fine_tuning_a_hugging_face_model(monkeypatch, tmp_path):
     assert reference.chain_note == ""
     assert np.isfinite(records[0].final["chain"]).all()
     assert records[0].final["chain"].shape == (5, len(reference.final["cells"]))
+
+
+def test_fine_tuning_a_pretrained_network_and_studying_its_head(tiny_images):
+    skip_without_weights()
+    from examples import finetune
+
+    tiny = {"size": 24, "epochs": 1, "source": "folder", "root": str(tiny_images)}
+    whole, head = finetune.fine_tune(**tiny), finetune.study_head(runs=4, **tiny)
+    assert (whole.runs, whole.model.n, whole.model.against) == (0, 24, "test")
+    assert (head.runs, head.n, head.model.n) == (4, 12, 24)
+    assert head.bounds["transport_weights"].value == pytest.approx(head.bounds["transport_local"].value, rel=1e-3)
 
 
 def test_regression_with_a_hand_written_loss(monkeypatch):

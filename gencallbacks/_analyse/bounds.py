@@ -15,7 +15,7 @@ from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Nee
 from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
-from gencallbacks._analyse.transport import FEW_TWINS, SKEWED, lipschitz_constant, loss_transport, local_terms
+from gencallbacks._analyse.transport import FEW_TWINS, SKEWED, lipschitz_constant, local_terms, loss_transport
 from gencallbacks._estimators.intervals import Estimate, mean_of_samples
 from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
 

@@ -17,6 +17,7 @@ from gencallbacks._cli.main import main
 from gencallbacks._cli.sweep import Sweep
 from gencallbacks._plan import Plan
 from gencallbacks._record import examples
+from tests.support.pretrained import skip_without_weights
 from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT, blobs, files_of
 
@@ -198,13 +199,17 @@ def test_each_shipped_config_parses_and_its_model_takes_its_images(config, capsy
     main(["run", str(config), *(f"--{key}={value}" for key, value in point.items()), "--print_config"])
     found = yaml.safe_load(capsys.readouterr().out)
     GeneralizationCallback(**found["generalization"])
+    if "network" in found["model"].get("init_args", {}):
+        skip_without_weights()
     model = locate(found["model"]["class_path"])(**found["model"].get("init_args", {}))
     if source := found["data"]["init_args"].get("source"):
-        assert len(model(torch.zeros((2, 1, 28, 28) if source == "mnist" else (2, 3, 32, 32)))) == 2
+        shape = (1, 28, 28) if source == "mnist" else (3, 32, 32)
+        # A ResNet-18 has 512 features.
+        assert len(model(torch.zeros(2, *((512,) if found["data"]["init_args"].get("network") else shape)))) == 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mnist", "experiments/cifar10-regularisers", "experiments/f-cmi"])
+@pytest.mark.parametrize("name", ["mnist", "linear-sweep", "experiments/cifar10-regularisers", "experiments/f-cmi"])
 def test_shipped_configs_run_at_tiny_size(name, tiny_data):
     """A sweep is cut to one point that has the last value of every key but those of size."""
     content = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
@@ -227,3 +232,17 @@ def test_shipped_configs_run_at_tiny_size(name, tiny_data):
     main(["run", "tiny.yaml", *tiny, "--data.size=24"])
     (file,) = Path().glob("**/report.json")
     assert (load_report(file).runs, load_report(file).n) == (4, 12)
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_configs_run_at_tiny_size(tiny_images):
+    skip_without_weights()
+    tiny = ["--data.source=folder", f"--data.root={tiny_images}", "--data.size=24", "--trainer.max_epochs=1"]
+    main(["run", str(ROOT / "configs/finetune.yaml"), *tiny, "--model.side=32", "--generalization.out=whole"])
+    few = ["--generalization.runs=4", "--generalization.twins=2", "--generalization.out=head"]
+    main(["run", str(ROOT / "configs/finetune-head.yaml"), *tiny, "--data.side=32", *few])
+    whole, head = load_report("whole"), load_report("head")
+    assert (whole.runs, whole.model.n, whole.model.against) == (0, 24, "test")
+    assert (head.runs, head.n, head.model.n, head.model.against) == (4, 12, 24, "test")
+    assert head.bounds["transport_weights"].note.startswith("K times the upper transport cost.")
+    assert head.bounds["transport_weights"].value == pytest.approx(head.bounds["transport_local"].value, rel=1e-3)
