@@ -196,7 +196,7 @@ BOUNDS = {
     "transport_weights": BoundEntry(_transport_weights, role="listed", restates_gap="no"),
     "transport_local": BoundEntry(
         _transport_local,
-        role="listed",
+        role="comparison",
         restates_gap="partly",
         only_if=lambda inputs: len(local_terms(inputs.runs)) > 1,
     ),

@@ -37,9 +37,10 @@ def save_sweep_figures(out: Path, points: Sequence[Row], keys: Sequence[str], st
     """Save figures of the bounds and of the information against each key, and return the files.
 
     There is a pair for each setting of the other keys under which the key varies. The bounds are those that `study`
-    has on its curve, and those for comparison that do not just restate the gap.
+    has on its curve, and those for comparison that are about the same loss and do not just restate the gap.
     """
     compared = [key for key in bound_keys(study, "comparison") if study.bounds[key].restates_gap != "yes"]
+    compared = [key for key in compared if study.bounds[key].loss == study.loss]
     found, bounds = [], ["gap", "train_loss", *bound_keys(study, *ON_CURVE), *compared]
     for key in keys:
         slices: dict[tuple[str, ...], list[Row]] = {}

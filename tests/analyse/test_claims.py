@@ -77,7 +77,7 @@ def test_every_display_says_what_the_runs_cannot_exclude_and_none_cites_a_theore
     ],
 )
 def test_with_a_given_K_the_transport_bound_is_ok_only_if_the_distances_miss_nothing(norm, layers, status, named):
-    module = around(lambda: nn.Sequential(nn.Linear(8, 4), norm(4), nn.Linear(4, 3)), lr=0.005)
+    module = around(lambda: nn.Sequential(nn.Linear(8, 4), norm(4), nn.Linear(4, 3)), lr=0.002)
     out = measure(module, twins=4, layers=layers, checkpoints=0).out
     bound = analyse(Store(out), Assumptions(K=load_report(out).transport.K.value)).bounds["transport_weights"]
     assert bound.status == status
