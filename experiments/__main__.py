@@ -18,7 +18,7 @@ from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import mode_without_prompt
 from gencallbacks._store.files import write_json
 
-NAMES = ("threshold", "gaussian_mean", "coverage", "leaks", "runs_needed", "mislabelled", "sweeps")
+NAMES = ("threshold", "gaussian_mean", "coverage", "leaks", "runs_needed", "mislabelled", "stitching", "sweeps")
 
 
 def run(name: str, data: Path) -> None:

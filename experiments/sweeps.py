@@ -23,6 +23,7 @@ def measure(config: str, data: Path) -> list[Row]:
     run_config(f"experiments/{config}", data)
     rows = [{"config": config, **row} for row in read_csv(Path("sweeps", config, "studies.csv"))]
     deep = tuple(f"information_layer_{number}" for number in range(_LAYERS_KEPT + 1, 100))
+    deep += tuple(f"cumulative_{name}" for name in deep)
     return [{key: value for key, value in row.items() if key.removesuffix("_status") not in deep} for row in rows]
 
 

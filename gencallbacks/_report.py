@@ -13,6 +13,7 @@ from gencallbacks._errors import SetupError, local_path
 
 FORMAT = 1
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
+NOT_STITCHED = "the runs were stored by a version that did not measure it."
 _LIST_LENGTH = 24
 _OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture")
 
@@ -205,7 +206,9 @@ class Layer:
     Attributes:
         name: The name of its module, or of the group that the user made.
         information: What it reveals about the training set when it is swapped into the reference run.
-        direct: The same, estimated from its raw weights. It needs `repeats`.
+        cumulative_information: What it and all layers before it reveal together, when the reference run's later layers
+            are stitched to them. The steps from layer to layer are differences of lower estimates, and no bounds.
+        direct: The same as `information`, estimated from its raw weights. It needs `repeats`.
         eta: How well it keeps its input's Euclidean neighbourhoods; see `Contraction`.
         transport: How far one training example moves its weights, given the pool.
         distance: How far training moved its weights from the initial ones.
@@ -214,6 +217,7 @@ class Layer:
 
     name: str
     information: Quantity
+    cumulative_information: Quantity = Quantity(unit="nats", note=f"Missing: {NOT_STITCHED}", reason=NOT_STITCHED)
     direct: Quantity
     eta: Quantity
     transport: Bracket

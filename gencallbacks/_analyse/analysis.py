@@ -136,6 +136,7 @@ def _layer(inputs: Inputs, index: int) -> Layer:
     return Layer(
         name=name,
         information=inputs.information.layers[index],
+        cumulative_information=inputs.cumulative_information[index],
         direct=direct(runs, name, inputs.stream(DIRECT)),
         eta=inputs.etas.layers[index],
         transport=Bracket(*(ANALYSES[f"transport/{end}"].evaluate(inputs, layer=index) for end in ("lower", "upper"))),

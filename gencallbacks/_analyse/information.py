@@ -23,7 +23,7 @@ _NEIGHBOURS = 20
 # Only the order of the guesses is used, and more or larger trees do not improve it.
 _TREES = {"max_iter": 20, "learning_rate": 0.3, "max_leaf_nodes": 12}
 _NOT_DETECTABLE = "Not detectable with these runs, which does not mean that nothing is memorised."
-_LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
+LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
 
 # One number per run and pair, with its estimator. Given coins [runs, n], it returns terms [runs * n] whose mean is the
 # information that the number holds about the coin.
@@ -44,40 +44,47 @@ MIEstimates = Sequence[MIEstimate]
 
 @dataclass(frozen=True)
 class Information:
-    """The information in nats in the whole network, in the losses alone, and in each layer."""
+    """The information in nats in the whole network, in the losses alone, and in each layer.
+
+    `probes` are the estimates behind `layers`, if those were probed, and `test` has the redraws that they met.
+    """
 
     network: Quantity
     in_loss: Quantity
     layers: list[Quantity]
+    probes: Sequence[MIEstimates]
+    test: "NullTest"
 
 
 def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Information:
     """The information about the training set in the whole network, in its losses and in each layer."""
     coins, n = runs.coins, runs.n
     # All statistics meet the same redraws, so that the null of a maximum is the maximum of the nulls.
-    test = _NullTest(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
+    test = NullTest(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
     # One layer at a time: the probes of all layers in float64 would be large.
     probed = range(len(runs.layers)) if runs.has("probes") else ()
-    differences = [_pair_difference(np.array([p[i] for p in runs.each("probes")], dtype=np.float64)) for i in probed]
-    layers = [test.estimate(_probe_statistics(each, rng), each.shape[1]) for each in differences]
+    differences = [pair_difference(np.array([p[i] for p in runs.each("probes")], dtype=np.float64)) for i in probed]
+    layers = [test.estimate(probe_statistics(each, rng), each.shape[1]) for each in differences]
     all_layers = [each for found in layers for each in found]
     loss = test.estimate(_loss_statistics(runs.loss, rng))
-    combined = test.estimate([_by_neighbours(_guessed_coins(differences, runs.stack("score"), coins), rng)])
+    combined = test.estimate([by_neighbours(guessed_coins(differences, runs.stack("score"), coins), rng)])
     why_unprobed = runs.failure("probes") or "the reference run diverged, so nothing was probed."
     unprobed = [unavailable(why_unprobed, "nats")] * len(runs.layers)
     # The largest of many weak estimates is just the luckiest. So besides the loss's, only one may be reported.
-    candidates = [_highest_lower_end([*combined, *all_layers, *loss]), *loss]
+    candidates = [highest_lower_end([*combined, *all_layers, *loss]), *loss]
     return Information(
-        network=_largest([*combined, *loss, *all_layers], n, f"I(S_n;W). {_LOWER}", candidates=candidates),
-        in_loss=_largest(loss, n, "What the loss difference within a pair tells about its coin."),
+        network=largest_of([*combined, *loss, *all_layers], n, f"I(S_n;W). {LOWER}", candidates=candidates),
+        in_loss=largest_of(loss, n, "What the loss difference within a pair tells about its coin."),
         layers=[_layer(found, all_layers, n) for found in layers] or unprobed,
+        probes=layers,
+        test=test,
     )
 
 
 def information_in_loss(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
     """The information about the training set in losses [runs, n, 2] alone, I_loss."""
-    test = _NullTest(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
-    return _largest(test.estimate(_loss_statistics(loss, rng)), coins.shape[1], "")
+    test = NullTest(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
+    return largest_of(test.estimate(_loss_statistics(loss, rng)), coins.shape[1], "")
 
 
 def counted_information(values: list[np.ndarray], coins: np.ndarray, redraws: Iterable[np.ndarray]) -> Quantity:
@@ -92,11 +99,11 @@ def counted_information(values: list[np.ndarray], coins: np.ndarray, redraws: It
         sides = np.stack([some_coins, 1 - some_coins][: len(values)])
         return counting_terms(sides.ravel(), joined).reshape(len(values), -1).mean(axis=0)
 
-    return _largest(_NullTest(coins, list(redraws), n).estimate([statistic]), n, "")
+    return largest_of(NullTest(coins, list(redraws), n).estimate([statistic]), n, "")
 
 
 @dataclass(frozen=True)
-class _NullTest:
+class NullTest:
     """Estimates a statistic's information on the true coins, and on redrawn ones to see what chance gives.
 
     `n` is the size of a training set, of which the coins may cover only the first pairs.
@@ -105,6 +112,10 @@ class _NullTest:
     coins: np.ndarray
     redraws: list[np.ndarray]
     n: int
+
+    def of_runs(self, rows: Sequence[int]) -> "NullTest":
+        """The same test on some of the runs."""
+        return NullTest(self.coins[rows], [redraw[rows] for redraw in self.redraws], self.n)
 
     def estimate(self, statistics: Sequence[Statistic], pairs: int | None = None) -> list[MIEstimate]:
         coins, found = self.coins[:, :pairs], []
@@ -124,16 +135,16 @@ def _loss_statistics(loss: np.ndarray, rng: np.random.Generator) -> list[Statist
     if len(np.unique(size[size > 0])) <= 1:
         return [_by_counting(sign)]
     quartile = np.searchsorted(np.quantile(size[size > 0], [0.25, 0.5, 0.75]), size)
-    return [_by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]
+    return [by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]
 
 
-def _probe_statistics(difference: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
+def probe_statistics(difference: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
     """A layer's two statistics: the probes' difference within each pair, and the quartile of that difference.
 
     Counting quartiles sees less than Ross's estimator, but with far less noise, which deep models need.
     """
     quartile = np.searchsorted(np.quantile(difference, [0.25, 0.5, 0.75]), difference)
-    return [_by_neighbours(difference, rng), _by_counting(quartile)]
+    return [by_neighbours(difference, rng), _by_counting(quartile)]
 
 
 def _layer(found: MIEstimates, all_layers: MIEstimates, n: int) -> Quantity:
@@ -141,14 +152,16 @@ def _layer(found: MIEstimates, all_layers: MIEstimates, n: int) -> Quantity:
 
     Its p-value uses the maximum null over all layers, which corrects for multiple tests.
     """
-    return _largest([_highest_lower_end(found)], n, _LOWER, family=all_layers)
+    return largest_of([highest_lower_end(found)], n, LOWER, family=all_layers)
 
 
-def _highest_lower_end(found: MIEstimates) -> MIEstimate:
+def highest_lower_end(found: MIEstimates) -> MIEstimate:
     return max(found, key=lambda each: each.estimate.low)
 
 
-def _largest(found: MIEstimates, n: int, note: str, family: MIEstimates = (), candidates: MIEstimates = ()) -> Quantity:
+def largest_of(
+    found: MIEstimates, n: int, note: str, family: MIEstimates = (), candidates: MIEstimates = ()
+) -> Quantity:
     """The largest of several lower estimates of one information, as a quantity.
 
     If there are `candidates`, the value is taken from those only. It is noise unless some estimate beats the largest
@@ -157,7 +170,7 @@ def _largest(found: MIEstimates, n: int, note: str, family: MIEstimates = (), ca
     """
     candidates = candidates or found
     # Each is a lower estimate of the same information, so the lower end of any of them holds for the largest too.
-    value, low = max(each.estimate.value for each in candidates), _highest_lower_end(candidates).estimate.low
+    value, low = max(each.estimate.value for each in candidates), highest_lower_end(candidates).estimate.low
     ceiling = float(n * np.log(2))
     # Even if no pair told anything, a few could have, and each holds up to log 2.
     unseen = ceiling * rule_of_three(max(each.pairs for each in found))
@@ -178,7 +191,7 @@ def _standardised(found: MIEstimate) -> np.ndarray:
     return (values - values.mean()) / values.std() if np.ptp(values) > 1e-9 else np.zeros_like(values)
 
 
-def _pair_difference(score: np.ndarray) -> np.ndarray:
+def pair_difference(score: np.ndarray) -> np.ndarray:
     """[runs, n]: the difference within each pair, after each example's score is standardised across runs."""
     # A swapped layer can overflow the reference; such an example tells nothing.
     score = np.where(np.isfinite(score).all(axis=0), score, 0.0)
@@ -187,12 +200,12 @@ def _pair_difference(score: np.ndarray) -> np.ndarray:
     return standard[..., 1] - standard[..., 0]
 
 
-def _guessed_coins(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
+def guessed_coins(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
     """One number per run and pair: a classifier's guess at the coin, from a classifier that never saw that pair."""
     mean = np.broadcast_to(score.mean(axis=0), score.shape)
     # The trees take a pair that was not probed as one with missing values.
     padded = [np.pad(d, ((0, 0), (0, coins.shape[1] - d.shape[1])), constant_values=np.nan) for d in differences]
-    features = np.dstack([*padded, _pair_difference(score), score, mean])
+    features = np.dstack([*padded, pair_difference(score), score, mean])
     fold = np.arange(coins.shape[1]) % 2 == 0
     guess = np.zeros(coins.shape)
     for held in (fold, ~fold):
@@ -205,7 +218,7 @@ def _guessed_coins(differences: list[np.ndarray], score: np.ndarray, coins: np.n
     return guess
 
 
-def _by_neighbours(values: np.ndarray, rng: np.random.Generator) -> Statistic:
+def by_neighbours(values: np.ndarray, rng: np.random.Generator) -> Statistic:
     """Continuous values [runs, n] with Ross's nearest-neighbour estimator, on their ranks."""
     order = np.argsort(ranks(values.ravel(), rng))
     back, k = np.argsort(order), min(_NEIGHBOURS, max(1, values.size // 10))

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gencallbacks._analyse.contraction import Etas, measured_etas
+from gencallbacks._analyse.cumulative import cumulative_information
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import Information, information, information_in_loss
 from gencallbacks._analyse.quantities import unavailable
@@ -19,7 +20,7 @@ from gencallbacks._report import Quantity
 
 # Each part of the analysis draws from a random stream of its own, so that a change to one moves no other's numbers.
 # A new part takes the next number. The numbers are part of the seeds, so never reorder them.
-INFORMATION, WEIGHT_TRANSPORT, RAMP, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER = range(7)
+INFORMATION, WEIGHT_TRANSPORT, RAMP, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER, STITCHING = range(8)
 _CURVE = 100
 
 
@@ -91,6 +92,10 @@ class Inputs:
     @cached_property
     def information(self) -> Information:
         return information(self.runs, self.stream(INFORMATION), self.nulls)
+
+    @cached_property
+    def cumulative_information(self) -> list[Quantity]:
+        return cumulative_information(self.runs, self.information, self.stream(STITCHING))
 
     @cached_property
     def etas(self) -> Etas:

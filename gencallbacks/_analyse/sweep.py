@@ -12,13 +12,15 @@ from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._report import Report, quantities
 
 Row = dict[str, Any]
+_BY_LAYER = ("information", "cumulative_information")
 
 
 def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -> Row:
     """One study as a row: each quantity's value and status. A bound that is noise is entered with its upper limit."""
     row: Row = {**setting, "pool": pool, "study": folder, "n": report.n, "runs": report.runs, "H": len(report.layers)}
     row.update({f"{check.name}_check_passed": check.passed for check in report.checks})
-    layers = [(f"information_layer_{number}", layer.information) for number, layer in enumerate(report.layers, 1)]
+    numbered = list(enumerate(report.layers, 1))
+    layers = [(f"{key}_layer_{number}", getattr(layer, key)) for key in _BY_LAYER for number, layer in numbered]
     for key, quantity in [*quantities(report), *layers]:
         name, value = _column(key), quantity.shown_value
         row[name] = None if value is None else float(f"{value:.5g}")
@@ -52,7 +54,7 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     restates["model_gap"] = "partly"
     rows = []
     for name in _quantity_columns(found):
-        if name == "gap" or name.startswith("information_layer"):
+        if name == "gap" or name.partition("_layer_")[0] in _BY_LAYER:
             continue
         usable = [at for at in found if None not in (at.get(name), at["gap"]) and at[f"{name}_status"] != "noise"]
         values, gaps = [point[name] for point in usable], [point["gap"] for point in usable]

@@ -136,7 +136,7 @@ class _Trace:
 
     def enter(self, place: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A pre-hook that keeps a layer's first input. At the network's input, it makes autograd track it."""
-        tensor = _first_tensor([*args, *kwargs.values()])
+        tensor = first_tensor([*args, *kwargs.values()])
         if place in self._entered or tensor is None:
             return None
         self._entered.add(place)
@@ -157,7 +157,7 @@ class _Trace:
         return output
 
     def leave(self, place: int, module: Any, args: Any, output: Any) -> None:
-        if (tensor := _first_tensor(output)) is not None:
+        if (tensor := first_tensor(output)) is not None:
             self.keep(place, tensor)
 
     def flat(self, place: int, batch: Batch) -> np.ndarray | None:
@@ -177,7 +177,7 @@ class _Trace:
         return tensor.detach().requires_grad_().clone() if self._graph and tensor.grad_fn is None else tensor
 
 
-def _first_tensor(thing: Any) -> torch.Tensor | None:
+def first_tensor(thing: Any) -> torch.Tensor | None:
     if isinstance(thing, torch.Tensor):
         return thing
     parts = thing.values() if isinstance(thing, Mapping) else thing if isinstance(thing, list | tuple) else ()

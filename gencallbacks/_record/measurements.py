@@ -20,6 +20,7 @@ from gencallbacks._record.gradient_check import WrongGradient
 from gencallbacks._record.gradients import Gradients, NoGradient
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.stitch import FITTED_EXAMPLES, Stitcher
 from gencallbacks._record.swap import swap
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import END, Manifest, Reference
@@ -60,6 +61,14 @@ class Context:
         self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
         self.probed, self.activated = pool.first(2 * manifest.probe_pairs), activations.examples_in(pool)
         self.logged: set[str] = set()
+        self._stitcher: Stitcher | None = None
+
+    def stitcher(self, host: EvalModule) -> Stitcher:
+        """What stitches runs to the reference, which the host must hold."""
+        if self._stitcher is None:
+            fitted = self.activated if self.pool.sizes is None else self.pool.take(slice(FITTED_EXAMPLES))
+            self._stitcher = Stitcher(host, self.scorer, self.layers, fitted, self.reference_weights)
+        return self._stitcher
 
     @cached_property
     def gradients(self) -> Gradients:
@@ -176,6 +185,14 @@ def _probes(models: Sequence[Model], host: EvalModule, context: Context) -> Iter
         yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
 
 
+def _stitches(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+    """Gives "stitched", [layers, pairs, 2], the scores with the model's layers up to each, and "stitch_obstacles"."""
+    load_state(host.module, context.reference_weights)
+    stitcher = context.stitcher(host)
+    for model in models:
+        yield {"stitched": stitcher.scores(host, model.weights, context.probed), "stitch_obstacles": stitcher.obstacles}
+
+
 def _spectral_norms(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
     """Gives "spectral", [1]: the sum of log10 of the weight matrices' spectral norms."""
     names = [name for layer in context.layers for name in layer.weights]
@@ -199,6 +216,10 @@ def _is_probed(model: Model, context: Context) -> bool:
     return _is_run(model, context) and not context.reference.diverged and bool(context.layers)
 
 
+def _is_stitched(model: Model, context: Context) -> bool:
+    return _is_probed(model, context) and model.epoch is None
+
+
 def _keeps_weights(model: Model, context: Context) -> bool:
     """At checkpoints, weights are kept only for the distance between a twin and its run."""
     compared = model.job.kind == "twin" or model.job.run <= context.manifest.twins
@@ -216,5 +237,6 @@ MEASUREMENTS = (
     Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
     Measurement(_activation_information, _has_activations, "chain", "the activations"),
     Measurement(_probes, _is_probed, "probes", "the layers' probes"),
+    Measurement(_stitches, _is_stitched, "stitched", "the information in the first layers"),
     Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
 )

@@ -16,17 +16,19 @@ from gencallbacks._report import (
 )
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
 from gencallbacks._show.panels import panels
+from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
 from gencallbacks._show.verdict import formula, notes, verdict, when_the_gap_began
 
 _OFTEN_WRONG = 0.25
-_FIRST_PANELS = ("bounds", "bounds_by_epoch", "information_by_layer", "information_by_layer_and_epoch")
 
 
 def page(report: Report) -> str:
     """The whole page, as one self-contained HTML document."""
     found = panels(report)
-    first = [panel for key in _FIRST_PANELS for panel in found if panel.key == key]
+    by_layer = "cumulative_information_by_layer" if is_stitched(report.layers) else "information_by_layer"
+    keys = ("bounds", "bounds_by_epoch", by_layer, "information_by_layer_and_epoch")
+    first = [panel for key in keys for panel in found if panel.key == key]
     lead, *sentences = verdict(report) or [f"There is no result yet. {(report.gap.reason or '').capitalize()}"]
     failed = bool(failed_checks(report))
     sentences.insert(0, " ".join([lead.replace("`", '"'), *([] if failed else when_the_gap_began(report))]))
@@ -77,6 +79,8 @@ def _doubts(report: Report) -> Html:
         doubted = [key.removeprefix("bounds/") for key, quantity in quantities(report) if quantity.status == name]
         if layers := sum(layer.information.status == name for layer in report.layers):
             doubted.append(f"the information in {layers} of {len(report.layers)} layers")
+        if layers := sum(layer.cumulative_information.status == name for layer in report.layers):
+            doubted.append(f"the information up to {layers} of {len(report.layers)} layers")
         if doubted:
             items.append(tag("li", status(name), f" {doubt.legend}: {', '.join(doubted)}."))
     reading = "No bound is a certificate: each is about an expected gap, and none replaces a validation set."

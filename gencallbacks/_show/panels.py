@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gencallbacks._report import ON_CURVE, Bound, Quantity, Report, bound_keys
+from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import interval, number, value_or_limit
 
 _LABEL_LENGTH = 26
@@ -190,11 +191,22 @@ def _curves(report: Report) -> list[Panel]:
 
 def _layers(report: Report) -> list[Panel]:
     brackets = [("whole network", report.transport), *((layer.name, layer.transport) for layer in report.layers)]
+    stitched = report.layers if is_stitched(report.layers) else []
     return [
+        Panel(
+            key="cumulative_information_by_layer",
+            kind="rows",
+            title="Where does the training set enter?",
+            reading="What each layer and all before it reveal about the training set, from the input at the top to the "
+            "output. Each point is a lower estimate, so a step shows where more becomes detectable, and is no bound.",
+            unit="nats",
+            points=[Point("up to this layer", layer.name, layer.cumulative_information) for layer in stitched],
+            mark=0,
+        ),
         Panel(
             key="information_by_layer",
             kind="rows",
-            title="In which layers?",
+            title="What does each layer show alone?" if stitched else "In which layers?",
             reading="What each layer alone reveals about the training set, from the input at the top to the output. "
             '"noise" means not detectable, not that the layer memorises nothing.',
             unit="nats",

@@ -1,5 +1,7 @@
 """The report on one screen."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
@@ -8,6 +10,7 @@ from rich.text import Text
 
 from gencallbacks._report import PAGE_FILE, Bracket, Layer, Quantity, Report
 from gencallbacks._show.panels import other_loss
+from gencallbacks._show.rises import is_stitched, steps
 from gencallbacks._show.text import interval, interval_of_value, number, printable, value_or_limit
 from gencallbacks._show.verdict import formula, notes, verdict
 
@@ -105,14 +108,29 @@ def _bracket(bracket: Bracket) -> str:
 
 def _layers(layers: list[Layer]) -> Table:
     """The table of layers. A deep model shows only its most informative ones, in their own order."""
-    top = sorted(range(len(layers)), key=lambda index: -(layers[index].information.value or 0))[:_LAYER_ROWS]
-    direct = any(layer.direct.value is not None for layer in layers)
-    name = "layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers"
-    table = plain_table(name, "information, nats", "eta", "transport cost", *(["direct, nats"] if direct else []))
+    stitched, top = is_stitched(layers), _most_informative(layers)
+    columns: dict[str, Callable[[Layer], str]] = {}
+    if stitched:
+        columns["nats up to here"] = lambda layer: _estimate(layer.cumulative_information)
+        columns["alone"] = lambda layer: "noise" if layer.information.is_noise else number(layer.information.value)
+    else:
+        columns["information, nats"] = lambda layer: _estimate(layer.information)
+    columns["eta"] = lambda layer: number(layer.eta.value)
+    columns["transport cost"] = lambda layer: _bracket(layer.transport)
+    if any(layer.direct.value is not None for layer in layers):
+        columns["direct, nats"] = lambda layer: _with_status(layer.direct)
+    table = plain_table("layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers", *columns)
     for layer in (layers[index] for index in sorted(top)):
-        cells = [layer.name, _estimate(layer.information), number(layer.eta.value), _bracket(layer.transport)]
-        if direct:
-            cells.append("noise" if layer.direct.is_noise else f"{number(layer.direct.value)} {layer.direct.status}")
-        table.add_row(*map(line, cells))
+        table.add_row(line(layer.name), *(line(cell(layer)) for cell in columns.values()))
     table.add_row()
     return table
+
+
+def _with_status(quantity: Quantity) -> str:
+    return "noise" if quantity.is_noise else f"{number(quantity.value)} {quantity.status}"
+
+
+def _most_informative(layers: list[Layer]) -> list[int]:
+    """The indices of the layers that get a row: the last and those with the largest steps, or else the fullest."""
+    sizes = [*steps(layers)[:-1], math.inf] if is_stitched(layers) else [x.information.value or 0 for x in layers]
+    return sorted(range(len(layers)), key=lambda index: -sizes[index])[:_LAYER_ROWS]

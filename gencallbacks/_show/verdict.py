@@ -1,6 +1,7 @@
 """What a report means, in plain sentences that the terminal and the page share."""
 
 from gencallbacks._report import DOUBTS, Report, failed_checks, rare_outcomes
+from gencallbacks._show.rises import largest_rises
 from gencallbacks._show.text import number, value_or_limit
 
 _MUCH_CLIPPED = 0.1
@@ -79,6 +80,8 @@ def _information(report: Report) -> str:
             return "Its losses hold a little information about the training set, at the edge of what is detectable."
         return "No information about the training set is detectable in its weights, though there may be some."
     total = f"Its weights hold an estimated {number(report.information.value)} nats or more about the training set"
+    if rises := largest_rises(report.layers):
+        return f"{total}. The estimate rises most {' and '.join(rise.where for rise in rises)}."
     found = [layer for layer in report.layers if layer.information.is_clearly_positive]
     if not found:
         probed = any(layer.information.value is not None for layer in report.layers)

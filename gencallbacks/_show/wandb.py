@@ -65,9 +65,10 @@ def _log(run: "wandb.Run", axis: str, place: int, scalars: dict[str, float], med
 
 def _tables(report: Report) -> dict[str, "wandb.Table"]:
     listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in quantities(report)]
-    names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper"), []
+    names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper", "cumulative_information"), []
     for layer in report.layers:
-        own = (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
+        cost = layer.transport
+        own = (layer.information, layer.direct, layer.eta, cost.lower, cost.upper, layer.cumulative_information)
         layers.append([layer.name, *(cell for q in own for cell in (q.value, q.low, q.high, q.status))])
     by_layer = ["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))]
     examples = [[getattr(example, name) for name in EXAMPLE_COLUMNS] for example in report.examples]

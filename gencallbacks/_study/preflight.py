@@ -164,7 +164,7 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
         recorder=recorder,
         layer_sizes=layer_sizes,
         data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
-        probe_seconds=pass_seconds * (len(layer_sizes) * min(options.probe_pairs / plan.n, 1) + 1),
+        probe_seconds=pass_seconds * (1.5 * len(layer_sizes) * min(options.probe_pairs / plan.n, 1) + 1),
         notes=[*notes, *repeated],
         outside=outside.describe(),
     )

@@ -101,7 +101,7 @@ class StudySpec:
         scores = (
             32 * pairs
             + 4 * OUTSIDE_EXAMPLES * bool(self.outside[0])
-            + layers * (8 * min(plan.n, self.options.probe_pairs) + 2048)
+            + layers * (16 * min(plan.n, self.options.probe_pairs) + 2048)
         )
         curves = checkpoints * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
         runs = (len(plan.jobs()) - 1 + 2 * plan.twins * checkpoints) * weights + (plan.runs + 1) * (scores + curves)
