@@ -103,7 +103,7 @@ def _of_layer(runs: Runs, name: str, index: int) -> np.ndarray:
 
 def _best(so_far: list[MIEstimate], family: list[MIEstimate], n: int, note: str) -> Quantity:
     """The estimate with the highest lower end. It is tested against the nulls of the whole curve."""
-    return largest_of([highest_lower_end(so_far)], n, note, family=family)
+    return largest_of(so_far, n, note, family=family, candidates=[highest_lower_end(so_far)])
 
 
 def _last_point(network: Quantity, curve: list[Quantity]) -> Quantity:

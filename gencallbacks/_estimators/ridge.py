@@ -24,11 +24,14 @@ def ridge_map(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.nd
         return matrix, np.zeros(len(matrix))
     change, mean = target[finite] - x, x.mean(axis=0)
     x -= mean
-    variances, directions = np.linalg.eigh(x.T @ x)
-    if (ridge := _RIDGE * variances.mean()) <= 0:
+    # Both products have the same eigenvalues, but for zeros, and the smaller is faster.
+    wide = len(x) < len(matrix)
+    variances, directions = np.linalg.eigh(x @ x.T if wide else x.T @ x)
+    if (ridge := _RIDGE * variances.sum() / len(matrix)) <= 0:
         return matrix, change.mean(axis=0)
     variances = variances.clip(min=0)
     while (variances / (variances + ridge)).sum() > len(x) / _ROWS_PER_DIRECTION:
         ridge *= 2
-    slopes = (directions / (variances + ridge)) @ (directions.T @ (x.T @ change))
+    inverse = (directions / (variances + ridge)) @ directions.T
+    slopes = x.T @ (inverse @ (change - change.mean(axis=0))) if wide else inverse @ (x.T @ change)
     return matrix + slopes, change.mean(axis=0) - mean @ slopes

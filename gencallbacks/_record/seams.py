@@ -7,6 +7,7 @@ changed, and what must not depend on them has to stay as it is.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,8 @@ class Seam:
 
     Attributes:
         channels: The size of the axis that the linear map mixes. It treats all positions on other axes alike.
-        first: Whether that axis is the one after the batch's, as in a convolution, or else the last.
+        first: Whether that axis is the one after the batch's, as in a convolution, or else the last. A convolution's
+            output that has been flattened keeps its channels.
         skips: Whether the layers before it need not be run again. They must if they leave something in an attribute.
     """
 
@@ -42,12 +44,14 @@ class Seam:
         """A tensor that enters here as [..., channels]."""
         if tensor.ndim < 2:
             return tensor.reshape(-1, 1)
+        if self.first and tensor.ndim == 2:
+            tensor = tensor.reshape(len(tensor), self.channels, -1)
         return tensor.movedim(1, -1) if self.first else tensor
 
     def mapped(self, tensor: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
         """The tensor with a linear map applied to its channels."""
         result = nn.functional.linear(self.by_channel(tensor), matrix.to(tensor).T, offset.to(tensor))
-        return result.movedim(-1, 1) if self.first else result.reshape(tensor.shape)
+        return (result.movedim(-1, 1) if self.first else result).reshape(tensor.shape)
 
 
 def find_seams(
@@ -93,14 +97,15 @@ class _Trial:
             again = self._relay.record(self._batch).arrivals[place].tensor
         if not torch.allclose(again, tensor, rtol=1e-5, atol=1e-6, equal_nan=True):
             return Obstacle.USES_LATER_WEIGHTS
-        with self._with_other(self._layers[:place]):
-            if not self._gives_own_scores(place, skip=False):
-                return Obstacle.BYPASSED
-        first = _has_channels_first(tensor, self._relay.parts[place])
-        channels = tensor.shape[1 if first else -1] if tensor.ndim > 1 else 1
-        return Obstacle.TOO_WIDE if channels > MOST_CHANNELS else Seam(channels, first, self._can_skip(place))
+        if not (skips := self._can_skip(place)):
+            with self._with_other(self._layers[:place]):
+                if not self._gives_own_scores(place, skip=False):
+                    return Obstacle.BYPASSED
+        channels, first = _channels(tensor, *self._relay.parts[place - 1 : place + 1])
+        return Obstacle.TOO_WIDE if channels > MOST_CHANNELS else Seam(channels, first, skips)
 
     def _can_skip(self, place: int) -> bool:
+        """Whether the later layers need nothing but the place, when the earlier ones return another model's outputs."""
         # A module that is skipped keeps the attributes that it set for the last batch.
         self._relay.record(self._another)
         try:
@@ -134,10 +139,21 @@ def _disturbed(reference: Weights, layers: Sequence[LayerSpec]) -> Mapping[str, 
     return found
 
 
+def _channels(tensor: Tensor, before: Sequence[nn.Module], after: Sequence[nn.Module]) -> tuple[int, bool]:
+    """`Seam.channels` and `Seam.first` for a tensor between two layers with these parts."""
+    if tensor.ndim < 2:
+        return 1, False
+    if tensor.ndim > 2:
+        first = _has_channels_first(tensor, after)
+        return tensor.shape[1 if first else -1], first
+    sized = [part for part in before if hasattr(part, "out_channels") or hasattr(part, "out_features")]
+    channels = getattr(sized[-1], "out_channels", None) if sized else None
+    flattened = isinstance(channels, int) and channels > 0 and tensor.shape[1] % channels == 0
+    return (cast(int, channels), True) if flattened else (tensor.shape[1], False)
+
+
 def _has_channels_first(tensor: Tensor, parts: Sequence[nn.Module]) -> bool:
     """Whether a layer's input has its channels on axis 1, going by the first of its parts whose width fits an axis."""
-    if tensor.ndim < 3:
-        return False
     for part in parts:
         if any(
             getattr(part, size, None) == tensor.shape[1] for size in ("in_channels", "num_features", "num_channels")

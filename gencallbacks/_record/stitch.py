@@ -48,7 +48,7 @@ class Stitcher:
     def scores(self, host: EvalModule, run: Weights, examples: Examples) -> np.ndarray:
         """[layers, pairs, 2]: the scores with the run's layers up to each one. A row is NaN if it has an obstacle.
 
-        The last row needs no map. It has all of the run's layers, and the reference's weights where no layer covers one.
+        The last row needs no map. It has all of the run's layers, and those weights of the reference that are in none.
         """
         names = [name for layer in self._layers for name in layer.weights + layer.buffers]
         own = {name: run[name] for name in names if name in run and name in self._reference}

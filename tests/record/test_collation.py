@@ -54,7 +54,7 @@ def test_a_study_is_the_same_with_a_sorting_collate_fn_even_from_a_head_of_zeros
         return runs_of(measure(module, train).out)[0].final
 
     plain, ordered = first_run(list), first_run(ORDERS["longest first"])
-    for name in ("score", "probes", "chain"):
+    for name in ("score", "probes", "chain", "stitched"):
         assert ordered[name] == pytest.approx(plain[name], abs=1e-3)
 
 

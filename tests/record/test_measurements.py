@@ -17,6 +17,7 @@ FIGURES = {
     "score": lambda r: [],
     "chain": lambda r: [r.contraction.eta, r.layers[0].eta, r.curve[0].eta],
     "probes": lambda r: [r.layers[0].information, r.curve[0].layer_information[0]],
+    "stitched": lambda r: [r.layers[0].cumulative_information],
     "spectral": lambda r: [r.predictors["log_spectral_product"]],
 }
 

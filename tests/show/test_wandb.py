@@ -119,6 +119,9 @@ def test_every_panel_holds_the_stored_report(logger, study):
             (layer["name"], m["epoch"]): m["layer_information"][i] for i, layer in enumerate(layers) for m in curve
         },
         "information_by_layer": {("information", layer["name"]): layer["information"] for layer in layers},
+        "cumulative_information_by_layer": {
+            ("up to this layer", layer["name"]): layer["cumulative_information"] for layer in layers
+        },
         "eta_by_layer": {("eta", layer["name"]): layer["eta"] for layer in layers},
         "transport": {(end, each["name"]): each["transport"][end] for each in whole for end in ("lower", "upper")},
         "ladder": {

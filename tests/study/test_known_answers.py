@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 
+from experiments import learners
 from experiments.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
 from gencallbacks._plan import Job, Plan
 from gencallbacks.data import ThresholdData
@@ -46,6 +47,19 @@ def test_planted_information_is_found_in_the_middle_layer():
 
 
 @pytest.mark.slow
+def test_information_planted_in_a_chain_is_noise_before_its_layer_and_found_from_there_on():
+    options = {"loss_fn": learners.chain_loss, "loss_range": (0, 16), "trainer": ONE_EPOCH, "runs": 16}
+    report = measure(learners.PlantedChain(1000), learners.numbered(1000), **options).report
+    before, *after = (layer.cumulative_information for layer in report.layers)
+    truth = 500 * channel_capacity(PLANTED / np.sqrt(2))
+    assert before.status == "noise"
+    assert all(point.status == "ok" and 0.8 * truth <= point.value <= 1.1 * truth for point in after)
+    assert after[-1] == report.information
+    # Swapped in without a map, the layer shows far less.
+    assert report.layers[1].information.value < 0.3 * truth
+
+
+@pytest.mark.slow
 def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
     first, middle, _ = planted(200, a=6.0, repeats=3).layers
     assert middle.direct.status == "saturated"
@@ -65,6 +79,7 @@ def test_a_blind_learner_is_noise(capsys):
     report = measure(seeded(Blind), loader(600, batch_size=100), runs=16, twins=2).report
     figures = [report.information, report.bounds["contraction"], report.bounds["transport_loss"]]
     assert [figure.status for figure in figures] == ["noise"] * 3
+    assert [layer.cumulative_information.status for layer in report.layers] == ["noise"] * 2
     assert report.gap.low < 0 < report.gap.high
     assert report.bounds["contraction"].high > 0
     assert report.contraction.safe_eta.value is None

@@ -1,0 +1,59 @@
+"""What the displays say about the information in the first layers."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gencallbacks import Quantity, load_report
+from gencallbacks._show.page import page
+from gencallbacks._show.terminal import show
+from gencallbacks._show.verdict import verdict
+from tests.support.stores import FORMAT_1
+
+
+def with_curve(*values):
+    """The stored report with layers L0, L1, ... that have these values, plus or minus 10. None is unavailable."""
+    report = load_report(FORMAT_1)
+
+    def point(value):
+        if value is None:
+            return Quantity()
+        return Quantity(value=value, low=value - 10, high=value + 10, status="ok" if value > 10 else "noise")
+
+    layers = [replace(report.layers[0], name=f"L{i}", cumulative_information=point(v)) for i, v in enumerate(values)]
+    return replace(report, layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("values", "where"),
+    [
+        ((0, 3, 200, 205), "in L2"),
+        ((100, 105, 110, 300), "in L0 and in L3"),
+        ((30, 35, 300), "in L2"),
+        ((0, None, 200, 205), "from L1 to L2"),
+        ((0, 15, 30, 32), "from L1 to L2"),
+    ],
+)
+def test_the_verdict_names_the_layers_with_the_largest_clear_rises(values, where):
+    assert verdict(with_curve(*values))[1].endswith(f"The estimate rises most {where}.")
+
+
+@pytest.mark.parametrize("values", [(0, 5, 15), (None, None, 200)])
+def test_the_verdict_names_no_rise_that_the_intervals_explain_or_that_has_no_place(values):
+    assert "rises" not in verdict(with_curve(*values))[1]
+
+
+def test_a_deep_models_table_has_the_largest_steps_and_the_last_layer(capsys):
+    show(with_curve(*[0] * 20, *[200] * 10), Path())
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.startswith("L")}
+    assert len(rows) == 8
+    assert all("200 (190 to 210)" in rows[name] for name in ("L20", "L29"))
+
+
+def test_the_curve_is_the_pages_first_layer_chart_if_there_is_one():
+    stitched, unstitched = page(with_curve(0, 200)), page(with_curve(None, 200))
+    assert stitched.index("Where does the training set enter?") < stitched.index("Which numbers to distrust")
+    assert stitched.index("Which numbers to distrust") < stitched.index("What does each layer show alone?")
+    assert "Where does the training set enter?" not in unstitched
+    assert unstitched.index("In which layers?") < unstitched.index("Which numbers to distrust")
