@@ -14,11 +14,11 @@ from gencallbacks._analyse.information import (
     MIEstimate,
     NullTest,
     by_neighbours,
+    by_quantile,
     guessed_coins,
     highest_lower_end,
     largest_of,
     pair_difference,
-    probe_statistics,
 )
 from gencallbacks._analyse.quantities import estimate_of, unavailable
 from gencallbacks._analyse.runs import Runs
@@ -28,6 +28,8 @@ from gencallbacks._store.obstacles import MOST_CHANNELS, Obstacle
 
 # The classifier sees the differences of so many layers, which keeps its cost from growing with the depth.
 _LAYERS_SEEN = 4
+# A count has far less noise than Ross's estimator. More bins see more, but each adds 1 / (2 runs) nats by chance.
+_FEWEST_BINS, _MOST_BINS, _SAMPLES_PER_BIN = 4, 16, 500
 _REASONS = {
     Obstacle.NO_INPUT: "the next layer takes in no activations of real numbers, so nothing can be stitched to it.",
     Obstacle.BYPASSED: "a path from the layers up to here bypasses the next one's input. `layers` can group them.",
@@ -89,7 +91,9 @@ def _stitched_estimates(
             score = _of_layer(runs, "stitched", index)
             difference, pairs = pair_difference(score), score.shape[1]
             guess = guessed_coins(differences, score, test.coins[:, :pairs])
-            found[-1] += test.estimate([by_neighbours(guess, rng), *probe_statistics(difference, rng)], pairs)
+            bins = min(max(guess.size // _SAMPLES_PER_BIN, _FEWEST_BINS), _MOST_BINS)
+            statistics = [by_neighbours(guess, rng), by_quantile(guess, bins), by_quantile(difference, bins)]
+            found[-1] += test.estimate(statistics, pairs)
             differences.append(difference)
         differences = differences[-2 * _LAYERS_SEEN :]
     return found

@@ -64,7 +64,7 @@ def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Inf
     # One layer at a time: the probes of all layers in float64 would be large.
     probed = range(len(runs.layers)) if runs.has("probes") else ()
     differences = [pair_difference(np.array([p[i] for p in runs.each("probes")], dtype=np.float64)) for i in probed]
-    layers = [test.estimate(probe_statistics(each, rng), each.shape[1]) for each in differences]
+    layers = [test.estimate(_probe_statistics(each, rng), each.shape[1]) for each in differences]
     all_layers = [each for found in layers for each in found]
     loss = test.estimate(_loss_statistics(runs.loss, rng))
     combined = test.estimate([by_neighbours(guessed_coins(differences, runs.stack("score"), coins), rng)])
@@ -138,13 +138,12 @@ def _loss_statistics(loss: np.ndarray, rng: np.random.Generator) -> list[Statist
     return [by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]
 
 
-def probe_statistics(difference: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
+def _probe_statistics(difference: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
     """A layer's two statistics: the probes' difference within each pair, and the quartile of that difference.
 
     Counting quartiles sees less than Ross's estimator, but with far less noise, which deep models need.
     """
-    quartile = np.searchsorted(np.quantile(difference, [0.25, 0.5, 0.75]), difference)
-    return [by_neighbours(difference, rng), _by_counting(quartile)]
+    return [by_neighbours(difference, rng), by_quantile(difference, 4)]
 
 
 def _layer(found: MIEstimates, all_layers: MIEstimates, n: int) -> Quantity:
@@ -223,6 +222,11 @@ def by_neighbours(values: np.ndarray, rng: np.random.Generator) -> Statistic:
     order = np.argsort(ranks(values.ravel(), rng))
     back, k = np.argsort(order), min(_NEIGHBOURS, max(1, values.size // 10))
     return lambda coins: ross_coin_terms(coins.ravel().take(order), k=k).take(back)
+
+
+def by_quantile(values: np.ndarray, bins: int) -> Statistic:
+    """Continuous values [runs, n] with the plug-in estimator, on bins that are equally full."""
+    return _by_counting(np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values))
 
 
 def _by_counting(values: np.ndarray) -> Statistic:

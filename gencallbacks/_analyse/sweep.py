@@ -54,7 +54,7 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     restates["model_gap"] = "partly"
     rows = []
     for name in _quantity_columns(found):
-        if name == "gap" or name.partition("_layer_")[0] in _BY_LAYER:
+        if name == "gap" or name.startswith(tuple(f"{key}_layer_" for key in _BY_LAYER)):
             continue
         usable = [at for at in found if None not in (at.get(name), at["gap"]) and at[f"{name}_status"] != "noise"]
         values, gaps = [point[name] for point in usable], [point["gap"] for point in usable]

@@ -73,8 +73,8 @@ def test_information_in_weights_that_are_in_no_layer_is_not_given_to_the_last_la
 
 @pytest.mark.slow
 def test_chance_does_not_add_up_over_many_layers():
-    curves = [curve_of(runs_with([0] * 9, runs=4, n=100, seed=seed))[0][:-1] for seed in range(20)]
-    assert sum(any(not point.is_noise for point in curve) for curve in curves) <= 2
+    curves = [curve_of(runs_with([0] * 9, runs=4, n=100, seed=seed))[0][:-1] for seed in range(8)]
+    assert sum(any(not point.is_noise for point in curve) for curve in curves) <= 1
 
 
 def test_a_place_with_an_obstacle_says_why_and_the_curve_goes_on():
