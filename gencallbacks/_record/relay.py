@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._record.activations import first_tensor
@@ -131,7 +132,7 @@ class Relay:
         return output
 
     def _arrive(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tensor = first_tensor([*args, *kwargs.values()])
+        tensor = first_tensor([x.data if isinstance(x, PackedSequence) else x for x in (*args, *kwargs.values())])
         if tensor is None or not self._is_activation(tensor):
             return
         if self._recording is not None:

@@ -78,6 +78,8 @@ def _information(report: Report) -> str:
     if not report.information.is_clearly_positive:
         if report.information_in_loss.is_clearly_positive:
             return "Its losses hold a little information about the training set, at the edge of what is detectable."
+        if any(layer.cumulative_information.is_clearly_positive for layer in report.layers):
+            return "Its first layers show information about the training set, though the whole network does not."
         return "No information about the training set is detectable in its weights, though there may be some."
     total = f"Its weights hold an estimated {number(report.information.value)} nats or more about the training set"
     if rises := largest_rises(report.layers):

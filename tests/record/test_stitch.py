@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import TensorDataset, default_collate
 
 from gencallbacks._record import seams, stitch
@@ -234,6 +234,15 @@ def test_sorted_and_padded_tokens_keep_their_rows_and_a_tied_head_stays_the_refe
     assert obstacles == [NONE] * 3
     assert scores[0] == pytest.approx(own, abs=2e-2)
     assert np.abs(scores[2] - own).max() > 1
+
+
+def test_a_recurrent_layer_takes_in_a_packed_sequence():
+    net = Wired(lambda n, x: n.c(n.b(pack_sequence(list(n.a(x))))[1][-1]))
+    net.b = nn.GRU(8, 8)
+    reference, data = module_of(net), TensorDataset(torch.randn(64, 4, 8), torch.arange(64) % 3)
+    obstacles, (scores,), own = stitched(reference, [permuted(reference, ["a"], {})], data)
+    assert obstacles == [NONE] * 3
+    assert scores[0] == pytest.approx(own, abs=2e-3)
 
 
 def test_a_loss_that_is_read_example_by_example_is_stitched():

@@ -44,6 +44,12 @@ def test_the_verdict_names_no_rise_that_the_intervals_explain_or_that_has_no_pla
     assert "rises" not in verdict(with_curve(*values))[1]
 
 
+def test_the_verdict_does_not_deny_what_the_first_layers_show():
+    noise = Quantity(value=1, low=-9, high=11, status="noise")
+    report = replace(with_curve(50, 50), information=noise, information_in_loss=noise)
+    assert verdict(report)[1].startswith("Its first layers show information")
+
+
 def test_a_deep_models_table_has_the_largest_steps_and_the_last_layer(capsys):
     show(with_curve(*[0] * 20, *[200] * 10), Path())
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.startswith("L")}
