@@ -77,6 +77,7 @@ class Relay:
         # A container such as a ModuleList is never called, so whichever of a layer's parts runs first counts.
         self.parts = [[part for path in layer.modules for part in modules[path].modules()] for layer in layers]
         self._stores = {tensor.untyped_storage().data_ptr() for tensor in tensors(host.module).values()}
+        self._entry: tuple[int, Tensor] | None
         self._start(None)
 
     @contextmanager
@@ -108,8 +109,7 @@ class Relay:
 
     def _start(self, recording: Pass | None, keeps_outputs: bool = False) -> None:
         self._recording, self._keeps_outputs = recording, keeps_outputs
-        self._entry: tuple[int, Tensor] | None = None
-        self._skipped = []
+        self._entry, self._skipped = None, []
         self._entered: set[int | None] = {None, 0}
         self._depth = self._calls = 0
 
