@@ -28,6 +28,7 @@ NAMES = (
     "mislabelled",
     "linear",
     "local_k",
+    "stitching",
     "sweeps",
 )
 

@@ -148,7 +148,7 @@ class GapMonitor(KeepsHistory):
         self.train_losses.append(train)
         self.heldout_losses.append(heldout)
         metrics = {"gap": heldout - train, "train_loss": train, "heldout_loss": heldout}
-        metrics.update({} if record.incomparable else _information_metrics(record, scoring.scorer))
+        metrics.update(_information_metrics(record, scoring.scorer))
         log_epoch_metrics(trainer, {f"generalization/monitor/{k}": v for k, v in metrics.items()}, late=late)
 
     def _description(self) -> str:
@@ -191,7 +191,7 @@ def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float
     information = model_information(record, fixed, FEW_NULLS)
     bound = model_bound(record, information, scorer.loss_name, fixed, None)
     if information.value is None or bound.shown_value is None:
-        return dict.fromkeys(("information", "no_contraction"), float("nan"))
+        return {}
     return {"information": information.detected_value or 0.0, "no_contraction": bound.shown_value}
 
 

@@ -1,14 +1,17 @@
 """The report on one screen."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import PAGE_FILE, Bracket, Layer, Quantity, Report, failed_checks
+from gencallbacks._report import PAGE_FILE, Bound, Bracket, Layer, Quantity, Report, failed_checks
 from gencallbacks._show import own_model
 from gencallbacks._show.panels import other_loss
+from gencallbacks._show.rises import is_stitched, steps
 from gencallbacks._show.text import interval, interval_of_value, number, printable, value_or_limit
 from gencallbacks._show.verdict import formula, headline, notes, verdict
 
@@ -75,7 +78,7 @@ def _gaps_and_bounds(report: Report, with_study: bool) -> Table:
     if with_study:
         row("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"), "bold")
     for key, bound in report.bounds.items():
-        if with_study and report.gap.value is not None and bound.role != "comparison":
+        if with_study and report.gap.value is not None and bound.role != "comparison" and not _says_little(bound):
             row(key, bound, other_loss(bound, report), "bold" if bound.role == "headline" else "")
     own = report.model_gap if report.model is None else report.model.gap
     if own.n is not None:
@@ -84,6 +87,11 @@ def _gaps_and_bounds(report: Report, with_study: bool) -> Table:
     for name, quantity, remark in own_model.figures(report.model) if report.model else ():
         row(f"  {name}", quantity, remark)
     return table
+
+
+def _says_little(bound: Bound) -> bool:
+    """Whether a bound has no row, but only a mention: it is missing or vacuous, or follows from the gap itself."""
+    return bound.role != "headline" and (bound.status in ("vacuous", "unavailable") or bound.restates_gap == "yes")
 
 
 def _sides(train: float | None, heldout: float | None, name: str) -> str:
@@ -101,14 +109,21 @@ def _measurements(report: Report) -> list[str]:
         eta += f"; ok from {safe}, under the gap below {critical}"
     K, R = number(transport.K.value), number(transport.R.value)
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]
+    listed = {
+        key: bound for key, bound in report.bounds.items() if bound.role != "comparison" and bound.value is not None
+    }
+    others = [
+        f"{key} {'vacuous' if b.status == 'vacuous' else value_or_limit(b)}"
+        for key, b in listed.items()
+        if _says_little(b)
+    ]
     return [
-        "",
         *formula(report),
         f"I(S_n;W) in nats: {_estimate(report.information)}; in the loss: {_estimate(report.information_in_loss)}",
         f"eta: {eta}",
         f"transport cost given the pool: {_bracket(transport)}; K = {K}, R = {R}",
+        *([f"other bounds: {', '.join(others)}"] if others else []),
         *([f"predictors: {', '.join(predictors)}"] if predictors else []),
-        "",
     ]
 
 
@@ -127,14 +142,28 @@ def _bracket(bracket: Bracket) -> str:
 
 def _layers(layers: list[Layer]) -> Table:
     """The table of layers. A deep model shows only its most informative ones, in their own order."""
-    top = sorted(range(len(layers)), key=lambda index: -(layers[index].information.value or 0))[:_LAYER_ROWS]
-    direct = any(layer.direct.value is not None for layer in layers)
-    name = "layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers"
-    table = plain_table(name, "information, nats", "eta", "transport cost", *(["direct, nats"] if direct else []))
+    stitched, top = is_stitched(layers), _most_informative(layers)
+    columns: dict[str, Callable[[Layer], str]] = {}
+    if stitched:
+        columns["nats up to here"] = lambda layer: _estimate(layer.cumulative_information)
+        columns["alone"] = lambda layer: "noise" if layer.information.is_noise else number(layer.information.value)
+    else:
+        columns["information, nats"] = lambda layer: _estimate(layer.information)
+    columns["eta"] = lambda layer: number(layer.eta.value)
+    columns["transport cost"] = lambda layer: _bracket(layer.transport)
+    if any(layer.direct.value is not None for layer in layers):
+        columns["direct, nats"] = lambda layer: _with_status(layer.direct)
+    table = plain_table("layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers", *columns)
     for layer in (layers[index] for index in sorted(top)):
-        cells = [layer.name, _estimate(layer.information), number(layer.eta.value), _bracket(layer.transport)]
-        if direct:
-            cells.append("noise" if layer.direct.is_noise else f"{number(layer.direct.value)} {layer.direct.status}")
-        table.add_row(*map(line, cells))
-    table.add_row()
+        table.add_row(line(layer.name), *(line(cell(layer)) for cell in columns.values()))
     return table
+
+
+def _with_status(quantity: Quantity) -> str:
+    return "noise" if quantity.is_noise else f"{number(quantity.value)} {quantity.status}"
+
+
+def _most_informative(layers: list[Layer]) -> list[int]:
+    """The indices of the layers that get a row: the last and those with the largest steps, or else the fullest."""
+    sizes = [*steps(layers)[:-1], math.inf] if is_stitched(layers) else [x.information.value or 0 for x in layers]
+    return sorted(range(len(layers)), key=lambda index: -sizes[index])[:_LAYER_ROWS]

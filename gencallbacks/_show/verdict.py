@@ -2,6 +2,7 @@
 
 from gencallbacks._report import DOUBTS, Check, Report, failed_checks, rare_outcomes
 from gencallbacks._show import own_model
+from gencallbacks._show.rises import largest_rises
 from gencallbacks._show.text import number, value_or_limit
 
 _MUCH_CLIPPED = 0.1
@@ -90,8 +91,12 @@ def _information(report: Report) -> str:
     if not report.information.is_clearly_positive:
         if report.information_in_loss.is_clearly_positive:
             return "Its losses hold a little information about the training set, at the edge of what is detectable."
+        if any(layer.cumulative_information.is_clearly_positive for layer in report.layers):
+            return "Its first layers show information about the training set, though the whole network does not."
         return "No information about the training set is detectable in its weights, though there may be some."
     total = f"Its weights hold an estimated {number(report.information.value)} nats or more about the training set"
+    if rises := largest_rises(report.layers):
+        return f"{total}. The estimate rises most {' and '.join(rise.where for rise in rises)}."
     found = [layer for layer in report.layers if layer.information.is_clearly_positive]
     if not found:
         probed = any(layer.information.value is not None for layer in report.layers)

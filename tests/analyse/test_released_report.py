@@ -28,6 +28,7 @@ PAIRED_GAP = [
     r"/bounds/(e_cmi|variance|binary_js)/(value|high|inputs/train_loss|inputs/second_moment)",
 ]
 REWORDED = [
+    r"/model_gap/note",
     r"(/curve/3)?/gap/note",
     r"(/contraction|/curve/\d)/(eta|safe_eta)/note",
     r"(/layers/\d|/curve/\d)?/transport/(lower|clouds)/note",

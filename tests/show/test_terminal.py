@@ -12,7 +12,7 @@ from tests.support.training import loader, measure
 
 def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsys):
     report = load_report(study)
-    report = replace(report, model_gap=load_report(FORMAT_1).model_gap)
+    report = replace(report, model=None, model_gap=load_report(FORMAT_1).model_gap)
     show(report, study)
     printed = capsys.readouterr()
     lines = printed.out.strip().splitlines()[:-1]

@@ -28,7 +28,7 @@ from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._cli.main import main
 from gencallbacks._plan import Plan
-from gencallbacks._record import examples
+from gencallbacks._record import loader_examples
 from gencallbacks._store import files
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.store import Store
@@ -373,7 +373,7 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 @pytest.mark.slow
 def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkeypatch):
-    monkeypatch.setattr(examples, "_HASHED", 4)
+    monkeypatch.setattr(loader_examples, "HASHED", 4)
     x, y = blobs(200).tensors
     measure(train=DataLoader(TensorDataset(x, y), 4), out="study", defer=True).run()
     before = files_of("study/runs"), load_report("study")
