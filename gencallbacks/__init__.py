@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from gencallbacks import bounds
 from gencallbacks._errors import GeneralizationWarning, SetupError
-from gencallbacks._report import Bound, Quantity, Report, load_report
+from gencallbacks._report import Bound, Quantity, Report
+from gencallbacks._report_file import load_report
 from gencallbacks._show.page import notebook_view
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import batches_done, is_spawned
 from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS
-from gencallbacks._report import FILE, Report, load_report
+from gencallbacks._report import FILE, Report
+from gencallbacks._report_file import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._study.error_log import ERROR_FILE
 from gencallbacks._study.fit_end import after_the_fit

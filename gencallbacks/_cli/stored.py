@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
-from gencallbacks._report import FILE, Report, load_report
+from gencallbacks._report import FILE, Report
+from gencallbacks._report_file import load_report
 from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panels import panels

@@ -14,7 +14,7 @@ from typing import Any
 from gencallbacks._analyse.sweep import Row, correlations, points, row_of
 from gencallbacks._cli.inspection import Inspection
 from gencallbacks._errors import SetupError, local_path, whole_number
-from gencallbacks._report import load_report
+from gencallbacks._report_file import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import save_sweep_figures, show_sweep
 from gencallbacks._show.tables import as_csv

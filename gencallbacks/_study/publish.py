@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report, load_report
+from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report
+from gencallbacks._report_file import load_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv

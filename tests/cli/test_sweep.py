@@ -16,7 +16,7 @@ from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._cli.sweep import Sweep
 from gencallbacks._plan import Plan
-from gencallbacks._record import examples
+from gencallbacks._record import loader_examples
 from tests.support.pretrained import skip_without_weights
 from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT, blobs, files_of
@@ -129,7 +129,7 @@ def changed_late():
     ids=["data", "beyond the sample", "code"],
 )
 def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(change, part, sweep, monkeypatch):
-    monkeypatch.setattr(examples, "_HASHED", 4)
+    monkeypatch.setattr(loader_examples, "HASHED", 4)
     first, *_ = sweep()
     before = files_of(f"sweep/studies/{first['study']}")
     second, epochs, said = sweep(**change)

@@ -33,6 +33,13 @@ def test_a_study_says_what_it_will_cost_and_how_far_it_is_and_then_prints_its_re
     assert "observed gap" in printed.out
 
 
+def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
+    measure(val=loader(seed=1))
+    lines = capsys.readouterr().out.strip().splitlines()[:-1]
+    assert any(line.startswith("  certificate") for line in lines)
+    assert len(lines) <= 36
+
+
 def test_a_deep_model_fits_too(capsys):
     report = load_report(FORMAT_1)
     show(replace(report, layers=report.layers * 15), Path())

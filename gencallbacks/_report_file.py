@@ -1,0 +1,92 @@
+"""Reads `report.json`, as this or an earlier version wrote it."""
+
+import json
+import os
+from dataclasses import fields, is_dataclass
+from typing import Any, get_args, get_origin
+
+from gencallbacks._errors import SetupError, local_path
+from gencallbacks._report import FILE, FORMAT, Example, ModelReport, Report
+
+
+def load_report(out: str | os.PathLike[str]) -> Report:
+    """Read a study's report from the disk. It needs neither the model nor the data.
+
+    Args:
+        out: The study's folder, or the path of a `report.json`.
+
+    Returns:
+        The report, also if an earlier version wrote it.
+
+    Raises:
+        FileNotFoundError: If there is no report at `out`.
+        ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
+
+    Example:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> from gencallbacks import load_report, measure_learner
+        >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
+        >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
+        ... # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: 4 runs ...
+        >>> report = load_report(folder.name)
+        >>> report.n, report.runs, report.gap.status
+        (20, 4, 'ok')
+        >>> folder.cleanup()
+    """
+    path = local_path("out", out, "Copy the study to a local folder, and name that.")
+    path = path if path.is_file() else path / FILE
+    remedy = f"`gencallbacks report {path.parent}` writes it from a study's stored runs."
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] <= FORMAT:
+            return _build(Report, content if "finished" in content else _upgraded(content))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
+    raise SetupError(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
+
+
+def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """A report of version 0.1.0, with the keys that later versions write.
+
+    They are derived from that version's bounds and wording, which are fixed. So nothing here grows with a new bound.
+    """
+    roles = dict.fromkeys(("f_cmi", "e_cmi", "variance", "binary_js"), "comparison")
+    roles.update(contraction="headline", no_contraction="curve", loss_information="curve")
+    restates = dict.fromkeys(("loss_information", "transport_loss", "e_cmi", "variance", "binary_js"), "yes")
+    restates.update(transport_weights="no", vc="no")
+    for owner in (content, *content.get("curve", [])):
+        for key, bound in owner["bounds"].items():
+            bound.update(role=roles.get(key, "listed"), restates_gap=restates.get(key, "partly"))
+    _add_reasons(content)
+    unfinished = any("`max_time`" in note or note.endswith("runs are finished.") for note in content["notes"])
+    return {**content, "classification": content["loss"] == "0-1 error", "finished": not unfinished}
+
+
+def _add_reasons(content: Any) -> None:
+    """Give every unavailable quantity in a report of version 0.1.0 the `reason` that its note holds."""
+    if isinstance(content, dict) and content.get("status") == "unavailable":
+        content["reason"] = content["note"].partition("Missing: ")[2] or None
+    elif isinstance(content, dict | list):
+        for part in content.values() if isinstance(content, dict) else content:
+            _add_reasons(part)
+
+
+def _build(kind: Any, content: Any) -> Any:
+    """JSON content as an instance of the type `kind`. Keys that a later version added are ignored."""
+    if kind is Example:
+        # Its fields are plain values, and a report can have tens of thousands, so this skips the recursion.
+        return Example(**{name: value for name, value in content.items() if name in Example.__dataclass_fields__})
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
+    if kind == ModelReport | None:
+        return content and _build(ModelReport, content)
+    if get_origin(kind) is list:
+        return [_build(get_args(kind)[0], item) for item in content]
+    if get_origin(kind) is dict:
+        return {key: _build(get_args(kind)[1], item) for key, item in content.items()}
+    return content
