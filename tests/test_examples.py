@@ -108,7 +108,7 @@ def test_fine_tuning_a_pretrained_network_and_studying_its_head(tiny_images):
     whole, head = finetune.fine_tune(**tiny), finetune.study_head(runs=4, **tiny)
     assert (whole.runs, whole.model.n, whole.model.against) == (0, 24, "test")
     assert (head.runs, head.n, head.model.n) == (4, 12, 24)
-    assert head.bounds["transport_weights"].value == pytest.approx(head.bounds["transport_local"].value, rel=1e-3)
+    assert head.bounds["transport_weights"].value == pytest.approx(2**0.5 * head.transport.upper.value, rel=1e-3)
 
 
 def test_regression_with_a_hand_written_loss(monkeypatch):

@@ -15,7 +15,7 @@ from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Nee
 from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
-from gencallbacks._analyse.transport import FEW_TWINS, SKEWED, lipschitz_constant, local_terms, loss_transport
+from gencallbacks._analyse.transport import FEW_TWINS, lipschitz_constant, local_terms, loss_transport
 from gencallbacks._estimators.intervals import Estimate, mean_of_samples
 from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
 
@@ -148,7 +148,7 @@ def _transport_local(inputs: Inputs) -> Bound:
         f"The mean over {len(terms)} twins of the distance times the dropped example's own K, its gradient norm at the "
         "twin. It is a bound if scores are concave in the weights, as a linear model's are, which is not checked."
     )
-    doubts = [*_doubts_on_distances(inputs.runs), *([SKEWED] if len(terms) < FEW_TWINS else [])]
+    doubts = _doubts_on_distances(inputs.runs)
     estimate = mean_of_samples(terms)
     estimate = estimate._replace(low=max(estimate.low, 0))
     return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False)
@@ -198,7 +198,8 @@ BOUNDS = {
         _transport_local,
         role="comparison",
         restates_gap="partly",
-        only_if=lambda inputs: len(local_terms(inputs.runs)) > 1,
+        # Its terms are more skewed than the distances, so a few twins would mostly give too low a mean.
+        only_if=lambda inputs: len(local_terms(inputs.runs)) >= FEW_TWINS,
     ),
     "transport_loss": BoundEntry(_transport_loss, role="listed", restates_gap="yes"),
     "contraction_assumed": BoundEntry(

@@ -19,7 +19,6 @@ from gencallbacks._report import Quantity
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
 FEW_TWINS = 30
-SKEWED = "Twins' distances are skewed, so with this few the interval tends to be too low."
 
 
 def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
@@ -59,7 +58,7 @@ def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
     if len(costs) == 1:
         return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
     if len(costs) < FEW_TWINS:
-        note += f" {SKEWED}"
+        note += " Twins' distances are skewed, so with this few the interval tends to be too low."
     estimate = mean_of_samples(costs)
     return measured(estimate._replace(low=max(estimate.low, 0)), _UNIT, note)
 

@@ -244,5 +244,5 @@ def test_the_fine_tuning_configs_run_at_tiny_size(tiny_images):
     whole, head = load_report("whole"), load_report("head")
     assert (whole.runs, whole.model.n, whole.model.against) == (0, 24, "test")
     assert (head.runs, head.n, head.model.n, head.model.against) == (4, 12, 24, "test")
-    assert head.bounds["transport_weights"].note.startswith("K times the upper transport cost.")
-    assert head.bounds["transport_weights"].value == pytest.approx(head.bounds["transport_local"].value, rel=1e-3)
+    assert "Your K is too low" not in head.bounds["transport_weights"].note
+    assert head.bounds["transport_weights"].value == pytest.approx(2**0.5 * head.transport.upper.value, rel=1e-3)

@@ -67,14 +67,14 @@ def test_the_local_bound_of_a_mean_is_its_closed_form_and_lies_between_the_gap_a
 
 
 def test_a_blind_learner_gets_no_local_bound():
-    bound = study_of_mean(blind=True, twins=4).bounds["transport_local"]
+    bound = study_of_mean(blind=True, twins=30).bounds["transport_local"]
     assert (bound.status, "have not moved" in bound.note) == ("unavailable", True)
 
 
 @pytest.mark.parametrize(
-    "options", [{"twins": 1}, {"twins": 4, "groups": np.arange(2 * N) // 2}], ids=["one", "groups"]
+    "options", [{"twins": 29}, {"twins": 30, "groups": np.arange(2 * N) // 2}], ids=["few", "groups"]
 )
-def test_there_is_no_local_bound_from_one_twin_or_with_groups(options):
+def test_there_is_no_local_bound_from_few_twins_or_with_groups(options):
     report = study_of_mean(**options)
     assert report.transport.upper.value > 0
     assert "transport_local" not in report.bounds
@@ -82,7 +82,7 @@ def test_there_is_no_local_bound_from_one_twin_or_with_groups(options):
 
 @pytest.mark.parametrize(("classes", "K"), [(2, 1), (3, math.sqrt(2))])
 def test_the_logistic_models_K_is_as_documented_and_is_that_of_every_example(classes, K):
-    report = study_of_logistic(classes).report
+    report = study_of_logistic(classes, twins=30).report
     assert report.transport.K.value == pytest.approx(K)
     assert report.bounds["transport_local"].value == pytest.approx(K * report.transport.upper.value)
     assert report.bounds["transport_weights"].status == "unproven"
