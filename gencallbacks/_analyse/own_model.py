@@ -59,8 +59,8 @@ def model_information(record: ModelRecord, fixed: LossRange | None, nulls: int =
     """A lower estimate of I(S;W), from the model's scores or, if that is more, from its losses."""
     if (scores := _sides(record, "score")) is None:
         return unavailable(_STORED_EARLIER if record.last_losses else record.note, "nats")
-    if record.incomparable:
-        return unavailable(record.incomparable, "nats")
+    if reason := record.dependent or record.incomparable:
+        return unavailable(reason, "nats")
     if min(map(len, scores)) < _LEAST_EXAMPLES:
         return unavailable(f"it needs {_LEAST_EXAMPLES} training examples and as many held-out ones.", "nats")
     found = _information(*scores, record, nulls)
@@ -76,7 +76,7 @@ def model_bound(
     if information.value is None or (sides := _sides(record, "loss")) is None:
         return unavailable_bound(information.reason or "", loss_name)
     low, high = fixed or (min(map(np.min, sides)), max(map(np.max, sides)))
-    B, H, n = float(high - low), max(len(record.layers), 1), record.units or record.n
+    B, H, n = float(high - low), max(len(record.layers), 1), _size(record)
     gap = estimate_of(gap_of_losses(clip(sides[0], fixed), clip(sides[1], fixed), fixed, record.design_effect, ""))
     etas = Estimate(1.0, 1.0, 1.0) if eta is None or eta.value is None else estimate_of(eta)
 
@@ -101,15 +101,14 @@ def _information_in_loss(record: ModelRecord, fixed: LossRange | None, nulls: in
 
 def _information(train: np.ndarray, heldout: np.ndarray, record: ModelRecord, nulls: int) -> Quantity:
     """N times the divergence between these values of trained and unseen examples. The null shuffles the two sides."""
-    rng, n = np.random.default_rng(0), record.units or record.n
+    rng, n = np.random.default_rng(0), _size(record)
     estimator = divergence_estimator(np.concatenate([train, heldout]), rng)
     trained = np.arange(len(train) + len(heldout)) < len(train)
     found = estimator(trained)
     by_chance = np.array([estimator(rng.permutation(trained)).value for _ in range(nulls)])
-    margin = (found.high - found.value) * np.sqrt(record.design_effect)
     # Even if the two sides look alike, a few examples that were not scored could differ.
     unseen = rule_of_three(min(len(train), len(heldout)))
-    estimate = Estimate(n * found.value, n * (found.value - margin), n * max(found.value + margin, unseen))
+    estimate = Estimate(n * found.value, n * found.low, n * max(found.high, unseen))
     note = f"I(S;W) of your model, from {len(train)} training and {len(heldout)} held-out examples. A lower estimate."
     return measured(estimate, "nats", note, nulls=n * by_chance if nulls else None)
 
@@ -121,8 +120,8 @@ def _certificate(record: ModelRecord, classification: bool, fixed: LossRange | N
         reason = _STORED_EARLIER if record.last_losses else record.note
     elif not record.candidates:
         reason = f"your {record.against} data steered the training, through {record.steering}. Pass a `test_loader`."
-    elif record.units:
-        reason = "it needs independent held-out examples, and yours come in groups."
+    elif record.dependent:
+        reason = record.dependent
     elif fixed is None:
         reason = "it needs a loss with a range that was fixed beforehand. Pass `loss_range`."
     if reason or sides is None or fixed is None:
@@ -140,6 +139,11 @@ def _certificate(record: ModelRecord, classification: bool, fixed: LossRange | N
         f"this, if these {len(losses)} examples are independent and you chose nothing else by them.{chosen}"
     )
     return Certificate(value=value, unit="loss", status="ok", note=note, delta=DELTA)
+
+
+def _size(record: ModelRecord) -> int:
+    """N, the number of training examples that the scored ones stand for."""
+    return max(round(record.n * record.labelled), 1)
 
 
 def _steered(record: ModelRecord) -> str:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -153,7 +153,7 @@ class GeneralizationCallback(Callback):
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
         if self._fit is None or not self._fit.ended:
             raise SetupError("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
-        with self._warning_on_error(self._fit), self._fit.interrupts.caught():
+        with self._warning_on_error(self._fit), self._fit.interrupts.caught(), self._fit.with_its_data():
             self._fit.save_weights()
             self._fit.run()
         if self._fit.trainer.world_size > 1:
@@ -202,12 +202,18 @@ class GeneralizationCallback(Callback):
             with fit.interrupts.caught(at_once=False):
                 wanted = fit.fit_ends()
                 self._remember_out(fit)
-            if wanted and not self._options.defer:
-                if trainer.received_sigterm:
-                    raise KeyboardInterrupt
-                fit.pending = after_the_fit(trainer, self.run)
-            elif not self._options.defer and trainer.is_global_zero:
+            now = wanted and not self._options.defer
+            if now and trainer.received_sigterm:
+                raise KeyboardInterrupt
+            fit.pending = after_the_fit(trainer, partial(self._after_the_hooks, fit, now))
+            if not wanted and not self._options.defer and trainer.is_global_zero:
                 say("This fit had nothing left to train, so no study is started. `callback.run()` starts one.")
+
+    def _after_the_hooks(self, fit: ModelFit, run: bool) -> None:
+        with self._warning_on_error(fit):
+            fit.hooks_end()
+        if run:
+            self.run()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._fit is not None:

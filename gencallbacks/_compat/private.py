@@ -72,6 +72,14 @@ def validation_loaders(trainer: Trainer) -> Any:
         return None
 
 
+def data_of_the_fit(trainer: Trainer) -> list[tuple[Any, str, Any]]:
+    """Where a Trainer holds its fit's data, as (owner, attribute, value). A later `validate` or `test` replaces it."""
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
+    places: list[tuple[Any, str]] = [(trainer, "datamodule"), *((loop, "_combined_loader") for loop in loops)]
+    places += [(loop._data_source, "instance") for loop in loops]
+    return [(owner, name, getattr(owner, name)) for owner, name in places]
+
+
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the fit runs in other processes than the one that called it, as under ddp_spawn."""
     return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")

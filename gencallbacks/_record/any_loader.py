@@ -1,13 +1,12 @@
 """Some examples of any loader, for scoring alone. Unlike a study, that needs no way to resample them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from pytorch_lightning.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import SetupError
@@ -39,7 +38,12 @@ def indexed_spec(loader: Any) -> LoaderSpec | None:
         return None
     options, batch_size = {"collate_fn": loader.collate_fn}, int(np.median([len(batch) for batch in drawn]))
     return LoaderSpec(
-        dataset=loader.dataset, indices=indices, batch_size=batch_size, draws=len(indices), options=options
+        dataset=loader.dataset,
+        indices=indices,
+        batch_size=batch_size,
+        draws=len(indices),
+        options=options,
+        from_one_pass=len(indices) < len(loader.dataset),  # type: ignore[arg-type]
     )
 
 
@@ -60,6 +64,14 @@ def first_of_stream(loader: Any, limit: int) -> Examples:
     )
 
 
+def rows_in(batch: Any) -> int:
+    """The length of a batch's first tensor, or 0. It opens only plain containers, since reading may use others up."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 0
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(rows_in, parts)), 0)
+
+
 def _batches(loader: Any) -> Iterator[Any]:
     """A loader's batches. Those of several loaders come together, as Lightning hands them to a training step."""
     if isinstance(loader, dict):
@@ -70,8 +82,8 @@ def _batches(loader: Any) -> Iterator[Any]:
 
 
 def _rows(batch: Any) -> list[Any]:
-    size = extract_batch_size(batch)
-    if any(leaf.ndim and len(leaf) != size for leaf in leaves(batch)):
+    size = rows_in(batch)
+    if not size or any(leaf.ndim and len(leaf) != size for leaf in leaves(batch)):
         raise SetupError("your training data has no index, and its batches do not have one row per example")
     return [apply_to_collection(batch, torch.Tensor, _row, row, allow_frozen=True) for row in range(size)]
 

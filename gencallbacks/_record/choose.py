@@ -12,6 +12,7 @@ from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.capture import BINARY, MULTI_CLASS, LossCapture
 from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.reductions import read_reductions
 from gencallbacks._record.scorers import Classifier, GivenLoss, OneByOne, Scorer
@@ -19,6 +20,7 @@ from gencallbacks._record.selftest import agree, self_test
 from gencallbacks._record.steps import LOSS_FN, Step
 from gencallbacks._train.weights import load_state, state_of
 
+_COMPARED = 16
 _ROWS = (3, 2, 4, 5, 0)
 _NO_MEAN = (
     "a batch's loss is no mean or sum of its examples' own losses: it is pooled over the batch, as a correlation or "
@@ -47,7 +49,8 @@ def choose_scorer(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, 
         try:
             if step not in unsound and (scorer := way(host, step, examples)) is not None:
                 load_state(module, before)
-                return self_test(scorer, host, examples)
+                scorer = self_test(scorer, host, examples)
+                return _as_validated(scorer, steps[-1], host, examples) if isinstance(scorer, Classifier) else scorer
         except Exception as error:
             log.debug("%s cannot be read by %s.", step, way.__name__, exc_info=True)
             failures.setdefault(step, error)
@@ -108,6 +111,27 @@ def _classifier(host: EvalModule, step: Step, examples: Examples) -> Scorer | No
         return None
     main = max(labels, key=lambda index: (_weight(loss, capture.calls[index].result), index))
     return Classifier(step, main, heads=len(labels))
+
+
+def _as_validated(scorer: Classifier, validation: Step, host: EvalModule, examples: Examples) -> Scorer:
+    """The validation step's classifier, if the training step adjusts its logits by a margin or a prior."""
+    if validation == scorer.step or validation.differentiates:
+        return scorer
+    try:
+        # With the same weights in both steps, only the logits' own treatment can differ.
+        if load_evaluated(host, scorer, examples, swaps=False).in_place:
+            return scorer
+        if not isinstance(other := _classifier(host, validation, examples), Classifier):
+            return scorer
+        batch = examples.sample.batch(range(_COMPARED))
+        ours, theirs = (each.scores_of(host, batch).astype(np.float64) for each in (scorer, other))
+        # A temperature changes no prediction.
+        if agree(ours * (np.abs(theirs).sum() or 1), theirs * (np.abs(ours).sum() or 1), host):
+            return scorer
+        return self_test(other, host, examples)
+    except Exception:
+        log.debug("%s cannot be compared with the training step.", validation, exc_info=True)
+        return scorer
 
 
 def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:

@@ -63,23 +63,23 @@ class Evaluated:
 def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples, swaps: bool = True) -> Evaluated:
     """Put the evaluated weights under the trained ones' names. Call it once on a trained module that may be changed.
 
-    Without `swaps`, weights that validation puts in place are ignored.
+    Without `swaps`, no hook is called, and weights that the step puts in place are noticed but not kept.
     """
     module, batch = host.module, examples.sample.batch((0, 1))
     before = {name: tensor.detach().clone() for name, tensor in tensors(module).items()}
     training = _trace(host, lambda: Step("training_step", "first", True).run(host, batch, LossCapture()))
     load_state(module, before)
     with host.with_own_optimizers():
-        _start_validation(host, batch)
+        if swaps:
+            _start_validation(host, batch)
         swapped = _differing(host, before)
         with _at_first_forward(host, lambda: swapped.update(_differing(host, before))):
             evaluations = [_trace(host, run).used for run in _evaluations(host, batch)]
-    swapped = swapped if swaps else {}
-    load_state(module, {**before, **swapped})
+    load_state(module, {**before, **swapped} if swaps else before)
     in_place = any(
         isinstance(tensor, torch.nn.Parameter) and name in swapped for name, tensor in tensors(module).items()
     )
-    notes = [_IN_PLACE] if in_place else []
+    notes = [_IN_PLACE] if in_place and swaps else []
     for used in evaluations:
         if shadows := _shadows(before, training, used):
             owner = f"`{next(iter(shadows.values())).partition('.')[0]}`"

@@ -40,7 +40,6 @@ class Heldout:
         self.note = f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else ""
         self.loader: Any = next(iter(loaders), None) if several else loaders
         self.examples: Examples | None = None
-        self._limit = limit
         # A stream may be endless, in which case the Trainer has a limit for it.
         most = trainer.limit_val_batches
         self._batches = (most or None) if test_loader is None and isinstance(most, int) else None
@@ -56,14 +55,8 @@ class Heldout:
         """The held-out data, for a scorer."""
         if self.examples is not None:
             return self.examples
-        return self._streamed()
-
-    def _streamed(self) -> Iterator[Batch]:
-        count = 0
-        for data in islice(local_loaders(self.loader), self._batches):
-            yield Batch(data, size := extract_batch_size(data))
-            if self._limit is not None and (count := count + size) >= self._limit:
-                return
+        # A stream is read whole, since its start need not be like the rest.
+        return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
 
 
 class Outside:

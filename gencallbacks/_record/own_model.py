@@ -19,6 +19,8 @@ from gencallbacks._store.records import ModelRecord
 from gencallbacks._train.weights import load_state, uncompiled_name
 
 _ACTIVATED = 1024
+_GROUPED = "it needs independent held-out examples, and yours come in groups."
+_TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
 _AUGMENTED = "your training data is augmented, which would pass for information. Pass `unaugmented_dataset`."
 
 
@@ -33,6 +35,7 @@ class OwnData:
         augmented: Whether `train` is a draw of random transforms.
         as_trained: Whether `train` is just what the training gets, with nothing random in between.
         groups: The group of each of the n examples, if the user gave them.
+        overlaps: Whether some of the held-out examples are among the n.
     """
 
     train: Examples
@@ -41,6 +44,7 @@ class OwnData:
     augmented: bool = False
     as_trained: bool = True
     groups: np.ndarray | None = None
+    overlaps: bool = False
 
 
 def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
@@ -48,7 +52,8 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     heldout, sizes = data.heldout, np.ones(1) if data.groups is None else np.bincount(data.groups)
     record = ModelRecord(
         n=data.n,
-        units=None if data.groups is None else int(np.count_nonzero(sizes)),
+        dependent=_TRAINED_ON if data.overlaps else _GROUPED if sizes.max() > 1 else "",
+        notes=[f"Your model's gap is too small: {_TRAINED_ON}"] if data.overlaps else [],
         design_effect=float((sizes**2).sum() / sizes.sum()),
     )
     if heldout.loader is None:
@@ -67,6 +72,9 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
             return replace(record, note=f"no example of the {side} data has a label.")
         if not np.isfinite(scores["loss"]).all():
             return replace(record, note="your model gives NaN or infinite losses.")
+        if key == "train" and (share := float(scores["labelled"].mean())) < 1:
+            note = f"{1 - share:.0%} of your training examples have no label that counts, and are left out."
+            record = replace(record, labelled=share, notes=[*record.notes, note])
         found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
     return replace(record, train_loss=found["train_loss"], heldout_loss=found["heldout_loss"], shipped=found)
 
@@ -90,7 +98,8 @@ def record_model(
         # An average that lives outside of the module is that of the last epoch, and is not in what is shipped.
         evaluated = load_evaluated(host, scorer, data.train, swaps=False)
         record = replace(record, earlier=True, shipped=record_scores(host, scorer, data).shipped)
-    record = _with_activations(replace(record, notes=list(evaluated.notes)), host, scorer, data, patterns, evaluated)
+    notes = [*record.notes, *evaluated.notes, *scorer.notes(host, data.train)]
+    record = _with_activations(replace(record, notes=notes), host, scorer, data, patterns, evaluated)
     return _with_halfway(record, host, scorer, data, halfway)
 
 

@@ -6,7 +6,7 @@ loss.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -27,6 +27,10 @@ SUMMED = "Your step sums its loss over the batch. The figures are per example: t
 _POOLED = (
     "Your step's loss is pooled over the batch, as Dice or a mean over all tokens is, so it is no mean over examples. "
     "Each example is scored by the loss that it has in a batch of its own, and their mean differs from what you log."
+)
+_ADJUSTED = (
+    "The logits in your training loss predict other classes than `forward` does, as with a margin or a prior, and the "
+    "errors are theirs. For those of `forward`, compute a plain loss in `validation_step`, or pass `loss_fn`."
 )
 _PADDED = (
     "An example's loss changes with the padding of its batch. All runs are scored on the same batches, no larger than "
@@ -143,7 +147,21 @@ class Classifier(Scorer):
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
         note = f"{self.step} classifies {self.heads} times. The error is that of the last loss of the largest weight."
-        return [*super().notes(host, examples), *([note] if self.heads > 1 else [])]
+        notes = [*super().notes(host, examples), *([note] if self.heads > 1 else [])]
+        return [*notes, _ADJUSTED] if self._differs_from_forward(host, examples) else notes
+
+    def _differs_from_forward(self, host: EvalModule, examples: Examples) -> bool:
+        """Whether `forward` gives logits of the same shape as the training step's, but other predictions."""
+        batch = examples.sample.batch(range(min(examples.batch_size, 64)))
+        if self.step.name != "training_step" or not isinstance(data := host.feed(batch.data), list | tuple):
+            return False
+        with suppress(Exception), torch.no_grad():
+            with LossCapture():
+                theirs = host.module(data[0])
+            ours = self.read(host, batch)
+            same_shape = ours.logits is not None and theirs.shape == ours.logits.shape
+            return same_shape and float((theirs.argmax(dim=1) != ours.predicted).float().mean()) > 0.05
+        return False
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         found = self.step.calls(host, batch, self.index + 1)[self.index].logits_and_labels(batch.size)

@@ -1,7 +1,7 @@
 """Runs one of a module's steps on a batch, and finds the loss that it stands for."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -59,7 +59,7 @@ class Step:
         capture.until_backward = self.loss == "first"
         output: Any = None
         with suppress(StopStep), torch.enable_grad() if self.differentiates else nullcontext(), capture:
-            output = method(data, 0) if len(inspect.signature(method).parameters) > 1 else method(data)
+            output = method(*_arguments(method, data))
         output = output.get("loss") if isinstance(output, Mapping) else output
         if self.loss != "returned" and capture.backward:
             output = torch.stack([loss.reshape(()) for loss in capture.backward]).sum()
@@ -80,3 +80,14 @@ class Step:
 
     def varies(self) -> SetupError:
         return SetupError(f"{self} computes its loss in another way for some batches. Pass {LOSS_FN}.")
+
+
+def _arguments(method: Callable[..., Any], data: Any) -> list[Any]:
+    """What Lightning would pass to a step for the first batch of its first loader."""
+    parameters = inspect.signature(method).parameters
+    if "dataloader_iter" in parameters:
+        return [iter([(data, 0, 0)])]
+    required = sum(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values()
+    )
+    return [data, 0, 0][: max(required, min(len(parameters), 2))]

@@ -155,8 +155,9 @@ class ModelRecord:
         shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "chain".
         layers: The names of the layers.
         chain_note: Why there is no "chain", if there is none.
-        units: The number of groups among the training examples, if the user gave those.
-        design_effect: The most by which these groups can widen the variance of a mean over rows.
+        labelled: The share of its training examples whose labels the loss does not ignore.
+        design_effect: The most by which the user's groups can widen the variance of a mean over rows.
+        dependent: Why the held-out examples are no independent draws that training never touched, if they are not.
         incomparable: Why the two sides' scores would differ even if nothing were memorised, if they would.
         steering: What the held-out data steered, if anything.
         candidates: The number by which a certificate divides its delta. 0 if there can be none.
@@ -175,8 +176,9 @@ class ModelRecord:
     shipped: Arrays = field(default_factory=dict)
     layers: list[str] = field(default_factory=list)
     chain_note: str = ""
-    units: int | None = None
+    labelled: float = 1.0
     design_effect: float = 1.0
+    dependent: str = ""
     incomparable: str = ""
     steering: str = ""
     candidates: int = 1

@@ -217,8 +217,13 @@ class _Measurer:
         with self._evaluating() as (host, recorder):
             check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == REFERENCE))
             digests, repeated = sample_digests(recorder.pool)
-            notes = [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)]
-            return recorder.scorer, notes, digests, recorder.layer_sizes(host, [])
+            sizes = recorder.layer_sizes(host, [])
+            return (
+                recorder.scorer,
+                [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)],
+                digests,
+                sizes,
+            )
 
     def describe_outside(self) -> tuple[str, str]:
         digest, reason = self._outside.describe()

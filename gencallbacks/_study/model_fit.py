@@ -1,14 +1,17 @@
 """Follows the user's own fit from `setup` to its end, and then reports on the model that it has trained."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.utilities.data import extract_batch_size
 
-from gencallbacks._compat.private import requeue_handlers
+from gencallbacks._compat.private import data_of_the_fit, requeue_handlers
+from gencallbacks._isolation.switches import replaced
+from gencallbacks._record.any_loader import rows_in
 from gencallbacks._record.halfway import Halfway
+from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
@@ -16,6 +19,7 @@ from gencallbacks._study.own_model import OwnModel
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._train.settings import check_strategy
+from gencallbacks._train.weights import state_of
 
 
 class ModelFit:
@@ -40,9 +44,11 @@ class ModelFit:
         self.saved_weights: Path | None = None
         self.interrupts, self.errors, self.pending = Interrupts({}), ErrorLog(), ExitStack()
         self._batch_size = 0
+        self._data: list[tuple[Any, str, Any]] = []
 
     def fit_starts(self) -> None:
         """Read the settings, before a checkpoint or a schedule changes them."""
+        self.own.resumed = self.trainer.ckpt_path is not None or self.trainer.global_step > 0
         self._settings = readable_settings(self.trainer, self.module)
         self.interrupts = Interrupts(requeue_handlers(self.trainer))
 
@@ -56,17 +62,34 @@ class ModelFit:
         """Keep what the shift check needs, and count the examples of a loader that has no length."""
         if self.trainer.is_global_zero:
             self.own.halfway.batch_starts(self.trainer, batch, index)
-            if not index:
-                with suppress(Exception):
-                    self._batch_size = extract_batch_size(batch)
+            self._batch_size = self._batch_size or rows_in(batch)
             self.own.seen = max(self.own.seen, (index + 1) * self._batch_size * self.trainer.world_size)
 
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is anything to report."""
-        self.own.loader, self.ended = self.trainer.train_dataloader, True
-        self.own.keep()
+        self._keep()
         self.folder = self.own.store(self.trainer.default_root_dir).path
         return True
+
+    def hooks_end(self) -> None:
+        """Take over what the user's last hooks have done to the weights, such as restoring the best ones."""
+        kept, now = self.own.weights, state_of(self.module)
+        if self.saved_weights is not None:
+            self.save_weights()
+        kept.update({name: array for name, array in now.items() if name in kept and kept[name].shape == array.shape})
+
+    @contextmanager
+    def with_its_data(self) -> Iterator[None]:
+        """Give the Trainer the loaders and datamodule that it had when the fit ended, for the length of the block."""
+        with ExitStack() as stack:
+            for owner, name, value in self._data:
+                stack.enter_context(replaced(owner, name, value))
+            yield
+
+    def _keep(self) -> None:
+        self.own.loader, self._data = self.trainer.train_dataloader, data_of_the_fit(self.trainer)
+        self.own.keep()
+        self.ended = True
 
     def save_weights(self) -> None:
         """Only a study is long enough to put the user's unsaved weights at risk."""
@@ -76,8 +99,8 @@ class ModelFit:
         if self.trainer.is_global_zero:
             with self.own.isolated() as local:
                 record, request = local.call(self.own.record_alone, self._settings)
-            store = self.own.store(self.trainer.default_root_dir)
-            report_on_model(store, record, request, self.trainer.loggers, self.trainer.global_step)
+            assert self.folder is not None
+            report_on_model(Store(self.folder), record, request, self.trainer.loggers, self.trainer.global_step)
 
     def _check(self) -> None:
         self.own.store(self.trainer.default_root_dir).check_for_model()

@@ -31,11 +31,12 @@ from gencallbacks._study.spec import check_loss_range
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.training_data import as_far_as_trained, groups_of
-from gencallbacks._train.weights import State, load_state, state_of
+from gencallbacks._train.training_data import as_far_as_trained, groups_of, share_examples
+from gencallbacks._train.weights import State, is_continuous, load_state, state_of
 
 # The most examples that are scored on each side where there is no study, whose cost would dwarf theirs.
 SCORED = 5000
+_ONE_PASS = "Your model's n counts the examples that one pass of your sampler draws on one device."
 _STREAM = "Your training data has no index, so the first examples of a new pass stand for those that were trained on."
 
 
@@ -48,6 +49,7 @@ class OwnModel:
         halfway: What was kept from its first epoch.
         fitted_here: Whether the Trainer has trained it, so that its callbacks tell which weights are shipped.
         seen: The number of examples in an epoch, for a loader that cannot tell.
+        resumed: Whether its fit went on from an earlier one.
         weights: The trained weights, once `keep` has been called.
     """
 
@@ -58,6 +60,7 @@ class OwnModel:
     halfway: Halfway = field(default_factory=Halfway)
     fitted_here: bool = True
     seen: int = 0
+    resumed: bool = False
     weights: State = field(default_factory=dict)
     _kept: tuple[LightningModule, Holders] | None = None
 
@@ -71,14 +74,14 @@ class OwnModel:
 
     def check(self) -> None:
         """Raise `SetupError` for whatever would keep a model that is about to train from being measured."""
-        if self._heldout(SCORED).loader is None:
+        if (heldout := self._heldout(SCORED)).loader is None:
             raise SetupError(f"With `runs=0` your model is compared with held-out data, and {NO_HELDOUT}")
         find_layers(self.module, self.options.layers)
         # A pass over a stream could use it up, and scoring a module itself could change it.
-        if (spec := self._spec()) is not None and (copied := self._copy()) is not None:
-            data = self._data(spec, SCORED)[0]
+        examples = heldout.examples if (spec := self._spec()) is None else self._data(spec, SCORED)[0].train
+        if examples is not None and (copied := self._copy()) is not None:
             with evaluating(copied[0], self.trainer, copied[1]) as host:
-                scorer = choose_scorer(host, data.train, self.options.loss_fn)
+                scorer = choose_scorer(host, examples, self.options.loss_fn)
             check_loss_range(self.options, scorer.classification)
 
     def record(self, scorer: Scorer, spec: LoaderSpec, stand_in: Callable[[], LightningModule]) -> ModelRecord:
@@ -92,7 +95,6 @@ class OwnModel:
         with self.evaluating() as host:
             scorer = choose_scorer(host, data.train, self.options.loss_fn)
             check_loss_range(self.options, scorer.classification)
-            notes += scorer.notes(host, data.train)
             record = self._record(host, scorer, data)
         request = Request(
             runs=0,
@@ -120,7 +122,7 @@ class OwnModel:
 
     def _record(self, host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
         shipped = shipped_weights(self.trainer, host.module) if self.fitted_here else Shipped("given")
-        steered, candidates = steering(self.trainer, data.heldout) if self.fitted_here else ("", 1)
+        steered, candidates = steering(self.trainer, data.heldout, self.resumed) if self.fitted_here else ("", 1)
         record = record_model(host, scorer, data, self.options.layers, shipped.state, self.halfway)
         notes = [*record.notes, *filter(None, [shipped.note])]
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
@@ -137,7 +139,7 @@ class OwnModel:
                 raise SetupError("`groups` needs a training loader over a dataset that can be indexed.")
             train = first_of_stream(self.loader, limit or SCORED)
             return OwnData(train, max(self.seen, len(train)), heldout, as_trained=False), [_STREAM]
-        examples, notes = examples_of(spec, plain)
+        (examples, notes), held = examples_of(spec, plain), heldout.examples
         data = OwnData(
             train=some_of(examples, limit),
             n=len(examples),
@@ -145,18 +147,30 @@ class OwnModel:
             augmented=examples.is_random(),
             as_trained=is_as_loaded(examples, spec),
             groups=groups_of(spec, self.options.groups),
+            overlaps=held is not None
+            and any(
+                share_examples((each.dataset, each.indices), (held.dataset, held.indices)) for each in (spec, examples)
+            ),
         )
-        return data, notes
+        return data, [*notes, *([_ONE_PASS] if spec.from_one_pass else [])]
 
     def _heldout(self, limit: int | None) -> Heldout:
         return Heldout(self.trainer, self.options.test_loader, limit)
 
     def _copy(self) -> tuple[LightningModule, Holders] | None:
         try:
-            return copy_to_score(self.module, self.trainer)
+            module, holders = copy_to_score(self.module, self.trainer)
         except Exception:
             log.debug("The module cannot be copied.", exc_info=True)
             return None
+        if self.fitted_here:
+            return module, holders
+        # The weights of a loss's terms are read by autograd, also from a model that was frozen for inference.
+        if not any(weight.requires_grad for weight in module.parameters()):
+            for weight in filter(is_continuous, module.parameters()):
+                weight.requires_grad_()
+        # An earlier fit's average is not of the weights that were given.
+        return module, Holders()
 
     @contextmanager
     def _preserving(self) -> Iterator[None]:

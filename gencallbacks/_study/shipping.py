@@ -13,11 +13,13 @@ from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import batches_done, callbacks_of, validation_loaders
 from gencallbacks._errors import describe, log
 from gencallbacks._record.heldout import Heldout
+from gencallbacks._train.bytecode import custom_methods, words
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.settings import is_plateau, mentions
+from gencallbacks._train.settings import is_plateau
 from gencallbacks._train.weights import tensors, uncompiled_name
 
-_READS_METRICS = ("callback_metrics", "logged_metrics")
+_STEERS = {"callback_metrics", "logged_metrics", "should_stop", "ReduceLROnPlateau"}
+_BEFORE_TRAINING = ("__init__", "setup", "configure_model", "on_fit_start", "on_load_checkpoint", "load_state_dict")
 _PASSIVE = ("callbacks.ProgressBar", "callbacks.ModelCheckpoint", "callbacks.EarlyStopping")
 
 
@@ -52,8 +54,10 @@ def shipped_weights(trainer: Trainer, module: LightningModule) -> Shipped:
         )
     live = tensors(module)
     state = {uncompiled_name(name): value for name, value in saved["state_dict"].items()}
-    state = {name: value for name, value in state.items() if name in live}
-    if not state:
+    known = {uncompiled_name(name) for name in module.state_dict()}
+    # A checkpoint may leave out what is frozen, or hold more. If it does both, the module has been rebuilt since.
+    renamed = state.keys() - known and known - state.keys()
+    if renamed or not (state := {name: value for name, value in state.items() if name in live}):
         return Shipped(note="Your kept checkpoint names its weights in another way, so the last ones are measured.")
     if all(torch.equal(value.to(live[name]), live[name]) for name, value in state.items()):
         return Shipped("checkpoint")
@@ -63,24 +67,35 @@ def shipped_weights(trainer: Trainer, module: LightningModule) -> Shipped:
     )
 
 
-def steering(trainer: Trainer, heldout: Heldout) -> tuple[str, int]:
+def steering(trainer: Trainer, heldout: Heldout, resumed: bool) -> tuple[str, int]:
     """What the held-out data steered, if anything, and by what a certificate must divide its delta. 0 allows none."""
     if heldout.against == "test" and not _overlaps_validation(trainer, heldout):
         return "", 1
     module, others = trainer.lightning_module, [each for each in callbacks_of(trainer) if not is_a(each, *_PASSIVE)]
     if any(is_plateau(each) and _is_validation(each.monitor) for each in trainer.lr_scheduler_configs):
         return "a plateau schedule", 0
-    if mentions(module, *_READS_METRICS) or (mentions(module, "load_state_dict") and mentions(module, "state_dict")):
+    if _may_steer(module):
         return "your module, which may act on its metrics", 0
-    if reader := next((each for each in others if mentions(each, *_READS_METRICS)), None):
+    if reader := next((each for each in others if _may_steer(each)), None):
         return f"{type(reader).__name__}, which may act on the metrics", 0
     stops, keeps = (
         any(_is_validation(each.monitor) for each in _monitoring(trainer, f"callbacks.{kind}"))
         for kind in ("EarlyStopping", "ModelCheckpoint")
     )
-    count = _validations(trainer)
+    # Before a resumption, validation may have come after every batch.
+    count = batches_done(trainer) if resumed else _validations(trainer)
     # Early stopping has no fixed number of candidates. Giving the k-th the share 1 / (k (k + 1)) covers any number.
     return ("early stopping", count * (count + 1)) if stops else ("the checkpointing", count) if keeps else ("", 1)
+
+
+def _may_steer(owner: Any) -> bool:
+    """Whether a module's or callback's code reads metrics, stops the fit, or keeps and reloads weights during it."""
+    for method in custom_methods(type(owner)):
+        named, name = set(words(method)), method.__name__
+        reloads = "load_state_dict" in named and name not in _BEFORE_TRAINING
+        if named & _STEERS or reloads or ("deepcopy" in named and name.startswith("on_validation")):
+            return True
+    return False
 
 
 def _monitoring(trainer: Trainer, kind: str) -> list[Any]:
@@ -93,7 +108,7 @@ def _is_validation(metric: str | None) -> bool:
 
 
 def _validations(trainer: Trainer) -> int:
-    """At least as many as the validations that the whole training has had, those before a resumption included."""
+    """At least as many as the validations that a fit has had."""
     every = trainer.val_check_batch
     if every is not None and math.isinf(every):
         return max(trainer.current_epoch, 1)

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import local_environment, namespace_of
-from gencallbacks._compat.private import attached_trainer
+from gencallbacks._compat.namespaces import local_environment, namespace_of, overrides
+from gencallbacks._compat.private import attached_trainer, datamodule_of
 from gencallbacks._errors import SetupError, whole_number
 from gencallbacks._isolation.guard import lightning_silenced
+from gencallbacks._isolation.switches import replaced
+from gencallbacks._record.eval_module import BATCH_HOOKS
 from gencallbacks._record.halfway import Halfway
 from gencallbacks._report import Report
 from gencallbacks._study.error_log import ErrorLog
@@ -26,6 +28,7 @@ def measure_model(
     heldout_loader: Any,
     *,
     chosen_among: int = 1,
+    datamodule: LightningDataModule | None = None,
     loss_fn: Callable[..., Any] | None = None,
     loss_range: tuple[float, float] | None = None,
     unaugmented_dataset: Any = None,
@@ -43,6 +46,8 @@ def measure_model(
         heldout_loader: Data of the same kind that it was not trained on.
         chosen_among: Among how many checkpoints or settings you chose this model by the held-out data. The certificate
             allows for that choice.
+        datamodule: One whose batch hooks, such as `on_after_batch_transfer`, the batches need. By default that of the
+            module's last fit in this process.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         loss_range: (low, high) for a loss other than the 0-1 error. The certificate needs it.
         unaugmented_dataset: The training set, in the same order, without random transforms.
@@ -77,8 +82,16 @@ def measure_model(
     own = OwnModel(options, _trainer_for(module), module, train_loader, halfway, fitted_here=False)
     own.keep()
     (store := own.store(".")).check_for_model()
-    with ErrorLog().collecting(lambda: store.path), own.isolated() as local:
+    hooked = datamodule_of(own.trainer) if datamodule is None else datamodule
+    with (
+        ErrorLog().collecting(lambda: store.path),
+        replaced(own.trainer, "datamodule", hooked),
+        own.isolated() as local,
+    ):
         record, request = local.call(own.record_alone, settings_of("model", module))
+    if datamodule is None and any(overrides(hooked, hook) for hook in BATCH_HOOKS):
+        note = f"Batches went through the hooks of {type(hooked).__name__}, the datamodule of the module's last fit."
+        request = replace(request, notes=[*request.notes, note])
     steered = "your choice of model" if candidates > 1 else ""
     return report_on_model(store, replace(record, candidates=candidates, steering=steered), request)
 

@@ -83,8 +83,7 @@ class UserFit(ModelFit):
             self._seconds_per_batch = (time.perf_counter() - self._began) / batches
         if (wanted := self.ensure_prepared().spec.store.exists() or self.trained_now) and not self.options.defer:
             self.save_weights()
-        self.own.keep()
-        self.ended = True
+        self._keep()
         return wanted
 
     def save_weights(self) -> None:

@@ -44,6 +44,7 @@ class LoaderSpec:
         weights: The sampling weight at each position, if the sampler has any.
         draws: The number of examples drawn in one epoch.
         options: The loader's other arguments, such as `collate_fn` and `num_workers`.
+        from_one_pass: Whether `indices` are only those that one pass of an unknown sampler drew.
     """
 
     dataset: Any
@@ -55,6 +56,7 @@ class LoaderSpec:
     weights: np.ndarray | None = None
     draws: int
     options: dict[str, Any]
+    from_one_pass: bool = False
 
     def batches(self, draws: int) -> int:
         """The number of batches in an epoch of `draws` examples."""

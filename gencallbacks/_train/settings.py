@@ -87,7 +87,7 @@ def split_callbacks(
     if unknown := [name for name in wanted if name not in names]:
         raise SetupError(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
     copied, left_out = [], []
-    reads_checkpoints = mentions(module, "checkpoint_callback", "checkpoint_callbacks")
+    reads_checkpoints = _mentions(module, "checkpoint_callback", "checkpoint_callbacks")
     for callback, name in zip(callbacks_of(trainer), names, strict=True):
         package = type(callback).__module__.split(".")[0]
         writes = package == "gencallbacks" or is_a(callback, "callbacks.Checkpoint")
@@ -120,10 +120,10 @@ def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Seque
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
         or any(overrides(module, name) for name in hooks)
         or bool(stores)
-        or mentions(module, "callback_metrics", "logged_metrics")
+        or _mentions(module, "callback_metrics", "logged_metrics")
     )
 
 
-def mentions(owner: Any, *wanted: str) -> bool:
-    """Whether the code of a module's or callback's custom methods contains one of these names."""
-    return any(word in wanted for method in custom_methods(type(owner)) for word in words(method))
+def _mentions(module: LightningModule, *wanted: str) -> bool:
+    """Whether the code of a module's custom methods contains one of these names."""
+    return any(word in wanted for method in custom_methods(type(module)) for word in words(method))

@@ -184,6 +184,13 @@ def check_distinct(dataset: Any, indices: np.ndarray) -> None:
         )
 
 
+def share_examples(first: tuple[Any, np.ndarray], second: tuple[Any, np.ndarray]) -> bool:
+    """Whether two datasets, each with some of its indices, list one example of what their Subsets wrap."""
+    ours, theirs = _sources(*first), _sources(*second)
+    shared = np.intersect1d(ours[:, 0], theirs[:, 0])
+    return any(np.isin(theirs[theirs[:, 0] == each, 1], ours[ours[:, 0] == each, 1]).any() for each in shared)
+
+
 def _sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
     """For each example, the id of the innermost dataset and its index there, [examples, 2]."""
     dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)

@@ -169,6 +169,18 @@ def test_a_launchers_runs_are_measured_with_their_average_too():
     assert losses(Shadow) == pytest.approx(losses(EndsAsItsAverage), abs=1e-5)
 
 
+def test_a_shadow_is_found_in_a_step_for_several_validation_loaders():
+    class Several(Shadow):
+        forward = L.LightningModule.forward
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val_loss", self.loss(self.ema, batch))
+
+    module = seeded(Several)
+    report = measure(module, loader(), [loader(seed=1), loader(seed=2)], runs=0).report
+    assert report.model.gap.train_loss == pytest.approx(module.loss(module.ema, blobs().tensors).item(), rel=1e-4)
+
+
 def test_a_network_that_only_computes_a_metric_is_no_shadow():
     class Judged(Regression):
         def __init__(self):

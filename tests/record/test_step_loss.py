@@ -191,6 +191,28 @@ def test_adversarial_training_is_scored_on_the_plain_inputs_of_its_validation_st
     assert scored(module)[1]["score"] == pytest.approx(margins(module(X), Y), abs=1e-5)
 
 
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_margin_in_the_training_loss_is_not_part_of_the_error_or_is_noted(validates):
+    class WithMargin(Net if validates else WithLoss):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]) - F.one_hot(batch[1], 3), batch[1])
+
+    module = seeded(WithMargin) if validates else seeded(WithMargin, None)
+    found = scored(module)[1]
+    assert ("predict other classes than `forward`" in found["notes"]) != validates
+    assert found["score"] == pytest.approx(np.array(margins(module(X), Y)) - (not validates), abs=1e-5)
+
+
+def test_a_step_may_take_its_batch_from_an_iterator():
+    class Fetches(WithLoss):
+        def training_step(self, dataloader_iter):
+            (x, y), *_ = next(dataloader_iter)
+            return F.cross_entropy(self(x), y)
+
+    module = seeded(Fetches, None)
+    assert scored(module)[1]["score"] == pytest.approx(margins(module(X), Y), abs=1e-5)
+
+
 def test_ignored_labels_are_marked_and_the_others_scored():
     module, labelled = seeded(), np.arange(len(Y)) % 4 == 3
     scorer, found = scored(module, TensorDataset(X, Y.masked_fill(torch.tensor(~labelled), -100)))

@@ -257,10 +257,80 @@ def test_augmented_data_gives_no_information_until_the_plain_data_is_passed():
     assert "augmented" in report.checks[1].note
 
 
-def test_with_groups_information_counts_groups_and_nothing_is_certified():
-    model = alone(memoriser(), groups=np.arange(64) // 4).report.model
-    assert model.bounds["no_contraction"].inputs["n"] == 16
-    assert "come in groups" in model.certificate.note
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (lambda data: {"groups": np.arange(64) // 4}, "come in groups"),
+        (lambda data: {"validation": DataLoader(Subset(data, range(30, 64)), 16)}, "are training examples"),
+    ],
+)
+def test_held_out_examples_that_are_not_new_and_independent_give_only_a_gap(options, reason):
+    data = blobs()
+    model = alone(train=DataLoader(data, 16, shuffle=True), **options(data)).report.model
+    assert model.gap.value is not None
+    assert reason in model.certificate.reason
+    assert reason in model.information.reason
+
+
+def test_examples_without_a_label_add_no_information():
+    fit(module := memoriser(), [], loader(128), max_epochs=40)
+    x, y = blobs(128).tensors
+    padded = DataLoader(TensorDataset(torch.cat([x, x + 1, x + 2]), torch.cat([y, torch.full((256,), -100)])), 16)
+    plain, more = (measure_model(module, train, val()) for train in (loader(128), padded))
+    assert more.model.information.value == pytest.approx(plain.model.information.value)
+    assert any("67% of your training examples have no label" in note for note in more.notes)
+
+
+def test_a_batch_that_can_be_read_only_once_reaches_the_users_step_whole():
+    class Unzipping(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(list(map(torch.stack, batch)), batch_idx)
+
+        validation_step = training_step
+
+    def lazily(size, seed):
+        return loader(size, seed, collate_fn=lambda items: zip(*items, strict=True))
+
+    assert alone(seeded(Unzipping), lazily(64, 0), test_loader=lazily(64, 1), validation=[]).report.model.n == 64
+
+
+@pytest.mark.parametrize("runs", [0, 4])
+def test_a_deferred_report_uses_the_fits_data_whatever_the_trainer_did_since(runs):
+    callback = measure(module := seeded(), val=val(), runs=runs, defer=True)
+    module.trainer.validate(module, loader(), verbose=False)
+    assert callback.run().model.gap.heldout_loss == pytest.approx(error_rate(module, VAL))
+    assert callback.report.checks[0].passed is (True if runs else None)
+
+
+def test_weights_that_the_last_hook_restores_are_the_ones_measured():
+    class Restores(Net):
+        def on_fit_end(self):
+            self.net[2].bias.data = torch.tensor([9.0, 0, 0])
+
+    assert alone(module := seeded(Restores)).report.model.gap.heldout_loss == pytest.approx(error_rate(module, VAL))
+
+
+def test_loading_pretrained_weights_is_no_steering_but_stopping_the_fit_is():
+    class Pretrained(Net):
+        def setup(self, stage):
+            self.load_state_dict({"state_dict": self.state_dict()}["state_dict"])
+
+    class Stops(Net):
+        def on_validation_epoch_end(self):
+            self.trainer.should_stop = self.current_epoch > 0
+
+    assert alone(seeded(Pretrained)).report.model.certificate.value is not None
+    assert "may act on its metrics" in alone(seeded(Stops)).report.model.certificate.reason
+
+
+def test_measure_model_takes_a_datamodules_batch_hooks():
+    class Negated(L.LightningDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [-batch[0], batch[1]]
+
+    fit(module := seeded(), [])
+    found = measure_model(module, loader(), val(), datamodule=Negated()).model.gap.heldout_loss
+    assert found == pytest.approx(error_rate(module, TensorDataset(-VAL.tensors[0], VAL.tensors[1])))
 
 
 @pytest.mark.parametrize("shifted", [False, True])
