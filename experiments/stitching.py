@@ -17,6 +17,7 @@ from experiments import learners
 from experiments.known_answers import report_of
 from experiments.tables import Row, markdown, run_config, where
 from gencallbacks import GeneralizationCallback, Report, load_report
+from gencallbacks.data import Images
 
 CELLS = [{"network": name} for name in ("mnist", "cifar10", "small-resnet", "resnet-20", "transformer", "planted")]
 _ONLY_RUNS = {"twins": 0, "repeats": 0, "checkpoints": 0}
@@ -118,8 +119,6 @@ def _study(network: str, data: Path, folder: Path) -> Report:
     if network == "resnet-20":
         loader = DataLoader(TensorDataset(*load(str(pictures), size=800, redrawn=0.3)), 50, shuffle=True)
         return _fit(ResNet(depth=3, width=8).to(memory_format=torch.channels_last), loader, 20, folder)
-    from gencallbacks.data import Images
-
     images = Images("folder", str(pictures.parent), size=2000, test_size=2)
     images.setup("fit")
     return _fit(SmallResNet().to(memory_format=torch.channels_last), images.train_dataloader(), 14, folder)
