@@ -104,6 +104,9 @@ def files(out, pattern="runs/*.safetensors"):
 def findings(out):
     """The report, but for what tells which version began the study and what was left to train."""
     report = json.loads((out / "report.json").read_text())
+    # The release's runs do not keep the weights that it would take to measure this on them.
+    for layer in report["layers"]:
+        layer.pop("cumulative_information", None)
     return {key: value for key, value in report.items() if key not in ("fingerprint", "engine_note")}
 
 

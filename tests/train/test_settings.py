@@ -140,7 +140,9 @@ def test_copies_stop_early_by_their_own_validation():
 def test_validation_is_off_in_copies_when_nothing_needs_it():
     class Telling(Net):
         def validation_step(self, batch, batch_idx):
-            tell(is_copy(self.trainer))
+            # Scoring calls it too, to see which weights it uses, but not from a Trainer.
+            if isinstance(self.trainer, L.Trainer):
+                tell(is_copy(self.trainer))
 
     with heard() as validated_in_copies:
         measure(Telling(), val=loader(seed=1), loss_fn=lambda module, batch: module(batch[0])[:, 0])
