@@ -22,6 +22,9 @@ _LAYERS_KEPT = 4
 def measure(config: str, data: Path) -> list[Row]:
     run_config(f"experiments/{config}", data)
     rows = [{"config": config, **row} for row in read_csv(Path("sweeps", config, "studies.csv"))]
+    for row in rows:
+        row["information_first_half"] = row.get(key := f"cumulative_information_layer_{row['H'] // 2}")
+        row["information_first_half_status"] = row.get(f"{key}_status")
     deep = tuple(f"information_layer_{number}" for number in range(_LAYERS_KEPT + 1, 100))
     deep += tuple(f"cumulative_{name}" for name in deep)
     return [{key: value for key, value in row.items() if key.removesuffix("_status") not in deep} for row in rows]
@@ -54,12 +57,10 @@ def summarise(rows: list[Row]) -> None:
             "gap",
             "gap_sd",
             "information",
-            "information_in_loss",
+            *(f"{name}{end}" for name in ("information_first_half", "contraction") for end in ("", "_status")),
             "eta",
-            "safe_eta",
-            "critical_eta",
-            "contraction",
-            "contraction_status",
+            *("own_gap", "own_information", "own_eta"),
+            *(f"own_{name}{end}" for name in ("contraction", "no_contraction") for end in ("", "_status")),
         ]
         markdown(columns, ([point[name] for name in columns] for point in _points(where(rows, config=f"{data}-depth"))))
         layers = [

@@ -1,5 +1,7 @@
 """The report on the user's own model, in the words and rows that the displays share."""
 
+from math import ceil
+
 from gencallbacks._report import ModelReport, Quantity, Report
 from gencallbacks._show.text import number
 
@@ -39,7 +41,7 @@ def sentences(report: Report) -> list[str]:
     certified, data = model.certificate.value, f"your {model.against} data"
     if report.classification:
         sides = f"gets {gap.heldout_loss:.1%} of {data} wrong and {gap.train_loss:.1%} of its own"
-        limit = f"its error on such data is at most {certified or 0:.1%}"
+        limit = f"its error on such data is at most {ceil(1000 * (certified or 0)) / 1000:.1%}"
     else:
         sides = f"has a loss of {number(gap.heldout_loss)} on {data} and {number(gap.train_loss)} on its own"
         limit = f"its clipped loss on such data is at most {number(certified)}"
