@@ -227,7 +227,7 @@ def own_model_cost(data: Path, out: Path, size: int, steps: int) -> tuple[float,
 
 
 def own_model(data: Path, scratch: Path) -> Rows:
-    for size, steps in ((4000, 5000), (50_000, 5000), (10_000, 200), (1_000_000, 200)):
+    for size, steps in ((4000, 7000), (50_000, 7000), (10_000, 200), (1_000_000, 200)):
         plain, added, megabytes = fresh(own_model_cost, data, scratch / "own", size, steps)
         share = f" on top of {plain:.0f} s, {added / plain:+.1%}" if steps > 200 else ""
         yield f"`runs=0`, CNN on {size:,} images, {steps} steps", f"{added:.1f} s{share}; {megabytes:.0f} MB more"

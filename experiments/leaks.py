@@ -15,10 +15,10 @@ from experiments.learners import QUIET
 from experiments.tables import Row, markdown, where
 from gencallbacks import GeneralizationCallback, Report
 
-LEAKY = ("groups", "windows", "windows with 2000 outside", "second fit")
+LEAKY = ("groups", "windows", "second fit")
 CLEAN = ("clean classifier", "clean regression")
 MENDED = ("equal groups given", "unequal groups given")
-CELLS = [{"kind": kind, "seed": seed} for kind in (*LEAKY, *CLEAN, *MENDED) for seed in range(20)]
+CELLS = [{"kind": kind, "seed": seed} for kind in (*LEAKY, *CLEAN, *MENDED) for seed in range(20, 40)]
 _WIDTH = 24
 
 
@@ -42,7 +42,7 @@ def draw_data(kind: str, times: int) -> tuple[TensorDataset, Tensor | None]:
         ids = torch.repeat_interleave(sizes)
         x = torch.randn(len(sizes), _WIDTH)[ids] + 0.05 * torch.randn(len(ids), _WIDTH)
         return TensorDataset(x, torch.randint(2, sizes.shape)[ids]), ids if kind in MENDED else None
-    if kind.startswith("windows"):
+    if kind == "windows":
         signals = 3 * F.avg_pool1d(torch.randn(20 * times, 1, 54), 12, 1)[:, 0]
         labels = torch.randint(2, (len(signals),)).repeat_interleave(20)
         return TensorDataset(signals.unfold(1, _WIDTH, 1).reshape(-1, _WIDTH), labels), None
@@ -53,7 +53,11 @@ def draw_data(kind: str, times: int) -> tuple[TensorDataset, Tensor | None]:
 
 def study(kind: str, seed: int, folder: Path, runs: int = 8) -> Report:
     torch.manual_seed(seed)
-    (train, groups), (outside, _), model = draw_data(kind, 1), draw_data(kind, 5 if "2000" in kind else 2), Network()
+    (train, groups), (outside, _), model = (
+        draw_data(kind, 1),
+        draw_data(kind, 2),
+        Network(),
+    )
     loader, epochs = DataLoader(train, 50, shuffle=True), 15
     if kind == "second fit":
         L.Trainer(max_epochs=epochs, **QUIET).fit(model, loader)

@@ -15,6 +15,7 @@ from gencallbacks._plan import OUTSIDE_EXAMPLES
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.loader_examples import examples_of
+from gencallbacks._record.pool_arrays import outside_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.learner import local_loaders
 from gencallbacks._train.loaders import read_loader
@@ -89,10 +90,10 @@ class Outside:
         return ("", text) if examples is None else (text, "")
 
     def losses(self, host: EvalModule, scorer: Scorer) -> dict[str, np.ndarray]:
-        """The model's losses, as the array "outside/<digest>". Nothing if there are none."""
+        """The model's `outside_arrays`. Nothing if there are no examples, or they cannot be scored."""
         examples, digest = self._found
         try:
-            return {} if examples is None else {f"outside/{digest}": labelled_losses(scorer.score(host, examples))}
+            return {} if examples is None else outside_arrays(scorer.score(host, examples), digest)
         except Exception:
             log.debug("The held-out data cannot be scored.", exc_info=True)
             return {}
@@ -103,8 +104,3 @@ def some_of(examples: Examples, limit: int | None) -> Examples:
     if limit is None or len(examples) <= limit:
         return examples.take(slice(None))
     return examples.take(np.sort(np.random.default_rng(0).permutation(len(examples))[:limit]))
-
-
-def labelled_losses(scores: dict[str, np.ndarray]) -> np.ndarray:
-    """The losses of the examples that the loss does not ignore."""
-    return scores["loss"][scores["labelled"]]

@@ -1,4 +1,4 @@
-"""The arrays in which a run's scores on the pool are stored. docs/store.md lists them."""
+"""The arrays in which a run's scores on the pool and on the outside are stored. docs/store.md lists them."""
 
 from collections.abc import Mapping
 
@@ -22,6 +22,13 @@ def reference_arrays(
         found["labelled"] = (labelled if sizes is None else sums(labelled, sizes) > 0).reshape(-1, 2)
         found.update(_rows({"labelled": labelled}, sizes))
     return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}
+
+
+def outside_arrays(scores: Mapping[str, np.ndarray], digest: str) -> dict[str, np.ndarray]:
+    """The losses on the held-out examples with this digest, and for a classifier the sizes of the margins."""
+    kept = scores.get("labelled", slice(None))
+    found = {"outside": scores["loss"], **({"confidence": np.abs(scores["score"])} if "predicted" in scores else {})}
+    return {f"{name}/{digest}": np.ravel(values)[kept] for name, values in found.items()}
 
 
 def _rows(arrays: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from gencallbacks._errors import SetupError
 from gencallbacks._plan import OUTSIDE_EXAMPLES, REFERENCE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._record.loader_examples import HASHED, duplicate_notes
-from gencallbacks._record.pool_arrays import reference_arrays, run_arrays
+from gencallbacks._record.pool_arrays import outside_arrays, reference_arrays, run_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
 from gencallbacks._store.identity import Digest, Fingerprint, without_earlier_versions
@@ -193,7 +193,7 @@ class _PlainLearner:
             model = self._trained(self._rows(plan.subset(job)), plan.seed_of(job))
             pool = self._rows(plan.pool_positions())
             found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
-            outside = {f"outside/{self.outside_digest}": self._outside_losses(model)} if self._outside else {}
+            outside = outside_arrays(self._outside_scores(model), self.outside_digest) if self._outside else {}
         found = {
             **{name: values.ravel() for name, values in found.items()},
             "labelled": np.ones(_length(pool[0]), bool),
@@ -208,11 +208,11 @@ class _PlainLearner:
         pool_arrays = reference_arrays(found, {"pool": plan.pool_positions()}, sizes)
         return replace(reference, final={**final, **pool_arrays}, classes=names, scoring=SCORING)
 
-    def _outside_losses(self, model: Any) -> np.ndarray:
-        if self._classifies:
-            # The outside may have a class that the study's data has not.
-            return (np.asarray(model.predict(self._outside[0])) != self._outside[1]).astype(float)
-        return np.ravel(self._losses(model, self._outside)["loss"])
+    def _outside_scores(self, model: Any) -> dict[str, Any]:
+        if self.classes is None:
+            return self._losses(model, self._outside)
+        # The outside may have a class that the study's data has not.
+        return _classified(model, self._outside, np.union1d(self.classes, self._outside[1]))
 
     def _rows(self, rows: np.ndarray) -> list[Any]:
         return [_safe_indexing(part, rows) for part in self._data]
