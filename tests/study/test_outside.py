@@ -34,7 +34,7 @@ def test_the_check_fails_for_each_kind_of_leak_and_for_no_clean_study(kind, tmp_
 
 @pytest.mark.slow
 def test_a_leak_that_the_errors_alone_leave_in_doubt_shows_in_the_margins(tmp_path):
-    assert "sizes of their margins" in leaks.study("windows", 3, tmp_path / "out").checks[0].note
+    assert "sizes of their margins" in leaks.study("windows", 39, tmp_path / "out").checks[0].note
 
 
 def test_a_failed_check_leads_every_display_and_leaves_no_bound_ok(capsys):
