@@ -12,7 +12,7 @@ from gencallbacks import bounds as formulas
 from gencallbacks._analyse.contraction import etas_of
 from gencallbacks._analyse.gap import gap_of_losses
 from gencallbacks._analyse.quantities import estimate_of, measured, non_negative, unavailable
-from gencallbacks._analyse.runs import LossRange, clip
+from gencallbacks._analyse.runs import LossRange, clip, loss_range_of
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
 from gencallbacks._estimators import certificates
 from gencallbacks._estimators.density_ratio import divergence_estimator
@@ -28,7 +28,7 @@ _STORED_EARLIER = "an earlier version stored this study. Run its script again; f
 
 def model_report(record: ModelRecord, request: Request, *, design_effect: float, failed: bool) -> ModelReport:
     """All figures on the user's model. `failed` says that a check has found the held-out data to be different."""
-    fixed: LossRange | None = (0.0, 1.0) if request.classification else _pair(request.loss_range)
+    fixed = loss_range_of(request, None)
     sides = _sides(record, "loss") or record.last_losses
     note = " ".join(filter(None, ["The interval counts examples only.", _steered(record), record.note]))
     gap = ModelGap(**vars(unavailable(record.note, "loss")))
@@ -63,10 +63,11 @@ def model_information(record: ModelRecord, fixed: LossRange | None, nulls: int =
         return unavailable(reason, "nats")
     if min(map(len, scores)) < _LEAST_EXAMPLES:
         return unavailable(f"it needs {_LEAST_EXAMPLES} training examples and as many held-out ones.", "nats")
-    found = _information(*scores, record, nulls)
+    if (found := _information(*scores, record, nulls)).is_noise:
+        return found
     # The loss is a function of the score, so it cannot hold more. Its two bins may well show more, though.
     in_loss = _information_in_loss(record, fixed, nulls)
-    return max(found, in_loss, key=lambda each: (not each.is_noise, each.value)) if not found.is_noise else found
+    return max(found, in_loss, key=lambda each: (not each.is_noise, each.value))
 
 
 def model_bound(
@@ -156,7 +157,3 @@ def _sides(record: ModelRecord, name: str) -> tuple[np.ndarray, np.ndarray] | No
     if f"heldout_{name}" not in record.shipped:
         return None
     return record.shipped[f"train_{name}"].astype(np.float64), record.shipped[f"heldout_{name}"].astype(np.float64)
-
-
-def _pair(ends: list[float] | None) -> LossRange | None:
-    return None if ends is None else (ends[0], ends[1])

@@ -72,11 +72,11 @@ class Runs:
         """What the store holds. With `first`, only the runs up to that number, and their twins and repeats."""
         if store.has_only_a_model():
             return cls(
-                request=(request := store.read_request()), n=0, finished=True, clip_range=_loss_range(request, None)
+                request=(request := store.read_request()), n=0, finished=True, clip_range=loss_range_of(request, None)
             )
         request, manifest, (reference, records) = store.read_request(), store.manifest, store.read_all()
         if reference is None:
-            return cls(request=request, n=manifest.n, clip_range=_loss_range(request, None))
+            return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None))
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
         sound = [record for record in used if not record.diverged]
@@ -90,7 +90,7 @@ class Runs:
             repeats=[run for run in sound if run.job.kind == "repeat"],
             diverged=[run.job for run in used if run.diverged],
             finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
-            clip_range=_loss_range(request, None if reference.diverged else _labelled_losses(final)),
+            clip_range=loss_range_of(request, None if reference.diverged else _labelled_losses(final)),
             layers=[layer["name"] for layer in reference.layers],
             outside_distances=sorted(set(reference.state) - in_layers),
             pool={name: final[prefix + name].ravel() for name in _POOL if prefix + name in final},
@@ -221,7 +221,8 @@ def _at_end(run: Record, pairs: int) -> Record:
     return replace(run, coins=run.coins[:pairs], final=ChainMap(*parts))
 
 
-def _loss_range(request: Request, reference_loss: np.ndarray | None) -> LossRange | None:
+def loss_range_of(request: Request, reference_loss: np.ndarray | None) -> LossRange | None:
+    """The range that the user fixed, or else the one that the reference's losses show, if those are given."""
     if request.classification:
         return 0.0, 1.0
     if request.loss_range is not None:

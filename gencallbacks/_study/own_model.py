@@ -108,8 +108,10 @@ class OwnModel:
 
     def store(self, root: str | Path) -> Store:
         """The folder of a model without a study: the user's `out`, or else one that is named after the weights."""
-        root = self.options.out or local_path("default_root_dir", root, "Set `out` to a local folder.")
-        return Store(self.options.out or Path(root, "generalization", f"model-{checksum(self.weights)[:16]}"))
+        if self.options.out:
+            return Store(self.options.out)
+        root = local_path("default_root_dir", root, "Set `out` to a local folder.")
+        return Store(root / "generalization" / f"model-{checksum(self.weights)[:16]}")
 
     @contextmanager
     def evaluating(self, stand_in: Callable[[], LightningModule] | None = None) -> Iterator[EvalModule]:
