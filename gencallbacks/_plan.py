@@ -2,7 +2,8 @@
 
 The *pool* is 2n training examples, arranged in n *pairs*. A *run* tosses one *coin* per pair, trains on the member that
 it picks, and holds the other out. The *reference* is one more run, against which the others are measured. A *twin* is a
-run trained again with one coin flipped, and a *repeat* is a run trained again with another seed.
+run trained again with one coin flipped, and a *repeat* is a run trained again with another seed. The *rerun* is the first
+run trained again with nothing changed, which shows how far a training that is not deterministic strays by itself.
 
 With `groups`, whole groups of examples take the place of examples in all of this.
 """
@@ -24,7 +25,7 @@ CHECKPOINTS = 4
 OUTSIDE_EXAMPLES = 2000
 # Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
 MOST_COUNT = 1_000_000
-_POOL, _COINS, _SEED, _FLIP = range(4)
+_POOL, _COINS, _SEED, _FLIP, _SHARED = range(5)
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,12 @@ class Job:
     """One training of a study.
 
     Attributes:
-        kind: What the training is for. The module's docstring defines the four kinds.
+        kind: What the training is for. The module's docstring defines the kinds.
         run: The run's number, from 1. For a twin or repeat, that of the run that it follows.
         number: Tells apart several twins, or several repeats, of one run.
     """
 
-    kind: Literal["reference", "run", "twin", "repeat"]
+    kind: Literal["reference", "run", "twin", "repeat", "rerun"]
     run: int = 0
     number: int = 0
 
@@ -50,6 +51,12 @@ class Job:
 
 
 REFERENCE = Job("reference")
+RERUN = Job("rerun", 1)
+
+
+def is_essential(job: Job) -> bool:
+    """Whether there is no report without this job."""
+    return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +147,7 @@ class Plan:
     repeats: int
     seed: int
     groups: np.ndarray | None = field(default=None, compare=False, repr=False)
+    rerun: bool = False
 
     @property
     def unit(self) -> str:
@@ -156,6 +164,7 @@ class Plan:
             REFERENCE,
             *(Job("run", run) for run in range(1, self.runs + 1)),
             *(Job("twin", 1 + twin % self.runs, twin // self.runs) for twin in range(self.twins)),
+            *([RERUN] if self.rerun and self.twins else []),
             *(Job("repeat", run, number) for number in range(self.repeats) for run in range(1, MIN_RUNS + 1)),
         ]
 
@@ -205,6 +214,11 @@ class Plan:
         """The seed of data order and dropout. A twin shares its run's."""
         repeat = 1 + job.number if job.kind == "repeat" else 0
         return int(self._bits(1, _SEED, job.run, repeat)[0]) >> 33
+
+    @property
+    def shared_seed(self) -> int:
+        """The seed of the random numbers that an engine draws once for all jobs."""
+        return int(self._bits(1, _SHARED)[0]) >> 33
 
     def _bits(self, count: int, *purpose: int) -> np.ndarray:
         """`count` random 64-bit integers, from a stream of their own for each `purpose`."""

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from functools import cache
@@ -17,6 +18,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo" if Path("/sys/class/net/lo").exists() else "lo0",
+    NCCL_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
     COLUMNS="80",
@@ -51,6 +53,19 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def engine_faults():
+    """A fault in a fast engine fails its test, though plain fits finish the study. A test that plants one clears it."""
+    from gencallbacks._engines.faults import FAULT
+
+    faults, handler = [], logging.Handler()
+    handler.emit = lambda record: faults.append(handler.format(record)) if hasattr(record, FAULT) else None
+    (log := logging.getLogger("gencallbacks")).addHandler(handler)
+    yield faults
+    log.removeHandler(handler)
+    assert not faults, faults[0]
 
 
 @pytest.fixture(autouse=True)

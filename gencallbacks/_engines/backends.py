@@ -2,23 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
+from torchmetrics import Metric
 
+from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._plan import Job
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import Fit, StopAfter
-from gencallbacks._train.loop import Loop, check_loop_can_train
-from gencallbacks._train.weights import is_continuous, tensors
+from gencallbacks._train.loop import Loop
+from gencallbacks._train.loop_limits import check_loop_can_train, skipped_hooks
+from gencallbacks._train.memory import free_bytes
+from gencallbacks._train.trainee import Style
+from gencallbacks._train.weights import Weights, is_continuous, tensors
 
-_MOST_MEMBERS = 48
 _STACK_BYTES = 2**29
 
 
@@ -45,33 +48,18 @@ class Trained:
     """A group of trained copies.
 
     Attributes:
-        fit: A module, with its Trainer, in which each member's weights can be measured.
-        weights: Each member's parameters and buffers, on the device.
+        fits: For each member a module, with its Trainer, in which its weights can be measured. A stack's share one.
+        weights: Each member's parameters and buffers.
         tracked: Gives a member's `Trajectory.recorded`.
+        data: How the batches came: "held", "shared" or "streamed". See `Feed`.
+        shares_draws: Whether the step has drawn random numbers once for all members.
     """
 
-    fit: Fit
-    weights: Sequence[Mapping[str, torch.Tensor]]
+    fits: Sequence[Fit]
+    weights: Sequence[Weights]
     tracked: Callable[[int], dict[str, Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    """The size of a study, as plain Lightning fits.
-
-    Attributes:
-        steps: The training steps of all jobs together.
-        seconds: The projected time of all jobs together.
-        max_seconds: The user's `max_time`.
-        checkpoints: The number of earlier epochs at which each copy's weights are kept.
-        activation_bytes: What one step keeps for its backward pass.
-    """
-
-    steps: float = 0
-    seconds: float = 0
-    max_seconds: float | None = None
-    checkpoints: int = 0
-    activation_bytes: int = 0
+    data: str = "streamed"
+    shares_draws: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +67,10 @@ class Backend(ABC):
     """Trains groups of up to `members` copies. It is used only if its trial matches a plain Lightning fit."""
 
     name: ClassVar[str]
+    # Whether one module and one Trainer serve a whole group.
+    stacked: ClassVar[bool] = False
+    # The most members that a trial needs to show its speed.
+    tried_members: ClassVar[int] = 1
     members: int = 1
 
     @classmethod
@@ -90,6 +82,11 @@ class Backend(ABC):
     def train(self, request: TrainRequest) -> Trained:
         """Train one copy for each of the request's jobs."""
 
+    def for_slots(self, jobs: int, slots: int) -> "Backend":
+        """The same with groups of equal size, in a number that keeps so many processes busy."""
+        groups = slots * math.ceil(jobs / self.members / slots)
+        return replace(self, members=math.ceil(jobs / groups))
+
 
 class LightningBackend(Backend):
     """One ordinary `Trainer.fit` per copy. It defines the right answer."""
@@ -99,68 +96,107 @@ class LightningBackend(Backend):
     def train(self, request: TrainRequest) -> Trained:
         tracking = Tracking(checkpoints=request.checkpoints)
         fit = request.copies.fit(request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking)
-        return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded())
+        return Trained([fit], [tensors(fit.module)], lambda _: tracking._recorded())
 
 
 @dataclass(frozen=True)
 class LoopBackend(Backend):
-    """A bare loop over the step and the optimiser, on data that is held on the device.
-
-    Convolutions on the CPU are faster with `channels_last`, but it breaks `.view` and reorders dropout's masks.
-    """
+    """A bare loop over the step and the optimiser, for one copy after another."""
 
     name = "loop"
-    channels_last: bool = False
+    style: Style = field(default_factory=Style)
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
         check_loop_can_train(copies)
-        convolves = any(isinstance(part, torch.nn.Conv2d) for part in copies.learner.template.modules())
-        return [cls(channels_last=True), cls()] if convolves and copies.learner.device.type == "cpu" else [cls()]
+        learner = copies.learner
+        layouts = (True, False) if workload.channels_last and not cls.stacked else (False,)
+        graphs = (True, False) if learner.device.type == "cuda" else (False,)
+        styles = [Style(channels_last=layout, graphs=graph) for layout in layouts for graph in graphs]
+        # A hook or validation that is left out would have reset or updated them.
+        skips = skipped_hooks(learner) or learner.validate
+        if any(isinstance(part, Metric) for part in learner.template.modules()) and not (skips or cls.stacked):
+            styles.append(Style(metrics=True))
+        members = cls.width(copies, workload)
+        return [cls(members, style).for_slots(len(copies.plan.jobs()), 1) for style in styles]
+
+    @classmethod
+    def width(cls, copies: Copies, workload: Workload) -> int:
+        """How many copies can train together."""
+        return 1
 
     def train(self, request: TrainRequest) -> Trained:
         named = request.copies.learner.template.named_parameters()
-        frozen = {name for name, weight in named if not weight.requires_grad}
-        trajectory, jobs = Trajectory({}, request.checkpoints, frozen), request.jobs
+        frozen, jobs = {name for name, weight in named if not weight.requires_grad}, request.jobs
+        paths = [
+            Trajectory({}, request.checkpoints, frozen, on_device=True) for _ in jobs[: 1 if self.stacked else None]
+        ]
 
-        def on_epoch(epoch: int, live: Mapping[str, torch.Tensor]) -> None:
-            if not epoch:
-                trajectory.follow({name: [name] for name, tensor in live.items() if is_continuous(tensor)})
-            trajectory.snapshot(epoch, live)
+        def on_epoch(epoch: int, modules: Sequence[Weights]) -> None:
+            for trajectory, live in zip(paths, modules, strict=True):
+                if not epoch:
+                    trajectory.follow({name: [name] for name, tensor in live.items() if is_continuous(tensor)})
+                trajectory.snapshot(epoch, live)
 
         loop = Loop(
-            request.copies, jobs, self.members > 1, self.channels_last, request.steps, request.on_step, on_epoch
+            copies=request.copies,
+            jobs=jobs,
+            together=type(self) is not LoopBackend,
+            stacked=self.stacked,
+            style=self.style,
+            steps=request.steps,
+            on_step=request.on_step,
+            on_epoch=on_epoch,
         )
-        fit = request.copies.fit(jobs[0], loop)
-        members = [{name: tensor[member] for name, tensor in loop.weights.items()} for member in range(len(jobs))]
-        for part in fit.module.modules() if self.channels_last else ():
-            if isinstance(part, torch.nn.Conv2d):
-                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return Trained(fit, members, trajectory.recorded)
+        fits = loop.train()
+        places = [(0, member) if self.stacked else (member, 0) for member in range(len(jobs))]
+        tracked = [paths[module].recorded(member) for module, member in places]
+        stack = loop.weights[0]
+        weights = [
+            {name: tensor[member] for name, tensor in stack.items()} if self.stacked else tensors(fits[module].module)
+            for module, member in places
+        ]
+        hosts = [fits[module] for module, _ in places]
+        return Trained(hosts, weights, tracked.__getitem__, loop.feed.way, loop.shares_draws)
+
+
+class StreamsBackend(LoopBackend):
+    """The bare loop for several copies in turn, which share the loading, and on a GPU run side by side on streams."""
+
+    name = "streams"
+    tried_members = 4
+
+    @classmethod
+    def width(cls, copies: Copies, workload: Workload) -> int:
+        # Each one's fit stays open while the later ones train, which Python's depth of calls limits.
+        return _members_that_fit(copies, workload, 2, 24)
 
 
 class StackBackend(LoopBackend):
     """The bare loop for many copies at once, under `torch.func.vmap`."""
 
     name = "stacked"
+    stacked = True
+    tried_members = 48
 
     @classmethod
-    def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
-        check_loop_can_train(copies)
-        if (sizes := copies.plan.pool_sizes()) is not None and sizes.min() < sizes.max():
-            raise EngineNotSupported("the groups differ in size, and so do the runs' training sets")
-        device, jobs = copies.learner.device, len(copies.plan.jobs())
-        # Weights, gradients, the optimiser's two moments, the trajectory's two and the checkpoints.
-        member_bytes = copies.learner.weight_bytes * (6 + workload.checkpoints) + workload.activation_bytes + 1
-        budget = torch.cuda.get_device_properties(device).total_memory // 8 if device.type == "cuda" else _STACK_BYTES
-        most = min(budget // member_bytes, _MOST_MEMBERS)
-        if workload.max_seconds is not None and workload.seconds > workload.max_seconds:
-            # A stack ends as a whole, so it must end within `max_time` even if it is no faster.
-            most = min(most, max(int(jobs * workload.max_seconds / workload.seconds), 5))
-        if most < 4:
-            raise EngineNotSupported("four copies at once would take too much memory")
-        return [cls(members=math.ceil(jobs / math.ceil(jobs / most)))]
+    def width(cls, copies: Copies, workload: Workload) -> int:
+        if copies.learner.settings.precision == "16-mixed" and copies.learner.device.type != "cpu":
+            raise EngineNotSupported("under 16-mixed each copy needs a loss scale of its own")
+        return _members_that_fit(copies, workload, 4, cls.tried_members)
 
 
-# `engine=` takes each one's name, and "auto" tries them all.
-FAST_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend)
+def _members_that_fit(copies: Copies, workload: Workload, least: int, most: int) -> int:
+    if (sizes := copies.plan.pool_sizes()) is not None and sizes.min() < sizes.max():
+        raise EngineNotSupported("the groups differ in size, and so do the runs' training sets")
+    device = copies.learner.device
+    # Weights, gradients, the optimiser's two moments, the trajectory's two and the checkpoints.
+    member_bytes = copies.learner.weight_bytes * (6 + workload.checkpoints) + workload.activation_bytes + 1
+    budget = free_bytes(device) // 2 if device.type == "cuda" else _STACK_BYTES
+    if budget < least * member_bytes:
+        raise EngineNotSupported(f"{least} copies at once would take too much memory")
+    return min(budget // member_bytes, most)
+
+
+# `engine=` takes each one's name, and "auto" tries them in this order.
+FAST_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend, StreamsBackend)

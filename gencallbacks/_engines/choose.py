@@ -1,17 +1,27 @@
 """Picks the engine. A fast one is taken only if its trial matches a plain fit."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gencallbacks._engines.backends import FAST_BACKENDS, Backend, LightningBackend, Workload
+from gencallbacks._engines.backends import (
+    FAST_BACKENDS,
+    Backend,
+    LightningBackend,
+    LoopBackend,
+    StackBackend,
+    StreamsBackend,
+)
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
-from gencallbacks._engines.trial import Trial, baseline_trial, check_match
+from gencallbacks._engines.faults import reason_for
+from gencallbacks._engines.match import Judge
+from gencallbacks._engines.trial import PlainSteps, Trial
 from gencallbacks._engines.workers import Workers, default_worker_count
+from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line, log
+from gencallbacks._train.memory import give_back, is_out_of_memory
 
 # `engine=` takes each one's name. "auto" tries only the workers, since a cluster is not ours to use unasked.
 EXECUTORS: tuple[type[Executor], ...] = (Workers, Cluster)
@@ -19,101 +29,145 @@ _BACKEND_NAMED = {LightningBackend.name: LightningBackend} | {kind.name: kind fo
 _EXECUTOR_NAMED = {kind.name: kind for kind in EXECUTORS}
 ENGINES = ("auto", *_BACKEND_NAMED, *_EXECUTOR_NAMED)
 # Below these a study is over before trials, or new Python processes, would have paid for themselves.
-_STEPS_FOR_TRIALS = 1500
+_STEPS_FOR_TRIALS, _SECONDS_FOR_TRIALS = 1500, 30
 _SECONDS_FOR_PROCESSES = 90
 _FASTER = 1.15
+# A step on the CPU that takes longer is arithmetic, of which a stack saves nothing.
+_STEP_FOR_A_STACK = 0.004
+# The share of a step that must go to loading, for groups to be worth a trial on the CPU.
+_LOADING_FOR_GROUPS = 0.25
 
 
 class Chooser:
-    """Runs the trials of one study's engines against the `plain` one. `workers` is the user's argument."""
+    """Runs the trials of one study's engines against the `lightning` one. `workers` is the user's argument."""
 
     def __init__(self, lightning: Engine, workers: int | None, workload: Workload) -> None:
         self._lightning, self._workers, self._workload = lightning, workers, workload
+        self._copies, self._judge = lightning.runner.copies, Judge(lightning)
+        self._jobs, self._device = self._copies.plan.jobs(), self._copies.learner.device
         self._refused: dict[str, str] = {}
+        self._trials: dict[str, Trial] = {}
 
     def named(self, name: str) -> Engine:
-        """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the fastest backend."""
+        """The engine that the user has asked for, or `EngineNotSupported`. An executor gets the loop if it can."""
+        if name == LightningBackend.name:
+            return self._lightning
         if name in _BACKEND_NAMED:
-            return self._local_engine(_BACKEND_NAMED[name])
-        single = next((engine for engine in self._fast_engines(stacks=False)), self._lightning)
-        return self._executor_engine(_EXECUTOR_NAMED[name], single.backend, self._workers)
+            return self._local(_BACKEND_NAMED[name])
+        single = self._attempt(LoopBackend.name, partial(self._local, LoopBackend)) or self._plain
+        return self._elsewhere(partial(_EXECUTOR_NAMED[name], slots=self._workers), single)
 
     def automatic(self, earlier: str) -> Engine:
         """The fastest engine, or the `earlier` one that began the study: rounding differs between engines."""
-        count = self._workers or default_worker_count(self._lightning.runner.copies.learner.device, all_gpus=False)
-        if again := self._attempt(earlier, partial(self._stored_engine, earlier, count)):
+        if again := self._attempt(earlier, partial(self._stored, earlier)):
             return again
-        if self._workload.steps < _STEPS_FOR_TRIALS and self._workload.seconds < _SECONDS_FOR_PROCESSES:
+        steps = self._workload.steps * len(self._jobs)
+        if steps < _STEPS_FOR_TRIALS and self._seconds(self._lightning) < _SECONDS_FOR_TRIALS:
             return replace(self._lightning, note="The study is too short for a fast path to pay.")
-        found = self._fast_engines(stacks=True)
-        single = next((engine for engine in found if engine.members == 1), self._lightning)
-        best = max(engine.speedup for engine in (self._lightning, *found))
-        if count < 2:
-            self._refused["workers"] = "torch has one thread or one device"
-        elif not self._lightning.local.fork and self._workload.seconds / best < _SECONDS_FOR_PROCESSES:
-            self._refused["workers"] = "starting them would cost more than they save"
-        elif best < count * single.speedup:
-            found += filter(
-                None, [self._attempt("workers", partial(self._executor_engine, Workers, single.backend, count))]
-            )
-        fast = [engine for engine in found if engine.speedup >= _FASTER]
-        chosen = max(fast, key=lambda engine: engine.speedup, default=self._lightning)
+        found = [self._plain]
+        for kind in FAST_BACKENDS:
+            found += filter(None, [self._attempt(kind.name, partial(self._if_promising, kind))])
+        found += filter(None, [self._attempt(Workers.name, partial(self._in_workers, min(found, key=self._seconds)))])
+        chosen = min(found, key=self._seconds)
+        if self._seconds(chosen) * _FASTER > self._seconds(self._plain):
+            self._refused.update({each.name: "its trial was not clearly faster than a plain fit" for each in found[1:]})
+            chosen = self._plain
         for engine in found:
             if engine is not chosen:
                 engine.close()
-            if not fast:
-                self._refused[engine.name] = "its trial was not clearly faster than a plain fit"
-        return replace(chosen, note=self._reasons())
+        return replace(chosen, note=f"{chosen.note} {self._reasons()}".strip())
+
+    def _seconds(self, engine: Engine) -> float:
+        return engine.seconds(self._workload, self._jobs)
 
     @cached_property
-    def _baseline(self) -> Trial:
-        with _ruled_out_on_error(self._lightning.name):
-            return self._lightning.local.call(baseline_trial, self._lightning.runner)
+    def _steps(self) -> PlainSteps:
+        try:
+            return self._judge.steps
+        except Exception as error:
+            log.warning("The trial of a plain fit failed.", exc_info=True)
+            raise EngineNotSupported(f"a plain fit's trial failed ({first_line(error)})") from error
 
-    def _stored_engine(self, name: str, count: int) -> Engine | None:
+    @cached_property
+    def _plain(self) -> Engine:
+        return replace(self._lightning, pace=self._steps.trial.pace)
+
+    def _stored(self, name: str) -> Engine | None:
         """The engine that a stored study names, unless that is none or a cluster."""
         place, _, backend = name.partition("+")
         if place == Workers.name:
-            return self._executor_engine(
-                Workers, self._local_engine(_BACKEND_NAMED[backend or "lightning"]).backend, count
-            )
-        return self._local_engine(_BACKEND_NAMED[name]) if name in _BACKEND_NAMED else None
+            return self._elsewhere(self._own_workers, self._local(_BACKEND_NAMED[backend]) if backend else self._plain)
+        return self.named(name) if name in _BACKEND_NAMED else None
 
-    def _fast_engines(self, stacks: bool) -> list[Engine]:
-        """The backends whose trial matches on the user's device, the fastest first."""
-        found = [self._attempt(kind.name, partial(self._local_engine, kind, stacks)) for kind in FAST_BACKENDS]
-        return sorted(filter(None, found), key=lambda engine: -engine.speedup)
+    def _if_promising(self, kind: type[Backend]) -> Engine | None:
+        """A backend's engine, unless the loop's trial shows that it cannot win."""
+        loop = self._trials.get(LoopBackend.name)
+        if kind is not LoopBackend and loop is None:
+            raise EngineNotSupported(self._refused[LoopBackend.name])
+        if loop is not None and self._device.type == "cpu":
+            loading = 0 if loop.data == "held" else loop.loading
+            if kind is StackBackend and loop.pace.step - loading > _STEP_FOR_A_STACK:
+                return None
+            if kind is StreamsBackend and loading < _LOADING_FOR_GROUPS * loop.pace.step:
+                return None
+        return self._local(kind)
 
-    def _local_engine(self, kind: type[Backend], stacks: bool = True) -> Engine:
+    def _in_workers(self, best: Engine) -> Engine | None:
+        """The best local engine in workers, on the user's device alone."""
+        if isinstance(best.backend, LoopBackend) and best.backend.style.graphs:
+            # One process keeps the GPU busy.
+            return None
+        if (self._workers or default_worker_count(self._copies, all_gpus=False)) < 2:
+            raise EngineNotSupported("there is only one thread or core for them")
+        if not self._lightning.local.fork and self._seconds(best) < _SECONDS_FOR_PROCESSES:
+            raise EngineNotSupported("starting them would cost more than they save")
+        return self._elsewhere(self._own_workers, best)
+
+    def _own_workers(self, *arguments: object) -> Executor:
+        return Workers(*arguments, slots=self._workers, all_gpus=False)  # type: ignore[arg-type]
+
+    def _local(self, kind: type[Backend]) -> Engine:
         """The first variant of a backend whose trial matches on the user's device."""
-        if kind is LightningBackend:
-            return self._lightning
-        runner, failure = self._lightning.runner, EngineNotSupported("it trains several copies at once")
-        workload = replace(self._workload, activation_bytes=self._baseline.activation_bytes)
-        for backend in kind.variants(runner.copies, workload):
-            if stacks or backend.members == 1:
-                try:
-                    return self._checked_and_timed(replace(self._lightning, backend=backend))
-                except EngineNotSupported as reason:
-                    failure = reason
-        raise failure
+        workload, failures = replace(self._workload, activation_bytes=self._steps.activation_bytes), []
+        for backend in kind.variants(self._copies, workload):
+            try:
+                with _ruled_out_on_error(kind.name):
+                    engine, trial = self._tried_with_fewer(replace(self._lightning, backend=backend))
+                    note = self._judge.verdict(trial, partial(engine.trial, calm=True))
+            except EngineNotSupported as reason:
+                failures.append(str(reason))
+                continue
+            self._trials[kind.name] = trial
+            if failures and self._device.type == "cuda" and not backend.style.graphs:  # type: ignore[attr-defined]
+                note += f" It has no CUDA graph: {failures[0]}."
+            return replace(engine, pace=trial.pace, note=note)
+        raise EngineNotSupported(failures[-1])
 
-    def _executor_engine(self, kind: type[Executor], backend: Backend, slots: int | None) -> Engine:
-        """A backend on a new executor, if its trial matches there."""
-        executor = kind(self._lightning.runner, self._lightning.local, slots)
+    def _tried_with_fewer(self, engine: Engine) -> tuple[Engine, Trial]:
+        """An engine and its trial, with half as many members each time that memory runs out."""
+        while True:
+            try:
+                return engine, engine.trial()
+            except Exception as error:
+                if engine.members < 4 or not is_out_of_memory(error):
+                    raise
+            give_back(self._device)
+            engine = replace(engine, backend=replace(engine.backend, members=engine.members // 2))
+
+    def _elsewhere(self, make: Callable[..., Executor], local: Engine) -> Engine:
+        """A local engine's backend on a new executor. A fork is the same program, so it is only timed."""
+        executor = make(local.runner, local.local, self._steps.activation_bytes)
+        engine = replace(local, backend=local.backend.for_slots(len(self._jobs), executor.slots), executor=executor)
         try:
-            return self._checked_and_timed(replace(self._lightning, backend=backend, executor=executor))
+            with _ruled_out_on_error(engine.name):
+                trial = engine.trial()
+                if not executor.forks:
+                    self._judge.verdict(trial, partial(engine.trial, calm=True))
         except BaseException:
             executor.close()
             raise
-
-    def _checked_and_timed(self, engine: Engine) -> Engine:
-        """The engine with its speed, if its trial matches."""
-        with _ruled_out_on_error(engine.name):
-            trial = engine.trial()
-        check_match(self._baseline, trial, engine.runner.copies.learner.start)
-        ratio = self._baseline.seconds / trial.seconds if math.isfinite(self._baseline.seconds + trial.seconds) else 1
-        return replace(engine, speedup=max(engine.slots, 1) * ratio)
+        slower = trial.pace.step / local.pace.step if local.pace.step else 1
+        return replace(engine, pace=replace(trial.pace, measuring=max(slower, 1)))
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
         """Make an engine, or note why it cannot be used."""
@@ -132,11 +186,9 @@ class Chooser:
 
 @contextmanager
 def _ruled_out_on_error(name: str) -> Iterator[None]:
-    """An error in a trial rules the engine out, and is logged in case it is a fault of ours."""
     try:
         yield
     except EngineNotSupported:
         raise
     except Exception as error:
-        log.warning("The trial of `%s` failed.", name, exc_info=True)
-        raise EngineNotSupported(f"its trial failed ({first_line(error)})") from error
+        raise EngineNotSupported(reason_for(name, error)) from error

@@ -25,7 +25,7 @@ class Cluster(Executor):
 
     name = "ray"
 
-    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None:
+    def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None:
         self._ray, gpus = _connected_ray(), int(runner.copies.learner.device.type == "cuda")
         resource = "GPU" if gpus else "CPU"
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
@@ -42,9 +42,9 @@ class Cluster(Executor):
         self._tasks[slot] = self._remote(*self._payload, task, *args)
         yield from self._ray.get(self._tasks[slot], timeout=timeout).received()
 
-    def trial(self, backend: Backend) -> Trial:
+    def trial(self, backend: Backend, calm: bool) -> Trial:
         try:
-            return next(self.run(0, run_trial, backend, timeout=_TRIAL_SECONDS))
+            return next(self.run(0, run_trial, backend, calm, timeout=_TRIAL_SECONDS))
         except TimeoutError:
             raise EngineNotSupported(f"no trial ended in {_TRIAL_SECONDS} s; is no worker free?") from None
 

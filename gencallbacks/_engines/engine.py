@@ -1,14 +1,16 @@
 """An engine is a backend, which trains copies, and an executor, which is the place where that happens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from gencallbacks._engines.backends import Backend, LightningBackend
 from gencallbacks._engines.jobs import Assignment, JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
+from gencallbacks._engines.workload import Pace, Workload
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
 
 T = TypeVar("T")
@@ -20,14 +22,20 @@ class Executor(ABC):
     Args:
         runner: What each task gets as its first argument.
         local: The user's own device, where `runner` may be worked on and pickled.
+        activation_bytes: What one step keeps for its backward pass.
         slots: The user's `workers`, if given.
+
+    Attributes:
+        forks: Whether its processes are forks of the user's.
+        remembers: Whether a slot is always the same process, on this machine.
     """
 
     name: ClassVar[str]
     slots: int
+    forks = remembers = False
 
     @abstractmethod
-    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None: ...
+    def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None: ...
 
     @abstractmethod
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
@@ -37,30 +45,27 @@ class Executor(ABC):
     def close(self) -> None:
         """Stop whatever is still at work."""
 
-    def start(self) -> None:  # noqa: B027 (optional)
-        """Get every slot ready."""
-
-    def trial(self, backend: Backend) -> Trial:
-        (trial,) = self.run(0, run_trial, backend)
-        return trial
+    @abstractmethod
+    def trial(self, backend: Backend, calm: bool) -> Trial:
+        """The result of `run_trial` in one of its processes."""
 
 
 @dataclass(frozen=True)
 class Engine:
-    """Turns groups of jobs into records. Without an executor, and for the reference, it works on the user's device.
+    """Turns groups of jobs into records. Without an executor it works on the user's device.
 
     Attributes:
         runner: What trains and measures, wherever it is sent.
         local: The isolation on the user's own device.
-        speedup: Its speed over that of plain fits one after another: its trial's, times its slots.
-        note: Why faster engines were not taken.
+        pace: How fast it trains in one process: by its trial, or else by the user's own fit.
+        note: In which sense it equals plain fits, and why other engines were not taken.
     """
 
     runner: JobRunner
     local: Isolation
     backend: Backend = field(default_factory=LightningBackend)
     executor: Executor | None = None
-    speedup: float = 1.0
+    pace: Pace = field(default_factory=lambda: Pace(0))
     note: str = ""
 
     @property
@@ -80,11 +85,25 @@ class Engine:
         """How many groups can be at work elsewhere."""
         return 0 if self.executor is None else self.executor.slots
 
-    def trial(self) -> Trial:
+    @property
+    def trains_ahead(self) -> bool:
+        """Whether one slot trains the reference, while the others `train_ahead`."""
+        return self.executor is not None and self.executor.remembers
+
+    def seconds(self, workload: Workload, jobs: Sequence[Job]) -> float:
+        """The projected time of these jobs."""
+        return workload.seconds(jobs, self.pace, max(self.slots, 1), self.members if self.backend.stacked else 1)
+
+    def trial(self, calm: bool = False) -> Trial:
         if self.executor is not None:
-            return self.executor.trial(self.backend)
-        (trial,) = self.local.stream(run_trial, self.runner, self.backend)
+            return self.executor.trial(self.backend, calm)
+        (trial,) = self.local.stream(run_trial, self.runner, self.backend, calm)
         return trial
+
+    def train_ahead(self, assignment: Assignment, slot: int) -> Iterator[Record]:
+        """Do in a slot what needs no reference. It yields nothing, and `run` in the same slot does the rest."""
+        assert self.executor is not None
+        return self.executor.run(slot, JobRunner.train_ahead, self.backend, assignment)
 
     def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Iterator[Record]:
         """Train a group and yield its records: in a slot of the executor, or with None on the user's device."""

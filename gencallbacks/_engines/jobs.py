@@ -2,22 +2,30 @@
 
 import gc
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from gencallbacks._engines.backends import Backend, TrainRequest
-from gencallbacks._plan import REFERENCE, Job
-from gencallbacks._record.eval_module import evaluating
+import torch
+
+from gencallbacks._engines.backends import Backend, Trained, TrainRequest
+from gencallbacks._errors import log
+from gencallbacks._plan import REFERENCE, Job, is_essential
+from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.holders import Holders
 from gencallbacks._record.recorder import Recorder
-from gencallbacks._store.records import Manifest, Record, Reference
+from gencallbacks._store.records import Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.copies import Copies
+from gencallbacks._train.memory import give_back, is_out_of_memory
 from gencallbacks._train.stubs import do_nothing
-from gencallbacks._train.weights import load_state
+from gencallbacks._train.weights import lay_out_convolutions, load_state
 
 _LARGE_BYTES = 2**22
 _SECONDS_BETWEEN_UPDATES = 0.5
+# A group's end is projected once it has trained for so many seconds, and may come later than allowed by this factor.
+_SECONDS_TO_PROJECT, _SLACK = 3, 1.25
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,34 @@ class Assignment:
     Attributes:
         jobs: All of them, stored or not, since a member's place in a stack decides its rounding.
         wanted: Those that need a record.
-        reference: The stored reference. If there is none yet, it is the group's first job.
+        reference: The stored reference, if there is one yet.
+        seconds: What is left of `max_time`. No part of the group starts that would end later, unless it is essential.
+        longest: The most seconds that one part of the group may take.
+        measuring: The projected seconds of one run's measurements.
     """
 
     jobs: Sequence[Job]
     wanted: Collection[Job]
     reference: Reference | None
+    seconds: float = math.inf
+    longest: float = math.inf
+    measuring: float = 0
+
+
+class _TooWide(Exception):
+    """A group would end too late. Its argument is the number of members that would not."""
+
+
+@dataclass
+class _Memory:
+    """What a process keeps from one task to the next: how wide a group may be, and those trained ahead."""
+
+    width: int = sys.maxsize
+    trained: dict[tuple[Job, ...], Trained] = field(default_factory=dict)
+    scored: dict[Job, WaitingRun] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Memory, ()
 
 
 @dataclass(frozen=True)
@@ -42,35 +72,141 @@ class JobRunner:
     copies: Copies
     recorder: Recorder
     manifest: Manifest
+    _memory: _Memory = field(default_factory=_Memory, init=False)
+
+    def train_ahead(self, backend: Backend, group: Assignment) -> Iterator[Record]:
+        """Train and score a group while there is no reference, for `train_and_record` in this process. It yields none."""
+        jobs = tuple(group.jobs[: self._memory.width])
+        try:
+            trained = self._trained(backend, jobs, _Clock(group, jobs, group.seconds, do_nothing))
+            for member, job in enumerate(jobs):
+                with self._hosting(backend, trained, member) as host:
+                    self._memory.scored[job] = self.recorder.score(job, host, trained.tracked(member))
+            self._memory.trained[jobs] = trained
+        except Exception as error:
+            self._narrow(jobs, error)
+        yield from ()
 
     def train_and_record(
         self, backend: Backend, group: Assignment, on_progress: Callable[[float], None] = do_nothing
     ) -> Iterator[Record]:
-        """Yield the records of a group's wanted jobs. `on_progress` hears how many trainings' worth is done."""
-        learner, manifest, reference, due = self.copies.learner, self.manifest, group.reference, 0.0
-        if learner.weight_bytes > _LARGE_BYTES:
+        """Yield the records of a group's wanted jobs. `on_progress` hears how many trainings' worth is done.
+
+        A group that runs out of memory, or would take too long, is trained in smaller parts.
+        """
+        left, wanted, reference = list(group.jobs), set(group.wanted), group.reference
+        deadline, seconds_per_job, short_of_memory = time.monotonic() + group.seconds, 0.0, False
+        while wanted:
+            jobs, began = tuple(left[: self._memory.width]), time.monotonic()
+            if seconds_per_job and math.isfinite(deadline):
+                jobs = jobs[: max(int((deadline - began) / seconds_per_job), sum(map(is_essential, jobs)))]
+            if not jobs:
+                return
+            try:
+                for record in self._records(backend, jobs, wanted, reference, group, deadline, on_progress):
+                    reference = record if isinstance(record, Reference) else reference
+                    wanted.discard(record.job)
+                    yield record
+                left, short_of_memory = left[len(jobs) :], False
+                seconds_per_job = (time.monotonic() - began) / len(jobs)
+                continue
+            except Exception as error:
+                if short_of_memory and len(jobs) == 1:
+                    raise
+                short_of_memory = len(jobs) == 1
+                self._narrow(jobs, error)
+            left = [job for job in left if job in wanted]
+            give_back(self.copies.learner.device)
+
+    def forget(self) -> None:
+        """Free all that is kept to save time."""
+        self._memory.trained.clear()
+        self._memory.scored.clear()
+        self.recorder.forget()
+        self.copies.forget()
+
+    def _narrow(self, jobs: Sequence[Job], error: Exception) -> None:
+        """Let later groups be narrower if that mends the error, and else raise it."""
+        if isinstance(error, _TooWide):
+            self._memory.width = error.args[0]
+        elif is_out_of_memory(error):
+            self._memory.width = max(len(jobs) // 2, 1)
+            log.warning("%d copies ran out of memory, so %d train at a time.", len(jobs), self._memory.width)
+            self.forget()
+        else:
+            raise error
+
+    def _records(
+        self,
+        backend: Backend,
+        jobs: tuple[Job, ...],
+        wanted: Collection[Job],
+        reference: Reference | None,
+        group: Assignment,
+        deadline: float,
+        on_progress: Callable[[float], None],
+    ) -> Iterator[Record]:
+        if not any(job in wanted for job in jobs):
+            return
+        learner, clock = self.copies.learner, _Clock(group, jobs, deadline - time.monotonic(), on_progress)
+        trained = self._memory.trained.pop(jobs, None)
+        scored, self._memory.scored = self._memory.scored if trained else {}, {}
+        trained = trained or self._trained(backend, jobs, clock)
+        for member, job in enumerate(jobs):
+            if job not in wanted:
+                continue
+            with self._hosting(backend, trained, member) as host:
+                if reference is None or job == REFERENCE:
+                    notes = learner.schedule_notes(trained.fits[member].trainer)
+                    record: Record = (reference := self.recorder.reference(host, learner.start, notes, self.manifest))
+                else:
+                    unprobed = scored.pop(job, None) or self.recorder.score(job, host, trained.tracked(member))
+                    record = self.recorder.measure(unprobed, host, reference, self.manifest)
+            yield record
+
+    def _trained(self, backend: Backend, jobs: Sequence[Job], clock: "_Clock") -> Trained:
+        manifest = self.manifest
+        if self.copies.learner.weight_bytes > _LARGE_BYTES:
             # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
             gc.collect()
-
-        def on_step(share: float) -> None:
-            nonlocal due
-            if len(group.jobs) > 1 and time.monotonic() > due:
-                due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
-                on_progress(share * len(group.jobs))
-
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * self.copies.data.ratio)
-        checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin") for job in group.jobs) else ()
-        trained = backend.train(TrainRequest(self.copies, group.jobs, steps, checkpoints, on_step))
-        for member, job in enumerate(group.jobs):
-            if job not in group.wanted:
-                continue
-            with evaluating(trained.fit.module, trained.fit.trainer, Holders.of(trained.fit.trainer)) as host:
-                if backend.members > 1:
-                    load_state(host.module, trained.weights[member])
-                if reference is None or job == REFERENCE:
-                    notes = learner.schedule_notes(trained.fit.trainer)
-                    record: Record = (reference := self.recorder.reference(host, learner.start, notes))
-                else:
-                    unprobed = self.recorder.score(job, host, trained.tracked(member))
-                    record = self.recorder.measure(unprobed, host, reference, manifest)
-            yield record
+        checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin") for job in jobs) else ()
+        return backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
+
+    @contextmanager
+    def _hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
+        fit = trained.fits[member]
+        with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer)) as host:
+            if backend.stacked:
+                load_state(host.module, trained.weights[member])
+            if self.recorder.channels_last:
+                lay_out_convolutions(host.module, torch.channels_last)
+            yield host
+
+
+class _Clock:
+    """Hears of a group's steps. It passes its progress on, and raises `_TooWide` as soon as it is sure to be late."""
+
+    def __init__(
+        self, group: Assignment, jobs: Sequence[Job], seconds: float, on_progress: Callable[[float], None]
+    ) -> None:
+        self._group, self._jobs, self._seconds, self._on_progress = group, jobs, seconds, on_progress
+        self._first: tuple[float, float] | None = None
+        self._due = 0.0
+
+    def __call__(self, share: float) -> None:
+        if len(self._jobs) == 1 or (now := time.monotonic()) < self._due:
+            return
+        self._due = now + _SECONDS_BETWEEN_UPDATES
+        self._on_progress(share * len(self._jobs))
+        began, before = self._first = self._first or (now, share)
+        # Beyond the middle, to start again would lose more than it saves.
+        if now - began >= _SECONDS_TO_PROJECT and before < share < 0.5:
+            self._judge((now - began) / (share - before))
+
+    def _judge(self, training: float) -> None:
+        count, group = len(self._jobs), self._group
+        seconds = training + group.measuring * sum(job.kind == "run" for job in self._jobs)
+        in_time = max(count * self._seconds / seconds, sum(map(is_essential, self._jobs)))
+        if (fitting := max(min(in_time, count * group.longest / seconds), 1)) * _SLACK < count:
+            raise _TooWide(int(fitting))

@@ -1,29 +1,32 @@
 """A trial: a few steps of training, by which an engine is compared with a plain fit and timed against it."""
 
+import copy
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
+from joblib import cpu_count
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
-from gencallbacks._engines.backends import Backend, TrainRequest
+from gencallbacks._engines.backends import Backend, LightningBackend, Trained, TrainRequest
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import EngineNotSupported
+from gencallbacks._engines.workload import Pace
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import StopAfter
-from gencallbacks._train.weights import State, as_array, state_of, uncompiled_name
+from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.weights import State, as_array, state_of
 
 _STEPS = 7
-_COMPARED = 2
-# Of a tensor's move. Adam magnifies rounding wherever a gradient is nearly 0, so rounding itself is far below this.
-_TOLERANCE = 0.02
+_FULL_BATCHES = 3
+# Steps that are faster than this are timed again, in a longer stretch after a warm-up.
+_SHORT_STEP, _WARM_UP, _STRETCH = 0.02, 4, 20
 
 
 @dataclass(frozen=True)
@@ -31,102 +34,144 @@ class Trial:
     """What a trial found.
 
     Attributes:
-        states: The weights of the first two runs after their first steps.
-        seconds: The time of one step of one copy.
-        process_bytes: The memory that the process did not share with any other.
-        activation_bytes: What one step kept for its backward pass. Only the baseline has it.
-        noisy: The weights whose gradient is rounding noise, which cannot be compared. Only the baseline has them.
+        states: The weights of the first runs after their first steps.
+        pace: How fast it trains.
+        loading: The seconds in a step that go to reading its batch.
+        data: See `Trained.data`.
+        shares_draws: See `Trained.shares_draws`.
     """
 
     states: list[State]
-    seconds: float
-    process_bytes: int = 0
-    activation_bytes: int = 0
-    noisy: set[str] = field(default_factory=set)
+    pace: Pace
+    loading: float = 0
+    data: str = "streamed"
+    shares_draws: bool = False
 
 
-def baseline_trial(runner: JobRunner) -> Trial:
-    """The trial of plain Lightning fits, with which all others are compared."""
-    copies, states = _with_short_epochs(runner.copies), []
-    for run in range(1, _COMPARED + 1):
-        observer = _FirstStep(copies.learner.device)
-        states.append(state_of(copies.fit(Job("run", run), observer, StopAfter(_STEPS)).module))
-    return Trial(states, observer.clock.typical(), activation_bytes=observer.activation_bytes, noisy=observer.noisy)
+@dataclass(frozen=True)
+class PlainSteps:
+    """What a plain fit's first steps show of the learner.
+
+    Attributes:
+        trial: Their trial.
+        activation_bytes: What one step keeps for its backward pass.
+        random: Whether the steps or the data draw random numbers.
+    """
+
+    trial: Trial
+    activation_bytes: int
+    random: bool
 
 
-def run_trial(runner: JobRunner, backend: Backend) -> Iterator[Trial]:
-    """The trial of a backend, at its full width. It yields its one result, as an executor's tasks do."""
-    copies, states = _with_short_epochs(runner.copies), []
-    for first in range(1, _COMPARED + 1, backend.members):
-        clock = _Stopwatch(copies.learner.device)
-        group = [Job("run", run) for run in range(first, first + backend.members)]
-        members = backend.train(TrainRequest(copies, group, _STEPS, (), clock)).weights[:_COMPARED]
-        states += [{name: as_array(tensor) for name, tensor in weights.items()} for weights in members]
-    yield Trial(states, clock.typical() / backend.members, int(psutil.Process().memory_full_info().uss))
+def first_steps(runner: JobRunner) -> PlainSteps:
+    """The trial of one plain Lightning fit."""
+    copies = _with_short_epochs(runner.copies)
+    observer = _Observer(copies)
+    state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS)).module)
+    loading, random_data = _loading(copies)
+    pace = _pace(runner.copies, LightningBackend(), observer.clock, "streamed", loading)
+    return PlainSteps(Trial([state], pace, loading), observer.activation_bytes, observer.drew() or random_data)
 
 
-def check_match(baseline: Trial, trial: Trial, start: State) -> None:
-    """Raise `EngineNotSupported` unless each tensor agrees with the baseline's to 2% of how far it moved."""
-    for expected, found in zip(baseline.states, trial.states, strict=True):
-        for name in sorted(expected.keys() - baseline.noisy):
-            first = start.get(name, expected[name])
-            wanted, got = (_widened(each) for each in (expected[name], found.get(name, first)))
-            if np.array_equal(wanted, got):
-                continue
-            move = np.linalg.norm(wanted - first if wanted.shape == first.shape else wanted)
-            if wanted.shape != got.shape or not np.linalg.norm(got - wanted) <= _TOLERANCE * move:
-                raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
+def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
+    """A run's weights after the first steps of a plain fit.
+
+    With a `nudge`, each initial weight is off by about that share, as if by rounding. That is taken off again at the end.
+    """
+    copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
+    rng, start, learner = np.random.default_rng(0), copies.learner.start, copy.copy(copies.learner)
+    weights = {name for name, array in start.items() if array.dtype.kind in "fc" and nudge}
+    off = {name: (nudge * np.nan_to_num(start[name], posinf=0, neginf=0)) for name in weights}
+    off = {name: (size * rng.normal(size=size.shape)).astype(size.dtype) for name, size in sorted(off.items())}
+    learner.start = {name: np.asarray(array + off[name]) if name in off else array for name, array in start.items()}
+    state = state_of(replace(copies, learner=learner).fit(Job("run", run), StopAfter(_STEPS)).module)
+    fits = {name for name in off if name in state and state[name].shape == off[name].shape}
+    return {name: array - off[name] if name in fits else array for name, array in state.items()}
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    """The array in double precision, real or complex."""
-    return array.astype(np.promote_types(array.dtype, np.float64))
+def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterator[Trial]:
+    """The trial of a backend, which is not timed if it is `calm`. It yields its one result, as an executor's tasks do."""
+    copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
+    clock = _Stopwatch(copies.learner.device)
+    trained = _train(copies, backend, _STEPS, clock, 2 if calm else backend.tried_members)
+    states = [{name: as_array(tensor) for name, tensor in weights.items()} for weights in trained.weights[:2]]
+    data, shares, loading = trained.data, trained.shares_draws, 0 if calm else _loading(copies)[0]
+    del trained
+    yield Trial(states, Pace(0) if calm else _pace(runner.copies, backend, clock, data, loading), loading, data, shares)
 
 
-def _with_short_epochs(copies: Copies) -> Copies:
+def _train(copies: Copies, backend: Backend, steps: int, clock: "_Stopwatch", most: int) -> Trained:
+    jobs = [Job("run", 1 + member) for member in range(min(backend.members, most))]
+    return backend.train(TrainRequest(copies, jobs, steps, (), clock))
+
+
+def _pace(copies: Copies, backend: Backend, clock: "_Stopwatch", data: str, loading: float) -> Pace:
+    """The pace of one copy, from the times of a trial's steps."""
+    times, members = np.diff(clock.ends), min(backend.members, backend.tried_members)
+    if not len(times):
+        return Pace(0)
+    step = float(np.min(times[-2:]))
+    first_epoch = _with_short_epochs(copies).data
+    boundary = first_epoch.spec.batches(first_epoch.draws) - 1
+    epoch = max(float(times[boundary]) - step, 0) if boundary < len(times) else 0
+    if step < _SHORT_STEP and copies.data.spec.batches(copies.data.draws) >= _WARM_UP + _STRETCH:
+        stretch = _Stopwatch(copies.learner.device, only=(_WARM_UP, _WARM_UP + _STRETCH))
+        _train(_with_short_epochs(copies, _WARM_UP + _STRETCH), backend, _WARM_UP + _STRETCH, stretch, members)
+        step = float(np.diff(stretch.ends)[0]) / _STRETCH if len(stretch.ends) == 2 else step
+    # A group that shares its draws reads the whole pool, which is twice a run's data.
+    load = loading * {"held": 0, "shared": min(2 / backend.members, 1), "streamed": 1}[data]
+    if workers := min(copies.data.spec.options.get("num_workers", 0), cpu_count()):
+        # They have read a trial's few batches ahead, so its steps do not show whether they keep up.
+        return Pace(max(step / members, load / workers), 0 if data == "shared" else epoch / members)
+    return Pace(step / members + load, 0) if data == "shared" else Pace(step / members, epoch / members)
+
+
+def _loading(copies: Copies) -> tuple[float, bool]:
+    """The seconds that it takes to read a batch, and whether that draws random numbers."""
+    spec, positions = copies.data.spec, copies.plan.pool_positions()[: copies.data.spec.batch_size]
+    with (randomness := copies.randomness(None)).preserved(), randomness.watched() as drew:
+        seconds = min(timeit.repeat(lambda: spec.batch(positions), number=1, repeat=2))
+    copies.learner.data_attributes.restore()
+    return seconds, drew()
+
+
+def _with_short_epochs(copies: Copies, batches: int = _FULL_BATCHES) -> Copies:
     """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps."""
     data, size = copies.data, copies.data.spec.batch_size
-    draws = data.draws if data.factory else min(data.draws, 3 * size + data.draws % size)
+    draws = data.draws if data.factory else min(data.draws, batches * size + data.draws % size)
     return replace(copies, data=replace(data, draws=draws))
 
 
 class _Stopwatch:
-    """Called at the end of each step."""
+    """Called at the end of each step. It waits for the device and notes the time, after all steps or `only` some."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, only: tuple[int, ...] = ()) -> None:
+        self._device, self._only, self._steps = device, only, 0
         self.ends: list[float] = []
 
     def __call__(self, share: float = 0) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        self.ends.append(time.perf_counter())
-
-    def typical(self) -> float:
-        """The median time of a step."""
-        return float(np.median(np.diff(self.ends))) if len(self.ends) > 1 else float("inf")
+        self._steps += 1
+        if not self._only or self._steps in self._only:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            self.ends.append(time.perf_counter())
 
 
-class _FirstStep(Callback):
-    """Times a plain fit's steps, and looks at the memory and the gradients of the first."""
+class _Observer(Callback):
+    """Times a plain fit's steps, weighs what the first keeps, and notes whether it draws random numbers."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.clock = _Stopwatch(device)
-        self.activation_bytes = 0
-        self.noisy: set[str] = set()
+    def __init__(self, copies: Copies) -> None:
+        self.clock, self.activation_bytes = _Stopwatch(copies.learner.device), 0
+        self.drew = bool
         self._hooks = ExitStack()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if not self.clock.ends and pl_module.automatic_optimization:
+            self.drew = self._hooks.enter_context(Randomness(pl_module).watched())  # type: ignore[assignment]
             self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda tensor: tensor))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
-        if not self.clock.ends:
-            named = [(uncompiled_name(name), weight.grad) for name, weight in pl_module.named_parameters()]
-            sizes = {name: float(grad.norm()) for name, grad in named if grad is not None}
-            # Such as a bias just before BatchNorm, which Adam moves at random and which changes no output.
-            self.noisy = {name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())}
         self.clock()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:

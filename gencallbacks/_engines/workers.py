@@ -10,9 +10,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import copy_context
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import psutil
@@ -24,45 +28,69 @@ from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.serialization import Outcome, pack, run_guarded, unpack, use_one_thread
-from gencallbacks._engines.trial import Trial
+from gencallbacks._engines.trial import Trial, run_trial
+from gencallbacks._engines.workload import Pace
 from gencallbacks._isolation.child import Child
 from gencallbacks._isolation.guard import new_scratch_path
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._train.copies import Copies
+from gencallbacks._train.memory import free_bytes
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ON_ONE_GPU, _CUDA_CONTEXT_BYTES = 4, 2**30
 _runner: JobRunner
 
 
-def default_worker_count(device: torch.device, all_gpus: bool) -> int:
+def default_worker_count(copies: Copies, all_gpus: bool) -> int:
     """How many workers to start: no more cores than the user lets torch have, and other GPUs only on request."""
-    if device.type == "cpu":
-        return int(min(torch.get_num_threads(), cpu_count()))
-    return torch.cuda.device_count() if all_gpus and device.type == "cuda" else 1
+    device, cores = copies.learner.device, int(min(torch.get_num_threads(), cpu_count()))
+    if device.type != "cuda":
+        return cores if device.type == "cpu" else 1
+    if all_gpus and torch.cuda.device_count() > 1:
+        return torch.cuda.device_count()
+    # While one process runs Python, the GPU can work for another.
+    return max(min(cores // (1 + copies.data.spec.options.get("num_workers", 0)), _ON_ONE_GPU), 1)
 
 
 class Workers(Executor):
-    """Forked children where those work, and else new Python processes, which are spread over the GPUs if any."""
+    """Forked children where those work, and else new Python processes. With `all_gpus` those are spread over them."""
 
     name = "workers"
+    remembers = True
 
-    def __init__(self, runner: JobRunner, local: Isolation, slots: int | None) -> None:
-        self._runner, self._device = runner, runner.copies.learner.device
-        self.slots = min(slots or default_worker_count(self._device, all_gpus=True), len(runner.copies.plan.jobs()) - 1)
-        self._payload = None if local.fork else local.call(pack, runner)
-        self._workers: list[Child | _Spawned] = []
-
-    def trial(self, backend: Backend) -> Trial:
-        """In one worker, which also shows how many of them fit into half of the free memory."""
-        self._grow(1)
-        trial = super().trial(backend)
+    def __init__(
+        self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None, all_gpus: bool = True
+    ) -> None:
+        self._runner, learner, self.forks = runner, runner.copies.learner, local.fork
+        wanted = min(slots or default_worker_count(runner.copies, all_gpus), len(runner.copies.plan.jobs()))
+        gpus = torch.cuda.device_count() if all_gpus and learner.device.type == "cuda" else 1
         # Snapshots, probes and the reference add to what a trial holds.
-        needed = trial.process_bytes + 10 * self._runner.copies.learner.weight_bytes
-        self.slots = max(min(self.slots, _free_memory() // (2 * needed)), 1)
-        return trial
+        needed = 10 * learner.weight_bytes + 2 * activation_bytes
+        room = [free_bytes(torch.device("cpu")) // (local.call(_process_bytes, local.fork) + needed)]
+        if learner.device.type == "cuda":
+            room.append(gpus * free_bytes(learner.device) // (_CUDA_CONTEXT_BYTES + needed))
+        self.slots = max(min(wanted, min(room) // 2), 1)
+        payload, first = None if local.fork else local.call(pack, runner), learner.device.index or 0
+        self._workers: list[Child | _Spawned] = []
+        try:
+            for index in range(self.slots):
+                worker = Child([runner], _tune_worker) if payload is None else _Spawned(payload, first + index % gpus)
+                self._workers.append(worker)
+        except BaseException:
+            self.close()
+            raise
 
-    def start(self) -> None:
-        self._grow(self.slots)
+    def trial(self, backend: Backend, calm: bool) -> Trial:
+        """In all workers at once, since they slow each other down."""
+        threads = ThreadPoolExecutor(self.slots)
+        tasks = [self.run(slot, run_trial, backend, calm) for slot in range(1 if calm else self.slots)]
+        try:
+            trials = [each.result()[0] for each in [threads.submit(copy_context().run, list, task) for task in tasks]]
+        finally:
+            threads.shutdown(wait=False)
+        step, epoch = (fmean(getattr(each.pace, name) for each in trials) for name in ("step", "epoch"))
+        return replace(trials[0], pace=Pace(step, epoch))
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
         worker = self._workers[slot]
@@ -71,13 +99,6 @@ class Workers(Executor):
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
-
-    def _grow(self, count: int) -> None:
-        for index in range(len(self._workers), count):
-            if self._payload is None:
-                self._workers.append(Child([self._runner], _tune_worker))
-            else:
-                self._workers.append(_Spawned(self._payload, (self._device.index or 0) + index))
 
 
 class _Spawned:
@@ -98,13 +119,9 @@ class _Spawned:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _free_memory() -> int:
-    free = int(psutil.virtual_memory().available)
-    # A container's limit does not show in the machine's figures.
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
+def _process_bytes(forked: bool) -> int:
+    """What a worker like this process takes. A fork shares most of its memory with its parent."""
+    return int(psutil.Process().memory_full_info().uss if forked else psutil.Process().memory_info().rss)
 
 
 @cache

@@ -22,19 +22,25 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import as_array, as_real, is_continuous, uncompiled_name
 
 _EXAMPLES = 2000
+FEWER_EXAMPLES = 1024
 _CELLS = 64
 _PER_CELL = 8
 _NEIGHBOURS = 3
-_WIDTH = 4096
+WIDTH = 4096
 
 
 class NoChain(Exception):
     """Why the layers do not form a chain from the input to the output."""
 
 
-def examples_in(pool: Examples) -> Examples:
+def examples_for(budgeted: bool) -> int:
+    """The most examples on which activations are read, in a study whose probes are cut to their budget or not."""
+    return FEWER_EXAMPLES if budgeted else _EXAMPLES
+
+
+def examples_in(pool: Examples, budgeted: bool) -> Examples:
     """The examples on which activations are read. Rows of one group would be each other's neighbours."""
-    return pool.one_per_group().first(_EXAMPLES)
+    return pool.one_per_group().first(examples_for(budgeted))
 
 
 class Chain:
@@ -66,6 +72,12 @@ class Chain:
                 rng = np.random.default_rng([seed, place])
                 terms[place] = ross_distance_terms(cells, distances(points), k=_NEIGHBOURS, rng=rng)
         return terms
+
+    def widths(self) -> list[int]:
+        """How many numbers each place that is measured has per example."""
+        with torch.no_grad():
+            values = self._trace(self._scorer.alone(self._examples, 0), graph=False).values
+        return [values[place].numel() // 2 for place in self._cuts if place in values]
 
     def _activations(self, places: Sequence[int]) -> dict[int, np.ndarray]:
         """Those of the places whose activations have one row per example, of the same size in every batch."""
@@ -171,7 +183,7 @@ class _Trace:
             weight = self._mask.to(value)[..., None] if fits else torch.ones_like(value[..., :1])  # type: ignore[union-attr]
             value = (value * weight).sum(dim=1) / weight.sum(dim=1).clamp(min=1)
         points = as_array(as_real(value[: batch.size]).reshape(batch.size, -1).float())
-        return sketch(points, _WIDTH) if points.shape[1] > _WIDTH else points
+        return sketch(points, WIDTH) if points.shape[1] > WIDTH else points
 
     def _tracked(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().requires_grad_().clone() if self._graph and tensor.grad_fn is None else tensor

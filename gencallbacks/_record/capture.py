@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from gencallbacks._train.calm import DROPOUTS
+
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
 _OTHER = (F.gaussian_nll_loss, F.huber_loss, F.kl_div, F.l1_loss, F.mse_loss, F.poisson_nll_loss, F.smooth_l1_loss)
 _LOSSES = {*MULTI_CLASS, *BINARY, *_OTHER}
 _MEANS = {torch.mean, torch.Tensor.mean}
 _SUMS = {torch.sum, torch.Tensor.sum}
-_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
 _signature = cache(inspect.signature)
 
 
@@ -106,7 +107,7 @@ class LossCapture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS:
+        if func in DROPOUTS:
             return args[0] if args else kwargs["input"]
         if func is torch.Tensor.backward:
             self.backward.append(args[0])

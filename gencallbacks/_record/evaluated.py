@@ -20,6 +20,7 @@ from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.layers import FirstUse
 from gencallbacks._record.scorers import GivenLoss, Scorer
 from gencallbacks._record.steps import Step
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.weights import load_state, tensors
 
 _Weights = dict[str, torch.Tensor]
@@ -111,7 +112,8 @@ def _trace(host: EvalModule, run: Callable[[], Any]) -> FirstUse:
     try:
         with torch.no_grad(), mode:
             run()
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         log.debug("A step failed while its weights were traced.", exc_info=True)
     return mode
 
@@ -138,7 +140,8 @@ def _start_validation(host: EvalModule, batch: Batch) -> None:
             try:
                 with torch.no_grad():
                     getattr(owner, hook)(*arguments, *((batch.data, 0) if "batch" in hook else ()))
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 log.debug("`%s` failed on a module that is scored.", hook, exc_info=True)
 
 

@@ -1,7 +1,9 @@
 """Examples to be scored: the same tensors for every run, however random the dataset is."""
 
+import copy
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,16 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import TensorDataset, default_collate
 
 from gencallbacks._plan import Plan
+from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import fetch
+from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
 
 _CACHE_BYTES = 2**31
 _CHECKED = 32
+_WORTH_WORKERS = 8192
 _SEARCHED = 512
 # The rows of each batch.
 Layout = Sequence[Sequence[int]]
@@ -31,6 +37,29 @@ class Batch:
     data: Any
     size: int
     rows: Sequence[int] | None = None
+
+
+class _Cache:
+    """Collated batches by their examples' indices: in main memory, or on a GPU while a fifth of it is enough."""
+
+    def __init__(self) -> None:
+        self.batches: dict[tuple[int, ...], Any] = {}
+        self._placed: set[tuple[int, ...]] = set()
+        self._host_room, self._device_room = _CACHE_BYTES, math.inf
+
+    def kept(self, key: tuple[int, ...], data: Any, device: torch.device | None) -> Any:
+        """Keep a batch if there is room, and return it from where it is kept."""
+        known = key in self.batches
+        if device is not None and key not in self._placed and self._device_room > 0:
+            size = bytes_in(data)
+            self._device_room = min(self._device_room, free_bytes(device) / 5) - size
+            self._host_room += size * known
+            self._placed.add(key)
+            self.batches[key] = move_data_to_device(data, device)
+        elif not known and self._host_room > 0:
+            self._host_room -= bytes_in(data)
+            self.batches[key] = data
+        return self.batches.get(key, data)
 
 
 @dataclass(eq=False)
@@ -46,6 +75,7 @@ class Examples:
         collated_alone: Whether each example goes through `collate` on its own, as it must if that draws a mask, and is
             then stacked with others of its shape.
         sizes: If the rows come in groups that count as one example each, the number of rows in each.
+        fetcher: Reads many examples in worker processes, if the user's loader has any.
         layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
 
@@ -56,16 +86,16 @@ class Examples:
     step_size: int = 0
     collated_alone: bool = False
     sizes: np.ndarray | None = None
+    fetcher: Fetcher | None = None
     layout: Layout | None = field(default=None, init=False, repr=False)
-    _cache: dict[tuple[int, ...], Batch] = field(default_factory=dict, init=False, repr=False)
-    _cached_bytes: int = field(default=0, init=False)
+    _cache: _Cache = field(default_factory=_Cache, init=False, repr=False)
     _digest: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
         self.step_size = self.step_size or self.batch_size
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{k: v for k, v in vars(self).items() if k != "randomness"}, "_cache": {}, "_cached_bytes": 0}
+        return {**{k: v for k, v in vars(self).items() if k != "randomness"}, "_cache": _Cache()}
 
     @cached_property
     def randomness(self) -> Randomness:
@@ -85,11 +115,13 @@ class Examples:
         return replace(self, indices=self.indices[rows], sizes=None)
 
     def first(self, count: int) -> "Examples":
-        """The first `count` examples, or groups. If that is all of them, it is this object, with its cached batches."""
-        if self.sizes is None:
-            return self if count >= len(self) else self.take(slice(count))
-        sizes = self.sizes[:count]
-        return self if count >= len(self.sizes) else replace(self, indices=self.indices[: sizes.sum()], sizes=sizes)
+        """The first `count` examples, or groups, which share this object's cached batches."""
+        if count >= len(self.indices if self.sizes is None else self.sizes):
+            return self
+        sizes = None if self.sizes is None else self.sizes[:count]
+        first = replace(self, indices=self.indices[: count if sizes is None else sizes.sum()], sizes=sizes)
+        first._cache = self._cache
+        return first
 
     def one_per_group(self) -> "Examples":
         """The first row of each group. Without groups it is this object."""
@@ -128,15 +160,28 @@ class Examples:
         self.randomness.seed(0)
         return Batch(self.collate(items), len(rows), rows)
 
-    def batches(self, layout: Layout | None = None) -> Iterator[Batch]:
-        """All examples, in batches. They are decoded once as far as they fit in memory, and else on every pass."""
-        for rows in map(tuple, self._plain_layout if layout is None else layout):
-            if (batch := self._cache.get(rows)) is None:
-                batch = self.batch(rows)
-                if self._cached_bytes < _CACHE_BYTES:
-                    self._cache[rows] = batch
-                    self._cached_bytes += sum(leaf.nbytes for leaf in leaves(batch.data))
-            yield batch
+    def batches(self, layout: Layout | None = None, device: torch.device | None = None) -> Iterator[Batch]:
+        """All examples, in batches. They are decoded once as far as they fit in memory, and else on every pass.
+
+        With a `device` they are kept there, as far as they fit.
+        """
+        layout, cache = self._plain_layout if layout is None else layout, self._cache
+        keys = [tuple(self.indices[np.asarray(rows) % len(self)].tolist()) for rows in layout]
+        missing = {place: rows for place, rows in enumerate(layout) if keys[place] not in cache.batches}
+        decoded = self._decoded(list(missing.values()))
+        for place, (rows, key) in enumerate(zip(layout, keys, strict=True)):
+            data = next(decoded).data if place in missing else cache.batches[key]
+            yield Batch(cache.kept(key, data, device), len(rows), rows)
+
+    def _decoded(self, layout: Layout) -> Iterator[Batch]:
+        slow = type(self.dataset).__getitem__ is not TensorDataset.__getitem__
+        if self.fetcher is not None and self.fetcher.workers and slow and sum(map(len, layout)) >= _WORTH_WORKERS:
+            return map(copy.deepcopy, self.fetcher.map(self.batch, layout))
+        return map(self.batch, layout)
+
+    def forget_batches(self) -> None:
+        """Free the memory that the cached batches take."""
+        vars(self._cache).update(vars(_Cache()))
 
     @cached_property
     def _plain_layout(self) -> Layout:
@@ -174,8 +219,10 @@ def in_order(parts: Sequence[np.ndarray], rows: Sequence[Sequence[int] | None]) 
     array([10, 20, 30])
     """
     values = np.concatenate(parts)
-    known = [each for each in rows if each is not None]
-    return values[np.unique(np.concatenate(known), return_index=True)[1]] if known else values
+    known = [np.arange(each.start, each.stop) if isinstance(each, range) else each for each in rows if each is not None]
+    if not known or np.array_equal(order := np.concatenate(known), np.arange(len(values))):
+        return values
+    return values[np.unique(order, return_index=True)[1]]
 
 
 def shapes(thing: Any) -> tuple[Any, ...]:
@@ -201,6 +248,13 @@ def leaves(thing: Any) -> Iterator[np.ndarray]:
         yield from leaves(thing.to_dict())
     elif hasattr(thing, "__dict__"):
         yield from leaves([value for value in vars(thing).values() if isinstance(value, torch.Tensor | np.ndarray)])
+
+
+def bytes_in(batch: Any) -> int:
+    """The size of the values in a batch."""
+    if type(batch) is list and all(type(part) is torch.Tensor and not part.is_sparse for part in batch):
+        return sum(part.nbytes for part in batch)
+    return sum(leaf.nbytes for leaf in leaves(batch))
 
 
 def digest(things: Iterable[Any]) -> str:

@@ -14,6 +14,7 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.weights import State, Weights, as_real, is_continuous, tensors
 
 _PAIRS = 128
@@ -26,14 +27,18 @@ class NoGradient(Exception):
     """The score does not depend smoothly on the weights."""
 
 
+def examples_for(weights: int) -> int:
+    """How many examples get a gradient. Each costs a large model one per run, which would outweigh a fine-tuning."""
+    return 2 * (_PAIRS_OF_LARGE_MODELS if weights > _LARGE else _PAIRS)
+
+
 class Gradients:
     """Projects runs' weights on the gradients, which are kept if they fit in memory and computed again if not."""
 
     def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], pool: Examples, reference: Weights) -> None:
         self._scorer, self._layers, self._reference = scorer, layers, reference
-        # Each example costs a large model a whole gradient per run, which would outweigh a short fine-tuning.
-        large = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference) > _LARGE
-        self._examples = pool.one_per_group().take(slice(2 * (_PAIRS_OF_LARGE_MODELS if large else _PAIRS)))
+        size = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference)
+        self._examples = pool.one_per_group().take(slice(examples_for(size)))
         self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._checked, self._fault = False, ""
 
@@ -80,7 +85,8 @@ class Gradients:
     def _products(self, host: EvalModule, moves: list[list[torch.Tensor]]) -> np.ndarray:
         """[1 + rows, layers, pairs, 2]: the gradients' norms, then their products with each layer's matrices' rows."""
         moves = [[move.to(host.device, torch.float32) for move in own] for own in moves]
-        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= _CACHED_FLOATS:
+        room = free_bytes(host.device) // 32 if host.device.type == "cuda" else _CACHED_FLOATS
+        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= room:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
         # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
         blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(host))

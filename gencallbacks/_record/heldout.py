@@ -19,6 +19,7 @@ from gencallbacks._record.pool_arrays import outside_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.learner import local_loaders
 from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.memory import raise_if_out_of_memory
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
 
@@ -80,6 +81,7 @@ class Outside:
             if heldout.examples is not None:
                 return heldout.examples, heldout.examples.digest()
         except Exception as error:
+            raise_if_out_of_memory(error)
             log.warning("The held-out data cannot be read.", exc_info=True)
             return None, f"your held-out data cannot be read ({describe(error)})."
         return None, NO_HELDOUT if heldout.loader is None else f"your {heldout.against} data cannot be indexed."
@@ -89,12 +91,20 @@ class Outside:
         examples, text = self._found
         return ("", text) if examples is None else (text, "")
 
+    def __len__(self) -> int:
+        return len(self._found[0] or ())
+
+    def forget_batches(self) -> None:
+        if (examples := self._found[0]) is not None:
+            examples.forget_batches()
+
     def losses(self, host: EvalModule, scorer: Scorer) -> dict[str, np.ndarray]:
         """The model's `outside_arrays`. Nothing if there are no examples, or they cannot be scored."""
         examples, digest = self._found
         try:
             return {} if examples is None else outside_arrays(scorer.score(host, examples), digest)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             log.debug("The held-out data cannot be scored.", exc_info=True)
             return {}
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError, plain
-from gencallbacks._train.weights import is_continuous, tensors, uncompiled_name
+from gencallbacks._train.weights import is_continuous, sizes_of, tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -111,6 +111,12 @@ def find_layers(
     if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
         raise SetupError(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
     return layers
+
+
+def sizes_of_layers(module: nn.Module, layers: Sequence[LayerSpec]) -> dict[str, int]:
+    """The number of weights in each layer."""
+    sizes = sizes_of(module)
+    return {layer.name: sum(sizes[name] for name in layer.weights) for layer in layers}
 
 
 def order_of_use(module: nn.Module, forward: Callable[[], Any]) -> list[str]:

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from gencallbacks._errors import SetupError, log
 from gencallbacks._record.examples import Examples, digest, leaves, shapes
+from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, unwrap_subsets
 
 _SMALL_BATCH_BYTES = 2**22
@@ -21,9 +22,8 @@ def as_loaded(spec: LoaderSpec) -> Examples:
     """The examples that a loader can draw, as it draws them."""
     # Scoring keeps no graph, so it can afford larger batches than training.
     batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
-    examples = _as_fetched(
-        Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size, spec.batch_size)
-    )
+    examples = Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size, spec.batch_size)
+    examples = _as_fetched(replace(examples, fetcher=_fetcher(spec.dataset, spec)))
     # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
     small = 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES
     if spec.batch_size >= 64 and small and examples.collate is default_collate:
@@ -36,9 +36,10 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
 
     They come from `unaugmented` if it is given. Raises `SetupError` if they cannot be made the same on each fetch.
     """
+    fetcher = None if unaugmented is None else _fetcher(unaugmented, spec)
     examples, notes = as_loaded(spec), []
     if unaugmented is not None:
-        examples = _unaugmented(examples, unaugmented)
+        examples = replace(_unaugmented(examples, unaugmented), fetcher=fetcher)
     if examples.is_random():
         if unaugmented is not None:
             raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
@@ -83,6 +84,11 @@ def duplicate_notes(digests: list[str], sizes: np.ndarray | None) -> list[str]:
     share = 1 - len(set(digests)) / len(set(zip(digests, groups, strict=False)))
     note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
     return [note] if share >= 0.01 else []
+
+
+def _fetcher(dataset: Any, spec: LoaderSpec) -> Fetcher:
+    """Without `worker_init_fn`, since an example must be the same as when it is read in this process."""
+    return Fetcher(dataset, {name: value for name, value in spec.options.items() if name != "worker_init_fn"})
 
 
 def _as_fetched(examples: Examples) -> Examples:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -21,12 +22,14 @@ from gencallbacks._record.gradients import Gradients, NoGradient
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.stitch import FITTED_EXAMPLES, Stitcher
-from gencallbacks._record.swap import swap
+from gencallbacks._record.swap import Prober
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import END, Manifest, Reference
+from gencallbacks._train.memory import free_bytes, raise_if_out_of_memory
 from gencallbacks._train.weights import as_array, as_real, load_state, tensors
 
-_ACTIVATION_RUNS = 3
+ACTIVATION_RUNS = 3
+_KEPT_ON_THE_CPU = 2**28
 _EXACT_SIZE = 2**16
 _SKETCH_WIDTH = 2**14
 _REASON_LENGTH = 300
@@ -49,6 +52,8 @@ class Context:
         reference_weights: The trained reference's, on the device. Earlier epochs are measured against these too, so
             that the points of a curve can be compared.
         curve: The pool's first examples, on which checkpoints are measured.
+        probed: Those on which layers are probed.
+        activated: Those on which activations are read.
         logged: The failures whose traceback is in the log. Most recur in every run.
     """
 
@@ -59,9 +64,12 @@ class Context:
         self.layers = [LayerSpec.from_dict(layer) for layer in reference.layers]
         self.reference_weights = on_device(reference.state, device)
         self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
-        self.probed, self.activated = pool.first(2 * manifest.probe_pairs), activations.examples_in(pool)
+        self.probed = pool.first(2 * (manifest.budget_pairs or manifest.probe_pairs))
+        self.activated = activations.examples_in(pool, budgeted=manifest.budget_pairs is not None)
         self.logged: set[str] = set()
         self._stitcher: Stitcher | None = None
+        self._curve_probed = self.probed.first(2 * manifest.curve_pairs)
+        self._probers: dict[Examples, Prober] = {}
 
     def stitcher(self, host: EvalModule) -> Stitcher:
         """What stitches runs to the reference, which the host must hold."""
@@ -69,6 +77,25 @@ class Context:
             fitted = self.activated if self.pool.sizes is None else self.pool.take(slice(FITTED_EXAMPLES))
             self._stitcher = Stitcher(host, self.scorer, self.layers, fitted, self.reference_weights)
         return self._stitcher
+
+    def probed_for(self, model: Model) -> Examples:
+        return self.probed if model.epoch is None else self._curve_probed
+
+    def prober(self, host: EvalModule, examples: Examples) -> Prober:
+        """What probes layers on these examples in the reference, which the host must hold."""
+        if examples not in self._probers:
+            try:
+                skippable = self.stitcher(host).skippable
+            except Exception as error:
+                # The stitches report it. Probes then run from the input.
+                raise_if_out_of_memory(error)
+                skippable = set()
+            room = free_bytes(host.device) // 8
+            room = room if host.device.type == "cuda" else min(room, _KEPT_ON_THE_CPU)
+            few = examples.first(max(examples.step_size, 64)) if self.manifest.budget_pairs else None
+            arguments = (self.reference_weights, skippable, room, few)
+            self._probers[examples] = Prober(self.scorer, self.layers, examples, *arguments)
+        return self._probers[examples]
 
     @cached_property
     def gradients(self) -> Gradients:
@@ -106,6 +133,7 @@ def measure_all(
                 for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
                     found.setdefault(model.epoch, {}).update(arrays)
             except Exception as error:
+                raise_if_out_of_memory(error)
                 failures.append([measurement.gives, reason := _reason(measurement, error)])
                 if reason not in context.logged:
                     context.logged.add(reason)
@@ -189,13 +217,12 @@ def _activation_information(models: Sequence[Model], host: EvalModule, context: 
 
 def _probes(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
     """Gives "probes", [layers, pairs, 2], the reference's scores with one layer from the model, and their mean loss."""
-    load_state(host.module, reference := context.reference_weights)
-    for model in models:
-        examples = context.probed if model.epoch is None else context.curve
-        swaps = [swap(host, context.scorer, examples, layer, model.weights, reference) for layer in context.layers]
-        probes = [by_pair(each["score"], each["labelled"], examples.sizes) for each in swaps]
-        losses = [each["loss"][each["labelled"]].mean() for each in swaps]
-        yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
+    load_state(host.module, context.reference_weights)
+    for examples, group in groupby(models, context.probed_for):
+        for swaps in context.prober(host, examples).probes(host, [model.weights for model in group]):
+            probes = [by_pair(each["score"], each["labelled"], examples.sizes) for each in swaps]
+            losses = [each["loss"][each["labelled"]].mean() for each in swaps]
+            yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
 
 
 def _stitches(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
@@ -245,7 +272,7 @@ def _keeps_weights(model: Model, context: Context) -> bool:
 
 
 def _has_activations(model: Model, context: Context) -> bool:
-    most = _ACTIVATION_RUNS if model.epoch is None else 1
+    most = ACTIVATION_RUNS if model.epoch is None else 1
     return model.job.kind == "run" and model.job.run <= most and "cells" in context.reference.final
 
 

@@ -16,9 +16,9 @@ from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
 from gencallbacks._record.layers import Patterns, find_layers, order_of_use
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.weights import load_state, uncompiled_name
 
-_ACTIVATED = 1024
 _GROUPED = "it needs independent held-out examples, and yours come in groups."
 _TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
 _AUGMENTED = "your training data is augmented, which would pass for information. Pass `unaugmented_dataset`."
@@ -61,11 +61,13 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     # Masks that are drawn for both sides alike hide nothing and add nothing.
     unlike = data.augmented and not (heldout.examples is not None and heldout.examples.is_random())
     record = replace(record, against=heldout.against, note=heldout.note, incomparable=_AUGMENTED if unlike else "")
-    found = {}
+    found, fitted = {}, None
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
         try:
-            scores = scorer.fitted(host, data.train).score(host, examples())
+            fitted = fitted or scorer.fitted(host, data.train)
+            scores = fitted.score(host, examples())
         except Exception as error:
+            raise_if_out_of_memory(error)
             log.warning("The %s data cannot be scored.", side, exc_info=True)
             return replace(record, note=f"the {side} data cannot be scored ({describe(error)}).")
         if not scores["labelled"].any():
@@ -106,7 +108,7 @@ def record_model(
 def _with_activations(
     record: ModelRecord, host: EvalModule, scorer: Scorer, data: OwnData, patterns: Patterns, evaluated: Evaluated
 ) -> ModelRecord:
-    module, examples = host.module, some_of(data.train, _ACTIVATED)
+    module, examples = host.module, some_of(data.train, activations.FEWER_EXAMPLES)
     try:
         order = order_of_use(module, lambda: scorer.read(host, scorer.alone(examples, 0)))
         # A model that was loaded for inference may be frozen as a whole.
@@ -119,6 +121,7 @@ def _with_activations(
     except activations.NoChain as reason:
         return replace(record, chain_note=str(reason))
     except Exception as error:
+        raise_if_out_of_memory(error)
         log.warning("The activations of your model could not be read.", exc_info=True)
         return replace(record, chain_note=f"the activations could not be read ({describe(error)})")
 
@@ -138,5 +141,6 @@ def _with_halfway(
     try:
         return replace(record, halfway=halfway.scores(host, scorer, data.heldout.examples), why_no_halfway="")
     except Exception as error:
+        raise_if_out_of_memory(error)
         log.debug("The training batches cannot be scored as they came.", exc_info=True)
         return replace(record, why_no_halfway=f"your training batches cannot be scored ({describe(error)}).")

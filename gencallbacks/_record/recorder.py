@@ -22,6 +22,7 @@ from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, SCORING, Manifest, Record, Reference, WaitingRun
 from gencallbacks._train.loaders import unwrap_subsets
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.weights import changed, is_finite, load_state, sizes_of, state_of, uncompiled_name
 
 
@@ -35,6 +36,7 @@ class Recorder:
         pool: The examples that every run is scored on.
         patterns: The user's `layers`.
         outside: The user's held-out examples, on which runs are scored too.
+        channels_last: Whether copies may be scored in that layout.
     """
 
     plan: Plan
@@ -42,20 +44,26 @@ class Recorder:
     pool: Examples
     patterns: Patterns
     outside: Outside
+    channels_last: bool = False
     _context: Context | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_context": None}
+
+    def forget(self) -> None:
+        """Free what is only kept to save time: batches, the reference's activations and its gradients."""
+        self._context = None
+        self.pool.forget_batches()
+        self.outside.forget_batches()
 
     def layers(self, host: EvalModule, moved: list[str], evaluated: Evaluated) -> list[LayerSpec]:
         """The module's layers in the order of use. `moved` names the tensors that training has changed."""
         order = order_of_use(host.module, lambda: self.scorer.read(host, self.scorer.alone(self.pool, 0)))
         return find_layers(host.module, self.patterns, moved, order, doubles(host.module, evaluated, order))
 
-    def layer_sizes(self, host: EvalModule, moved: list[str]) -> dict[str, int]:
-        """The number of weights in each layer."""
-        layers, sizes = self.layers(host, moved, load_evaluated(host, self.scorer, self.pool)), sizes_of(host.module)
-        return {layer.name: sum(sizes[name] for name in layer.weights) for layer in layers}
+    def layers_of(self, host: EvalModule, moved: list[str]) -> list[LayerSpec]:
+        """The same for a module whose evaluated weights have not been put in place yet."""
+        return self.layers(host, moved, load_evaluated(host, self.scorer, self.pool))
 
     def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
         """Record the trained copy that the host holds, as far as that needs no reference.
@@ -78,7 +86,7 @@ class Recorder:
         final.update({f"trajectory/{name}": rows for name, rows in tracked.get("trajectory", {}).items()})
         return replace(record, final=final, state=state, snapshots=tracked.get("snapshots", {})), scores
 
-    def reference(self, host: EvalModule, start: Arrays, notes: list[str]) -> Reference:
+    def reference(self, host: EvalModule, start: Arrays, notes: list[str], manifest: Manifest) -> Reference:
         """Record the trained reference, with what all runs share: the layers, the pool and the cells of its inputs."""
         evaluated = load_evaluated(host, self.scorer, self.pool)
         (own, scores), moved = self._scored(REFERENCE, host, {}), changed(start, host.module)
@@ -94,7 +102,7 @@ class Recorder:
         else:
             notes = [*notes, *evaluated.notes, *self._tested_scorer(host).notes(host, self.pool)]
             layers = self.layers(host, moved, evaluated)
-            chain_note = self._add_cells(final, host, layers)
+            chain_note = self._add_cells(final, host, layers, manifest.budget_pairs is not None)
         trained = [name for layer in layers for name in layer.weights if name in own.state]
         # What is frozen is the same in every run, so it need not be stored.
         kept = {*moved, *trained, *(uncompiled_name(name) for name, _ in host.module.named_buffers())}
@@ -147,13 +155,18 @@ class Recorder:
             message = f"The trained model has no loss per example: {cause}. Pass a `loss_fn` that has one."
             raise SetupError(message) from None
 
-    def _add_cells(self, final: dict[str, np.ndarray], host: EvalModule, layers: list[LayerSpec]) -> str:
+    def _add_cells(
+        self, final: dict[str, np.ndarray], host: EvalModule, layers: list[LayerSpec], budgeted: bool
+    ) -> str:
         """Add the clusters of the inputs to the reference's arrays, or return the reason that there are none."""
         try:
-            final["cells"] = activations.Chain(host, self.scorer, layers, activations.examples_in(self.pool)).cells()
+            final["cells"] = activations.Chain(
+                host, self.scorer, layers, activations.examples_in(self.pool, budgeted)
+            ).cells()
         except activations.NoChain as reason:
             return str(reason)
         except Exception as error:
+            raise_if_out_of_memory(error)
             log.warning("The activations could not be read.", exc_info=True)
             return f"the activations could not be read ({describe(error)})"
         return ""
@@ -163,7 +176,7 @@ def _models_of(run: WaitingRun, host: EvalModule, manifest: Manifest) -> list[Mo
     """The run as it ended, and at each checkpoint whose weights still fit the module."""
     final = on_device(run.state, host.device)
     models = [Model(run.job, None, final)]
-    for epoch in manifest.checkpoints if run.job.kind != "repeat" else ():
+    for epoch in manifest.checkpoints if run.job.kind in ("run", "twin") else ():
         then = on_device(under(run.snapshots, f"{epoch}/"), host.device)
         if then and all(name in final and final[name].shape == tensor.shape for name, tensor in then.items()):
             models.append(Model(run.job, epoch, {**final, **then}))

@@ -4,7 +4,7 @@ A *place* is the index of a layer, and stands for the first tensor that the laye
 user's own step, so whatever that does between and after the layers stays as it is.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +18,10 @@ from torch.nn.utils.rnn import PackedSequence
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._record.activations import first_tensor
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch
+from gencallbacks._record.examples import Batch, bytes_in
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import as_array, tensors, uncompiled_name
+from gencallbacks._record.scorers import Scorer, Scores
+from gencallbacks._train.weights import tensors, uncompiled_name
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,18 @@ class Relay:
         """A pass with its arrivals at all places, and with its `outputs` if `resume` is to skip them."""
         self._start(found := Pass(batch), keeps_outputs=outputs)
         scores = self._scorer.read(self._host, batch)
-        found.score, found.labelled = as_array(scores.score), as_array(scores.labelled)
+        found.score, found.labelled = scores.score, scores.labelled
         self._start(None)
         return found
 
-    def resume(self, recorded: Pass, place: int, tensor: Tensor, skip: bool = False) -> Any:
+    def replay(self, recorded: Pass, place: int | None) -> Scores:
+        """The same batch's scores, for which the modules before the place return what they did then."""
+        self._start(None)
+        if place in recorded.arrivals:
+            self._skipped = recorded.outputs[: recorded.arrivals[place].calls]
+        return self._scorer.read(self._host, recorded.batch)
+
+    def resume(self, recorded: Pass, place: int, tensor: Tensor, skip: bool = False) -> Tensor:
         """The scores of the same batch when `tensor` enters at the place.
 
         With `skip`, the modules before the place are not run, and return what they did in the recorded pass.
@@ -105,7 +112,7 @@ class Relay:
         self._start(None)
         self._entry = place, tensor
         self._skipped = recorded.outputs[: recorded.arrivals[place].calls] if skip else []
-        return self._scorer.scores_of(self._host, recorded.batch)
+        return self._scorer.read(self._host, recorded.batch).score
 
     def _start(self, recording: Pass | None, keeps_outputs: bool = False) -> None:
         self._recording, self._keeps_outputs = recording, keeps_outputs
@@ -146,6 +153,22 @@ class Relay:
         """Whether it is a dense tensor of real numbers that can be overwritten without touching the model's own."""
         dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
         return dense and tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in self._stores
+
+
+def in_lists(passes: Iterable[Pass], most_bytes: int) -> Iterator[list[Pass]]:
+    """Passes in lists that fit in memory, since changing the weights after each small batch would be slow.
+
+    A pass is made only when it is asked for, so the host may hold other weights while a list is worked on.
+    """
+    found: list[Pass] = []
+    size = 0
+    for each in passes:
+        found.append(each)
+        if (size := size + each.size + bytes_in(each.batch.data)) > most_bytes:
+            yield found
+            found, size = [], 0
+    if found:
+        yield found
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pytorch_lightning import LightningModule
 
 from gencallbacks._errors import SetupError
@@ -87,7 +86,8 @@ class Scorer(ABC):
     def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
         """The examples, in batches for which `read` gives each score in its example's place."""
         size = examples.step_size if self.padded else examples.batch_size
-        return examples.batches(aligned(examples, size, lambda batch: self.scores_of(host, batch), host.tolerance))
+        layout = aligned(examples, size, lambda batch: self.scores_of(host, batch), host.tolerance)
+        return examples.batches(layout, host.keeps_batches_on)
 
     def alone(self, examples: Examples, row: int) -> Batch:
         """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
@@ -100,15 +100,15 @@ class Scorer(ABC):
     def score(self, host: EvalModule, examples: Examples | Iterable[Batch]) -> dict[str, np.ndarray]:
         """Each example's `score`, `loss` and `labelled`, and for classification its `predicted` and `label`."""
         names = ["score", "loss", "labelled", *(["predicted", "label"] if self.classification else [])]
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
+        parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         rows = []
         with torch.no_grad():
             for batch in self.batches(host, examples) if isinstance(examples, Examples) else examples:
                 scores = self.read(host, batch)
                 rows.append(batch.rows)
                 for name in names:
-                    parts[name].append(as_array(getattr(scores, name)))
-        return {name: in_order(arrays, rows) for name, arrays in parts.items()}
+                    parts[name].append(getattr(scores, name).detach().clone())
+        return {name: in_order([as_array(torch.cat(each))], rows) for name, each in parts.items()}
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,8 @@ class Classifier(Scorer):
         if found is None:
             raise SetupError(f"Some examples have no class label, or {self.step} varies by batch. Pass {LOSS_FN}.")
         logits, label = found
-        true, labelled = F.one_hot(label.clamp(min=0), logits.shape[1]).bool(), label >= 0
-        score = logits[true] - logits.masked_fill(true, -torch.inf).amax(dim=1)
+        true, labelled = label.clamp(min=0)[:, None], label >= 0
+        score = logits.gather(1, true)[:, 0] - logits.scatter(1, true, -torch.inf).amax(dim=1)
         predicted = logits.argmax(dim=1)
         # A class that is masked out has a logit of minus infinity, which is no divergence.
         score = score.clamp(-1e30, 1e30) * labelled

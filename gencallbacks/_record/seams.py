@@ -20,7 +20,8 @@ from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.relay import Relay
 from gencallbacks._record.scorers import OneByOne, Scorer
 from gencallbacks._store.obstacles import MOST_CHANNELS, Obstacle
-from gencallbacks._train.weights import Weights, load_state
+from gencallbacks._train.memory import raise_if_out_of_memory
+from gencallbacks._train.weights import Weights, as_array, load_state
 
 _TRIED_ROWS = range(8), range(8, 13)
 
@@ -62,7 +63,8 @@ def find_seams(
     for place in range(1, len(layers)):
         try:
             found[place] = trial.seam(place)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             log.debug("The step fails with another input to %s.", layers[place].name, exc_info=True)
             found[place] = Obstacle.STEP_FAILS
     return found
@@ -110,13 +112,14 @@ class _Trial:
         self._relay.record(self._another)
         try:
             return self._gives_own_scores(place, skip=True)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             return False
 
     def _gives_own_scores(self, place: int, skip: bool) -> bool:
         """Whether the reference's activations at the place are enough to bring the reference's scores back."""
         scores = self._relay.resume(self._other, place, self._own.arrivals[place].tensor, skip)
-        return bool(close(self._own.score, scores, self._host.tolerance).all())
+        return bool(close(as_array(self._own.score), as_array(scores), self._host.tolerance).all())
 
     @contextmanager
     def _with_other(self, layers: Sequence[LayerSpec], buffers: bool = False) -> Iterator[None]:

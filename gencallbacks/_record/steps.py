@@ -12,6 +12,7 @@ from gencallbacks._errors import SetupError, log
 from gencallbacks._record.capture import Call, LossCapture, StopStep
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.weights import changed, load_state, state_of
 
 LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
@@ -38,7 +39,8 @@ class Step:
         try:
             with torch.enable_grad():
                 returned = cls(name).run(host, batch, capture)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             log.debug("`%s` fails when it is scored.", name, exc_info=True)
             failed = True
         trains = not {name for name, _ in host.module.named_parameters()}.isdisjoint(changed(before, host.module))

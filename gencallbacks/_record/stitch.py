@@ -5,7 +5,7 @@ so the scores depend on the run through its first layers alone.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ import torch
 from gencallbacks._estimators.ridge import ridge_map
 from gencallbacks._groups import by_pair
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples, in_order
+from gencallbacks._record.examples import Examples, in_order
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.relay import Arrival, Pass, Relay
+from gencallbacks._record.relay import Arrival, Pass, Relay, in_lists
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.seams import Seam, find_seams
 from gencallbacks._store.obstacles import Obstacle
@@ -31,6 +31,10 @@ class Stitcher:
     """Stitches runs to one reference. It keeps what they share: the seams, and the reference's activations at them.
 
     The host must hold the reference, here and in `scores`, and does so afterwards.
+
+    Attributes:
+        obstacles: For each layer, why nothing can be stitched after it.
+        skippable: The layers, by index, before which a pass need not be run again.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Stitcher:
             self._seams = {place: found for place, found in places.items() if isinstance(found, Seam)}
             self._batches = list(scorer.batches(host, fitted)) if self._seams else []
             self._targets = self._samples(relay)
+        self.skippable = {place for place, seam in self._seams.items() if seam.skips}
         obstacles = [Obstacle.NONE if isinstance(found, Seam) else found for found in places.values()]
         self.obstacles = np.array([*obstacles, Obstacle.NONE], dtype=np.uint8)
 
@@ -57,21 +62,23 @@ class Stitcher:
         with Relay(host, self._scorer, self._layers).installed() as relay:
             load_state(host.module, own)
             maps = {
-                place: [torch.as_tensor(part) for part in ridge_map(source, self._targets[place])]
+                place: [torch.as_tensor(part, device=host.device) for part in ridge_map(source, self._targets[place])]
                 for place, source in self._samples(relay).items()
             }
-            for passes in _recorded(relay, self._scorer.batches(host, examples), outputs=bool(maps)):
+            recorded = (relay.record(batch, bool(maps)) for batch in self._scorer.batches(host, examples))
+            for passes in in_lists(recorded, _RECORDED_BYTES):
                 load_state(host.module, reference)
                 scores += [self._resumed(relay, each, maps) for each in passes]
                 labelled += [each.labelled for each in passes]
                 rows += [each.batch.rows for each in passes]
                 load_state(host.module, own)
         load_state(host.module, reference)
-        return by_pair(in_order(scores, rows).T, in_order(labelled, rows), examples.sizes)
+        found, counted = (in_order([as_array(torch.cat(parts))], rows) for parts in (scores, labelled))
+        return by_pair(found.T, counted, examples.sizes)
 
-    def _resumed(self, relay: Relay, recorded: Pass, maps: dict[int, list[torch.Tensor]]) -> np.ndarray:
+    def _resumed(self, relay: Relay, recorded: Pass, maps: dict[int, list[torch.Tensor]]) -> torch.Tensor:
         """[examples, layers]: the scores of a run's pass when the reference takes over after each layer."""
-        scores = np.full((len(recorded.score), len(self._layers)), np.nan, dtype=recorded.score.dtype)
+        scores = recorded.score.new_full((len(recorded.score), len(self._layers)), torch.nan)
         scores[:, -1] = recorded.score
         for place, seam in self._seams.items():
             tensor = seam.mapped(recorded.arrivals[place].tensor, *maps[place])
@@ -99,16 +106,3 @@ def _sample(arrival: Arrival, seam: Seam, count: int, rng: np.random.Generator) 
     if count < len(positions):
         positions = rng.choice(positions, count, replace=False)
     return as_array(values[tuple(torch.as_tensor(index) for index in np.unravel_index(positions, shape))])
-
-
-def _recorded(relay: Relay, batches: Iterator[Batch], outputs: bool) -> Iterator[list[Pass]]:
-    """The batches' passes, in lists that fit in memory. Changing the weights after each small batch would be slow."""
-    passes: list[Pass] = []
-    size = 0
-    for batch in batches:
-        passes.append(relay.record(batch, outputs))
-        if (size := size + passes[-1].size) > _RECORDED_BYTES:
-            yield passes
-            passes, size = [], 0
-    if passes:
-        yield passes

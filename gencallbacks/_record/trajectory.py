@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._train.weights import as_array, as_real
+from gencallbacks._train.weights import as_array, as_real, widened
 
 
 class Trajectory:
@@ -16,6 +16,7 @@ class Trajectory:
         groups: The names of the tensors that are joined into one vector, by group.
         checkpoints: The epochs at which the weights themselves are kept.
         frozen: The tensors that need no gradient. They are left out of checkpoints for as long as they do not move.
+        on_device: Whether the two copies of the weights that it needs stay on their device, which is faster.
 
     Attributes:
         epochs: The number of finished epochs at each snapshot.
@@ -25,9 +26,14 @@ class Trajectory:
     """
 
     def __init__(
-        self, groups: Mapping[str, Sequence[str]], checkpoints: Collection[int] = (), frozen: Collection[str] = ()
+        self,
+        groups: Mapping[str, Sequence[str]],
+        checkpoints: Collection[int] = (),
+        frozen: Collection[str] = (),
+        *,
+        on_device: bool = False,
     ) -> None:
-        self._checkpoints, self._frozen = checkpoints, frozen
+        self._checkpoints, self._frozen, self._on_device = checkpoints, frozen, on_device
         self.follow(groups)
         self.epochs: list[int] = []
         self.latest: dict[str, torch.Tensor] = {}
@@ -51,15 +57,15 @@ class Trajectory:
     def snapshot(self, epoch: int, live: Mapping[str, torch.Tensor]) -> None:
         """Record the weights after `epoch` epochs. Each of the `live` tensors is [members, ...]."""
         for name, parts in self.groups.items():
-            reals = [torch.from_numpy(as_array(as_real(live[part]))) for part in parts]
+            reals = [widened(as_real(live[part]), None if self._on_device else "cpu") for part in parts]
             now = torch.cat([real.reshape(len(real), -1) for real in reals], 1)
             vectors = (now, now - self._start.setdefault(name, now), now - self.latest.get(name, now))
-            self.norms[name].append(torch.stack([vector.norm(dim=1) for vector in vectors], dim=1).numpy())
+            self.norms[name].append(torch.stack([vector.norm(dim=1) for vector in vectors], dim=1).cpu().numpy())
             self.latest[name] = now
         unmoved = {name for name in self._frozen if name in self.norms and not self.norms[name][-1][:, 1].any()}
         # A checkpoint leaves out what is frozen. Once that moves, the final weights can no longer stand in for it.
         for name in self._unmoved - unmoved:
-            start = self._start[name].reshape(as_real(live[name]).shape).numpy()
+            start = as_array(self._start[name].reshape(as_real(live[name]).shape))
             self._kept.update({f"{past}/{name}": start for past in self.epochs if past in self._checkpoints})
         self._unmoved = unmoved
         if epoch in self._checkpoints:

@@ -33,6 +33,8 @@ def check_fields(content: Manifest | Request) -> None:
     whole_number("probe_pairs", content.probe_pairs, 1)
     if content.curve_pairs != (pairs := min(Manifest.curve_pairs, content.probe_pairs)):
         raise SetupError(f"`curve_pairs` must be {pairs} with this `probe_pairs`, not {content.curve_pairs}.")
+    if content.budget_pairs is not None:
+        whole_number("budget_pairs", content.budget_pairs, 2, most=content.probe_pairs)
     for epoch in content.checkpoints:
         whole_number("checkpoints", epoch, 1)
 

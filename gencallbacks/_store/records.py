@@ -32,6 +32,8 @@ class Manifest:
     probe_pairs: int = 4000
     curve_pairs: int = 400
     checkpoints: list[int] = field(default_factory=list)
+    # The fewer pairs that are probed, if `probe_pairs` would be over the budget.
+    budget_pairs: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,28 @@
 """Gets a Lightning study's copies trained: picks the engine, says what it will cost, and falls back if it fails."""
 
+import time
 from contextlib import closing
 from dataclasses import replace
 
-from gencallbacks._engines.backends import Workload
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
-from gencallbacks._errors import EngineNotSupported, SetupError, first_line, log
-from gencallbacks._plan import Job
+from gencallbacks._engines.faults import reason_for
+from gencallbacks._engines.workload import GROUP_SECONDS, Pace, Workload
+from gencallbacks._errors import EngineNotSupported, SetupError
+from gencallbacks._plan import Job, is_essential
 from gencallbacks._show.progress import Count, duration, progress, say
 from gencallbacks._study.options import Options
 from gencallbacks._study.pipeline import Records
 from gencallbacks._study.preflight import Prepared
-from gencallbacks._study.scheduler import Scheduler, is_essential
+from gencallbacks._study.scheduler import Scheduler
 
 # A study's time is not quite in proportion to n, so the n that is advised leaves some of `max_time` over.
 _MARGIN = 0.7
 _LEAST_N = 10
+_APART = (
+    "Another engine trained the first runs. If it drew other random numbers, their twins do not share them, and the "
+    "upper transport cost is too high."
+)
 
 
 def check_engine(options: Options, lightning: Engine) -> None:
@@ -26,7 +32,8 @@ def check_engine(options: Options, lightning: Engine) -> None:
     try:
         if lightning.runner.copies.learner.parent.world_size > 1:
             raise EngineNotSupported("under DDP the ranks share the runs")
-        workload = Workload(checkpoints=len(lightning.runner.manifest.checkpoints))
+        runner = lightning.runner
+        workload = Workload(checkpoints=len(runner.manifest.checkpoints), channels_last=runner.recorder.channels_last)
         Chooser(lightning, options.workers, workload).named(options.engine).close()
     except EngineNotSupported as reason:
         raise SetupError(
@@ -40,13 +47,23 @@ class CopyTraining:
     Args:
         lightning: The engine of plain Lightning fits.
         batches: How many batches the user's own fit took.
-        seconds: How long it took. 0 if it had nothing left to train.
+        seconds: How long each took. 0 if it had nothing left to train.
+        began: When the study began, by `time.perf_counter`.
     """
 
-    def __init__(self, study: Prepared, lightning: Engine, batches: int, seconds: float) -> None:
-        self._study, self._lightning, self._batches, self._fit_seconds = study, lightning, batches, seconds
+    def __init__(self, study: Prepared, lightning: Engine, batches: int, seconds: float, began: float) -> None:
+        self._study, self._lightning, self._began = study, replace(lightning, pace=Pace(seconds)), began
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
+        found, manifest = study.found, lightning.runner.manifest
+        self._workload = Workload(
+            steps=batches * study.copies.data.ratio,
+            epochs=self._trainer.current_epoch,
+            setup=found.setup_seconds,
+            measuring=found.speeds.seconds(manifest, found.outside_examples),
+            checkpoints=len(manifest.checkpoints),
+            channels_last=found.recorder.channels_last,
+        )
 
     def is_needed(self) -> bool:
         return bool(self._scheduler.missing())
@@ -84,16 +101,10 @@ class CopyTraining:
 
     def _choose(self) -> Engine:
         """Run the trials. An engine that the user has named, and that now fails, gives way to plain fits."""
-        options, copies, lightning = self._options, self._study.copies, self._lightning
+        options, lightning = self._options, self._lightning
         if self._trainer.world_size > 1:
             return replace(lightning, note="Under DDP the ranks share the runs.")
-        workload = Workload(
-            steps=self._batches * copies.data.ratio * len(copies.plan.jobs()),
-            seconds=self._seconds(copies.plan.jobs(), lightning),
-            max_seconds=options.max_time,
-            checkpoints=len(lightning.runner.manifest.checkpoints),
-        )
-        chooser = Chooser(lightning, options.workers, workload)
+        chooser = Chooser(lightning, options.workers, self._workload)
         earlier = self._store.read_request().engine
         try:
             return chooser.automatic(earlier) if options.engine == "auto" else chooser.named(options.engine)
@@ -102,19 +113,28 @@ class CopyTraining:
 
     def _with_fallback(self, engine: Engine, count: Count) -> Records:
         """Run the jobs on an engine, and if a fast one fails, the rest as plain fits."""
-        if self._trainer.is_global_zero and engine.name != self._store.read_request().engine:
-            self._store.update_request(engine=engine.name, engine_note=engine.note)
+        if self._trainer.is_global_zero and engine.name != (before := self._store.read_request()).engine:
+            apart = f" {_APART}" if before.engine and self._twins_are_apart() else ""
+            self._store.update_request(engine=engine.name, engine_note=engine.note + apart)
+        longest = max(GROUP_SECONDS, self._workload.training(self._lightning.pace))
         try:
-            if engine.executor is not None:
-                engine.executor.start()
-            yield from self._scheduler.run(engine, count)
+            yield from self._scheduler.run(
+                engine, count, longest, self._workload.measuring.per_run * engine.pace.measuring
+            )
         except Exception as error:
             if engine.name == self._lightning.name or isinstance(error, SetupError):
                 raise
             engine.close()
-            log.warning("`%s` failed after its trial.", engine.name, exc_info=True)
-            say(note := f"`{engine.name}` failed after its trial ({first_line(error)}), so plain fits go on.")
+            say(
+                note
+                := f"`{engine.name}` stopped after its trial, since {reason_for(engine.name, error)}. Plain fits go on."
+            )
             yield from self._with_fallback(replace(self._lightning, note=note), count)
+
+    def _twins_are_apart(self) -> bool:
+        """Whether a twin is still to be trained whose run is stored."""
+        missing = self._scheduler.missing()
+        return any(job.kind in ("twin", "rerun") and Job("run", job.run) not in missing for job in missing)
 
     def _announce(self, trainings: int, seconds: float, engine: Engine) -> None:
         spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time
@@ -122,15 +142,19 @@ class CopyTraining:
         count = f"{trainings} trainings on {plan.n} {plan.unit} each" + (
             f" ({stored} more are stored)" if stored else ""
         )
-        cost = f"about {duration(seconds)}" if self._fit_seconds else "time unknown"
+        whole = time.perf_counter() - self._began + seconds + self._analysis_seconds()
+        cost = f"about {duration(whole)}" if engine.pace.step else "time unknown"
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"
         say(f"{count}: {cost}, {spec.disk_bytes() / 1e6:,.1f} MB in {spec.store.path}")
-        width = max(engine.slots, engine.members)
+        width = min(max(engine.slots, 1) * engine.members, trainings)
         say(f"Engine: {engine.name}{f', {width} at a time' if width > 1 else ''}. {engine.note}".strip())
 
     def _seconds(self, jobs: list[Job], engine: Engine) -> float:
-        """The jobs' time, projected from the user's own fit. Under DDP a copy takes longer and the ranks share them."""
-        fit = self._fit_seconds * self._study.copies.data.ratio / engine.speedup
-        probes = self._study.found.probe_seconds / self._trainer.world_size
-        return sum(fit + probes * (job.kind == "run") for job in jobs)
+        """The jobs' projected time. Under DDP a copy's step is that of all ranks, which share the jobs."""
+        if (ranks := self._trainer.world_size) > 1:
+            return self._workload.seconds(jobs, Pace(engine.pace.step * ranks), ranks)
+        return engine.seconds(self._workload, jobs)
+
+    def _analysis_seconds(self) -> float:
+        return 0

@@ -20,6 +20,7 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
 from gencallbacks._record.heldout import NO_HELDOUT, Outside
 from gencallbacks._record.holders import Holders, copy_to_score
+from gencallbacks._record.layers import sizes_of_layers
 from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
@@ -217,7 +218,7 @@ class _Measurer:
         with self._evaluating() as (host, recorder):
             check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == REFERENCE))
             digests, repeated = sample_digests(recorder.pool)
-            sizes = recorder.layer_sizes(host, [])
+            sizes = sizes_of_layers(host.module, recorder.layers_of(host, []))
             return (
                 recorder.scorer,
                 [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)],
@@ -240,7 +241,7 @@ class _Measurer:
         """The reference's whole record, or another job's `WaitingRun`."""
         with self._evaluating() as (host, recorder):
             if job == REFERENCE:
-                return recorder.reference(host, self.study.start(), [])
+                return recorder.reference(host, self.study.start(), [], self.study.store.manifest)
             return recorder.score(job, host, tracked)
 
     def _probe(self, run: WaitingRun, reference: Reference) -> Record:

@@ -122,7 +122,7 @@ def measure_learner(
 class _PlainLearner:
     """A scikit-learn estimator or a pair of functions, as an engine that trains one run at a time, here."""
 
-    members, slots = 1, 0
+    members, slots, trains_ahead = 1, 0, False
 
     def __init__(self, fit: Any, loss: Callable[..., Any] | None, data: _Data, test: _Data, options: Options) -> None:
         X, y = data
@@ -180,6 +180,9 @@ class _PlainLearner:
     def settings(self) -> dict[str, Any]:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
         return scalar_values({"model": getattr(self._fit, "__name__", type(self._fit).__name__), **named})
+
+    def train_ahead(self, assignment: Assignment, slot: int) -> Records:
+        yield from ()
 
     def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Records:
         for job in assignment.wanted:

@@ -1,20 +1,25 @@
 """Everything that can be checked before the user's training starts, so that a refusal costs them nothing."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BatchNorm, datamodule_of
 from gencallbacks._errors import checked_eta
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._record.budget import operations_per_example
 from gencallbacks._record.choose import choose_scorer
+from gencallbacks._record.cost import Speeds
 from gencallbacks._record.eval_module import BATCH_HOOKS, evaluating
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
 from gencallbacks._record.heldout import Heldout, Outside
+from gencallbacks._record.layers import sizes_of_layers
+from gencallbacks._record.layout import takes_channels_last
 from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.arrays import checksum
@@ -43,7 +48,11 @@ class Findings:
         first_loss: The step's loss, rounded, for the fingerprint.
         examples: The user's whole training set, fit for scoring.
         data_digests: Of the pool, of its augmentation and of the validation data, for the fingerprint.
-        probe_seconds: The projected time of one run's measurements.
+        deterministic: Whether a training can be expected to repeat bit for bit.
+        operations: The arithmetic in one example's forward pass.
+        speeds: How fast the parts of measuring are.
+        setup_seconds: The time that it takes to make a copy and its Trainer.
+        outside_examples: How many examples each run is scored on besides the pool.
         outside: See `Outside.describe`.
     """
 
@@ -54,7 +63,11 @@ class Findings:
     recorder: Recorder
     layer_sizes: dict[str, int]
     data_digests: tuple[list[str], str, str]
-    probe_seconds: float
+    deterministic: bool
+    operations: float
+    speeds: Speeds
+    setup_seconds: float
+    outside_examples: int
     notes: list[str]
     outside: tuple[str, str]
 
@@ -96,6 +109,7 @@ def prepare(
         local.check_dataset(loader.dataset, int(loader.indices[0]))
         found = local.call(_try_and_score, options, copies, outside)
     learner.start, learner.validate = found.start, found.validate
+    copies = replace(copies, plan=(plan := replace(plan, rerun=not found.deterministic)))
     if not any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks):
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
@@ -140,16 +154,16 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
     learner, loader, plan = copies.learner, copies.data.spec, copies.plan
     examples, notes = examples_of(loader, options.unaugmented_dataset)
     pool = examples.pool_of(plan)
-    dry_run, first_loss = try_a_copy(copies)
-    with evaluating(dry_run.module, dry_run.trainer) as host:
+    tried = try_a_copy(copies)
+    with evaluating(tried.fit.module, tried.fit.trainer) as host:
         moved = changed(learner.start, host.module)
         load_state(host.module, {} if is_finite(state_of(host.module), host.module) else learner.start)
         scorer = choose_scorer(host, pool, options.loss_fn)
-        recorder = Recorder(plan, scorer, pool, options.layers, outside)
-        layer_sizes = recorder.layer_sizes(host, moved)
-        batch, began = next(scorer.batches(host, pool.take(slice(pool.batch_size)))), time.perf_counter()
-        scorer.score(host, [batch])
-        pass_seconds = (time.perf_counter() - began) * len(pool) / batch.size
+        recorder = Recorder(plan, scorer, pool, options.layers, outside, takes_channels_last(host, scorer, pool))
+        layers = recorder.layers_of(host, moved)
+        layer_sizes = sizes_of_layers(host.module, layers)
+        speeds = Speeds.of(host, scorer, pool, layers, sum(layer_sizes.values()))
+        operations = operations_per_example(host, scorer, pool)
         notes += scorer.notes(host, pool)
         load_state(host.module, learner.start)
         check_finite(host, scorer, pool, SECONDS_TO_FIND_NAN)
@@ -159,12 +173,17 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
     return Findings(
         start=learner.start,
         validate=bool(learner.validate),
-        first_loss=first_loss,
+        first_loss=tried.loss,
         examples=examples,
         recorder=recorder,
         layer_sizes=layer_sizes,
         data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
-        probe_seconds=pass_seconds * (1.5 * len(layer_sizes) * min(options.probe_pairs / plan.n, 1) + 1),
+        # An accelerator's kernels may add in any order, which one step need not show.
+        deterministic=tried.repeats and (learner.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()),
+        operations=operations,
+        speeds=speeds,
+        setup_seconds=tried.seconds,
+        outside_examples=len(outside),
         notes=[*notes, *repeated],
         outside=outside.describe(),
     )

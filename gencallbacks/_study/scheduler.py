@@ -3,15 +3,15 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from gencallbacks._engines.jobs import Assignment
-from gencallbacks._plan import MIN_RUNS, REFERENCE, Job, Plan
+from gencallbacks._plan import REFERENCE, Job, Plan, is_essential
 from gencallbacks._show.progress import Count
 from gencallbacks._store.records import Record, Reference
 from gencallbacks._store.store import Store
@@ -32,6 +32,11 @@ class RecordSource(Protocol):
     @property
     def slots(self) -> int: ...
 
+    @property
+    def trains_ahead(self) -> bool: ...
+
+    def train_ahead(self, assignment: Assignment, slot: int) -> Iterator[Record]: ...
+
     def run(
         self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]
     ) -> Iterator[Record]: ...
@@ -39,22 +44,14 @@ class RecordSource(Protocol):
 
 @dataclass(frozen=True)
 class _Running:
-    """A group that is at work elsewhere."""
+    """A group that is at work elsewhere. It is `ahead` if it began before there was a reference."""
 
+    assignment: Assignment
+    ahead: bool
     slot: int
     records: Iterator[Record]
     claims: ExitStack
     began: float
-
-
-def _next_record(records: Iterator[Record], threads: ThreadPoolExecutor) -> Future[Any]:
-    """Wait for a record, or None at the end, in a thread whose log goes to this study's errors.log."""
-    return threads.submit(copy_context().run, lambda: next(records, None))
-
-
-def is_essential(job: Job) -> bool:
-    """Whether there is no report without this job."""
-    return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
 
 
 class Scheduler:
@@ -67,7 +64,7 @@ class Scheduler:
     def __init__(self, store: Store, plan: Plan, max_seconds: float | None = None) -> None:
         self._store, self._jobs, self._limit = store, plan.jobs(), max_seconds or math.inf
         self._reference: Reference | None = None
-        self._digest, self._began, self._group_seconds, self.out_of_time = "", 0.0, 0.0, False
+        self._digest, self._began, self._job_seconds, self.out_of_time = "", 0.0, 0.0, False
 
     def reference(self) -> Reference | None:
         """The stored reference, if there is one yet."""
@@ -82,30 +79,33 @@ class Scheduler:
             return list(jobs)
         return [job for job in jobs if job != REFERENCE and self._store.read(job.name, self._digest) is None]
 
-    def run(self, engine: RecordSource, count: Count) -> Records:
-        """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed."""
+    def run(self, engine: RecordSource, count: Count, longest: float = math.inf, measuring: float = 0) -> Records:
+        """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed.
+
+        `longest` and `measuring` are those of each `Assignment`.
+        """
         self._began = self._began or time.perf_counter()
         missing = set(self.missing())
         groups = [self._jobs[start : start + engine.members] for start in range(0, len(self._jobs), engine.members)]
         # With each group, whether to wait for its claim if another process holds it.
         queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
-        running: dict[Future[Any], _Running] = {}
         with ExitStack() as held:
-            threads = ThreadPoolExecutor(max(engine.slots, 1))
-            held.callback(threads.shutdown, wait=False)
-            while queue or running:
+            elsewhere = _Elsewhere(engine, count, held)
+            while queue or elsewhere.busy:
+                if (reference := self.reference()) is not None:
+                    elsewhere.resume(reference, self._limit - self._elapsed())
+                elif not (elsewhere.trains_the_reference or (queue and REFERENCE in queue[0][0])):
+                    raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
                 # Waiting for the next group's claim while holding others could deadlock.
-                if running and (not queue or len(running) == engine.slots or queue[0][1]):
-                    done = wait(running, timeout=1, return_when=FIRST_COMPLETED).done
-                    for future in done:
-                        yield from self._collect(future, running, threads, count)
-                    if not done and self._elapsed() > _PATIENCE * self._limit:
-                        self.out_of_time = True
-                        return
+                if elsewhere.busy and (not queue or elsewhere.busy == engine.slots or queue[0][1]):
+                    heard = yield from elsewhere.collect()
+                    if not heard and self._elapsed() > _PATIENCE * self._limit:
+                        break
                     continue
                 group, blocking = queue.popleft()
-                if self._elapsed() + self._group_seconds > self._limit * (_GRACE if is_essential(group[0]) else 1):
-                    queue, self.out_of_time = deque(), True
+                seconds = self._job_seconds if engine.slots == 0 else elsewhere.job_seconds
+                if self._elapsed() + seconds > self._limit * (_GRACE if is_essential(group[0]) else 1):
+                    queue.clear()
                     continue
                 claims, began = held.enter_context(ExitStack()), time.perf_counter()
                 if not all(claims.enter_context(self._store.claim(job.name, blocking)) for job in group):
@@ -116,35 +116,77 @@ class Scheduler:
                 wanted, reference = self.missing(group), self.reference()
                 for _ in missing.intersection(group).difference(wanted):
                     count.advance()
-                if reference is None and REFERENCE not in group:
-                    raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
-                assignment = Assignment(group, wanted, reference)
-                elsewhere = bool(wanted and reference is not None and engine.slots)
-                if elsewhere:
-                    slot = min(set(range(engine.slots)) - {each.slot for each in running.values()})
-                    records = engine.run(assignment, slot, count.under_way)
-                    running[_next_record(records, threads)] = _Running(slot, records, claims, began)
-                elif wanted:
+                assignment = Assignment(group, wanted, reference, self._limit - self._elapsed(), longest, measuring)
+                if wanted and engine.slots and (reference is not None or engine.trains_ahead):
+                    elsewhere.start(assignment, claims)
+                    continue
+                if wanted:
                     with closing(engine.run(assignment, None, count.under_way)) as records:  # type: ignore[type-var]
                         for record in records:
                             yield record
                             count.advance()
-                    self._group_seconds = time.perf_counter() - began
-                if not elsewhere:
-                    claims.close()
-
-    def _collect(
-        self, future: Future[Any], running: dict[Future[Any], _Running], threads: ThreadPoolExecutor, count: Count
-    ) -> Records:
-        """Take the next record of a group that is at work elsewhere, or free its slot if it has no more."""
-        group = running.pop(future)
-        if (record := future.result()) is None:
-            group.claims.close()
-            self._group_seconds = time.perf_counter() - group.began
-        else:
-            yield record
-            count.advance()
-            running[_next_record(group.records, threads)] = group
+                    self._job_seconds = (time.perf_counter() - began) / len(group)
+                claims.close()
+        self.out_of_time = math.isfinite(self._limit) and bool(self.missing())
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._began
+
+
+class _Elsewhere:
+    """The groups that are at work in an engine's slots.
+
+    Attributes:
+        job_seconds: What each job of the last finished group took.
+    """
+
+    def __init__(self, engine: RecordSource, count: Count, held: ExitStack) -> None:
+        self._engine, self._count, self.job_seconds = engine, count, 0.0
+        self._threads = ThreadPoolExecutor(max(engine.slots, 1))
+        held.callback(self._threads.shutdown, wait=False)
+        self._running: dict[Future[Any], _Running] = {}
+        self._waiting: list[_Running] = []
+
+    @property
+    def busy(self) -> int:
+        """How many slots are taken."""
+        return len(self._running) + len(self._waiting)
+
+    @property
+    def trains_the_reference(self) -> bool:
+        return any(REFERENCE in group.assignment.jobs for group in self._running.values())
+
+    def start(self, assignment: Assignment, claims: ExitStack) -> None:
+        taken = {group.slot for group in (*self._running.values(), *self._waiting)}
+        engine, ahead = self._engine, assignment.reference is None and REFERENCE not in assignment.jobs
+        slot = min(set(range(engine.slots)) - taken)
+        records = engine.train_ahead(assignment, slot) if ahead else engine.run(assignment, slot, self._count.under_way)
+        self._listen(_Running(assignment, ahead, slot, records, claims, time.perf_counter()))
+
+    def resume(self, reference: Reference, seconds: float) -> None:
+        """Have the groups that were trained ahead measured, with so many seconds left."""
+        while self._waiting:
+            group = self._waiting.pop()
+            assignment = replace(group.assignment, reference=reference, seconds=seconds)
+            records = self._engine.run(assignment, group.slot, self._count.under_way)
+            self._listen(replace(group, ahead=False, records=records))
+
+    def collect(self) -> Generator[Record, None, bool]:
+        """Yield the records that come within a second, and return whether any group was heard of."""
+        done = wait(self._running, timeout=1, return_when=FIRST_COMPLETED).done
+        for future in done:
+            group = self._running.pop(future)
+            if (record := future.result()) is not None:
+                yield record
+                self._count.advance()
+                self._listen(group)
+            elif group.ahead:
+                self._waiting.append(group)
+            else:
+                group.claims.close()
+                self.job_seconds = (time.perf_counter() - group.began) / len(group.assignment.jobs)
+        return bool(done)
+
+    def _listen(self, group: _Running) -> None:
+        """Wait for a record, or None at the end, in a thread whose log goes to this study's errors.log."""
+        self._running[self._threads.submit(copy_context().run, lambda: next(group.records, None))] = group

@@ -46,6 +46,7 @@ class StudySpec:
         layer_sizes: The number of weights in each layer.
         epochs: How long a training is. The checkpoints are spread over it.
         stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
+        budget_pairs: See `Manifest.budget_pairs`.
         outside: The digest of the held-out examples that runs are checked against, and why there are none.
     """
 
@@ -60,6 +61,7 @@ class StudySpec:
     layer_sizes: Mapping[str, int] = field(default_factory=dict)
     epochs: int = 1000
     stop_after: int | None = None
+    budget_pairs: int | None = None
     outside: tuple[str, str] = ("", "")
 
     def check(self, loss_argument: str = "loss_fn") -> None:
@@ -77,6 +79,7 @@ class StudySpec:
             probe_pairs=probed,
             curve_pairs=min(Manifest.curve_pairs, probed),
             checkpoints=self.options.epochs(self.epochs),
+            budget_pairs=self.budget_pairs,
         )
 
     def request(self) -> Request:

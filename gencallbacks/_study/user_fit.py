@@ -16,6 +16,8 @@ from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, warn
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._plan import PROBE_PAIRS
+from gencallbacks._record.budget import budget_note, pairs_in_budget
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord, Reference
 from gencallbacks._study import fingerprint
@@ -32,6 +34,7 @@ from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.copying import without_finalizer
 from gencallbacks._train.learner import Learner
+from gencallbacks._train.memory import give_back
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import changed, state_of, untouched
 
@@ -98,6 +101,7 @@ class UserFit(ModelFit):
         spec, trainer = self.ensure_prepared().spec, self.trainer
         notes = [*self._notes, *spec.notes]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
+        spec = replace(spec, budget_pairs=self._pairs_in_budget(spec.manifest()))
         if trainer.is_global_zero:
             run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
         else:
@@ -116,23 +120,32 @@ class UserFit(ModelFit):
             self.study, self.folder = study, study.spec.store.path
         return self.study
 
+    def _pairs_in_budget(self, manifest: Manifest) -> int | None:
+        """The fewer pairs that a short training affords, unless the user has chosen `probe_pairs`."""
+        study, data = self.ensure_prepared(), self.ensure_prepared().copies.data
+        if self.options.probe_pairs != PROBE_PAIRS:
+            return None
+        trained = batches_done(self.trainer) * data.ratio * data.spec.batch_size
+        rows = len(study.found.recorder.pool) / (2 * manifest.n)
+        return pairs_in_budget(manifest, len(study.found.layer_sizes), trained / rows, study.found.operations * rows)
+
     def _check(self) -> None:
         self.ensure_prepared()
 
     def _train_and_record(self) -> Records:
         """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
-        study, batches = self.ensure_prepared(), batches_done(self.trainer)
+        study, batches, began = self.ensure_prepared(), batches_done(self.trainer), time.perf_counter()
         store, leader = study.spec.store, self.trainer.is_global_zero
         with self._lightning_engine(study, store.manifest) as lightning:
             if leader and self._own_record is None:
                 self._own_record = lightning.local.call(self._score_own_model)
             set_aside_if_superseded(store, partial(lightning.local.call, self._scores_alike))
-            training = CopyTraining(study, lightning, batches, self._seconds_per_batch * batches)
+            training = CopyTraining(study, lightning, batches, self._seconds_per_batch, began)
             if self._own_record is not None:
                 store.write_model(self._own_record)
                 if training.is_needed():
                     publish_own_model(store)
-                self._note_how_copies_end(study, lightning.local)
+                self._add_notes(study, lightning.local)
             yield from training.records()
             if leader:
                 store_pictures(store, partial(lightning.local.call, pictures_of, study.found.recorder.pool))
@@ -144,7 +157,12 @@ class UserFit(ModelFit):
         runner = JobRunner(study.copies, recorder, manifest)
         shared = (self, runner, recorder, recorder.pool, recorder.outside)
         with Isolation(*shared, around=self._preserving_user_state, fork=study.fork) as local:
-            yield Engine(runner, local)
+            try:
+                yield Engine(runner, local)
+            finally:
+                if self._learner.device.type == "cuda":
+                    runner.forget()
+                    give_back(self._learner.device)
 
     @contextmanager
     def _preserving_user_state(self) -> Iterator[None]:
@@ -163,9 +181,11 @@ class UserFit(ModelFit):
         stopped = self.trainer.should_stop and not any(stopper.stopped_epoch for stopper in stoppers)
         return batches_done(self.trainer) if stopped else None
 
-    def _note_how_copies_end(self, study: Prepared, local: Isolation) -> None:
-        """Tell the report if copies are stopped early, and whether the replay ends with the user's own weights."""
+    def _add_notes(self, study: Prepared, local: Isolation) -> None:
+        """Tell the report if probes are cut or copies stopped early, and whether the replay ends with the user's own weights."""
         store = study.spec.store
+        if store.manifest.budget_pairs is not None:
+            store.add_note(budget_note(store.manifest))
         if (batches := store.manifest.stop_after) is not None:
             store.add_note(f"The fit that began this study was stopped after {batches} batches, and so are copies.")
         if self._replay is not None:
@@ -189,4 +209,4 @@ class UserFit(ModelFit):
 
     def _stand_in(self) -> LightningModule:
         """A module for the user's weights, where theirs cannot be copied."""
-        return try_a_copy(self.ensure_prepared().copies)[0].module
+        return try_a_copy(self.ensure_prepared().copies).fit.module

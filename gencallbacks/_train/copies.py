@@ -1,7 +1,9 @@
 """Trains the copy for each job of a plan, and tries one beforehand to see that this works."""
 
+import copy
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,9 @@ from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import stop_now
 from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._train.device_dataset import DeviceDataset
+from gencallbacks._store.arrays import checksum
+from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
+from gencallbacks._train.held_data import PoolReader
 from gencallbacks._train.learner import Fit, Learner, StopAfter
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation
@@ -21,42 +25,87 @@ from gencallbacks._train.weights import State, as_array, tensors
 
 @dataclass(frozen=True, kw_only=True)
 class Copies:
-    """Everything that it takes to train the copy for a job: the learner, the plan and the data."""
+    """Everything that it takes to train the copy for a job: the learner, the plan and the data.
+
+    `is_calm` is set by `calmed`.
+    """
 
     learner: Learner
     plan: Plan
     data: TrainingData
+    is_calm: bool = False
     # A list, so that what `dataclasses.replace` makes from this object shares what has been fetched.
-    _fetched: list[DeviceDataset] = field(default_factory=list)
+    _fetched: list[PoolReader] = field(default_factory=list)
 
-    def fit(self, job: Job, *callbacks: Callback, **overrides: Any) -> Fit:
-        """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer."""
-        seed, data = self.plan.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
-        spec = data.spec
+    def fit(self, job: Job, *callbacks: Callback, idle_loader: bool = False, **overrides: Any) -> Fit:
+        """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer.
+
+        An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers.
+        """
+        seed, data = self.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
+        data = replace(data, spec=data.spec.without_workers()) if idle_loader else data
 
         def prepare(module: LightningModule | None) -> None:
-            Randomness(spec.dataset, spec.options, self.learner.datamodule, module).seed(seed)
+            self.randomness(module).seed(seed)
+            if self.is_calm and module is not None:
+                turn_dropout_off(module)
 
-        batches = None if data.factory else spec.batches(data.draws)
+        batches = None if data.factory else data.spec.batches(data.draws)
         arguments = {**self.learner.settings.scaled(data.ratio, batches), **overrides}
-        return self.learner.fit(partial(data.loader, subset, seed), arguments, prepare, *callbacks)
+        callbacks += (ValidationDrawsNothing(),) if self.is_calm else ()
+        return self.learner.fit(partial(data.loader, subset, self.plan.seed_of(job)), arguments, prepare, *callbacks)
 
-    def device_dataset(self) -> DeviceDataset:
-        """The pool's training examples as whole tensors. They are fetched once in each process."""
+    def seed_of(self, job: Job) -> int:
+        """The seed of the random numbers that the job's step draws."""
+        return self.plan.shared_seed if self.is_calm else self.plan.seed_of(job)
+
+    def randomness(self, module: LightningModule | None) -> Randomness:
+        """The generators that a copy may draw from."""
+        return Randomness(self.data.spec.dataset, self.data.spec.options, self.learner.datamodule, module)
+
+    def calmed(self) -> "Copies":
+        """These copies without dropout, fresh augmentation or mixed precision, and with one stream for all steps."""
+        learner, settings = copy.copy(self.learner), self.learner.settings
+        precision = "32-true" if settings.precision.endswith("mixed") else settings.precision
+        learner.settings = replace(settings, precision=precision)
+        data = replace(self.data, spec=with_fixed_draws(self.data.spec).without_workers())
+        return Copies(learner=learner, plan=self.plan, data=data, is_calm=True)
+
+    def pool_reader(self) -> PoolReader:
+        """What reads the pool for the bare loop. There is one in each process."""
         if not self._fetched:
-            self._fetched.append(DeviceDataset(self.data.spec, self.plan.pool_positions()))
+            self._fetched.append(PoolReader(self.data.spec, self.plan.pool_positions(), hold=not self.is_calm))
         return self._fetched[0]
+
+    def forget(self) -> None:
+        """Free the examples that are held."""
+        self._fetched.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fetched": []}
 
 
-def try_a_copy(copies: Copies) -> tuple[Fit, str]:
-    """Train a copy for one step, and return it with that step's loss, rounded, as text.
+@dataclass(frozen=True)
+class Tried:
+    """A copy that has been trained for one step.
 
-    The loss goes into the fingerprint, where it tells apart learners whose code looks the same. It is empty if a second
-    try gives another one. The dry run also settles `learner.validate`, and adds the weights of lazy layers to
-    `learner.start`.
+    Attributes:
+        loss: That step's loss, rounded, as text. It goes into the fingerprint, where it tells apart learners whose code
+            looks the same. It is empty if a second try gives another one.
+        repeats: Whether the second try gave the very same weights and gradients.
+        seconds: How long the second try took, less its step.
+    """
+
+    fit: Fit
+    loss: str
+    repeats: bool
+    seconds: float
+
+
+def try_a_copy(copies: Copies) -> Tried:
+    """Train a copy for one step, twice.
+
+    That also settles `learner.validate`, and adds the weights of lazy layers to `learner.start`.
 
     Raises:
         SetupError: If the copy fails, even with validation (unless that is forced off) and a whole epoch.
@@ -83,7 +132,9 @@ def try_a_copy(copies: Copies) -> tuple[Fit, str]:
         # It may only miss what later epochs would have done, so this is no reason to refuse.
         cause = describe(dry_run.failure)
         warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
-    return dry_run.fit, dry_run.loss if _attempt(copies, whole_epoch=False).loss == dry_run.loss else ""
+    began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
+    seconds = time.perf_counter() - began - again.step_seconds
+    return Tried(dry_run.fit, dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest, seconds)
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
@@ -106,6 +157,8 @@ class _DryRun(Callback):
         fit: The copy, once it has taken a step.
         failure: The error that ended the dry run, if any.
         loss: The first step's loss, rounded.
+        digest: Of the weights and gradients after the first step.
+        step_seconds: The time of that step.
         reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
     """
 
@@ -113,7 +166,8 @@ class _DryRun(Callback):
         self._start, self._whole_epoch = start, whole_epoch
         self.fit: Fit | None = None
         self.failure: Exception | None = None
-        self.loss, self.reached_train_end = "", False
+        self.loss, self.digest, self.reached_train_end = "", "", False
+        self._began = self.step_seconds = 0.0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._add_new_weights(pl_module)
@@ -122,11 +176,19 @@ class _DryRun(Callback):
                 # It runs after the lazy layer's own hook has made its weights, and before it has seen any data.
                 part.register_forward_pre_hook(lambda *_: None if self.fit else self._add_new_weights(pl_module))
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._began = time.perf_counter()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
         if self.fit is None and isinstance(outputs, Mapping) and "loss" in outputs:
             self.loss = f"{float(outputs['loss'].sum()):.4g}"
+        if self.fit is None:
+            live = tensors(pl_module)
+            live |= {f"{name}.grad": t.grad.to_dense() for name, t in live.items() if t.is_leaf and t.grad is not None}
+            self.digest = checksum({name: as_array(tensor) for name, tensor in live.items()})
+            self.step_seconds = time.perf_counter() - self._began
         self.fit = Fit(pl_module, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

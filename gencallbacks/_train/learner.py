@@ -86,9 +86,16 @@ class Learner:
         self.forced_validate, self.validate = validate, bool(validate)
         self.data_attributes = DataAttributes()
         self._validation: Any = None
+        self._rate: tuple[float, float] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "parent": None, "_validation": self._validation_loaders() if self.validate else None}
+        validation = self._validation_loaders() if self.validate else None
+        return {**vars(self), "parent": None, "_validation": validation, "_rate": self._users_rate()}
+
+    def __copy__(self) -> "Learner":
+        other = object.__new__(Learner)
+        vars(other).update(vars(self))
+        return other
 
     @property
     def weight_bytes(self) -> int:
@@ -151,17 +158,17 @@ class Learner:
 
         That happens when a schedule's number of steps is written into the module, since copies take fewer.
         """
-        trainers, configs = (self.parent, copy_trainer), self.parent.lr_scheduler_configs
-        if not configs or any(each.should_stop for each in trainers) or any(is_plateau(c) for c in configs):
+        if (theirs := self._users_rate()) is None or (ours := _last_rate(copy_trainer)) is None:
             return []
-        theirs, ours = (each.lr_scheduler_configs[0].scheduler.optimizer.param_groups[0] for each in trainers)
-        scale = max(float(theirs.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
-        if abs(float(theirs["lr"]) - float(ours["lr"])) <= 0.1 * scale:
+        if abs(theirs[0] - ours[0]) <= 0.1 * theirs[1]:
             return []
         return [
-            f"Copies end at a learning rate of {float(ours['lr']):.2g} and your training at {float(theirs['lr']):.2g}: "
+            f"Copies end at a learning rate of {ours[0]:.2g} and your training at {theirs[0]:.2g}: "
             'the schedule counts steps, and copies take fewer. `match="steps"` gives them as many.'
         ]
+
+    def _users_rate(self) -> tuple[float, float] | None:
+        return self._rate if self.parent is None else _last_rate(self.parent)
 
     def unscaled(self) -> dict[str, Any]:
         """The Trainer's arguments as the user set them, for a copy that trains on all the data."""
@@ -204,6 +211,15 @@ class Learner:
             enable_progress_bar=False,
             num_sanity_val_steps=0,
         )
+
+
+def _last_rate(trainer: Trainer) -> tuple[float, float] | None:
+    """The learning rate at which a fixed schedule has ended, and its scale. None without one, or after an early stop."""
+    configs = trainer.lr_scheduler_configs
+    if not configs or trainer.should_stop or any(map(is_plateau, configs)):
+        return None
+    group = configs[0].scheduler.optimizer.param_groups[0]
+    return float(group["lr"]), max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
 
 
 class _LoadInitialState(Callback):

@@ -73,6 +73,16 @@ class LoaderSpec:
             **self.options,
         )
 
+    def fetch(self, positions: np.ndarray) -> Any:
+        """What the loader hands to its `collate_fn` for the examples at these positions."""
+        return fetch(self.dataset, self.indices[positions].tolist())
+
+    def batch(self, positions: np.ndarray) -> Any:
+        return self.options["collate_fn"](self.fetch(positions))
+
+    def without_workers(self) -> "LoaderSpec":
+        return replace(self, options={"collate_fn": self.options["collate_fn"]})
+
     def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_EpochSampler":
         """A sampler that draws from the examples at `positions` as the user's does from all of them."""
         weights = None if self.weights is None else torch.as_tensor(self.weights[positions])

@@ -3,7 +3,7 @@
 import os
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.attributes import reachable
 from gencallbacks._train.bytecode import custom_methods
 
@@ -23,11 +22,11 @@ _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 class Randomness:
     """A set of random number generators: the global ones, and any that the `owners` hold or name in their code.
 
-    Owners are modules, datasets, loaders and the like.
+    Owners are modules, datasets, loaders and the like. Without `devices`, the global ones are those of the CPU.
     """
 
-    def __init__(self, *owners: Any, include_global: bool = True) -> None:
-        self._include_global = include_global
+    def __init__(self, *owners: Any, include_global: bool = True, devices: bool = True) -> None:
+        self._include_global, self._devices = include_global, devices
         self._own = _generators_in(owners)
 
     def state(self) -> list[Any]:
@@ -58,12 +57,11 @@ class Randomness:
             os.environ.update(variables)
 
     @contextmanager
-    def unused(self, reason: str) -> Iterator[None]:
-        """Raise `EngineNotSupported` if the block draws from any of the generators."""
-        before = self._comparable()
-        yield
-        if self._comparable()[: len(before)] != before:
-            raise EngineNotSupported(reason)
+    def watched(self) -> Iterator[Callable[[], bool]]:
+        """Gives a function that tells, after the block, whether it has drawn from any of the generators."""
+        before, after = self._comparable(), []
+        yield lambda: after[: len(before)] != before
+        after += self._comparable()
 
     def _comparable(self) -> list[bytes]:
         return [each.numpy().tobytes() if torch.is_tensor(each) else pickle.dumps(each) for each in self.state()]
@@ -75,7 +73,7 @@ class Randomness:
         devices: list[Any] = list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
         if torch.backends.mps.is_available():
             devices.append(torch.mps)
-        return [torch.default_generator, np.random, random, *self._own, *devices]
+        return [torch.default_generator, np.random, random, *self._own, *(devices if self._devices else ())]
 
 
 def _generators_in(owners: Any) -> list[Any]:

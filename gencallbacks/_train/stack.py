@@ -1,6 +1,7 @@
 """Many copies of one module, trained at once: their weights are stacked, and the step is mapped over the stack."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import has_gradient_hook
 from gencallbacks._errors import EngineNotSupported
+from gencallbacks._train.unread import Unread
 from gencallbacks._train.weights import tensors
 
 # Each number's update depends on that number's gradient alone. Adafactor, Muon and their like would mix members.
@@ -25,7 +27,7 @@ class Stack:
     """The weights of several copies, its *members*, as tensors [members, ...] that one `vmap`ped step trains.
 
     It puts these tensors into the module's optimiser, whose groups and schedules then drive all members. There is one
-    member for each of the `seeds`, which fix their dropout masks.
+    member for each of the `seeds`, which fix their dropout masks. Any other random number is drawn once for all.
     """
 
     def __init__(
@@ -50,21 +52,25 @@ class Stack:
         for group in optimizer.param_groups:
             group["params"] = [self._stacks[id(weight)] for weight in group["params"]]
         self._leaves = [self._stacks[id(weight)] for weight in self._originals]
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._mode = _Members([torch.Generator(module.device).manual_seed(seed) for seed in seeds])
+
+    def generators(self) -> list[torch.Generator]:
+        """The members' own generators, if the step has drawn from them."""
+        return self._mode.generators if self._mode.drew else []
 
     def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
 
         def member_loss(own: dict[str, torch.Tensor], batch: Any) -> Any:
             given = dict(own)
-            with _OwnMasks(self._generators):
+            with self._mode:
                 loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
             if any(given[name] is not own[name] for name in own):
                 raise EngineNotSupported("the step replaces a buffer")
             return loss
 
         stacked = {self._paths[key]: self._view(key) for key in self._stacks}
-        return torch.func.vmap(member_loss)(stacked, batches).sum()
+        return torch.func.vmap(member_loss, randomness="same")(stacked, batches).sum()
 
     def check_gradients(self) -> None:
         """Raise `EngineNotSupported` if a gradient has reached one of the module's own parameters.
@@ -101,15 +107,15 @@ class _Step(nn.Module):
         self.module, self.forward = module, step
 
 
-class _OwnMasks(TorchFunctionMode):
-    """Makes dropout draw each member's mask from that member's own generator.
+class _Members(TorchFunctionMode):
+    """Makes dropout draw each member's mask from that member's own generator, and their `item()` `Unread`.
 
-    The masks are then those of its plain fit, and so the same for a twin and its run.
+    The masks are then the same for a twin and its run, and on the CPU they are those of a plain fit.
     """
 
     def __init__(self, generators: list[torch.Generator]) -> None:
         super().__init__()
-        self._generators = generators
+        self.generators, self.drew = generators, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,14 +123,18 @@ class _OwnMasks(TorchFunctionMode):
             # Under vmap it reads False, and setting it does nothing.
             raise EngineNotSupported("the step uses `requires_grad`")
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            if args[0].device.type != "cpu":
-                raise EngineNotSupported("dropout's masks can be reproduced only on the CPU")
             mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+        if func in (torch.Tensor.item, torch.Tensor.tolist):
+            # It fails for a tensor that differs between members.
+            with suppress(RuntimeError):
+                return func(*args)
+            return Unread("a number that differs from copy to copy")
         return func(*args, **kwargs)
 
     def _draw(self, keep: float, masks: torch.Tensor) -> torch.Tensor:
-        for mask, generator in zip(masks, self._generators, strict=True):
+        self.drew = True
+        for mask, generator in zip(masks, self.generators, strict=True):
             mask.bernoulli_(keep, generator=generator)
         return masks.div_(keep)
 

@@ -48,6 +48,11 @@ def sizes_of(module: nn.Module) -> dict[str, int]:
     return {name: as_real(tensor).numel() for name, tensor in tensors(module).items()}
 
 
+def widened(tensor: torch.Tensor, device: str | None = None) -> torch.Tensor:
+    """A tensor in at least single precision, without its graph. It may share the original's memory."""
+    return tensor.detach().to(device or tensor.device, _WIDENED.get(tensor.dtype, tensor.dtype))
+
+
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A NumPy copy of a tensor, which shares no memory with it. NumPy has no bfloat16, so half precision is widened."""
     dtype = _WIDENED.get(tensor.dtype, tensor.dtype)
@@ -85,6 +90,13 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
                 )
             else:
                 tensor.data = value.detach().to(tensor.device, tensor.dtype, copy=True)
+
+
+def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:
+    """Store the kernels of all 2D convolutions in this layout. Their outputs then come in it too."""
+    for part in module.modules():
+        if isinstance(part, nn.Conv2d):
+            part.weight.data = part.weight.data.to(memory_format=layout)
 
 
 def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:

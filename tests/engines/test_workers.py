@@ -20,7 +20,6 @@ from gencallbacks._engines import choose
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import log
 from gencallbacks._study import scheduler
-from gencallbacks._train.device_dataset import DeviceDataset
 from tests.support.engines import assert_same_study
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small

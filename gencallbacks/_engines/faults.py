@@ -1,0 +1,21 @@
+"""What happens when a fast engine fails. Plain fits take over, but a fault of ours must not pass for a slow study."""
+
+from concurrent.futures import BrokenExecutor
+
+from gencallbacks._errors import EngineNotSupported, first_line, log, warn
+from gencallbacks._train.memory import is_out_of_memory
+
+# The attribute of a log record by which the tests find such a fault.
+FAULT = "engine_fault"
+
+
+def reason_for(engine: str, error: Exception) -> str:
+    """Log an engine's failure with its traceback, warn if nothing known explains it, and return it as a reason."""
+    if isinstance(error, EngineNotSupported):
+        return str(error)
+    if is_out_of_memory(error) or isinstance(error, ChildProcessError | BrokenExecutor):
+        log.warning("`%s` failed.", engine, exc_info=error)
+    else:
+        log.error("`%s` failed unexpectedly.", engine, exc_info=error, extra={FAULT: True})
+        warn(f"`{engine}` failed unexpectedly ({first_line(error)}), which may be our fault. See errors.log.")
+    return f"it failed ({first_line(error)})"

@@ -1,0 +1,91 @@
+"""Judges an engine's trial against plain fits. Neither other random draws nor rounding count against it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from gencallbacks._compat.namespaces import overrides
+from gencallbacks._engines.engine import Engine
+from gencallbacks._engines.trial import PlainSteps, Trial, first_steps, plain_state
+from gencallbacks._errors import EngineNotSupported
+from gencallbacks._train.loop_limits import IN_THE_STEP
+from gencallbacks._train.weights import State
+
+# Of a tensor's move.
+_TOLERANCE = 0.02
+# How many times further than a nudged plain fit an engine may stray.
+_DRIFTS = 3
+_DRAW_FOR_DRAW = "It trains as plain fits do, draw for draw."
+_IN_DISTRIBUTION = "It trains as plain fits do in distribution, not draw for draw"
+
+
+class Judge:
+    """Makes the plain fits that a comparison needs, each once and only when it does."""
+
+    def __init__(self, lightning: Engine) -> None:
+        self._lightning, self._learner = lightning, lightning.runner.copies.learner
+        self._plain = cache(partial(lightning.local.call, plain_state, lightning.runner))
+
+    @cached_property
+    def steps(self) -> PlainSteps:
+        return self._lightning.local.call(first_steps, self._lightning.runner)
+
+    def verdict(self, trial: Trial, calm_trial: Callable[[], Trial]) -> str:
+        """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
+        learner, runs = self._learner, range(2, len(trial.states) + 1)
+        hooked = any(overrides(owner, IN_THE_STEP) for owner in (learner.template, learner.datamodule))
+        random = self.steps.random or hooked or trial.shares_draws or trial.data == "shared"
+        shared = ["the augmentation of the data"] * (trial.data == "shared")
+        shared += ["the step's random numbers, but for plain dropout's"] * trial.shares_draws
+        expected = [*self.steps.trial.states, *(self._plain(run, False) for run in runs)] if not shared else []
+        if expected and not strays(expected, trial.states, learner.start, {}):
+            # Validation draws from the same stream, and a trial may end before the first.
+            return f"{_IN_DISTRIBUTION}." if random and learner.validate else _DRAW_FOR_DRAW
+        if calm := bool(random or learner.settings.precision.endswith("mixed")):
+            trial, expected = calm_trial(), [self._plain(run, True) for run in (1, *runs)]
+        if strays(expected, trial.states, learner.start, {}):
+            nudged = [self._plain(run, calm, self._rounding()) for run in (1, *runs)]
+            if name := strays(expected, trial.states, learner.start, drift(expected, nudged, learner.start)):
+                raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
+        if not random:
+            return _DRAW_FOR_DRAW
+        return f"{_IN_DISTRIBUTION}: all runs share {' and '.join(shared)}." if shared else f"{_IN_DISTRIBUTION}."
+
+    def _rounding(self) -> float:
+        """Well above the relative error of one operation: in half precision, in a GPU's TF32, or in float32."""
+        if self._learner.settings.precision in ("bf16-true", "16-true"):
+            return 1e-2
+        return 1e-5 if self._learner.device.type == "cpu" else 1e-3
+
+
+def strays(expected: Sequence[State], found: Sequence[State], start: State, drifts: Mapping[str, float]) -> str:
+    """The name of a tensor that is further from the expected one than 2% of its move and its drift allow, if any."""
+    off = _distances(expected, found, start)
+    return next((name for name in sorted(off) if not off[name] <= _TOLERANCE + _DRIFTS * drifts.get(name, 0)), "")
+
+
+def drift(expected: Sequence[State], nudged: Sequence[State], start: State) -> dict[str, float]:
+    """How far rounding can move each tensor. Adam and BatchNorm magnify it by chance, so none gets less than most do."""
+    off = {name: size if np.isfinite(size) else 0.0 for name, size in _distances(expected, nudged, start).items()}
+    usual = float(np.median([size for size in off.values() if size] or [0]))
+    return {name: max(size, usual) for name, size in off.items()}
+
+
+def _distances(expected: Sequence[State], found: Sequence[State], start: State) -> dict[str, float]:
+    """For each tensor its largest distance in any run, as a share of how far it has moved."""
+    distances: dict[str, float] = {}
+    for theirs, ours in zip(expected, found, strict=True):
+        for name, array in theirs.items():
+            first = start.get(name, array)
+            wanted, got = (
+                each.astype(np.promote_types(each.dtype, np.float64)) for each in (array, ours.get(name, first))
+            )
+            share = 0.0
+            if wanted.shape != got.shape:
+                share = np.inf
+            elif not np.array_equal(wanted, got, equal_nan=True):
+                move = np.linalg.norm(wanted - first if wanted.shape == first.shape else wanted)
+                share = float(np.nan_to_num(np.linalg.norm(got - wanted) / move, nan=np.inf)) if move else np.inf
+            distances[name] = max(share, distances.get(name, 0))
+    return distances
