@@ -2,8 +2,8 @@
 
 The *pool* is 2n training examples, arranged in n *pairs*. A *run* tosses one *coin* per pair, trains on the member that
 it picks, and holds the other out. The *reference* is one more run, against which the others are measured. A *twin* is a
-run trained again with one coin flipped, and a *repeat* is a run trained again with another seed. The *rerun* is the first
-run trained again with nothing changed, which shows how far a training that is not deterministic strays by itself.
+run trained again with one coin flipped, and a *repeat* is a run trained again with another seed. The *rerun* is
+the first run trained again with nothing changed, which shows how far a training strays if it is not deterministic.
 
 With `groups`, whole groups of examples take the place of examples in all of this.
 """

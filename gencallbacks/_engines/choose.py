@@ -191,4 +191,4 @@ def _ruled_out_on_error(name: str) -> Iterator[None]:
     except EngineNotSupported:
         raise
     except Exception as error:
-        raise EngineNotSupported(reason_for(name, error)) from error
+        raise EngineNotSupported(f"its trial failed ({reason_for(name, error)})") from error

@@ -18,4 +18,4 @@ def reason_for(engine: str, error: Exception) -> str:
     else:
         log.error("`%s` failed unexpectedly.", engine, exc_info=error, extra={FAULT: True})
         warn(f"`{engine}` failed unexpectedly ({first_line(error)}), which may be our fault. See errors.log.")
-    return f"it failed ({first_line(error)})"
+    return first_line(error)

@@ -75,7 +75,7 @@ class JobRunner:
     _memory: _Memory = field(default_factory=_Memory, init=False)
 
     def train_ahead(self, backend: Backend, group: Assignment) -> Iterator[Record]:
-        """Train and score a group while there is no reference, for `train_and_record` in this process. It yields none."""
+        """Train and score a group while there is no reference, for `train_and_record` in this process."""
         jobs = tuple(group.jobs[: self._memory.width])
         try:
             trained = self._trained(backend, jobs, _Clock(group, jobs, group.seconds, do_nothing))

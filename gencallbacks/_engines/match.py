@@ -33,24 +33,29 @@ class Judge:
 
     def verdict(self, trial: Trial, calm_trial: Callable[[], Trial]) -> str:
         """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
-        learner, runs = self._learner, range(2, len(trial.states) + 1)
-        hooked = any(overrides(owner, IN_THE_STEP) for owner in (learner.template, learner.datamodule))
-        random = self.steps.random or hooked or trial.shares_draws or trial.data == "shared"
-        shared = ["the augmentation of the data"] * (trial.data == "shared")
+        learner, shared = self._learner, ["the augmentation of the data"] * (trial.data == "shared")
         shared += ["the step's random numbers, but for plain dropout's"] * trial.shares_draws
-        expected = [*self.steps.trial.states, *(self._plain(run, False) for run in runs)] if not shared else []
-        if expected and not strays(expected, trial.states, learner.start, {}):
-            # Validation draws from the same stream, and a trial may end before the first.
-            return f"{_IN_DISTRIBUTION}." if random and learner.validate else _DRAW_FOR_DRAW
-        if calm := bool(random or learner.settings.precision.endswith("mixed")):
-            trial, expected = calm_trial(), [self._plain(run, True) for run in (1, *runs)]
-        if strays(expected, trial.states, learner.start, {}):
-            nudged = [self._plain(run, calm, self._rounding()) for run in (1, *runs)]
-            if name := strays(expected, trial.states, learner.start, drift(expected, nudged, learner.start)):
-                raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
-        if not random:
+        hooked = any(overrides(owner, IN_THE_STEP) for owner in (learner.template, learner.datamodule))
+        random, mixed = self.steps.random or hooked or bool(shared), learner.settings.precision.endswith("mixed")
+        # Half precision drifts so far that other draws would pass for rounding.
+        name = "its draws" if shared else self._strays(trial, calm=False, drifts=not mixed)
+        # Validation draws from the same stream, and a trial may end before the first.
+        alike = not random or not (name or learner.validate)
+        if name and (random or mixed):
+            name = self._strays(calm_trial(), calm=True, drifts=True)
+        if name:
+            raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
+        if alike:
             return _DRAW_FOR_DRAW
         return f"{_IN_DISTRIBUTION}: all runs share {' and '.join(shared)}." if shared else f"{_IN_DISTRIBUTION}."
+
+    def _strays(self, trial: Trial, calm: bool, drifts: bool) -> str:
+        runs, start = range(1, len(trial.states) + 1), self._learner.start
+        expected = [self._plain(run, calm) if calm or run > 1 else self.steps.trial.states[0] for run in runs]
+        if not (name := strays(expected, trial.states, start, {})) or not drifts:
+            return name
+        nudged = [self._plain(run, calm, self._rounding()) for run in runs]
+        return strays(expected, trial.states, start, drift(expected, nudged, start))
 
     def _rounding(self) -> float:
         """Well above the relative error of one operation: in half precision, in a GPU's TF32, or in float32."""
@@ -66,7 +71,7 @@ def strays(expected: Sequence[State], found: Sequence[State], start: State, drif
 
 
 def drift(expected: Sequence[State], nudged: Sequence[State], start: State) -> dict[str, float]:
-    """How far rounding can move each tensor. Adam and BatchNorm magnify it by chance, so none gets less than most do."""
+    """How far rounding can move each tensor. Adam magnifies it by chance, so none gets less than most do."""
     off = {name: size if np.isfinite(size) else 0.0 for name, size in _distances(expected, nudged, start).items()}
     usual = float(np.median([size for size in off.values() if size] or [0]))
     return {name: max(size, usual) for name, size in off.items()}

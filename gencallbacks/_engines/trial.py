@@ -76,7 +76,7 @@ def first_steps(runner: JobRunner) -> PlainSteps:
 def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
     """A run's weights after the first steps of a plain fit.
 
-    With a `nudge`, each initial weight is off by about that share, as if by rounding. That is taken off again at the end.
+    With a `nudge`, each initial weight is off by about that share, as if by rounding. It is taken off at the end.
     """
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     rng, start, learner = np.random.default_rng(0), copies.learner.start, copy.copy(copies.learner)
@@ -90,7 +90,7 @@ def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> St
 
 
 def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterator[Trial]:
-    """The trial of a backend, which is not timed if it is `calm`. It yields its one result, as an executor's tasks do."""
+    """The trial of a backend, untimed if it is `calm`. It yields its one result, as an executor's tasks do."""
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     clock = _Stopwatch(copies.learner.device)
     trained = _train(copies, backend, _STEPS, clock, 2 if calm else backend.tried_members)

@@ -34,12 +34,13 @@ def duration(seconds: float) -> str:
 class Count:
     """Counts finished trainings, and estimates the time that is left.
 
-    The trainings in a stack all end together, so those under way count for a share of their time.
+    The trainings in a stack all end together, so those under way count for a share of their time. The first
+    ones that end say little about those at work beside them, so until halfway the `expected` seconds count.
     """
 
-    def __init__(self, total: int, show: Callable[[int, str], None]) -> None:
+    def __init__(self, total: int, show: Callable[[int, str], None], expected: float = 0) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
-        self._stored, self._ahead = 0, 0.0
+        self._stored, self._ahead, self._expected = 0, 0.0, expected
 
     def advance(self) -> None:
         """One more training is stored."""
@@ -53,12 +54,14 @@ class Count:
 
     def _update(self) -> None:
         if done := self._stored + _TRAINING_SHARE * self._ahead:
-            left = (time.perf_counter() - self._began) / done * (self._total - done)
+            passed = time.perf_counter() - self._began
+            early = passed < self._expected and 2 * done < self._total
+            left = self._expected - passed if early else passed / done * (self._total - done)
             self._show(int(done), f"about {duration(left)} left")
 
 
 @contextmanager
-def progress(total: int, visible: bool) -> Iterator[Count]:
+def progress(total: int, visible: bool, expected: float = 0) -> Iterator[Count]:
     """A counter of `total` trainings. A terminal shows it as a bar, and a log file as plain lines."""
     console, said = Console(stderr=True), -float("inf")
     live = visible and (console.is_terminal or console.is_jupyter)
@@ -77,4 +80,4 @@ def progress(total: int, visible: bool) -> Iterator[Count]:
             say(f"{done} of {total} trainings done, {left}")
 
     with bar if live else nullcontext():
-        yield Count(total, show)
+        yield Count(total, show, expected)

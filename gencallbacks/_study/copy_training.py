@@ -86,7 +86,7 @@ class CopyTraining:
                 return
             if leader:
                 self._announce(len(jobs), whole, engine)
-            with progress(len(jobs), visible=leader) as count:
+            with progress(len(jobs), visible=leader, expected=whole) as count:
                 yield from self._with_fallback(engine, count)
         if leader and limit is not None and self._scheduler.out_of_time:
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
@@ -117,17 +117,16 @@ class CopyTraining:
             apart = f" {_APART}" if before.engine and self._twins_are_apart() else ""
             self._store.update_request(engine=engine.name, engine_note=engine.note + apart)
         longest = max(GROUP_SECONDS, self._workload.training(self._lightning.pace))
+        measuring = self._workload.measuring.per_run * engine.pace.measuring
         try:
-            yield from self._scheduler.run(
-                engine, count, longest, self._workload.measuring.per_run * engine.pace.measuring
-            )
+            yield from self._scheduler.run(engine, count, longest, measuring)
         except Exception as error:
             if engine.name == self._lightning.name or isinstance(error, SetupError):
                 raise
             engine.close()
             say(
                 note
-                := f"`{engine.name}` stopped after its trial, since {reason_for(engine.name, error)}. Plain fits go on."
+                := f"`{engine.name}` failed after its trial ({reason_for(engine.name, error)}), so plain fits go on."
             )
             yield from self._with_fallback(replace(self._lightning, note=note), count)
 

@@ -182,7 +182,7 @@ class UserFit(ModelFit):
         return batches_done(self.trainer) if stopped else None
 
     def _add_notes(self, study: Prepared, local: Isolation) -> None:
-        """Tell the report if probes are cut or copies stopped early, and whether the replay ends with the user's own weights."""
+        """Tell the report if probes are cut or copies stopped early, and what the replay shows."""
         store = study.spec.store
         if store.manifest.budget_pairs is not None:
             store.add_note(budget_note(store.manifest))

@@ -89,7 +89,7 @@ class PoolReader:
         return self._fixed
 
     def draws(self, needed: Callable[[], Iterator[np.ndarray]], seed: int) -> Iterator[Held]:
-        """For each epoch, one draw of the examples that it needs. A draw depends on the seed, epoch and example alone."""
+        """For each epoch, a draw of the examples that it needs, which depends on seed, epoch and example alone."""
 
         def keys() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for epoch, positions in enumerate(needed()):

@@ -214,7 +214,7 @@ class Learner:
 
 
 def _last_rate(trainer: Trainer) -> tuple[float, float] | None:
-    """The learning rate at which a fixed schedule has ended, and its scale. None without one, or after an early stop."""
+    """The learning rate at which a fixed schedule has ended, and its scale. None after an early stop."""
     configs = trainer.lr_scheduler_configs
     if not configs or trainer.should_stop or any(map(is_plateau, configs)):
         return None

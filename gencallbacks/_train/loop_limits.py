@@ -42,7 +42,7 @@ def check_loop_can_train(copies: Copies) -> None:
 
 
 def skipped_hooks(learner: Learner) -> list[tuple[Any, str]]:
-    """The hooks of the module and its datamodule that a plain fit calls and the bare loop does not, with their owners."""
+    """The hooks that a plain fit calls and the bare loop does not, each after the module or datamodule that has it."""
     bases = (learner.namespace.LightningModule, learner.namespace.LightningDataModule)
     return [
         (owner, name)

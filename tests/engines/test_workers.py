@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import load_report
 from gencallbacks._engines import choose
+from gencallbacks._engines.backends import LoopBackend
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import log
 from gencallbacks._study import scheduler
@@ -161,7 +162,7 @@ def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys
     assert measure(out="slow").report.engine == "lightning"
     assert "its trial was not clearly faster" in capsys.readouterr().err
     monkeypatch.setattr(choose, "_FASTER", 0)
-    assert measure(out="fast").report.engine in ("loop", "stacked")
+    assert measure(out="fast").report.engine in ("loop", "stacked", "streams")
 
 
 @pytest.mark.parametrize(
@@ -187,9 +188,10 @@ class Convolving(Net):
 )
 def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, monkeypatch):
     x, y = blobs().tensors
-    images, batches = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True), DeviceDataset.batches
+    images = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True)
+    train = LoopBackend.train
     monkeypatch.setattr(
-        DeviceDataset, "batches", lambda self, *arguments: tell(arguments[-1]) or batches(self, *arguments)
+        LoopBackend, "train", lambda self, request: tell(self.style.channels_last) or train(self, request)
     )
     with heard() as layouts:
         plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "loop"))

@@ -9,13 +9,12 @@ import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import GapMonitor, WeightTracker
 from gencallbacks._train.graph import STREAMS
-from tests.support.training import ROOT, Net, blobs, fit, loader, runs_of, same_weights, seeded, small
+from tests.support.training import ROOT, Net, blobs, fit, loader, runs_of, same_weights, small
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,7 @@ from packaging.version import Version
 from torch import nn
 
 from gencallbacks import WeightTracker
-from gencallbacks._engines.trial import Trial, check_match
-from gencallbacks._errors import EngineNotSupported
+from gencallbacks._engines.match import strays
 from gencallbacks._store.files import read_record, write_record
 from gencallbacks._store.records import SharedStart
 from tests.support.history import VERSION_2, run_under
@@ -83,9 +82,8 @@ def test_complex_arrays_of_any_precision_and_shape_are_stored(lazy, tmp_path):
 
 
 def test_a_trial_that_differs_only_in_imaginary_parts_does_not_match():
-    baseline, other = (Trial([{"w": np.array([value], np.complex64)}], 1.0) for value in (1 + 1j, 1 - 1j))
-    with pytest.raises(EngineNotSupported, match="differs"):
-        check_match(baseline, other, {"w": np.zeros(1, np.complex64)})
+    expected, found = ([{"w": np.array([value], np.complex64)}] for value in (1 + 1j, 1 - 1j))
+    assert strays(expected, found, {"w": np.zeros(1, np.complex64)}, {}) == "w"
 
 
 @pytest.mark.slow

@@ -1,0 +1,208 @@
+"""The fast engines take what ordinary recipes have, and say in which sense they equal plain fits."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torchmetrics.classification import MulticlassAccuracy
+
+from gencallbacks._engines import choose, trial
+from gencallbacks._store.store import Store
+from gencallbacks._train import held_data
+from gencallbacks._train.trainee import Trainee
+from tests.support.engines import assert_same_study, trained
+from tests.support.recipes import Changed, Jittered, Logging, jittered
+from tests.support.reporting import heard, tell
+from tests.support.training import Net, around, blobs, loader, measure, seeded
+
+pytestmark = pytest.mark.slow
+FAST = ["loop", "streams", "stacked"]
+
+
+def study(engine, make=Changed, train=lambda: loader(72), val=None, out=None, **trainer):
+    found = trained(seeded(make), train(), val, trainer={"max_epochs": 3, **trainer}, engine=engine, out=out or engine)
+    assert found.engine == engine
+    return found
+
+
+def weights_of(found):
+    return {record.job.name: record.weights["net.0"] for record in Store(found.out).read_all()[1]}
+
+
+def doubled(items):
+    x, y = default_collate(items)
+    return {"x": 2 * x, "y": y}
+
+
+class FromDict(Changed):
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch["x"], batch["y"]), batch_idx)
+
+
+class Normalising(Changed):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 0.5 * batch[0] + 1, batch[1]
+
+
+EXACT = {
+    "metrics and hooks that log": {"make": Logging, "val": loader(seed=1)},
+    "accumulation": {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3},
+    "accumulation up to max_steps": {"accumulate_grad_batches": 2, "max_steps": 7, "max_epochs": -1},
+    "collate_fn": {"make": FromDict, "train": lambda: loader(72, collate_fn=doubled)},
+    "batch hook": {"make": Normalising},
+    "double precision": {"precision": "64-true"},
+    "dropout": {"make": lambda: Changed(dropout=0.3)},
+}
+
+
+@pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
+def test_every_engine_trains_these_draw_for_draw(case):
+    plain = study("lightning", **case)
+    for engine in FAST:
+        assert_same_study(plain, fast := study(engine, **case))
+        assert "as plain fits do, draw for draw" in fast.engine_note
+
+
+@pytest.mark.parametrize("engine", FAST)
+def test_bf16_autocast_is_kept(engine):
+    plain, fast = (weights_of(study(each, precision="bf16-mixed"))["run-001"] for each in ("lightning", engine))
+    single = weights_of(study(engine, out="single"))["run-001"]
+    assert np.abs(fast - plain).max() < 0.03
+    assert np.abs(fast - single).max() > 1e-4
+
+
+@pytest.mark.parametrize("engine", FAST)
+def test_a_pool_that_does_not_fit_is_streamed(engine, monkeypatch):
+    monkeypatch.setattr(held_data, "free_bytes", lambda device: 100)
+    monkeypatch.setattr(held_data.Held, "batch", None)
+    assert_same_study(study("lightning"), study(engine))
+
+
+def test_the_loop_augments_draw_for_draw():
+    case = {"make": lambda: Changed(lambda m, loss, *_: loss * random.uniform(0.5, 1), 0.2), "train": jittered}
+    assert_same_study(study("lightning", **case), fast := study("loop", **case))
+    assert "as plain fits do, draw for draw" in fast.engine_note
+
+
+def alike(**options):
+    """All examples are equal, so a twin differs from its run only if its random numbers do."""
+    return DataLoader(TensorDataset(torch.ones(64, 8), torch.zeros(64, dtype=torch.long)), 16, shuffle=True, **options)
+
+
+def noisy_batches(items):
+    x, y = default_collate(items)
+    return x + torch.randn_like(x), y
+
+
+def noisy_step(module, loss, batch, _):
+    return loss * np.random.uniform(0.5, 1) + module(batch[0] + torch.randn_like(batch[0])).square().mean() / 10
+
+
+@pytest.mark.parametrize("engine", ["streams", "stacked"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_twin_shares_the_draws_of_a_random_collate_fn_and_other_runs_do_not(engine, workers):
+    found = study(engine, train=lambda: alike(collate_fn=noisy_batches, num_workers=workers))
+    weights = weights_of(found)
+    assert found.engine_note.endswith("in distribution, not draw for draw.")
+    assert weights["twin-001-0"] == pytest.approx(weights["run-001"], abs=1e-6)
+    assert np.abs(weights["run-002"] - weights["run-001"]).max() > 1e-2
+
+
+def test_a_stack_draws_the_steps_random_numbers_once_for_all_runs():
+    found = study("stacked", lambda: Changed(noisy_step), alike)
+    weights = weights_of(found)
+    assert "all runs share the step's random numbers" in found.engine_note
+    assert weights["run-002"] == pytest.approx(weights["run-001"], abs=1e-6)
+    assert np.abs(weights_of(study("stacked", train=alike, out="quiet"))["run-001"] - weights["run-001"]).max() > 1e-2
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch):
+    step, numbered = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72))
+    monkeypatch.setattr(Trainee, "step", lambda self, *args: tell((self.counters.epoch, args[0])) or step(self, *args))
+
+    class Numbered(Changed):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0], batch[1] % 3), batch_idx)
+
+    with heard() as steps:
+        found = study("stacked", Numbered, lambda: DataLoader(Jittered(numbered), 12, True, num_workers=workers))
+    assert "all runs share the augmentation of the data" in found.engine_note
+    draws = {}
+    for epoch, (x, index) in steps[-9:]:
+        for each, number in zip(x.flatten(0, 1), index.flatten(), strict=True):
+            draws.setdefault((epoch, int(number)), set()).add(tuple(each.tolist()))
+    values = np.array([each.pop() for each in draws.values()])
+    assert not any(draws.values())
+    assert len(np.unique(values, axis=0)) == len(values) > 200
+    assert values.std() == pytest.approx(0.3, rel=0.05)
+
+
+@pytest.mark.parametrize("engine", ["streams", "stacked"])
+def test_shared_draws_do_not_depend_on_the_group(engine, monkeypatch):
+    case = {"make": lambda: Changed(noisy_step, 0.2), "train": jittered}
+    together = study(engine, **case)
+    monkeypatch.setattr("gencallbacks._engines.backends._members_that_fit", lambda *_: 2)
+    assert_same_study(together, study(engine, out="apart", **case))
+
+
+class Weighing(Net):
+    """Its loss depends on a metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.accuracy = MulticlassAccuracy(3)
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(logits := self(batch[0]), batch[1])
+        return loss * (1.5 - self.accuracy(logits, batch[1])) if self.training else loss
+
+
+def test_a_step_that_acts_on_a_metric_gets_it_in_the_loop_and_no_stack():
+    assert_same_study(study("lightning", Weighing), study("loop", Weighing))
+    with pytest.raises(ValueError, match="the step acts on a metric"):
+        study("stacked", Weighing)
+
+
+def test_a_step_that_acts_on_what_a_hook_sets_is_refused():
+    class Annealed(Changed):
+        def on_train_epoch_start(self):
+            self.scale = 1.0 if self.current_epoch < 10 else 0.1
+
+    module = seeded(Annealed, lambda m, loss, *_: loss * m.scale)
+    with pytest.raises(ValueError, match="the step acts on `scale`, which a hook"):
+        measure(module, engine="loop")
+
+
+@pytest.mark.parametrize("lr", [1e-3, 1e-1])
+def test_rounding_that_adam_and_batch_norm_magnify_rules_no_engine_out(lr):
+    net = around(lambda: nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3)), lr=lr)
+    assert trained(net, engine="stacked").engine == "stacked"
+
+
+def test_a_wrong_engine_is_caught_though_it_draws_otherwise(monkeypatch):
+    monkeypatch.setattr(Trainee, "_advance", lambda self, interval: None)
+    with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
+        study("stacked", lambda: Changed(noisy_step, 0.2), jittered, precision="bf16-mixed")
+
+
+@pytest.mark.parametrize("after_trial", [False, True])
+def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(after_trial, monkeypatch, engine_faults):
+    def broken(self):
+        self.counters.epoch += 1
+        return {}["our fault"] if self.counters.epoch > 2 * after_trial else None
+
+    monkeypatch.setattr(Trainee, "end_epoch", broken)
+    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
+    monkeypatch.setattr(choose, "_FASTER", 0)
+    monkeypatch.setattr(trial, "_pace", lambda copies, backend, *_: trial.Pace(1 if backend.name == "lightning" else 0))
+    with pytest.warns(UserWarning, match="failed unexpectedly .KeyError: 'our fault'"):
+        found = measure(train=DataLoader(blobs(72), 8), trainer={"max_epochs": 4}, out="study")
+    assert (found.report.engine, found.report.runs) == ("lightning", 4)
+    assert "in broken" in (found.out / "errors.log").read_text()
+    assert "in broken" in engine_faults[0]
+    engine_faults.clear()
