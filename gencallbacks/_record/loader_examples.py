@@ -1,11 +1,12 @@
 """Turns a user's loader into `Examples`, without its augmentation and without the randomness of its `collate_fn`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, ValuesView
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from gencallbacks._errors import SetupError, log
@@ -51,7 +52,7 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
             "The data is augmented, so each example is scored on one fixed draw, which can hide part of the gap. "
             "Pass `unaugmented_dataset` to score the plain examples."
         )
-    if examples.collated_alone or not _collates_at_random(examples):
+    if examples.is_stacked or not _collates_at_random(examples):
         return examples, notes
     if _default_collate_will_do(examples):
         notes.append("Your `collate_fn` is random, so examples are scored with the default one.")
@@ -107,14 +108,14 @@ def _collates_at_random(examples: Examples) -> bool:
     digests = set()
     for seed in range(8):
         examples.randomness.seed(seed)
-        digests.add(digest([examples.collate(copy.deepcopy(items))]))
+        digests.add(digest([examples.collate(_copies(items))]))
     return len(digests) > 1
 
 
 def _default_collate_will_do(examples: Examples) -> bool:
     """Whether the examples are whole without their collate function: it only perturbs them, and makes no labels."""
     items = [examples.item(row) for row in range(_CHECKED)]
-    theirs = examples.collate(copy.deepcopy(items))
+    theirs = examples.collate(_copies(items))
     try:
         plain = default_collate(items)
     except (RuntimeError, TypeError):
@@ -124,6 +125,13 @@ def _default_collate_will_do(examples: Examples) -> bool:
     if isinstance(theirs, Mapping):
         return isinstance(plain, Mapping) and all(key in plain and shapes(plain[key]) for key in theirs)
     return len(shapes(plain)) >= min(len(shapes(theirs)), 2)
+
+
+def _copies(items: list[Any]) -> list[Any]:
+    """A deep copy. Tensors are cloned, since `deepcopy` of a row of a `TensorDataset` copies all of the dataset."""
+    groups = [item.values() if isinstance(item, dict) else item for item in items]
+    parts = [part for group in groups for part in (group if isinstance(group, tuple | list | ValuesView) else [group])]
+    return copy.deepcopy(items, {id(part): part.clone() for part in parts if type(part) is torch.Tensor})
 
 
 def _unaugmented(augmented: Examples, plain: Any) -> Examples:

@@ -80,3 +80,16 @@ def test_a_random_collate_fn_is_not_used_for_scoring():
     found, notes = inputs(blobs(), collate_fn=noisy)
     assert torch.equal(found, blobs().tensors[0])
     assert "collate_fn" in notes[0]
+
+
+def test_a_collate_function_is_tried_on_copies_of_the_examples_and_not_of_the_whole_dataset():
+    dataset, held = blobs(512), []
+    before = dataset.tensors[0].clone()
+
+    def collate(items):
+        held.extend(x.zero_().untyped_storage().nbytes() for x, _ in items)
+        return default_collate(items)
+
+    examples_of(read_loader(DataLoader(dataset, 16, collate_fn=collate)))
+    assert set(held) == {before[0].nbytes}
+    assert torch.equal(dataset.tensors[0], before)
