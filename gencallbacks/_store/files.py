@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,10 +12,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from gencallbacks._store.arrays import LazyArrays, checksum
+from gencallbacks._store.arrays import Arrays, LazyArrays, checksum
 from gencallbacks._store.codec import decode, encode, without_unsound_arrays
 
 T = TypeVar("T")
+# A lazy record keeps its smallest arrays in memory, up to this size in all. Opening the file is most of their cost.
+_KEPT_BYTES = 2**19
 
 
 class Damaged(Exception):
@@ -47,7 +50,7 @@ def write_record(path: Path, record: Any, study_name: str) -> None:
 
 
 def read_record(path: Path, kind: type[T], study_name: str, lazy: bool = False) -> T:
-    """Read and check what `write_record` wrote, or raise `Damaged`. `lazy` leaves the arrays on the disk."""
+    """Read and check what `write_record` wrote, or raise `Damaged`. `lazy` leaves large arrays on the disk."""
     try:
         with safe_open(path, framework="np") as file:
             metadata = file.metadata()
@@ -57,11 +60,24 @@ def read_record(path: Path, kind: type[T], study_name: str, lazy: bool = False) 
         if metadata["study"] != study_name:
             raise Damaged("it belongs to another study")
         header, names = without_unsound_arrays(json.loads(metadata["fields"]), arrays)
-        return decode(kind, header, LazyArrays(partial(_read_array, path) if lazy else arrays.__getitem__, names))
+        load = partial(_read_array, path, _smallest(arrays)) if lazy else arrays.__getitem__
+        return decode(kind, header, LazyArrays(load, names))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("it cannot be read") from error
 
 
-def _read_array(path: Path, name: str) -> np.ndarray:
+def _smallest(arrays: Arrays) -> Arrays:
+    """The arrays that a lazy record keeps. Weights are never among them."""
+    names = sorted(
+        (name for name in arrays if {"weights", "state"}.isdisjoint(name.split("/"))),
+        key=lambda name: arrays[name].nbytes,
+    )
+    sizes = accumulate(arrays[name].nbytes for name in names)
+    return {name: arrays[name] for name, size in zip(names, sizes, strict=True) if size <= _KEPT_BYTES}
+
+
+def _read_array(path: Path, kept: Arrays, name: str) -> np.ndarray:
+    if name in kept:
+        return kept[name].copy()
     with safe_open(path, framework="np") as file:
         return file.get_tensor(name)

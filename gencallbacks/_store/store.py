@@ -48,6 +48,11 @@ class Store:
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self.path = local_path("out", out).absolute()
         self.problems: dict[str, str] = {}
+        # The lazy records that have passed their checksum, each with the state that its file had then.
+        self._checked: dict[tuple[str, type], tuple[tuple[int, ...], Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_checked": {}}
 
     @classmethod
     def under(cls, root: Path, fingerprint: Fingerprint) -> "Store":
@@ -114,7 +119,7 @@ class Store:
                 )
             # A damaged reference is named when the study needs it.
             with suppress(FileNotFoundError, Damaged):
-                self._check_plan(read_record(self._file(f"runs/{REFERENCE.name}"), Reference, self._name, lazy=True))
+                self._check_plan(self._read_lazily(f"runs/{REFERENCE.name}", Reference))
         elif taken and not self.has_only_a_model():
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
@@ -182,7 +187,7 @@ class Store:
         return reference
 
     def read(self, name: str, reference_digest: str) -> Record | None:
-        """A job's record, with its arrays on the disk. None if it is missing, damaged or of another reference."""
+        """A job's record, with large arrays on the disk. None if it is missing, damaged or of another reference."""
         record = self._read(f"runs/{name}", Record, lazy=True)
         if record is not None and record.reference != reference_digest:
             self._note_problem(f"runs/{name}", "it was probed against another reference")
@@ -249,12 +254,20 @@ class Store:
 
     def _read(self, name: str, kind: type[T], lazy: bool = False) -> T | None:
         try:
-            return read_record(self._file(name), kind, self._name, lazy)
+            return self._read_lazily(name, kind) if lazy else read_record(self._file(name), kind, self._name)
         except FileNotFoundError:
             return None
         except Damaged as reason:
             self._note_problem(name, str(reason))
             return None
+
+    def _read_lazily(self, name: str, kind: type[T]) -> T:
+        """A record with its large arrays on the disk. Its file is checked again only if it has changed."""
+        status = self._file(name).stat()
+        state = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if (known := self._checked.get((name, kind))) is None or known[0] != state:
+            known = self._checked[name, kind] = state, read_record(self._file(name), kind, self._name, lazy=True)
+        return known[1]
 
     def _note_problem(self, name: str, reason: str) -> None:
         if f"{name}.safetensors" not in self.problems:
