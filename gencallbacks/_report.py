@@ -1,16 +1,16 @@
 """The report: frozen dataclasses that mirror `report.json` key for key."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from heapq import nlargest, nsmallest
 from math import ceil
-from statistics import fmean
 from typing import Any, ClassVar, Literal, NamedTuple
 
 FORMAT = 1
-FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
+FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
+# Only a report on a very large pool has it.
+COLUMNS_FILE = "report-examples.json"
+FILES = FILE, PAGE_FILE, EXAMPLES_FILE, COLUMNS_FILE
 NOT_STITCHED = "the runs were stored by a version that did not measure it."
-_LIST_LENGTH = 24
 _OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture")
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
@@ -259,6 +259,9 @@ class Example:
     picture: str | None = None
 
 
+EXAMPLE_COLUMNS = [name for name in Example.__dataclass_fields__ if name != "picture"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Certificate(Quantity):
     """An upper limit on one model's loss on new data. It is wrong with probability `delta` at most."""
@@ -398,13 +401,34 @@ class Report:
     _repr_html_: ClassVar[Callable[["Report"], str]]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `report.json`."""
+        """The content of `report.json`, with all of the examples however many they are."""
         # `asdict` copies every value deeply, which is slow for tens of thousands of examples.
         content = asdict(replace(self, examples=[]), dict_factory=_without_unset_keys)
         return {**content, "examples": [_without_unset_keys(vars(example).items()) for example in self.examples]}
 
     def __repr__(self) -> str:
         return f"Report(n={self.n}, runs={self.runs}, loss={self.loss!r}, gap={self.gap.value}, ...)"
+
+
+def examples_from(columns: Mapping[str, Sequence[Any]]) -> list[Example]:
+    """The examples whose fields have these values. Columns that a later version added are ignored."""
+    return [
+        Example(
+            index=index,
+            source_index=source,
+            label=label,
+            heldout_prediction=guess,
+            runs_with=runs,
+            loss_with=with_it,
+            loss_without=without,
+            memorisation=gap,
+            transport=cost,
+            heldout_score=score,
+        )
+        for index, source, label, guess, runs, with_it, without, gap, cost, score in zip(
+            *(columns[name] for name in EXAMPLE_COLUMNS), strict=True
+        )
+    ]
 
 
 def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
@@ -428,31 +452,6 @@ def failed_checks(report: Report) -> list[str]:
 def bound_keys(report: Report, *roles: Role) -> list[str]:
     """The keys of the report's bounds that have one of these roles."""
     return [key for key, bound in report.bounds.items() if bound.role in roles]
-
-
-def shown_examples(report: Report) -> dict[str, list[Example]]:
-    """The two lists of examples that the displays show.
-
-    If the losses hold no information, "most_memorised" is empty: it would only list the luckiest examples.
-    """
-    memorised = [] if report.information_in_loss.is_noise else most_memorised(report.examples)
-    return {"most_memorised": memorised, "probably_mislabelled": probably_mislabelled(report.examples)}
-
-
-def most_memorised(examples: Iterable[Example]) -> list[Example]:
-    """The examples whose loss falls most when a run trains on them.
-
-    A 0-1 error gives many ties. They go to the example that is closest to being in half of the runs.
-    """
-    found = [example for example in examples if (example.memorisation or 0) > 0]
-    middle = fmean(example.runs_with for example in found) if found else 0
-    return nlargest(_LIST_LENGTH, found, key=lambda e: (e.memorisation, -round(abs(e.runs_with - middle)), e.transport))
-
-
-def probably_mislabelled(examples: Iterable[Example]) -> list[Example]:
-    """The examples that score worst in runs that never saw them. For a classifier, only misclassified ones."""
-    scored = [e for e in examples if e.heldout_score is not None and (e.label is None or e.heldout_score < 0)]
-    return nsmallest(_LIST_LENGTH, scored, key=lambda example: example.heldout_score or 0.0)
 
 
 def _without_unset_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:

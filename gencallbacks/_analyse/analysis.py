@@ -1,25 +1,29 @@
 """Evaluates the tables of analyses and bounds on a stored study, and assembles the report."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._analyse.comparison import ladder_of_metrics
+from gencallbacks._analyse.cumulative import Stitching
 from gencallbacks._analyse.direct import direct
-from gencallbacks._analyse.examples import examples, shown_rows
+from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.gap import model_gap
-from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
+from gencallbacks._analyse.inputs import DIRECT, STITCHING, Assumptions, Inputs
 from gencallbacks._analyse.outside import design_effect, outside_check
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
 from gencallbacks._analyse.runs import Runs, clip, last_epoch
 from gencallbacks._analyse.shift import shift_check
+from gencallbacks._analyse.threads import run_all, threads_for
 from gencallbacks._errors import whole_number
 from gencallbacks._report import (
-    FILE,
     ON_CURVE,
     Bound,
     Bracket,
@@ -31,8 +35,10 @@ from gencallbacks._report import (
     Transport,
     failed_checks,
 )
-from gencallbacks._store.files import write_json
-from gencallbacks._store.records import ModelRecord
+from gencallbacks._report_file import report_files
+from gencallbacks._shown_examples import shown_rows
+from gencallbacks._store.files import write_atomically
+from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._store.store import Store
 
 _RUNS_END_ELSEWHERE = "The runs end where your training ends, so they and `model_gap` do not describe that checkpoint."
@@ -48,17 +54,38 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         first_runs: Use only the runs up to this number, with their twins and repeats.
     """
     runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
-    request, inputs = runs.request, Inputs(runs, assumptions or Assumptions())
+    inputs, record = Inputs(runs, assumptions or Assumptions()), store.read_model()
+    if not runs.enough:
+        return _with_failures(_final_report(inputs, record, store))
+    pictures, moments, stitching = store.read_pictures().images, _moments(inputs, store.manifest), Stitching(runs)
+    # No two parts draw from the same random stream, so their order makes no difference.
+    parts: dict[object, Callable[[], Any]] = {
+        "cumulative": lambda: stitching.cumulative_information(inputs.information, inputs.stream(STITCHING)),
+        # The first part needs these in forward order, so other threads begin at the far end.
+        **{("guess", index): partial(stitching.guess, index) for index in reversed(stitching.wanted)},
+        "final": partial(_final_report, inputs, record, store),
+        **{epoch: partial(_evaluate_analyses, then) for epoch, then in moments.items() if then is not inputs},
+        "examples": partial(examples, runs, pictures),
+    }
+    found = dict(zip(parts, run_all(list(parts.values()), threads_for(runs.coins.size)), strict=True))
+    report, cumulative = found["final"], found["cumulative"]
+    layers = [replace(layer, cumulative_information=q) for layer, q in zip(report.layers, cumulative, strict=True)]
+    curve = [_curve_point(then, inputs, epoch) for epoch, then in moments.items()]
+    return _with_failures(replace(report, layers=layers, curve=curve, examples=found["examples"]))
+
+
+def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> Report:
+    """The report without its curve, its examples and the layers' cumulative information."""
+    runs, request = inputs.runs, inputs.runs.request
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
     results = _evaluate_analyses(inputs)
-    record = store.read_model()
     checks = [outside_check(runs, results["gap"].value), *([] if record is None else [shift_check(record)])]
     # The runs show how alike a group's losses are. Without them the worst is assumed.
     effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     failed = any(check.passed is False for check in checks)
     diverged = Counter(job.kind for job in runs.diverged)
-    report = Report(
+    return Report(
         n=runs.n,
         runs=len(runs.runs),
         diverged=diverged["run"],
@@ -88,12 +115,9 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         fingerprint=store.manifest.fingerprint if store.exists() else {},
         ladder=ladder_of_metrics(inputs) if runs.enough and runs.loss_range else {},
         predictors=_section(results, "predictors/"),
-        curve=_curve(inputs, store.manifest.checkpoints, store.manifest.curve_pairs) if runs.enough else [],
-        examples=examples(runs, store.read_pictures().images) if runs.enough else [],
         unit=request.unit,
         checks=checks,
     )
-    return _with_failures(report)
 
 
 def _with_failures(report: Report) -> Report:
@@ -116,7 +140,8 @@ def _clipped_share(runs: Runs) -> float:
 
 
 def write_report(store: Store, report: Report) -> None:
-    write_json(store.path / FILE, report.to_dict())
+    for name, content in report_files(report).items():
+        write_atomically(store.path / name, content)
 
 
 def rows_to_picture(store: Store) -> list[int]:
@@ -146,7 +171,6 @@ def _layer(inputs: Inputs, index: int) -> Layer:
     return Layer(
         name=name,
         information=inputs.information.layers[index],
-        cumulative_information=inputs.cumulative_information[index],
         direct=direct(runs, name, inputs.stream(DIRECT)),
         eta=inputs.etas.layers[index],
         transport=Bracket(*(ANALYSES[f"transport/{end}"].evaluate(inputs, layer=index) for end in ("lower", "upper"))),
@@ -155,22 +179,21 @@ def _layer(inputs: Inputs, index: int) -> Layer:
     )
 
 
-def _curve(final: Inputs, checkpoints: list[int], pairs: int) -> list[CurvePoint]:
-    """The main quantities at each checkpoint and at the end, all on the same pairs and by the same estimators."""
-    runs = final.runs
-    last, points = max(last_epoch(run) for run in runs.runs), []
-    for epoch in (epoch for epoch in checkpoints if epoch < last):
+def _moments(final: Inputs, manifest: Manifest) -> dict[int, Inputs]:
+    """The runs at each checkpoint and at the end, by epoch, all on the same pairs. Empty without checkpoints."""
+    runs, pairs = final.runs, manifest.curve_pairs
+    last, moments = max(last_epoch(run) for run in runs.runs), {}
+    for epoch in (epoch for epoch in manifest.checkpoints if epoch < last):
         then = runs.at_epoch(epoch, pairs)
         if then.has("score") and np.isfinite(then.stack("score")).all():
-            points.append(_curve_point(Inputs(then, final.assumptions), final, epoch))
-    if points:
-        at_end = final if pairs == runs.n else Inputs(runs.at_end(last, pairs), final.assumptions)
-        points.append(_curve_point(at_end, final, last))
-    return points
+            moments[epoch] = Inputs(then, final.assumptions)
+    if moments:
+        moments[last] = final if pairs == runs.n else Inputs(runs.at_end(last, pairs), final.assumptions)
+    return moments
 
 
 def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
-    runs, results = inputs.runs, inputs.results or _evaluate_analyses(inputs)
+    runs, results = inputs.runs, inputs.results
     on_curve = [key for key, entry in BOUNDS.items() if runs.loss_range and entry.role in ON_CURVE]
     bounds = {key: BOUNDS[key].evaluate(inputs) for key in on_curve if BOUNDS[key].only_if(inputs)}
     if results["eta"].value is None and final.results["eta"].value is not None:

@@ -1,8 +1,7 @@
 """Other bounds from the literature, and the ladder of metrics, for comparison with the paper's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
@@ -10,12 +9,13 @@ from gencallbacks._analyse.gap import mean_loss, sides
 from gencallbacks._analyse.information import counted_information
 from gencallbacks._analyse.inputs import COMPARISON, LADDER, Inputs
 from gencallbacks._analyse.quantities import estimate_of, measured, non_negative, unavailable
-from gencallbacks._analyse.runs import Runs, membership
+from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import unavailable_bound, with_status
 from gencallbacks._estimators import inequalities, intervals
-from gencallbacks._estimators.counting import counting_by_column
-from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate, jackknife_masks, redrawn_coins
+from gencallbacks._estimators.counting import bins_of, counting_by_column
+from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate, jackknife_masks
 from gencallbacks._estimators.metrics import ladder
+from gencallbacks._estimators.redraws import Redraws, skip_draws
 from gencallbacks._report import Bound, Quantity
 
 _Formula = Callable[[float, float], float]
@@ -36,16 +36,19 @@ _RUNGS = {
 
 def f_cmi(inputs: Inputs) -> Bound:
     """The bound from what the two predicted classes of a pair tell about its coin."""
-    runs, coins, predicted, B = inputs.runs, inputs.runs.coins, inputs.runs.stack("predicted"), inputs.loss.B
-    both = (predicted[..., 0] * (predicted.max() + 1) + predicted[..., 1]).astype(np.int64)
-    information = counting_by_column(both)
-    parts = [
-        B * np.sqrt(2 * counting_by_column(both[kept])(coins[kept])).mean() for kept in jackknife_masks(len(coins))
-    ]
-    estimate = intervals.over_pairs(B * np.sqrt(2 * information(coins)), np.array(parts))
+    runs, coins, B = inputs.runs, inputs.runs.coins, inputs.loss.B
+    predicted = np.array(runs.each("predicted"), dtype=np.int64)
+    both = predicted[..., 0] * (predicted.max() + 1) + predicted[..., 1]
+    del predicted
+
+    def by_pair(kept: np.ndarray | slice) -> np.ndarray:
+        return B * np.sqrt(2 * np.hstack(list(counting_by_column(both[kept], Redraws.of(coins[kept]))))[0])
+
+    parts = [by_pair(kept).mean() for kept in jackknife_masks(len(coins))]
+    estimate = intervals.over_pairs(by_pair(slice(None)), np.array(parts))
     estimate = Estimate(estimate.value, max(estimate.low, 0), estimate.high or B * intervals.rule_of_three(runs.n))
-    nulls = np.array([B * np.sqrt(2 * information(redraw)).mean() for redraw in _redraws(runs, turn=2)])
-    mean = measured(estimate, "loss", nulls=nulls)
+    nulls = np.sum([np.sqrt(2 * block).sum(axis=1) for block in counting_by_column(both, _redraws(runs, turn=2))], 0)
+    mean = measured(estimate, "loss", nulls=B * nulls / coins.shape[1])
     note = (
         "Harutyunyan et al. (2021), counted per pair over the runs. With few runs it is biased either way: up by "
         "chance, which `null` shows, and down where errors are rare."
@@ -98,15 +101,18 @@ def vc(inputs: Inputs) -> Bound:
 def ladder_of_metrics(inputs: Inputs) -> dict[str, Quantity]:
     """Several distances, the rungs, between an example's losses in runs with it and without it. Means over examples."""
     B, rng = inputs.loss.B, inputs.stream(LADDER)
-    loss, coins = _unit_loss(inputs.runs)[:, :_LADDER_PAIRS], inputs.runs.coins[:, :_LADDER_PAIRS]
+    loss, coins = _unit_loss(inputs.runs, _LADDER_PAIRS), inputs.runs.coins[:, :_LADDER_PAIRS]
     levels = 2 if _is_binary(loss) else _LEVELS
     # A loss is shared between the two levels around it, which keeps its mean, so each rung still bounds the gap.
-    at_level = np.maximum(1 - np.abs(loss[..., None] * (levels - 1) - np.arange(levels)), 0)
+    by_member = np.ascontiguousarray(np.moveaxis(loss, -1, 0))[:, None]
+    at_level = np.maximum(1 - np.abs(by_member * (levels - 1) - np.arange(levels)[:, None, None]), 0)
 
-    def by_pair(some_coins: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def by_pair(some_coins: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
         """[rungs, pairs], NaN for a pair whose coin never varies."""
-        trained = membership(some_coins[runs])
-        counts = [np.einsum("rpm,rpml->pml", side, at_level[runs]) for side in (trained, ~trained)]
+        weight = np.ones((len(coins), 1)) if kept is None else kept[:, None].astype(np.float64)
+        if_0, if_1 = (np.einsum("rp,mlrp->mlp", (some_coins == coin) * weight, at_level) for coin in (0, 1))
+        # The first member is trained on if the coin is 0, and the second if it is 1.
+        counts = [np.stack(sides).transpose(2, 0, 1) for sides in ((if_0[0], if_1[1]), (if_1[0], if_0[1]))]
         with np.errstate(invalid="ignore"):
             rungs = ladder(*(count / count.sum(axis=-1, keepdims=True) for count in counts))
         return B * np.stack(list(rungs.values())).mean(axis=-1)
@@ -114,7 +120,7 @@ def ladder_of_metrics(inputs: Inputs) -> dict[str, Quantity]:
     observed = by_pair(coins)
     if (known := ~np.isnan(observed[0])).sum() < 2:
         return dict.fromkeys(_RUNGS, unavailable("too few examples were both trained on and held out.", "loss"))
-    nulls = np.stack([by_pair(redraw) for redraw in redrawn_coins(coins.shape, rng, FEW_NULLS)])
+    nulls = np.stack([by_pair(redraw) for redraw in Redraws.draw(coins.shape, rng, FEW_NULLS)])
     left_out = np.stack([by_pair(coins, runs) for runs in jackknife_masks(len(coins))])
     rounded = f" The loss is spread over {levels} levels." if levels > 2 else ""
     found = {}
@@ -145,20 +151,22 @@ def _bound_from_formula(
     return with_status(estimate, inputs.loss, used, note, proven=True, basis="noise" if known.is_noise else "ok")
 
 
-def _redraws(runs: Runs, turn: int) -> Iterator[np.ndarray]:
+def _redraws(runs: Runs, turn: int) -> Redraws:
     """The null coins of one bound: block number `turn` of the stream that they share, whichever is computed first."""
     rng = np.random.default_rng([runs.seed, COMPARISON])
-    return islice(redrawn_coins(runs.coins.shape, rng, (turn + 1) * NULLS), turn * NULLS, None)
+    skip_draws(runs.coins.shape, rng, turn * NULLS)
+    return Redraws.draw(runs.coins.shape, rng)
 
 
-def _unit_loss(runs: Runs) -> np.ndarray:
-    """The losses, scaled to [0, 1]."""
+def _unit_loss(runs: Runs, pairs: int | None = None) -> np.ndarray:
+    """The losses of all pairs or of the first ones, scaled to [0, 1]."""
     low, high = runs.loss_range or (0.0, 1.0)
-    return (runs.loss - low) / (high - low)
+    loss = runs.loss[:, :pairs]
+    return loss if (low, high) == (0, 1) else (loss - low) / (high - low)
 
 
 def _is_binary(loss: np.ndarray) -> bool:
-    return bool(np.isin(loss, (0, 1)).all())
+    return bool(((loss == 0) | (loss == 1)).all())
 
 
 def _quantile_edges(loss: np.ndarray, count: int) -> np.ndarray:
@@ -169,7 +177,7 @@ def _quantile_edges(loss: np.ndarray, count: int) -> np.ndarray:
 
 def _bins(loss: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """Each loss's bin between ascending edges. Bin 0 is for a loss of exactly 0, which is often most of them."""
-    return np.searchsorted([0, *edges], loss)
+    return bins_of(loss, np.append(0, edges))
 
 
 def _finite_means(rows: np.ndarray) -> np.ndarray:

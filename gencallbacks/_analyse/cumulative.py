@@ -5,9 +5,11 @@ them, and their probes. So each point is the best of the estimates up to there, 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from gencallbacks._analyse.guesses import guessed_coins, pair_difference
 from gencallbacks._analyse.information import (
     LOWER,
     Information,
@@ -15,13 +17,12 @@ from gencallbacks._analyse.information import (
     NullTest,
     by_neighbours,
     by_quantile,
-    guessed_coins,
     highest_lower_end,
     largest_of,
-    pair_difference,
 )
 from gencallbacks._analyse.quantities import estimate_of, unavailable
 from gencallbacks._analyse.runs import Runs
+from gencallbacks._analyse.threads import Once
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import NOT_STITCHED, Quantity
 from gencallbacks._store.obstacles import MOST_CHANNELS, Obstacle
@@ -39,25 +40,65 @@ _REASONS = {
 }
 
 
-def cumulative_information(runs: Runs, whole: Information, rng: np.random.Generator) -> list[Quantity]:
-    """For each layer, the information in it and all before it. `whole` is what the same runs gave without stitching."""
-    rows = [row for row, run in enumerate(runs.runs) if "stitched" in run.final]
-    if len(rows) < MIN_RUNS:
-        return [unavailable(_why_unstitched(runs, len(rows)), "nats")] * len(runs.layers)
-    stitched, test = replace(runs, runs=[runs.runs[row] for row in rows]), whole.test.of_runs(rows)
-    obstacles = [Obstacle(code) for code in np.max(stitched.each("stitch_obstacles"), axis=0)]
-    ends_as_the_run = _ends_as_the_run(stitched)
-    wanted = [obstacle == Obstacle.NONE for obstacle in obstacles[: -1 if ends_as_the_run else None]]
-    by_layer = [
-        [*own, *(whole.probes[index] if whole.probes else ())]
-        for index, own in enumerate(_stitched_estimates(stitched, wanted, test, rng))
-    ]
-    note = LOWER if len(rows) == len(runs.runs) else f"{LOWER} Only {len(rows)} of the runs were stitched."
-    family, so_far, curve = [each for found in by_layer for each in found], [], []
-    for found, obstacle in zip(by_layer, obstacles, strict=False):
-        so_far += found
-        curve.append(unavailable(_REASONS[obstacle], "nats") if obstacle else _best(so_far, family, runs.n, note))
-    return [*curve, _last_point(whole.network, curve)] if ends_as_the_run else curve
+class Stitching:
+    """The runs that have stitched scores, and what those scores tell.
+
+    Attributes:
+        wanted: The indices of the layers whose stitched scores are estimated from.
+    """
+
+    def __init__(self, runs: Runs) -> None:
+        self._all, self._rows = runs, [row for row, run in enumerate(runs.runs) if "stitched" in run.final]
+        self._runs = replace(runs, runs=[runs.runs[row] for row in self._rows])
+        codes = np.max(self._runs.each("stitch_obstacles"), axis=0) if self._runs.enough else ()
+        self._obstacles = [Obstacle(code) for code in codes]
+        self._ends_as_the_run = self._runs.enough and _ends_as_the_run(self._runs)
+        self._estimated = range(len(self._obstacles) - self._ends_as_the_run)
+        self.wanted = [index for index in self._estimated if self._obstacles[index] == Obstacle.NONE]
+        self._guesses = {index: Once[np.ndarray]() for index in self.wanted}
+
+    def cumulative_information(self, whole: Information, rng: np.random.Generator) -> list[Quantity]:
+        """For each layer, the information in it and all before it. `whole` is what the runs gave without stitching."""
+        runs, count = self._all, len(self._rows)
+        if not self._runs.enough:
+            return [unavailable(_why_unstitched(runs, count), "nats")] * len(runs.layers)
+        test = whole.test if count == len(runs.runs) else whole.test.of_runs(self._rows)
+        by_layer = [
+            [*self._estimates(index, test, rng), *(whole.probes[index] if whole.probes else ())]
+            for index in self._estimated
+        ]
+        note = LOWER if count == len(runs.runs) else f"{LOWER} Only {count} of the runs were stitched."
+        family, so_far, curve = [each for found in by_layer for each in found], [], []
+        for found, obstacle in zip(by_layer, self._obstacles, strict=False):
+            so_far += found
+            curve.append(unavailable(_REASONS[obstacle], "nats") if obstacle else _best(so_far, family, runs.n, note))
+        return [*curve, _last_point(whole.network, curve)] if self._ends_as_the_run else curve
+
+    def guess(self, index: int) -> np.ndarray:
+        """The guesses at the coins from the scores up to a wanted layer. They are made once, by any thread."""
+        return self._guesses[index].get(partial(self._guess, index))
+
+    def _guess(self, index: int) -> np.ndarray:
+        runs, has_probes = self._runs, self._runs.has("probes")
+        before = [
+            (name, layer)
+            for layer in range(index)
+            for name, is_there in (("probes", has_probes), ("stitched", layer in self._guesses))
+            if is_there
+        ]
+        seen = [*before[-2 * _LAYERS_SEEN :], *([("probes", index)] if has_probes else [])]
+        differences = [pair_difference(_of_layer(runs, name, layer)) for name, layer in seen]
+        score = _of_layer(runs, "stitched", index)
+        return guessed_coins(differences, score, runs.coins[:, : score.shape[1]])
+
+    def _estimates(self, index: int, test: NullTest, rng: np.random.Generator) -> list[MIEstimate]:
+        """The estimates from the stitched scores after a layer. One that is not wanted gets none."""
+        if index not in self.wanted:
+            return []
+        guess, difference = self.guess(index), pair_difference(_of_layer(self._runs, "stitched", index))
+        bins = min(max(guess.size // _SAMPLES_PER_BIN, _FEWEST_BINS), _MOST_BINS)
+        statistics = [by_neighbours(guess, rng), by_quantile(guess, bins), by_quantile(difference, bins)]
+        return test.estimate(statistics, guess.shape[1])
 
 
 def _why_unstitched(runs: Runs, count: int) -> str:
@@ -71,37 +112,15 @@ def _why_unstitched(runs: Runs, count: int) -> str:
 
 def _ends_as_the_run(runs: Runs) -> bool:
     """Whether the layers alone give the runs' own scores. They do not if other weights are trained too."""
-    last = np.array([scores[-1] for scores in runs.each("stitched")], dtype=np.float64)
-    own = runs.stack("score")[:, : last.shape[1]]
+    last = runs.of_layer("stitched", -1)
+    own = np.array([score[: last.shape[1]] for score in runs.each("score")], dtype=np.float64)
     # Scores are rounded differently in other batches, and those of a padded last batch may differ by more.
     return bool(np.mean(np.abs(last - own) <= 0.01 * own.std(axis=0) + 1e-4 * np.abs(own)) > 0.95)
 
 
-def _stitched_estimates(
-    runs: Runs, wanted: list[bool], test: NullTest, rng: np.random.Generator
-) -> list[list[MIEstimate]]:
-    """The estimates from the stitched scores after each of the first layers. One that is not wanted gets none."""
-    found: list[list[MIEstimate]] = []
-    differences: list[np.ndarray] = []
-    for index, is_wanted in enumerate(wanted):
-        if runs.has("probes"):
-            differences.append(pair_difference(_of_layer(runs, "probes", index)))
-        found.append([])
-        if is_wanted:
-            score = _of_layer(runs, "stitched", index)
-            difference, pairs = pair_difference(score), score.shape[1]
-            guess = guessed_coins(differences, score, test.coins[:, :pairs])
-            bins = min(max(guess.size // _SAMPLES_PER_BIN, _FEWEST_BINS), _MOST_BINS)
-            statistics = [by_neighbours(guess, rng), by_quantile(guess, bins), by_quantile(difference, bins)]
-            found[-1] += test.estimate(statistics, pairs)
-            differences.append(difference)
-        differences = differences[-2 * _LAYERS_SEEN :]
-    return found
-
-
 def _of_layer(runs: Runs, name: str, index: int) -> np.ndarray:
     """One layer's scores [runs, pairs, 2]. An example that overflows in some run tells nothing, and counts as 0."""
-    score = np.array([scores[index] for scores in runs.each(name)], dtype=np.float64)
+    score = runs.of_layer(name, index)
     return np.where(np.isfinite(score).all(axis=0), score, 0.0)
 
 

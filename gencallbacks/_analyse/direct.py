@@ -6,7 +6,7 @@ from scipy.special import digamma
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import mean_of_samples
-from gencallbacks._estimators.knn import distances, ross_distance_terms
+from gencallbacks._estimators.knn import distances, ross_distance_nulls, ross_distance_terms
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 3
@@ -26,8 +26,8 @@ def direct(runs: Runs, layer: str, rng: np.random.Generator) -> Quantity:
         return unavailable(runs.failure("weights"), "nats")
     distance = distances(np.stack([run.weights[layer] for run in trainings]))
     terms = ross_distance_terms(labels, distance, k=_NEIGHBOURS, rng=rng)
-    nulls = [ross_distance_terms(rng.permutation(labels), distance, k=_NEIGHBOURS, rng=rng) for _ in range(_NULLS)]
+    nulls = ross_distance_nulls(labels, distance, _NULLS, k=_NEIGHBOURS, rng=rng)
     sizes = sizes[sizes > 1]
     note = f"From the raw weights of {len(trainings)} runs on {len(sizes)} training sets. No bound uses it."
     ceiling = float(digamma(sizes.sum()) - np.average(digamma(sizes), weights=sizes))
-    return measured(mean_of_samples(terms), "nats", note, nulls=np.mean(nulls, axis=1), ceiling=ceiling)
+    return measured(mean_of_samples(terms), "nats", note, nulls=nulls, ceiling=ceiling)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gencallbacks._analyse.quantities import measured, unavailable
-from gencallbacks._analyse.runs import LossRange, clip, membership
+from gencallbacks._analyse.runs import LossRange, clip
 from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples, rule_of_three
 from gencallbacks._estimators.pairing import balanced_terms, mutual_variance
 from gencallbacks._report import ModelGap, Quantity
@@ -17,8 +17,8 @@ _ROUNDING = 1e-12
 
 def sides(loss: np.ndarray, coins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The losses [runs, n, 2] of each pair's training example and of its held-out one, each [runs, n]."""
-    trained = membership(coins)
-    return loss[trained].reshape(coins.shape), loss[~trained].reshape(coins.shape)
+    first = coins == 0
+    return np.where(first, loss[..., 0], loss[..., 1]), np.where(first, loss[..., 1], loss[..., 0])
 
 
 def gap(loss: np.ndarray, coins: np.ndarray, loss_range: LossRange | None) -> Estimate:

@@ -5,29 +5,37 @@ I(S_n;W) between the training set and the weights is at least n * I(U; statistic
 Every quantity here is therefore a lower estimate, with a ceiling of n log 2.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
 
+from gencallbacks._analyse.guesses import guessed_coins, pair_difference
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators import intervals
-from gencallbacks._estimators.counting import counting_terms
-from gencallbacks._estimators.intervals import LEVEL, NULLS, Estimate, p_value, redrawn_coins, rule_of_three
-from gencallbacks._estimators.knn import ranks, ross_coin_terms
+from gencallbacks._estimators.counting import bins_of, counting_means, counting_terms, ones_by_value
+from gencallbacks._estimators.intervals import LEVEL, NULLS, Estimate, p_value, rule_of_three
+from gencallbacks._estimators.knn import ascending, ross_coin_means, ross_coin_terms
+from gencallbacks._estimators.redraws import Redraws
 from gencallbacks._report import Quantity
 
 _NEIGHBOURS = 20
-# Only the order of the guesses is used, and more or larger trees do not improve it.
-_TREES = {"max_iter": 20, "learning_rate": 0.3, "max_leaf_nodes": 12}
 _NOT_DETECTABLE = "Not detectable with these runs, which does not mean that nothing is memorised."
 LOWER = "A lower estimate, which rises with `runs`. The interval is that of the estimate, not of the truth."
 
-# One number per run and pair, with its estimator. Given coins [runs, n], it returns terms [runs * n] whose mean is the
-# information that the number holds about the coin.
-Statistic = Callable[[np.ndarray], np.ndarray]
+
+@dataclass(frozen=True)
+class Statistic:
+    """One number per run and pair, with its estimator.
+
+    Attributes:
+        terms: Given coins [runs, n], the terms [runs * n] whose mean is what the number tells about its coin.
+        nulls: That mean for each redraw of the coins.
+    """
+
+    terms: Callable[[np.ndarray], np.ndarray]
+    nulls: Callable[[Redraws], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,10 @@ def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Inf
     """The information about the training set in the whole network, in its losses and in each layer."""
     coins, n = runs.coins, runs.n
     # All statistics meet the same redraws, so that the null of a maximum is the maximum of the nulls.
-    test = NullTest(coins, list(redrawn_coins(coins.shape, rng, nulls)), n)
+    test = NullTest(coins, Redraws.draw(coins.shape, rng, nulls), n)
     # One layer at a time: the probes of all layers in float64 would be large.
     probed = range(len(runs.layers)) if runs.has("probes") else ()
-    differences = [pair_difference(np.array([p[i] for p in runs.each("probes")], dtype=np.float64)) for i in probed]
+    differences = [pair_difference(runs.of_layer("probes", index)) for index in probed]
     layers = [test.estimate(_probe_statistics(each, rng), each.shape[1]) for each in differences]
     all_layers = [each for found in layers for each in found]
     loss = test.estimate(_loss_statistics(runs.loss, rng))
@@ -83,23 +91,17 @@ def information(runs: Runs, rng: np.random.Generator, nulls: int = NULLS) -> Inf
 
 def information_in_loss(loss: np.ndarray, coins: np.ndarray, rng: np.random.Generator) -> Quantity:
     """The information about the training set in losses [runs, n, 2] alone, I_loss."""
-    test = NullTest(coins, list(redrawn_coins(coins.shape, rng)), coins.shape[1])
+    test = NullTest(coins, Redraws.draw(coins.shape, rng), coins.shape[1])
     return largest_of(test.estimate(_loss_statistics(loss, rng)), coins.shape[1], "")
 
 
-def counted_information(values: list[np.ndarray], coins: np.ndarray, redraws: Iterable[np.ndarray]) -> Quantity:
+def counted_information(values: list[np.ndarray], coins: np.ndarray, redraws: Redraws) -> Quantity:
     """The plug-in estimate of n I(U; X) for a discrete X, tested against the `redraws` of the coins.
 
     With one array [runs, n] in `values`, X describes a pair and U is its coin. With two, one for each member of the
     pairs, X describes one example and U says whether that example was trained on.
     """
-    joined, n = np.stack(values).ravel(), coins.shape[1]
-
-    def statistic(some_coins: np.ndarray) -> np.ndarray:
-        sides = np.stack([some_coins, 1 - some_coins][: len(values)])
-        return counting_terms(sides.ravel(), joined).reshape(len(values), -1).mean(axis=0)
-
-    return largest_of(NullTest(coins, list(redraws), n).estimate([statistic]), n, "")
+    return largest_of(NullTest(coins, redraws, coins.shape[1]).estimate([_by_counting(*values)]), coins.shape[1], "")
 
 
 @dataclass(frozen=True)
@@ -110,19 +112,19 @@ class NullTest:
     """
 
     coins: np.ndarray
-    redraws: list[np.ndarray]
+    redraws: Redraws
     n: int
 
-    def of_runs(self, rows: Sequence[int]) -> "NullTest":
+    def of_runs(self, rows: list[int]) -> "NullTest":
         """The same test on some of the runs."""
-        return NullTest(self.coins[rows], [redraw[rows] for redraw in self.redraws], self.n)
+        return NullTest(self.coins[rows], self.redraws.part(runs=rows), self.n)
 
     def estimate(self, statistics: Sequence[Statistic], pairs: int | None = None) -> list[MIEstimate]:
         coins, found = self.coins[:, :pairs], []
         for statistic in statistics:
-            nulls = np.array([self.n * statistic(redraw[:, :pairs]).mean() for redraw in self.redraws])
+            nulls = self.n * statistic.nulls(self.redraws.part(pairs=slice(pairs)))
             # The terms show how samples differ, but not the noise that neighbours share. The null shows that.
-            estimate = intervals.mean_of_grid(self.n * statistic(coins).reshape(coins.shape), float(nulls.var()))
+            estimate = intervals.mean_of_grid(self.n * statistic.terms(coins).reshape(coins.shape), float(nulls.var()))
             found.append(MIEstimate(estimate, nulls, coins.shape[1]))
         return found
 
@@ -130,11 +132,10 @@ class NullTest:
 def _loss_statistics(loss: np.ndarray, rng: np.random.Generator) -> list[Statistic]:
     """The statistics of I_loss. A continuous loss gets a coarse count too, which is steadier on a weak signal."""
     difference = loss[..., 1] - loss[..., 0]
-    size = np.abs(difference)
-    sign = np.sign(difference).astype(np.int64) + 1
-    if len(np.unique(size[size > 0])) <= 1:
+    size, sign = np.abs(difference), np.sign(difference).astype(np.int8) + 1
+    if not (positive := size[size > 0]).size or positive.min() == positive.max():
         return [_by_counting(sign)]
-    quartile = np.searchsorted(np.quantile(size[size > 0], [0.25, 0.5, 0.75]), size)
+    quartile = bins_of(size, np.quantile(positive, [0.25, 0.5, 0.75]))
     return [by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]
 
 
@@ -190,45 +191,38 @@ def _standardised(found: MIEstimate) -> np.ndarray:
     return (values - values.mean()) / values.std() if np.ptp(values) > 1e-9 else np.zeros_like(values)
 
 
-def pair_difference(score: np.ndarray) -> np.ndarray:
-    """[runs, n]: the difference within each pair, after each example's score is standardised across runs."""
-    # A swapped layer can overflow the reference; such an example tells nothing.
-    score = np.where(np.isfinite(score).all(axis=0), score, 0.0)
-    varies = np.ptp(score, axis=0) > 0
-    standard = np.divide(score - score.mean(axis=0), score.std(axis=0), out=np.zeros_like(score), where=varies)
-    return standard[..., 1] - standard[..., 0]
-
-
-def guessed_coins(differences: list[np.ndarray], score: np.ndarray, coins: np.ndarray) -> np.ndarray:
-    """One number per run and pair: a classifier's guess at the coin, from a classifier that never saw that pair."""
-    mean = np.broadcast_to(score.mean(axis=0), score.shape)
-    # The trees take a pair that was not probed as one with missing values.
-    padded = [np.pad(d, ((0, 0), (0, coins.shape[1] - d.shape[1])), constant_values=np.nan) for d in differences]
-    features = np.dstack([*padded, pair_difference(score), score, mean])
-    fold = np.arange(coins.shape[1]) % 2 == 0
-    guess = np.zeros(coins.shape)
-    for held in (fold, ~fold):
-        seen = coins[:, ~held].ravel()
-        if held.any() and len(np.unique(seen)) == 2:
-            classifier = HistGradientBoostingClassifier(**_TREES, early_stopping=False, random_state=0)
-            classifier.fit(features[:, ~held].reshape(len(seen), -1), seen)
-            unseen = features[:, held].reshape(-1, features.shape[-1])
-            guess[:, held] = classifier.decision_function(unseen).reshape(len(coins), -1)
-    return guess
-
-
 def by_neighbours(values: np.ndarray, rng: np.random.Generator) -> Statistic:
     """Continuous values [runs, n] with Ross's nearest-neighbour estimator, on their ranks."""
-    order = np.argsort(ranks(values.ravel(), rng))
-    back, k = np.argsort(order), min(_NEIGHBOURS, max(1, values.size // 10))
-    return lambda coins: ross_coin_terms(coins.ravel().take(order), k=k).take(back)
+    order, k = ascending(values.ravel(), rng.permutation(values.size)), min(_NEIGHBOURS, max(1, values.size // 10))
+    # The numbers that would jitter the ranks. They leave the order alone, but every later draw depends on them.
+    rng.random(values.size)
+
+    def terms(coins: np.ndarray) -> np.ndarray:
+        found = np.empty(len(order))
+        found[order] = ross_coin_terms(coins.ravel().take(order), k=k)
+        return found
+
+    return Statistic(terms, lambda redraws: ross_coin_means(redraws.take(order), len(order), k=k))
 
 
 def by_quantile(values: np.ndarray, bins: int) -> Statistic:
     """Continuous values [runs, n] with the plug-in estimator, on bins that are equally full."""
-    return _by_counting(np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values))
+    return _by_counting(bins_of(values, np.quantile(np.sort(values, axis=None), np.arange(1, bins) / bins)))
 
 
-def _by_counting(values: np.ndarray) -> Statistic:
-    """Whole numbers [runs, n] with the plug-in estimator."""
-    return lambda coins: counting_terms(coins.ravel(), values.ravel())
+def _by_counting(*values: np.ndarray) -> Statistic:
+    """Whole numbers [runs, n] with the plug-in estimator. A second array counts against the opposite of the coins."""
+    size = 1 + max(int(each.max()) for each in values)
+
+    def terms(coins: np.ndarray) -> np.ndarray:
+        sides = np.stack([coins, 1 - coins][: len(values)])
+        return counting_terms(sides.ravel(), np.ravel(values)).reshape(len(values), -1).mean(axis=0)
+
+    def nulls(redraws: Redraws) -> np.ndarray:
+        totals = [np.bincount(each.ravel(), minlength=size) for each in values]
+        ones = ones_by_value(values[0], redraws, size)
+        if len(values) > 1:
+            ones += totals[1] - ones_by_value(values[1], redraws, size)
+        return counting_means(ones, np.sum(totals, axis=0))
+
+    return Statistic(terms, nulls)

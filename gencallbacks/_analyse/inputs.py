@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from gencallbacks._analyse.contraction import Etas, measured_etas
-from gencallbacks._analyse.cumulative import cumulative_information
 from gencallbacks._analyse.gap import gap
 from gencallbacks._analyse.information import Information, information, information_in_loss
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
+from gencallbacks._analyse.threads import Once
 from gencallbacks._errors import checked_constant, checked_eta, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
 from gencallbacks._plan import MIN_RUNS
@@ -55,6 +55,7 @@ class Inputs:
     assumptions: Assumptions
     results: dict[str, Quantity] = field(default_factory=dict)
     _streams: dict[int, np.random.Generator] = field(default_factory=dict)
+    _information: Once[Information] = field(default_factory=Once)
 
     def stream(self, part: int) -> np.random.Generator:
         """The random generator of one part of the analysis. At a checkpoint, all parts share one."""
@@ -91,13 +92,9 @@ class Inputs:
     def gap(self) -> Estimate:
         return gap(self.runs.loss, self.runs.coins, self.runs.loss_range)
 
-    @cached_property
+    @property
     def information(self) -> Information:
-        return information(self.runs, self.stream(INFORMATION), self.nulls)
-
-    @cached_property
-    def cumulative_information(self) -> list[Quantity]:
-        return cumulative_information(self.runs, self.information, self.stream(STITCHING))
+        return self._information.get(lambda: information(self.runs, self.stream(INFORMATION), self.nulls))
 
     @cached_property
     def etas(self) -> Etas:

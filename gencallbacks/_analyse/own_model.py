@@ -15,7 +15,7 @@ from gencallbacks._analyse.quantities import estimate_of, measured, non_negative
 from gencallbacks._analyse.runs import LossRange, clip, loss_range_of
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
 from gencallbacks._estimators import certificates
-from gencallbacks._estimators.density_ratio import divergence_estimator
+from gencallbacks._estimators.density_ratio import Divergence
 from gencallbacks._estimators.intervals import NULLS, Estimate, rule_of_three
 from gencallbacks._report import Bound, Certificate, ModelGap, ModelLayer, ModelReport, Quantity
 from gencallbacks._store.records import ModelRecord, Request
@@ -103,10 +103,10 @@ def _information_in_loss(record: ModelRecord, fixed: LossRange | None, nulls: in
 def _information(train: np.ndarray, heldout: np.ndarray, record: ModelRecord, nulls: int) -> Quantity:
     """N times the divergence between these values of trained and unseen examples. The null shuffles the two sides."""
     rng, n = np.random.default_rng(0), _size(record)
-    estimator = divergence_estimator(np.concatenate([train, heldout]), rng)
+    divergence = Divergence(np.concatenate([train, heldout]), rng)
     trained = np.arange(len(train) + len(heldout)) < len(train)
-    found = estimator(trained)
-    by_chance = np.array([estimator(rng.permutation(trained)).value for _ in range(nulls)])
+    found = divergence.estimate(trained)
+    by_chance = np.array([divergence.value(trained[rng.permutation(len(trained))]) for _ in range(nulls)])
     # Even if the two sides look alike, a few examples that were not scored could differ.
     unseen = rule_of_three(min(len(train), len(heldout)))
     estimate = Estimate(n * found.value, n * found.low, n * max(found.high, unseen))

@@ -121,6 +121,10 @@ class Runs:
         """The array of each run that has it. Some are measured on the first few runs only."""
         return [run.final[name] for run in self.runs if name in run.final]
 
+    def of_layer(self, name: str, index: int) -> np.ndarray:
+        """One layer's part of an array [layers, ...] that every run has, as [runs, ...] in float64."""
+        return np.array([run.final[name][index] for run in self.runs], dtype=np.float64)
+
     def stack(self, name: str) -> np.ndarray:
         """An array that every run has, as [runs, ...] in float64."""
         return np.array([run.final[name] for run in self.runs], dtype=np.float64)

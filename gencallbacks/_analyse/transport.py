@@ -4,6 +4,7 @@ The distance between distributions is Wasserstein's, W1. All runs draw from one 
 given the pool. On average over pools it is at least the paper's Opt, and K times it bounds the gap too.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,13 +13,22 @@ from gencallbacks._analyse.inputs import WEIGHT_TRANSPORT, Inputs
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators import intervals
-from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples, redrawn_coins
-from gencallbacks._estimators.transport import coupling_costs, w1_between_clouds, w1_on_line, witness_terms
+from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples
+from gencallbacks._estimators.redraws import Redraws
+from gencallbacks._estimators.transport import (
+    coupling_costs,
+    w1_between_clouds,
+    w1_on_line,
+    witness_means,
+    witness_terms,
+)
 from gencallbacks._report import Quantity
 
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
 FEW_TWINS = 30
+# The losses that are sorted and compared at once, which keeps the work in the processor's cache.
+_BATCH = 2**17
 
 
 def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
@@ -28,21 +38,22 @@ def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
     without it. A projection cannot stretch a distance, so the difference is at most the cost. The gradients know the
     pool, so it can be above Opt.
     """
-    chosen = slice(None) if layer is None else slice(layer, layer + 1)
-    product = inputs.runs.stack("witness")[:, chosen].sum(axis=1)
-    norm = np.linalg.norm(inputs.runs.stack("gradient_norm")[:, chosen], axis=1)
+    witness, norms = (
+        inputs.runs.stack(name) if layer is None else inputs.runs.of_layer(name, layer)[:, None]
+        for name in ("witness", "gradient_norm")
+    )
+    product, norm = witness.sum(axis=1), np.linalg.norm(norms, axis=1)
     coins = inputs.runs.coins[:, : product.shape[1]]
     projection = np.divide(product, norm, out=np.zeros_like(product), where=norm > 0)[:, : coins.shape[1]]
-
-    def terms(some_coins: np.ndarray) -> np.ndarray:
-        return witness_terms(projection, membership(some_coins)).mean(axis=-1)
-
-    observed = terms(coins)
+    observed = witness_terms(projection, membership(coins)).mean(axis=-1)
     observed = observed[:, ~np.isnan(observed[0])]
     if not observed.size:
         return unavailable("no example was both trained on and held out.", _UNIT)
-    redraws = redrawn_coins(coins.shape, inputs.stream(WEIGHT_TRANSPORT), inputs.nulls)
-    nulls = np.array([_mean_without_nan(terms(redraw)) for redraw in redraws])
+    # A coin of 1 means that the run has the second member and lacks the first.
+    difference = (projection[..., 1] - projection[..., 0]) / 2
+    centred = difference - difference.mean(axis=0)
+    redraws = Redraws.draw(coins.shape, inputs.stream(WEIGHT_TRANSPORT), inputs.nulls)
+    nulls = np.array([_mean_without_nan(witness_means(centred, redraw)) for redraw in redraws])
     note = f"A lower end for the cost given the pool, from a 1-Lipschitz witness on {2 * observed.shape[1]} examples."
     return measured(intervals.mean_of_grid(observed), _UNIT, note, nulls=nulls)
 
@@ -120,30 +131,54 @@ def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random
 
     None if no example has both sides.
     """
-    order = np.argsort(loss, axis=0)
-    line = np.take_along_axis(loss, order, axis=0)
-
-    def mean_cost(some_coins: np.ndarray) -> float:
-        return _mean_without_nan(w1_on_line(line, np.take_along_axis(membership(some_coins), order, axis=0)))
-
-    by_pair = example_costs(loss, membership(coins)).mean(axis=-1)
+    # The distance is the same whichever side is which, so a pair's coins serve for both of its members.
+    sides = np.repeat(coins == 1, 2, axis=1)
+    by_pair = example_costs(loss.reshape(sides.shape), sides).reshape(-1, 2).mean(axis=-1)
     if not (known := ~np.isnan(by_pair)).any():
         return None
-    left_out = (example_costs(loss[kept], membership(coins[kept])) for kept in jackknife_masks(len(coins)))
-    estimate = intervals.over_pairs(by_pair, np.array([_mean_without_nan(costs.mean(axis=-1)) for costs in left_out]))
+    left_out = [example_costs(loss.reshape(sides.shape), sides, kept) for kept in jackknife_masks(len(coins))]
+    estimate = intervals.over_pairs(by_pair, np.array(list(map(_mean_without_nan, left_out))))
     high = estimate.high or B * intervals.rule_of_three(len(by_pair))
     skipped = 2 * int(np.sum(~known))
     note = f"It bounds the same examples' gaps, and nearly restates them. {skipped} examples lack a side."
-    nulls = np.array([mean_cost(redraw) for redraw in redrawn_coins(coins.shape, rng)])
+    nulls = _mean_costs(loss, Redraws.draw(coins.shape, rng))
     cost = measured(Estimate(estimate.value, max(estimate.low, 0), high), "loss", note, nulls=nulls)
-    gap = float(witness_terms(loss, ~membership(coins))[:, known].mean())
+    difference = (loss[..., 0] - loss[..., 1]) / 2
+    gap = float(witness_means(difference - difference.mean(axis=0), coins == 1)[known].mean())
     return LossTransport(cost, gap, 2 * int(known.sum()), skipped)
 
 
-def example_costs(loss: np.ndarray, trained: np.ndarray) -> np.ndarray:
-    """For each example, W1 between its losses [runs, ...] in the runs that trained on it and in the others."""
-    order = np.argsort(loss, axis=0)
-    return w1_on_line(np.take_along_axis(loss, order, axis=0), np.take_along_axis(trained, order, axis=0))
+def example_costs(loss: np.ndarray, trained: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """For each example, W1 between its losses [runs, examples] in those `runs` that trained on it and in the others."""
+    costs = []
+    for block in _blocks(loss):
+        order, steps = _sorted(loss[runs, block])
+        costs.append(w1_on_line(steps, trained[runs, block].take(order)))
+    return np.concatenate(costs)
+
+
+def _mean_costs(loss: np.ndarray, redraws: Redraws) -> np.ndarray:
+    """For each draw, the mean of `example_costs` over the examples [runs, n, 2] that have both sides."""
+    sums, counts = np.zeros((2, redraws.count))
+    for block in _blocks(loss):
+        order, steps = _sorted(loss[:, block].reshape(len(loss), -1))
+        for index, side in enumerate(redraws.part(pairs=block).take(order // 2)):
+            costs = w1_on_line(steps, side)
+            known = costs[~np.isnan(costs)]
+            sums[index] += known.sum()
+            counts[index] += len(known)
+    return sums / np.maximum(counts, 1)
+
+
+def _blocks(loss: np.ndarray) -> Iterator[slice]:
+    step = max(_BATCH // loss[:, 0].size, 1)
+    return (slice(start, start + step) for start in range(0, loss.shape[1], step))
+
+
+def _sorted(loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flat indices that sort each column of losses, and the steps between the sorted ones."""
+    order = np.ascontiguousarray(np.argsort(loss, axis=0)) * loss.shape[1] + np.arange(loss.shape[1])
+    return order, np.diff(loss.take(order), axis=0)
 
 
 def _mean_without_nan(values: np.ndarray) -> float:

@@ -23,6 +23,9 @@ def report(arguments: argparse.Namespace) -> None:
     for flag, value in (("--K", arguments.K), ("--R", arguments.R)):
         if value is not None and value > LARGEST_CONSTANT:
             raise SetupError(f"`{flag}` can be at most {LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
+    # Otherwise POT imports these when it is first used, which takes seconds and hundreds of megabytes.
+    for library in ("PYTORCH", "JAX", "CUPY", "TENSORFLOW"):
+        os.environ.setdefault(f"POT_BACKEND_DISABLE_{library}", "1")
     store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
     if arguments.figures:

@@ -4,8 +4,6 @@ For any function f, KL(P, Q) >= E_P[f] - E_Q[exp f] + 1, with equality at the lo
 fitted on some of the samples and used on the others, so a poor fit lowers the estimate and cannot raise it.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from gencallbacks._estimators.intervals import Estimate, difference_of_means
@@ -17,28 +15,39 @@ _FOLDS = 5
 _SMOOTHING = 4.0
 
 
-def divergence_estimator(values: np.ndarray, rng: np.random.Generator) -> Callable[[np.ndarray], Estimate]:
-    """A function that estimates KL(P, Q) from a mask over the values [N], which is True for those drawn from P.
+class Divergence:
+    """Estimates KL(P, Q) from a mask over the values [N], which is True for those drawn from P.
 
-    The bins and folds do not depend on the mask, so it can be called with shuffled ones for a null.
+    The bins and folds do not depend on the mask, so it can be given shuffled ones for a null.
 
-    >>> estimate = divergence_estimator(np.repeat([0.0, 1.0, 1.0, 1.0], 500), np.random.default_rng(0))
-    >>> round(estimate(np.arange(2000) >= 1000).value, 2)  # log 2
+    >>> divergence = Divergence(np.repeat([0.0, 1.0, 1.0, 1.0], 500), np.random.default_rng(0))
+    >>> round(divergence.estimate(np.arange(2000) >= 1000).value, 2)  # log 2
     0.69
     """
-    edges = np.unique(np.quantile(values, _QUANTILES, method="lower"))
-    # A value that many samples share gets a bin of its own, and a value that is an edge by chance does not.
-    atoms = np.array([edge for edge in edges if np.sum(values == edge) > 1])
-    bins = np.searchsorted(edges, values, side="right") + np.searchsorted(atoms, values, side="left")
-    count, fold = bins.max() + 1, rng.permutation(len(values)) % _FOLDS
 
-    def estimate(first: np.ndarray) -> Estimate:
-        cells = np.bincount((first * _FOLDS + fold) * count + bins, minlength=2 * _FOLDS * count)
-        by_fold = cells.reshape(2, _FOLDS, count)
+    def __init__(self, values: np.ndarray, rng: np.random.Generator) -> None:
+        edges = np.unique(np.quantile(values, _QUANTILES, method="lower"))
+        # A value that many samples share gets a bin of its own, and a value that is an edge by chance does not.
+        atoms = np.array([edge for edge in edges if np.sum(values == edge) > 1])
+        bins = np.searchsorted(edges, values, side="right") + np.searchsorted(atoms, values, side="left")
+        count = bins.max() + 1
+        self._cell = rng.permutation(len(values)) % _FOLDS * count + bins
+        self._totals = np.bincount(self._cell, minlength=_FOLDS * count).reshape(_FOLDS, count)
+
+    def estimate(self, first: np.ndarray) -> Estimate:
+        ratio = self._counts_and_ratios(first)[1].take(self._cell)
+        return difference_of_means(np.log(ratio[first]), ratio[~first] - 1)
+
+    def value(self, first: np.ndarray) -> float:
+        """The estimate without its interval, which is faster."""
+        (of_second, of_first), ratio = self._counts_and_ratios(first)
+        return float(np.average(np.log(ratio), weights=of_first) - np.average(ratio - 1, weights=of_second))
+
+    def _counts_and_ratios(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The samples [2, folds, bins] of Q and of P, and the ratio of the densities as the other folds show it."""
+        of_first = np.bincount(self._cell, first, self._totals.size).reshape(self._totals.shape)
+        by_fold = np.stack([self._totals - of_first, of_first])
         others = by_fold.sum(axis=1, keepdims=True) - by_fold
         sizes = np.maximum(others.sum(axis=2, keepdims=True), 1)
         second_density, first_density = others / sizes + _SMOOTHING / sizes.sum(axis=0)
-        ratio = (first_density / second_density)[fold, bins]
-        return difference_of_means(np.log(ratio[first]), ratio[~first] - 1)
-
-    return estimate
+        return by_fold, first_density / second_density

@@ -1,6 +1,5 @@
 """95% intervals and tests against a null."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -70,12 +69,6 @@ def over_pairs(by_pair: np.ndarray, jackknife: np.ndarray) -> Estimate:
 def rule_of_three(draws: int) -> float:
     """The largest probability, at 95% confidence, of something that this many draws did not show once."""
     return min(3 / draws, 1)
-
-
-def redrawn_coins(shape: tuple[int, ...], rng: np.random.Generator, count: int = NULLS) -> Iterator[np.ndarray]:
-    """Fresh random coins, which the runs cannot have seen. An estimate on them, a null, shows what chance gives."""
-    for _ in range(count):
-        yield rng.integers(0, 2, shape, dtype=np.uint8)
 
 
 def p_value(observed: float, nulls: np.ndarray) -> float:

@@ -7,8 +7,18 @@ Estimates are returned as they are, negative ones included: clamping would bias 
 The `*_terms` functions return one term per sample, whose mean is the estimate; intervals are built from them.
 """
 
+from collections.abc import Iterable
+from itertools import islice
+
 import numpy as np
 from scipy.special import digamma
+
+# Two doubled distances below this add up within a byte.
+_HALF_BYTE = 128
+# So many samples at once still fit into the processor's cache.
+_BATCH = 2**17
+# The share of the largest distance that puts equal ones in random order.
+_JITTER = 1e-10
 
 
 def ranks(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -16,11 +26,25 @@ def ranks(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
     Each rank is jittered, since whole ranks would tie a sample's left and right neighbours.
     """
-    values = _finite(values)
-    shuffle = rng.permutation(len(values))
     ranked = np.empty(len(values))
-    ranked[shuffle[np.argsort(values[shuffle], kind="stable")]] = np.arange(len(values))
+    ranked[ascending(values, rng.permutation(len(values)))] = np.arange(len(values))
     return ranked + rng.uniform(-0.25, 0.25, len(values))
+
+
+def ascending(values: np.ndarray, shuffle: np.ndarray) -> np.ndarray:
+    """The indices that sort values [N], with ties in the order in which the permutation `shuffle` lists them.
+
+    >>> ascending(np.array([5.0, 1.0, 5.0]), np.array([2, 1, 0])).tolist()
+    [1, 2, 0]
+    """
+    shuffled = _finite(values)[shuffle]
+    order = np.argsort(shuffled)
+    # A stable sort takes several times as long as this second sort of whole numbers, which puts the ties in order.
+    shuffled = shuffled[order]
+    start = np.zeros(len(order), dtype=np.int64)
+    np.cumsum(shuffled[1:] != shuffled[:-1], out=start[1:])
+    start *= len(order)
+    return shuffle[np.sort(start + order) - start]
 
 
 def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.ndarray:
@@ -38,7 +62,7 @@ def ross_sorted_terms(labels: np.ndarray, values: np.ndarray, *, k: int) -> np.n
 def ross_coin_terms(coins: np.ndarray, *, k: int) -> np.ndarray:
     """Ross's terms for binary labels [N] that are listed in the order of their values.
 
-    Positions stand in for the values, so all arithmetic is on integers, which makes the many nulls fast.
+    Positions stand in for the values, so all arithmetic is on integers.
     Of two neighbours at the same distance the left one is nearer: its distance counts as 2d, the right one's as 2d + 1.
     """
     size, sides = len(coins), [np.flatnonzero(coins == side) for side in (0, 1)]
@@ -53,10 +77,23 @@ def ross_coin_terms(coins: np.ndarray, *, k: int) -> np.ndarray:
             np.subtract(twice, padded[start : start + len(own)], out=left)
             np.subtract(padded[start + k : start + k + len(own)], before, out=right)
             np.minimum(reach, np.maximum(left, right, out=left), out=reach)
-        inside = np.minimum(reach >> 1, own) + np.minimum((reach - 1) >> 1, size - 1 - own)
+        inside = _count_within(reach, own, size)
         table = digamma(size) + digamma(k) - digamma(len(own)) - digamma(np.arange(inside.max() + 1).clip(1))
         terms[side] = table.take(inside)
     return terms
+
+
+def ross_coin_means(draws: Iterable[np.ndarray], size: int, *, k: int) -> np.ndarray:
+    """The mean of `ross_coin_terms` for each of many draws of booleans [size].
+
+    Under fair coins neighbours are near, so their distances fit into bytes, which is several times faster. A draw in
+    which they do not is estimated in the plain way.
+    """
+    draws, means = iter(draws), []
+    while batch := list(islice(draws, max(_BATCH // size, 1))):
+        for coins, mean in zip(batch, _means_in_bytes(batch, k), strict=True):
+            means.append(ross_coin_terms(coins, k=k).mean() if np.isnan(mean) else mean)
+    return np.array(means)
 
 
 def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -66,13 +103,34 @@ def ross_distance_terms(labels: np.ndarray, distance: np.ndarray, *, k: int, rng
     distance = _finite(distance).copy() if usable.all() else _finite(distance)[np.ix_(usable, usable)]
     terms = np.empty(len(distance))
     if len(distance):
-        distance += 1e-10 * (distance.max() or 1.0) * rng.random(distance.shape)
+        distance += _JITTER * (distance.max() or 1.0) * rng.random(distance.shape)
     np.fill_diagonal(distance, np.inf)
     for member in members:
         rows, own_k = distance[member], min(k, len(member) - 1)
         radius = np.partition(rows[:, member], own_k - 1, axis=1)[:, [own_k - 1]]
         terms[member] = digamma(own_k) - digamma(len(member)) - digamma((rows <= radius).sum(axis=1))
     return _fill_left_out(terms + digamma(len(distance)), usable)
+
+
+def ross_distance_nulls(
+    labels: np.ndarray, distance: np.ndarray, count: int, *, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The means of `ross_distance_terms` for `count` shuffles of the labels, some of which must occur twice."""
+    _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    size, means = int(sizes[sizes > 1].sum()), []
+    step = max(_BATCH // size**2, 1)
+    for start in range(0, count, step):
+        draws = [(rng.permutation(labels), rng.random((size, size))) for _ in range(min(step, count - start))]
+        shuffled, jitter = map(np.array, zip(*draws, strict=True))
+        usable = np.nonzero(sizes[shuffled] > 1)[1].reshape(-1, size)
+        own, apart = np.take_along_axis(shuffled, usable, 1), _finite(distance)[usable[:, :, None], usable[:, None]]
+        largest = apart.max(axis=(1, 2), keepdims=True)
+        apart += _JITTER * np.where(largest > 0, largest, 1.0) * jitter
+        apart[:, np.arange(size), np.arange(size)] = np.inf
+        own_k, alike = np.minimum(k, sizes[own] - 1), np.sort(np.where(own[:, :, None] == own[:, None], apart, np.inf))
+        inside = (apart <= np.take_along_axis(alike, own_k[..., None] - 1, 2)).sum(axis=2)
+        means.append((digamma(own_k) - digamma(sizes[own]) - digamma(inside) + digamma(size)).mean(axis=1))
+    return np.concatenate(means)
 
 
 def distances(points: np.ndarray) -> np.ndarray:
@@ -84,6 +142,55 @@ def distances(points: np.ndarray) -> np.ndarray:
     gram *= -2
     gram += np.add.outer(square, square)
     return np.sqrt(np.maximum(gram, 0, out=gram), out=gram)
+
+
+def _means_in_bytes(draws: list[np.ndarray], k: int) -> np.ndarray:
+    """Ross's estimate for each draw, or NaN if some sample's k-th neighbour is too far away for a byte."""
+    size = len(draws[0])
+    # Both sides of all draws lie on one line, too far apart to be each other's neighbours.
+    line = np.zeros((len(draws), 2, size + _HALF_BYTE), dtype=bool)
+    line[:, 0, :size] = draws
+    np.logical_not(line[:, 0, :size], out=line[:, 1, :size])
+    own = np.flatnonzero(line)
+    starts = np.searchsorted(own, np.arange(2 * len(draws) + 1) * line.shape[-1])
+    if (members := np.diff(starts)).min() <= k:
+        return np.full(len(draws), np.nan)
+    reach = _reach_in_bytes(own, k)
+    inside = reach - np.uint8(1)
+    at_ends = np.clip(starts[:, None] + np.arange(-_HALF_BYTE // 2, _HALF_BYTE // 2), 0, len(own) - 1)
+    near = at_ends[reach[at_ends] < _HALF_BYTE]
+    inside[near] = _count_within(reach[near], own[near] % line.shape[-1], size)
+    table = np.full(256, np.nan)
+    table[1 : _HALF_BYTE - 1] = digamma(np.arange(1, _HALF_BYTE - 1))
+    sums = np.add.reduceat(table.take(inside), starts[:-1]) + members * digamma(members)
+    return digamma(size) + digamma(k) - sums.reshape(-1, 2).sum(axis=1) / size
+
+
+def _reach_in_bytes(own: np.ndarray, k: int) -> np.ndarray:
+    """The doubled distance from each position to its k-th neighbour. One that is not below 128 may be any such number.
+
+    A window of k + 1 positions reaches to the farther of its ends. Bytes wrap around, so the way to the left end is
+    right in any window that is short enough, and in the others it is that or the rest of 255 which is too long.
+    """
+    reach = np.full(len(own), 255, dtype=np.uint8)
+    for first in range(0, len(own) - k, _BATCH):
+        part, so_far = own[first : first + _BATCH + k], reach[first : first + _BATCH + k]
+        twice, windows = part.astype(np.uint8) * np.uint8(2), len(part) - k
+        span = part[k:] - part[:windows]
+        width = span.astype(np.uint8) * np.uint8(2) + np.uint8(1)
+        width[span >= _HALF_BYTE] = 255
+        left, right = np.empty_like(width), np.empty_like(width)
+        for place in range(k + 1):
+            members = slice(place, place + windows)
+            np.subtract(twice[members], twice[:windows], out=left)
+            np.maximum(left, np.subtract(width, left, out=right), out=left)
+            np.minimum(so_far[members], left, out=so_far[members])
+    return reach
+
+
+def _count_within(reach: np.ndarray, own: np.ndarray, size: int) -> np.ndarray:
+    """How many of the positions 0 to size - 1 lie within each doubled distance, the centre left out."""
+    return np.minimum(reach >> 1, own) + np.minimum((reach - 1) >> 1, size - 1 - own)
 
 
 def _classes(labels: np.ndarray, k: int) -> tuple[np.ndarray, list[np.ndarray]]:

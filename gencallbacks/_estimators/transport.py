@@ -3,22 +3,31 @@
 import numpy as np
 
 
-def w1_on_line(values: np.ndarray, side: np.ndarray) -> np.ndarray:
+def w1_on_line(steps: np.ndarray, side: np.ndarray) -> np.ndarray:
     """W1 between the samples with `side` true and the rest: the area between their distribution functions.
 
     Args:
-        values: [samples, ...], ascending along the first axis.
-        side: Booleans of the same shape.
+        steps: [samples - 1, ...], the differences between the values in ascending order.
+        side: Booleans [samples, ...] in that order.
 
     Returns:
         One distance per column; NaN where a side is empty.
 
-    >>> float(w1_on_line(np.array([0.0, 1.0, 3.0, 4.0]), np.array([True, True, False, False])))
+    >>> float(w1_on_line(np.diff([0.0, 1.0, 3.0, 4.0]), np.array([True, True, False, False])))
     3.0
     """
+    size = len(side)
+    # Times the two sides' sizes, the distribution functions differ by whole numbers. Small ones are fast.
+    between = side.astype(np.min_scalar_type(-(size**2) - 1))
+    members = between.sum(axis=0, dtype=between.dtype)
+    between *= size
+    between -= members
+    # Row by row, since `cumsum` is slow along the first axis.
+    for row in range(1, size - 1):
+        between[row] += between[row - 1]
+    area = np.einsum("i...,i...->...", np.abs(between[:-1]), steps)
     with np.errstate(invalid="ignore"):
-        between = np.cumsum(side, axis=0) / side.sum(axis=0) - np.cumsum(~side, axis=0) / (~side).sum(axis=0)
-    return np.sum(np.abs(between[:-1]) * np.diff(values, axis=0), axis=0)
+        return area / (members * (size - members))
 
 
 def w1_between_clouds(distance: np.ndarray) -> float:
@@ -41,6 +50,17 @@ def coupling_costs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     array([5.])
     """
     return np.linalg.norm(np.asarray(first, dtype=np.float64) - second, axis=-1)
+
+
+def witness_means(centred: np.ndarray, side: np.ndarray) -> np.ndarray:
+    """The means of `witness_terms` over the samples, for a witness [samples, columns] whose columns have mean 0.
+
+    >>> witness_means(np.array([[2.0], [-2.0], [0.0]]), np.array([[True], [False], [False]]))
+    array([3.])
+    """
+    size, members = len(side), side.sum(axis=0, dtype=np.int32)
+    pairings = np.where((members > 0) & (members < size), members * (size - members), np.nan)
+    return np.einsum("ij,ij->j", centred, side) * size / pairings
 
 
 def witness_terms(witness: np.ndarray, side: np.ndarray) -> np.ndarray:

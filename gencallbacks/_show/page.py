@@ -12,7 +12,6 @@ from gencallbacks._report import (
     bound_keys,
     failed_checks,
     quantities,
-    shown_examples,
 )
 from gencallbacks._show import own_model
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
@@ -20,6 +19,7 @@ from gencallbacks._show.panels import panels
 from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
 from gencallbacks._show.verdict import formula, headline, notes, verdict, when_the_gap_began
+from gencallbacks._shown_examples import shown_examples
 
 _OFTEN_WRONG = 0.25
 

@@ -2,25 +2,32 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
-from gencallbacks._report import Example, Report
-
-EXAMPLE_COLUMNS = [name for name in Example.__dataclass_fields__ if name != "picture"]
+from gencallbacks._report import EXAMPLE_COLUMNS, Report
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
-    with io.StringIO() as text:
-        writer = csv.writer(text)
-        writer.writerow(map(cell, columns))
-        writer.writerows([cell(row.get(column)) for column in columns] for row in rows)
-        return text.getvalue().encode(errors="backslashreplace")
+    return _written(map(cell, columns), ([cell(row.get(column)) for column in columns] for row in rows))
 
 
 def examples_csv(report: Report) -> bytes:
-    return as_csv([vars(example) for example in report.examples], EXAMPLE_COLUMNS)
+    columns: dict[str, Iterable[Any]] = {name: map(attrgetter(name), report.examples) for name in EXAMPLE_COLUMNS}
+    columns.update({name: map(cache(cell), columns[name]) for name in ("label", "heldout_prediction")})
+    return _written(columns, zip(*columns.values(), strict=True))
+
+
+def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:
+    with io.TextIOWrapper(file := io.BytesIO(), "utf-8", "backslashreplace", newline="") as text:
+        writer = csv.writer(text)
+        writer.writerow(header)
+        writer.writerows(rows)
+        text.flush()
+        return file.getvalue()
 
 
 def cell(value: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from gencallbacks._report import FILES, Report, quantities, shown_examples
+from gencallbacks._report import EXAMPLE_COLUMNS, FILES, Report, quantities
 from gencallbacks._show.panels import Panel, panels
 from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
-from gencallbacks._show.tables import EXAMPLE_COLUMNS
 from gencallbacks._show.verdict import verdict
+from gencallbacks._shown_examples import shown_examples
 
 if TYPE_CHECKING:
     import wandb

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
 from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report
-from gencallbacks._report_file import load_report
+from gencallbacks._report_file import read_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv
@@ -68,7 +68,7 @@ def _refuse_poorer(new: Report, store: Store) -> None:
     """Keep the study's present report if it rests on files that are now missing or damaged."""
     lost = []
     with suppress(FileNotFoundError, SetupError):
-        old = load_report(store.path)
+        old = read_report(store.path / FILE, only_pictured=True)
         # The first release's reports do not count twins and repeats, but show whether there were any.
         twins = old.twins or int(old.transport.upper.value is not None)
         repeats = old.repeats or int(any(each.direct.value is not None for each in old.layers))

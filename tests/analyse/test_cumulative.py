@@ -8,7 +8,8 @@ import pytest
 from experiments.learners import channel_capacity
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._analyse.inputs import Assumptions, Inputs
+from gencallbacks._analyse.cumulative import Stitching
+from gencallbacks._analyse.inputs import STITCHING, Assumptions, Inputs
 from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._analyse.sweep import correlations, points, row_of
 from gencallbacks._plan import Job
@@ -38,7 +39,8 @@ def runs_with(marks, *, own=None, obstacles=None, runs=12, n=500, seed=0):
 
 def curve_of(runs):
     inputs = Inputs(runs, Assumptions())
-    return inputs.cumulative_information, inputs.information.network
+    curve = Stitching(inputs.runs).cumulative_information(inputs.information, inputs.stream(STITCHING))
+    return curve, inputs.information.network
 
 
 def truth(mark, n=500):

@@ -15,7 +15,7 @@ from experiments import mislabelled
 from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
 from gencallbacks._plan import Plan
-from gencallbacks._report import probably_mislabelled, shown_examples
+from gencallbacks._shown_examples import probably_mislabelled, shown_examples
 from gencallbacks._store.store import Store
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 

@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 from scipy.stats import wasserstein_distance
-from sklearn.metrics import mutual_info_score
 
 from gencallbacks import bounds
 from gencallbacks._estimators import inequalities
-from gencallbacks._estimators.counting import counting_by_column
 from gencallbacks._estimators.metrics import ladder
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -106,10 +104,3 @@ def test_the_ladder_on_cases_worked_by_hand():
     ]
     coins = ladder(np.array([1.0, 0.0]), np.array([0.5, 0.5]))
     assert [coins["kl"], coins["chi2"]] == pytest.approx([math.sqrt(math.log(2) / 2)] * 2)
-
-
-def test_counting_by_column_is_scikit_learns_plug_in():
-    rng = np.random.default_rng(0)
-    values, bits = rng.integers(0, 5, (12, 30)), rng.integers(0, 2, (12, 30))
-    expected = [mutual_info_score(column, side) for column, side in zip(values.T, bits.T, strict=True)]
-    assert counting_by_column(values)(bits) == pytest.approx(expected, abs=1e-12)

@@ -22,7 +22,7 @@ def test_w1_on_a_line_equals_scipy_and_marks_an_empty_side():
     rng = np.random.default_rng(0)
     values, side = np.sort(rng.normal(size=(12, 5)).round(1), axis=0), rng.random((12, 5)) < 0.5
     side[:, 4] = True
-    costs = w1_on_line(values, side)
+    costs = w1_on_line(np.diff(values, axis=0), side)
     assert costs[:4] == pytest.approx(
         [wasserstein_distance(v[s], v[~s]) for v, s in zip(values.T[:4], side.T[:4], strict=True)]
     )
