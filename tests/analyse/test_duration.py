@@ -1,0 +1,26 @@
+import pytest
+
+from gencallbacks._analyse import duration
+from gencallbacks._analyse.duration import analysis_seconds
+
+SIZE = {"pairs": 5000, "runs": 16, "layers": 4, "probe_pairs": 2000, "checkpoints": 3, "curve_pairs": 400}
+
+
+@pytest.mark.parametrize("name", SIZE)
+def test_a_larger_study_is_projected_to_take_longer(name):
+    assert analysis_seconds(**{**SIZE, name: 2 * SIZE[name]}) > analysis_seconds(**SIZE) > 0
+
+
+def test_no_more_pairs_are_probed_than_there_are():
+    few = {**SIZE, "pairs": 300}
+    assert analysis_seconds(**few) == analysis_seconds(**{**few, "probe_pairs": 300, "curve_pairs": 300})
+
+
+def test_the_projection_follows_the_machines_speed_and_cores(monkeypatch):
+    def on(kernel, threads):
+        monkeypatch.setattr(duration, "_kernel_seconds", lambda: kernel)
+        monkeypatch.setattr(duration, "threads_for", lambda samples: threads)
+        return analysis_seconds(**SIZE)
+
+    assert on(3e-3, 1) == pytest.approx(3 * on(1e-3, 1))
+    assert on(1e-3, 1) / 2 < on(1e-3, 2) < on(1e-3, 1)
