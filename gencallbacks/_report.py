@@ -6,10 +6,7 @@ from math import ceil
 from typing import Any, ClassVar, Literal, NamedTuple
 
 FORMAT = 1
-FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
-# Only a report on a very large pool has it.
-COLUMNS_FILE = "report-examples.json"
-FILES = FILE, PAGE_FILE, EXAMPLES_FILE, COLUMNS_FILE
+FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
 NOT_STITCHED = "the runs were stored by a version that did not measure it."
 _OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture")
 
@@ -401,7 +398,7 @@ class Report:
     _repr_html_: ClassVar[Callable[["Report"], str]]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `report.json`, with all of the examples however many they are."""
+        """The content of `report.json`."""
         # `asdict` copies every value deeply, which is slow for tens of thousands of examples.
         content = asdict(replace(self, examples=[]), dict_factory=_without_unset_keys)
         return {**content, "examples": [_without_unset_keys(vars(example).items()) for example in self.examples]}
@@ -411,7 +408,7 @@ class Report:
 
 
 def examples_from(columns: Mapping[str, Sequence[Any]]) -> list[Example]:
-    """The examples whose fields have these values. Columns that a later version added are ignored."""
+    """The examples whose fields have these values."""
     return [
         Example(
             index=index,

@@ -1,54 +1,29 @@
 """Writes `report.json`, and reads it as this or an earlier version wrote it."""
 
-import hashlib
+import io
 import json
 import os
 from dataclasses import fields, is_dataclass, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from gencallbacks._errors import SetupError, local_path, warn
-from gencallbacks._report import (
-    COLUMNS_FILE,
-    EXAMPLE_COLUMNS,
-    FILE,
-    FORMAT,
-    Example,
-    ModelReport,
-    Report,
-    examples_from,
-)
-from gencallbacks._shown_examples import shown_rows
+from gencallbacks._errors import SetupError, local_path
+from gencallbacks._report import EXAMPLE_COLUMNS, FILE, FORMAT, Example, ModelReport, Report
 
-# The largest pool whose examples are all in report.json, at about 200 bytes each.
-MOST_LISTED = 100_000
 _COMPACT = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_AT_ONCE = 10_000
 
 
-def report_files(report: Report) -> dict[str, bytes]:
-    """The files that hold a report, by name, in the order in which to write them.
-
-    For a very large pool, report.json lists only the examples that the displays show. All are in a second file.
-    """
-    files, examples, more = {}, report.examples, {}
-    if len(examples) > MOST_LISTED:
-        columns = (f'"{name}":{_COMPACT(list(map(attrgetter(name), examples)))}' for name in EXAMPLE_COLUMNS)
-        files[COLUMNS_FILE] = ("{" + ",\n".join(columns) + "}\n").encode()
-        rows = sorted({*shown_rows(examples), *(row for row, each in enumerate(examples) if each.picture)})
-        more["all_examples"] = {
-            "note": f"`examples` has only the {len(rows)} that the page shows. This file has all, as columns.",
-            "file": COLUMNS_FILE,
-            "count": len(examples),
-            "sha256": hashlib.sha256(files[COLUMNS_FILE]).hexdigest(),
-            "rows": rows,
-        }
-        examples = [examples[row] for row in rows]
-    content = {**replace(report, examples=examples).to_dict(), **more}
-    # An example is one line, which is shorter than indenting it and several times faster.
-    lines = "[" + ",".join(f"\n  {_COMPACT(example)}" for example in content["examples"]) + "\n ]"
-    text = json.dumps({**content, "examples": []}, indent=1, allow_nan=False)
-    return {**files, FILE: (text.replace('\n "examples": []', f'\n "examples": {lines}') + "\n").encode()}
+def report_json(report: Report) -> bytes:
+    """The content of `report.json`. An example is one line, which is shorter than indenting it and much faster."""
+    bare, lines = replace(report, examples=[]), io.BytesIO()
+    head, _, tail = json.dumps(bare.to_dict(), indent=1, allow_nan=False).partition('\n "examples": [')
+    lines.write(f'{head}\n "examples": ['.encode())
+    for start in range(0, len(report.examples), _AT_ONCE):
+        some = replace(bare, examples=report.examples[start : start + _AT_ONCE]).to_dict()["examples"]
+        lines.write(("," * bool(start) + ",".join(f"\n  {_COMPACT(example)}" for example in some)).encode())
+    lines.write(f"{tail}\n".encode())
+    return lines.getvalue()
 
 
 def load_report(out: str | os.PathLike[str]) -> Report:
@@ -58,8 +33,7 @@ def load_report(out: str | os.PathLike[str]) -> Report:
         out: The study's folder, or the path of a `report.json`.
 
     Returns:
-        The report, also if an earlier version wrote it. With over 100,000 examples, those are read from
-        `report-examples.json` beside it. Without that file it warns, and has only the examples that the page shows.
+        The report, also if an earlier version wrote it.
 
     Raises:
         FileNotFoundError: If there is no report at `out`.
@@ -90,37 +64,16 @@ def read_report(path: Path, *, only_pictured: bool = False) -> Report:
         content = json.loads(path.read_bytes(), object_hook=_unless_plain_example if only_pictured else None)
         if content["format"] <= FORMAT:
             content["examples"] = [each for each in content.get("examples", []) if each is not None]
-            report = _build(Report, content if "finished" in content else _upgraded(content))
-            if not only_pictured and "all_examples" in content:
-                return _with_all_examples(report, path, content["all_examples"])
-            return report
+            return _build(Report, content if "finished" in content else _upgraded(content))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
     raise SetupError(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
 
 
 def _unless_plain_example(content: dict[str, Any]) -> dict[str, Any] | None:
     return None if list(content) == EXAMPLE_COLUMNS else content
-
-
-def _with_all_examples(report: Report, path: Path, entry: dict[str, Any]) -> Report:
-    """The report with the examples of the file beside it, or with a warning if that is not the one that it names."""
-    file = path.with_name(COLUMNS_FILE)
-    content = file.read_bytes() if file.is_file() else None
-    if content is None or hashlib.sha256(content).hexdigest() != entry["sha256"]:
-        warn(
-            f"{file} {'is missing' if content is None else 'is damaged or belongs to another report'}, so the report "
-            f"has only {len(report.examples)} of its {entry['count']:,} examples. Copy it together with {path.name}. "
-            "`gencallbacks report` writes both from a study's stored runs."
-        )
-        return report
-    examples = examples_from(json.loads(content))
-    # Only these have their pictures.
-    for row, example in zip(entry["rows"], report.examples, strict=True):
-        examples[row] = example
-    return replace(report, examples=examples)
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from gencallbacks._analyse.shift import shift_check
 from gencallbacks._analyse.threads import run_all, threads_for
 from gencallbacks._errors import whole_number
 from gencallbacks._report import (
+    FILE,
     ON_CURVE,
     Bound,
     Bracket,
@@ -35,7 +36,7 @@ from gencallbacks._report import (
     Transport,
     failed_checks,
 )
-from gencallbacks._report_file import report_files
+from gencallbacks._report_file import report_json
 from gencallbacks._shown_examples import shown_rows
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord
@@ -140,8 +141,7 @@ def _clipped_share(runs: Runs) -> float:
 
 
 def write_report(store: Store, report: Report) -> None:
-    for name, content in report_files(report).items():
-        write_atomically(store.path / name, content)
+    write_atomically(store.path / FILE, report_json(report))
 
 
 def rows_to_picture(store: Store) -> list[int]:

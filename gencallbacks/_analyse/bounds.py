@@ -134,9 +134,9 @@ def _transport_weights(inputs: Inputs) -> Bound:
     note, used = " ".join(["K times the upper transport cost.", *doubts]), {"K": K, "cost": cost.value}
     if cost.high is None:
         # One twin gives no interval, so the bound cannot be called violated.
-        bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False)
+        bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False, basis=cost.status)
         return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
-    return with_status(estimate, loss, used, note, proven=not doubts)
+    return with_status(estimate, loss, used, note, proven=not doubts, basis=cost.status)
 
 
 def _transport_local(inputs: Inputs) -> Bound:
@@ -151,7 +151,8 @@ def _transport_local(inputs: Inputs) -> Bound:
     doubts = _doubts_on_distances(inputs.runs)
     estimate = mean_of_samples(terms)
     estimate = estimate._replace(low=max(estimate.low, 0))
-    return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False)
+    basis = inputs.results["transport/upper"].status
+    return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False, basis=basis)
 
 
 def _doubts_on_K(inputs: Inputs) -> Iterator[str]:

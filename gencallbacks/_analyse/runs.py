@@ -31,6 +31,7 @@ class Runs:
         runs: The runs, in order.
         twins: Runs that were trained again with one coin flipped.
         repeats: Runs that were trained again with another seed.
+        reruns: The first run trained again with nothing changed, if the training is not deterministic.
         diverged: The runs, twins and repeats that ended in NaN or infinity, and are in none of those lists.
         finished: Whether every planned training is stored.
         clip_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
@@ -51,6 +52,7 @@ class Runs:
     runs: Sequence[Record] = ()
     twins: Sequence[Record] = ()
     repeats: Sequence[Record] = ()
+    reruns: Sequence[Record] = ()
     diverged: Sequence[Job] = ()
     finished: bool = False
     clip_range: LossRange | None = None
@@ -88,6 +90,7 @@ class Runs:
             runs=[run for run in sound if run.job.kind == "run"],
             twins=[run for run in sound if run.job.kind == "twin"],
             repeats=[run for run in sound if run.job.kind == "repeat"],
+            reruns=[run for run in sound if run.job.kind == "rerun"],
             diverged=[run.job for run in used if run.diverged],
             finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
             clip_range=loss_range_of(request, None if reference.diverged else _labelled_losses(final)),
@@ -159,15 +162,16 @@ class Runs:
             self.weight.max()
         )
 
-    def twin_weights(self) -> list[tuple[Arrays, Arrays]]:
-        """Each twin's weights by layer, with those of its run."""
-        runs = {run.job.run: run.weights for run in self.runs}
-        return [(each.weights, runs[each.job.run]) for each in self.twins if each.weights and runs.get(each.job.run)]
+    def twin_weights(self, reruns: bool = False) -> list[tuple[Arrays, Arrays]]:
+        """Each twin's weights by layer, or each rerun's, with those of its run."""
+        runs, others = {run.job.run: run.weights for run in self.runs}, self.reruns if reruns else self.twins
+        return [(each.weights, runs[each.job.run]) for each in others if each.weights and runs.get(each.job.run)]
 
     def at_epoch(self, epoch: int, pairs: int) -> "Runs":
         """The same runs at a checkpoint. One that was not measured there has no arrays."""
-        runs, twins = ([_at_epoch(run, epoch, pairs) for run in group] for group in (self.runs, self.twins))
-        return replace(self, runs=runs, twins=twins, epoch=epoch)
+        groups = {"runs": self.runs, "twins": self.twins, "reruns": self.reruns}
+        then: dict[str, Any] = {name: [_at_epoch(run, epoch, pairs) for run in each] for name, each in groups.items()}
+        return replace(self, **then, epoch=epoch)
 
     def at_end(self, epoch: int, pairs: int) -> "Runs":
         """The trained runs as the last point of a curve, whose other points are measured on `pairs` pairs."""

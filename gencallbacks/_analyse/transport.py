@@ -23,10 +23,13 @@ from gencallbacks._estimators.transport import (
     witness_terms,
 )
 from gencallbacks._report import Quantity
+from gencallbacks._store.arrays import Arrays
 
 _UNIT = "weights"
 _CLOUD_EXAMPLES = 64
 FEW_TWINS = 30
+# Where both distances are mere noise, either is the larger by chance.
+_CLEAR_OF_A_RERUN = 1.5
 # The losses that are sorted and compared at once, which keeps the work in the processor's cache.
 _BATCH = 2**17
 
@@ -59,10 +62,27 @@ def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
 
 
 def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
-    """An upper estimate of the same cost: the mean distance between a run and its twin, which differ in one example."""
+    """An upper estimate of the same cost: the mean distance between a run and its twin, which differ in one example.
+
+    It is `noise` if a rerun, which differs in nothing, ends about as far from its run.
+    """
     names = inputs.runs.layers if layer is None else [inputs.runs.layers[layer]]
-    by_layer = [[coupling_costs(twin[name], run[name]) for name in names] for twin, run in inputs.runs.twin_weights()]
-    costs = np.linalg.norm(by_layer, axis=1)
+
+    def distances(pairs: list[tuple[Arrays, Arrays]]) -> np.ndarray:
+        return np.array([np.linalg.norm([coupling_costs(one[n], other[n]) for n in names]) for one, other in pairs])
+
+    cost = _mean_distance(distances(inputs.runs.twin_weights()))
+    if cost.value is None or not len(strayed := distances(inputs.runs.twin_weights(reruns=True))):
+        return cost
+    cost = replace(cost, null=float(strayed.mean()))
+    if cost.value > _CLEAR_OF_A_RERUN * strayed.mean():
+        return cost
+    why = f"Training again on the same data and seed moves the weights by {cost.null:.3g}, about as far as a twin."
+    remedy = "`Trainer(deterministic=True)` and seeded augmentation remove that."
+    return replace(cost, status="noise", note=f"{why} {remedy} {cost.note}")
+
+
+def _mean_distance(costs: np.ndarray) -> Quantity:
     if not costs.any():
         return unavailable(f"none of {len(costs)} twins moved, which does not show a cost of 0. Raise `twins`.", _UNIT)
     note = f"The mean distance between a run and its twin, over {len(costs)}."

@@ -82,6 +82,10 @@ class Backend(ABC):
     def train(self, request: TrainRequest) -> Trained:
         """Train one copy for each of the request's jobs."""
 
+    def as_tried(self, shares_draws: bool) -> "Backend":
+        """The same, held to what its trial has shown and the report will say."""
+        return self
+
     def for_slots(self, jobs: int, slots: int) -> "Backend":
         """The same with groups of equal size, in a number that keeps so many processes busy."""
         groups = slots * math.ceil(jobs / self.members / slots)
@@ -172,12 +176,22 @@ class StreamsBackend(LoopBackend):
         return _members_that_fit(copies, workload, 2, 24)
 
 
+@dataclass(frozen=True)
 class StackBackend(LoopBackend):
     """The bare loop for many copies at once, under `torch.func.vmap`."""
 
     name = "stacked"
     stacked = True
     tried_members = 48
+    may_share: bool = True
+
+    def as_tried(self, shares_draws: bool) -> Backend:
+        return replace(self, may_share=shares_draws)
+
+    def train(self, request: TrainRequest) -> Trained:
+        if (trained := super().train(request)).shares_draws and not self.may_share:
+            raise EngineNotSupported("the step draws random numbers")
+        return trained
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:

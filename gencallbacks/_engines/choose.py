@@ -140,7 +140,7 @@ class Chooser:
             self._trials[kind.name] = trial
             if failures and self._device.type == "cuda" and not backend.style.graphs:  # type: ignore[attr-defined]
                 note += f" It has no CUDA graph: {failures[0]}."
-            return replace(engine, pace=trial.pace, note=note)
+            return replace(engine, backend=engine.backend.as_tried(trial.shares_draws), pace=trial.pace, note=note)
         raise EngineNotSupported(failures[-1])
 
     def _tried_with_fewer(self, engine: Engine) -> tuple[Engine, Trial]:

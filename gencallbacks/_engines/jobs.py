@@ -170,7 +170,7 @@ class JobRunner:
             # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
             gc.collect()
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * self.copies.data.ratio)
-        checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin") for job in jobs) else ()
+        checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
         return backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
 
     @contextmanager

@@ -1,6 +1,5 @@
 """The executor for single-threaded worker processes on this machine."""
 
-import ctypes
 import multiprocessing
 import os
 import shutil
@@ -30,14 +29,13 @@ from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.serialization import Outcome, pack, run_guarded, unpack, use_one_thread
 from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._engines.workload import Pace
-from gencallbacks._isolation.child import Child
+from gencallbacks._isolation.child import Child, reuse_freed_memory
 from gencallbacks._isolation.guard import new_scratch_path
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.memory import free_bytes
 
 T = TypeVar("T")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ON_ONE_GPU, _CUDA_CONTEXT_BYTES = 4, 2**30
 _runner: JobRunner
 
@@ -126,12 +124,9 @@ def _process_bytes(forked: bool) -> int:
 
 @cache
 def _tune_worker() -> AbstractContextManager[None]:
-    """Use one thread, and keep freed memory: glibc hands each large tensor back, and the next batch pays again."""
+    """Use one thread, and keep freed memory."""
     use_one_thread()
-    with suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**28)
+    reuse_freed_memory()
     return nullcontext()
 
 

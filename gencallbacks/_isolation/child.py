@@ -31,8 +31,8 @@ from gencallbacks._isolation.switches import unguarded
 
 _STALL_SECONDS = 10
 _SECONDS_TO_CLEAN_UP = 10
-# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, each with the highest value to which it adapts by itself.
-_MALLOC_OPTIONS = {-1: 2**26, -3: 2**25}
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_OPTIONS = {-1: 2**28, -3: 2**25}
 
 
 class CannotFork(Exception):
@@ -152,7 +152,7 @@ def _leave_parent(channel: Channel, lifeline: int, scratch: Path, parent: int) -
     """Detach the child's signals, descriptors and output, send its warnings and logs home, and confine its writes."""
     # Finalizers of the parent's objects, such as a TemporaryDirectory's, must not run here.
     gc.freeze()
-    _reuse_freed_memory()
+    reuse_freed_memory()
     # With a group of its own, Ctrl-C reaches only the parent, and the parent can kill the loaders' workers too.
     os.setpgid(0, 0)
     signal.set_wakeup_fd(-1)
@@ -173,9 +173,9 @@ def _leave_parent(channel: Channel, lifeline: int, scratch: Path, parent: int) -
         log.info("This system has no Landlock, so compiled code and programs that a copy runs can change files.")
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """Keep one batch's memory for the next. Fetching new pages from the system can take as long as scoring does."""
-    with suppress(AttributeError):
+    with suppress(AttributeError, OSError, TypeError):
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
 

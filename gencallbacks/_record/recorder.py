@@ -176,7 +176,7 @@ def _models_of(run: WaitingRun, host: EvalModule, manifest: Manifest) -> list[Mo
     """The run as it ended, and at each checkpoint whose weights still fit the module."""
     final = on_device(run.state, host.device)
     models = [Model(run.job, None, final)]
-    for epoch in manifest.checkpoints if run.job.kind in ("run", "twin") else ():
+    for epoch in manifest.checkpoints if run.job.kind != "repeat" else ():
         then = on_device(under(run.snapshots, f"{epoch}/"), host.device)
         if then and all(name in final and final[name].shape == tensor.shape for name, tensor in then.items()):
             models.append(Model(run.job, epoch, {**final, **then}))

@@ -137,7 +137,8 @@ def _estimate(quantity: Quantity) -> str:
 
 def _bracket(bracket: Bracket) -> str:
     lower = "noise" if bracket.lower.is_noise else number(bracket.lower.value)
-    return f"{lower} to {'unknown' if bracket.upper.value is None else number(bracket.upper.value)}"
+    upper = "unknown" if bracket.upper.value is None else number(bracket.upper.value)
+    return f"{lower} to {upper}{' (noise)' * bracket.upper.is_noise}"
 
 
 def _layers(layers: list[Layer]) -> Table:

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
+from gencallbacks._analyse.duration import analysis_seconds
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.faults import reason_for
@@ -156,4 +157,12 @@ class CopyTraining:
         return engine.seconds(self._workload, jobs)
 
     def _analysis_seconds(self) -> float:
-        return 0
+        manifest, spec = self._lightning.runner.manifest, self._study.spec
+        return analysis_seconds(
+            pairs=len(self._study.found.recorder.pool) // 2,
+            runs=spec.plan.runs,
+            layers=len(spec.layer_sizes),
+            probe_pairs=manifest.budget_pairs or manifest.probe_pairs,
+            checkpoints=len(manifest.checkpoints),
+            curve_pairs=manifest.curve_pairs,
+        )

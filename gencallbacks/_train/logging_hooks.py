@@ -91,8 +91,10 @@ class _Reader:
         for on_self, before, step in _steps(function):
             if step.opname == "STORE_ATTR":
                 yield self._note(step.argval, on_self[-1])
-            elif step.opname in _ATTRIBUTE and step.argval in _COLLECTING and before.opname in _ATTRIBUTE:
-                if not isinstance(vars(self._owner).get(before.argval, []), list | dict | deque):
+            elif step.opname in _ATTRIBUTE and step.argval in _COLLECTING and not before.opname.startswith("LOAD_FAST"):
+                if before.opname not in _ATTRIBUTE or not isinstance(
+                    vars(self._owner).get(before.argval, []), list | dict | deque
+                ):
                     raise _Acts
                 yield self._note(before.argval, on_self[0])
 
@@ -109,6 +111,7 @@ class _Reader:
             in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
             # A layer may be looked into, but not called.
             called = owner in self._parts and step.opname not in _ATTRIBUTE and not self._is_metric(owner)
+            called |= on_self[-1] and step.opname not in (*_ATTRIBUTE, "STORE_ATTR") and not _may_pass_self(function)
             if step.opname.startswith(_CHANGING) or in_place or called:
                 raise _Acts
             if step.opname == "LOAD_GLOBAL":
@@ -137,6 +140,11 @@ class _Reader:
         if not hasattr(self._owner, name):
             return owner is None and name in self._set_later
         return isinstance(vars(self._owner).get(name), int | float | str | list | dict | deque)
+
+
+def _may_pass_self(function: FunctionType) -> bool:
+    """Whether a bare `self` is an argument of `grad_norm` or `super`, as far as can be told, and is not called."""
+    return bool({"grad_norm", "super"} & set(instructions(function, "LOAD_GLOBAL")))
 
 
 def _steps(function: FunctionType) -> Iterator[tuple[list[bool], dis.Instruction, dis.Instruction]]:

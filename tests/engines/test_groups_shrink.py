@@ -1,8 +1,9 @@
 """A group that runs out of memory or of time is trained in smaller parts, with the same result."""
 
-from itertools import count
 from types import SimpleNamespace
+from uuid import uuid4
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,22 +52,23 @@ def test_a_stack_that_runs_out_of_memory_is_halved(groups):
     assert_same_study(whole, parts)
 
 
-@pytest.mark.parametrize("at", [1, 5, 12, 30, 300, 330, 360, 380])
-def test_a_lack_of_memory_while_measuring_is_never_stored(at, monkeypatch, groups):
-    options = {"val": loader(seed=1), "engine": "stacked"}
-    whole, calls, read = trained(out="whole", **options), count(), Classifier.read
-    groups.sizes = []
+def test_a_lack_of_memory_while_measuring_is_never_stored(monkeypatch, groups):
+    calls, read = SimpleNamespace(made=0, failing=0), Classifier.read
 
     def short_once(*args):
-        if groups.sizes and next(calls) == at:
+        calls.made += bool(groups.sizes)
+        if calls.made == calls.failing > 0:
             raise torch.OutOfMemoryError
         return read(*args)
 
     monkeypatch.setattr(Classifier, "read", short_once)
-    found = trained(out="short", **options)
-    assert "ran out of memory" in (found.out / "errors.log").read_text()
-    assert not any(record.failures for record in Store(found.out).read_all()[1])
-    assert_same_study(whole, found)
+    whole = trained(val=loader(seed=1), engine="stacked", out="whole")
+    for failing in np.geomspace(1, calls.made, 16).round():
+        groups.sizes, calls.made, calls.failing = [], 0, failing
+        found = trained(val=loader(seed=1), engine="stacked", out=str(uuid4()))
+        assert "ran out of memory" in (found.out / "errors.log").read_text(), failing
+        assert not any(record.failures for record in Store(found.out).read_all()[1])
+        assert_same_study(whole, found)
 
 
 def test_a_study_that_never_has_the_memory_fails_and_stores_no_run(monkeypatch):

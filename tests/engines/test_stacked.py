@@ -143,7 +143,12 @@ class Rare(Dataset):
         return 72
 
     def __getitem__(self, index):
-        return self.plain[index][0] * (1 if random.random() > 1e-4 else -1), self.plain[index][1]
+        return self.plain[index][0] * (-1 if index == 5 and random.random() < 0.5 else 1), self.plain[index][1]
+
+
+@pytest.mark.slow
+def test_an_augmentation_that_a_few_fetches_do_not_show_is_not_held():
+    assert "share the augmentation" in study("stacked", train=lambda: DataLoader(Rare(), 16, shuffle=True)).engine_note
 
 
 class Listed(nn.Sequential):
@@ -160,22 +165,20 @@ def decayed(weights):
 PLATEAU = scheduled(lambda o, m: lr_scheduler.ReduceLROnPlateau(o, patience=0), "epoch")
 UNFIT = {
     "Adafactor": {"module": {"optimiser": lambda m: torch.optim.Adafactor(m.parameters(), 0.05)}},
-    "validation may shape": {"module": {"optimiser": PLATEAU}},
+    "reacts to a metric": {"module": {"optimiser": PLATEAU}},
     "callback EarlyStopping": {"others": lambda: [EarlyStopping("loss", check_on_train_epoch_end=True)]},
-    "draws random numbers": {"module": {"change": lambda m, loss, _: loss * np.random.uniform(0.999, 1)}},
-    "randomness": {"module": {"change": lambda m, loss, _: loss * torch.rand(())}},
-    "item": {"module": {"change": lambda m, loss, _: loss / loss.item()}},
+    "differs from copy to copy": {"module": {"change": lambda m, loss, _: loss / loss.item()}},
     "dynamic shape": {"module": {"change": lambda m, loss, batch: loss * batch[0][batch[1] > 0].mean()}},
-    "trial failed": {"module": {"build": Recurrent}},
-    "its trial failed": {"module": {"build": Measured, "change": lambda m, loss, b: loss + m.net.accuracy(b[1], b[1])}},
+    "step fails there": {"module": {"build": Recurrent}},
+    "the step fails there": {
+        "module": {"build": Measured, "change": lambda m, loss, b: loss + m.net.accuracy(b[1], b[1])}
+    },
     "requires_grad": {"module": {"change": decayed(lambda m: [w for w in m.parameters() if w.requires_grad])}},
     "other than through its layer": {"module": {"build": Listed, "change": decayed(lambda m: m.net.decayed)}},
     "lazy": {"module": {"build": lambda: nn.Sequential(nn.LazyLinear(3))}},
     "trainer.strategy": {"module": {"change": lambda m, loss, _: loss * m.optimizers().param_groups[0]["lr"]}},
-    "accumulated": {"trainer": {"accumulate_grad_batches": 2}},
-    "dataset is random": {"train": lambda: DataLoader(Rare(), 16, shuffle=True)},
 }
-ONLY_THE_STACK = {*list(UNFIT)[3:11], "Adafactor"}
+ONLY_THE_STACK = {*list(UNFIT)[3:9], "Adafactor"}
 
 
 @pytest.mark.slow
@@ -186,6 +189,8 @@ def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, 
         study("stacked", **case)
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
     monkeypatch.setattr(choose, "_FASTER", 0)
+    monkeypatch.setattr(choose, "_STEP_FOR_A_STACK", 1)
+    monkeypatch.setattr(choose.Chooser, "_seconds", lambda _, engine: float(engine.name == "lightning"))
     automatic = study("auto", **case)
     assert reason in automatic.engine_note
     assert automatic.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")

@@ -67,6 +67,6 @@ def test_a_short_training_is_probed_on_fewer_pairs_unless_the_user_has_chosen(mo
     assert cut.report.gap == chosen.report.gap
     assert [point.pairs for point in cut.report.curve] == [400, 400]
     assert np.isfinite([each.value for point in cut.report.curve for each in point.layer_information]).all()
-    monkeypatch.undo()
+    monkeypatch.setattr(budget, "_FREE_OPERATIONS", 1e30)
     assert measure(around(chain), runs=5, **options).out == cut.out
     assert (Store(cut.out).manifest.budget_pairs, runs_of(cut.out)[4].final["probes"].shape[1]) == (250, 250)
