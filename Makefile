@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOOR_PYTHON ?= python3.10
 FLOOR := .venv-floor
 
-.PHONY: bench demo figures floor quick test
+.PHONY: bench demo figures floor gpu quick test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
@@ -27,6 +27,11 @@ floor: $(FLOOR)/installed
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench
+
+# On a CUDA device if there is one, and else on the CPU at small size.
+gpu: .venv/installed-dev
+	$(BIN)/pytest -q tests/gpu
+	$(BIN)/python -m experiments.bench device
 
 figures: .venv/installed-dev
 	$(BIN)/python -m experiments figures

@@ -4,121 +4,29 @@ Usage: python -m experiments.bench [--data DIR] [PART ...]. Each measurement is 
 """
 
 import argparse
-import contextlib
-import io
-import logging
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
 import timeit
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from experiments.bench_analysis import large_pool
+from experiments.bench_studies import device, engines, ordinary, study, whole_study
 from experiments.learners import QUIET
 from experiments.ross import ross
+from experiments.timing import Rows, fresh, images, seconds_to_fit, time_hooks
 from gencallbacks import GapMonitor, GeneralizationCallback, WeightTracker
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._estimators.knn import distances
 from gencallbacks._store.store import Store
-from gencallbacks.data import Images
-from gencallbacks.models import CNN, MLP, _Classifier
-
-Rows = Iterator[tuple[str, str]]
-EPOCHS = 20
-
-
-def images(data: Path, kind: str, size: int) -> Images:
-    source = {"mnist": ("mnist", data), "cifar": ("folder", data / "cifar10-jpeg")}[kind]
-    module = Images(*source if source[1].is_dir() else ("cifar10", data), size=size, test_size=2000)
-    module.setup("fit")
-    return module
-
-
-def seconds_to_fit(model: Callable[[], Any], loader: Any, callbacks: Any = (), epochs: int = EPOCHS) -> float:
-    pl.seed_everything(0)
-    began = time.perf_counter()
-    pl.Trainer(max_epochs=epochs, callbacks=list(callbacks), **QUIET).fit(model(), loader)
-    return time.perf_counter() - began
-
-
-def plain_loop(data: Path, kind: str, fits: int) -> float:
-    whole, model = images(data, kind, 4000).train_dataloader().dataset, MLP if kind == "mnist" else CNN
-    seconds_to_fit(model, DataLoader(whole, 64), epochs=1)
-    halves = (Subset(whole, np.random.default_rng(fit).permutation(4000)[:2000].tolist()) for fit in range(fits))
-    return sum(seconds_to_fit(model, DataLoader(half, 64, shuffle=True)) for half in halves)
-
-
-def time_hooks(callbacks: list[Any]) -> list[float]:
-    """A list that gets the seconds of each call of these callbacks' hooks, and of `run`, which follows the hooks."""
-
-    def timed(hook: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> None:
-            began = time.perf_counter()
-            hook(*args, **kwargs)
-            spent.append(time.perf_counter() - began)
-
-        return run
-
-    spent: list[float] = []
-    for callback in callbacks:
-        for name in [name for name in vars(type(callback)) if name in ("setup", "run") or name.startswith("on_")]:
-            setattr(callback, name, timed(getattr(callback, name)))
-    return spent
-
-
-def study(data: Path, kind: str, out: Path, options: dict[str, Any], size: int = 4000, epochs: int = EPOCHS) -> Any:
-    """The seconds that the callback takes: from its hooks before the training and after it. And the report."""
-    loader = images(data, kind, size).train_dataloader()
-    spent = time_hooks([callback := GeneralizationCallback(out=out, strict=True, **options)])
-    seconds_to_fit(MLP if kind == "mnist" else CNN, loader, [callback], epochs)
-    return sum(spent), callback.report
-
-
-def study_without_dashboards(data: Path, kind: str, out: Path, options: dict[str, Any]) -> Any:
-    with (
-        patch("gencallbacks._analyse.analysis.examples", return_value=[]),
-        patch("gencallbacks._study.user_fit.store_pictures"),
-        patch("gencallbacks._study.publish.page", return_value=""),
-    ):
-        return study(data, kind, out, {**options, "checkpoints": 0})
-
-
-def whole_study(data: Path, scratch: Path, kind: str, runs: int, tries: int) -> Rows:
-    """A short study is timed several times, in turn with and without the dashboards, and the medians count."""
-    plain = fresh(plain_loop, data, kind, runs + 5)
-    found = [
-        fresh(way, data, kind, scratch / f"{kind}-{way.__name__}-{count}", {"runs": runs})
-        for count in range(tries)
-        for way in (study, study_without_dashboards)
-    ]
-    ours, bare = (float(np.median([seconds for seconds, _ in found[way::2]])) for way in (0, 1))
-    report = found[0][1]
-    yield f"{kind}: {runs + 5} plain fits", f"{plain:.1f} s"
-    yield (
-        f"{kind}: the study of {runs} runs, engine `{report.engine}`",
-        f"{ours:.1f} s, {plain / ours:.2f} times faster",
-    )
-    saving = f"{bare:.1f} s, {plain / bare:.2f} times faster; they add {ours / bare - 1:.0%}"
-    yield f"{kind}: the same without curves, examples and page", saving
-
-
-def engines(data: Path, scratch: Path) -> Rows:
-    for engine in ("lightning", "workers", "stacked"):
-        seconds, report = fresh(study, data, "mnist", scratch / engine, {"runs": 8, "engine": engine}, 4000, 5)
-        shown = {"gap": report.gap, "information": report.information, "contraction": report.bounds["contraction"]}
-        figures = ", ".join(f"{name} {q.value:.3g} ({q.low:.3g} to {q.high:.3g})" for name, q in shown.items())
-        yield f"mnist, 8 runs of 5 epochs, `{report.engine}`", f"{seconds:.1f} s; {figures}"
+from gencallbacks.models import CNN, _Classifier
 
 
 def estimators(data: Path, scratch: Path) -> Rows:
@@ -146,7 +54,7 @@ def analysis_seconds(out: Path) -> float:
 
 def analysis(data: Path, scratch: Path) -> Rows:
     for n in (2000, 20_000):
-        fresh(study, data, "mnist", scratch / f"n{n}", {"checkpoints": [1, 2, 3]}, 2 * n, 4)
+        fresh(study, data, "mnist", scratch / f"n{n}", 2 * n, 4, checkpoints=[1, 2, 3])
         yield (
             f"analysis of 16 runs with 4 checkpoints, n = {n:,}",
             f"{fresh(analysis_seconds, scratch / f'n{n}'):.2f} s",
@@ -170,7 +78,9 @@ class ResNet18(_Classifier):
 def resnet_study(data: Path, out: Path, runs: int) -> float:
     (exact := out / "exact").mkdir(parents=True)
     callback = GeneralizationCallback(runs=runs, twins=2, out=out, strict=True, engine="lightning")
-    seconds_to_fit(lambda: ResNet18(exact), images(data, "cifar", 64).train_dataloader(), [callback], 2)
+    seconds_to_fit(
+        lambda: ResNet18(exact), images(data, "cifar", 64).train_dataloader(), callbacks=[callback], max_epochs=2
+    )
     return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) / 1e3
 
 
@@ -201,7 +111,7 @@ def overhead(data: Path, size: int, epochs: int) -> tuple[float, float]:
     """A training's own seconds and those in the callbacks' hooks, which share any drift in the machine's speed."""
     module = images(data, "cifar", size)
     spent = time_hooks(callbacks := [WeightTracker(), GapMonitor(test_loader=module.test_dataloader())])
-    whole = seconds_to_fit(CNN, module.train_dataloader(), callbacks, epochs)
+    whole = seconds_to_fit(CNN, module.train_dataloader(), callbacks=callbacks, max_epochs=epochs)
     return whole - sum(spent), sum(spent)
 
 
@@ -237,31 +147,20 @@ def study_that_loses_a_node(data: Path, out: Path) -> str:
     from experiments.cluster import killing_after, two_nodes
 
     with two_nodes() as kill, killing_after(6, kill) as written:
-        seconds, report = study(data, "mnist", out, {"engine": "ray"}, 4000, 5)
+        found = study(data, "mnist", out, epochs=5, engine="ray")
     files = f"{len(written)} files written, {len(set(written))} distinct"
-    return f"{report.runs} runs by `{report.engine}` in {seconds:.0f} s; {files}"
+    return f"{found.report.runs} runs by `{found.report.engine}` in {found}; {files}"
 
 
 def cluster(data: Path, scratch: Path) -> Rows:
     yield "two Ray nodes, one killed after 6 of 21 trainings", fresh(study_that_loses_a_node, data, scratch / "ray")
 
 
-def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(quietly, function, *arguments).result()
-
-
-def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return function(*arguments)
-
-
 PARTS: dict[str, Callable[[Path, Path], Rows]] = {
     "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32, 3),
     "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16, 1),
-    **{part.__name__: part for part in (engines, estimators, analysis, large_model, monitors, own_model, cluster)},
+    **{part.__name__: part for part in (ordinary, engines, estimators, analysis, large_pool, large_model, monitors)},
+    **{part.__name__: part for part in (own_model, cluster, device)},
 }
 
 if __name__ == "__main__":

@@ -11,8 +11,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from experiments.timing import Timed, fresh, seconds_to_fit, timed_study
+from gencallbacks.models import MLP
 
 _EXAMPLES = 400_000
 # A process's peak memory starts at that of the one that started it, so a small one stands in between.
@@ -53,30 +61,20 @@ def report_cost(study: Path, checkout: Path | None = None) -> Cost:
         return Cost(time.perf_counter() - began, cpu_seconds, megabytes, (copy / "report.json").stat().st_size / 1e6)
 
 
-def store_large_study(out: Path, examples: int = _EXAMPLES) -> None:
+def store_large_study(out: Path, examples: int = _EXAMPLES) -> Timed:
     """16 runs of a small network, for two epochs on a synthetic table."""
-    import pytorch_lightning as pl
-    import torch
-    from torch.utils.data import DataLoader, TensorDataset
-
-    from experiments.learners import QUIET
-    from gencallbacks import GeneralizationCallback
-    from gencallbacks.models import MLP
-
     pl.seed_everything(0)
     x = torch.randn(examples + 2000, 20)
     y = (x @ torch.randn(20, 3) + torch.randn(len(x), 3)).argmax(dim=1)
     test = DataLoader(TensorDataset(x[examples:], y[examples:]), 500)
-    callback = GeneralizationCallback(n=examples // 2, out=out, test_loader=test, strict=True)
     train = DataLoader(TensorDataset(x[:examples], y[:examples]), 4096, shuffle=True)
-    pl.Trainer(max_epochs=2, callbacks=[callback], **QUIET).fit(MLP(20, (32, 32), 3, 1e-2), train)
+    fit = partial(seconds_to_fit, partial(MLP, 20, (32, 32), 3, 1e-2), train, max_epochs=2)
+    return timed_study(fit, out, test_loader=test)
 
 
 def large_pool(data: Path, scratch: Path) -> Iterator[tuple[str, str]]:
-    # Imported here, since that module lists this part.
-    from experiments.bench import fresh
-
-    fresh(store_large_study, scratch / "large")
+    found = fresh(store_large_study, scratch / "large")
+    yield f"a study of 16 runs on a pool of {_EXAMPLES:,}, engine `{found.report.engine}`", str(found)
     yield f"`gencallbacks report`, 16 runs on a pool of {_EXAMPLES:,}", str(report_cost(scratch / "large"))
 
 

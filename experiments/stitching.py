@@ -3,7 +3,6 @@
 import contextlib
 import io
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
@@ -12,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from examples.resnet import ResNet, convolution, load
+from examples.resnet import ResNet, load
 from experiments import learners
 from experiments.known_answers import report_of
+from experiments.recipes import OneCycle, ResNet9
 from experiments.tables import Row, markdown, run_config, where
 from gencallbacks import GeneralizationCallback, Report, load_report
 from gencallbacks.data import Images
@@ -24,38 +24,7 @@ _ONLY_RUNS = {"twins": 0, "repeats": 0, "checkpoints": 0}
 _WORDS, _LENGTH, _WIDTH = 200, 12, 32
 
 
-class _OneCycle(pl.LightningModule):
-    def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05)
-        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, self.trainer.estimated_stepping_batches)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
-
-
-class _Convolutions(nn.Module):
-    """One convolution with BatchNorm and ReLU, or a residual pair of them if it keeps the width."""
-
-    def __init__(self, inputs: int, outputs: int, pool: int = 1) -> None:
-        super().__init__()
-        self.residual, self.pool = inputs == outputs, pool
-        parts = [part for _ in range(1 + self.residual) for part in (*convolution(inputs, outputs), nn.ReLU())]
-        self.path = nn.Sequential(*parts)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.path(x) if self.residual else self.path(x)
-        return F.max_pool2d(x, self.pool) if self.pool > 1 else x
-
-
-class SmallResNet(_OneCycle):
-    def __init__(self) -> None:
-        super().__init__()
-        shapes = [(3, 8), (8, 16, 2), (16, 16), (16, 32, 2), (32, 64, 2), (64, 64)]
-        self.blocks, self.head = nn.Sequential(*(_Convolutions(*shape) for shape in shapes)), nn.Linear(64, 10)
-
-    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return F.cross_entropy(self.head(self.blocks(batch[0]).amax(dim=(2, 3))), batch[1])
-
-
-class Transformer(_OneCycle):
+class Transformer(OneCycle):
     """Three encoder blocks and a mean over the tokens. Token 0 is padding."""
 
     def __init__(self) -> None:
@@ -121,7 +90,7 @@ def _study(network: str, data: Path, folder: Path) -> Report:
         return _fit(ResNet(depth=3, width=8).to(memory_format=torch.channels_last), loader, 20, folder)
     images = Images("folder", str(pictures.parent), size=2000, test_size=2)
     images.setup("fit")
-    return _fit(SmallResNet().to(memory_format=torch.channels_last), images.train_dataloader(), 14, folder)
+    return _fit(ResNet9(width=8).to(memory_format=torch.channels_last), images.train_dataloader(), 14, folder)
 
 
 def _fit(module: pl.LightningModule, loader: DataLoader, epochs: int, folder: Path) -> Report:

@@ -135,3 +135,9 @@ def forget_workers(loader: DataLoader[Any]) -> None:
 def wrapped_sampler(sampler: Any) -> Any:
     """The user's sampler inside the wrapper that Lightning adds under DDP. None for any other sampler."""
     return sampler.dataset._sampler if type(sampler) in _SAMPLER_WRAPPERS else None
+
+
+def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
+    """Stop an optimiser from asking at each step whether a CUDA graph is being recorded, which takes 0.3 ms."""
+    for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
+        setattr(optimizer, name, lambda: None)

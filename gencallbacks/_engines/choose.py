@@ -32,8 +32,8 @@ ENGINES = ("auto", *_BACKEND_NAMED, *_EXECUTOR_NAMED)
 _STEPS_FOR_TRIALS, _SECONDS_FOR_TRIALS = 1500, 30
 _SECONDS_FOR_PROCESSES = 90
 _FASTER = 1.15
-# A step on the CPU that takes longer is arithmetic, of which a stack saves nothing.
-_STEP_FOR_A_STACK = 0.004
+# A step on the CPU that takes longer, or that convolves, is arithmetic, of which a stack saves nothing.
+_STEP_FOR_A_STACK = 0.02
 # The share of a step that must go to loading, for groups to be worth a trial on the CPU.
 _LOADING_FOR_GROUPS = 0.25
 
@@ -45,6 +45,7 @@ class Chooser:
         self._lightning, self._workers, self._workload = lightning, workers, workload
         self._copies, self._judge = lightning.runner.copies, Judge(lightning)
         self._jobs, self._device = self._copies.plan.jobs(), self._copies.learner.device
+        self._own_workers = partial(Workers, slots=workers, all_gpus=False)
         self._refused: dict[str, str] = {}
         self._trials: dict[str, Trial] = {}
 
@@ -106,7 +107,7 @@ class Chooser:
             raise EngineNotSupported(self._refused[LoopBackend.name])
         if loop is not None and self._device.type == "cpu":
             loading = 0 if loop.data == "held" else loop.loading
-            if kind is StackBackend and loop.pace.step - loading > _STEP_FOR_A_STACK:
+            if kind is StackBackend and (self._workload.channels_last or loop.pace.step - loading > _STEP_FOR_A_STACK):
                 return None
             if kind is StreamsBackend and loading < _LOADING_FOR_GROUPS * loop.pace.step:
                 return None
@@ -122,9 +123,6 @@ class Chooser:
         if not self._lightning.local.fork and self._seconds(best) < _SECONDS_FOR_PROCESSES:
             raise EngineNotSupported("starting them would cost more than they save")
         return self._elsewhere(self._own_workers, best)
-
-    def _own_workers(self, *arguments: object) -> Executor:
-        return Workers(*arguments, slots=self._workers, all_gpus=False)  # type: ignore[arg-type]
 
     def _local(self, kind: type[Backend]) -> Engine:
         """The first variant of a backend whose trial matches on the user's device."""

@@ -82,9 +82,14 @@ class Workers(Executor):
     def trial(self, backend: Backend, calm: bool) -> Trial:
         """In all workers at once, since they slow each other down."""
         threads = ThreadPoolExecutor(self.slots)
-        tasks = [self.run(slot, run_trial, backend, calm) for slot in range(1 if calm else self.slots)]
+
+        def in_slot(slot: int) -> Trial:
+            (trial,) = self.run(slot, run_trial, backend, calm)
+            return trial
+
         try:
-            trials = [each.result()[0] for each in [threads.submit(copy_context().run, list, task) for task in tasks]]
+            futures = [threads.submit(copy_context().run, in_slot, slot) for slot in range(1 if calm else self.slots)]
+            trials = [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False)
         step, epoch = (fmean(getattr(each.pace, name) for each in trials) for name in ("step", "epoch"))

@@ -140,7 +140,8 @@ def try_a_copy(copies: Copies) -> Tried:
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
     """Train the reference's copy for one step or one epoch. A failure is returned in the observer, not raised."""
     dry_run = _DryRun(copies.learner.start, whole_epoch)
-    shortcuts = {} if whole_epoch or not copies.learner.settings.limit_val_batches else {"limit_val_batches": 2}
+    shortened = not whole_epoch and copies.learner.settings.limit_val_batches
+    shortcuts: dict[str, Any] = {"limit_val_batches": 2} if shortened else {}
     try:
         copies.fit(REFERENCE, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
     except SetupError:

@@ -59,7 +59,8 @@ class Randomness:
     @contextmanager
     def watched(self) -> Iterator[Callable[[], bool]]:
         """Gives a function that tells, after the block, whether it has drawn from any of the generators."""
-        before, after = self._comparable(), []
+        before = self._comparable()
+        after: list[bytes] = []
         yield lambda: after[: len(before)] != before
         after += self._comparable()
 

@@ -14,7 +14,7 @@ from pytorch_lightning import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from gencallbacks._compat.namespaces import overrides
-from gencallbacks._compat.private import datamodule_of
+from gencallbacks._compat.private import datamodule_of, skip_capture_check
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._train.graph import Graphed
@@ -68,7 +68,7 @@ class Trainee:
         self._trainer, self._module, self._style = trainer, module, style
         if style.channels_last:
             lay_out_convolutions(module, torch.channels_last)
-        self._optimizer, self.counters = _optimiser_of(trainer, module), TrainerStub(trainer, batches)
+        self._optimizer, self.counters = _optimiser_of(trainer), TrainerStub(trainer, batches)
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         step = _step_of(trainer, module)
         self._stack = None if stack_seeds is None else Stack(module, self._optimizer, step, stack_seeds)
@@ -213,7 +213,7 @@ def _users_failure_rules_out() -> Iterator[None]:
         raise EngineNotSupported(f"the step fails there ({first_line(error)})") from error
 
 
-def _optimiser_of(trainer: Trainer, module: LightningModule) -> Optimizer:
+def _optimiser_of(trainer: Trainer) -> Optimizer:
     """The Trainer's one optimiser, if it and its schedules work without Lightning. Adam is made fused, for speed."""
     if len(trainer.optimizers) != 1:
         raise EngineNotSupported("the module has no optimiser")
@@ -226,6 +226,7 @@ def _optimiser_of(trainer: Trainer, module: LightningModule) -> Optimizer:
     for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
         if all(map(_can_be_fused, group["params"])) and group["fused"] is None and group["foreach"] is None:
             group["fused"] = True
+    skip_capture_check(optimizer)
     return optimizer
 
 
