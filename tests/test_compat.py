@@ -189,6 +189,20 @@ def test_gradient_hooks_are_seen(register):
     assert private.has_gradient_hook(weight)
 
 
+def test_a_tensors_version_rises_when_a_view_of_it_is_changed():
+    before = private.version_of(tensor := torch.ones(3))
+    assert (tensor.relu(), private.version_of(tensor))[1] == before
+    tensor[1:].relu_()
+    assert private.version_of(tensor) > before
+
+
+def test_the_optimisers_check_that_is_skipped_is_one_that_torch_has():
+    optimizer = torch.optim.Adam([torch.ones(1, requires_grad=True)])
+    before = set(vars(optimizer))
+    private.skip_capture_check(optimizer)
+    assert any(hasattr(torch.optim.Optimizer, name) for name in set(vars(optimizer)) - before)
+
+
 def test_a_copied_loader_starts_workers_of_its_own():
     original = DataLoader(range(2), num_workers=1, persistent_workers=True)
     workers = iter(original)

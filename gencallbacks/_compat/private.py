@@ -137,6 +137,11 @@ def wrapped_sampler(sampler: Any) -> Any:
     return sampler.dataset._sampler if type(sampler) in _SAMPLER_WRAPPERS else None
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that rises whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
 def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
     """Stop an optimiser from asking at each step whether a CUDA graph is being recorded, which takes 0.3 ms."""
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):

@@ -69,8 +69,6 @@ class Backend(ABC):
     name: ClassVar[str]
     # Whether one module and one Trainer serve a whole group.
     stacked: ClassVar[bool] = False
-    # The most members that a trial needs to show its speed.
-    tried_members: ClassVar[int] = 1
     members: int = 1
 
     @classmethod
@@ -168,7 +166,6 @@ class StreamsBackend(LoopBackend):
     """The bare loop for several copies in turn, which share the loading, and on a GPU run side by side on streams."""
 
     name = "streams"
-    tried_members = 4
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:
@@ -182,7 +179,6 @@ class StackBackend(LoopBackend):
 
     name = "stacked"
     stacked = True
-    tried_members = 48
     may_share: bool = True
 
     def as_tried(self, shares_draws: bool) -> Backend:
@@ -197,7 +193,7 @@ class StackBackend(LoopBackend):
     def width(cls, copies: Copies, workload: Workload) -> int:
         if copies.learner.settings.precision == "16-mixed" and copies.learner.device.type != "cpu":
             raise EngineNotSupported("under 16-mixed each copy needs a loss scale of its own")
-        return _members_that_fit(copies, workload, 4, cls.tried_members)
+        return _members_that_fit(copies, workload, 4, 48)
 
 
 def _members_that_fit(copies: Copies, workload: Workload, least: int, most: int) -> int:

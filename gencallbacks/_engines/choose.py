@@ -35,7 +35,7 @@ _FASTER = 1.15
 # A step on the CPU that takes longer, or that convolves, is arithmetic, of which a stack saves nothing.
 _STEP_FOR_A_STACK = 0.02
 # The share of a step that must go to loading, for groups to be worth a trial on the CPU.
-_LOADING_FOR_GROUPS = 0.25
+_LOADING_FOR_GROUPS = 0.1
 
 
 class Chooser:
@@ -164,8 +164,7 @@ class Chooser:
         except BaseException:
             executor.close()
             raise
-        slower = trial.pace.step / local.pace.step if local.pace.step else 1
-        return replace(engine, pace=replace(trial.pace, measuring=max(slower, 1)))
+        return replace(engine, pace=trial.pace)
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
         """Make an engine, or note why it cannot be used."""

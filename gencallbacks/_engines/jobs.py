@@ -80,7 +80,7 @@ class JobRunner:
         try:
             trained = self._trained(backend, jobs, _Clock(group, jobs, group.seconds, do_nothing))
             for member, job in enumerate(jobs):
-                with self._hosting(backend, trained, member) as host:
+                with self.hosting(backend, trained, member) as host:
                     self._memory.scored[job] = self.recorder.score(job, host, trained.tracked(member))
             self._memory.trained[jobs] = trained
         except Exception as error:
@@ -150,12 +150,12 @@ class JobRunner:
             return
         learner, clock = self.copies.learner, _Clock(group, jobs, deadline - time.monotonic(), on_progress)
         trained = self._memory.trained.pop(jobs, None)
-        scored, self._memory.scored = self._memory.scored if trained else {}, {}
+        scored = {job: self._memory.scored.pop(job) for job in jobs if job in self._memory.scored and trained}
         trained = trained or self._trained(backend, jobs, clock)
         for member, job in enumerate(jobs):
             if job not in wanted:
                 continue
-            with self._hosting(backend, trained, member) as host:
+            with self.hosting(backend, trained, member) as host:
                 if reference is None or job == REFERENCE:
                     notes = learner.schedule_notes(trained.fits[member].trainer)
                     record: Record = (reference := self.recorder.reference(host, learner.start, notes, self.manifest))
@@ -174,7 +174,8 @@ class JobRunner:
         return backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
 
     @contextmanager
-    def _hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
+    def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
+        """A module with a member's weights, ready to be scored."""
         fit = trained.fits[member]
         with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer)) as host:
             if backend.stacked:

@@ -1,6 +1,6 @@
 """Judges an engine's trial against plain fits. Neither other random draws nor rounding count against it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -50,12 +50,11 @@ class Judge:
         return f"{_IN_DISTRIBUTION}: all runs share {' and '.join(shared)}." if shared else f"{_IN_DISTRIBUTION}."
 
     def _strays(self, trial: Trial, calm: bool, drifts: bool) -> str:
-        runs, start = range(1, len(trial.states) + 1), self._learner.start
-        expected = [self._plain(run, calm) if calm or run > 1 else self.steps.trial.states[0] for run in runs]
-        if not (name := strays(expected, trial.states, start, {})) or not drifts:
+        run, start = trial.run, self._learner.start
+        expected = self._plain(run, calm) if calm or run > 1 else self.steps.trial.state
+        if not (name := strays(expected, trial.state, start, {})) or not drifts:
             return name
-        nudged = [self._plain(run, calm, self._rounding()) for run in runs]
-        return strays(expected, trial.states, start, drift(expected, nudged, start))
+        return strays(expected, trial.state, start, drift(expected, self._plain(run, calm, self._rounding()), start))
 
     def _rounding(self) -> float:
         """Well above the relative error of one operation: in half precision, in a GPU's TF32, or in float32."""
@@ -64,33 +63,32 @@ class Judge:
         return 1e-5 if self._learner.device.type == "cpu" else 1e-3
 
 
-def strays(expected: Sequence[State], found: Sequence[State], start: State, drifts: Mapping[str, float]) -> str:
+def strays(expected: State, found: State, start: State, drifts: Mapping[str, float]) -> str:
     """The name of a tensor that is further from the expected one than 2% of its move and its drift allow, if any."""
     off = _distances(expected, found, start)
     return next((name for name in sorted(off) if not off[name] <= _TOLERANCE + _DRIFTS * drifts.get(name, 0)), "")
 
 
-def drift(expected: Sequence[State], nudged: Sequence[State], start: State) -> dict[str, float]:
+def drift(expected: State, nudged: State, start: State) -> dict[str, float]:
     """How far rounding can move each tensor. Adam magnifies it by chance, so none gets less than most do."""
     off = {name: size if np.isfinite(size) else 0.0 for name, size in _distances(expected, nudged, start).items()}
     usual = float(np.median([size for size in off.values() if size] or [0]))
     return {name: max(size, usual) for name, size in off.items()}
 
 
-def _distances(expected: Sequence[State], found: Sequence[State], start: State) -> dict[str, float]:
-    """For each tensor its largest distance in any run, as a share of how far it has moved."""
-    distances: dict[str, float] = {}
-    for theirs, ours in zip(expected, found, strict=True):
-        for name, array in theirs.items():
-            first = start.get(name, array)
-            wanted, got = (
-                each.astype(np.promote_types(each.dtype, np.float64)) for each in (array, ours.get(name, first))
-            )
-            share = 0.0
-            if wanted.shape != got.shape:
-                share = np.inf
-            elif not np.array_equal(wanted, got, equal_nan=True):
-                move = np.linalg.norm(wanted - first if wanted.shape == first.shape else wanted)
-                share = float(np.nan_to_num(np.linalg.norm(got - wanted) / move, nan=np.inf)) if move else np.inf
-            distances[name] = max(share, distances.get(name, 0))
-    return distances
+def _distances(expected: State, found: State, start: State) -> dict[str, float]:
+    """Each tensor's distance, as a share of how far it has moved."""
+    return {
+        name: _distance(array, found.get(name, first := start.get(name, array)), first)
+        for name, array in expected.items()
+    }
+
+
+def _distance(expected: np.ndarray, found: np.ndarray, start: np.ndarray) -> float:
+    if expected.shape != found.shape:
+        return np.inf
+    if np.array_equal(expected, found, equal_nan=True):
+        return 0.0
+    wide = expected.astype(np.promote_types(expected.dtype, np.float64))
+    move = np.linalg.norm(wide - start if wide.shape == start.shape else wide)
+    return float(np.linalg.norm(found - wide) / move) if move else np.inf

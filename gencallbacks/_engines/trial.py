@@ -18,7 +18,9 @@ from gencallbacks._engines.backends import Backend, LightningBackend, Trained, T
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.workload import Pace
 from gencallbacks._plan import Job
+from gencallbacks._record.cost import seconds_to_score
 from gencallbacks._train.copies import Copies
+from gencallbacks._train.graph import STREAMS
 from gencallbacks._train.learner import StopAfter
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import State, as_array, state_of
@@ -34,14 +36,16 @@ class Trial:
     """What a trial found.
 
     Attributes:
-        states: The weights of the first runs after their first steps.
+        run: The run that is compared: a group's second, which would show what leaks from the first.
+        state: Its weights after the first steps.
         pace: How fast it trains.
         loading: The seconds in a step that go to reading its batch.
         data: See `Trained.data`.
         shares_draws: See `Trained.shares_draws`.
     """
 
-    states: list[State]
+    run: int
+    state: State
     pace: Pace
     loading: float = 0
     data: str = "streamed"
@@ -70,7 +74,7 @@ def first_steps(runner: JobRunner) -> PlainSteps:
     state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS)).module)
     loading, random_data = _loading(copies)
     pace = _pace(runner.copies, LightningBackend(), observer.clock, "streamed", loading)
-    return PlainSteps(Trial([state], pace, loading), observer.activation_bytes, observer.drew() or random_data)
+    return PlainSteps(Trial(1, state, pace, loading), observer.activation_bytes, observer.drew() or random_data)
 
 
 def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
@@ -93,11 +97,25 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     """The trial of a backend, untimed if it is `calm`. It yields its one result, as an executor's tasks do."""
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     clock = _Stopwatch(copies.learner.device)
-    trained = _train(copies, backend, _STEPS, clock, 2 if calm else backend.tried_members)
-    states = [{name: as_array(tensor) for name, tensor in weights.items()} for weights in trained.weights[:2]]
-    data, shares, loading = trained.data, trained.shares_draws, 0 if calm else _loading(copies)[0]
-    del trained
-    yield Trial(states, Pace(0) if calm else _pace(runner.copies, backend, clock, data, loading), loading, data, shares)
+    trained = _train(copies, backend, _STEPS, clock, 2 if calm else _tried_members(copies, backend))
+    run = min(len(trained.weights), 2)
+    state = {name: as_array(tensor) for name, tensor in trained.weights[run - 1].items()}
+    found = Trial(run, state, Pace(0), 0, trained.data, trained.shares_draws)
+    if not calm:
+        with runner.hosting(backend, trained, 0) as host:
+            scoring = seconds_to_score(host, runner.recorder.scorer, runner.recorder.pool)
+        del trained, host
+        loading = _loading(copies)[0]
+        pace = replace(_pace(runner.copies, backend, clock, found.data, loading), scoring=scoring)
+        found = replace(found, pace=pace, loading=loading)
+    yield found
+
+
+def _tried_members(copies: Copies, backend: Backend) -> int:
+    """How many members show a group's speed: all of a stack, and else one for each stream."""
+    return min(
+        backend.members, backend.members if backend.stacked else STREAMS if copies.learner.device.type == "cuda" else 2
+    )
 
 
 def _train(copies: Copies, backend: Backend, steps: int, clock: "_Stopwatch", most: int) -> Trained:
@@ -107,7 +125,7 @@ def _train(copies: Copies, backend: Backend, steps: int, clock: "_Stopwatch", mo
 
 def _pace(copies: Copies, backend: Backend, clock: "_Stopwatch", data: str, loading: float) -> Pace:
     """The pace of one copy, from the times of a trial's steps."""
-    times, members = np.diff(clock.ends), min(backend.members, backend.tried_members)
+    times, members = np.diff(clock.ends), _tried_members(copies, backend)
     if not len(times):
         return Pace(0)
     step = float(np.min(times[-2:]))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -92,8 +92,7 @@ class Workers(Executor):
             trials = [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False)
-        step, epoch = (fmean(getattr(each.pace, name) for each in trials) for name in ("step", "epoch"))
-        return replace(trials[0], pace=Pace(step, epoch))
+        return replace(trials[0], pace=Pace(*map(fmean, zip(*(astuple(each.pace) for each in trials), strict=True))))
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
         worker = self._workers[slot]

@@ -18,12 +18,12 @@ class Pace:
     Attributes:
         step: One step, with the loading that it waits for.
         epoch: What each epoch takes beyond its steps.
-        measuring: How many times longer it takes to measure than the user's own process does.
+        scoring: Scoring one batch, by which the time of all measuring is scaled. 0 if it was not timed.
     """
 
     step: float
     epoch: float = 0
-    measuring: float = 1
+    scoring: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +52,15 @@ class Workload:
         """The seconds of one copy's training."""
         return self.steps * pace.step + self.epochs * pace.epoch
 
+    def slowness(self, pace: Pace) -> float:
+        """How many times longer an engine takes to measure than was projected."""
+        return pace.scoring / self.measuring.batch if pace.scoring and self.measuring.batch else 1
+
     def seconds(self, jobs: Sequence[Job], pace: Pace, slots: int = 1, copies: int = 1) -> float:
         """The time of these jobs, spread over `slots` processes. One Trainer serves so many `copies`."""
         if not jobs:
             return 0
         runs, measuring = sum(job.kind == "run" for job in jobs), self.measuring
         training = len(jobs) * self.training(pace) + math.ceil(len(jobs) / copies) * self.setup
-        shared = training + (runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)) * pace.measuring
-        return shared / min(slots, len(jobs)) + measuring.per_process * pace.measuring
+        shared = training + (runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)) * self.slowness(pace)
+        return shared / min(slots, len(jobs)) + measuring.per_process * self.slowness(pace)

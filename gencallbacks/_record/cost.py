@@ -1,6 +1,7 @@
 """How long measuring will take, projected from a few timed passes and from the number of passes that it needs."""
 
 import math
+import statistics
 import timeit
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,15 +24,20 @@ from gencallbacks._store.records import Manifest
 _CLUSTERING, _SKETCHING = 24_000, 300
 # In forward passes on two examples: one example's gradient, and finding one layer's seam.
 _GRADIENT, _SEAM = 4, 12
+_SHORT = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeasuringTime:
-    """Seconds for each run, for each process that measures, and once for the study."""
+    """Seconds for each run, for each process that measures, and once for the study.
+
+    They hold where scoring one batch takes `batch` seconds.
+    """
 
     per_run: float = 0
     per_process: float = 0
     once: float = 0
+    batch: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +68,7 @@ class Speeds:
     def of(cls, host: EvalModule, scorer: Scorer, pool: Examples, layers: Sequence[LayerSpec], size: int) -> "Speeds":
         """`size` is the number of weights in the layers."""
         few, batch, widths = scorer.alone(pool, 0), next(scorer.batches(host, pool)), []
-        call, whole = (_timed(lambda each=each: scorer.scores_of(host, each)) for each in (few, batch))  # type: ignore[misc]
+        call, whole = _timed(lambda: scorer.scores_of(host, few)), seconds_to_score(host, scorer, pool)
         with suppress(Exception):
             widths = activations.Chain(host, scorer, layers, activations.examples_in(pool, True)).widths()
         rng = np.random.default_rng(0)
@@ -98,6 +104,7 @@ class Speeds:
         return MeasuringTime(
             per_run=scored + probed + self._passes(activated) + _GRADIENT * self.call,
             per_process=shared + (self.pool + outside) * self.fetch,
+            batch=self._passes(self.batch),
             once=chains + cells + self._passes(self.pool),
         )
 
@@ -113,6 +120,13 @@ class Speeds:
         return self._passes(examples) + products * self.product + len(self.widths) * examples**2 * self.neighbour
 
 
+def seconds_to_score(host: EvalModule, scorer: Scorer, pool: Examples) -> float:
+    """The time of the pool's first batch."""
+    batch = next(scorer.batches(host, pool))
+    return _timed(lambda: scorer.scores_of(host, batch))
+
+
 def _timed(function: Callable[[], object]) -> float:
-    """The faster of two calls, since the first one warms up."""
-    return min(timeit.repeat(function, number=1, repeat=2))
+    """The time of a call. The first one warms up, and a short one is repeated."""
+    first = timeit.timeit(function, number=1)
+    return statistics.median(timeit.repeat(function, number=1, repeat=5 if first < _SHORT else 1))

@@ -29,7 +29,7 @@ from gencallbacks._train.memory import free_bytes, raise_if_out_of_memory
 from gencallbacks._train.weights import as_array, as_real, load_state, tensors
 
 ACTIVATION_RUNS = 3
-_KEPT_ON_THE_CPU = 2**28
+_KEPT_ON_THE_CPU = 2**29
 _EXACT_SIZE = 2**16
 _SKETCH_WIDTH = 2**14
 _REASON_LENGTH = 300

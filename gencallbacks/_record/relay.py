@@ -4,7 +4,7 @@ A *place* is the index of a layer, and stands for the first tensor that the laye
 user's own step, so whatever that does between and after the layers stays as it is.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from gencallbacks._compat.private import version_of
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._record.activations import first_tensor
 from gencallbacks._record.eval_module import EvalModule
@@ -49,6 +50,7 @@ class Pass:
         arrivals: By place.
         outputs: What the layers, and the weightless modules between them, returned, in the order of their calls.
         size: The bytes that those two hold.
+        overwritten: The calls whose output the pass has gone on to change in place.
     """
 
     batch: Batch
@@ -57,6 +59,7 @@ class Pass:
     arrivals: dict[int, Arrival] = field(default_factory=dict)
     outputs: list[Any] = field(default_factory=list)
     size: int = 0
+    overwritten: set[int] = field(default_factory=set)
 
     def kept(self, thing: Any) -> Any:
         """A copy of the tensors in a module's input or output, which the next operation may change in place."""
@@ -78,6 +81,8 @@ class Relay:
         self.parts = [[part for path in layer.modules for part in modules[path].modules()] for layer in layers]
         self._stores = {tensor.untyped_storage().data_ptr() for tensor in tensors(host.module).values()}
         self._entry: tuple[int, Tensor] | None
+        self._returned: list[list[tuple[Tensor, int]]]
+        self._intact: Container[int]
         self._start(None)
 
     @contextmanager
@@ -94,6 +99,8 @@ class Relay:
         self._start(found := Pass(batch), keeps_outputs=outputs)
         scores = self._scorer.read(self._host, batch)
         found.score, found.labelled = scores.score, scores.labelled
+        changed = (any(version_of(tensor) != version for tensor, version in each) for each in self._returned)
+        found.overwritten = {call for call, was in enumerate(changed) if was}
         self._start(None)
         return found
 
@@ -102,6 +109,7 @@ class Relay:
         self._start(None)
         if place in recorded.arrivals:
             self._skipped = recorded.outputs[: recorded.arrivals[place].calls]
+            self._intact = set(range(len(self._skipped))) - recorded.overwritten
         return self._scorer.read(self._host, recorded.batch)
 
     def resume(self, recorded: Pass, place: int, tensor: Tensor, skip: bool = False) -> Tensor:
@@ -116,7 +124,7 @@ class Relay:
 
     def _start(self, recording: Pass | None, keeps_outputs: bool = False) -> None:
         self._recording, self._keeps_outputs = recording, keeps_outputs
-        self._entry, self._skipped = None, []
+        self._entry, self._skipped, self._returned, self._intact = None, [], [], ()
         self._entered: set[int | None] = {None, 0}
         self._depth = self._calls = 0
 
@@ -128,7 +136,8 @@ class Relay:
         if self._depth:
             return forward(*args, **kwargs)
         if self._calls < len(self._skipped):
-            output = _for_tensors(self._skipped[self._calls], torch.clone)
+            handed = Tensor.detach if self._calls in self._intact else torch.clone
+            output = _for_tensors(self._skipped[self._calls], handed)
         else:
             self._depth += 1
             output = forward(*args, **kwargs)
@@ -136,6 +145,9 @@ class Relay:
         self._calls += 1
         if self._recording is not None and self._keeps_outputs:
             self._recording.outputs.append(self._recording.kept(output))
+            returned: list[Tensor] = []
+            apply_to_collection(output, Tensor, returned.append, allow_frozen=True)
+            self._returned.append([(tensor, version_of(tensor)) for tensor in returned])
         return output
 
     def _arrive(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

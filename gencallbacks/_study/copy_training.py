@@ -118,7 +118,7 @@ class CopyTraining:
             apart = f" {_APART}" if before.engine and self._twins_are_apart() else ""
             self._store.update_request(engine=engine.name, engine_note=engine.note + apart)
         longest = max(GROUP_SECONDS, self._workload.training(self._lightning.pace))
-        measuring = self._workload.measuring.per_run * engine.pace.measuring
+        measuring = self._workload.measuring.per_run * self._workload.slowness(engine.pace)
         try:
             yield from self._scheduler.run(engine, count, longest, measuring)
         except Exception as error:

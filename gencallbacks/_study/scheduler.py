@@ -21,6 +21,8 @@ from gencallbacks._study.pipeline import Records
 _GRACE = 1.5
 # Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
 _PATIENCE = 2
+# How many groups a slot may hold that wait for the reference.
+_AHEAD = 3
 
 
 class RecordSource(Protocol):
@@ -42,7 +44,7 @@ class RecordSource(Protocol):
     ) -> Iterator[Record]: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Running:
     """A group that is at work elsewhere. It is `ahead` if it began before there was a reference."""
 
@@ -52,6 +54,12 @@ class _Running:
     records: Iterator[Record]
     claims: ExitStack
     began: float
+
+
+def _grouped(jobs: list[Job], members: int, slots: int) -> list[list[Job]]:
+    """The jobs in groups. Those that train at the same time are dealt out in turn, since runs take longer than twins."""
+    waves = [jobs[start : start + members * slots] for start in range(0, len(jobs), members * slots)]
+    return [wave[slot::slots] for wave in waves for slot in range(min(slots, len(wave)))]
 
 
 class Scheduler:
@@ -86,7 +94,7 @@ class Scheduler:
         """
         self._began = self._began or time.perf_counter()
         missing = set(self.missing())
-        groups = [self._jobs[start : start + engine.members] for start in range(0, len(self._jobs), engine.members)]
+        groups = _grouped(self._jobs, engine.members, max(engine.slots, 1))
         # With each group, whether to wait for its claim if another process holds it.
         queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
         with ExitStack() as held:
@@ -97,7 +105,7 @@ class Scheduler:
                 elif not (elsewhere.trains_the_reference or (queue and REFERENCE in queue[0][0])):
                     raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
                 # Waiting for the next group's claim while holding others could deadlock.
-                if elsewhere.busy and (not queue or elsewhere.busy == engine.slots or queue[0][1]):
+                if elsewhere.busy and (not queue or not elsewhere.free_slots() or queue[0][1]):
                     heard = yield from elsewhere.collect()
                     if not heard and self._elapsed() > _PATIENCE * self._limit:
                         break
@@ -148,25 +156,30 @@ class _Elsewhere:
         self._waiting: list[_Running] = []
 
     @property
-    def busy(self) -> int:
-        """How many slots are taken."""
-        return len(self._running) + len(self._waiting)
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def free_slots(self) -> list[int]:
+        """Those that can take a new group. Groups that were trained ahead come first, once they can be measured."""
+        taken, waiting = {group.slot for group in self._running.values()}, [group.slot for group in self._waiting]
+        return [slot for slot in range(self._engine.slots) if slot not in taken and waiting.count(slot) < _AHEAD]
 
     @property
     def trains_the_reference(self) -> bool:
         return any(REFERENCE in group.assignment.jobs for group in self._running.values())
 
     def start(self, assignment: Assignment, claims: ExitStack) -> None:
-        taken = {group.slot for group in (*self._running.values(), *self._waiting)}
         engine, ahead = self._engine, assignment.reference is None and REFERENCE not in assignment.jobs
-        slot = min(set(range(engine.slots)) - taken)
+        slot = self.free_slots()[0]
         records = engine.train_ahead(assignment, slot) if ahead else engine.run(assignment, slot, self._count.under_way)
         self._listen(_Running(assignment, ahead, slot, records, claims, time.perf_counter()))
 
     def resume(self, reference: Reference, seconds: float) -> None:
         """Have the groups that were trained ahead measured, with so many seconds left."""
-        while self._waiting:
-            group = self._waiting.pop()
+        for group in list(self._waiting):
+            if any(other.slot == group.slot for other in self._running.values()):
+                continue
+            self._waiting.remove(group)
             assignment = replace(group.assignment, reference=reference, seconds=seconds)
             records = self._engine.run(assignment, group.slot, self._count.under_way)
             self._listen(replace(group, ahead=False, records=records))

@@ -82,7 +82,7 @@ def test_complex_arrays_of_any_precision_and_shape_are_stored(lazy, tmp_path):
 
 
 def test_a_trial_that_differs_only_in_imaginary_parts_does_not_match():
-    expected, found = ([{"w": np.array([value], np.complex64)}] for value in (1 + 1j, 1 - 1j))
+    expected, found = ({"w": np.array([value], np.complex64)} for value in (1 + 1j, 1 - 1j))
     assert strays(expected, found, {"w": np.zeros(1, np.complex64)}, {}) == "w"
 
 
