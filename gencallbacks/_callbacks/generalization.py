@@ -62,12 +62,13 @@ class GeneralizationCallback(Callback):
         copy_callbacks: The class names of your own callbacks that copies need too.
         replay: Train one more copy on all the data, to check that copies train as the original does.
         strict: Raise, instead of warning, if the study fails or is interrupted after your training.
-        engine: How and where copies are trained: "lightning", "loop", "stacked", "workers" or "ray". "auto" takes
-            the fastest whose first steps match those of a plain Lightning fit.
-        workers: The most worker processes or Ray tasks at a time. By default one per core. Other GPUs than yours are
-            used only with `engine="workers"`, by one worker each.
+        engine: How and where copies are trained: "lightning", "loop", "lockstep", "stacked", "workers" or "ray".
+            "auto" takes the fastest whose first steps match those of a plain Lightning fit.
+        workers: The most worker processes or Ray tasks at a time. By default one per core, and up to four on a
+            GPU. Other GPUs than yours are used only with `engine="workers"`, by one worker each.
         checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
-        probe_pairs: The most pairs of examples on which each layer is probed.
+        probe_pairs: The most pairs of examples on which each layer is probed. At its default, a short training is
+            probed on fewer, so that probes cost at most half as much as it does.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         validate: Whether copies run your validation. By default they do if it may shape the training.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of

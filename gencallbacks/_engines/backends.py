@@ -162,10 +162,10 @@ class LoopBackend(Backend):
         return Trained(hosts, weights, tracked.__getitem__, loop.feed.way, loop.shares_draws)
 
 
-class StreamsBackend(LoopBackend):
+class LockstepBackend(LoopBackend):
     """The bare loop for several copies in turn, which share the loading, and on a GPU run side by side on streams."""
 
-    name = "streams"
+    name = "lockstep"
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:
@@ -209,4 +209,4 @@ def _members_that_fit(copies: Copies, workload: Workload, least: int, most: int)
 
 
 # `engine=` takes each one's name, and "auto" tries them in this order.
-FAST_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend, StreamsBackend)
+FAST_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend, LockstepBackend)

@@ -9,9 +9,9 @@ from gencallbacks._engines.backends import (
     FAST_BACKENDS,
     Backend,
     LightningBackend,
+    LockstepBackend,
     LoopBackend,
     StackBackend,
-    StreamsBackend,
 )
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
@@ -109,7 +109,7 @@ class Chooser:
             loading = 0 if loop.data == "held" else loop.loading
             if kind is StackBackend and (self._workload.channels_last or loop.pace.step - loading > _STEP_FOR_A_STACK):
                 return None
-            if kind is StreamsBackend and loading < _LOADING_FOR_GROUPS * loop.pace.step:
+            if kind is LockstepBackend and loading < _LOADING_FOR_GROUPS * loop.pace.step:
                 return None
         return self._local(kind)
 

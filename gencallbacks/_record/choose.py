@@ -18,6 +18,7 @@ from gencallbacks._record.reductions import read_reductions
 from gencallbacks._record.scorers import Classifier, GivenLoss, OneByOne, Scorer
 from gencallbacks._record.selftest import agree, self_test
 from gencallbacks._record.steps import LOSS_FN, Step
+from gencallbacks._train.memory import failure_ignored, raise_if_out_of_memory
 from gencallbacks._train.weights import load_state, state_of
 
 _COMPARED = 16
@@ -52,6 +53,7 @@ def choose_scorer(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, 
                 scorer = self_test(scorer, host, examples)
                 return _as_validated(scorer, steps[-1], host, examples) if isinstance(scorer, Classifier) else scorer
         except Exception as error:
+            raise_if_out_of_memory(error)
             log.debug("%s cannot be read by %s.", step, way.__name__, exc_info=True)
             failures.setdefault(step, error)
             # Logits that fail the self-test are not saved by reading their loss in another way.
@@ -97,7 +99,7 @@ def _classifier(host: EvalModule, step: Step, examples: Examples) -> Scorer | No
     batch = examples.sample.batch(range(min(max(len(examples), 2), examples.batch_size, 16)))
     capture, loss = LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
-    with suppress(Exception), torch.enable_grad():
+    with failure_ignored(), torch.enable_grad():
         loss = step.run(host, batch, capture)
     labels = {}
     for index, call in enumerate(capture.calls):
@@ -129,7 +131,8 @@ def _as_validated(scorer: Classifier, validation: Step, host: EvalModule, exampl
         if agree(ours * (np.abs(theirs).sum() or 1), theirs * (np.abs(ours).sum() or 1), host):
             return scorer
         return self_test(other, host, examples)
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         log.debug("%s cannot be compared with the training step.", validation, exc_info=True)
         return scorer
 

@@ -145,9 +145,7 @@ class Relay:
         self._calls += 1
         if self._recording is not None and self._keeps_outputs:
             self._recording.outputs.append(self._recording.kept(output))
-            returned: list[Tensor] = []
-            apply_to_collection(output, Tensor, returned.append, allow_frozen=True)
-            self._returned.append([(tensor, version_of(tensor)) for tensor in returned])
+            self._returned.append(_with_versions(output))
         return output
 
     def _arrive(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -192,6 +190,17 @@ def _for_tensors(thing: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(thing, Tensor):
         return function(thing)
     return apply_to_collection(thing, Tensor, function, allow_frozen=True)
+
+
+def _with_versions(thing: Any) -> list[tuple[Tensor, int]]:
+    found = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append((tensor, version_of(tensor)))
+        return tensor
+
+    _for_tensors(thing, note)
+    return found
 
 
 def _real_tokens(data: Any, arguments: Mapping[str, Any]) -> Tensor | None:

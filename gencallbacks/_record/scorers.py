@@ -6,7 +6,7 @@ loss.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from gencallbacks._record.capture import LossCapture
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, in_order
 from gencallbacks._record.steps import LOSS_FN, Step
+from gencallbacks._train.memory import failure_ignored
 from gencallbacks._train.weights import as_array
 
 SUMMED = "Your step sums its loss over the batch. The figures are per example: that sum, divided by the batch's size."
@@ -155,7 +156,7 @@ class Classifier(Scorer):
         batch = examples.sample.batch(range(min(examples.batch_size, 64)))
         if self.step.name != "training_step" or not isinstance(data := host.feed(batch.data), list | tuple):
             return False
-        with suppress(Exception), torch.no_grad():
+        with failure_ignored(), torch.no_grad():
             with LossCapture():
                 theirs = host.module(data[0])
             ours = self.read(host, batch)

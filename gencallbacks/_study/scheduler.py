@@ -57,7 +57,7 @@ class _Running:
 
 
 def _grouped(jobs: list[Job], members: int, slots: int) -> list[list[Job]]:
-    """The jobs in groups. Those that train at the same time are dealt out in turn, since runs take longer than twins."""
+    """The jobs in groups. Those that train at the same time are dealt out in turn: runs take longer than twins."""
     waves = [jobs[start : start + members * slots] for start in range(0, len(jobs), members * slots)]
     return [wave[slot::slots] for wave in waves for slot in range(min(slots, len(wave)))]
 

@@ -1,7 +1,8 @@
 """How much memory a study may take, and what it does when that runs out."""
 
 import gc
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -34,6 +35,15 @@ def raise_if_out_of_memory(error: Exception) -> None:
     """For handlers that store a failure as a finding. A lack of memory is none: another try may well succeed."""
     if is_out_of_memory(error):
         raise error
+
+
+@contextmanager
+def failure_ignored() -> Iterator[None]:
+    """Suppress any error but a lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
 
 
 def give_back(device: torch.device) -> None:

@@ -29,6 +29,7 @@ class Unread:
     """
 
     def __init__(self, what: str) -> None:
+        self._what: str
         vars(self)["_what"] = what
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

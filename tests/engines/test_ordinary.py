@@ -20,7 +20,7 @@ from tests.support.reporting import heard, tell
 from tests.support.training import Net, around, blobs, loader, measure, seeded
 
 pytestmark = pytest.mark.slow
-FAST = ["loop", "streams", "stacked"]
+FAST = ["loop", "lockstep", "stacked"]
 
 
 def study(engine, make=Changed, train=lambda: loader(72), val=None, out=None, **trainer):
@@ -102,7 +102,7 @@ def noisy_step(module, loss, batch, _):
     return loss * np.random.uniform(0.5, 1) + module(batch[0] + torch.randn_like(batch[0])).square().mean() / 10
 
 
-@pytest.mark.parametrize("engine", ["streams", "stacked"])
+@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_twin_shares_the_draws_of_a_random_collate_fn_and_other_runs_do_not(engine, workers):
     found = study(engine, train=lambda: alike(collate_fn=noisy_batches, num_workers=workers))
@@ -142,7 +142,7 @@ def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch)
     assert values.std() == pytest.approx(0.3, rel=0.05)
 
 
-@pytest.mark.parametrize("engine", ["streams", "stacked"])
+@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
 def test_shared_draws_do_not_depend_on_the_group(engine, monkeypatch):
     case = {"make": lambda: Changed(noisy_step, 0.2), "train": jittered}
     together = study(engine, **case)

@@ -162,7 +162,7 @@ def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys
     assert measure(out="slow").report.engine == "lightning"
     assert "its trial was not clearly faster" in capsys.readouterr().err
     monkeypatch.setattr(choose, "_FASTER", 0)
-    assert measure(out="fast").report.engine in ("loop", "stacked", "streams")
+    assert measure(out="fast").report.engine in ("loop", "stacked", "lockstep")
 
 
 @pytest.mark.parametrize(

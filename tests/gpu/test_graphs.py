@@ -28,7 +28,7 @@ RECORDED = {
 }
 
 
-@pytest.mark.parametrize("engine", ["streams", "stacked"])
+@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
 @pytest.mark.parametrize("case", RECORDED)
 def test_a_graph_trains_as_plain_fits_do(case, engine):
     if (case, engine) == ("dropout", "stacked"):
@@ -61,14 +61,14 @@ def test_a_step_that_a_graph_would_freeze_runs_without_one(reason):
         module.count = 0
         return module
 
-    fast = study("streams", make)
-    assert fast.engine == "streams"
+    fast = study("lockstep", make)
+    assert fast.engine == "lockstep"
     assert reason in fast.engine_note.partition("no CUDA graph")[2]
     assert_same_study(study("lightning", make), fast, 1e-3)
     assert torch.rand(2, device="cuda").isfinite().all()
 
 
-@pytest.mark.parametrize("engine", ["streams", "stacked"])
+@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
 def test_a_twin_shares_its_runs_masks_and_another_run_does_not(engine):
     same = DataLoader(TensorDataset(torch.ones(200, 8), torch.zeros(200, dtype=torch.long)), 16, shuffle=True)
     found = study(engine, lambda: Changed(dropout=0.5), same)
@@ -80,7 +80,7 @@ def test_a_twin_shares_its_runs_masks_and_another_run_does_not(engine):
 
 
 def test_a_rerun_gets_the_draws_of_its_run_from_loader_workers():
-    found = study("streams", Changed, DataLoader(Jittered(loader(200).dataset), 16, shuffle=True, num_workers=2))
+    found = study("lockstep", Changed, DataLoader(Jittered(loader(200).dataset), 16, shuffle=True, num_workers=2))
     assert "all runs share the augmentation" in found.engine_note
     weights = {record.job.name: record.weights["net.0"] for record in Store(found.out).read_all()[1]}
     assert weights["rerun-001-0"] == pytest.approx(weights["run-001"], abs=1e-5)

@@ -67,7 +67,7 @@ def assert_sound(callback):
     assert np.isfinite(callback.report.information.value)
 
 
-@pytest.mark.parametrize("engine", ["lightning", "streams"])
+@pytest.mark.parametrize("engine", ["lightning", "lockstep"])
 @pytest.mark.parametrize("build", NETWORKS.values(), ids=NETWORKS)
 def test_a_study_leaves_the_users_weights_and_random_state_alone(device, build, engine):
     def outcome(callbacks):
@@ -83,7 +83,7 @@ def test_a_study_leaves_the_users_weights_and_random_state_alone(device, build, 
 
 @pytest.mark.parametrize(
     ("precision", "engine"),
-    [*((each, "streams") for each in ("bf16-mixed", "16-mixed", "bf16-true")), ("bf16-mixed", "stacked")],
+    [*((each, "lockstep") for each in ("bf16-mixed", "16-mixed", "bf16-true")), ("bf16-mixed", "stacked")],
 )
 def test_half_precision(device, precision, engine):
     train(device, [callback := small(engine=engine)], convolutions, precision=precision)
@@ -115,7 +115,7 @@ def test_data_that_is_on_the_device_already(device, engine):
     assert_sound(callback)
 
 
-@pytest.mark.parametrize("engine", ["lightning", "streams"])
+@pytest.mark.parametrize("engine", ["lightning", "lockstep"])
 def test_pinned_and_persistent_loader_workers(device, engine):
     data = loader(128, num_workers=2, persistent_workers=True, pin_memory=device == "cuda")
     train(device, [callback := small(engine=engine)], data=data)
@@ -136,7 +136,7 @@ print("backend", torch.distributed.get_backend())
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["lightning", "streams", "stacked"])
+@pytest.mark.parametrize("engine", ["lightning", "lockstep", "stacked"])
 def test_memory_is_given_back(engine):
     def wide():
         return nn.Sequential(nn.Linear(8, 4096), nn.ReLU(), nn.Linear(4096, 2048), nn.ReLU(), nn.Linear(2048, 3))

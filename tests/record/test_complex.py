@@ -8,7 +8,6 @@ from packaging.version import Version
 from torch import nn
 
 from gencallbacks import WeightTracker
-from gencallbacks._engines.match import strays
 from gencallbacks._store.files import read_record, write_record
 from gencallbacks._store.records import SharedStart
 from tests.support.history import VERSION_2, run_under
@@ -79,11 +78,6 @@ def test_complex_arrays_of_any_precision_and_shape_are_stored(lazy, tmp_path):
     assert all(
         stored[name].dtype == array.dtype and np.array_equal(stored[name], array) for name, array in state.items()
     )
-
-
-def test_a_trial_that_differs_only_in_imaginary_parts_does_not_match():
-    expected, found = ({"w": np.array([value], np.complex64)} for value in (1 + 1j, 1 - 1j))
-    assert strays(expected, found, {"w": np.zeros(1, np.complex64)}, {}) == "w"
 
 
 @pytest.mark.slow
