@@ -143,6 +143,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
-    """Stop an optimiser from asking at each step whether a CUDA graph is being recorded, which takes 0.3 ms."""
+    """Stop an optimiser from asking whether a CUDA graph is being recorded, which can outlast a small step."""
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
         setattr(optimizer, name, lambda: None)

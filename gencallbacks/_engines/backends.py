@@ -113,8 +113,7 @@ class LoopBackend(Backend):
         check_loop_can_train(copies)
         learner = copies.learner
         layouts = (True, False) if workload.channels_last and not cls.stacked else (False,)
-        graphs = (True, False) if learner.device.type == "cuda" else (False,)
-        styles = [Style(channels_last=layout, graphs=graph) for layout in layouts for graph in graphs]
+        styles = [Style(channels_last=layout) for layout in layouts]
         # A hook or validation that is left out would have reset or updated them.
         skips = skipped_hooks(learner) or learner.validate
         if any(isinstance(part, Metric) for part in learner.template.modules()) and not (skips or cls.stacked):
@@ -163,7 +162,7 @@ class LoopBackend(Backend):
 
 
 class LockstepBackend(LoopBackend):
-    """The bare loop for several copies in turn, which share the loading, and on a GPU run side by side on streams."""
+    """The bare loop for several copies that take their steps in turn, and so can share the loading."""
 
     name = "lockstep"
 

@@ -34,7 +34,7 @@ _SECONDS_FOR_PROCESSES = 90
 _FASTER = 1.15
 # A step on the CPU that takes longer, or that convolves, is arithmetic, of which a stack saves nothing.
 _STEP_FOR_A_STACK = 0.02
-# The share of a step that must go to loading, for groups to be worth a trial on the CPU.
+# The share of a step that must go to loading, for copies in lockstep to be worth a trial.
 _LOADING_FOR_GROUPS = 0.1
 
 
@@ -105,19 +105,17 @@ class Chooser:
         loop = self._trials.get(LoopBackend.name)
         if kind is not LoopBackend and loop is None:
             raise EngineNotSupported(self._refused[LoopBackend.name])
-        if loop is not None and self._device.type == "cpu":
+        if loop is not None:
             loading = 0 if loop.data == "held" else loop.loading
-            if kind is StackBackend and (self._workload.channels_last or loop.pace.step - loading > _STEP_FOR_A_STACK):
+            arithmetic = self._workload.channels_last or loop.pace.step - loading > _STEP_FOR_A_STACK
+            if kind is StackBackend and arithmetic and self._device.type == "cpu":
                 return None
             if kind is LockstepBackend and loading < _LOADING_FOR_GROUPS * loop.pace.step:
                 return None
         return self._local(kind)
 
-    def _in_workers(self, best: Engine) -> Engine | None:
+    def _in_workers(self, best: Engine) -> Engine:
         """The best local engine in workers, on the user's device alone."""
-        if isinstance(best.backend, LoopBackend) and best.backend.style.graphs:
-            # One process keeps the GPU busy.
-            return None
         if (self._workers or default_worker_count(self._copies, all_gpus=False)) < 2:
             raise EngineNotSupported("there is only one thread or core for them")
         if not self._lightning.local.fork and self._seconds(best) < _SECONDS_FOR_PROCESSES:
@@ -136,8 +134,6 @@ class Chooser:
                 failures.append(str(reason))
                 continue
             self._trials[kind.name] = trial
-            if failures and self._device.type == "cuda" and not backend.style.graphs:  # type: ignore[attr-defined]
-                note += f" It has no CUDA graph: {failures[0]}."
             return replace(engine, backend=engine.backend.as_tried(trial.shares_draws), pace=trial.pace, note=note)
         raise EngineNotSupported(failures[-1])
 

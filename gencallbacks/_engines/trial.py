@@ -20,7 +20,6 @@ from gencallbacks._engines.workload import Pace
 from gencallbacks._plan import Job
 from gencallbacks._record.cost import seconds_to_score
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.graph import STREAMS
 from gencallbacks._train.learner import StopAfter
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import State, as_array, state_of
@@ -97,7 +96,7 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     """The trial of a backend, untimed if it is `calm`. It yields its one result, as an executor's tasks do."""
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     clock = _Stopwatch(copies.learner.device)
-    trained = _train(copies, backend, _STEPS, clock, 2 if calm else _tried_members(copies, backend))
+    trained = _train(copies, backend, _STEPS, clock, 2 if calm else _tried_members(backend))
     run = min(len(trained.weights), 2)
     state = {name: as_array(tensor) for name, tensor in trained.weights[run - 1].items()}
     found = Trial(run, state, Pace(0), 0, trained.data, trained.shares_draws)
@@ -111,11 +110,9 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     yield found
 
 
-def _tried_members(copies: Copies, backend: Backend) -> int:
-    """How many members show a group's speed: all of a stack, and else one for each stream."""
-    return min(
-        backend.members, backend.members if backend.stacked else STREAMS if copies.learner.device.type == "cuda" else 2
-    )
+def _tried_members(backend: Backend) -> int:
+    """How many members show a group's speed."""
+    return backend.members if backend.stacked else min(backend.members, 2)
 
 
 def _train(copies: Copies, backend: Backend, steps: int, clock: "_Stopwatch", most: int) -> Trained:
@@ -125,7 +122,7 @@ def _train(copies: Copies, backend: Backend, steps: int, clock: "_Stopwatch", mo
 
 def _pace(copies: Copies, backend: Backend, clock: "_Stopwatch", data: str, loading: float) -> Pace:
     """The pace of one copy, from the times of a trial's steps."""
-    times, members = np.diff(clock.ends), _tried_members(copies, backend)
+    times, members = np.diff(clock.ends), _tried_members(backend)
     if not len(times):
         return Pace(0)
     step = float(np.min(times[-2:]))

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -13,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from gencallbacks._compat.namespaces import classes
-from gencallbacks._train.bytecode import FRAMEWORKS, custom_methods, filled_cells, outer_values, users_methods
+from gencallbacks._train.bytecode import FRAMEWORKS, filled_cells, users_methods
 
 _DEPTH = 8
 _WIDTH = 64
@@ -89,41 +88,6 @@ class DataAttributes:
                     vars(holder)[name] = before[name]
                 elif name not in known and now is not None:
                     del vars(holder)[name]
-
-
-class PythonState:
-    """A snapshot of what a module's code can see in Python: its attributes, what they hold, and its globals."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        things = [*reachable(*module.modules())]
-        kinds = dict.fromkeys(map(type, things))
-        scopes = [vars(thing) for thing in things if isinstance(getattr(thing, "__dict__", None), dict)]
-        self._values = [(scope, name, value) for scope in scopes for name, value in scope.items()]
-        functions = [thing for thing in things if isinstance(thing, FunctionType)]
-        functions += [method for kind in kinds for method in custom_methods(kind)]
-        self._outer = [(function, outer_values(function)) for function in functions]
-        things += [value for _, values in self._outer for value in values.values()]
-        self._items = [(thing, _items(thing)) for thing in things if isinstance(thing, list | dict | deque)]
-
-    def changed(self) -> str:
-        """The name of something that has another value now. Empty if there is none."""
-        names = [name for scope, name, value in self._values if not _same(scope.get(name), value)]
-        for function, values in self._outer:
-            names += [name for name, now in outer_values(function).items() if not _same(now, values.get(name))]
-        for thing, items in self._items:
-            if len(now := _items(thing)) != len(items) or not all(map(_same, now, items)):
-                names.append(f"a {type(thing).__name__}")
-        return next(iter(names), "")
-
-
-def _items(collection: Any) -> list[Any]:
-    values = collection.values() if isinstance(collection, dict) else collection
-    return [len(collection), *islice(values, _WIDTH)]
-
-
-def _same(now: Any, before: Any) -> bool:
-    """A tensor that is replaced by another may be one that is only logged, but a graph cannot tell."""
-    return now is before or (type(now) is type(before) and isinstance(now, _PLAIN) and now == before)
 
 
 def _handles_or_none(holder: Any) -> dict[str, Any]:

@@ -22,11 +22,11 @@ _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 class Randomness:
     """A set of random number generators: the global ones, and any that the `owners` hold or name in their code.
 
-    Owners are modules, datasets, loaders and the like. Without `devices`, the global ones are those of the CPU.
+    Owners are modules, datasets, loaders and the like.
     """
 
-    def __init__(self, *owners: Any, include_global: bool = True, devices: bool = True) -> None:
-        self._include_global, self._devices = include_global, devices
+    def __init__(self, *owners: Any, include_global: bool = True) -> None:
+        self._include_global = include_global
         self._own = _generators_in(owners)
 
     def state(self) -> list[Any]:
@@ -74,7 +74,7 @@ class Randomness:
         devices: list[Any] = list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
         if torch.backends.mps.is_available():
             devices.append(torch.mps)
-        return [torch.default_generator, np.random, random, *self._own, *(devices if self._devices else ())]
+        return [torch.default_generator, np.random, random, *self._own, *devices]
 
 
 def _generators_in(owners: Any) -> list[Any]:

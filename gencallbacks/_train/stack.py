@@ -54,10 +54,6 @@ class Stack:
         self._leaves = [self._stacks[id(weight)] for weight in self._originals]
         self._mode = _Members([torch.Generator(module.device).manual_seed(seed) for seed in seeds])
 
-    def generators(self) -> list[torch.Generator]:
-        """The members' own generators, if the step has drawn from them."""
-        return self._mode.generators if self._mode.drew else []
-
     def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
 
@@ -115,7 +111,7 @@ class _Members(TorchFunctionMode):
 
     def __init__(self, generators: list[torch.Generator]) -> None:
         super().__init__()
-        self.generators, self.drew = generators, False
+        self._generators = generators
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -133,8 +129,7 @@ class _Members(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _draw(self, keep: float, masks: torch.Tensor) -> torch.Tensor:
-        self.drew = True
-        for mask, generator in zip(masks, self.generators, strict=True):
+        for mask, generator in zip(masks, self._generators, strict=True):
             mask.bernoulli_(keep, generator=generator)
         return masks.div_(keep)
 

@@ -17,7 +17,6 @@ from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of, skip_capture_check
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._isolation.switches import replaced
-from gencallbacks._train.graph import Graphed
 from gencallbacks._train.loop_limits import IN_THE_STEP
 from gencallbacks._train.memory import is_out_of_memory
 from gencallbacks._train.stack import Stack
@@ -38,12 +37,10 @@ class Style:
 
     Attributes:
         channels_last: Whether convolutions use that layout. It is faster, but breaks `.view`.
-        graphs: Whether the step is replayed as a CUDA graph.
         metrics: Whether torchmetrics are computed, for a step that acts on them.
     """
 
     channels_last: bool = False
-    graphs: bool = False
     metrics: bool = False
 
 
@@ -53,7 +50,6 @@ class Trainee:
     Args:
         batches: How many an epoch has.
         stack_seeds: The seeds of the members, if it is a stack.
-        pool: The memory for its CUDA graph.
     """
 
     def __init__(
@@ -63,9 +59,8 @@ class Trainee:
         batches: int,
         style: Style,
         stack_seeds: Sequence[int] | None,
-        pool: Any,
     ) -> None:
-        self._trainer, self._module, self._style = trainer, module, style
+        self._trainer, self.module, self._style = trainer, module, style
         if style.channels_last:
             lay_out_convolutions(module, torch.channels_last)
         self._optimizer, self.counters = _optimiser_of(trainer), TrainerStub(trainer, batches)
@@ -73,15 +68,11 @@ class Trainee:
         step = _step_of(trainer, module)
         self._stack = None if stack_seeds is None else Stack(module, self._optimizer, step, stack_seeds)
         self._loss = step if self._stack is None else self._stack.loss
-        self._graph = None
-        if style.graphs:
-            generators = list if self._stack is None else self._stack.generators
-            self._graph = Graphed(self._backward, module, self.counters.unread, pool, generators)
 
     @contextmanager
     def running(self, notes: Collection[str]) -> Iterator[None]:
         """Give the module the stub as its Trainer, and turn off what only serves its logs."""
-        module = self._module
+        module = self.module
         with ExitStack() as undo:
             undo.callback(setattr, module, "trainer", module.trainer)
             for name in ("log", "log_dict", "print"):
@@ -97,32 +88,22 @@ class Trainee:
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The weights by name, each [members, ...]."""
-        return as_one_member(self._module) if self._stack is None else self._stack.weights()
-
-    @property
-    def replays(self) -> bool:
-        """Whether its steps are those of a graph, which draws no random numbers on the CPU."""
-        return self._graph is not None
+        return as_one_member(self.module) if self._stack is None else self._stack.weights()
 
     def step(self, batch: Any, batch_idx: int) -> None:
         batch = self._trainer.precision_plugin.convert_input(batch)
         if self._style.channels_last:
             batch = apply_to_collection(batch, torch.Tensor, _as_channels_last)
-        (self._graph or self._backward)(batch, batch_idx)
+        self._backward(batch, batch_idx)
         done = batch_idx + 1
         if done % self._trainer.accumulate_grad_batches == 0 or done == self.counters.num_training_batches:
             self._optimise()
 
     def end_epoch(self) -> None:
         self._advance("epoch")
-        if self._graph is not None:
-            self._graph.check()
-            if self.counters.epoch_was_read:
-                self._graph.record_again()
-                self._optimizer.zero_grad()
-        self.counters.epoch += 1
+        self.counters.current_epoch += 1
 
-    def _backward(self, batch: Any, batch_idx: Any) -> None:
+    def _backward(self, batch: Any, batch_idx: int) -> None:
         with _users_failure_rules_out():
             with self._trainer.precision_plugin.train_step_context():
                 loss = self._loss(batch, batch_idx)
@@ -141,9 +122,8 @@ class Trainee:
             self._clip()
             self._scaler.step(self._optimizer)
             self._scaler.update()
-        # A graph adds to the gradients that it was recorded with.
-        self._optimizer.zero_grad(set_to_none=self._graph is None)
-        self.counters.steps += 1
+        self._optimizer.zero_grad()
+        self.counters.global_step += 1
         self._advance("step")
 
     def _clip(self) -> None:
@@ -172,22 +152,7 @@ class TrainerStub:
     """
 
     def __init__(self, trainer: Trainer, batches: int) -> None:
-        self._real, self.num_training_batches, self.epoch, self.steps = trainer, batches, 0, 0
-        self.epoch_was_read = self._unread = False
-
-    @property
-    def current_epoch(self) -> int:
-        self.epoch_was_read = True
-        return self.epoch
-
-    @property
-    def global_step(self) -> Any:
-        return Unread("`global_step`") if self._unread else self.steps
-
-    @contextmanager
-    def unread(self) -> Iterator[None]:
-        with replaced(self, "_unread", True):
-            yield
+        self._real, self.num_training_batches, self.current_epoch, self.global_step = trainer, batches, 0, 0
 
     def __getattr__(self, name: str) -> Any:
         if name not in _CONSTANT_ATTRIBUTES:
@@ -197,7 +162,7 @@ class TrainerStub:
 
 @contextmanager
 def _users_failure_rules_out() -> Iterator[None]:
-    """A step that fails here and works in a plain fit does something that vmap, a graph or a layout does not allow.
+    """A step that fails here and works in a plain fit does something that vmap or a layout does not allow.
 
     torch says so with a RuntimeError. Any other error that arises in this package is a fault of ours, and goes on.
     """
@@ -236,13 +201,13 @@ def _can_be_fused(weight: torch.Tensor) -> bool:
     return dense and weight.dtype in (torch.float32, torch.float64) and weight.device.type in ("cpu", "cuda")
 
 
-def _step_of(trainer: Trainer, module: LightningModule) -> Callable[[Any, Any], torch.Tensor]:
+def _step_of(trainer: Trainer, module: LightningModule) -> Callable[[Any, int], torch.Tensor]:
     """The module's `training_step` as a function from a batch and its index to the loss."""
     arguments = min(len(inspect.signature(module.training_step).parameters), 2)
     owner = next((each for each in (datamodule_of(trainer), module) if overrides(each, IN_THE_STEP)), None)
     device = module.device.type
 
-    def step(batch: Any, batch_idx: Any) -> torch.Tensor:
+    def step(batch: Any, batch_idx: int) -> torch.Tensor:
         if owner is not None:
             with torch.autocast(device, enabled=False):
                 batch = getattr(owner, IN_THE_STEP)(batch, 0)

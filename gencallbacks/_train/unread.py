@@ -65,7 +65,7 @@ for _names, _method in ((_PASSED_ON, Unread._itself), (_ACTS, Unread.refuse)):
 
 @contextmanager
 def metrics_unread(module: nn.Module) -> Iterator[None]:
-    """Turn a module's torchmetrics off. They cost as much as a small step, and no stack or CUDA graph can run them."""
+    """Turn a module's torchmetrics off. They cost as much as a small step, and no stack can run them."""
     result = returning(Unread("a metric"))
     stubs = {"forward": result, "compute": result, "update": do_nothing}
     with ExitStack() as undo:

@@ -123,7 +123,9 @@ def test_a_stack_draws_the_steps_random_numbers_once_for_all_runs():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch):
     step, numbered = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72))
-    monkeypatch.setattr(Trainee, "step", lambda self, *args: tell((self.counters.epoch, args[0])) or step(self, *args))
+    monkeypatch.setattr(
+        Trainee, "step", lambda self, *args: tell((self.counters.current_epoch, args[0])) or step(self, *args)
+    )
 
     class Numbered(Changed):
         def training_step(self, batch, batch_idx):
@@ -193,8 +195,8 @@ def test_a_wrong_engine_is_caught_though_it_draws_otherwise(monkeypatch):
 @pytest.mark.parametrize("after_trial", [False, True])
 def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(after_trial, monkeypatch, engine_faults):
     def broken(self):
-        self.counters.epoch += 1
-        return {}["our fault"] if self.counters.epoch > 2 * after_trial else None
+        self.counters.current_epoch += 1
+        return {}["our fault"] if self.counters.current_epoch > 2 * after_trial else None
 
     monkeypatch.setattr(Trainee, "end_epoch", broken)
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import GapMonitor, WeightTracker
-from gencallbacks._train.graph import STREAMS
 from tests.support.training import ROOT, Net, blobs, fit, loader, runs_of, same_weights, small
 
 pytestmark = pytest.mark.slow
@@ -87,7 +86,6 @@ def test_a_study_leaves_the_users_weights_and_random_state_alone(device, build, 
 )
 def test_half_precision(device, precision, engine):
     train(device, [callback := small(engine=engine)], convolutions, precision=precision)
-    assert "no CUDA graph" not in callback.report.engine_note
     assert_sound(callback)
 
 
@@ -149,7 +147,5 @@ def test_memory_is_given_back(engine):
     gc.collect()
     after = held([callback := small(engine=engine)])[:2]
     assert callback.report.runs == 4
-    # cuBLAS keeps a workspace for each stream, in the forward and in the backward pass's thread.
-    workspaces = (engine != "lightning") * 2 * STREAMS * 2**26
-    assert after[0] <= before[0] + 2**20 + workspaces
-    assert after[1] <= before[1] + 2**26 + workspaces
+    assert after[0] <= before[0] + 2**20
+    assert after[1] <= before[1] + 2**26
