@@ -52,6 +52,7 @@ class Trained:
         weights: Each member's parameters and buffers.
         tracked: Gives a member's `Trajectory.recorded`.
         data: How the batches came: "held", "shared" or "streamed". See `Feed`.
+        shares_data: Whether the data was augmented once for all members.
         shares_draws: Whether the step has drawn random numbers once for all members.
     """
 
@@ -59,6 +60,7 @@ class Trained:
     weights: Sequence[Weights]
     tracked: Callable[[int], dict[str, Any]]
     data: str = "streamed"
+    shares_data: bool = False
     shares_draws: bool = False
 
 
@@ -158,7 +160,7 @@ class LoopBackend(Backend):
             for module, member in places
         ]
         hosts = [fits[module] for module, _ in places]
-        return Trained(hosts, weights, tracked.__getitem__, loop.feed.way, loop.shares_draws)
+        return Trained(hosts, weights, tracked.__getitem__, loop.feed.way, loop.feed.shares, loop.shares_draws)
 
 
 class LockstepBackend(LoopBackend):

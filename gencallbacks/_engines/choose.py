@@ -15,7 +15,7 @@ from gencallbacks._engines.backends import (
 )
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
-from gencallbacks._engines.faults import reason_for
+from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.match import Judge
 from gencallbacks._engines.trial import PlainSteps, Trial
 from gencallbacks._engines.workers import Workers, default_worker_count
@@ -184,4 +184,5 @@ def _ruled_out_on_error(name: str) -> Iterator[None]:
     except EngineNotSupported:
         raise
     except Exception as error:
+        warn_if_unexplained(name, error)
         raise EngineNotSupported(f"its trial failed ({reason_for(name, error)})") from error

@@ -10,12 +10,14 @@ FAULT = "engine_fault"
 
 
 def reason_for(engine: str, error: Exception) -> str:
-    """Log an engine's failure with its traceback, warn if nothing known explains it, and return it as a reason."""
-    if isinstance(error, EngineNotSupported):
-        return str(error)
-    if is_out_of_memory(error) or isinstance(error, ChildProcessError | BrokenExecutor):
+    """Log an engine's failure with its traceback, and return it as a reason."""
+    if not isinstance(error, EngineNotSupported):
         log.warning("`%s` failed.", engine, exc_info=error)
-    else:
-        log.error("`%s` failed unexpectedly.", engine, exc_info=error, extra={FAULT: True})
-        warn(f"`{engine}` failed unexpectedly ({first_line(error)}), which may be our fault. See errors.log.")
     return first_line(error)
+
+
+def warn_if_unexplained(engine: str, error: Exception) -> None:
+    """Call it once plain fits have done what the engine failed at, so that the cause is not in the user's training."""
+    if not (is_out_of_memory(error) or isinstance(error, EngineNotSupported | ChildProcessError | BrokenExecutor)):
+        log.error("`%s` failed where plain fits work.", engine, exc_info=error, extra={FAULT: True})
+        warn(f"`{engine}` failed unexpectedly ({first_line(error)}), which may be our fault. See errors.log.")

@@ -33,7 +33,7 @@ class Judge:
 
     def verdict(self, trial: Trial, calm_trial: Callable[[], Trial]) -> str:
         """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
-        learner, shared = self._learner, ["the augmentation of the data"] * (trial.data == "shared")
+        learner, shared = self._learner, ["the augmentation of the data"] * trial.shares_data
         shared += ["the step's random numbers, but for plain dropout's"] * trial.shares_draws
         hooked = any(overrides(owner, IN_THE_STEP) for owner in (learner.template, learner.datamodule))
         random, mixed = self.steps.random or hooked or bool(shared), learner.settings.precision.endswith("mixed")

@@ -40,6 +40,7 @@ class Trial:
         pace: How fast it trains.
         loading: The seconds in a step that go to reading its batch.
         data: See `Trained.data`.
+        shares_data: See `Trained.shares_data`.
         shares_draws: See `Trained.shares_draws`.
     """
 
@@ -48,6 +49,7 @@ class Trial:
     pace: Pace
     loading: float = 0
     data: str = "streamed"
+    shares_data: bool = False
     shares_draws: bool = False
 
 
@@ -99,7 +101,7 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     trained = _train(copies, backend, _STEPS, clock, 2 if calm else _tried_members(backend))
     run = min(len(trained.weights), 2)
     state = {name: as_array(tensor) for name, tensor in trained.weights[run - 1].items()}
-    found = Trial(run, state, Pace(0), 0, trained.data, trained.shares_draws)
+    found = Trial(run, state, Pace(0), 0, trained.data, trained.shares_data, trained.shares_draws)
     if not calm:
         with runner.hosting(backend, trained, 0) as host:
             scoring = seconds_to_score(host, runner.recorder.scorer, runner.recorder.pool)

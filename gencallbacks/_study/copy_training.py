@@ -1,13 +1,14 @@
 """Gets a Lightning study's copies trained: picks the engine, says what it will cost, and falls back if it fails."""
 
 import time
+import traceback
 from contextlib import closing
 from dataclasses import replace
 
 from gencallbacks._analyse.duration import analysis_seconds
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
-from gencallbacks._engines.faults import reason_for
+from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.workload import GROUP_SECONDS, Pace, Workload
 from gencallbacks._errors import EngineNotSupported, SetupError
 from gencallbacks._plan import Job, is_essential
@@ -129,7 +130,10 @@ class CopyTraining:
                 note
                 := f"`{engine.name}` failed after its trial ({reason_for(engine.name, error)}), so plain fits go on."
             )
+            # Its frames hold the copies that failed.
+            traceback.clear_frames(error.__traceback__)
             yield from self._with_fallback(replace(self._lightning, note=note), count)
+            warn_if_unexplained(engine.name, error)
 
     def _twins_are_apart(self) -> bool:
         """Whether a twin is still to be trained whose run is stored."""

@@ -180,5 +180,5 @@ class OwnModel:
         options, trainer = self.options, self.trainer
         data = (self.loader, trainer.val_dataloaders, options.test_loader, options.unaugmented_dataset)
         with ExitStack() as stack, Randomness(*data, datamodule_of(trainer), self.module, options.loss_fn).preserved():
-            stack.callback(DataAttributes(*data, datamodule_of(trainer)).restore)
+            stack.callback(DataAttributes(*data, datamodule_of(trainer)).put_back)
             yield

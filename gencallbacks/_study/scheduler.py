@@ -46,7 +46,10 @@ class RecordSource(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class _Running:
-    """A group that is at work elsewhere. It is `ahead` if it began before there was a reference."""
+    """A group that is at work elsewhere. It is `ahead` if it began before there was a reference.
+
+    `began` leaves out the time for which it has waited. While it waits, it is minus the time that it has worked.
+    """
 
     assignment: Assignment
     ahead: bool
@@ -182,7 +185,7 @@ class _Elsewhere:
             self._waiting.remove(group)
             assignment = replace(group.assignment, reference=reference, seconds=seconds)
             records = self._engine.run(assignment, group.slot, self._count.under_way)
-            self._listen(replace(group, ahead=False, records=records))
+            self._listen(replace(group, ahead=False, records=records, began=group.began + time.perf_counter()))
 
     def collect(self) -> Generator[Record, None, bool]:
         """Yield the records that come within a second, and return whether any group was heard of."""
@@ -194,7 +197,7 @@ class _Elsewhere:
                 self._count.advance()
                 self._listen(group)
             elif group.ahead:
-                self._waiting.append(group)
+                self._waiting.append(replace(group, began=group.began - time.perf_counter()))
             else:
                 group.claims.close()
                 self.job_seconds = (time.perf_counter() - group.began) / len(group.assignment.jobs)

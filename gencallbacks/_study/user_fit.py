@@ -171,7 +171,7 @@ class UserFit(ModelFit):
         loaders = (trainer.train_dataloader, trainer.val_dataloaders, options.test_loader)
         data = (*loaders, options.unaugmented_dataset, datamodule_of(trainer))
         with ExitStack() as stack, Randomness(*data, self.module, options.loss_fn).preserved(), untouched(self.module):
-            stack.callback(DataAttributes(*data).restore)
+            stack.callback(DataAttributes(*data).put_back)
             self._learner.data_attributes.restore()
             yield
 

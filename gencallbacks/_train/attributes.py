@@ -64,7 +64,11 @@ class DataAttributes:
         packages = _TRANSFORM_PACKAGES.union(*map(_packages_of, data))
         restored = [each for each in holders if _is_data(each, packages) and not _is_resource(each, data)]
         self._values = [(holder, _plain_attributes(holder)) for holder in restored]
-        self._handles = [(holder, set(vars(holder)), _handles_or_none(holder)) for holder in restored]
+        loaders = [vars(each) for each in holders if isinstance(each, DataLoader)]
+        forks = any(isinstance(each, dict) and each.get("num_workers") for each in (*owners, *loaders))
+        self._whole = [(holder, dict(vars(holder))) for holder in restored if forks]
+        small = [each for _, values in self._whole for each in values.values() if type(each) in (list, dict, set)]
+        self._small = [(each, each.copy()) for each in small if len(each) <= _WIDTH]
 
     def changed(self) -> bool:
         """Whether any attribute has been set since the snapshot."""
@@ -74,29 +78,41 @@ class DataAttributes:
         """Put the values back. An attribute that was deleted, or now holds another kind of object, is left alone."""
         for holder, values in self._values:
             vars(holder).update({name: values[name] for name in _plain_attributes(holder) if name in values})
-        self.restore_handles()
+        self.forget_opened_files()
 
-    def restore_handles(self) -> None:
-        """Forget the files that were opened since, as by a dataset that opens its own when it is first read.
+    def forget_opened_files(self) -> None:
+        """Go back to before a dataset opened a file on its first read, if loader workers would otherwise inherit it.
 
-        Loader workers that are forked later then open theirs, and do not share one.
+        They would move each other's position in it. Whatever tells the dataset that it is open must go back too.
         """
-        for holder, known, before in self._handles:
-            vars(holder).update({name: value for name, value in before.items() if name not in vars(holder)})
-            for name, now in _handles_or_none(holder).items():
-                if name in before:
-                    vars(holder)[name] = before[name]
-                elif name not in known and now is not None:
-                    del vars(holder)[name]
+        if any(_open_files(vars(holder)) != _open_files(values) for holder, values in self._whole):
+            self._put_back_everything()
+
+    def put_back(self) -> None:
+        """For a snapshot of the user's own state: also undo what `forget_opened_files` of an earlier one has done."""
+        self._put_back_everything()
+        self.restore()
+
+    def _put_back_everything(self) -> None:
+        for now, before in [*((vars(holder), values) for holder, values in self._whole), *self._small]:
+            if isinstance(now, list):
+                now[:] = before
+            elif isinstance(now, set):
+                now &= before
+                now |= before
+            else:
+                now.update(before)
+                for name in now.keys() - before.keys():
+                    del now[name]
 
 
-def _handles_or_none(holder: Any) -> dict[str, Any]:
-    """The attributes that hold None, or an open file or connection: a context manager that can be closed."""
-
-    def is_handle(value: Any) -> bool:
-        return isinstance(value, AbstractContextManager) and hasattr(type(value), "close")
-
-    return {name: value for name, value in vars(holder).items() if value is None or is_handle(value)}
+def _open_files(attributes: dict[str, Any]) -> list[int]:
+    """The ids of the files and connections among them: context managers that can be closed."""
+    return [
+        id(each)
+        for each in attributes.values()
+        if isinstance(each, AbstractContextManager) and hasattr(type(each), "close")
+    ]
 
 
 def _plain_attributes(holder: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning_fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import default_collate
 
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
@@ -27,10 +28,10 @@ class Feed:
 
     Args:
         together: Whether copies train in groups. Then a copy's data must not depend on which others are in its group.
-        steps: How many batches each member takes in all.
 
     Attributes:
         way: "held", "shared" or "streamed".
+        shares: Whether all copies get the same random draws. They do so also if too little memory has them streamed.
         batches: How many an epoch has.
     """
 
@@ -41,8 +42,10 @@ class Feed:
         self._reader, self.batches = copies.pool_reader(), data.spec.batches(data.draws)
         self._fixed = self._reader.fixed(self._device)
         # An example that comes twice in an epoch must be drawn twice.
-        shared = together and self._reader.can_hold and data.draws <= size and not data.spec.replacement
-        self.way = "held" if self._fixed else "shared" if shared else "streamed"
+        once = data.draws <= size and not data.spec.replacement
+        self._by_example = together and once and data.spec.options["collate_fn"] is default_collate
+        self.way = "held" if self._fixed else "shared" if self._by_example and self._reader.can_hold else "streamed"
+        self.shares = self._by_example and self._reader.random
 
     def epochs(self, epochs: int | None) -> Iterator[Iterator[Take]]:
         """For each of at most so many epochs, its steps."""
@@ -51,7 +54,8 @@ class Feed:
             return (self._looked_up(self._fixed, epoch) for epoch in numbers)
         if self.way == "shared":
             return (self._looked_up(held, epoch) for epoch, held in enumerate(self._draws(epochs)))
-        batches = self._reader.fetcher.map(self._reader.batch, self._keys(epochs))
+        read: Any = self._reader.drawn if self._by_example else self._reader.batch
+        batches = self._reader.fetcher.map(read, self._keys(epochs))
         return (self._streamed(batches) for _ in numbers)
 
     def _order(self, epoch: int) -> np.ndarray:
@@ -85,15 +89,16 @@ class Feed:
                 coming = thread.submit(next, draws, None)
                 yield held.placed(self._device)
 
-    def _keys(self, epochs: int | None) -> Iterator[tuple[np.ndarray, int | None]]:
+    def _keys(self, epochs: int | None) -> Iterator[tuple[np.ndarray, Any]]:
         """The positions and seed of every batch. A lone copy without workers draws from its own stream, as in a fit."""
         seeded, size = self._together or self._reader.fetcher.workers, self._data.spec.batch_size
         for epoch in islice(count(), epochs):
-            order = self._order(epoch)
+            order, by_example = self._order(epoch), self._reader.seeds(self._copies.plan.shared_seed, epoch)
             seeds = [np.random.SeedSequence([seed, epoch, 1]).generate_state(self.batches) for _, seed in self._members]
             for step in range(self.batches):
                 for positions, own in zip(order, seeds, strict=True):
-                    yield positions[step * size : (step + 1) * size], int(own[step]) if seeded else None
+                    batch = positions[step * size : (step + 1) * size]
+                    yield batch, by_example[batch] if self._by_example else int(own[step]) if seeded else None
 
     def _streamed(self, batches: Iterator[Any]) -> Iterator[Take]:
         def take(each: list[Any], member: int | None) -> Any:

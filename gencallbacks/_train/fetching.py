@@ -22,14 +22,13 @@ class Fetcher:
         self._dataset, self.workers = dataset, int(options.get("num_workers", 0))
         names = ("num_workers", "multiprocessing_context", "worker_init_fn", "prefetch_factor", "timeout")
         self._options = {name: options[name] for name in names if name in options}
-        self._unopened = DataAttributes(dataset) if self.workers else None
+        self._unopened = DataAttributes(dataset, self._options) if self.workers else None
 
     def map(self, function: Callable[[Any], T], keys: Iterable[Any]) -> Iterator[T]:
         """The function's results, in order. Those from workers lie in shared memory, so copy what is to be kept."""
         if self._unopened is None:
             return map(function, keys)
-        # Workers that inherit an open file would move each other's position in it.
-        self._unopened.restore_handles()
+        self._unopened.forget_opened_files()
         calls: Any = _Calls(function, self._dataset)
         options = {"collate_fn": _unchanged, "generator": torch.Generator(), **self._options}
         return iter(DataLoader(calls, batch_size=None, sampler=keys, **options))

@@ -93,11 +93,15 @@ class PoolReader:
 
         def keys() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for epoch, positions in enumerate(needed()):
-                seeds = np.random.SeedSequence([seed, epoch]).generate_state(len(self._spec.indices))
+                seeds = self.seeds(seed, epoch)
                 yield from ((chunk, seeds[chunk]) for chunk in self._chunks(positions))
 
-        parts = self.fetcher.map(self._drawn, keys())
+        parts = self.fetcher.map(self.drawn, keys())
         return (self._joined(positions, parts) for positions in needed())
+
+    def seeds(self, seed: int, epoch: int) -> np.ndarray:
+        """The seed of each position's draw."""
+        return np.random.SeedSequence([seed, epoch]).generate_state(len(self._spec.indices))
 
     def batch(self, key: tuple[np.ndarray, int | None]) -> Any:
         """The loader's batch of the examples at some positions, under a seed of its own unless that is None."""
@@ -147,7 +151,8 @@ class PoolReader:
             raise _Random("the dataset is random")
         return self._stacked(items)
 
-    def _drawn(self, key: tuple[np.ndarray, np.ndarray]) -> Any:
+    def drawn(self, key: tuple[np.ndarray, np.ndarray]) -> Any:
+        """The examples at some positions, each drawn under its own seed."""
         items = []
         with self._randomness.preserved():
             for position, seed in zip(*key, strict=True):

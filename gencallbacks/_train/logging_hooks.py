@@ -1,7 +1,8 @@
 """Tells from a hook's code whether it only logs, so that the bare loop need not call it.
 
 Such a hook reads from a short list of names, and changes nothing but metrics and *notes*: attributes of the module in
-which it keeps times or collects outputs. The bare loop makes the notes `Unread`, so a step that acts on one is noticed.
+which it keeps times or collects outputs. No other code may read a note. The bare loop also makes them `Unread`,
+which catches code that reaches one in another way.
 """
 
 import builtins
@@ -20,7 +21,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from gencallbacks._compat.namespaces import classes
-from gencallbacks._train.bytecode import FRAMEWORKS, codes, custom_methods, instructions
+from gencallbacks._train.bytecode import FRAMEWORKS, codes, custom_methods, instructions, methods, words
 
 _BUILTINS = "abs bool dict enumerate float int isinstance len list max min print range round sorted str sum super zip"
 _GLOBALS = (*(getattr(builtins, name) for name in _BUILTINS.split()), torch, np, math, time)
@@ -32,6 +33,7 @@ _READERS = frozenset(
     items keys values get format item tolist detach cpu numpy float shape size numel abs argmax exp sqrt norm mean std
     sum max min stack cat concatenate tensor array time perf_counter monotonic""".split()  # noqa: SIM905
 )
+_ACTING = {"training_step", "forward", "train", "on_after_batch_transfer", "configure_optimizers"}
 _COLLECTING = {"append", "extend", "clear"}
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CHANGING = ("STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_", "INPLACE_", "IMPORT_", "RAISE_")
@@ -51,13 +53,41 @@ def notes_of(owner: Any, hook: str) -> set[str] | None:
 
 def notes_of_validation(module: nn.Module) -> set[str] | None:
     """The same for `validation_step`, which may run the model. None if it stores anything in another place."""
-    step = inspect.unwrap(type(module).validation_step)  # type: ignore[attr-defined]
-    if not isinstance(step, FunctionType):
-        return set()
-    try:
-        return None if instructions(step, "STORE_SUBSCR") else set(_Reader(module).stored(step))
-    except _Acts:
-        return None
+    found: set[str] = set()
+    for function in _called_from(module, {"validation_step"}):
+        in_place = any(name.endswith("_") and not name.endswith("__") for name in instructions(function, *_ATTRIBUTE))
+        if in_place or instructions(function, "STORE_SUBSCR"):
+            return None
+        try:
+            found.update(_Reader(module).stored(function))
+        except _Acts:
+            return None
+    return found
+
+
+def read_note(module: nn.Module, notes: set[str]) -> str:
+    """One of the notes that training or scoring reads, other than to add to it. Empty if there is none."""
+    for function in _called_from(module, _ACTING):
+        steps = [step for _, _, step in _steps(function)]
+        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+            adds = after.argval in ("append", "extend") or before.opname in ("COPY", "DUP_TOP")
+            if step.opname in _ATTRIBUTE and step.argval in notes and not adds:
+                return str(step.argval)
+        # As in `getattr` and `hasattr`.
+        if {"getattr", "hasattr"} & set(named := words(function)) and notes & set(named):
+            return min(notes & set(named))
+    return ""
+
+
+def _called_from(module: nn.Module, roots: set[str]) -> list[FunctionType]:
+    """The module's own methods of these names, and those that they name in turn."""
+    kinds = [kind for kind in type(module).__mro__ if kind.__module__.split(".")[0] not in FRAMEWORKS]
+    own = [(name, inspect.unwrap(each)) for kind in kinds for name, each in methods(kind).items()]
+    while True:
+        found = [each for name, each in own if name in roots and isinstance(each, FunctionType)]
+        if (named := roots.union(*map(words, found))) == roots:
+            return found
+        roots = named
 
 
 class _Reader:

@@ -9,7 +9,7 @@ from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.logging_hooks import notes_of, notes_of_validation
+from gencallbacks._train.logging_hooks import notes_of, notes_of_validation, read_note
 
 _NOT_IN_A_COPY = ("on_test", "on_predict", "on_save_checkpoint", "on_load_checkpoint", "on_gpu")
 # The loop calls it as the first part of the step.
@@ -62,4 +62,6 @@ def skipped_notes(learner: Learner) -> set[str]:
         if name in _SHAPING or (notes := notes_of(owner, name)) is None:
             raise EngineNotSupported(f"the training has its own `{name}`")
         found |= notes
+    if name := read_note(learner.template, found):
+        raise EngineNotSupported(f"the step acts on `{name}`, which a hook or validation changes")
     return found

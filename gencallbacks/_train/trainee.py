@@ -81,6 +81,8 @@ class Trainee:
                 undo.enter_context(replaced(module, name, Unread(f"`{name}`, which a hook or validation changes")))
             undo.enter_context(nullcontext() if self._style.metrics else metrics_unread(module))
             module.trainer, known = self.counters, set(vars(self.counters))  # type: ignore[assignment]
+            if (datamodule := datamodule_of(self._trainer)) is not None:
+                undo.enter_context(replaced(datamodule, "trainer", self.counters))
             self._optimizer.zero_grad()
             yield
             if added := set(vars(self.counters)) - known:

@@ -16,8 +16,8 @@ from gencallbacks._train import held_data
 from gencallbacks._train.trainee import Trainee
 from tests.support.engines import assert_same_study, trained
 from tests.support.recipes import Changed, Jittered, Logging, jittered
-from tests.support.reporting import heard, tell
-from tests.support.training import Net, around, blobs, loader, measure, seeded
+from tests.support.reporting import heard, is_copy, tell
+from tests.support.training import Blobs, Net, around, blobs, loader, measure, seeded
 
 pytestmark = pytest.mark.slow
 FAST = ["loop", "lockstep", "stacked"]
@@ -145,11 +145,14 @@ def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch)
 
 
 @pytest.mark.parametrize("engine", ["lockstep", "stacked"])
-def test_shared_draws_do_not_depend_on_the_group(engine, monkeypatch):
+def test_shared_draws_depend_on_neither_the_group_nor_the_free_memory(engine, monkeypatch):
     case = {"make": lambda: Changed(noisy_step, 0.2), "train": jittered}
     together = study(engine, **case)
     monkeypatch.setattr("gencallbacks._engines.backends._members_that_fit", lambda *_: 2)
     assert_same_study(together, study(engine, out="apart", **case))
+    monkeypatch.setattr(held_data, "free_bytes", lambda device: 100)
+    assert_same_study(together, streamed := study(engine, out="streamed", **case))
+    assert streamed.engine_note == together.engine_note
 
 
 class Weighing(Net):
@@ -168,6 +171,25 @@ def test_a_step_that_acts_on_a_metric_gets_it_in_the_loop_and_no_stack():
     assert_same_study(study("lightning", Weighing), study("loop", Weighing))
     with pytest.raises(ValueError, match="the step acts on a metric"):
         study("stacked", Weighing)
+
+
+@pytest.mark.parametrize("engine", FAST)
+def test_a_datamodules_batch_hook_sees_the_epoch(engine):
+    class Fading(Blobs):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] * (0.5 if self.trainer.training and self.trainer.current_epoch >= 3 else 1), batch[1]
+
+    options = {"trainer": {"max_epochs": 5}}
+    assert_same_study(*(trained(datamodule=Fading(), engine=e, out=e, **options) for e in ("lightning", engine)))
+
+
+def test_an_error_of_the_users_own_is_not_blamed_on_an_engine():
+    class Failing(Net):
+        def on_train_epoch_end(self):
+            assert self.current_epoch < 3 or not is_copy(self.trainer), "the user's own"
+
+    with pytest.raises(AssertionError, match="the user's own"):
+        measure(seeded(Failing), trainer={"max_epochs": 5}, engine="workers", workers=2)
 
 
 def test_a_step_that_acts_on_what_a_hook_sets_is_refused():

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset
 from gencallbacks._record import examples
 from gencallbacks._record.loader_examples import as_loaded
 from gencallbacks._train.loaders import read_loader
-from tests.support.training import measure
+from tests.support.reporting import is_copy
+from tests.support.training import Net, measure, seeded
 
 
 class Lazy(Dataset):
@@ -30,6 +31,35 @@ class Lazy(Dataset):
         assert self.opener == os.getpid()
         self.file.seek(32 * index)
         return torch.frombuffer(bytearray(self.file.read(32)), dtype=torch.float32) + torch.rand(8), index % 3
+
+
+class Guarded(Lazy):
+    """Other attributes than the file itself say whether it is open."""
+
+    def __init__(self):
+        super().__init__(True)
+        self.size, self.opened = None, set()
+
+    def __getitem__(self, index):
+        if self.size is None or os.getpid() not in self.opened:
+            self.file, self.size = open(self.path, "rb", buffering=0), 32  # noqa: SIM115
+            self.opened.add(os.getpid())
+        self.file.seek(0)
+        self.opener = os.getpid()
+        return super().__getitem__(index)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_remembers_its_open_file_in_other_attributes_keeps_working(isolation, workers):
+    class Relabelling(Net):
+        def on_train_end(self):
+            dataset.names = dataset.names if is_copy(self.trainer) else ("set in training",)
+
+    (dataset := Guarded()).names = ()
+    assert measure(seeded(Relabelling), DataLoader(dataset, 50, num_workers=workers)).report.runs == 4
+    assert (dataset[4][1], dataset.names) == (1, ("set in training",))
 
 
 @pytest.mark.slow

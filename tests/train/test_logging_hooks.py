@@ -6,7 +6,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torchmetrics import MeanMetric
 
-from gencallbacks._train.logging_hooks import notes_of, notes_of_validation
+from gencallbacks._train.logging_hooks import notes_of, notes_of_validation, read_note
 from tests.support.training import Net
 
 SEEN = []
@@ -92,7 +92,25 @@ def test_a_hook_that_ends_the_epoch_is_not():
         ("self.teacher.weight.requires_grad = False", None),
         ("self.optimizers().param_groups[0]['lr'] = 0", None),
         ("SEEN.append(1)", None),
+        ("self.report()", {"outputs"}),
+        ("self.shrink()", None),
     ],
 )
 def test_validation_may_only_store_notes(body, notes):
     assert notes_of_validation(hooked("validation_step", body)) == notes
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "read"),
+    [
+        ("training_step", "self.outputs.append(1)", False),
+        ("training_step", "self.outputs += [1]", False),
+        ("training_step", "return self.outputs is None", True),
+        ("training_step", "return hasattr(self, 'outputs')", True),
+        ("training_step", "self.report()", True),
+        ("forward", "return 1 if self.training else self.outputs", True),
+        ("test_step", "return self.outputs", False),
+    ],
+)
+def test_a_note_that_training_or_scoring_reads_is_found(method, body, read):
+    assert read_note(hooked(method, body), {"outputs"}) == "outputs" * read
