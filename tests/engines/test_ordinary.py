@@ -186,10 +186,10 @@ def test_a_datamodules_batch_hook_sees_the_epoch(engine):
 def test_an_error_of_the_users_own_is_not_blamed_on_an_engine():
     class Failing(Net):
         def on_train_epoch_end(self):
-            assert self.current_epoch < 3 or not is_copy(self.trainer), "the user's own"
+            assert self.current_epoch < 9 or not is_copy(self.trainer), "the user's own"
 
     with pytest.raises(AssertionError, match="the user's own"):
-        measure(seeded(Failing), trainer={"max_epochs": 5}, engine="workers", workers=2)
+        measure(seeded(Failing), trainer={"max_epochs": 10}, engine="workers", workers=2)
 
 
 def test_a_step_that_acts_on_what_a_hook_sets_is_refused():
