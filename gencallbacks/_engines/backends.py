@@ -192,7 +192,7 @@ class StackBackend(LoopBackend):
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:
-        if copies.learner.settings.precision == "16-mixed" and copies.learner.device.type != "cpu":
+        if copies.learner.settings.precision == "16-mixed":
             raise EngineNotSupported("under 16-mixed each copy needs a loss scale of its own")
         return _members_that_fit(copies, workload, 4, 48)
 

@@ -26,8 +26,10 @@ from gencallbacks._train.weights import State, as_array, state_of
 
 _STEPS = 7
 _FULL_BATCHES = 3
+# A stack this wide averages over as much work in each step.
+_MANY = 12
 # Steps that are faster than this are timed again, in a longer stretch after a warm-up.
-_SHORT_STEP, _WARM_UP, _STRETCH = 0.02, 4, 20
+_SHORT_STEP, _WARM_UP, _STRETCH = 0.02, 3, 12
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ def _pace(copies: Copies, backend: Backend, clock: "_Stopwatch", data: str, load
     first_epoch = _with_short_epochs(copies).data
     boundary = first_epoch.spec.batches(first_epoch.draws) - 1
     epoch = max(float(times[boundary]) - step, 0) if boundary < len(times) else 0
-    if step < _SHORT_STEP and copies.data.spec.batches(copies.data.draws) >= _WARM_UP + _STRETCH:
+    if step < _SHORT_STEP and members < _MANY and copies.data.spec.batches(copies.data.draws) >= _WARM_UP + _STRETCH:
         stretch = _Stopwatch(copies.learner.device, only=(_WARM_UP, _WARM_UP + _STRETCH))
         _train(_with_short_epochs(copies, _WARM_UP + _STRETCH), backend, _WARM_UP + _STRETCH, stretch, members)
         step = float(np.diff(stretch.ends)[0]) / _STRETCH if len(stretch.ends) == 2 else step

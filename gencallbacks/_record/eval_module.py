@@ -30,7 +30,7 @@ class EvalModule:
         module: The LightningModule, in eval mode.
         device: Where it is, and where `feed` puts batches.
         holders: The callbacks and optimisers that hold weights for it.
-        keeps_batches_on: The GPU on which batches may stay between passes. None if a hook wants them before they move.
+        keeps_batches_on: The accelerator on which batches may stay between passes. None if a hook wants them before they move.
         tolerance: The share by which a score may change through rounding alone.
     """
 
@@ -42,7 +42,7 @@ class EvalModule:
         self.tolerance = 1e-3 if device.type == "cpu" else 1e-2
         self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in BATCH_HOOKS]
         hooked = any(overrides(owner, hook) for owner in (module, datamodule) for hook in BATCH_HOOKS[:2])
-        self.keeps_batches_on = device if device.type == "cuda" and not hooked else None
+        self.keeps_batches_on = device if device.type != "cpu" and not hooked else None
         floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
         self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
 

@@ -40,7 +40,7 @@ class Batch:
 
 
 class _Cache:
-    """Collated batches by their examples' indices: in main memory, or on a GPU while a fifth of it is enough."""
+    """Collated batches by their examples' indices: in main memory, or on an accelerator, in a fifth of its own."""
 
     def __init__(self) -> None:
         self.batches: dict[tuple[int, ...], Any] = {}

@@ -14,7 +14,6 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.weights import State, Weights, as_real, is_continuous, tensors
 
 _PAIRS = 128
@@ -85,8 +84,7 @@ class Gradients:
     def _products(self, host: EvalModule, moves: list[list[torch.Tensor]]) -> np.ndarray:
         """[1 + rows, layers, pairs, 2]: the gradients' norms, then their products with each layer's matrices' rows."""
         moves = [[move.to(host.device, torch.float32) for move in own] for own in moves]
-        room = free_bytes(host.device) // 32 if host.device.type == "cuda" else _CACHED_FLOATS
-        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= room:
+        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= _CACHED_FLOATS:
             self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
         # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
         blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(host))

@@ -29,7 +29,7 @@ from gencallbacks._train.memory import free_bytes, raise_if_out_of_memory
 from gencallbacks._train.weights import as_array, as_real, load_state, tensors
 
 ACTIVATION_RUNS = 3
-_KEPT_ON_THE_CPU = 2**29
+_KEPT_BYTES = 2**29
 _EXACT_SIZE = 2**16
 _SKETCH_WIDTH = 2**14
 _REASON_LENGTH = 300
@@ -90,8 +90,7 @@ class Context:
                 # The stitches report it. Probes then run from the input.
                 raise_if_out_of_memory(error)
                 skippable = set()
-            room = free_bytes(host.device) // 8
-            room = room if host.device.type == "cuda" else min(room, _KEPT_ON_THE_CPU)
+            room = min(free_bytes(host.device) // 8, _KEPT_BYTES)
             few = examples.first(max(examples.step_size, 64)) if self.manifest.budget_pairs else None
             arguments = (self.reference_weights, skippable, room, few)
             self._probers[examples] = Prober(self.scorer, self.layers, examples, *arguments)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics.classification import MulticlassAccuracy
@@ -73,6 +75,18 @@ def test_bf16_autocast_is_kept(engine):
     single = weights_of(study(engine, out="single"))["run-001"]
     assert np.abs(fast - plain).max() < 0.03
     assert np.abs(fast - single).max() > 1e-4
+
+
+def test_each_copy_scales_its_fp16_loss_as_a_plain_fit_does(monkeypatch):
+    """Lightning would use bf16 on a CPU. The scale starts so high that the first steps overflow, and are skipped."""
+
+    def fp16(connector):
+        return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**20))
+
+    monkeypatch.setattr(_AcceleratorConnector, "_check_and_init_precision", fp16)
+    assert_same_study(study("lightning", gradient_clip_val=0.3), study("lockstep", gradient_clip_val=0.3))
+    with pytest.raises(ValueError, match="a loss scale of its own"):
+        study("stacked")
 
 
 @pytest.mark.parametrize("engine", FAST)

@@ -39,7 +39,7 @@ def test_probes_that_skip_layers_equal_those_that_start_from_the_input(build, ke
     def study(out):
         return trained(around(build), DataLoader(blobs(200), 16, shuffle=True), engine="lightning", out=out)
 
-    monkeypatch.setattr(measurements, "_KEPT_ON_THE_CPU", kept_bytes)
+    monkeypatch.setattr(measurements, "_KEPT_BYTES", kept_bytes)
     calls, linear = [], torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *args: calls.append(1) or linear(*args))
     shared, fewer = study("shared"), len(calls)

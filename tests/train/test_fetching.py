@@ -10,7 +10,7 @@ from gencallbacks._record import examples
 from gencallbacks._record.loader_examples import as_loaded
 from gencallbacks._train.loaders import read_loader
 from tests.support.reporting import is_copy
-from tests.support.training import Net, measure, seeded
+from tests.support.training import Net, blobs, measure, seeded
 
 
 class Lazy(Dataset):
@@ -79,3 +79,11 @@ def test_workers_read_the_same_examples_and_inherit_no_open_file(preset, monkeyp
 def test_a_study_leaves_no_file_open_for_the_users_workers_to_inherit(isolation, engine):
     report = measure(train=DataLoader(Lazy(True), 50, num_workers=1), engine=engine).report
     assert (report.runs, report.engine) == (4, engine)
+
+
+def test_batches_stay_on_an_accelerator_as_far_as_they_fit(monkeypatch):
+    found = as_loaded(read_loader(DataLoader(blobs(256), 16)))
+    monkeypatch.setattr(examples, "free_bytes", lambda device: 5 * 4000)
+    first, again = ([batch.data[0] for batch in found.batches(device=torch.device("meta"))] for _ in range(2))
+    assert [each.device.type for each in first] == ["meta", "meta", "cpu", "cpu"]
+    assert all(one is other for one, other in zip(first, again, strict=True))
