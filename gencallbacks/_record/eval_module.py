@@ -30,7 +30,7 @@ class EvalModule:
         module: The LightningModule, in eval mode.
         device: Where it is, and where `feed` puts batches.
         holders: The callbacks and optimisers that hold weights for it.
-        keeps_batches_on: The accelerator on which batches may stay between passes. None if a hook wants them before they move.
+        keeps_batches_on: The accelerator on which batches may stay. None if a hook wants them before they move.
         tolerance: The share by which a score may change through rounding alone.
     """
 

@@ -94,7 +94,8 @@ class DataAttributes:
         self.restore()
 
     def _put_back_everything(self) -> None:
-        for now, before in [*((vars(holder), values) for holder, values in self._whole), *self._small]:
+        pairs: list[tuple[Any, Any]] = [*((vars(holder), values) for holder, values in self._whole), *self._small]
+        for now, before in pairs:
             if isinstance(now, list):
                 now[:] = before
             elif isinstance(now, set):

@@ -93,6 +93,7 @@ class Learner:
         return {**vars(self), "parent": None, "_validation": validation, "_rate": self._users_rate()}
 
     def __copy__(self) -> "Learner":
+        """A shallow copy that keeps the user's Trainer, which pickling drops."""
         other = object.__new__(Learner)
         vars(other).update(vars(self))
         return other
