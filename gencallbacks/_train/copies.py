@@ -93,7 +93,7 @@ class Tried:
         loss: That step's loss, rounded, as text. It goes into the fingerprint, where it tells apart learners whose code
             looks the same. It is empty if a second try gives another one.
         repeats: Whether the second try gave the very same weights and gradients.
-        seconds: How long the second try took, less its step.
+        seconds: How long the second try took until its step.
     """
 
     fit: Fit
@@ -133,7 +133,7 @@ def try_a_copy(copies: Copies) -> Tried:
         cause = describe(dry_run.failure)
         warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
     began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
-    seconds = time.perf_counter() - began - again.step_seconds
+    seconds = max(again.stepped_at - began, 0)
     return Tried(dry_run.fit, dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest, seconds)
 
 
@@ -159,7 +159,7 @@ class _DryRun(Callback):
         failure: The error that ended the dry run, if any.
         loss: The first step's loss, rounded.
         digest: Of the weights and gradients after the first step.
-        step_seconds: The time of that step.
+        stepped_at: When its last step began, by `time.perf_counter`.
         reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
     """
 
@@ -168,7 +168,7 @@ class _DryRun(Callback):
         self.fit: Fit | None = None
         self.failure: Exception | None = None
         self.loss, self.digest, self.reached_train_end = "", "", False
-        self._began = self.step_seconds = 0.0
+        self.stepped_at = 0.0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._add_new_weights(pl_module)
@@ -178,7 +178,7 @@ class _DryRun(Callback):
                 part.register_forward_pre_hook(lambda *_: None if self.fit else self._add_new_weights(pl_module))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        self._began = time.perf_counter()
+        self.stepped_at = time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
@@ -189,7 +189,6 @@ class _DryRun(Callback):
             live = tensors(pl_module)
             live |= {f"{name}.grad": t.grad.to_dense() for name, t in live.items() if t.is_leaf and t.grad is not None}
             self.digest = checksum({name: as_array(tensor) for name, tensor in live.items()})
-            self.step_seconds = time.perf_counter() - self._began
         self.fit = Fit(pl_module, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

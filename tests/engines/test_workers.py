@@ -158,11 +158,12 @@ def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch
 def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys):
     assert "too short" in measure(out="short").report.engine_note
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
-    monkeypatch.setattr(choose, "_FASTER", 1e9)
+    seconds = {"lightning": 100, "loop": 90}
+    monkeypatch.setattr(choose.Chooser, "_seconds", lambda _, engine: seconds.get(engine.name, 95))
     assert measure(out="slow").report.engine == "lightning"
     assert "its trial was not clearly faster" in capsys.readouterr().err
-    monkeypatch.setattr(choose, "_FASTER", 0)
-    assert measure(out="fast").report.engine in ("loop", "stacked", "lockstep")
+    seconds["loop"] = 80
+    assert measure(out="fast").report.engine == "loop"
 
 
 @pytest.mark.parametrize(
