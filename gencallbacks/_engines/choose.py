@@ -35,7 +35,8 @@ _FASTER = 1.15
 # A step on the CPU that takes longer, or that convolves, is arithmetic, of which a stack saves nothing.
 _STEP_FOR_A_STACK = 0.02
 # The share of a step that must go to loading, for copies in lockstep to be worth a trial.
-_LOADING_FOR_GROUPS = 0.1
+# Shared draws raise the information a little, so a small gain is not worth it.
+_LOADING_FOR_GROUPS = 0.4
 
 
 class Chooser:
