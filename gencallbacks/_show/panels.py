@@ -46,6 +46,7 @@ class Panel:
         log: Whether the value axis is logarithmic.
         log_x: Whether the other axis is.
         mark: A value at which to draw a dashed line.
+        mark_x: In a chart of curves, a place on the other axis at which to draw one, and its label.
     """
 
     key: str
@@ -58,6 +59,7 @@ class Panel:
     log: bool = False
     log_x: bool = False
     mark: float | None = None
+    mark_x: tuple[float, str] | None = None
 
     @property
     def series(self) -> dict[str, list[Point]]:
