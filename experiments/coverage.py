@@ -10,7 +10,7 @@ from gencallbacks._analyse.information import information
 from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators.knn import distances
 from gencallbacks._plan import Job
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 from gencallbacks._store.records import Record, Request
 
 N, RUNS, STUDIES = 200, 8, 200

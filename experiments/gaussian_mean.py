@@ -10,7 +10,7 @@ from npeet_plus import mi
 from experiments.ross import ross
 from experiments.tables import Row, curves, markdown, where
 from gencallbacks import measure_learner
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 
 N, RUNS, SETS = 100, 32, 4
 DIMENSIONS, NOISES = (1, 4, 16, 64, 256), (0.03, 0.1, 0.3)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from experiments.tables import Row, curves, markdown, read_csv, run_config, where
 from gencallbacks import load_report
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 
 CELLS: list[dict] = [{}]
 COLUMNS = (

@@ -7,7 +7,7 @@ from torchvision.datasets import MNIST
 
 from experiments.tables import Row, curves, markdown, run_config
 from gencallbacks import load_report
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 
 CELLS: list[dict] = [{}]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from experiments.tables import Row, curves, markdown, run_config, where
 from gencallbacks import bounds
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 from gencallbacks._store.store import Store
 
 CELLS = [{"config": "mnist"}, {"config": "cifar10"}]

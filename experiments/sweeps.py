@@ -7,7 +7,7 @@ from statistics import median
 
 from experiments.tables import ROOT, Row, markdown, read_csv, run_config, where
 from gencallbacks._analyse.sweep import correlations, points
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 from gencallbacks._show.sweep import sweep_panel
 
 CELLS = [{"config": file.stem} for file in sorted((ROOT / "configs/experiments").glob("*.yaml"))]

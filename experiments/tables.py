@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks._report import Quantity
-from gencallbacks._show.panels import Panel, Point
+from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.tables import as_csv
 
 ROOT = Path(__file__).parents[1]

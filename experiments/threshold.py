@@ -4,7 +4,7 @@ import numpy as np
 
 from experiments.tables import Row, curves, markdown, where
 from gencallbacks._analyse.threshold import exact_transport, shortcut_transport, simulate
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 
 SIZES, THRESHOLDS = (1, 3, 10, 30, 100), (0.2, 0.6)
 VALLEYS = ((10, 0.2), (10, 0.6), (100, 0.6))

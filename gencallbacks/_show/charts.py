@@ -5,7 +5,7 @@ from typing import Any
 
 from gencallbacks._report import Quantity
 from gencallbacks._show.palette import GREY, point_colour, series_colour
-from gencallbacks._show.panels import Panel, Point, short
+from gencallbacks._show.panel import Panel, Point, short
 from gencallbacks._show.text import number, printable
 
 Spec = dict[str, Any]

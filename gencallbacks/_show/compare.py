@@ -6,7 +6,7 @@ from rich.console import Console
 
 from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, failed_checks, quantities, rare_outcomes
 from gencallbacks._show.markup import chart_section, document, section, table, tag
-from gencallbacks._show.panels import Panel, Point
+from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.terminal import line, plain_table
 from gencallbacks._show.text import interval_of_value, value_or_limit
 

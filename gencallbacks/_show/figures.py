@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gencallbacks._show.palette import GREY, point_colour, series_colour
-from gencallbacks._show.panels import Panel, short
+from gencallbacks._show.panel import Panel, short
 from gencallbacks._show.text import number, printable
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 
 from gencallbacks._show.charts import chart
-from gencallbacks._show.panels import Panel
+from gencallbacks._show.panel import Panel
 from gencallbacks._show.text import printable
 
 # The browser itself then refuses any request.

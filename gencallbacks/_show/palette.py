@@ -1,6 +1,6 @@
 """The colours of all charts: Okabe and Ito's, which readers with colour blindness can tell apart."""
 
-from gencallbacks._show.panels import Panel, Point
+from gencallbacks._show.panel import Panel, Point
 
 GREY = "#8a8f98"
 _SERIES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5c00")

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys
 from gencallbacks._show.figures import save_figures
-from gencallbacks._show.panels import Panel, Point
+from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.terminal import line, plain_table
 from gencallbacks._show.text import number
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from gencallbacks._report import EXAMPLE_COLUMNS, FILES, Report, quantities
-from gencallbacks._show.panels import Panel, panels
+from gencallbacks._show.panel import Panel
+from gencallbacks._show.panels import panels
 from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
 from gencallbacks._show.verdict import verdict
 from gencallbacks._shown_examples import shown_examples
