@@ -5,6 +5,8 @@ it picks, and holds the other out. The *reference* is one more run, against whic
 run trained again with one coin flipped, and a *repeat* is a run trained again with another seed. The *rerun* is
 the first run trained again with nothing changed, which shows how far a training strays if it is not deterministic.
 
+For the learning curve, a *smaller* training gets a half or a quarter of a run's examples, and the *whole* one the pool.
+
 With `groups`, whole groups of examples take the place of examples in all of this.
 """
 
@@ -25,7 +27,7 @@ CHECKPOINTS = 4
 OUTSIDE_EXAMPLES = 2000
 # Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
 MOST_COUNT = 1_000_000
-_POOL, _COINS, _SEED, _FLIP, _SHARED = range(5)
+_POOL, _COINS, _SEED, _FLIP, _SHARED, _OTHER_SIZE = range(6)
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class Job:
     Attributes:
         kind: What the training is for. The module's docstring defines the kinds.
         run: The run's number, from 1. For a twin or repeat, that of the run that it follows.
-        number: Tells apart several twins, or several repeats, of one run.
+        number: Tells apart several twins, or several repeats, of one run. A smaller training has n halved so often.
     """
 
-    kind: Literal["reference", "run", "twin", "repeat", "rerun"]
+    kind: Literal["reference", "run", "twin", "repeat", "rerun", "smaller", "whole"]
     run: int = 0
     number: int = 0
 
@@ -49,9 +51,17 @@ class Job:
             return "reference"
         return f"run-{self.run:03d}" if self.kind == "run" else f"{self.kind}-{self.run:03d}-{self.number}"
 
+    @property
+    def share(self) -> float:
+        """The size of its training set, as a multiple of n."""
+        return {"smaller": 0.5**self.number, "whole": 2}.get(self.kind, 1)
+
 
 REFERENCE = Job("reference")
 RERUN = Job("rerun", 1)
+WHOLE = Job("whole", 1)
+SMALLER = tuple(Job("smaller", run, halvings) for halvings in (1, 2) for run in range(1, MIN_RUNS + 1))
+_LEAST_N_FOR_CURVE = 8
 
 
 def is_essential(job: Job) -> bool:
@@ -70,6 +80,7 @@ class Design:
     seed: int
     probe_pairs: int = PROBE_PAIRS
     checkpoints: int | Sequence[int] = CHECKPOINTS
+    learning_curve: bool | None = None
 
     def __post_init__(self) -> None:
         whole_number("probe_pairs", self.probe_pairs, 2)
@@ -86,6 +97,10 @@ class Design:
         whole_number("seed", self.seed, 0)
         if self.n is not None:
             whole_number("n", self.n, 1, "Leave it out to use half of the training data.")
+        if self.learning_curve is not None and not isinstance(self.learning_curve, bool):
+            raise SetupError(f"`learning_curve` must be True or False, not {self.learning_curve!r}.")
+        if self.learning_curve and not self.runs:
+            raise SetupError("`learning_curve` retrains your model on less data, and `runs=0` forbids that. Drop one.")
 
     def _check_runs(self) -> None:
         whole_number("runs", self.runs, MIN_RUNS, "With fewer runs nothing can be told from noise.")
@@ -128,7 +143,13 @@ class Design:
                 f"`n={n}` is more than half of the {size} training {unit}s, and each run needs n {unit}s to train "
                 f"on and n to hold out. Use `n={size // 2}` or less, or more data."
             )
-        return Plan(size, int(n), int(self.runs), int(self.twins), int(self.repeats), int(self.seed), groups)
+        if self.learning_curve and n < _LEAST_N_FOR_CURVE:
+            raise SetupError(
+                f"`learning_curve` trains on a quarter of the n = {n} {unit}s of a run, which is too few. It needs "
+                f"n = {_LEAST_N_FOR_CURVE} or more."
+            )
+        counts = int(n), int(self.runs), int(self.twins), int(self.repeats), int(self.seed)
+        return Plan(size, *counts, groups, other_sizes=SMALLER if self.learning_curve else ())
 
 
 @dataclass(frozen=True)
@@ -137,7 +158,7 @@ class Plan:
 
     `size` is the number of training examples, and `n` that of pairs. What a job does never depends on `runs`, so a
     stored study can be extended with more of them. If there are `groups`, they number each example's group from 0, and
-    `size` and `n` count those.
+    `size` and `n` count those. `other_sizes` are the learning curve's jobs, which can be added later too.
     """
 
     size: int
@@ -148,6 +169,7 @@ class Plan:
     seed: int
     groups: np.ndarray | None = field(default=None, compare=False, repr=False)
     rerun: bool = False
+    other_sizes: tuple[Job, ...] = ()
 
     @property
     def unit(self) -> str:
@@ -160,6 +182,10 @@ class Plan:
 
     def jobs(self) -> list[Job]:
         """All trainings, the most valuable first."""
+        return [*self.jobs_of_size_n(), *self.other_sizes]
+
+    def jobs_of_size_n(self) -> list[Job]:
+        """The trainings without those of the learning curve, which must not change how these are grouped."""
         return [
             REFERENCE,
             *(Job("run", run) for run in range(1, self.runs + 1)),
@@ -208,10 +234,18 @@ class Plan:
 
         They are in the order of the pairs, so a twin's new example takes the place of the one that it replaces.
         """
-        return self._positions(self._pool[np.arange(self.n), self.coins(job)])
+        if job.kind == "whole":
+            return self.pool_positions()
+        picked = self._pool[np.arange(self.n), self.coins(job)]
+        if job.kind == "smaller":
+            # Each run begins at another place, so that together they cover all pairs.
+            picked = np.roll(picked, -((job.run - 1) * self.n // MIN_RUNS))[: int(self.n * job.share)]
+        return self._positions(picked)
 
     def seed_of(self, job: Job) -> int:
         """The seed of data order and dropout. A twin shares its run's."""
+        if job.share != 1:
+            return int(self._bits(1, _OTHER_SIZE, job.run, job.number)[0]) >> 33
         repeat = 1 + job.number if job.kind == "repeat" else 0
         return int(self._bits(1, _SEED, job.run, repeat)[0]) >> 33
 

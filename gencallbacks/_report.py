@@ -220,7 +220,11 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class CurvePoint:
-    """The main quantities after `epoch` epochs, measured on `pairs` pairs. `stopped` runs had ended before."""
+    """The main quantities after `epoch` epochs, measured on `pairs` pairs. `stopped` runs had ended before.
+
+    `above_last` is the held-out loss then, minus that of the same runs on the same examples at their end. Its interval
+    holds for all epochs at once.
+    """
 
     epoch: int
     stopped: int
@@ -234,6 +238,16 @@ class CurvePoint:
     transport: Bracket
     layer_information: list[Quantity]
     bounds: dict[str, Bound]
+    above_last: Quantity = Quantity(unit="loss")
+
+
+@dataclass(frozen=True)
+class SizePoint:
+    """The held-out loss of a training on `n` examples. It is `predicted` if no training had that size."""
+
+    n: int
+    heldout_loss: Quantity
+    predicted: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -357,6 +371,10 @@ class Report:
             than on the examples that they held out; no bound is then "ok". "shift" fails if your held-out data is not
             like your training data.
         model: The report on your own model, as you ship it. None for a `Study` and for `measure_learner`.
+        learning_curve: The held-out loss by training size, smallest first. With `learning_curve=True` the last point
+            is a prediction for twice your data.
+        gain_from_data: How far the held-out loss fell between the two largest measured sizes, by default a doubling.
+        predicted_gain: How far it is predicted to fall from the largest measured size to the predicted one.
     """
 
     format: int = FORMAT
@@ -393,6 +411,9 @@ class Report:
     unit: str = "examples"
     checks: list[Check] = field(default_factory=list)
     model: ModelReport | None = None
+    learning_curve: list[SizePoint] = field(default_factory=list)
+    gain_from_data: Quantity = Quantity(unit="loss")
+    predicted_gain: Quantity = Quantity(unit="loss")
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
@@ -432,6 +453,8 @@ def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     """The quantities of the whole network, by the names under which they are logged."""
     for name in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss"):
         yield name, getattr(report, name)
+    if report.learning_curve:
+        yield from ((name, getattr(report, name)) for name in ("gain_from_data", "predicted_gain"))
     yield from ((name, getattr(report.contraction, name)) for name in ("eta", "safe_eta", "critical_eta"))
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())

@@ -14,8 +14,9 @@ from gencallbacks._analyse.comparison import ladder_of_metrics
 from gencallbacks._analyse.cumulative import Stitching
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples
-from gencallbacks._analyse.gap import model_gap
+from gencallbacks._analyse.gap import above_last, model_gap
 from gencallbacks._analyse.inputs import DIRECT, STITCHING, Assumptions, Inputs
+from gencallbacks._analyse.learning_curve import learning_curve
 from gencallbacks._analyse.outside import design_effect, outside_check
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
@@ -71,7 +72,8 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     found = dict(zip(parts, run_all(list(parts.values()), threads_for(runs.coins.size)), strict=True))
     report, cumulative = found["final"], found["cumulative"]
     layers = [replace(layer, cumulative_information=q) for layer, q in zip(report.layers, cumulative, strict=True)]
-    curve = [_curve_point(then, inputs, epoch) for epoch, then in moments.items()]
+    rises = above_last([then.runs for then in moments.values()])
+    curve = [_curve_point(moments[epoch], inputs, epoch, rise) for epoch, rise in zip(moments, rises, strict=True)]
     return _with_failures(replace(report, layers=layers, curve=curve, examples=found["examples"]))
 
 
@@ -85,6 +87,7 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
     # The runs show how alike a group's losses are. Without them the worst is assumed.
     effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     failed = any(check.passed is False for check in checks)
+    by_size = learning_curve(runs, record, store.manifest.size if runs.enough else 0, leaks=checks[0].passed is False)
     diverged = Counter(job.kind for job in runs.diverged)
     return Report(
         n=runs.n,
@@ -118,6 +121,9 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         predictors=_section(results, "predictors/"),
         unit=request.unit,
         checks=checks,
+        learning_curve=by_size.points,
+        gain_from_data=by_size.gain,
+        predicted_gain=by_size.predicted_gain,
     )
 
 
@@ -192,7 +198,7 @@ def _moments(final: Inputs, manifest: Manifest) -> dict[int, Inputs]:
     return moments
 
 
-def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
+def _curve_point(inputs: Inputs, final: Inputs, epoch: int, rise: Quantity) -> CurvePoint:
     runs, results = inputs.runs, inputs.results
     on_curve = [key for key, entry in BOUNDS.items() if runs.loss_range and entry.role in ON_CURVE]
     bounds = {key: BOUNDS[key].evaluate(inputs) for key in on_curve if BOUNDS[key].only_if(inputs)}
@@ -207,6 +213,7 @@ def _curve_point(inputs: Inputs, final: Inputs, epoch: int) -> CurvePoint:
         transport=Bracket(results["transport/lower"], results["transport/upper"]),
         layer_information=inputs.information.layers,
         bounds=bounds,
+        above_last=rise,
     )
 
 

@@ -1,12 +1,13 @@
 """The observed gaps: of the resampled runs, and of the user's own model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from gencallbacks._analyse.quantities import measured, unavailable
-from gencallbacks._analyse.runs import LossRange, clip
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples, rule_of_three
+from gencallbacks._analyse.runs import LossRange, Runs, clip
+from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, mean_of_samples, rule_of_three
 from gencallbacks._estimators.pairing import balanced_terms, mutual_variance
 from gencallbacks._report import ModelGap, Quantity
 from gencallbacks._store.records import ModelRecord
@@ -36,6 +37,19 @@ def mean_loss(side: np.ndarray, coins: np.ndarray, loss_range: LossRange | None)
     """The mean of the losses [runs, n] of one side, weighted as in `gap`, with an interval inside the loss's range."""
     estimate = _mean_of_terms(balanced_terms(side, coins), loss_range)
     return measured(Estimate(*clip(np.array(estimate), loss_range)), "loss")
+
+
+def above_last(moments: Sequence[Runs]) -> list[Quantity]:
+    """For the same runs at several epochs, how far their held-out loss is above that at the last one.
+
+    The best epoch is picked from these, so the intervals share the 5% between them.
+    """
+    if not moments:
+        return []
+    *earlier, last = (sides(then.loss, then.coins)[1] for then in moments)
+    note = "The held-out loss at this epoch minus that at the end, on the same runs and examples."
+    found = [measured(mean_of_grid(then - last, level=LEVEL / len(earlier)), "loss", note) for then in earlier]
+    return [*found, unavailable("this is the last epoch.", "loss")]
 
 
 def model_gap(record: ModelRecord | None, loss_range: LossRange | None, design_effect: float = 1) -> ModelGap:

@@ -32,6 +32,7 @@ class Runs:
         twins: Runs that were trained again with one coin flipped.
         repeats: Runs that were trained again with another seed.
         reruns: The first run trained again with nothing changed, if the training is not deterministic.
+        other_sizes: The learning curve's trainings on fewer or more than n examples, also those that diverged.
         diverged: The runs, twins and repeats that ended in NaN or infinity, and are in none of those lists.
         finished: Whether every planned training is stored.
         clip_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
@@ -53,6 +54,7 @@ class Runs:
     twins: Sequence[Record] = ()
     repeats: Sequence[Record] = ()
     reruns: Sequence[Record] = ()
+    other_sizes: Sequence[Record] = ()
     diverged: Sequence[Job] = ()
     finished: bool = False
     clip_range: LossRange | None = None
@@ -81,6 +83,7 @@ class Runs:
             return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None))
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
+        stored = {record.job.name for record in (reference, *records)}
         sound = [record for record in used if not record.diverged]
         final, prefix = reference.final, "rows/" if "sizes" in reference.final else ""
         in_layers = {name for layer in reference.layers for name in layer.get("weights", ())}
@@ -91,8 +94,9 @@ class Runs:
             twins=[run for run in sound if run.job.kind == "twin"],
             repeats=[run for run in sound if run.job.kind == "repeat"],
             reruns=[run for run in sound if run.job.kind == "rerun"],
-            diverged=[run.job for run in used if run.diverged],
-            finished=set(plan.jobs()) <= {record.job for record in (reference, *records)},
+            other_sizes=[run for run in used if run.job.share != 1],
+            diverged=[run.job for run in used if run.diverged and run.job.share == 1],
+            finished=stored >= {*(job.name for job in plan.jobs()), *request.other_sizes},
             clip_range=loss_range_of(request, None if reference.diverged else _labelled_losses(final)),
             layers=[layer["name"] for layer in reference.layers],
             outside_distances=sorted(set(reference.state) - in_layers),

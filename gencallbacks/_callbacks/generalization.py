@@ -75,6 +75,8 @@ class GeneralizationCallback(Callback):
             time. Whole groups are then trained on or held out, and `n` counts groups.
         K: The most that an example's margin, or else its loss, can change per unit of distance between weights, if
             you know it. The transport bound then rests on it, and not on the largest gradient that was seen.
+        learning_curve: Also train four copies each on n/2 and n/4 examples, and predict the held-out loss with twice
+            your data. That costs as much as three runs, and extends a stored study.
 
     Raises:
         SetupError: If an argument is invalid. Before your first training step: if the module cannot be copied, the
@@ -125,6 +127,7 @@ class GeneralizationCallback(Callback):
         validate: bool | None = None,
         groups: Any = None,
         K: float | None = None,
+        learning_curve: bool | None = None,
     ) -> None:
         self._options = Options.of(locals())
         self._fit: ModelFit | None = None

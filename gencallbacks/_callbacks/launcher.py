@@ -36,7 +36,7 @@ class Study:
         seed: Fixes the pool, the coins and each run's own seed.
         n: The size of each run's training set. By default half of `dataset`.
         twins: As for `GeneralizationCallback`. They come after the runs in `range(len(study))`.
-        repeats: As for `GeneralizationCallback`. They come last.
+        repeats: As for `GeneralizationCallback`. They come after the twins.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
         unaugmented_dataset: `dataset`, in the same order, without random transforms.
@@ -47,6 +47,7 @@ class Study:
         probe_pairs: As for `GeneralizationCallback`.
         vc_dimension: As for `GeneralizationCallback`.
         groups: As for `GeneralizationCallback`: one id for each example of `dataset`.
+        learning_curve: As for `GeneralizationCallback`. Its eight smaller trainings come last.
 
     Raises:
         SetupError: If an argument is invalid, or `out` holds another study. When a run's training starts: if its
@@ -86,6 +87,7 @@ class Study:
         probe_pairs: int = PROBE_PAIRS,
         vc_dimension: int | None = None,
         groups: Any = None,
+        learning_curve: bool | None = None,
     ) -> None:
         options = Options.of({**locals(), "strict": bool(strict)})
         if not is_indexed(dataset):

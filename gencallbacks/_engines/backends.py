@@ -121,7 +121,7 @@ class LoopBackend(Backend):
         if any(isinstance(part, Metric) for part in learner.template.modules()) and not (skips or cls.stacked):
             styles.append(Style(metrics=True))
         members = cls.width(copies, workload)
-        return [cls(members, style).for_slots(len(copies.plan.jobs()), 1) for style in styles]
+        return [cls(members, style).for_slots(len(copies.plan.jobs_of_size_n()), 1) for style in styles]
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:

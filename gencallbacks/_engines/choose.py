@@ -63,7 +63,7 @@ class Chooser:
         """The fastest engine, or the `earlier` one that began the study: rounding differs between engines."""
         if again := self._attempt(earlier, partial(self._stored, earlier)):
             return again
-        steps = self._workload.steps * len(self._jobs)
+        steps = self._workload.steps * self._workload.trainings(self._jobs)
         if steps < _STEPS_FOR_TRIALS and self._seconds(self._lightning) < _SECONDS_FOR_TRIALS:
             return replace(self._lightning, note="The study is too short for a fast path to pay.")
         found = [self._plain]
@@ -152,7 +152,8 @@ class Chooser:
     def _elsewhere(self, make: Callable[..., Executor], local: Engine) -> Engine:
         """A local engine's backend on a new executor. A fork is the same program, so it is only timed."""
         executor = make(local.runner, local.local, self._steps.activation_bytes)
-        engine = replace(local, backend=local.backend.for_slots(len(self._jobs), executor.slots), executor=executor)
+        backend = local.backend.for_slots(len(self._copies.plan.jobs_of_size_n()), executor.slots)
+        engine = replace(local, backend=backend, executor=executor)
         try:
             with _ruled_out_on_error(engine.name):
                 trial = engine.trial()

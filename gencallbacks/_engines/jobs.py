@@ -169,7 +169,9 @@ class JobRunner:
         if self.copies.learner.weight_bytes > _LARGE_BYTES:
             # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
             gc.collect()
-        steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * self.copies.data.ratio)
+        data = self.copies.data
+        data = data if jobs[0].share == 1 else data.of_size(len(self.copies.plan.subset(jobs[0])))
+        steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * data.ratio)
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
         return backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
 

@@ -38,6 +38,7 @@ class Workload:
         checkpoints: The number of earlier epochs at which each copy's weights are kept.
         channels_last: Whether the module's convolutions work in that layout.
         activation_bytes: What one step keeps for its backward pass.
+        equal_steps: Whether a copy takes as many steps on less data.
     """
 
     steps: float = 0
@@ -47,6 +48,11 @@ class Workload:
     checkpoints: int = 0
     channels_last: bool = False
     activation_bytes: int = 0
+    equal_steps: bool = False
+
+    def trainings(self, jobs: Sequence[Job]) -> float:
+        """How many trainings on n examples these jobs are worth."""
+        return len(jobs) if self.equal_steps else sum(job.share for job in jobs)
 
     def training(self, pace: Pace) -> float:
         """The seconds of one copy's training."""
@@ -61,6 +67,6 @@ class Workload:
         if not jobs:
             return 0
         runs, measuring = sum(job.kind == "run" for job in jobs), self.measuring
-        training = len(jobs) * self.training(pace) + math.ceil(len(jobs) / copies) * self.setup
+        training = self.trainings(jobs) * self.training(pace) + math.ceil(len(jobs) / copies) * self.setup
         shared = training + (runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)) * self.slowness(pace)
         return shared / min(slots, len(jobs)) + measuring.per_process * self.slowness(pace)

@@ -12,7 +12,7 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
+from gencallbacks._record.heldout import NO_HELDOUT, Heldout, Outside, some_of
 from gencallbacks._record.layers import Patterns, find_layers, order_of_use
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
@@ -36,6 +36,7 @@ class OwnData:
         as_trained: Whether `train` is just what the training gets, with nothing random in between.
         groups: The group of each of the n examples, if the user gave them.
         overlaps: Whether some of the held-out examples are among the n.
+        outside: The held-out examples on which a study's runs are scored, if there is a study.
     """
 
     train: Examples
@@ -45,6 +46,7 @@ class OwnData:
     as_trained: bool = True
     groups: np.ndarray | None = None
     overlaps: bool = False
+    outside: Outside | None = None
 
 
 def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
@@ -95,6 +97,8 @@ def record_model(
     """
     evaluated = load_evaluated(host, scorer, data.train)
     record = record_scores(host, scorer, data)
+    if data.outside is not None and record.last_losses is not None and not data.overlaps:
+        record = replace(record, on_outside=data.outside.losses(host, scorer.fitted(host, data.train)))
     if checkpoint is not None:
         load_state(host.module, checkpoint)
         # An average that lives outside of the module is that of the last epoch, and is not in what is shipped.

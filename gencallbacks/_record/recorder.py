@@ -77,10 +77,10 @@ class Recorder:
         """The record of the weights that the host holds, and the scorer's results."""
         state, scores, final = state_of(host.module), {}, {}
         record = WaitingRun(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
-        if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run"):
+        if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run", "smaller"):
             scorer = self.scorer.fitted(host, self.pool)
             final = run_arrays(scores := scorer.score(host, self.pool), self.pool.sizes)
-            final.update(self.outside.losses(host, scorer) if job.kind == "run" else {})
+            final.update(self.outside.losses(host, scorer) if job != REFERENCE else {})
         if not sound or not np.isfinite(scores.get("score", 0)).all():
             return replace(record, diverged=True), {}
         final.update({f"trajectory/{name}": rows for name, rows in tracked.get("trajectory", {}).items()})
@@ -140,7 +140,8 @@ class Recorder:
             self.check_pool(reference.pool_digest)
             load_state(host.module, reference.state)
             self._context = Context(reference, self.scorer.fitted(host, self.pool), self.pool, manifest, host.device)
-        context, models = self._context, [] if run.diverged else _models_of(run, host, manifest)
+        # The learning curve needs only the scores.
+        context, models = self._context, [] if run.diverged or run.job.share != 1 else _models_of(run, host, manifest)
         found, failures = measure_all(models, host, context)
         final = {**_with_layers_trajectories(run.final, context.layers), **found.get(None, {})}
         by_epoch = {epoch: arrays for epoch, arrays in found.items() if epoch is not None}

@@ -60,6 +60,8 @@ class Request:
     # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
     # a version has been resumed, it is held to these too.
     seen: dict[str, str] = field(default_factory=dict)
+    # The names of the trainings that the learning curve needs.
+    other_sizes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +168,7 @@ class ModelRecord:
         halfway: The scores of "unvisited" training examples and of "heldout" ones, halfway through the first epoch.
         why_no_halfway: Why there are none, if there are none.
         notes: What the report must say about the model.
+        on_outside: The `outside_arrays` of its last weights: their losses on the examples that runs are scored on too.
     """
 
     n: int
@@ -187,6 +190,7 @@ class ModelRecord:
     halfway: Arrays = field(default_factory=dict)
     why_no_halfway: str = "an earlier version stored this study."
     notes: list[str] = field(default_factory=list)
+    on_outside: Arrays = field(default_factory=dict)
 
     @property
     def last_losses(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -65,6 +65,7 @@ class CopyTraining:
             measuring=found.speeds.seconds(manifest, found.outside_examples),
             checkpoints=len(manifest.checkpoints),
             channels_last=found.recorder.channels_last,
+            equal_steps=self._options.match == "steps",
         )
 
     def is_needed(self) -> bool:
@@ -87,7 +88,7 @@ class CopyTraining:
                     self._store.add_note(f"No run was started: {cost}. {choices}")
                 return
             if leader:
-                self._announce(len(jobs), whole, engine)
+                self._announce(jobs, whole, engine)
             with progress(len(jobs), visible=leader, expected=whole) as count:
                 yield from self._with_fallback(engine, count)
         if leader and limit is not None and self._scheduler.out_of_time:
@@ -140,10 +141,11 @@ class CopyTraining:
         missing = self._scheduler.missing()
         return any(job.kind in ("twin", "rerun") and Job("run", job.run) not in missing for job in missing)
 
-    def _announce(self, trainings: int, seconds: float, engine: Engine) -> None:
+    def _announce(self, jobs: list[Job], seconds: float, engine: Engine) -> None:
         spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time
-        stored = len(plan.jobs()) - trainings
-        count = f"{trainings} trainings on {plan.n} {plan.unit} each" + (
+        trainings, shares = len(jobs), [job.share for job in jobs]
+        stored, sizes = len(plan.jobs()) - trainings, sorted({int(plan.n * end(shares)) for end in (min, max)})
+        count = f"{trainings} trainings on {' to '.join(map(str, sizes))} {plan.unit} each" + (
             f" ({stored} more are stored)" if stored else ""
         )
         whole = time.perf_counter() - self._began + seconds + self._analysis_seconds()

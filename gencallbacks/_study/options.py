@@ -60,6 +60,7 @@ class Options(Design):
         """Those of an entry point's arguments that are options, each brought into its one form."""
         forms: dict[str, Callable[[Any], Any]] = {
             **dict.fromkeys(("checkpoints", "defer", "replay", "strict", "validate", "match", "engine"), plain),
+            "learning_curve": plain,
             "out": lambda out: None if out is None else local_path("out", out).absolute(),
             "max_time": seconds_of,
             "loss_range": checked_loss_range,

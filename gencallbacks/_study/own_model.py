@@ -20,6 +20,7 @@ from gencallbacks._record.holders import Holders, copy_to_score
 from gencallbacks._record.layers import find_layers
 from gencallbacks._record.loader_examples import examples_of, is_as_loaded
 from gencallbacks._record.own_model import OwnData, record_model
+from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.records import ModelRecord, Request
@@ -84,10 +85,10 @@ class OwnModel:
                 scorer = choose_scorer(host, examples, self.options.loss_fn)
             check_loss_range(self.options, scorer.classification)
 
-    def record(self, scorer: Scorer, spec: LoaderSpec, stand_in: Callable[[], LightningModule]) -> ModelRecord:
+    def record(self, recorder: Recorder, spec: LoaderSpec, stand_in: Callable[[], LightningModule]) -> ModelRecord:
         """The record for a study, which has found the scorer and the data. All examples are scored."""
         with self.evaluating(stand_in) as host:
-            return self._record(host, scorer, self._data(spec, None)[0])
+            return self._record(host, recorder.scorer, replace(self._data(spec, None)[0], outside=recorder.outside))
 
     def record_alone(self, settings: dict[str, Scalar]) -> tuple[ModelRecord, Request]:
         """The record of a model without a study, and what its analysis needs."""

@@ -14,7 +14,7 @@ from sklearn.utils import _safe_indexing
 
 from gencallbacks._engines.jobs import Assignment
 from gencallbacks._errors import SetupError
-from gencallbacks._plan import OUTSIDE_EXAMPLES, REFERENCE, Job, Plan
+from gencallbacks._plan import OUTSIDE_EXAMPLES, REFERENCE, WHOLE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._record.loader_examples import HASHED, duplicate_notes
 from gencallbacks._record.pool_arrays import outside_arrays, reference_arrays, run_arrays
@@ -52,6 +52,7 @@ def measure_learner(
     groups: Any = None,
     X_test: Any = None,
     y_test: Any = None,
+    learning_curve: bool | None = None,
 ) -> Report:
     """Measure any learner: the gap, the information and the bounds, without layers or weights.
 
@@ -70,8 +71,10 @@ def measure_learner(
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
             time. Whole groups are then trained on or held out, and `n` counts groups.
-        X_test: Examples from outside of `X`. The study is checked against them, which finds leaks within `X`.
+        X_test: Examples from outside of `X`. The study is checked against them, which finds leaks within `X`. One
+            more model is then trained on 2n examples, to show what that doubling buys.
         y_test: Their targets.
+        learning_curve: Also train on n/2 and n/4 examples, and predict the held-out loss with twice the data.
 
     Returns:
         The report, which is also printed and written to the study's folder.
@@ -144,6 +147,7 @@ class _PlainLearner:
                 raise SetupError("Pass `X_test`, and with it `y_test` if and only if you pass `y`.")
             rows = np.sort(np.random.default_rng(0).permutation(_length(test[0]))[:OUTSIDE_EXAMPLES])
             self._outside = [_safe_indexing(part, rows) for part in self._checked(*test, "_test")]
+            self.plan = replace(self.plan, other_sizes=(WHOLE, *self.plan.other_sizes))
         self.outside_digest = _digest_of_data(self._outside).value if self._outside else ""
 
     def _checked(self, X: Any, y: Any, suffix: str) -> list[Any]:

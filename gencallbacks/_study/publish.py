@@ -75,6 +75,8 @@ def _refuse_poorer(new: Report, store: Store) -> None:
         runs = (old.runs + old.diverged, new.runs + new.diverged)
         counts = {"runs": runs, "twins": (twins, new.twins or 0), "repeats": (repeats, new.repeats or 0)}
         lost = [f"{before - now} of its {name}" for name, (before, now) in counts.items() if now < before]
+        if not new.finished and _sizes_below_n(new) < _sizes_below_n(old):
+            lost.append("its smaller trainings")
         if old.model_gap.value is not None and new.model_gap.n is None:
             lost.append("model.safetensors")
         if any(each.picture for each in old.examples) and not store.read_pictures().images:
@@ -86,6 +88,10 @@ def _refuse_poorer(new: Report, store: Store) -> None:
             f"it is left as it is. Restore them or run the training script again. Or remove {FILE}, for a report on "
             "what is left."
         )
+
+
+def _sizes_below_n(report: Report) -> int:
+    return sum(point.n < report.n for point in report.learning_curve)
 
 
 def _log(report: Report, logger: "Logger", out: Path, step: int) -> None:

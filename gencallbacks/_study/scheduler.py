@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol
 
 from gencallbacks._engines.jobs import Assignment
@@ -60,8 +61,9 @@ class _Running:
 
 
 def _grouped(jobs: list[Job], members: int, slots: int) -> list[list[Job]]:
-    """The jobs in groups. Those that train at the same time are dealt out in turn: runs take longer than twins."""
-    waves = [jobs[start : start + members * slots] for start in range(0, len(jobs), members * slots)]
+    """The jobs in groups of one training size. Those that train at once are dealt out in turn: runs take longest."""
+    by_size, width = [list(alike) for _, alike in groupby(jobs, lambda job: job.share)], members * slots
+    waves = [alike[start : start + width] for alike in by_size for start in range(0, len(alike), width)]
     return [wave[slot::slots] for wave in waves for slot in range(min(slots, len(wave)))]
 
 

@@ -98,6 +98,7 @@ class StudySpec:
             outside=self.outside[0],
             why_no_outside=self.outside[1],
             seen=overlooked(self.fingerprint),
+            other_sizes=[job.name for job in self.plan.other_sizes],
         )
 
     def disk_bytes(self) -> int:
@@ -112,5 +113,6 @@ class StudySpec:
             + layers * (16 * min(plan.n, self.options.probe_pairs) + 2048)
         )
         curves = checkpoints * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
-        runs = (len(plan.jobs()) - 1 + 2 * plan.twins * checkpoints) * weights + (plan.runs + 1) * (scores + curves)
+        runs = (len(plan.jobs_of_size_n()) - 1 + 2 * plan.twins * checkpoints) * weights
+        runs += (plan.runs + 1) * (scores + curves) + len(plan.other_sizes) * (scores + _HEADER_BYTES)
         return math.ceil(8 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * pairs)

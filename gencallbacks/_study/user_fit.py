@@ -205,7 +205,7 @@ class UserFit(ModelFit):
 
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()
-        return self.own.record(study.found.recorder.scorer, study.copies.data.spec, self._stand_in)
+        return self.own.record(study.found.recorder, study.copies.data.spec, self._stand_in)
 
     def _stand_in(self) -> LightningModule:
         """A module for the user's weights, where theirs cannot be copied."""

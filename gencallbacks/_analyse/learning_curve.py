@@ -1,0 +1,199 @@
+"""Would more data help? The held-out loss at each training size, and a prediction for twice the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from gencallbacks._analyse.gap import sides
+from gencallbacks._analyse.outside import design_effect
+from gencallbacks._analyse.quantities import measured, unavailable
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._estimators.intervals import Estimate, around, grid_variances, rule_of_three
+from gencallbacks._estimators.power_law import extrapolate
+from gencallbacks._report import Quantity, SizePoint
+from gencallbacks._store.records import ModelRecord, Record
+
+_LEAST_SIZES = 3
+# Published curves stray from the fit beyond four times the largest size.
+_FARTHEST = 4
+# What no amount of data takes from the spread between trainings: 0.14 points of error, or 1% of another loss.
+_ERROR_FLOOR, _LOSS_FLOOR = 0.0014, 0.01
+# A curve is no power law if it misses the fit beyond chance, and by more than this share of its whole fall.
+_MISFIT, _SHARE_OF_FALL = 10, 0.1
+_ASK = "it needs the smaller trainings of `learning_curve=True`."
+_ONE_SIZE = "it needs a second training size. Give a validation loader or `test_loader`, or pass `learning_curve=True`."
+_LEAKS = "the outside check failed, so the runs' held-out examples do not stand for new data."
+_DIVERGED = "a training of another size diverged, so the curve would flatter the learner."
+_NO_POWER_LAW = "the losses do not fall as a power of the training size, so they cannot be carried on."
+_PREDICTED = "A fit of a + b n^g to the smaller sizes. It holds for data of the same kind and your present settings."
+
+
+@dataclass(frozen=True)
+class LearningCurve:
+    """The report's `learning_curve`, `gain_from_data` and `predicted_gain`."""
+
+    gain: Quantity
+    predicted_gain: Quantity
+    points: list[SizePoint] = field(default_factory=list)
+
+
+def learning_curve(runs: Runs, own: ModelRecord | None, size: int, *, leaks: bool) -> LearningCurve:
+    """The curve of a study whose training data has `size` examples or groups. `leaks` says that its check failed."""
+    if not runs.enough:
+        return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
+    if any(each.diverged for each in runs.other_sizes):
+        return _missing(_DIVERGED)
+    if (losses := _on_outside(runs, own, size)) is None:
+        if not runs.other_sizes or leaks:
+            return _missing(_LEAKS if runs.other_sizes else _ONE_SIZE)
+        losses = _on_pool(runs)
+    if len(losses.sizes) < 2:
+        return _missing(_ONE_SIZE)
+    each = np.eye(len(losses.sizes))
+    points = [SizePoint(int(n), losses.level(each[i]), False) for i, n in enumerate(losses.sizes)]
+    between = f"The held-out loss at n = {points[-2].n} minus that at n = {points[-1].n}, on the same examples."
+    gain = measured(losses.estimate(each[-2] - each[-1]), "loss", between)
+    if len(points) < _LEAST_SIZES or points[0].n == runs.n:
+        waiting = len(runs.request.other_sizes) > len(runs.other_sizes)
+        reason = "the smaller trainings are not finished." if waiting else _ASK
+        return LearningCurve(gain, unavailable(reason, "loss"), points)
+    level, further = losses.predict(target := min(2 * size, _FARTHEST * points[-1].n))
+    return LearningCurve(gain, further, [*points, SizePoint(target, level, True)])
+
+
+def _missing(reason: str) -> LearningCurve:
+    return LearningCurve(unavailable(reason, "loss"), unavailable(reason, "loss"))
+
+
+@dataclass(frozen=True)
+class _Losses:
+    """The unclipped losses of trainings of several sizes, all on the same examples.
+
+    Attributes:
+        grids: [trainings, examples] for each size, smallest first.
+        note: Which examples those are.
+        is_error: Whether the loss is the 0-1 error.
+        design_effect: By how much groups of examples widen a variance.
+        all_heldout: The losses of the largest size's one model on a set of which the examples are a random part.
+    """
+
+    grids: Mapping[int, np.ndarray]
+    note: str
+    is_error: bool
+    design_effect: float = 1
+    all_heldout: np.ndarray | None = None
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array(list(self.grids))
+
+    @property
+    def means(self) -> np.ndarray:
+        return self._over_examples[0]
+
+    def estimate(self, weights: np.ndarray) -> Estimate:
+        """A weighted sum of the sizes' mean losses. Its interval counts the examples and the trainings."""
+        sizes, examples = self._by_example.shape
+        counts = np.array([len(grid) for grid in self.grids.values()])
+        by_examples = max(float(weights @ self._over_examples[1] @ weights), 0) * self.design_effect
+        by_trainings = float(weights**2 @ (self._variances(beyond_examples=True) / counts))
+        if not (variance := by_examples + by_trainings):
+            value, margin = float(weights @ self.means), rule_of_three(examples) * self.is_error
+            return Estimate(value, value - margin, value + margin)
+        doubt = by_examples**2 / (examples - 1) + by_trainings**2 / (counts.sum() - sizes)
+        return around(float(weights @ self.means), variance, variance**2 / doubt)
+
+    def level(self, weights: np.ndarray) -> Quantity:
+        return measured(self._in_range(self.estimate(weights)), "loss", self.note)
+
+    def predict(self, size: int) -> tuple[Quantity, Quantity]:
+        """The loss at a larger size, and how far that is below the last measured one."""
+        floor = _ERROR_FLOOR if self.is_error else _LOSS_FLOOR * float(np.abs(self.means).min()) or 1e-12
+        fit = extrapolate(self.sizes, self.means, floor**2 + self._variances(beyond_examples=False), size)
+        if fit.misfit > _MISFIT and np.abs(fit.residuals).max() > _SHARE_OF_FALL * np.ptp(self.means):
+            return unavailable(_NO_POWER_LAW, "loss"), unavailable(_NO_POWER_LAW, "loss")
+
+        def with_any_exponent(less: np.ndarray) -> Estimate:
+            ends = np.array([self.estimate(weights - less) for weights in fit.plausible])
+            return Estimate(float((fit.weights - less) @ self.means), ends[:, 1].min(), ends[:, 2].max())
+
+        last = np.eye(len(self.sizes))[-1]
+        change, most = with_any_exponent(last), self.means[-1] - self._range[0]
+        gain = Estimate(*np.minimum([-change.value, -change.high, -change.low], most))
+        level = self._in_range(with_any_exponent(0 * last))
+        return measured(level, "loss", _PREDICTED), measured(gain, "loss", _PREDICTED)
+
+    @cached_property
+    def _range(self) -> tuple[float, float]:
+        return 0 if min(grid.min() for grid in self.grids.values()) >= 0 else -np.inf, 1 if self.is_error else np.inf
+
+    def _in_range(self, estimate: Estimate) -> Estimate:
+        return Estimate(*np.clip(estimate, *self._range))
+
+    @cached_property
+    def _by_example(self) -> np.ndarray:
+        return np.array([grid.mean(axis=0) for grid in self.grids.values()])
+
+    @cached_property
+    def _over_examples(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each size's mean loss, and the covariance that the draw of the examples gives them.
+
+        If the last model shows the examples to be easier than all of the held-out ones, every size is corrected for
+        that by regression. The last point is then that model's loss as the report gives it elsewhere.
+        """
+        means, covariance, examples = self._by_example.mean(axis=1), np.cov(self._by_example), self._by_example.shape[1]
+        if self.all_heldout is None:
+            return means, covariance / examples
+        slopes = covariance[-1] / covariance[-1, -1] if covariance[-1, -1] else np.ones(len(means))
+        unexplained = covariance - np.outer(slopes, slopes) * covariance[-1, -1]
+        shared = np.outer(slopes, slopes) * self.all_heldout.var(ddof=1) / len(self.all_heldout)
+        return means + slopes * (self.all_heldout.mean() - means[-1]), unexplained / examples + shared
+
+    def _variances(self, *, beyond_examples: bool) -> np.ndarray:
+        """The variance of one training's mean loss at each size, optionally without what more examples would remove.
+
+        It is taken to fall as 1 / n, so that all sizes share one estimate, and a lone model has one too.
+        """
+        total = freedom = 0.0
+        for size, grid in self.grids.items():
+            between, _, in_both = grid_variances(grid)
+            total += (between - in_both * beyond_examples) * len(grid) * size * (len(grid) - 1)
+            freedom += len(grid) - 1
+        return max(total, 0) / freedom / self.sizes
+
+
+def _by_size(runs: Runs) -> dict[int, list[Record]]:
+    """The records of each training size, smallest first."""
+    found: dict[int, list[Record]] = {}
+    for record in sorted([*runs.runs, *runs.other_sizes], key=lambda record: record.job.share):
+        found.setdefault(int(runs.n * record.job.share), []).append(record)
+    return found
+
+
+def _on_outside(runs: Runs, own: ModelRecord | None, size: int) -> _Losses | None:
+    """The losses on the user's held-out data, if all sizes and a model beyond n have them."""
+    name = f"outside/{runs.request.outside}"
+    rows = {n: [each.final[name] for each in alike if name in each.final] for n, alike in _by_size(runs).items()}
+    all_heldout = None
+    if own is not None and own.heldout_loss is not None and name in own.on_outside:
+        rows[size], all_heldout = [own.on_outside[name]], own.heldout_loss.astype(np.float64)
+    grids = {n: np.array(alike, dtype=np.float64) for n, alike in rows.items()}
+    if max(grids) == runs.n or len(grids[runs.n]) < 2:
+        return None
+    if not all(grid.ndim == 2 and grid.shape[1] > 1 and np.isfinite(grid).all() for grid in grids.values()):
+        return None
+    note = "On your held-out data, unclipped. The interval counts the examples and the trainings."
+    return _Losses(grids, note, runs.request.classification, design_effect(runs), all_heldout)
+
+
+def _on_pool(runs: Runs) -> _Losses:
+    """The losses on the members of the pairs that each training's coins held out."""
+    grids = {}
+    for n, alike in _by_size(runs).items():
+        if n <= runs.n:
+            loss = np.array([each.final["loss"] for each in alike], dtype=np.float64) * runs.weight
+            grids[n] = sides(loss, np.stack([each.coins for each in alike]))[1]
+    note = "On the training examples that each copy held out, unclipped. The interval counts them and the trainings."
+    return _Losses(grids, note, runs.request.classification)
