@@ -24,6 +24,7 @@ NAMES = (
     "coverage",
     "leaks",
     "own_model",
+    "learning_curve",
     "runs_needed",
     "mislabelled",
     "linear",

@@ -45,9 +45,10 @@ def sentences(report: Report) -> list[str]:
     else:
         sides = f"has a loss of {number(gap.heldout_loss)} on {data} and {number(gap.train_loss)} on its own"
         limit = f"its clipped loss on such data is at most {number(certified)}"
-    clear = "" if gap.is_clearly_positive or (gap.high or 0) < 0 else ": no clear gap"
-    found = f"Your model, trained on {model.n} examples, {sides}{clear}."
-    return [found if certified is None else f"{found} With {1 - model.certificate.delta:.0%} confidence, {limit}."]
+    whose = "Your kept checkpoint" if model.weights == "checkpoint" else "Your model"
+    found = f"{whose}, trained on {model.n} examples, {sides}."
+    sure = f"Its certificate: with {1 - model.certificate.delta:.0%} confidence, {limit}."
+    return [found, *([] if certified is None else [sure])]
 
 
 def missing(model: ModelReport) -> list[str]:

@@ -1,4 +1,4 @@
-"""`report.html`: the verdict in plain words, then the panels."""
+"""`report.html`: the verdict and the charts that back it, then the theory's figures."""
 
 import html
 from collections.abc import Sequence
@@ -13,39 +13,34 @@ from gencallbacks._report import (
     failed_checks,
     quantities,
 )
-from gencallbacks._show import own_model
+from gencallbacks._show import own_model, theory
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
-from gencallbacks._show.panels import panels
-from gencallbacks._show.rises import is_stitched
+from gencallbacks._show.panels import decision_panels, panels
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
-from gencallbacks._show.verdict import formula, headline, notes, verdict, when_the_gap_began
+from gencallbacks._show.verdict import findings, headline, next_steps, notes
 from gencallbacks._shown_examples import shown_examples
 
 _OFTEN_WRONG = 0.25
+_BEHIND = (
+    "The rest is for research on generalization: the bounds, and the information about the training set that they "
+    "rest on. None of it is needed to choose between settings."
+)
 
 
 def page(report: Report) -> str:
     """The whole page, as one self-contained HTML document."""
-    found = panels(report)
-    by_layer = "cumulative_information_by_layer" if is_stitched(report.layers) else "information_by_layer"
-    keys = ("bounds", "bounds_by_epoch", by_layer, "information_by_layer_and_epoch")
-    first = [panel for key in keys for panel in found if panel.key == key]
-    failed, sentences = bool(failed_checks(report)), [each.replace("`", '"') for each in verdict(report)]
-    if report.gap.value is None and (report.n or not sentences):
-        sentences.append(
-            f"There is no result{' from the runs' * bool(sentences)} yet. {(report.gap.reason or '').capitalize()}"
-        )
-    elif report.gap.value is not None and not failed:
-        sentences[len(own_model.sentences(report))] += "".join(f" {each}" for each in when_the_gap_began(report))
+    found, first = panels(report), decision_panels(report)
+    readings = filter(None, [theory.on_information(report), theory.when_the_gap_began(report)])
     body = [
         tag("h1", f"Generalization of {report.settings.get('model', 'this learner')}"),
         tag("p", headline(report), kind="faint"),
-        tag("section", *(tag("p", sentence) for sentence in sentences), kind="verdict failed" if failed else "verdict"),
-        *_cards(report),
+        _verdict(report),
+        *_gap_and_formula(report),
         tag("div", *map(chart_section, first), kind="panels"),
-        _doubts(report),
         *_examples(report),
-        tag("div", *(chart_section(panel) for panel in found if panel not in first), kind="panels"),
+        section("What lies behind the gap", _BEHIND, *(tag("p", each) for each in readings)),
+        tag("div", *map(chart_section, found[len(first) :]), kind="panels"),
+        _doubts(report),
         _details(report),
     ]
     return document("Generalization report", body, found)
@@ -57,36 +52,50 @@ def notebook_view(report: Report) -> str:
     return f'<iframe sandbox="allow-scripts allow-downloads" style="{size}" srcdoc="{content}"></iframe>'
 
 
-def _cards(report: Report) -> list[Html]:
-    """A row of cards for the user's own model, and one for the runs."""
-    model, headlines = report.model, bound_keys(report, "headline")
+def _verdict(report: Report) -> Html:
+    failed, sentences = failed_checks(report), findings(report)
+    paragraphs = [*failed, " ".join(sentences[len(failed) :])]
+    if report.gap.value is None and (report.n or not sentences):
+        reason = (report.gap.reason or "").capitalize()
+        paragraphs.append(f"There is no result{' from the runs' * bool(sentences)} yet. {reason}")
+    steps = [tag("p", tag("b", f"{topic}: "), _plain(text)) for topic, text in next_steps(report).items()]
+    kind = "verdict failed" if failed else "verdict"
+    return tag("section", *(tag("p", _plain(each)) for each in paragraphs if each), *steps, kind=kind)
+
+
+def _plain(text: str) -> str:
+    return text.replace("`", '"')
+
+
+def _gap_and_formula(report: Report) -> list[Html]:
+    """A row of cards, and the formula with its numbers. They are of the runs, or without those of the user's model."""
+    model = report.model
     own = report.model_gap if model is None else model.gap
     which = "" if model is None else f"{own_model.which_weights(model)}, "
-    owns: list[tuple[str, Quantity, str]] = [
-        ("Your own model's gap", own, f"{which}trained on {own.n}, against your {own.against} data")
+    cards: list[tuple[str, Quantity, str]] = [
+        ("Your own model's gap", own, f"{which}trained on {own.n}, against your {own.against} data"),
+        ("Observed gap", report.gap, "of the runs: held-out loss minus training loss"),
     ]
-    if model is not None:
-        sure = f"its loss on new data is at most this, with {1 - model.certificate.delta:.0%} confidence"
-        owns += [
-            ("Its certificate", model.certificate, sure),
+    if report.gap.value is None and model is not None:
+        cards += [
             ("Its contraction formula", model.bounds["contraction"], "with its measured eta; an estimate"),
             ("Its information, nats", model.information, "about its training set; a lower estimate"),
         ]
-    cards = [
-        ("Observed gap", report.gap, "of the runs: held-out loss minus training loss"),
-        *((f"{key.capitalize()} bound", report.bounds[key], "on the expected gap; an estimate") for key in headlines),
-        ("Information, nats", report.information, "about the training set; a lower estimate"),
-    ]
+    meaning = "on the expected gap; an estimate"
+    cards += [(f"{key.capitalize()} bound", report.bounds[key], meaning) for key in bound_keys(report, "headline")]
+    cards.append(("Information, nats", report.information, "about the training set; a lower estimate"))
+    filled = " ".join(line.strip() for line in theory.formula(report))
+    reading = f"{theory.ingredients(report)}. {theory.on_the_bound(report)}"
+    row = tag("div", *(_card(*each) for each in cards if each[1].value is not None), kind="cards")
+    return [row, *([tag("section", tag("code", filled), tag("p", _plain(reading), kind="faint"))] if filled else [])]
 
-    def card(title: str, quantity: Quantity, meaning: str) -> Html:
-        span = f"95% interval {interval(quantity)}" if interval_of_value(quantity) else ""
-        # Beside a gap, "ok" would read as praise.
-        plain = quantity.status == "ok" and not isinstance(quantity, Bound)
-        value = tag("div", tag("b", value_or_limit(quantity)), "" if plain else status(quantity.status))
-        return tag("div", tag("h2", title), value, *(tag("p", s, kind="faint") for s in (span, meaning)), kind="card")
 
-    rows = [[card(*each) for each in row if each[1].value is not None] for row in (owns, cards)]
-    return [tag("div", *row, kind="cards") for row in rows if row]
+def _card(title: str, quantity: Quantity, meaning: str) -> Html:
+    span = f"95% interval {interval(quantity)}" if interval_of_value(quantity) else ""
+    # Beside a gap, "ok" would read as praise.
+    plain = quantity.status == "ok" and not isinstance(quantity, Bound)
+    value = tag("div", tag("b", value_or_limit(quantity)), "" if plain else status(quantity.status))
+    return tag("div", tag("h2", title), value, *(tag("p", s, kind="faint") for s in (span, meaning)), kind="card")
 
 
 def _doubts(report: Report) -> Html:
@@ -101,7 +110,7 @@ def _doubts(report: Report) -> Html:
         if doubted:
             items.append(tag("li", status(name), f" {doubt.legend}: {', '.join(doubted)}."))
     reading = "Only the certificate is a guarantee. Each bound is an estimate, and is about an expected gap."
-    items += [tag("li", note.replace("`", '"')) for note in notes(report)]
+    items += [tag("li", _plain(note)) for note in notes(report)]
     return section("Which numbers to distrust", reading, tag("ul", *items))
 
 
@@ -150,10 +159,9 @@ def _details(report: Report) -> Html:
     named = quantities(report)
     rows = [[name, value_or_limit(q), interval(q), number(q.null), status(q.status), q.note] for name, q in named]
     rows = [row for row in rows if report.n or row[0].startswith("model")]
-    filled_in = tag("p", tag("code", " ".join(line.strip() for line in formula(report))))
     numbers = table(["figure", "value", "95% interval", "null", "status", "note"], rows)
     engine = {"engine": f"{report.engine}. {report.engine_note}"} if report.engine else {}
     settings = table(["setting", "value"], ([key, str(value)] for key, value in {**report.settings, **engine}.items()))
     checks = [tag("p", check.note) for check in report.checks if check.passed]
-    every = tag("details", tag("summary", "Every figure, with its note"), filled_in, *checks, numbers)
+    every = tag("details", tag("summary", "Every figure, with its note"), *checks, numbers)
     return tag("section", every, tag("details", tag("summary", "Settings"), settings))

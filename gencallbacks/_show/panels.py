@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
+from gencallbacks._show.advice import data_panel, epoch_panel
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import number
@@ -15,7 +16,17 @@ def panels(report: Report) -> list[Panel]:
     """The report's charts, without those that would be empty."""
     found = [] if report.model is None else _own_model(report.model, report.loss)
     if report.gap.value is not None:
-        found = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report), *found]
+        theory = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report)]
+        found = [*decision_panels(report), *theory, *found]
+    return _with_points(found)
+
+
+def decision_panels(report: Report) -> list[Panel]:
+    """The first charts, which back the verdict."""
+    return _with_points([epoch_panel(report), data_panel(report)])
+
+
+def _with_points(found: Iterable[Panel]) -> list[Panel]:
     return [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
 
 
@@ -83,8 +94,8 @@ def _curves(report: Report) -> list[Panel]:
         Panel(
             key="bounds_by_epoch",
             kind="curves",
-            title="Does it overfit, and since when?",
-            reading=f"It does at the latest where the gap's band is above 0. Hollow points are not `ok`.{fewer}",
+            title="How do the gap and the bounds grow?",
+            reading=f"There is a gap at the latest where its band is above 0. Hollow points are not `ok`.{fewer}",
             unit=report.loss,
             points=[*over_epochs("observed gap", (at.gap for at in curve)), *bounds],
         ),

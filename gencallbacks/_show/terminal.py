@@ -1,50 +1,67 @@
-"""The report on one screen."""
+"""The report on one screen, and the further figures for those who ask."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import PAGE_FILE, Bound, Bracket, Layer, Quantity, Report, failed_checks
-from gencallbacks._show import own_model
+from gencallbacks._report import PAGE_FILE, Bound, Layer, Quantity, Report
+from gencallbacks._show import own_model, theory
 from gencallbacks._show.panels import other_loss
 from gencallbacks._show.rises import is_stitched, steps
-from gencallbacks._show.text import interval, interval_of_value, number, printable, value_or_limit
-from gencallbacks._show.verdict import formula, headline, notes, verdict
+from gencallbacks._show.text import interval_of_value, number, printable, value_or_limit
+from gencallbacks._show.theory import bracket, estimate
+from gencallbacks._show.verdict import findings, headline, next_steps, notes
 
 _STYLES = {"ok": "green", "violated": "bold red", "unproven": "yellow", "saturated": "yellow"}
 _LAYER_ROWS = 8
 _WIDTH = 100
+# A name, its figure and a remark.
+_Row = tuple[str, Quantity, str]
 
 
 def show(report: Report, out: Path) -> None:
-    """Print the report. `out` is the study's folder."""
+    """Print the verdict, and the formula beside the gap. `out` is the study's folder."""
     console = _console(stderr=False)
     console.print(line(f"Generalization: {headline(report)}", "bold"))
-    console.print(_gaps_and_bounds(report, with_study=bool(report.n)))
-    for text in [*(own_model.eta_by_layer(report.model) if report.model else []), *_measurements(report)]:
-        console.print(line(text))
-    if report.layers:
-        console.print(_layers(report.layers))
-    if sentences := verdict(report):
-        console.print(line(" ".join(sentences), "bold"))
-    for note in notes(report):
-        console.print(line(f"Note: {note}", "yellow"))
+    _print(console, [" ".join(findings(report))], "bold")
+    if topics := next_steps(report):
+        table = Table.grid(padding=(0, 1, 0, 0))
+        for topic, text in topics.items():
+            table.add_row(line(f"{topic}:", "bold"), line(text))
+        table.columns[0].no_wrap = True
+        console.print(table)
+    console.print()
+    console.print(_figures(_first_rows(report)))
+    _print(console, [*theory.formula(report), theory.ingredients(report), *_transport(report)[:1]])
+    _print(console, [theory.on_the_bound(report)])
+    _print(console, (f"Note: {note}" for note in notes(report)), "yellow")
     console.print(line(f"Full report: {out / PAGE_FILE}", "dim"), soft_wrap=True)
 
 
+def show_details(report: Report) -> None:
+    """Print what `show` leaves out: the other bounds, the layers and the predictors."""
+    console, first = _console(stderr=False), [row[1] for row in _first_rows(report)]
+    rows = [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
+    own = own_model.figures(report.model) if report.model else []
+    rows += [(f"your model's {name}", quantity, remark) for name, quantity, remark in own]
+    if rows := [row for row in rows if row[1].value is not None and not any(row[1] is each for each in first)]:
+        console.print(_figures(rows))
+    _print(console, [*(own_model.eta_by_layer(report.model) if report.model else []), *_measurements(report)])
+    if report.layers:
+        console.print(_layers(report.layers))
+    _print(console, [theory.on_information(report), theory.when_the_gap_began(report)])
+
+
 def show_own_model(report: Report, out: Path) -> None:
-    """Print the part on the user's own model, on standard error, where the study's progress follows it."""
+    """Print the findings on the user's own model, on standard error, where the study's progress follows them."""
     if report.model is None or report.model.gap.value is None:
         return
     console = _console(stderr=True)
-    console.print(_gaps_and_bounds(report, with_study=False))
-    for text in own_model.eta_by_layer(report.model):
-        console.print(line(text))
-    console.print(line(" ".join([*failed_checks(report), *own_model.sentences(report)]), "bold"))
+    console.print(line(" ".join(findings(report)), "bold"))
     console.print(line(f"The report so far: {out / PAGE_FILE}", "dim"), soft_wrap=True)
 
 
@@ -53,6 +70,11 @@ def _console(stderr: bool) -> Console:
     console.width = min(console.width, _WIDTH)
     console.print()
     return console
+
+
+def _print(console: Console, texts: Iterable[str], style: str = "") -> None:
+    for text in filter(None, texts):
+        console.print(line(text, style))
 
 
 def line(text: str, style: str = "") -> Text:
@@ -67,78 +89,60 @@ def plain_table(*headers: str) -> Table:
     return table
 
 
-def _gaps_and_bounds(report: Report, with_study: bool) -> Table:
+def _figures(rows: Iterable[_Row]) -> Table:
     table = plain_table("", "value", "95% interval", "status", "")
-
-    def row(name: str, quantity: Quantity, remark: str, style: str = "") -> None:
-        span = interval_of_value(quantity)
+    for name, quantity, remark in rows:
         status = line(quantity.status, _STYLES.get(quantity.status, "dim"))
-        table.add_row(line(name, style), line(value_or_limit(quantity), style), line(span), status, line(remark))
-
-    if with_study:
-        row("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"), "bold")
-    for key, bound in report.bounds.items():
-        if with_study and report.gap.value is not None and bound.role != "comparison" and not _says_little(bound):
-            row(key, bound, other_loss(bound, report), "bold" if bound.role == "headline" else "")
-    own = report.model_gap if report.model is None else report.model.gap
-    if own.n is not None:
-        against = "val." if own.against == "validation" else "test"
-        row(f"your model, n={own.n}", own, _sides(own.train_loss, own.heldout_loss, against), "bold")
-    for name, quantity, remark in own_model.figures(report.model) if report.model else ():
-        row(f"  {name}", quantity, remark)
+        table.add_row(*map(line, (name, value_or_limit(quantity), interval_of_value(quantity))), status, line(remark))
     return table
 
 
-def _says_little(bound: Bound) -> bool:
-    """Whether a bound has no row, but only a mention: it is missing or vacuous, or follows from the gap itself."""
-    return bound.role != "headline" and (bound.status in ("vacuous", "unavailable") or bound.restates_gap == "yes")
+def _first_rows(report: Report) -> list[_Row]:
+    """The gaps, and the bounds that say something beyond them: those of the runs, or else of the user's model."""
+    rows: list[_Row] = []
+    own = report.model_gap if report.model is None else report.model.gap
+    if own.n is not None:
+        against = "val." if own.against == "validation" else "test"
+        rows.append(("your model's gap", own, _sides(own.train_loss, own.heldout_loss, against)))
+    if report.gap.value is None:
+        figures = own_model.figures(report.model) if report.model else []
+        rows += [(name, each, remark) for name, each, remark in figures if name == "contraction"]
+    if report.n:
+        rows.append(
+            ("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"))
+        )
+    if report.gap.value is not None:
+        rows += [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items() if _says_more(bound)]
+    return rows
+
+
+def _says_more(bound: Bound) -> bool:
+    """Whether a bound is the paper's formula, or else is neither missing, nor vacuous, nor made from the gap itself."""
+    says_little = bound.status in ("vacuous", "unavailable") or bound.restates_gap == "yes"
+    return bound.role == "headline" or not (says_little or bound.role == "comparison")
 
 
 def _sides(train: float | None, heldout: float | None, name: str) -> str:
     return "" if train is None or heldout is None else f"train {train:.3f}, {name} {heldout:.3f}"
 
 
+def _transport(report: Report) -> list[str]:
+    if (cost := report.transport).lower.value is None and cost.upper.value is None:
+        return []
+    constants = f"K = {number(cost.K.value)}, R = {number(cost.R.value)}"
+    return [f"transport cost given the pool: {bracket(cost)}", f"the transport bounds' constants: {constants}"]
+
+
 def _measurements(report: Report) -> list[str]:
-    """The lines between the two tables: the formula, what went into the bounds, and the predictors."""
+    """The lines on what else went into the bounds, and on the predictors."""
     if report.gap.value is None:
         return []
-    contraction, transport = report.contraction, report.transport
-    eta = "not measurable, taken as 1" if contraction.eta.value is None else _estimate(contraction.eta)
-    if contraction.safe_eta.value is not None:
+    found = [f"information in the loss, nats: {estimate(report.information_in_loss)}", *_transport(report)[1:]]
+    if (contraction := report.contraction).safe_eta.value is not None:
         safe, critical = number(contraction.safe_eta.value), number(contraction.critical_eta.value)
-        eta += f"; ok from {safe}, under the gap below {critical}"
-    K, R = number(transport.K.value), number(transport.R.value)
+        found.append(f"the formula is ok from eta = {safe}, and under the gap below {critical}")
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]
-    listed = {
-        key: bound for key, bound in report.bounds.items() if bound.role != "comparison" and bound.value is not None
-    }
-    others = [
-        f"{key} {'vacuous' if b.status == 'vacuous' else value_or_limit(b)}"
-        for key, b in listed.items()
-        if _says_little(b)
-    ]
-    return [
-        *formula(report),
-        f"I(S_n;W) in nats: {_estimate(report.information)}; in the loss: {_estimate(report.information_in_loss)}",
-        f"eta: {eta}",
-        f"transport cost given the pool: {_bracket(transport)}; K = {K}, R = {R}",
-        *([f"other bounds: {', '.join(others)}"] if others else []),
-        *([f"predictors: {', '.join(predictors)}"] if predictors else []),
-    ]
-
-
-def _estimate(quantity: Quantity) -> str:
-    if quantity.is_noise:
-        return "not detectable"
-    if quantity.value is None:
-        return "-"
-    return f"{number(quantity.value)} ({'saturated' if quantity.status == 'saturated' else interval(quantity)})"
-
-
-def _bracket(bracket: Bracket) -> str:
-    lower = "noise" if bracket.lower.is_noise else number(bracket.lower.value)
-    upper = "unknown" if bracket.upper.value is None else number(bracket.upper.value)
-    return f"{lower} to {upper}{' (noise)' * bracket.upper.is_noise}"
+    return [*found, *([f"predictors: {', '.join(predictors)}"] if predictors else [])]
 
 
 def _layers(layers: list[Layer]) -> Table:
@@ -146,12 +150,12 @@ def _layers(layers: list[Layer]) -> Table:
     stitched, top = is_stitched(layers), _most_informative(layers)
     columns: dict[str, Callable[[Layer], str]] = {}
     if stitched:
-        columns["nats up to here"] = lambda layer: _estimate(layer.cumulative_information)
+        columns["nats up to here"] = lambda layer: estimate(layer.cumulative_information)
         columns["alone"] = lambda layer: "noise" if layer.information.is_noise else number(layer.information.value)
     else:
-        columns["information, nats"] = lambda layer: _estimate(layer.information)
+        columns["information, nats"] = lambda layer: estimate(layer.information)
     columns["eta"] = lambda layer: number(layer.eta.value)
-    columns["transport cost"] = lambda layer: _bracket(layer.transport)
+    columns["transport cost"] = lambda layer: bracket(layer.transport)
     if any(layer.direct.value is not None for layer in layers):
         columns["direct, nats"] = lambda layer: _with_status(layer.direct)
     table = plain_table("layer" if len(layers) == len(top) else f"top {len(top)} of {len(layers)} layers", *columns)

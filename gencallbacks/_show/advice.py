@@ -1,0 +1,89 @@
+"""What to try next: more data, or another number of epochs. Each has a sentence and a chart."""
+
+from gencallbacks._report import Quantity, Report, failed_checks
+from gencallbacks._show.panel import Panel, Point
+from gencallbacks._show.text import amount, level, loss_word
+
+
+def on_data(report: Report) -> str | None:
+    """What the last step in size bought, and what the next is predicted to."""
+    known = [point for point in report.learning_curve if not point.predicted]
+    if len(known) < 2:
+        return None
+    (smaller, larger), gain, last = known[-2:], report.gain_from_data, report.learning_curve[-1]
+    whose = "last weights' " if report.model is not None and report.model.weights == "checkpoint" else ""
+    step, what = f"Going from {smaller.n} to {larger.n} {report.unit}", f"the {whose}held-out {loss_word(report)}"
+    if gain.is_clearly_positive:
+        found = f"{step} lowered {what} by {amount(report, gain)}."
+    elif (gain.high or 0) < 0:
+        found = f"{step} raised {what} by {amount(report, _negated(gain))}."
+    else:
+        found = f"{step} gained {amount(report, gain)}, which may be chance."
+    if not last.predicted:
+        return f"{found}{'' if known[0].n < report.n else ' `learning_curve=True` looks ahead.'}"
+    if (predicted := last.heldout_loss).value is None:
+        return f"{found} There is no prediction: {predicted.reason}"
+    value, low, high = (level(report, each) for each in (predicted.value, predicted.low, predicted.high))
+    doubt = "" if report.predicted_gain.is_clearly_positive else ", which is no clear gain"
+    return f"{found} With {last.n}, expect {value} ({low} to {high}){doubt}."
+
+
+def on_epochs(report: Report) -> str | None:
+    """Whether the runs were clearly better at an earlier epoch, or were clearly still improving at their end."""
+    earlier = [point for point in report.curve if point.above_last.value is not None]
+    if not earlier:
+        return None
+    what, end = f"the runs' held-out {loss_word(report)}", report.curve[-1]
+    if better := [point for point in earlier if (point.above_last.high or 0) < 0]:
+        best = min(better, key=lambda point: point.above_last.value or 0)
+        kept = report.model is not None and report.model.weights == "checkpoint"
+        return (
+            f"It overfits: {what} rose by {amount(report, _negated(best.above_last))} from epoch {best.epoch} to "
+            f"{end.epoch}. {'Go on keeping the best checkpoint' if kept else 'Stop earlier'}, or regularise."
+        )
+    # A leak rewards memorising, so that longer would always seem better.
+    if failed_checks(report) or end.stopped:
+        return None
+    fall, since = amount(report, earlier[-1].above_last), f"from epoch {earlier[-1].epoch} to {end.epoch}"
+    if earlier[-1].above_last.is_clearly_positive:
+        return f"Longer may help: {what} still fell by {fall} {since}."
+    return f"No clear change in {what} {since}, and no earlier epoch was clearly better."
+
+
+def epoch_panel(report: Report) -> Panel:
+    sides = {"training": "train_loss", "held out": "heldout_loss"}
+    best = min(report.curve, key=lambda point: point.heldout_loss.value or 0, default=None)
+    fewer = f" It uses {best.pairs} of the {report.n} pairs." if best and best.pairs < report.n else ""
+    return Panel(
+        key="loss_by_epoch",
+        kind="curves",
+        title="When should training stop?",
+        reading="The runs' loss on their own examples and on those that they held out, with 95% intervals. The dashed "
+        f"line marks the best of the measured epochs.{fewer}",
+        unit=report.loss,
+        points=[Point(name, at.epoch, getattr(at, side)) for name, side in sides.items() for at in report.curve],
+        mark_x=None if best is None else (best.epoch, f"best: epoch {best.epoch}"),
+    )
+
+
+def data_panel(report: Report) -> Panel:
+    shown = [point for point in report.learning_curve if point.heldout_loss.value is not None]
+    predicts = any(point.predicted for point in shown)
+    return Panel(
+        key="learning_curve",
+        kind="curves",
+        title="Would more data help?",
+        reading="The held-out loss after training on so many, with 95% intervals. "
+        + (
+            "The last point is predicted." if predicts else "`learning_curve=True` adds smaller sizes and a prediction."
+        ),
+        unit=report.loss,
+        points=[Point("predicted" if each.predicted else "measured", each.n, each.heldout_loss) for each in shown],
+        x_title=f"training {report.unit}",
+        log_x=True,
+    )
+
+
+def _negated(quantity: Quantity) -> Quantity:
+    value, low, high = (-(each or 0) for each in (quantity.value, quantity.high, quantity.low))
+    return Quantity(value=value, low=low, high=high)
