@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--R", type=float, help="the diameter of the weight space, if you know it")
     report.add_argument("--vc-dimension", type=int, help="a classifier's VC dimension, if you know it")
     report.add_argument("--figures", action="store_true", help="save each chart as PNG and PDF in DIR/figures")
+    report.add_argument("--details", action="store_true", help="also print the layers and all other bounds")
     report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
     report.add_argument("--workspace", action="store_true", help="as --wandb, and save a layout for its project")
 

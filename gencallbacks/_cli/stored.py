@@ -12,6 +12,7 @@ from gencallbacks._show.compare import comparison_page, show_comparison
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
+from gencallbacks._show.terminal import show_details
 from gencallbacks._show.wandb_account import log_stored
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
@@ -28,6 +29,8 @@ def report(arguments: argparse.Namespace) -> None:
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{library}", "1")
     store = Store(local_path("DIR", arguments.out))
     found = publish(store, assumptions=Assumptions(arguments.eta, arguments.K, arguments.R, arguments.vc_dimension))
+    if arguments.details:
+        show_details(found)
     if arguments.figures:
         say(f"{len(save_figures(panels(found), store.path / 'figures'))} files are in {store.path / 'figures'}")
     if arguments.wandb or arguments.workspace:

@@ -38,9 +38,9 @@ def page(report: Report) -> str:
         *_gap_and_formula(report),
         tag("div", *map(chart_section, first), kind="panels"),
         *_examples(report),
+        _doubts(report),
         section("What lies behind the gap", _BEHIND, *(tag("p", each) for each in readings)),
         tag("div", *map(chart_section, found[len(first) :]), kind="panels"),
-        _doubts(report),
         _details(report),
     ]
     return document("Generalization report", body, found)

@@ -15,7 +15,7 @@ from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._show.compare import comparison_page
 from gencallbacks._show.page import page
 from gencallbacks._show.terminal import show
-from gencallbacks._show.verdict import verdict
+from gencallbacks._show.theory import on_information
 from gencallbacks._store.store import Store
 from tests.support.stores import FORMAT_1, errors, simulated
 from tests.support.training import around, measure
@@ -35,13 +35,13 @@ def test_faint_information_is_ok_only_where_its_interval_is_clear_of_0():
     assert {(each.status, each.low > 0) for each in found} == {("ok", True), ("noise", False)}
 
 
-def test_the_verdict_on_a_stored_report_announces_nothing_whose_interval_includes_0():
+def test_the_sentence_on_a_stored_report_announces_nothing_whose_interval_includes_0():
     report = load_report(FORMAT_1)
-    assert "nats or more about the training set, most visibly in" in verdict(report)[1]
+    assert "nats or more about the training set, most visibly in" in on_information(report)
     layers = [replace(layer, information=replace(layer.information, low=-0.1)) for layer in report.layers]
-    assert "none of it detectable in a single layer" in verdict(replace(report, layers=layers))[1]
+    assert "none of it detectable in a single layer" in on_information(replace(report, layers=layers))
     faint = replace(report.information, low=-0.1)
-    assert verdict(replace(report, information=faint, information_in_loss=faint))[1].startswith("No information")
+    assert on_information(replace(report, information=faint, information_in_loss=faint)).startswith("No information")
 
 
 def test_no_eta_is_called_critical_for_a_gap_that_may_be_0(tmp_path):

@@ -117,8 +117,8 @@ def test_a_released_report_is_displayed(capsys):
     report = load_report(RELEASED)
     show(report, Path())
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("of unseen examples wrong", "transport_loss"))
-    assert "f_cmi" not in printed
+    assert all(text in printed for text in ("of unseen examples wrong", "contraction"))
+    assert not any(text in printed for text in ("f_cmi", "transport_loss"))
     assert "Contraction bound" in page(report)
 
 

@@ -17,7 +17,7 @@ from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._report import quantities
 from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
-from gencallbacks._show.terminal import show
+from gencallbacks._show.terminal import show, show_details
 from gencallbacks._store.store import Store
 from tests.support.stores import FORMAT_1, errors, simulated
 
@@ -62,6 +62,7 @@ def test_a_new_entry_reaches_the_curve_the_terminal_the_page_and_a_sweep(monkeyp
     monkeypatch.setitem(BOUNDS, "half", BoundEntry(half, role="headline", restates_gap="yes"))
     report = analyse(Store(FORMAT_1))
     show(report, Path())
+    show_details(report)
     printed, html = capsys.readouterr().out, page(report)
     assert all(text in printed for text in ("half", "mean_score"))
     assert all(text in html for text in ("Half bound", "predictors/mean_score"))

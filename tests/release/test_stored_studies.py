@@ -107,6 +107,9 @@ def findings(out):
     # The release's runs do not keep the weights that it would take to measure this on them.
     for layer in report["layers"]:
         layer.pop("cumulative_information", None)
+    # Nor were they scored on the held-out data, so the learning curve rests on the later runs alone.
+    report["learning_curve"] = [point["n"] for point in report.get("learning_curve", [])]
+    report["gain_from_data"] = report.get("gain_from_data", {}).get("status")
     return {key: value for key, value in report.items() if key not in ("fingerprint", "engine_note")}
 
 

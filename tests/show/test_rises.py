@@ -1,14 +1,13 @@
 """What the displays say about the information in the first layers."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from gencallbacks import Quantity, load_report
 from gencallbacks._show.page import page
-from gencallbacks._show.terminal import show
-from gencallbacks._show.verdict import verdict
+from gencallbacks._show.terminal import show_details
+from gencallbacks._show.theory import on_information
 from tests.support.stores import FORMAT_1
 
 
@@ -35,23 +34,23 @@ def with_curve(*values):
         ((0, 15, 30, 32), "from L1 to L2"),
     ],
 )
-def test_the_verdict_names_the_layers_with_the_largest_clear_rises(values, where):
-    assert verdict(with_curve(*values))[1].endswith(f"The estimate rises most {where}.")
+def test_the_sentence_on_information_names_the_layers_with_the_largest_clear_rises(values, where):
+    assert on_information(with_curve(*values)).endswith(f"The estimate rises most {where}.")
 
 
 @pytest.mark.parametrize("values", [(0, 5, 15), (None, None, 200)])
-def test_the_verdict_names_no_rise_that_the_intervals_explain_or_that_has_no_place(values):
-    assert "rises" not in verdict(with_curve(*values))[1]
+def test_the_sentence_on_information_names_no_rise_that_the_intervals_explain_or_that_has_no_place(values):
+    assert "rises" not in on_information(with_curve(*values))
 
 
-def test_the_verdict_does_not_deny_what_the_first_layers_show():
+def test_the_sentence_on_information_does_not_deny_what_the_first_layers_show():
     noise = Quantity(value=1, low=-9, high=11, status="noise")
     report = replace(with_curve(50, 50), information=noise, information_in_loss=noise)
-    assert verdict(report)[1].startswith("Its first layers show information")
+    assert on_information(report).startswith("Its first layers show information")
 
 
 def test_a_deep_models_table_has_the_largest_steps_and_the_last_layer(capsys):
-    show(with_curve(*[0] * 20, *[200] * 10), Path())
+    show_details(with_curve(*[0] * 20, *[200] * 10))
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.startswith("L")}
     assert len(rows) == 8
     assert all("200 (190 to 210)" in rows[name] for name in ("L20", "L29"))
@@ -59,7 +58,6 @@ def test_a_deep_models_table_has_the_largest_steps_and_the_last_layer(capsys):
 
 def test_the_curve_is_the_pages_first_layer_chart_if_there_is_one():
     stitched, unstitched = page(with_curve(0, 200)), page(with_curve(None, 200))
-    assert stitched.index("Where does the training set enter?") < stitched.index("Which numbers to distrust")
-    assert stitched.index("Which numbers to distrust") < stitched.index("What does each layer show alone?")
+    assert stitched.index("Where does the training set enter?") < stitched.index("What does each layer show alone?")
     assert "Where does the training set enter?" not in unstitched
-    assert unstitched.index("In which layers?") < unstitched.index("Which numbers to distrust")
+    assert "In which layers?" in unstitched

@@ -18,7 +18,7 @@ def test_tensorboard_and_csv_get_the_scalars_and_tensorboard_the_figures():
     assert [event.value for event in events.Scalars("generalization/gap")] == [pytest.approx(report.gap.value)]
     assert [(event.step, event.value) for event in events.Scalars("generalization/curve/gap")] == curve
     assert [event.step for event in events.Scalars("train_loss")] == [39, 79]
-    assert len(events.Tags()["images"]) == 12
+    assert len(events.Tags()["images"]) == 13
 
     rows = list(csv.DictReader(Path("csv/lightning_logs/version_0/metrics.csv").read_text().splitlines()))
     assert [float(row["generalization/gap"]) for row in rows if row["generalization/gap"]] == [report.gap.value]

@@ -2,11 +2,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gencallbacks import load_report
-from gencallbacks._analyse.analysis import analyse
-from gencallbacks._show.terminal import show
+from gencallbacks._show.terminal import show, show_details
 from gencallbacks._show.text import number
-from gencallbacks._show.verdict import verdict
-from tests.support.stores import FORMAT_1, simulated
+from tests.support.stores import FORMAT_1
 from tests.support.training import loader, measure
 
 
@@ -16,7 +14,7 @@ def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsy
     show(report, study)
     printed = capsys.readouterr()
     lines = printed.out.strip().splitlines()[:-1]
-    assert len(lines) <= 30
+    assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
     bound = report.bounds["contraction"]
     eta, nats = number(bound.inputs["eta"]), number(report.information.value)
@@ -36,13 +34,24 @@ def test_a_study_says_what_it_will_cost_and_how_far_it_is_and_then_prints_its_re
 def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
     measure(val=loader(seed=1))
     lines = capsys.readouterr().out.strip().splitlines()[:-1]
-    assert any(line.startswith("  certificate") for line in lines)
-    assert len(lines) <= 36
+    assert lines[1].startswith("Your model, trained on 64 examples")
+    assert len(lines) <= 28
+
+
+def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(study, capsys):
+    report = load_report(study)
+    assert (report.bounds["contraction_weights"].status, report.bounds["loss_information"].status) == ("vacuous", "ok")
+    show(report, study)
+    first = capsys.readouterr().out
+    show_details(report)
+    rest = capsys.readouterr().out
+    assert all(key in rest and key not in first for key in ("contraction_weights", "loss_information", "f_cmi", "=1+1"))
+    assert "contraction = exp" in first
 
 
 def test_a_deep_model_fits_too(capsys):
     report = load_report(FORMAT_1)
-    show(replace(report, layers=report.layers * 15), Path())
+    show_details(replace(report, layers=report.layers * 15))
     printed = capsys.readouterr().out
     assert "top 8 of 30 layers" in printed
     assert len(printed.splitlines()) <= 40
@@ -50,14 +59,8 @@ def test_a_deep_model_fits_too(capsys):
 
 def test_names_stay_text(capsys):
     report = load_report(FORMAT_1)
-    show(
-        replace(report, layers=[replace(report.layers[0], name="[/red]:smile:\x1b[2J")], notes=["[bold]x"]), Path("[b]")
-    )
+    show(replace(report, notes=["[bold]x"]), Path("[b]"))
+    show_details(replace(report, layers=[replace(report.layers[0], name="[/red]:smile:\x1b[2J")]))
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("[/red]:smile:\\x1b[2J", "[bold]x", "[b]"))
     assert "\x1b" not in printed
-
-
-def test_a_learner_that_gets_most_of_its_own_examples_wrong_is_not_said_to_overfit(tmp_path):
-    report = analyse(simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.85 - 0.1 * trained))
-    assert verdict(report)[0].endswith("it underfits, with a gap besides.")

@@ -68,11 +68,13 @@ def test_runs_0_reports_on_the_model_and_trains_no_copy(capsys):
         *("n", "against", "weights", "gap", "information", "eta", "layers", "bounds", "certificate")
     ]
     shown = capsys.readouterr().out
-    assert all(word in shown for word in ("certificate", "no_contraction", "by layer: net.0", "no retraining"))
+    assert all(word in shown for word in ("certificate", "exp(-(2/2) log(1/", "no retraining"))
     assert "observed gap" not in shown
     before = callback.report
-    main(["report", str(callback.out)])
+    main(["report", str(callback.out), "--details"])
     assert load_report(callback.out) == before
+    shown = capsys.readouterr().out
+    assert all(word in shown for word in ("no_contraction", "by layer: net.0"))
 
 
 def test_a_study_writes_and_shows_the_models_report_before_any_copy_ends(tmp_path, capsys):
