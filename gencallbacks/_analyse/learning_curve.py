@@ -98,7 +98,7 @@ class _Losses:
         sizes, examples = self._by_example.shape
         counts = np.array([len(grid) for grid in self.grids.values()])
         by_examples = max(float(weights @ self._over_examples[1] @ weights), 0) * self.design_effect
-        by_trainings = float(weights**2 @ (self._variances(beyond_examples=True) / counts))
+        by_trainings = float(weights**2 @ (self._between_trainings / counts))
         if not (variance := by_examples + by_trainings):
             value, margin = float(weights @ self.means), rule_of_three(examples) * self.is_error
             return Estimate(value, value - margin, value + margin)
@@ -111,7 +111,7 @@ class _Losses:
     def predict(self, size: int) -> tuple[Quantity, Quantity]:
         """The loss at a larger size, and how far that is below the last measured one."""
         floor = _ERROR_FLOOR if self.is_error else _LOSS_FLOOR * float(np.abs(self.means).min()) or 1e-12
-        fit = extrapolate(self.sizes, self.means, floor**2 + self._variances(beyond_examples=False), size)
+        fit = extrapolate(self.sizes, self.means, floor**2 + self._pooled([each[0] for each in self._spreads]), size)
         if fit.misfit > _MISFIT and np.abs(fit.residuals).max() > _SHARE_OF_FALL * np.ptp(self.means):
             return unavailable(_NO_POWER_LAW, "loss"), unavailable(_NO_POWER_LAW, "loss")
 
@@ -151,17 +151,27 @@ class _Losses:
         shared = np.outer(slopes, slopes) * self.all_heldout.var(ddof=1) / len(self.all_heldout)
         return means + slopes * (self.all_heldout.mean() - means[-1]), unexplained / examples + shared
 
-    def _variances(self, *, beyond_examples: bool) -> np.ndarray:
-        """The variance of one training's mean loss at each size, optionally without what more examples would remove.
+    @cached_property
+    def _spreads(self) -> list[tuple[float, float]]:
+        """At each size the variance of one training's mean loss, and the part that more examples would remove."""
+        parts = [(len(grid), grid_variances(grid)) for grid in self.grids.values()]
+        return [(count * by_run, count * in_both) for count, (by_run, _, in_both) in parts]
 
-        It is taken to fall as 1 / n, so that all sizes share one estimate, and a lone model has one too.
+    def _pooled(self, variances: list[float]) -> np.ndarray:
+        """One estimate from all sizes' few trainings, of a variance that falls as 1 / n."""
+        freedom = [len(grid) - 1 for grid in self.grids.values()]
+        return max(float(np.average(variances * self.sizes, weights=freedom)), 0) / self.sizes
+
+    @cached_property
+    def _between_trainings(self) -> np.ndarray:
+        """At each size, the variance of one training's loss on endless examples.
+
+        Luck in the optimiser need not fall with n, so no size gets less than it shows, and a lone model gets as much
+        as the size before it.
         """
-        total = freedom = 0.0
-        for size, grid in self.grids.items():
-            between, _, in_both = grid_variances(grid)
-            total += (between - in_both * beyond_examples) * len(grid) * size * (len(grid) - 1)
-            freedom += len(grid) - 1
-        return max(total, 0) / freedom / self.sizes
+        own = [whole - removable for whole, removable in self._spreads]
+        found = np.maximum(self._pooled(own), own)
+        return np.append(found[:-1], found[-2]) if len(self.grids[self.sizes[-1]]) == 1 else found
 
 
 def _by_size(runs: Runs) -> dict[int, list[Record]]:

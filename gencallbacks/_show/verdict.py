@@ -83,5 +83,5 @@ def _weighed(report: Report, gap: Quantity, train: float, heldout: float) -> str
     if heldout > 2 * train and report.classification and heldout - train < _SMALL_GAP:
         return f"The gap is only {size}."
     if heldout > 2 * train:
-        return f"Most of that {word} is the gap, {size}, so more data or regularising has the most to win."
+        return f"Most of that {word} is the gap, {size}, which a closer fit would not remove."
     return f"The gap, {size}, is the smaller part of that {word}: the rest is there on its own examples too."

@@ -22,13 +22,13 @@ LAWS = {
 }
 
 
-def study(law, seed=0, smaller=True, outside=True):
+def study(law, seed=0, smaller=True, outside=True, luck=lambda n: 0.2 / np.sqrt(n)):
     """Models share the examples' difficulties, and each has its own luck, which shrinks with its size."""
     rng = np.random.default_rng(seed)
     pool, heldout = rng.normal(size=(PLAN.n, 2)), rng.normal(size=HELDOUT)
 
     def errors(n):
-        edge = ndtri(law(n) + rng.normal(0, 0.2 / np.sqrt(n)))
+        edge = ndtri(law(n) + rng.normal(0, luck(n)))
         return [(0.9 * hard + np.sqrt(0.19) * rng.normal(size=hard.shape) < edge) * 1.0 for hard in (pool, heldout)]
 
     def record(job):
@@ -77,6 +77,11 @@ def test_a_gain_is_found_where_there_is_one_and_rarely_where_there_is_none():
     assert found("slow") > 0.9
     assert found("flat") <= 0.06
     assert np.mean([curve(LAWS["flat"], seed).predicted_gain.is_clearly_positive for seed in range(40)]) <= 0.05
+
+
+def test_luck_that_does_not_shrink_with_the_size_is_seldom_taken_for_a_change():
+    gains = [curve(LAWS["flat"], seed, luck=lambda n: 0.03).gain for seed in range(200)]
+    assert np.mean([covers(gain, 0) for gain in gains]) >= 0.92
 
 
 def test_the_largest_size_has_the_loss_of_the_users_model_on_all_of_its_heldout_data():
