@@ -1,4 +1,7 @@
-"""Reading a config file as people save it."""
+"""Finding a config by its path or name, and reading it as people save it."""
+
+import os
+from pathlib import Path
 
 import yaml
 
@@ -7,15 +10,32 @@ from gencallbacks._errors import SetupError, local_path
 # The sections that may be left out.
 SECTIONS = ("trainer", "generalization", "sweep")
 _NULL = "tag:yaml.org,2002:null"
+_SHIPPED = Path(__file__).with_name("configs")
 
 
-def read_config(path: str) -> str:
-    """A config file's YAML as text. PyYAML detects the encoding: UTF-8, with or without a BOM, or UTF-16."""
-    file = local_path("CONFIG", path)
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with the package, by names such as "mnist" and "full/mnist"."""
+    files = sorted(_SHIPPED.rglob("*.yaml"), key=lambda file: (len(file.parts), file.with_suffix("")))
+    return {file.relative_to(_SHIPPED).with_suffix("").as_posix(): file for file in files}
+
+
+def config_choices() -> str:
+    """A sentence that says what CONFIG may be."""
+    return f"CONFIG is the path of a YAML file, or the name of a shipped config: {', '.join(shipped_configs())}."
+
+
+def read_config(name: str) -> str:
+    """The YAML of a config file or a shipped config, as text. A file wins over a shipped config of the same name.
+
+    PyYAML detects the encoding: UTF-8, with or without a BOM, or UTF-16.
+    """
+    file = local_path("CONFIG", name)
+    if not os.path.isfile(file):
+        file = shipped_configs().get(name, file)
     try:
         root = yaml.compose(file.read_bytes(), Loader=_NoDuplicateKeys)
     except OSError as error:
-        raise SetupError(f"The config {file} cannot be read: {error.strerror}. Check its path.") from error
+        raise SetupError(f"The config {file} cannot be read: {error.strerror}. {config_choices()}") from error
     except yaml.reader.ReaderError as error:
         raise SetupError(f"The config {file} is not UTF-8 text (byte {error.position}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:

@@ -18,7 +18,7 @@ from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 from lightning_utilities.core.overrides import is_overridden
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
-from gencallbacks._cli.config import SECTIONS, read_config
+from gencallbacks._cli.config import SECTIONS, config_choices, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.inspection import inspect_studies
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
@@ -37,7 +37,7 @@ def run(argv: Sequence[str]) -> None:
     """Train and measure what a config describes: one study, or a sweep. `argv` follows the word `run`."""
     if not argv or argv[0].startswith("-"):
         if not {"-h", "--help"} & set(argv):
-            raise SetupError(f"Name the config first: {_USAGE}")
+            raise SetupError(f"Name the config first: {_USAGE}. {config_choices()}")
         _parser(pytorch_lightning).parse_args(["--help"])
     text = read_config(argv[0])
     overrides = [argument for argument in argv[1:] if argument not in ("--print_config", "--traceback")]
@@ -110,7 +110,9 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
 
 
 def _parser(namespace: ModuleType) -> ArgumentParser:
-    parser = ArgumentParser(prog="gencallbacks run", usage=_USAGE, exit_on_error=False, allow_abbrev=False)
+    parser = ArgumentParser(
+        prog="gencallbacks run", usage=_USAGE, description=config_choices(), exit_on_error=False, allow_abbrev=False
+    )
     parser.add_argument("--config", action="config", help=SUPPRESS)
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
     # A default of None here would make them Optional, and every error would be reported for None too.
