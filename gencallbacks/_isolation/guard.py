@@ -112,13 +112,37 @@ def before_fork() -> None:
 @contextmanager
 def lightning_silenced() -> Iterator[None]:
     """Hide Lightning's tips and announcements."""
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
+    with warnings.catch_warnings(), _lightning_logs_hidden():
         warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
+        yield
+
+
+@contextmanager
+def _lightning_logs_hidden() -> Iterator[None]:
+    with ExitStack() as stack:
         for logger in map(logging.getLogger, _LIGHTNING_LOGGERS):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
+
+
+@contextmanager
+def _only_our_warnings() -> Iterator[None]:
+    """Hide a copy's warnings, which the user gets from their own training.
+
+    `catch_warnings` would make Python forget which warnings it has shown. The user's own would then come again after
+    each guarded block, which under `GapMonitor` is each epoch.
+    """
+    ours = [("default", None, GeneralizationWarning, None, 0), ("ignore", None, Warning, None, 0)]
+    filters, show = warnings.filters, warnings.showwarning
+    warnings.filters = list(ours)
+    try:
+        yield
+    finally:
+        if warnings.filters != ours:
+            # A copy has set filters of its own, and what they let through must not count as shown.
+            warnings.resetwarnings()
+        warnings.filters, warnings.showwarning = filters, show
 
 
 def _new_guard(scratch: Path, stack: ExitStack) -> Guard:
@@ -145,10 +169,13 @@ def _replacements() -> list[Replacement]:
 def _installed() -> Iterator[None]:
     """Put in place, for the whole process, everything that acts in guarded threads."""
     _listen_to_audit_events()
-    with _handlers_unguarded(), switched(_replacements()), wandb_module_switched(), lightning_silenced():
-        # The user has seen their module's warnings once already.
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("default", GeneralizationWarning)
+    with (
+        _handlers_unguarded(),
+        switched(_replacements()),
+        wandb_module_switched(),
+        _lightning_logs_hidden(),
+        _only_our_warnings(),
+    ):
         yield
 
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 from rich.text import Text
 
 from gencallbacks._show.text import printable
 
+_Show = Callable[[int, str], None]
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_UPDATES = 0.2
 # Of a stacked run's time, roughly. The rest goes to its probes.
 _TRAINING_SHARE = 0.6
 
@@ -38,7 +40,7 @@ class Count:
     ones that end say little about those at work beside them, so until halfway the `expected` seconds count.
     """
 
-    def __init__(self, total: int, show: Callable[[int, str], None], expected: float = 0) -> None:
+    def __init__(self, total: int, show: _Show, expected: float = 0) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
         self._stored, self._ahead, self._expected = 0, 0.0, expected
 
@@ -62,22 +64,60 @@ class Count:
 
 @contextmanager
 def progress(total: int, visible: bool, expected: float = 0) -> Iterator[Count]:
-    """A counter of `total` trainings. A terminal shows it as a bar, and a log file as plain lines."""
-    console, said = Console(stderr=True), -float("inf")
-    live = visible and (console.is_terminal or console.is_jupyter)
+    """A counter of `total` trainings. A terminal and a notebook show it as a bar, and a log file as plain lines."""
+    console = Console(stderr=True)
+    display = _in_notebook if console.is_jupyter else _in_terminal if console.is_terminal else _in_log
+    with display(console, total) if visible else nullcontext(lambda done, left: None) as show:
+        yield Count(total, show, expected)
+
+
+@contextmanager
+def _in_terminal(console: Console, total: int) -> Iterator[_Show]:
+    bar, task = _bar(console, total)
+    with bar:
+        yield lambda done, left: bar.update(task, completed=done, description=left, refresh=True)
+
+
+@contextmanager
+def _in_notebook(console: Console, total: int) -> Iterator[_Show]:
+    """One output that is replaced. Rich's own live display needs ipywidgets, and without it warns at each update."""
+    from IPython.display import display
+
+    bar, task = _bar(console, total)
+    output = display(bar, display_id=True)
+
+    def show(done: int, left: str) -> None:
+        bar.update(task, completed=done, description=left)
+        output.update(bar)
+
+    try:
+        # Jupyter cuts a kernel off, with a warning, if it sends too many messages.
+        yield _at_most_every(_SECONDS_BETWEEN_UPDATES, show)
+    finally:
+        output.update({"text/plain": ""}, raw=True)
+
+
+@contextmanager
+def _in_log(console: Console, total: int) -> Iterator[_Show]:
+    line = _at_most_every(_SECONDS_BETWEEN_LINES, lambda done, left: say(f"{done} of {total} trainings done, {left}"))
+    yield lambda done, left: line(done, left) if 0 < done < total else None
+
+
+def _bar(console: Console, total: int) -> tuple[Progress, TaskID]:
     columns = ("gencallbacks: retraining", BarColumn(), MofNCompleteColumn(), "{task.description}")
     bar = Progress(
         *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
     )
-    task = bar.add_task("", total=total)
+    return bar, bar.add_task("", total=total)
 
-    def show(done: int, left: str) -> None:
-        nonlocal said
-        if live:
-            bar.update(task, completed=done, description=left, refresh=True)
-        elif visible and 0 < done < total and time.perf_counter() - said >= _SECONDS_BETWEEN_LINES:
-            said = time.perf_counter()
-            say(f"{done} of {total} trainings done, {left}")
 
-    with bar if live else nullcontext():
-        yield Count(total, show, expected)
+def _at_most_every(seconds: float, show: _Show) -> _Show:
+    shown = -float("inf")
+
+    def sometimes(done: int, left: str) -> None:
+        nonlocal shown
+        if time.perf_counter() - shown >= seconds:
+            shown = time.perf_counter()
+            show(done, left)
+
+    return sometimes

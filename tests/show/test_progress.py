@@ -1,0 +1,52 @@
+"""Progress in a log file and in a real notebook kernel."""
+
+import os
+
+import pytest
+
+from gencallbacks._show.progress import progress
+from tests.support.training import ROOT
+
+SETUP = """
+import warnings
+from gencallbacks._isolation import isolate
+from gencallbacks._show import progress
+from tests.support.training import measure
+
+progress._SECONDS_BETWEEN_UPDATES = 0
+# Lightning's own, which come without us too.
+warnings.filterwarnings("ignore", module="lightning")
+"""
+
+
+@pytest.mark.parametrize(("visible", "lines"), [(True, 1), (False, 0)])
+def test_a_log_file_gets_few_plain_lines(capsys, monkeypatch, visible, lines):
+    monkeypatch.setattr("gencallbacks._show.progress._SECONDS_BETWEEN_LINES", 1e9)
+    with progress(5, visible) as count:
+        for _ in range(5):
+            count.advance()
+    said = [line.partition(",")[0] for line in capsys.readouterr().err.splitlines()]
+    assert said == ["gencallbacks: 1 of 5 trainings done"] * lines
+
+
+@pytest.mark.slow
+def test_a_notebook_gets_one_bar_that_goes_away_and_no_warning(monkeypatch, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    sources = [SETUP, "measure(out='forked');", "isolate.can_fork = lambda: False\nmeasure(out='unforked');"]
+    notebook, updates = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), []
+
+    class Client(nbclient.NotebookClient):
+        def process_message(self, message, *args):
+            if message["msg_type"] == "update_display_data":
+                updates.append(message["content"]["data"]["text/plain"])
+            return super().process_message(message, *args)
+
+    Client(notebook).execute()
+    for cell in notebook.cells[1:]:
+        shown = "".join(output.get("text") or output["data"]["text/plain"] for output in cell.outputs)
+        assert "report.html" in shown
+        assert "Warning" not in shown
+        assert "gencallbacks: retraining" not in shown
+    assert sum("6/6" in update for update in updates) == 2
