@@ -1,15 +1,31 @@
 """Panels as Plotly figures, in its JSON form. Plotly reads markup in text, so every name is escaped."""
 
 import html
+import math
+import textwrap
 from typing import Any
 
 from gencallbacks._report import Quantity
 from gencallbacks._show.palette import GREY, point_colour, series_colour
 from gencallbacks._show.panel import Panel, Point, short
+from gencallbacks._show.placement import (
+    has_marker,
+    is_in_left_half,
+    row_height,
+    row_places,
+    with_interval,
+    x_places,
+    x_ticks,
+)
 from gencallbacks._show.text import number, printable
 
 Spec = dict[str, Any]
 _ERROR_BARS = {"type": "data", "symmetric": False, "width": 0, "color": GREY, "thickness": 1.5}
+_DASHED = {"type": "line", "layer": "below", "line": {"dash": "dash", "width": 1, "color": "#111"}}
+# The toolbar stands upright in a margin of its own, where it covers nothing at any width.
+_TOOLBAR = {"orientation": "v", "remove": ["zoom", "pan", "select", "lasso", "zoomin", "zoomout", "autoscale"]}
+_TOOLBAR_WIDTH = 36
+_TITLE_LETTERS, _TITLE_LINE_HEIGHT = 48, 18
 
 
 def chart(panel: Panel) -> Spec:
@@ -18,58 +34,106 @@ def chart(panel: Panel) -> Spec:
         layout[axis] = {"automargin": True, "gridcolor": "#eceef1", "zeroline": False, **layout[axis]}
     shared = {
         "height": 320,
-        "margin": {"l": 10, "r": 14, "t": 10, "b": 10},
+        "margin": {"l": 10, "r": _TOOLBAR_WIDTH, "t": 10, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12},
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        "modebar": _TOOLBAR,
         "hovermode": "closest",
     }
     return {"data": traces, "layout": {**shared, **layout}}
 
 
+def titled_chart(panel: Panel) -> Spec:
+    """The chart with what the page prints above it: its title, and how to read it as a tooltip."""
+    spec, title = chart(panel), _lines(panel.title, _TITLE_LETTERS)
+    layout, height = spec["layout"], _TITLE_LINE_HEIGHT * len(title)
+    layout["height"] += height
+    layout["title"] = {
+        **{"text": "<br>".join(title), "font": {"size": 14}, "automargin": True, "pad": {"l": 8, "t": 8}},
+        **{"xref": "container", "x": 0, "yref": "container", "y": 1, "yanchor": "top"},
+    }
+    if panel.reading:
+        hint = {"text": "<b>?</b>", "hovertext": "<br>".join(_lines(panel.reading.replace("`", '"'), _TITLE_LETTERS))}
+        corner = {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 10, "yref": "paper", "y": 0, "yanchor": "top"}
+        layout["annotations"] = [*layout.get("annotations", []), {**hint, **corner, "showarrow": False}]
+    return spec
+
+
 def _rows(panel: Panel) -> tuple[list[Spec], Spec]:
-    labels = panel.rows
-    place, traces = {name: index for index, name in enumerate(labels)}, []
+    labels, places, shared, traces = panel.rows, row_places(panel), panel.shares_rows, []
+
+    def heights(points: list[Point]) -> list[float]:
+        return [places[point.series, point.x] for point in points]
+
     for name, points in panel.series.items():
         drawn = [point for point in panel.drawable(points) if point.quantity.status != "vacuous"]
+        trace = _markers(panel, drawn, [point.quantity.shown_value for point in drawn], heights(drawn))
         bars = {**_ERROR_BARS, **_margins(panel, drawn)}
-        trace = _markers(panel, drawn, [p.quantity.shown_value for p in drawn], [place[p.x] for p in drawn])
-        traces.append({**trace, "name": _text(name), "showlegend": panel.shares_rows, "error_x": bars})
+        if shared:
+            trace["marker"]["color"] = bars["color"] = series_colour(panel, name)
+        traces.append({**trace, "name": _text(name), "showlegend": shared, "error_x": bars})
     if ends := panel.value_range:
         beyond = [point for point in panel.points if point.quantity.status == "vacuous"]
-        trace = _markers(panel, beyond, [0.97 * ends[1]] * len(beyond), [place[point.x] for point in beyond])
+        trace = _markers(panel, beyond, [0.97 * ends[1]] * len(beyond), heights(beyond))
         trace["marker"]["symbol"] = "triangle-right"
         values = [f"{number(point.quantity.value)} " for point in beyond]
         traces.append({**trace, "mode": "markers+text", "text": values, "textposition": "middle left"})
     nulls = [] if panel.log else [point for point in panel.points if point.quantity.null is not None]
-    traces.append(_nulls([point.quantity.null for point in nulls], [place[point.x] for point in nulls]))
-    line = {"type": "line", "x0": panel.mark, "x1": panel.mark, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    ticks = {"tickvals": list(place.values()), "ticktext": [f"{_text(label)} " for label in labels.values()]}
+    traces.append(_nulls([point.quantity.null for point in nulls], heights(nulls)))
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": [f"{_text(label)} " for label in labels.values()]}
     return traces, {
-        "height": _height(len(labels)) + (25 if panel.shares_rows else 0),
+        "height": _height(len(labels), row_height(panel)) + (25 if shared else 0),
         "xaxis": _value_axis(panel),
         "yaxis": {**ticks, "range": [len(labels) - 0.5, -0.5], "fixedrange": True},
-        "shapes": [] if panel.mark is None else [{**line, "line": {"dash": "dash", "width": 1, "color": "#111"}}],
+        "shapes": [] if panel.mark is None else [_vertical(panel.mark)],
     }
 
 
 def _curves(panel: Panel) -> tuple[list[Spec], Spec]:
-    traces = []
-    for name, points in panel.series.items():
-        points, colour = panel.drawable(points), series_colour(panel, name)
-        banded = [point for point in points if panel.fits(point.quantity.low)]
-        xs, group = [point.x for point in banded], {"legendgroup": _text(name), "mode": "lines"}
-        edge = [point.quantity.high for point in banded] + [point.quantity.low for point in reversed(banded)]
-        band = {"x": xs + xs[::-1], "y": edge, "fill": "toself", "fillcolor": colour, "opacity": 0.14}
-        traces.append({**band, **group, "line": {"width": 0}, "hoverinfo": "skip", "showlegend": False})
-        line = _markers(panel, points, [point.x for point in points], [point.quantity.shown_value for point in points])
-        symbols = ["circle" if point.quantity.status == "ok" else "circle-open" for point in points]
-        line["marker"].update(color=colour, size=8, symbol=symbols)
-        named = {"name": _text(name), "showlegend": True, "mode": "lines+markers", "line": {"color": colour}}
-        traces.append({**line, **group, **named})
+    places = x_places(panel)
+    traces = [trace for name in panel.series for trace in _curve(panel, name, places)]
     nulls = [] if panel.log else [point for point in panel.points if point.quantity.null is not None]
-    traces.append(_nulls([point.x for point in nulls], [point.quantity.null for point in nulls]))
-    ticks = sorted({point.x for point in panel.points})
-    return traces, {"xaxis": {"title": {"text": panel.x_title}, "tickvals": ticks}, "yaxis": _value_axis(panel)}
+    traces.append(_nulls([places[point.x] for point in nulls], [point.quantity.null for point in nulls]))
+    axis: Spec = {"title": {"text": _text(panel.x_title)}, "type": "log" if panel.log_x else "linear"}
+    if ticks := x_ticks(panel):
+        axis.update(tickvals=list(ticks), ticktext=list(map(_text, ticks.values())))
+    layout: Spec = {"xaxis": axis, "yaxis": _value_axis(panel), "shapes": []}
+    if panel.mark is not None:
+        layout["shapes"].append({**_DASHED, "xref": "paper", "x0": 0, "x1": 1, "y0": panel.mark, "y1": panel.mark})
+    if panel.mark_x is not None:
+        layout["shapes"].append(_vertical(panel.mark_x[0]))
+        layout["annotations"] = [_label(panel, *panel.mark_x)]
+    return traces, layout
+
+
+def _curve(panel: Panel, name: str, places: dict[float | str, float]) -> list[Spec]:
+    """One series as two traces: its interval, and its line."""
+    points, colour = panel.drawable(panel.series[name]), series_colour(panel, name)
+    banded = with_interval(panel, points)
+    xs, group = [places[point.x] for point in banded], {"legendgroup": _text(name), "mode": "lines"}
+    edge = [point.quantity.high for point in banded] + [point.quantity.low for point in reversed(banded)]
+    band: Spec = {"x": xs + xs[::-1], "y": edge, "hoverinfo": "skip", "showlegend": False}
+    if len(banded) == 1:
+        band.update(line={"width": 1.5, "color": colour})
+    else:
+        band.update(line={"width": 0}, fill="toself", fillcolor=colour, opacity=0.14)
+    line = _markers(panel, points, [places[p.x] for p in points], [p.quantity.shown_value for p in points])
+    symbols = ["circle" if point.quantity.status == "ok" else "circle-open" for point in points]
+    line["marker"].update(color=colour, size=8, symbol=symbols, opacity=[int(has_marker(p, points)) for p in points])
+    named = {"name": _text(name), "showlegend": True, "line": {"color": colour}}
+    return [{**band, **group}, {**line, **group, **named, "mode": "lines+markers" if len(points) > 1 else "markers"}]
+
+
+def _vertical(x: float) -> Spec:
+    return {**_DASHED, "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}
+
+
+def _label(panel: Panel, x: float, text: str) -> Spec:
+    """A label at the top of the vertical line at `x`."""
+    side = {"xanchor": "left", "xshift": 2} if is_in_left_half(panel, x) else {"xanchor": "right", "xshift": -2}
+    # On a logarithmic axis, Plotly places a shape by its value but an annotation by its logarithm.
+    place = {"x": math.log10(x) if panel.log_x else x, "yref": "paper", "y": 1, "yanchor": "top"}
+    return {"text": _text(text), "showarrow": False, "bgcolor": "rgba(255, 255, 255, 0.75)", **place, **side}
 
 
 def _map(panel: Panel) -> tuple[list[Spec], Spec]:
@@ -79,15 +143,16 @@ def _map(panel: Panel) -> tuple[list[Spec], Spec]:
     hover = [["" if p is None else _hover(p) for p in row] for row in cells]
     grid = {"type": "heatmap", "text": hover, "hoverinfo": "text", "xgap": 2, "ygap": 2}
     grey = {"z": [[0] * len(epochs)] * len(series), "colorscale": [[0, "#e4e6ea"], [1, "#e4e6ea"]], "showscale": False}
-    bar = {"title": {"text": panel.unit}, "thickness": 12}
+    above = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "xpad": 0, "ypad": 4}
+    bar = {"title": {"text": _text(panel.unit), "side": "top"}, "thickness": 10, "outlinewidth": 0, **above}
     scale = {"colorscale": [[0, "#bfe0f5"], [1, "#003f66"]], "colorbar": bar}
     found = [value for row in values for value in row if value is not None]
     coloured = [{**grid, **scale, "z": values, "zmin": 0, "zmax": max(found), "hoverongaps": False}] if found else []
     names = {"tickvals": list(range(len(series))), "ticktext": [f"{_text(short(name))} " for name in series]}
     steps = {"tickvals": list(range(len(epochs))), "ticktext": list(map(str, epochs))}
     return [{**grid, **grey}, *coloured], {
-        "height": max(180, _height(len(series))),
-        "xaxis": {**steps, "title": {"text": panel.x_title}, "showgrid": False},
+        "height": max(180, _height(len(series))) + 50,
+        "xaxis": {**steps, "title": {"text": _text(panel.x_title)}, "showgrid": False},
         "yaxis": {**names, "autorange": "reversed", "showgrid": False},
     }
 
@@ -95,7 +160,7 @@ def _map(panel: Panel) -> tuple[list[Spec], Spec]:
 def _bars(panel: Panel) -> tuple[list[Spec], Spec]:
     xs, counts = [point.x for point in panel.points], [point.quantity.value for point in panel.points]
     bars = {"type": "bar", "x": xs, "y": counts, "marker": {"color": series_colour(panel, panel.points[0].series)}}
-    return [bars], {"height": 260, "xaxis": {"title": {"text": panel.x_title}}, "yaxis": _value_axis(panel)}
+    return [bars], {"height": 260, "xaxis": {"title": {"text": _text(panel.x_title)}}, "yaxis": _value_axis(panel)}
 
 
 def _value_axis(panel: Panel) -> Spec:
@@ -110,14 +175,13 @@ def _value_axis(panel: Panel) -> Spec:
     return axis
 
 
-def _height(rows: int) -> int:
-    return 70 + rows * (24 if rows <= 20 else 16)
+def _height(rows: int, each: float = 1.0) -> int:
+    return 70 + round(rows * each * (24 if rows <= 20 else 16))
 
 
 def _markers(panel: Panel, points: list[Point], xs: list[Any], ys: list[Any]) -> Spec:
     symbols = [_symbol(point.quantity) for point in points]
-    one_colour = panel.shares_rows and points
-    colours = series_colour(panel, points[0].series) if one_colour else [point_colour(panel, p) for p in points]
+    colours = [point_colour(panel, point) for point in points]
     hover = {"hovertext": list(map(_hover, points)), "hoverinfo": "text", "showlegend": False}
     return {"x": xs, "y": ys, "mode": "markers", "marker": {"size": 9, "color": colours, "symbol": symbols}, **hover}
 
@@ -147,5 +211,10 @@ def _hover(point: Point) -> str:
     return f"{_text(f'{point.series}, {where}')}<br>{_text(point.summary)}"
 
 
+def _lines(text: str, letters: int) -> list[str]:
+    return list(map(_text, textwrap.wrap(text, letters)))
+
+
 def _text(text: str) -> str:
-    return html.escape(printable(text), quote=False)
+    # Where MathJax is loaded, Plotly takes text between dollar signs for a formula.
+    return html.escape(printable(text), quote=False).replace("$", "&#36;")
