@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
+from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._report import CurvePoint, Quantity, Report, quantities
 from gencallbacks._show.figures import pixels
 from gencallbacks._show.panels import panels
@@ -40,12 +41,12 @@ def log_scalars(report: Report, logger: "Logger", step: int) -> None:
         elif is_logger(logger, "CSVLogger"):
             logger.log_metrics({EPOCH: point.epoch, **at_epoch(point)}, step)
     if tensorboard:
-        writer = cast("TensorBoardLogger", logger).experiment
+        writer, folder = cast("TensorBoardLogger", logger).experiment, key_prefix(logger) + PREFIX
         for panel in panels(report):
-            writer.add_image(f"{PREFIX}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
+            writer.add_image(f"{folder}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
         statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in quantities(report))
-        writer.add_text(f"{PREFIX}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
-        writer.add_text(f"{PREFIX}verdict", " ".join(verdict(report)), step)
+        writer.add_text(f"{folder}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
+        writer.add_text(f"{folder}verdict", " ".join(verdict(report)), step)
         writer.flush()
     logger.save()
 

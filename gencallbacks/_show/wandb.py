@@ -1,14 +1,18 @@
 """The report in the user's own W&B run, which stays open and keeps its own step axis."""
 
 import base64
+import hashlib
 import io
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from PIL import Image
 
-from gencallbacks._report import EXAMPLE_COLUMNS, FILES, Report, quantities
+from gencallbacks._compat.loggers import key_prefix
+from gencallbacks._report import EXAMPLE_COLUMNS, FILES, Report, Status, quantities
+from gencallbacks._show.charts import titled_chart
 from gencallbacks._show.panel import Panel
 from gencallbacks._show.panels import panels
 from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
@@ -23,21 +27,36 @@ _RUNS = f"{PREFIX}runs"
 # W&B cuts a longer table without a word.
 _ROWS = 10_000
 _ENDS = ("value", "low", "high", "null", "status")
+# Under `PREFIX`, the keys of a report that are neither a quantity nor pictures.
+_OTHER_KEYS = re.compile(r"(curve|charts|checks)/.*|epoch|(figures|layers|examples)(_\d+_of_\d+)?")
+_NOT_IN_ARTIFACT_NAME = re.compile(r"[^\w.-]", re.ASCII)
+_ARTIFACT_NAME_LENGTH = 128
 
 
-def log_report(report: Report, run: "wandb.Run", out: Path) -> None:
-    """Log the report's numbers, tables, pictures and charts, and its files in `out` as an artifact."""
+class _Table(NamedTuple):
+    columns: Sequence[str]
+    rows: list[list[Any]]
+
+
+def log_report(report: Report, run: "wandb.Run", out: Path, *, prefix: str = "") -> None:
+    """Log the report's numbers, tables, pictures and charts, and its files in `out` as an artifact.
+
+    The summary then holds nothing of an earlier report with the same `prefix`, which goes before every key.
+    """
     import wandb
 
+    found = panels(report)
+    tables = {**_tables(report), **{f"charts/{panel.key}_table": _numbers(panel) for panel in found}}
+    media = {PREFIX + key: each for key, each in _pictures(report).items()}
+    media.update({f"{PREFIX}charts/{panel.key}": _chart(panel) for panel in found})
+    media = _prefixed(prefix, media) | _wandb_tables(run, _prefixed(prefix + PREFIX, tables))
+    last: dict[str, float] = {}
     for point in report.curve:
-        _log(run, EPOCH, point.epoch, at_epoch(point), {})
-    media = {**_tables(report), **_pictures(report), **{f"charts/{p.key}": _chart(p) for p in panels(report)}}
-    _log(run, _RUNS, report.runs, headline(report), {PREFIX + key: each for key, each in media.items()})
-    run.summary.update({f"{PREFIX}{name}_status": quantity.status for name, quantity in quantities(report)})
-    outcomes = {True: "passed", False: "failed", None: "not made"}
-    run.summary.update({f"{PREFIX}checks/{check.name}": outcomes[check.passed] for check in report.checks})
-    run.summary.update({f"{PREFIX}verdict": " ".join(verdict(report))})
-    artifact = wandb.Artifact(f"generalization-{run.id}"[:128], type="generalization-report")
+        last = _log(run, prefix + EPOCH, point.epoch, _prefixed(prefix, at_epoch(point)), {})
+    _clear_summary(run, prefix + PREFIX, shown_examples(report), keep=last)
+    _log(run, prefix + _RUNS, report.runs, _prefixed(prefix, headline(report)), media)
+    run.summary.update(_prefixed(prefix + PREFIX, _texts(report)))
+    artifact = wandb.Artifact(_artifact_name(f"{prefix}generalization-{run.id}"), type="generalization-report")
     for name in FILES:
         if (out / name).exists():
             artifact.add_file(str(out / name))
@@ -48,23 +67,52 @@ def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str,
     """Log a sweep's tables and the PNG files among its figures."""
     import wandb
 
-    media: dict[str, Any] = {f"figures/{f.stem[:60]}": wandb.Image(str(f)) for f in files if f.suffix == ".png"}
+    run, folder, found = logger.experiment, f"{key_prefix(logger)}{PREFIX}sweep/", {}
     for name, rows in tables.items():
         columns = list(dict.fromkeys(key for row in rows for key in row))
-        media.update(_in_parts(name, columns, [[row.get(key) for key in columns] for row in rows]))
-    logger.experiment.log({f"{PREFIX}sweep/{key}": each for key, each in media.items()})
+        found[folder + name] = _Table(columns, [[row.get(key) for key in columns] for row in rows])
+    figures = {f"{folder}figures/{f.stem[:60]}": wandb.Image(str(f)) for f in files if f.suffix == ".png"}
+    run.log({**figures, **_wandb_tables(run, found)})
 
 
-def _log(run: "wandb.Run", axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> None:
-    """Log at `place` on an axis of our own, which leaves the user's step axis alone."""
+def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + key: value for key, value in values.items()}
+
+
+def _log(run: "wandb.Run", axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> dict[str, float]:
+    """Log at `place` on an axis of our own, which leaves the user's step axis alone. Returns the logged numbers."""
     run.define_metric(axis)
     for key in scalars:
         # Each key by itself: a pattern loses to the "*" that Lightning's logger defines.
         run.define_metric(key, step_metric=axis)
     run.log({axis: place, **scalars, **media})
+    return {axis: place, **scalars}
 
 
-def _tables(report: Report) -> dict[str, "wandb.Table"]:
+def _clear_summary(run: "wandb.Run", folder: str, pictures: Collection[str], keep: Collection[str]) -> None:
+    """Remove a report's keys in `folder` from the summary, which would keep a value that a later report lacks.
+
+    The keys of the other callbacks and of the user stay. An earlier report's quantities are known by their statuses.
+    """
+    # The summary of an older wandb has `keys`, but no `items` and no iterator.
+    held = [key.removeprefix(folder) for key in run.summary.keys() if key.startswith(folder)]  # noqa: SIM118
+    statuses = [key for key in held if key.endswith("_status") and run.summary.get(folder + key) in get_args(Status)]
+    figures = {key.removesuffix("_status") + end for key in statuses for end in ("", "_low", "_high", "_status")}
+    for key in held:
+        if (key in figures or key in pictures or _OTHER_KEYS.fullmatch(key)) and folder + key not in keep:
+            del run.summary[folder + key]
+
+
+def _texts(report: Report) -> dict[str, str]:
+    outcomes = {True: "passed", False: "failed", None: "not made"}
+    return {
+        **{f"{name}_status": quantity.status for name, quantity in quantities(report)},
+        **{f"checks/{check.name}": outcomes[check.passed] for check in report.checks},
+        "verdict": " ".join(verdict(report)),
+    }
+
+
+def _tables(report: Report) -> dict[str, _Table]:
     listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in quantities(report)]
     names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper", "cumulative_information"), []
     for layer in report.layers:
@@ -74,19 +122,49 @@ def _tables(report: Report) -> dict[str, "wandb.Table"]:
     by_layer = ["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))]
     examples = [[getattr(example, name) for name in EXAMPLE_COLUMNS] for example in report.examples]
     return {
-        **_in_parts("figures", ["figure", "value", "low", "high", "unit", "status", "note"], listed),
-        **_in_parts("layers", by_layer, layers),
-        **_in_parts("examples", EXAMPLE_COLUMNS, examples),
+        "figures": _Table(["figure", "value", "low", "high", "unit", "status", "note"], listed),
+        "layers": _Table(by_layer, layers),
+        "examples": _Table(EXAMPLE_COLUMNS, examples),
     }
 
 
-def _in_parts(key: str, columns: list[str], rows: list[list[Any]]) -> dict[str, "wandb.Table"]:
-    """The rows as a table under `key`, or as several numbered ones if they are too many for one."""
+def _wandb_tables(run: "wandb.Run", tables: Mapping[str, _Table]) -> dict[str, "wandb.Table"]:
+    """Each table under its key, or as several numbered ones if it has too many rows for one."""
+    found = {}
+    for key, (columns, rows) in tables.items():
+        parts = [rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS)]
+        for count, part in enumerate(parts, 1):
+            name = key if len(parts) == 1 else f"{key}_{count}_of_{len(parts)}"
+            found[name] = _wandb_table(run, name, _Table(columns, part))
+    return found
+
+
+def _wandb_table(run: "wandb.Run", key: str, content: _Table) -> "wandb.Table":
+    """A table that can be logged under `key`.
+
+    W&B puts a logged table into an artifact that it names after the run and the key, and raises if that is no valid
+    name. It leaves a table alone that is bound to the run already.
+    """
     import wandb
 
-    parts = [rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS)]
-    names = [key] if len(parts) == 1 else [f"{key}_{part}_of_{len(parts)}" for part in range(1, len(parts) + 1)]
-    return {name: wandb.Table(columns=list(columns), data=part) for name, part in zip(names, parts, strict=True)}
+    table = wandb.Table(columns=list(content.columns), data=content.rows)
+    if _NOT_IN_ARTIFACT_NAME.search(run.id) or len(f"run-{run.id}-{key}-suffix") > _ARTIFACT_NAME_LENGTH:
+        artifact = wandb.Artifact(_artifact_name(f"{key}-{run.id}"), type="generalization-table")
+        artifact.add(table, key)
+        run.log_artifact(artifact)
+        table.bind_to_run(run, key, run.step)
+    return table
+
+
+def _artifact_name(wanted: str) -> str:
+    """That name if W&B takes it, and else a similar one that ends in its digest.
+
+    >>> _artifact_name("run-1.a"), _artifact_name("lr=0.1")
+    ('run-1.a', 'lr_0.1-0dad9f96')
+    """
+    name = _NOT_IN_ARTIFACT_NAME.sub("_", wanted)[:_ARTIFACT_NAME_LENGTH]
+    digest = f"-{hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]}"
+    return name if name == wanted else name[: _ARTIFACT_NAME_LENGTH - len(digest)] + digest
 
 
 def _pictures(report: Report) -> dict[str, list["wandb.Image"]]:
@@ -101,26 +179,26 @@ def _pictures(report: Report) -> dict[str, list["wandb.Image"]]:
     return found
 
 
-def _chart(panel: Panel) -> "wandb.plot.CustomChart":
-    """A panel as one of W&B's own charts, which need no server.
-
-    They draw the column `shown`, which is empty for a quantity that is vacuous or noise.
-    """
+def _chart(panel: Panel) -> "wandb.Plotly":
+    """The page's own figure. W&B's built-in charts sort rows by name, and have no intervals and no log scales."""
     import wandb
+    from plotly.graph_objects import Figure
 
-    rows = []
+    spec = titled_chart(panel)
+    # Without a template of its own, a figure gets Plotly's default one, or whichever the user has set.
+    return wandb.Plotly(Figure(spec["data"], {**spec["layout"], "template": {}}))
+
+
+def _numbers(panel: Panel) -> _Table:
+    """A panel's points. The column `shown` is for drawing: it is empty for a quantity that is vacuous or noise."""
+    rows, shared = [], panel.shares_rows
     for point in panel.points:
         quantity = point.quantity
-        name = f"{point.x}, {point.series}" if panel.shares_rows else str(point.x)
+        name = f"{point.x}, {point.series}" if shared else str(point.x)
         if quantity.is_upper_limit:
             label, shown = f"{name} (at most, {quantity.status})", quantity.high
         else:
             label = f"{name} ({quantity.status})"
             shown = None if quantity.status == "vacuous" else quantity.detected_value
         rows.append([point.series, point.x, label, shown, *(getattr(quantity, end) for end in _ENDS)])
-    table = wandb.Table(columns=["series", "x", "label", "shown", *_ENDS], data=rows)
-    if panel.kind == "rows":
-        return wandb.plot.bar(table, "label", "shown", title=panel.title)
-    if panel.kind == "bars":
-        return wandb.plot.scatter(table, "x", "shown", title=panel.title)
-    return wandb.plot.line(table, "x", "shown", stroke="series", title=panel.title)
+    return _Table(["series", "x", "label", "shown", *_ENDS], rows)

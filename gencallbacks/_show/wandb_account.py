@@ -2,6 +2,7 @@
 
 import netrc
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 
 from gencallbacks._errors import SetupError, describe
 from gencallbacks._report import ON_CURVE, Report, bound_keys
+from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
 from gencallbacks._show.scalars import EPOCH, PREFIX
 from gencallbacks._show.wandb import log_report
@@ -41,8 +43,9 @@ def log_stored(report: Report, out: Path, with_workspace: bool) -> None:
     if with_workspace:
         # If the extra is not installed, this refuses before a run is made.
         workspace(report, "", project)
+    config = _nested(report.settings)
     try:
-        with wandb.init(project=project, name=out.name, config=report.settings, mode=mode_without_prompt()) as run:
+        with wandb.init(project=project, name=out.name, config=config, mode=mode_without_prompt()) as run:
             log_report(report, run, out)
             if with_workspace:
                 say(f"The workspace is at {workspace(report, run.entity, run.project).save().url}")
@@ -71,6 +74,7 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
             *(panel.ScatterPlot(title="The bound against the gap", x=f"{PREFIX}gap", y=PREFIX + y) for y in headlines),
             panel.WeavePanelSummaryTable(table_name=f"{PREFIX}figures"),
         ],
+        "Charts": [panel.MediaBrowser(media_keys=[f"{PREFIX}charts/{each.key}"]) for each in panels(report)],
         "Over epochs": [
             panel.LinePlot(title=title, x=EPOCH, y=[f"{PREFIX}curve/{name}" for name in names])
             for title, names in curves.items()
@@ -82,6 +86,22 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
     }
     built = [layout.Section(name=name, panels=panels, is_open=True) for name, panels in sections.items()]
     return layout.Workspace(name="Generalization", entity=entity, project=project, sections=built)
+
+
+def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as dicts within dicts, since W&B reads a period in a key as a step into one.
+
+    >>> _nested({"model": "MLP", "model.lr": 0.1, "n": 8})
+    {'model': {'class': 'MLP', 'lr': 0.1}, 'n': 8}
+    """
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        sections.setdefault(name, {})[rest] = value
+    return {
+        name: held[""] if list(held) == [""] else _nested({key or "class": value for key, value in held.items()})
+        for name, held in sections.items()
+    }
 
 
 def _can_log_in() -> bool:
