@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
+from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report
 from gencallbacks._report_file import read_report
@@ -96,7 +97,7 @@ def _sizes_below_n(report: Report) -> int:
 
 def _log(report: Report, logger: "Logger", out: Path, step: int) -> None:
     if is_logger(logger, "WandbLogger"):
-        log_report(report, logger.experiment, out)  # type: ignore[attr-defined]
+        log_report(report, logger.experiment, out, prefix=key_prefix(logger))  # type: ignore[attr-defined]
     else:
         log_scalars(report, logger, step)
         # Lightning has finalised the logger already, and logging may have opened it again.
