@@ -21,11 +21,15 @@ from gencallbacks._show.text import number, printable
 
 Spec = dict[str, Any]
 _ERROR_BARS = {"type": "data", "symmetric": False, "width": 0, "color": GREY, "thickness": 1.5}
-_DASHED = {"type": "line", "layer": "below", "line": {"dash": "dash", "width": 1, "color": "#111"}}
+_DASHED = {"type": "line", "line": {"dash": "dash", "width": 1, "color": "#111"}}
 # The toolbar stands upright in a margin of its own, where it covers nothing at any width.
 _TOOLBAR = {"orientation": "v", "remove": ["zoom", "pan", "select", "lasso", "zoomin", "zoomout", "autoscale"]}
-_TOOLBAR_WIDTH = 36
-_TITLE_LETTERS, _TITLE_LINE_HEIGHT = 48, 18
+_MARGIN = {"l": 10, "r": 36, "t": 10, "b": 10}
+_COLOUR_BAR_WIDTH = 72
+# The letters of a title or a legend that fit across a narrow chart, and the height of a line of them.
+_LETTERS, _LINE_HEIGHT = 48, 20
+_LEGEND_SYMBOL_LETTERS = 7
+_LEGEND = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 
 
 def chart(panel: Panel) -> Spec:
@@ -34,9 +38,9 @@ def chart(panel: Panel) -> Spec:
         layout[axis] = {"automargin": True, "gridcolor": "#eceef1", "zeroline": False, **layout[axis]}
     shared = {
         "height": 320,
-        "margin": {"l": 10, "r": _TOOLBAR_WIDTH, "t": 10, "b": 10},
+        "margin": dict(_MARGIN),
         "font": {"family": "system-ui, sans-serif", "size": 12},
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        "legend": _LEGEND,
         "modebar": _TOOLBAR,
         "hovermode": "closest",
     }
@@ -45,18 +49,27 @@ def chart(panel: Panel) -> Spec:
 
 def titled_chart(panel: Panel) -> Spec:
     """The chart with what the page prints above it: its title, and how to read it as a tooltip."""
-    spec, title = chart(panel), _lines(panel.title, _TITLE_LETTERS)
-    layout, height = spec["layout"], _TITLE_LINE_HEIGHT * len(title)
-    layout["height"] += height
-    layout["title"] = {
-        **{"text": "<br>".join(title), "font": {"size": 14}, "automargin": True, "pad": {"l": 8, "t": 8}},
-        **{"xref": "container", "x": 0, "yref": "container", "y": 1, "yanchor": "top"},
-    }
+    spec, title = chart(panel), _lines(panel.title)
+    layout = spec["layout"]
+    corner = {"xref": "container", "x": 0, "yref": "container", "y": 1, "yanchor": "top", "pad": {"l": 8, "t": 18}}
+    layout["title"] = {"text": "<br>".join(title), "font": {"size": 14}, **corner}
+    # Plotly's own `automargin` pushes a title of several lines out of the chart.
+    layout["margin"]["t"] += 12 + _LINE_HEIGHT * (len(title) + _legend_lines(panel, spec))
+    layout["height"] += 12 + _LINE_HEIGHT * len(title)
     if panel.reading:
-        hint = {"text": "<b>?</b>", "hovertext": "<br>".join(_lines(panel.reading.replace("`", '"'), _TITLE_LETTERS))}
-        corner = {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 10, "yref": "paper", "y": 0, "yanchor": "top"}
-        layout["annotations"] = [*layout.get("annotations", []), {**hint, **corner, "showarrow": False}]
+        hint: Spec = {"text": "<b>?</b>", "hovertext": "<br>".join(_lines(panel.reading.replace("`", '"')))}
+        below_toolbar = {"xref": "paper", "x": 1, "xshift": layout["margin"]["r"] - 8, "yref": "paper", "y": 0}
+        hint.update(below_toolbar, xanchor="right", yanchor="top", showarrow=False)
+        layout["annotations"] = [*layout.get("annotations", []), hint]
     return spec
+
+
+def _legend_lines(panel: Panel, spec: Spec) -> int:
+    """The lines of text that a narrow chart's legend takes."""
+    names = [html.unescape(trace["name"]) for trace in spec["data"] if trace.get("showlegend")]
+    room = _LETTERS - (max(map(len, panel.rows.values()), default=0) if panel.kind == "rows" else 0)
+    columns = room // (max(map(len, names), default=0) + _LEGEND_SYMBOL_LETTERS)
+    return math.ceil(len(names) / max(columns, 1))
 
 
 def _rows(panel: Panel) -> tuple[list[Spec], Spec]:
@@ -143,17 +156,17 @@ def _map(panel: Panel) -> tuple[list[Spec], Spec]:
     hover = [["" if p is None else _hover(p) for p in row] for row in cells]
     grid = {"type": "heatmap", "text": hover, "hoverinfo": "text", "xgap": 2, "ygap": 2}
     grey = {"z": [[0] * len(epochs)] * len(series), "colorscale": [[0, "#e4e6ea"], [1, "#e4e6ea"]], "showscale": False}
-    above = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "xpad": 0, "ypad": 4}
-    bar = {"title": {"text": _text(panel.unit), "side": "top"}, "thickness": 10, "outlinewidth": 0, **above}
+    bar = {"title": {"text": _text(panel.unit), "side": "right"}, "thickness": 10, "x": 1, "xpad": 6, "ypad": 0}
     scale = {"colorscale": [[0, "#bfe0f5"], [1, "#003f66"]], "colorbar": bar}
     found = [value for row in values for value in row if value is not None]
     coloured = [{**grid, **scale, "z": values, "zmin": 0, "zmax": max(found), "hoverongaps": False}] if found else []
     names = {"tickvals": list(range(len(series))), "ticktext": [f"{_text(short(name))} " for name in series]}
     steps = {"tickvals": list(range(len(epochs))), "ticktext": list(map(str, epochs))}
     return [{**grid, **grey}, *coloured], {
-        "height": max(180, _height(len(series))) + 50,
-        "xaxis": {**steps, "title": {"text": _text(panel.x_title)}, "showgrid": False},
-        "yaxis": {**names, "autorange": "reversed", "showgrid": False},
+        "height": max(180, _height(len(series))),
+        "margin": {**_MARGIN, "r": _MARGIN["r"] + _COLOUR_BAR_WIDTH},
+        "xaxis": {**steps, "title": {"text": _text(panel.x_title)}, "showgrid": False, "ticks": ""},
+        "yaxis": {**names, "autorange": "reversed", "showgrid": False, "ticks": ""},
     }
 
 
@@ -211,8 +224,8 @@ def _hover(point: Point) -> str:
     return f"{_text(f'{point.series}, {where}')}<br>{_text(point.summary)}"
 
 
-def _lines(text: str, letters: int) -> list[str]:
-    return list(map(_text, textwrap.wrap(text, letters)))
+def _lines(text: str) -> list[str]:
+    return list(map(_text, textwrap.wrap(text, _LETTERS)))
 
 
 def _text(text: str) -> str:

@@ -54,7 +54,7 @@ def pixels(panel: Panel) -> np.ndarray:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     with _drawn(panel) as figure:
-        figure.suptitle(panel.title)
+        figure.suptitle(printable(panel.title), wrap=True)
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
         return np.array(canvas.buffer_rgba())[..., :3]
@@ -91,7 +91,7 @@ def _rows(axes: "Axes", panel: Panel) -> None:
     if shared:
         for name in panel.series:
             axes.plot([], [], "o", color=series_colour(panel, name), ms=4.5, label=printable(name))
-        axes.figure.legend(loc="outside upper right", ncols=2)
+        axes.figure.legend(loc="outside lower center", ncols=3)
     if panel.mark is not None:
         axes.axvline(panel.mark, **_DASHED)
     axes.set_yticks(range(len(labels)), list(map(printable, labels.values())))

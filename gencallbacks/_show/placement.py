@@ -14,7 +14,7 @@ _CHARACTER_WIDTH = 0.025
 def row_places(panel: Panel) -> dict[tuple[str, float | str], float]:
     """The height of each point in a chart of rows, by series and row. Row i is at i, and its series lie around that."""
     rows, names = {name: index for index, name in enumerate(panel.rows)}, list(panel.series)
-    step = 0.7 / len(names) if panel.shares_rows else 0.0
+    step = 0.56 / len(names) if panel.shares_rows else 0.0
     offsets = {name: step * (index - (len(names) - 1) / 2) for index, name in enumerate(names)}
     return {(point.series, point.x): rows[point.x] + offsets[point.series] for point in panel.points}
 
