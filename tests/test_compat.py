@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 import gencallbacks
 from gencallbacks._compat import private
+from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._compat.namespaces import overrides
 from tests.support.training import QUIET, blobs, fit, loader
 
@@ -289,6 +290,12 @@ def test_only_compat_uses_the_private_names_of_other_packages():
         or (name not in ours | DOCUMENTED and file not in REDIRECTING)
     ]
     assert uses == []
+
+
+@pytest.mark.parametrize("name", ["WandbLogger", "TensorBoardLogger", "CSVLogger"])
+def test_a_logger_shows_its_prefix(L, name):
+    kind = getattr(L.loggers, name)
+    assert (key_prefix(kind(save_dir=".", prefix="fold1")), key_prefix(kind(save_dir="."))) == ("fold1-", "")
 
 
 def test_a_strategy_shows_its_communication_hook(L):

@@ -5,7 +5,11 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from gencallbacks import load_report
+from gencallbacks._show.panels import panels
+from gencallbacks._show.scalars import log_scalars
 from tests.support.reports import pictured
+from tests.support.stores import FORMAT_1
 
 
 @pytest.mark.slow
@@ -18,9 +22,17 @@ def test_tensorboard_and_csv_get_the_scalars_and_tensorboard_the_figures():
     assert [event.value for event in events.Scalars("generalization/gap")] == [pytest.approx(report.gap.value)]
     assert [(event.step, event.value) for event in events.Scalars("generalization/curve/gap")] == curve
     assert [event.step for event in events.Scalars("train_loss")] == [39, 79]
-    assert len(events.Tags()["images"]) == 12
+    assert events.Tags()["images"] == [f"generalization/charts/{panel.key}" for panel in panels(report)]
 
     rows = list(csv.DictReader(Path("csv/lightning_logs/version_0/metrics.csv").read_text().splitlines()))
     assert [float(row["generalization/gap"]) for row in rows if row["generalization/gap"]] == [report.gap.value]
     points = [row for row in rows if row["generalization/epoch"]]
     assert [(int(row["generalization/epoch"]), float(row["generalization/curve/gap"])) for row in points] == curve
+
+
+@pytest.mark.slow
+def test_tensorboards_figures_and_texts_have_the_loggers_prefix_too():
+    log_scalars(load_report(FORMAT_1), TensorBoardLogger("board", version=0, prefix="fold1"), 0)
+    tags = EventAccumulator("board/lightning_logs/version_0").Reload().Tags()
+    for kind in ("scalars", "images", "tensors"):
+        assert {tag.partition("/")[0] for tag in tags[kind]} == {"fold1-generalization"}

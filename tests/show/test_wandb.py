@@ -4,16 +4,19 @@ import struct
 from dataclasses import replace
 from pathlib import Path
 
+import plotly.io
 import pytest
 import wandb
 from google.protobuf.json_format import MessageToDict
 from lightning.pytorch.loggers import WandbLogger
 from wandb.proto.wandb_internal_pb2 import Record
 
-from gencallbacks import load_report
+from gencallbacks import GapMonitor, WeightTracker, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
-from gencallbacks._show.wandb import log_report
+from gencallbacks._show.charts import chart
+from gencallbacks._show.panels import panels
+from gencallbacks._show.wandb import log_report, log_tables
 from gencallbacks._show.wandb_account import workspace
 from gencallbacks._study import publish
 from tests.support.reports import QUICK_TOY
@@ -69,8 +72,8 @@ def history():
     ]
 
 
-def table(key):
-    (file,) = Path("wandb").glob(f"offline-run-*/files/media/table/generalization/{key}_[0-9]*.json")
+def table(key, prefix=""):
+    (file,) = Path("wandb").glob(f"offline-run-*/files/media/table/{prefix}generalization/{key}_[0-9]*.json")
     content = json.loads(file.read_text())
     return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
 
@@ -153,6 +156,90 @@ def test_every_panel_holds_the_stored_report(logger, study):
     named = {part.split('"')[0].rstrip("\\") for part in layout.split("generalization/")[1:]} - {"model_gap"}
     assert len(named) > 10
     assert {f"generalization/{name}" for name in named} <= logged
+
+
+def test_each_chart_is_the_pages_own_whatever_the_users_template(logger, study, monkeypatch):
+    monkeypatch.setattr(plotly.io.templates, "default", "plotly_dark")
+    log_report(report := load_report(study), logger.experiment, study)
+    files = Path(logger.experiment.dir)
+    wandb.finish()
+    row = history()[-1]
+    assert sum(value == "plotly-file" for value in row.values()) == len(panels(report)) > 10
+    for panel in panels(report):
+        logged = json.loads((files / row[f"generalization/charts/{panel.key}.path"]).read_text())
+        own = json.loads(json.dumps(chart(panel)))
+        assert logged["data"] == [{"type": "scatter", **trace} for trace in own["data"]]
+        assert all(logged["layout"][axis] == own["layout"][axis] for axis in ("xaxis", "yaxis"))
+        assert logged["layout"]["title"]["text"].replace("<br>", " ") == panel.title
+        assert "layout" not in logged["layout"].get("template", {})
+
+
+def test_a_second_report_leaves_nothing_of_the_first_and_all_that_is_not_a_reports(logger, study):
+    first, run = load_report(study), logger.experiment
+    second = replace(first, information=replace(first.information, status="noise"), curve=[], layers=[], examples=[])
+    second = replace(second, model=None, checks=[], bounds={"contraction": first.bounds["contraction"]})
+    others = [
+        "generalization/monitor/gap",
+        "generalization/norm/net",
+        "generalization/mine",
+        "generalization/mine_status",
+    ]
+    run.log(dict.fromkeys(others, 1))
+    log_report(first, run, study, prefix="kept-")
+    log_report(first, run, study)
+    log_report(second, run, study)
+    log_report(second, run, study, prefix="alone-")
+
+    keys = set(run.summary.keys())
+    alone = {key.removeprefix("alone-") for key in keys if key.startswith("alone-")}
+    assert {key for key in keys if key.startswith("generalization/")} == alone | set(others)
+    assert "generalization/information" not in keys
+    assert run.summary["kept-generalization/information"] == first.information.value
+
+
+def test_the_summary_has_no_earlier_checkpoints_value_for_one_that_is_noise(logger, study):
+    report = load_report(study)
+    last = replace(report.curve[-1], gap=replace(report.curve[-1].gap, status="noise"))
+    log_report(replace(report, curve=[*report.curve[:-1], last]), logger.experiment, study)
+    summary = logger.experiment.summary
+    assert (summary.get("generalization/curve/gap"), summary["generalization/curve/gap_high"]) == (None, last.gap.high)
+
+
+def test_every_key_has_the_loggers_prefix(tmp_path):
+    logger = WandbLogger(save_dir=tmp_path, offline=True, prefix="lr0.1")
+    others = [GapMonitor(), WeightTracker()]
+    report = measure(val=loader(seed=1), others=others, checkpoints=4, trainer={"logger": logger}).report
+    assert report.curve
+    log_tables(logger, {"points": [{"gap": 1}]}, [])
+    summary = list(logger.experiment.summary.keys())
+    assert logger.experiment.summary["lr0.1-generalization/gap"] == report.gap.value
+    wandb.finish()
+    axes = {metric.get("name") or "": metric.get("step_metric") for metric in records("metric")}
+    keys = [*summary, *axes, *(key for row in history() for key in row)]
+    assert {key.partition("/")[0] for key in keys if "generalization" in key} == {"lr0.1-generalization"}
+    folders = {key.split("/")[1] for key in summary if "generalization" in key}
+    assert folders >= {"monitor", "norm", "curve", "charts", "sweep", "verdict", "figures"}
+    assert axes["lr0.1-generalization/curve/gap"] == "lr0.1-generalization/epoch"
+
+
+@pytest.mark.parametrize("name", ["lr=0.1 seed=[0]", "Zo\xeb", "x" * 64, "x" * 128], ids=range(4))
+def test_any_run_id_gets_its_tables_and_its_artifact(tmp_path, name):
+    report = load_report(FORMAT_1)
+    log_report(report, WandbLogger(save_dir=tmp_path, offline=True, id=name).experiment, Path(), prefix="a b-")
+    wandb.finish()
+    assert len(table("examples", "a b-")) == len(report.examples)
+    row, artifacts = history()[-1], records("artifact")
+    tables = [key.removesuffix("._type") for key, value in row.items() if value == "table-file"]
+    assert all(f"{key}.artifact_path" in row for key in tables)
+    assert len({each["name"] for each in artifacts}) == len(tables) + 1 > 4
+    assert sum(each["type"] == "generalization-report" for each in artifacts) == 1
+
+
+def test_a_stored_studys_settings_are_a_nested_config(study):
+    main(["report", str(shutil.copytree(study, "copy")), "--wandb"])
+    config = {each["key"]: json.loads(each["value_json"]) for each in records("run")[0]["config"]["update"]}
+    assert (config["model"]["class"], config["optimizer"]["lr"], config["trainer"]["max_epochs"]) == ("Net", 0.02, 8)
+    assert not any("." in key for key in config)
 
 
 def test_a_pool_of_30000_examples_is_not_cut(logger):
