@@ -22,13 +22,13 @@ class Estimate(NamedTuple):
 
 def mean_of_samples(samples: np.ndarray) -> Estimate:
     """Student's interval for the mean of at least two independent samples."""
-    return _around(float(samples.mean()), float(samples.var(ddof=1)) / len(samples), len(samples) - 1)
+    return around(float(samples.mean()), float(samples.var(ddof=1)) / len(samples), len(samples) - 1)
 
 
 def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:
     """The mean of the first samples minus that of the second. Each side needs at least two."""
     variance = sum(float(side.var(ddof=1)) / len(side) for side in (first, second))
-    return _around(float(first.mean() - second.mean()), variance, min(len(first), len(second)) - 1)
+    return around(float(first.mean() - second.mean()), variance, min(len(first), len(second)) - 1)
 
 
 def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
@@ -42,7 +42,7 @@ def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
     run_part, pair_part, shared = grid_variances(terms)
     variance = max(run_part + pair_part - shared, run_part, pair_part) + extra_variance
     doubt = run_part**2 / max(runs - 1, 1) + pair_part**2 / max(pairs - 1, 1)
-    return _around(float(terms.mean()), variance, variance**2 / doubt if doubt else np.inf)
+    return around(float(terms.mean()), variance, variance**2 / doubt if doubt else np.inf)
 
 
 def grid_variances(terms: np.ndarray) -> tuple[float, float, float]:
@@ -76,7 +76,7 @@ def p_value(observed: float, nulls: np.ndarray) -> float:
     return (1 + int(np.sum(nulls >= observed - 1e-9 * abs(observed)))) / (1 + len(nulls))
 
 
-def _around(value: float, variance: float, freedom: float) -> Estimate:
+def around(value: float, variance: float, freedom: float, level: float = LEVEL) -> Estimate:
     """Student's interval around a value, for its variance and degrees of freedom."""
-    margin = float(stdtrit(min(max(freedom, 1), 1e6), 1 - LEVEL / 2) * np.sqrt(variance))
+    margin = float(stdtrit(min(max(freedom, 1), 1e6), 1 - level / 2) * np.sqrt(variance))
     return Estimate(value, value - margin, value + margin)
