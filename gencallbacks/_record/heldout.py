@@ -13,7 +13,7 @@ from gencallbacks._compat.private import validation_loaders
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._plan import OUTSIDE_EXAMPLES
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.examples import Batch, Examples, digest
 from gencallbacks._record.loader_examples import examples_of
 from gencallbacks._record.pool_arrays import outside_arrays
 from gencallbacks._record.scorers import Scorer
@@ -22,6 +22,7 @@ from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.memory import raise_if_out_of_memory
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
+_IDENTIFYING = 128
 
 
 class Heldout:
@@ -42,16 +43,22 @@ class Heldout:
         self.note = f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else ""
         self.loader: Any = next(iter(loaders), None) if several else loaders
         self.examples: Examples | None = None
+        self._sample: Examples | None = None
         # A stream may be endless, in which case the Trainer has a limit for it.
         most = trainer.limit_val_batches
         self._batches = (most or None) if test_loader is None and isinstance(most, int) else None
         try:
             if len((spec := read_loader(self.loader)).indices):
-                self.examples = some_of(examples_of(spec)[0], limit)
+                every = examples_of(spec)[0]
+                self.examples, self._sample = some_of(every, limit), some_of(every, _IDENTIFYING)
             else:
                 self.loader = None
         except SetupError:
             log.debug("The held-out data cannot be indexed.", exc_info=True)
+
+    def digest(self) -> str:
+        """Identifies the data by a sample, whatever the limit and the batch size. Empty if it can only be iterated."""
+        return "" if self._sample is None else digest(map(self._sample.item, range(len(self._sample))))
 
     def data(self) -> Examples | Iterator[Batch]:
         """The held-out data, for a scorer."""

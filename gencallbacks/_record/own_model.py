@@ -78,6 +78,8 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
             note = f"{1 - share:.0%} of your training examples have no label that counts, and are left out."
             record = replace(record, labelled=share, notes=[*record.notes, note])
         found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
+    if heldout.examples is not None:
+        found["heldout_index"] = heldout.examples.indices[scores["labelled"]]
     return replace(record, train_loss=found["train_loss"], heldout_loss=found["heldout_loss"], shipped=found)
 
 

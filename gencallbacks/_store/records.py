@@ -151,10 +151,11 @@ class ModelRecord:
         against: Its held-out data, "validation" or "test".
         train_loss: The losses of its last weights on training examples.
         heldout_loss: Those on held-out examples.
+        heldout_digest: Identifies the held-out data, however many of its examples were scored. Empty for a stream.
         note: Why there are no losses, or what limits them.
         weights: Which weights the user ships: "last", "checkpoint", or "given" to `measure_model`.
         earlier: Whether those are other weights than the last.
-        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "chain".
+        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score", "heldout_index" and "chain".
         layers: The names of the layers.
         chain_note: Why there is no "chain", if there is none.
         labelled: The share of its training examples whose labels the loss does not ignore.
@@ -172,6 +173,7 @@ class ModelRecord:
     against: str | None = None
     train_loss: np.ndarray | None = None
     heldout_loss: np.ndarray | None = None
+    heldout_digest: str = ""
     note: str = ""
     weights: str = "last"
     earlier: bool = False

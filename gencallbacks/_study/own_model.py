@@ -127,6 +127,7 @@ class OwnModel:
         steered, candidates = steering(self.trainer, data.heldout, self.resumed) if self.fitted_here else ("", 1)
         record = record_model(host, scorer, data, self.options.layers, shipped.state, self.halfway)
         notes = [*record.notes, *filter(None, [shipped.note])]
+        record = replace(record, heldout_digest=data.heldout.digest() if record.last_losses else "")
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
 
     def _spec(self) -> LoaderSpec | None:
