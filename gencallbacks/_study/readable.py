@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 from pytorch_lightning import LightningModule, Trainer
+from torch import nn
 
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import as_utf8, plain
 from gencallbacks._plan import Plan
+from gencallbacks._study.parts import settings_of_parts
 from gencallbacks._train.settings import TrainerSettings
 
 Scalar = bool | int | float | str
@@ -29,14 +31,18 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
         settings["optimizer"] = type(optimizer).__name__
         group = optimizer.param_groups[0]
         settings.update({f"optimizer.{name}": group.get(name) for name in ("lr", "weight_decay", "momentum")})
-    return scalar_values(settings)
+    schedules = [type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs]
+    return scalar_values({**settings, "scheduler": ", ".join(schedules) or "none"})
 
 
 def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
-    """The class, hyperparameters and numeric attributes of a module or datamodule."""
+    """The class, hyperparameters and numeric attributes of a module or datamodule, and a module's parts."""
     numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
     named = {f"{section}.{name}": value for name, value in {**numbers, **owner.hparams}.items() if str(name)[:1] != "_"}
-    return scalar_values({section: type(owner).__name__, **named})
+    # The hyperparameters of this package's models say all. Parts are not in the section "model", since a study of the
+    # first release is recognised by that.
+    has_parts = isinstance(owner, nn.Module) and type(owner).__module__ != "gencallbacks.models"
+    return scalar_values({section: type(owner).__name__, **named, **(settings_of_parts(owner) if has_parts else {})})
 
 
 def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
