@@ -1,4 +1,4 @@
-"""Tables over many studies: their quantities, the spread between pools, and rank correlations with the gap."""
+"""Tables over many studies: their quantities, spread between pools, ranking, and rank correlations with the gap."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from scipy.stats import kendalltau
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
+from gencallbacks._ranking import Ranking
 from gencallbacks._report import Report, quantities
 
 Row = dict[str, Any]
@@ -41,8 +42,20 @@ def points(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
             point[name] = float(f"{fmean(values):.5g}") if values else None
             point[f"{name}_sd"] = float(f"{stdev(values):.3g}") if len(values) > 1 else None
             point[f"{name}_status"] = "/".join(Counter(row.get(f"{name}_status") or "unavailable" for row in group))
-        found.append(point)
+        checks = [value for row in group for key, value in row.items() if key.endswith("_check_passed")]
+        found.append({**point, "failed_checks": sum(passed is False for passed in checks)})
     return found
+
+
+def ranking_rows(ranking: Ranking, by_name: Mapping[str, Row], keys: Sequence[str]) -> list[Row]:
+    """A row per point, the best first, with how far it is behind that."""
+    rows = []
+    for place in ranking.places:
+        row, behind = {key: by_name[place.name][key] for key in keys}, place.behind
+        numbers = {"heldout_loss": place.heldout_loss, "behind": behind.value, "low": behind.low, "high": behind.high}
+        row.update({name: None if value is None else float(f"{value:.5g}") for name, value in numbers.items()})
+        rows.append({**row, "status": behind.status, "note": behind.note})
+    return rows
 
 
 def correlations(found: Sequence[Row]) -> list[Row]:

@@ -64,9 +64,10 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
     report.add_argument("--workspace", action="store_true", help="as --wandb, and save a layout for its project")
 
-    compare = commands.add_parser("compare", help="studies side by side, with the settings that differ")
+    compare = commands.add_parser("compare", help="rank studies by held-out loss, and name the settings that differ")
     compare.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders")
     compare.add_argument("--out", default="compare.html", help="the page to write (default: compare.html)")
+    compare.add_argument("--json", action="store_true", help="print the ranking as JSON")
     return parser
 
 

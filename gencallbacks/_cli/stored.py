@@ -1,14 +1,18 @@
 """`gencallbacks report` and `gencallbacks compare`, which read stored studies and train nothing."""
 
 import argparse
+import json
 import os
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._analyse.candidate import read_candidate
+from gencallbacks._analyse.ranking import rank
 from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
-from gencallbacks._report import FILE, Report
+from gencallbacks._report import FILE, Quantity, Report
 from gencallbacks._report_file import load_report
-from gencallbacks._show.compare import comparison_page, show_comparison
+from gencallbacks._show.compare import comparison_page, failures, show_comparison
+from gencallbacks._show.differences import names_of
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
@@ -35,20 +39,54 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    """Show studies side by side, in the terminal and as a page."""
-    paths = list(dict.fromkeys(local_path("DIR", each).resolve() for each in arguments.studies))
+    """Rank studies by their held-out loss, in the terminal or as JSON, and as a page."""
+    typed = {_study_at(local_path("DIR", each).resolve()): as_utf8(each) for each in arguments.studies}
     page = local_path("--out", arguments.out)
-    if len(paths) < 2:
+    if len(typed) < 2:
         raise SetupError("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
-    if page.suffix not in (".html", ".htm") or ((page.parent / "manifest.json").exists() and page.stem == "report"):
+    in_a_study = any((page.parent / name).exists() for name in ("manifest.json", FILE))
+    if page.suffix not in (".html", ".htm") or (in_a_study and page.stem == "report"):
         raise SetupError(f"`--out` must name an HTML file other than a study's own report, not {page}.")
-    shared = os.path.commonpath([path.parent for path in paths])
-    reports = {as_utf8(str(path.relative_to(shared))): _report_of(path) for path in paths}
-    show_comparison(reports)
-    write_atomically(page, comparison_page(reports).encode())
+    shared = os.path.commonpath([path.parent for path in typed])
+    paths = {as_utf8(str(path.relative_to(shared))): path for path in typed}
+    reports = {folder: _report_of(path) for folder, path in paths.items()}
+    folders = {name: folder for folder, name in names_of(reports).items()}
+    ranking = rank({name: [read_candidate(reports[each], _store_at(paths[each]))] for name, each in folders.items()})
+    in_order = {place.name: reports[folders[place.name]] for place in ranking.places}
+    renamed = {name: folder for name, folder in folders.items() if name != folder}
+    if arguments.json:
+        rows = [
+            {"path": typed[paths[folders[x.name]]], "heldout_loss": x.heldout_loss, "behind": _as_dict(x.behind)}
+            for x in ranking.places
+        ]
+        print(json.dumps({"ranking": rows}, indent=1, allow_nan=False))
+        for warning in failures(in_order):
+            say(warning)
+    else:
+        show_comparison(ranking, in_order, renamed)
+    write_atomically(page, comparison_page(ranking, in_order, renamed).encode())
     say(f"The page is {page}")
 
 
+def _as_dict(quantity: Quantity) -> dict[str, object]:
+    """A quantity as report.json has it, where the keys that seldom apply are left out unless they do."""
+    return {key: value for key, value in vars(quantity).items() if value is not None or key in ("value", "low", "high")}
+
+
+def _study_at(path: Path) -> Path:
+    """The folder of a study's own report, and any other path as it is."""
+    return path.parent if path.name == FILE and path.is_file() else path
+
+
+def _store_at(path: Path) -> Store | None:
+    """None for a report that is there without its study."""
+    store = Store(path)
+    return store if (store.exists() and (path / "request.json").exists()) or store.has_only_a_model() else None
+
+
 def _report_of(path: Path) -> Report:
-    """The stored report, or for a study without one a new analysis that is not written."""
-    return load_report(path) if path.is_file() or (path / FILE).exists() else analyse(Store(path))
+    """The stored report. A study without one, or that may have gone on since, gets an analysis that is not written."""
+    if not path.is_file() and not (path / FILE).exists():
+        return analyse(Store(path))
+    stored, store = load_report(path), _store_at(path)
+    return stored if stored.finished or store is None else analyse(store)

@@ -1,4 +1,4 @@
-"""A config's `sweep` section: one study per point of a grid and pool, and what goes with the gap across them."""
+"""A config's `sweep` section: one study per point of a grid and pool, their ranking, and what goes with the gap."""
 
 import contextlib
 import hashlib
@@ -11,14 +11,17 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any
 
-from gencallbacks._analyse.sweep import Row, correlations, points, row_of
+from gencallbacks._analyse.candidate import Candidate, read_candidate
+from gencallbacks._analyse.ranking import rank
+from gencallbacks._analyse.sweep import Row, correlations, points, ranking_rows, row_of
 from gencallbacks._cli.inspection import Inspection
 from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._report_file import load_report
 from gencallbacks._show.progress import say
-from gencallbacks._show.sweep import save_sweep_figures, show_sweep
+from gencallbacks._show.sweep import point_name, save_sweep_figures, show_sweep
 from gencallbacks._show.tables import as_csv
 from gencallbacks._store.files import write_atomically
+from gencallbacks._store.store import Store
 from gencallbacks._study.publish import try_to_log
 
 _MOST_STUDIES = 10_000
@@ -90,16 +93,21 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
         for pool, study in enumerate(plans):
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []
+    candidates: dict[str, list[Candidate]] = {}
     for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
         title = f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}"
         folder = _brought_up_to_date(study, out / "studies" / name, title)
         report = load_report(folder)
         rows.append(row_of(point, pool, folder.name, report))
-    tables = {"studies": rows, "points": points(rows, keys), "correlations": correlations(points(rows, keys))}
+        candidates.setdefault(point_name(point, keys), []).append(read_candidate(report, Store(folder)))
+    ranking, means = rank(candidates), points(rows, keys)
+    by_name = {point_name(point, keys): point for point in means}
+    tables = {"studies": rows, "points": means, "correlations": correlations(means)}
+    tables["ranking"] = ranking_rows(ranking, by_name, keys)
     for name, table in tables.items():
         write_atomically(out / f"{name}.csv", as_csv(table))
     files = save_sweep_figures(out, tables["points"], keys, report)
-    show_sweep(out, tables["points"], tables["correlations"], keys, report)
+    show_sweep(out, ranking, by_name, tables["correlations"], report)
     try_to_log("W&B", out, lambda: log(tables, files))
 
 

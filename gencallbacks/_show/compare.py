@@ -1,55 +1,114 @@
-"""Studies side by side, with the settings in which they differ."""
+"""Studies side by side: which is best, by how much, and the settings in which they differ."""
 
 from collections.abc import Mapping
 
 from rich.console import Console
+from rich.table import Table
 
-from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, failed_checks, quantities, rare_outcomes
+from gencallbacks._ranking import Ranking
+from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities, rare_outcomes
+from gencallbacks._show.differences import differences
 from gencallbacks._show.markup import chart_section, document, section, table, tag
 from gencallbacks._show.panel import Panel, Point
+from gencallbacks._show.ranking import caption, cells, columns, loss_text, notes, verdict
 from gencallbacks._show.terminal import line, plain_table
 from gencallbacks._show.text import interval_of_value, value_or_limit
 
+Rows = list[list[str]]
+_SETTINGS_SHOWN = 8
 
-def show_comparison(reports: Mapping[str, Report]) -> None:
-    console, grid = Console(highlight=False), plain_table("", *reports)
-    for failure in _failures(reports):
+
+def show_comparison(ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]) -> None:
+    """Print the ranking. `reports` are in its order, and `folders` has those of the studies that go by another name."""
+    console, (header, *settings) = Console(highlight=False), _differences(reports)
+    for failure in failures(reports):
         console.print(line(failure, "bold red"))
-    for row in [*_differences(reports), [], *_main_quantities(reports, with_intervals=False)]:
-        grid.add_row(*map(line, row))
-    console.print(grid)
-    for caution in _cautions(reports):
-        console.print(line(f"Note: {caution}", "yellow"))
+    console.print(line(verdict(ranking), "bold"), end="\n\n")
+    console.print(_grid(_ranks(ranking, reports)))
+    if ranking.ranked:
+        console.print(line(caption(ranking), "dim"))
+    shown = [header, *settings[:_SETTINGS_SHOWN], *_folder_row(reports, folders)]
+    if len(shown) > 1:
+        console.print()
+        # Whichever of the studies and the settings are fewer go across.
+        console.print(_grid(shown if len(header) <= max(len(shown), 4) else list(map(list, zip(*shown, strict=True)))))
+    if settings[_SETTINGS_SHOWN:]:
+        console.print(line(f"The page has all {len(settings)} settings that differ.", "dim"))
+    for note in notes(ranking):
+        console.print(line(f"Note: {note}", "yellow"))
 
 
-def comparison_page(reports: Mapping[str, Report]) -> str:
-    reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, no difference is shown."
-    found = []
-    for key, title in _charted(reports).items():
-        points = [Point(title, name, quantity) for name, quantity in _across(reports, key).items()]
-        name, unit = key.replace("/", "_"), points[0].quantity.unit or key
-        found.append(Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points))
-    curves = [Point(name, point.epoch, point.gap) for name, report in reports.items() for point in report.curve]
-    reading = "Each study's gap at its checkpoints, with its 95% band."
-    title = "The gap over epochs"
-    found.append(Panel(key="curves", kind="curves", title=title, reading=reading, unit="loss", points=curves))
-    found = [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
+def comparison_page(ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]) -> str:
+    """The same as a page, with charts and each study's main figures."""
+    found, differing = _panels(ranking, reports), [*_differences(reports), *_folder_row(reports, folders)]
+    (header, *ranks), figures = _ranks(ranking, reports), table(["", *reports], _main_quantities(reports))
     body = [
         tag("h1", f"{len(reports)} studies side by side"),
-        *(tag("section", tag("p", each), kind="verdict failed") for each in _failures(reports)),
-        section("What differs", " ".join(_cautions(reports)), table(["", *reports], _differences(reports))),
+        *(tag("section", tag("p", each), kind="verdict failed") for each in failures(reports)),
+        tag("section", *(tag("p", each) for each in [verdict(ranking), *notes(ranking)]), kind="verdict"),
+        section("The ranking", caption(ranking) if ranking.ranked else "", table(header, ranks)),
+        section("What differs", "" if differing[1:] else "No setting does.", table(["", *reports], differing[1:])),
         tag("div", *map(chart_section, found), kind="panels"),
-        section(
-            "The figures",
-            "With their 95% intervals.",
-            table(["", *reports], _main_quantities(reports, with_intervals=True)),
-        ),
+        section("The figures", " ".join(["With their 95% intervals.", *_cautions(reports)]), figures),
     ]
     return document("Generalization studies", body, found)
 
 
-def _failures(reports: Mapping[str, Report]) -> list[str]:
-    return [f"{name}: {note}" for name, report in reports.items() for note in failed_checks(report)]
+def _grid(rows: Rows) -> Table:
+    grid = plain_table(*rows[0])
+    for row in rows[1:]:
+        grid.add_row(*map(line, row))
+    return grid
+
+
+def _ranks(ranking: Ranking, reports: Mapping[str, Report]) -> Rows:
+    """The header and a row per study. The gap is that of the runs, or of the user's model if those are ranked."""
+    rows = [["study", *columns(ranking), "gap"]]
+    for place, report in zip(ranking.places, reports.values(), strict=True):
+        gap = report.gap if ranking.basis != "model" else report.model.gap if report.model else report.model_gap
+        rows.append([place.name, *cells(place, ranking), loss_text(gap.value, report.classification)])
+    # A gap is measured on the pool, and would not add up with a loss on other data.
+    return [row[:-1] for row in rows] if ranking.basis == "outside" else rows
+
+
+def _differences(reports: Mapping[str, Report]) -> Rows:
+    return [["what differs", *reports], *([key, *values] for key, values in differences(reports).items())]
+
+
+def _folder_row(reports: Mapping[str, Report], folders: Mapping[str, str]) -> Rows:
+    return [["folder", *(folders.get(name, name) for name in reports)]] if folders else []
+
+
+def failures(reports: Mapping[str, Report]) -> list[str]:
+    """For each check that failed, what it found in the first study, and the other studies that failed it."""
+    failed: dict[str, dict[str, str]] = {}
+    for name, report in reports.items():
+        for check in (check for check in report.checks if check.passed is False):
+            failed.setdefault(check.name, {})[name] = check.note
+    found = []
+    for kind, by_study in failed.items():
+        first, *others = by_study
+        also = f" The {kind} check also failed in {'; '.join(others)}." if others else ""
+        found.append(f"{first}: {by_study[first]}{also}")
+    return found
+
+
+def _panels(ranking: Ranking, reports: Mapping[str, Report]) -> list[Panel]:
+    title, unit = "How far each is behind the first", ranking.loss
+    reading = "The bars hold together with probability 95%. One that crosses the dashed line is too close to call."
+    points = [Point(title, place.name, place.behind) for place in ranking.ranked]
+    found = [Panel(key="behind", kind="rows", title=title, reading=reading, unit=unit, points=points, mark=0.0)]
+    reading = "At each study's checkpoints, with its 95% band."
+    for key, name, title in (("heldout_curves", "heldout_loss", "The held-out loss"), ("curves", "gap", "The gap")):
+        points = [Point(study, at.epoch, getattr(at, name)) for study, each in reports.items() for at in each.curve]
+        title += " over epochs"
+        found.append(Panel(key=key, kind="curves", title=title, reading=reading, unit="loss", points=points))
+    reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, no difference is shown."
+    for key, title in _charted(reports).items():
+        points = [Point(title, name, quantity) for name, quantity in _across(reports, key).items()]
+        name, unit = key.replace("/", "_"), points[0].quantity.unit or key
+        found.append(Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points))
+    return [panel for panel in found if sum(point.quantity.value is not None for point in panel.points) > 1]
 
 
 def _charted(reports: Mapping[str, Report]) -> dict[str, str]:
@@ -63,48 +122,23 @@ def _across(reports: Mapping[str, Report], key: str) -> dict[str, Quantity]:
     return {name: dict(quantities(report)).get(key, Quantity()) for name, report in reports.items()}
 
 
-def _differences(reports: Mapping[str, Report]) -> list[list[str]]:
-    """A row for each setting that is not the same in all studies."""
-    settings = [{**each.settings, "n": each.n, "runs": each.runs, "loss": each.loss} for each in reports.values()]
-    # A difference in code or data has no readable setting, but shows in the fingerprint.
-    digests = [
-        {f"{part} (digest)": digest[:6] for part, digest in each.fingerprint.items() if part != "first step"}
-        for each in reports.values()
-    ]
-    rows = []
-    for columns in (settings, digests):
-        keys = dict.fromkeys(key for column in columns for key in column)
-        rows += [[key, *(str(column.get(key, "-")) for column in columns)] for key in keys]
-    return [row for row in rows if len(set(row[1:])) > 1]
-
-
-def _main_quantities(reports: Mapping[str, Report], with_intervals: bool) -> list[list[str]]:
+def _main_quantities(reports: Mapping[str, Report]) -> Rows:
     def cell(quantity: Quantity) -> str:
-        span = f" ({interval_of_value(quantity)})" if with_intervals and interval_of_value(quantity) else ""
+        span = f" ({interval_of_value(quantity)})" if interval_of_value(quantity) else ""
         status = "" if quantity.status in ("ok", "unavailable") else f" {quantity.status}"
         return value_or_limit(quantity) + span + status
 
     bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE)]
-    keys = dict.fromkeys(
-        [
-            *_charted(reports),
-            "train_loss",
-            "heldout_loss",
-            "model_gap",
-            "model/gap",
-            "model/certificate",
-            *bounds,
-            "transport/upper",
-        ]
-    )
+    own = ["model_gap", "model/gap", "model/certificate"]
+    keys = dict.fromkeys(["heldout_loss", "train_loss", *_charted(reports), *own, *bounds, "transport/upper"])
     return [[key.removeprefix("bounds/"), *map(cell, _across(reports, key).values())] for key in keys]
 
 
 def _cautions(reports: Mapping[str, Report]) -> list[str]:
-    """What limits a comparison of the studies' numbers."""
+    """What limits a comparison of the studies' own figures."""
     cautions = []
     if len({(report.loss, str(report.loss_range)) for report in reports.values()}) > 1:
-        cautions.append("The studies measure different losses, so their figures are not on one scale.")
+        cautions.append("The studies measure or clip their losses differently, so these figures are not on one scale.")
     if len({report.runs for report in reports.values()}) > 1:
         cautions.append("Information rises with `runs`, and the studies have different numbers of them.")
     if sizes := [report.runs for report in reports.values() if report.gap.value is not None]:

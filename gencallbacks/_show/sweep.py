@@ -7,26 +7,51 @@ from typing import Any
 
 from rich.console import Console
 
+from gencallbacks._ranking import Ranking
 from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys
+from gencallbacks._show.differences import short_keys
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panel import Panel, Point
+from gencallbacks._show.ranking import caption, cells, columns, notes, verdict
 from gencallbacks._show.terminal import line, plain_table
 from gencallbacks._show.text import number
 
 Row = Mapping[str, Any]
 _MOST_SLICES = 6
+_MOST_TAUS = 5
 
 
-def show_sweep(out: Path, points: Sequence[Row], taus: Sequence[Row], keys: Sequence[str], study: Report) -> None:
-    """Print the points and the correlations. `study` is any of the sweep's reports, and says which bounds to show."""
-    columns = ["gap", "train_loss", "information", "eta", *bound_keys(study, "headline")]
-    console, grid = Console(highlight=False), plain_table(*(key.rpartition(".")[2] for key in keys), *columns)
-    for point in points:
-        grid.add_row(*(line(str(point[key])) for key in keys), *(line(_cell(point, name)) for name in columns))
-    console.print(line("Means over pools, +- the standard deviation between pools", "bold"), grid, sep="\n")
-    if ranked := sorted((row for row in taus if row["tau"] is not None), key=lambda row: -row["tau"]):
+def point_name(point: Row, keys: Sequence[str]) -> str:
+    """What a point of a sweep is called.
+
+    >>> point_name({"model.lr": "0.1", "data.size": "20"}, ["model.lr", "data.size"])
+    'lr=0.1, size=20'
+    """
+    return ", ".join(f"{short}={point[key]}" for key, short in short_keys(list(keys)).items()) or "the config"
+
+
+def show_sweep(out: Path, ranking: Ranking, points: Mapping[str, Row], taus: Sequence[Row], study: Report) -> None:
+    """Print the points by rank, and what goes most with the gap. `study` is any report, and names the bounds."""
+    console, figures = Console(highlight=False), ["gap", *bound_keys(study, "headline")]
+    failed = [name for name, point in points.items() if point["failed_checks"]]
+    if failed:
+        console.print(line(f"A check failed at {len(failed)} of {len(points)} points; see their reports.", "bold red"))
+    if ranked := len(points) > 1:
+        console.print(line(verdict(ranking), "bold"), end="\n\n")
+    else:
+        figures.insert(0, "heldout_loss")
+    grid = plain_table("point", *(columns(ranking) if ranked else []), *figures)
+    for place in ranking.places:
+        means = [_cell(points[place.name], name) for name in figures]
+        grid.add_row(*map(line, [place.name, *(cells(place, ranking) if ranked else []), *means]))
+    reading = [*([caption(ranking)] if ranking.ranked else []), "+- is the standard deviation between pools."]
+    console.print(grid, line(" ".join(reading), "dim"), sep="\n")
+    for note in notes(ranking) if ranked else ():
+        console.print(line(f"Note: {note}", "yellow"))
+    telling = [row for row in taus if row["tau"] is not None and row["restates_gap"] != "yes"]
+    if telling:
         grid = plain_table("figure", "Kendall's tau with the gap", "p", "points", "restates the gap")
-        for row in ranked:
+        for row in sorted(telling, key=lambda row: -abs(row["tau"]))[:_MOST_TAUS]:
             grid.add_row(row["figure"], f"{row['tau']:+.2f}", str(row["p"]), str(row["points"]), row["restates_gap"])
         console.print()
         console.print(grid)

@@ -1,0 +1,160 @@
+"""A stored study as a candidate in a ranking: its held-out losses, and what shows which examples they are of."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gencallbacks._analyse.gap import sides
+from gencallbacks._analyse.outside import design_effect
+from gencallbacks._analyse.runs import LossRange, Runs, clip, membership
+from gencallbacks._estimators.difference import Losses
+from gencallbacks._estimators.pairing import balanced_terms
+from gencallbacks._plan import MIN_RUNS, Plan
+from gencallbacks._ranking import Basis
+from gencallbacks._report import Report
+from gencallbacks._store.arrays import checksum
+from gencallbacks._store.records import SCORING, ModelRecord
+from gencallbacks._store.store import Store
+
+# So many examples must have the same index and label in two studies, before their data counts as the same.
+_LEAST_SHARED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One study, as far as a ranking needs it.
+
+    Attributes:
+        report: Its report, without the examples.
+        losses: Its held-out losses, on each basis for which they are stored.
+        digests: For each basis, digests of the data. Two studies that have one in common have the same data.
+        pool: The index in the user's data of each example of the pool, in the pool's order.
+        labels: Their labels, if they have any.
+        size: The number of examples that the pool was drawn from.
+        limits: The range that the user fixed, to which the `losses` are clipped.
+        first_release: Whether the first release read its losses, which left out their constants.
+    """
+
+    report: Report
+    losses: dict[Basis, Losses] = field(default_factory=dict)
+    digests: dict[Basis, set[str]] = field(default_factory=dict)
+    pool: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
+    labels: np.ndarray | None = None
+    size: int = 0
+    limits: LossRange | None = None
+    first_release: bool = False
+
+    def loss_on(self, basis: Basis) -> float | None:
+        if basis == "report":
+            return self.report.heldout_loss.value
+        return self.losses[basis].mean if basis in self.losses else None
+
+    @property
+    def failed_outside(self) -> bool:
+        return any(check.name == "outside" and check.passed is False for check in self.report.checks)
+
+    @property
+    def leaks(self) -> bool:
+        """Whether the runs do better on the pool than on new data, which favours a learner that memorises."""
+        inside, outside = self.loss_on("pool"), self.loss_on("outside")
+        return self.failed_outside and (inside is None or outside is None or outside > inside)
+
+    def has_data_of(self, other: "Candidate", basis: Basis) -> bool:
+        """Whether digests show that both have the same data."""
+        return not self.digests.get(basis, set()).isdisjoint(other.digests.get(basis, set()) - {""})
+
+    def has_labels_of(self, other: "Candidate") -> bool:
+        """Whether the pools overlap with the same labels, as they do if they are of one dataset, however prepared."""
+        if self.labels is None or other.labels is None:
+            return False
+        _, mine, theirs = np.intersect1d(self.pool, other.pool, return_indices=True)
+        labels = self.labels[mine]
+        return len(labels) >= _LEAST_SHARED and np.ptp(labels) > 0 and np.array_equal(labels, other.labels[theirs])
+
+
+def read_candidate(report: Report, store: Store | None) -> Candidate:
+    """The study with this report. Without its store, it has only the report's figures.
+
+    Losses are clipped only to a range that the user fixed. Any other range is the study's own, and would hide the
+    large losses of each study to another degree.
+    """
+    found = Candidate(report=replace(report, examples=[]))
+    if store is None:
+        return found
+    runs, record = Runs.read(store), store.read_model()
+    given, outside = runs.request.loss_range, runs.request.outside
+    limits: LossRange | None = None if given is None else (given[0], given[1])
+    losses: dict[Basis, Losses | None] = {"model": None if record is None else _of_model(record, runs, limits)}
+    digests: dict[Basis, set[str]] = {"outside": {outside}, "model": {record.heldout_digest} if record else set()}
+    digests["model"].add(outside)
+    if runs.enough and (reference := store.read_reference(lazy=True)) is not None:
+        manifest, grouped = store.manifest, runs.sizes is not None
+        pool = Plan(manifest.size, manifest.n, MIN_RUNS, 0, 0, manifest.seed).pool().ravel()
+        pool = pool if grouped else runs.pool.get("source", pool)
+        layout, start = (manifest.size, manifest.n, manifest.seed), _start(store, report)
+        losses["pool"] = _of_pool(runs, pool, limits, layout, start)
+        losses["outside"] = _of_outside(runs, limits, layout, start)
+        digests["pool"] = {reference.pool_digest, manifest.fingerprint.get("data", "")}
+        labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
+        found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=reference.scoring < SCORING)
+    usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}
+    return replace(found, limits=limits, losses=usable, digests=digests)
+
+
+def _of_pool(runs: Runs, pool: np.ndarray, limits: LossRange | None, layout: Hashable, start: Hashable) -> Losses:
+    """The losses of the examples that the runs held out, weighted as in the report's `heldout_loss`."""
+    loss, heldout = clip(runs.stack("loss"), limits) * runs.weight, ~membership(runs.coins)
+    grid, usable = balanced_terms(sides(loss, runs.coins)[1], runs.coins), heldout.sum(axis=0) > 0
+    if grid.shape[1] < runs.n:
+        usable &= usable.all(axis=1, keepdims=True)
+    return Losses(
+        by_example=(loss * heldout).sum(axis=0)[usable] / heldout.sum(axis=0)[usable],
+        ids=pool[usable.ravel()],
+        grid=grid,
+        layout=(layout, *(run.job.run for run in runs.runs)),
+        start=start,
+        are_errors=runs.request.classification,
+    )
+
+
+def _of_outside(runs: Runs, limits: LossRange | None, layout: Hashable, start: Hashable) -> Losses | None:
+    name = f"outside/{runs.request.outside}"
+    scored = replace(runs, runs=[run for run in runs.runs if name in run.final])
+    if not scored.enough:
+        return None
+    grid = clip(scored.stack(name), limits)
+    return Losses(
+        by_example=grid.mean(axis=0),
+        ids=np.arange(grid.shape[1]),
+        grid=grid,
+        layout=(layout, name, grid.shape, *(run.job.run for run in scored.runs)),
+        start=start,
+        are_errors=runs.request.classification,
+        design_effect=design_effect(runs),
+    )
+
+
+def _of_model(record: ModelRecord, runs: Runs, limits: LossRange | None) -> Losses | None:
+    """The losses of the weights that the user ships."""
+    if (loss := record.shipped.get("heldout_loss", record.heldout_loss)) is None:
+        return None
+    loss = clip(loss.astype(np.float64), limits)
+    return Losses(
+        by_example=loss,
+        ids=record.shipped.get("heldout_index", np.arange(len(loss))),
+        grid=loss[None],
+        are_errors=runs.request.classification,
+        design_effect=design_effect(runs) if runs.enough else record.design_effect,
+    )
+
+
+def _start(store: Store, report: Report) -> str | None:
+    """What identifies the random start that all runs share. None if there is none."""
+    parts, names = store.manifest.fingerprint, [name for name in report.settings if name.startswith("model.")]
+    if "initial weights" in parts:
+        return parts["initial weights"]
+    if (shared := store.read_start()) is not None:
+        return checksum(shared.state)
+    # A scikit-learn estimator fixes its randomness by `random_state`. A function may do so in any way.
+    return parts.get("module") if not names or any(name.endswith("random_state") for name in names) else None

@@ -1,0 +1,89 @@
+"""What tells studies apart: the settings in which they differ, and names for those whose folder is a digest."""
+
+import re
+from collections.abc import Mapping
+from itertools import combinations
+
+from gencallbacks._report import Report
+
+_DIGEST = re.compile(r"(model-)?[0-9a-f]{12,16}(-\d+)?")
+_MISSING = "-"
+_ABSENT_IF_UNSET = (".frozen", ".weight", ".pos_weight")
+_MOST_IN_NAME = 2
+# For each part of a fingerprint, what it is called and the sections of the settings that would explain a difference.
+_PARTS = {
+    "module": ("module's code", ("model", "self")),
+    "initial weights": ("initial weights", ("model", "self")),
+    "optimiser": ("optimiser or schedule", ("model", "self", "optimizer", "scheduler")),
+    "training": ("loader or callbacks", ("trainer", "batch_size")),
+    "data": ("data", ("data", "examples", "groups", "n", "seed", "batch_size")),
+    "measurement": ("loss_fn or layers", ()),
+}
+
+
+def differences(reports: Mapping[str, Report]) -> dict[str, list[str]]:
+    """Each setting that is not the same in all studies, with its value in each.
+
+    A difference in code or data that no setting explains has a row too, in which equal letters mean equal parts.
+    """
+    found, studies = _differing_settings(reports), list(reports.values())
+    for part, (title, sections) in _PARTS.items():
+        digests = [study.fingerprint.get(part) for study in studies]
+        related = [values for key, values in found.items() if key.partition(".")[0] in sections]
+        known = [index for index, digest in enumerate(digests) if digest]
+        if any(digests[a] != digests[b] and all(x[a] == x[b] for x in related) for a, b in combinations(known, 2)):
+            kinds = list(dict.fromkeys(filter(None, digests)))
+            found[title] = [_letter(kinds.index(digest)) if digest else _MISSING for digest in digests]
+    return found
+
+
+def names_of(reports: Mapping[str, Report]) -> dict[str, str]:
+    """What to call the study in each folder. A digest gives way to the settings that tell it apart, or to a number."""
+    telling: dict[str, list[str]] = {}
+    for key, values in _differing_settings(reports).items():
+        if len(set(zip(*telling.values(), values, strict=True))) > max(
+            len(set(zip(*telling.values(), strict=True))), 1
+        ):
+            telling[key] = values
+    short = short_keys(list(telling))
+    names = [", ".join(f"{short[key]}={values[i]}" for key, values in telling.items()) for i in range(len(reports))]
+    if len(telling) > _MOST_IN_NAME or len(set(names)) < len(names):
+        names = [f"study {number}" for number in range(1, len(reports) + 1)]
+    pairs = zip(reports, names, strict=True)
+    return {path: name if _DIGEST.fullmatch(path) and name not in reports else path for path, name in pairs}
+
+
+def short_keys(keys: list[str]) -> dict[str, str]:
+    """The last word of each key, if those tell them apart.
+
+    >>> short_keys(["model.lr", "data.size"]), short_keys(["model.seed", "data.seed"])["data.seed"]
+    ({'model.lr': 'lr', 'data.size': 'size'}, 'data.seed')
+    """
+    words = [key.rpartition(".")[2] for key in keys]
+    return dict(zip(keys, words if len(set(words)) == len(keys) else keys, strict=True))
+
+
+def _differing_settings(reports: Mapping[str, Report]) -> dict[str, list[str]]:
+    columns = [{**each.settings, "runs": each.runs, "loss": each.loss} for each in reports.values()]
+    found: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for column in columns for key in column):
+        values = [str(column.get(key, _MISSING)) for column in columns]
+        # An optimiser's `lr` is often the model's, and need not be said twice.
+        repeated = any(key.rpartition(".")[2] == x.rpartition(".")[2] and values == y for x, y in found.items())
+        if len(_compared(key, values)) > 1 and not (repeated and key.startswith(("optimizer.", "self."))):
+            found[key] = values
+    return found
+
+
+def _compared(key: str, values: list[str]) -> set[str]:
+    """The values of a setting, less the gaps that say nothing new.
+
+    A report on a model alone has no plan, and one of an earlier version no parts or schedule. A kind of layer that only
+    some have shows in their lists of layers.
+    """
+    optional = key in ("n", "seed", "batch_size", "scheduler") or key.startswith("self.")
+    return set(values) - ({_MISSING} if optional and not key.endswith(_ABSENT_IF_UNSET) else set())
+
+
+def _letter(index: int) -> str:
+    return chr(ord("A") + index) if index < 26 else str(index + 1)
