@@ -8,7 +8,7 @@ import numpy as np
 from gencallbacks._estimators.intervals import LEVEL, Estimate, around, grid_variances
 
 # All runs of a study start from the same weights, so it cannot measure what other ones would change. That variance is
-# taken to be this many times the variance between runs. experiments/ranking.py tries it on a network where it is large.
+# taken to be this many times the variance between runs. In small MLPs on MNIST it is from 0 to 2.4 times that.
 START_VARIANCE = 2.0
 # Errors on which two classifiers differ are added to those that were seen, or a handful would seem to be decisive.
 _UNSEEN_ERRORS = 2

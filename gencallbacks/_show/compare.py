@@ -62,13 +62,19 @@ def _grid(rows: Rows) -> Table:
 
 
 def _ranks(ranking: Ranking, reports: Mapping[str, Report]) -> Rows:
-    """The header and a row per study. The gap is that of the runs, or of the user's model if those are ranked."""
-    rows = [["study", *columns(ranking), "gap"]]
-    for place, report in zip(ranking.places, reports.values(), strict=True):
-        gap = report.gap if ranking.basis != "model" else report.model.gap if report.model else report.model_gap
-        rows.append([place.name, *cells(place, ranking), loss_text(gap.value, report.classification)])
-    # A gap is measured on the pool, and would not add up with a loss on other data.
-    return [row[:-1] for row in rows] if ranking.basis == "outside" else rows
+    """The header and a row per study, with the gap that goes with its loss and the loss of the user's own model."""
+    own = [each.model.gap if each.model else each.model_gap for each in reports.values()]
+    further = {"gap": [each.gap.value for each in reports.values()], "your model": [x.heldout_loss for x in own]}
+    if ranking.basis == "model":
+        further = {"gap": [each.value for each in own]}
+    elif ranking.basis == "outside":
+        # The runs' gap is measured on the pool, and would not add up with their loss on other data.
+        del further["gap"]
+    further = {title: values for title, values in further.items() if any(value is not None for value in values)}
+    rows = [["study", *columns(ranking), *further]]
+    for place, report, *values in zip(ranking.places, reports.values(), *further.values(), strict=True):
+        rows.append([place.name, *cells(place, ranking), *(loss_text(x, report.classification) for x in values)])
+    return rows
 
 
 def _differences(reports: Mapping[str, Report]) -> Rows:

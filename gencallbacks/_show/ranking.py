@@ -7,9 +7,9 @@ from gencallbacks._report import Quantity
 from gencallbacks._show.text import number
 
 _WHOSE = {
-    "pool": "retrained copies, on the training examples that each held out",
-    "outside": "retrained copies, on your validation or test data",
-    "model": "your own models, on your validation or test data",
+    "pool": "retrained copies, on examples that each left out",
+    "outside": "retrained copies, on your own held-out data",
+    "model": "your own models, on your held-out data",
     "report": "retrained copies, as their reports give it",
 }
 _NAMED = 3

@@ -57,7 +57,12 @@ def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypat
         "",
     )
     assert {"data.size-bounds.png", "data.size-bounds.pdf"} <= {file.name for file in Path("sweep/figures").iterdir()}
-    assert "Kendall" in capsys.readouterr().out
+    assert "Kendall" in (printed := capsys.readouterr().out)
+    ranking = rows("ranking")
+    assert [row["data.size"] for row in ranking] == ["80", "20", "8"]
+    losses = np.array([float(row["heldout_loss"]) for row in ranking])
+    assert [float(row["behind"]) for row in ranking] == pytest.approx(losses - losses[0], abs=1e-4)
+    assert "size=80" in printed.splitlines()[0]
 
     fitted, fit = [], command._fit
     monkeypatch.setattr(command, "_fit", lambda *given: fitted.append(fit(*given)))

@@ -118,23 +118,17 @@ def test_a_study_without_a_result_or_without_a_signal_has_a_page(opened, runs):
 
 
 @pytest.mark.slow
-def test_compare_shows_the_settings_that_differ_and_no_other(opened, study, capsys):
-    gaps, report = [0.1, 0.3], load_report(study)
-    for name, lr, gap in zip(("slow", "<b>"), (0.001, 0.05), gaps, strict=True):
-        changed = replace(report, gap=replace(report.gap, value=gap), settings={**report.settings, "optimizer.lr": lr})
-        Path(name).mkdir()
+def test_the_page_of_compare_has_the_verdict_the_settings_and_its_charts(opened, study):
+    for name, lr in (("slow", 0.001), ("<b>", 0.05)):
+        report = load_report(shutil.copytree(study, name))
+        changed = replace(report, settings={**report.settings, "optimizer.lr": lr})
         Path(name, "report.json").write_text(json.dumps(changed.to_dict()))
     main(["compare", "slow", "<b>"])
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["optimizer.lr", "0.001", "0.05"] in lines
-    assert any("batch_size" in key for key in report.settings)
-    assert not any("batch_size" in line for line in lines)
-    assert [float(cell) for cell in next(line for line in lines if line[:1] == ["gap"])[1:]] == pytest.approx(
-        gaps, rel=0.01
-    )
     tab, problems = opened("compare.html")
-    assert_drawn(tab, ["gap", "bounds_contraction", "information", "eta", "curves"])
-    assert (tab.locator("th").all_inner_texts()[:3], problems) == (["", "slow", "<b>"], [])
+    assert_drawn(tab, ["behind", "heldout_curves", "curves", "gap", "bounds_contraction", "information", "eta"])
+    assert tab.inner_text(".verdict").startswith("Too close to call: slow has the lowest held-out error, but <b> may")
+    assert tab.locator("table").nth(1).inner_text().split() == ["slow", "<b>", "optimizer.lr", "0.001", "0.05"]
+    assert problems == []
 
 
 @pytest.mark.parametrize(
