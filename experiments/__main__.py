@@ -29,6 +29,7 @@ NAMES = (
     "linear",
     "local_k",
     "stitching",
+    "ranking",
     "sweeps",
 )
 
