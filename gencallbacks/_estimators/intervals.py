@@ -31,7 +31,7 @@ def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:
     return around(float(first.mean() - second.mean()), variance, min(len(first), len(second)) - 1)
 
 
-def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
+def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0, level: float = LEVEL) -> Estimate:
     """The mean of terms [runs, pairs], where both the runs and the pairs are random draws.
 
     The variance is that of the run means plus that of the pair means, less the interaction that both contain, and
@@ -42,7 +42,7 @@ def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0) -> Estimate:
     run_part, pair_part, shared = grid_variances(terms)
     variance = max(run_part + pair_part - shared, run_part, pair_part) + extra_variance
     doubt = run_part**2 / max(runs - 1, 1) + pair_part**2 / max(pairs - 1, 1)
-    return around(float(terms.mean()), variance, variance**2 / doubt if doubt else np.inf)
+    return around(float(terms.mean()), variance, variance**2 / doubt if doubt else np.inf, level)
 
 
 def grid_variances(terms: np.ndarray) -> tuple[float, float, float]:
