@@ -2,6 +2,7 @@
 
 import math
 
+from gencallbacks._ranking import Ranking
 from gencallbacks._report import Quantity, Report
 
 
@@ -45,28 +46,28 @@ def interval_of_value(quantity: Quantity) -> str:
     return "" if quantity.is_noise else interval(quantity)
 
 
-def loss_word(report: Report) -> str:
+def loss_word(report: Report | Ranking) -> str:
     return "error" if report.classification else "loss"
 
 
-def level(report: Report, loss: float | None) -> str:
+def level(report: Report | Ranking, loss: float | None) -> str:
     """A loss in a sentence: a classifier's as a percentage."""
     return f"{loss:.1%}" if report.classification and loss is not None else number(loss)
 
 
-def points(report: Report, difference: float | None) -> str:
+def points(report: Report | Ranking, difference: float | None) -> str:
     """A difference of losses in a sentence: a classifier's in percentage points."""
     return f"{_scaled(report, difference)}{' points' * report.classification}"
 
 
-def amount(report: Report, difference: Quantity) -> str:
+def amount(report: Report | Ranking, difference: Quantity) -> str:
     """The same with its interval."""
     return (
         f"{points(report, difference.value)} ({_scaled(report, difference.low)} to {_scaled(report, difference.high)})"
     )
 
 
-def _scaled(report: Report, difference: float | None) -> str:
+def _scaled(report: Report | Ranking, difference: float | None) -> str:
     if not report.classification or difference is None:
         return number(difference)
     return f"{100 * difference:.{2 if 0 < abs(difference) < 0.001 else 1}f}"
