@@ -68,9 +68,7 @@ def summarise(rows: list[Row]) -> None:
     truth, orders = sorted(means, key=means.__getitem__), [where(three, seed=seed) for seed in seeds]
     right = sum([row["setting"] for row in order] == truth for order in orders)
     own = sum(order == sorted(order, key=lambda row: row["test_error"]) for order in orders)
-    print(
-        f"In {right} of {len(seeds)} seeds the order is that of the mean test errors, and in {own} that of its own.\n"
-    )
+    print(f"Of {len(seeds)} seeds, {right} have the order of the mean test errors, and {own} that of their own.\n")
     counts = []
     for compared in dict.fromkeys(row["compared"] for row in rows):
         statuses = [{row["status"] for row in where(rows, compared=compared, seed=seed)} for seed in seeds]

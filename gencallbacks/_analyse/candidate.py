@@ -95,6 +95,9 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
         layout, start = (manifest.size, manifest.n, manifest.seed), _start(store, report)
         losses["pool"] = _of_pool(runs, pool, limits, layout, start)
         losses["outside"] = _of_outside(runs, limits, layout, start)
+        if record is not None and record.dependent and record.design_effect == 1:
+            # The held-out data overlaps the training data, so ranking on it would favour a learner that memorises.
+            del digests["outside"]
         digests["pool"] = {reference.pool_digest, manifest.fingerprint.get("data", "")}
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
         found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=reference.scoring < SCORING)

@@ -10,9 +10,9 @@ from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantit
 from gencallbacks._show.differences import differences
 from gencallbacks._show.markup import chart_section, document, section, table, tag
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._show.ranking import caption, cells, columns, loss_text, notes, verdict
+from gencallbacks._show.ranking import caption, cells, columns, notes, verdict
 from gencallbacks._show.terminal import line, plain_table
-from gencallbacks._show.text import interval_of_value, value_or_limit
+from gencallbacks._show.text import interval_of_value, level, value_or_limit
 
 Rows = list[list[str]]
 _SETTINGS_SHOWN = 8
@@ -73,7 +73,7 @@ def _ranks(ranking: Ranking, reports: Mapping[str, Report]) -> Rows:
     further = {title: values for title, values in further.items() if any(value is not None for value in values)}
     rows = [["study", *columns(ranking), *further]]
     for place, report, *values in zip(ranking.places, reports.values(), *further.values(), strict=True):
-        rows.append([place.name, *cells(place, ranking), *(loss_text(x, report.classification) for x in values)])
+        rows.append([place.name, *cells(place, ranking), *(level(report, x) for x in values)])
     return rows
 
 

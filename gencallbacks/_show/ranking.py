@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from gencallbacks._ranking import Place, Ranking
-from gencallbacks._report import Quantity
-from gencallbacks._show.text import number
+from gencallbacks._show.text import amount, level, loss_word
 
 _WHOSE = {
     "pool": "retrained copies, on examples that each left out",
@@ -24,9 +23,9 @@ def verdict(ranking: Ranking) -> str:
         return f"No pick: {first.name} has the lowest {what}, but {others[0].behind.reason}"
     if close := [place for place in others if place.behind.is_noise]:
         return f"Too close to call: {first.name} has the lowest {what}, but {_listed(close)} may be as good."
-    lead = f"ahead of {others[0].name} by {_behind(others[0].behind, ranking)}"
+    lead = f"ahead of {others[0].name} by {amount(ranking, others[0].behind)}"
     if ranking.winner is None:
-        return f"No pick: {first.name} has the lowest {what}, {lead}, but that need not be its setting's doing."
+        return f"No pick: {first.name} has the lowest {what}, {lead}, but perhaps not because of its setting."
     among = "" if len(ranking.ranked) == len(ranking.places) else " of those ranked"
     return f"Best{among}: {first.name}, {lead}."
 
@@ -56,25 +55,12 @@ def columns(ranking: Ranking) -> list[str]:
 
 def cells(place: Place, ranking: Ranking) -> list[str]:
     """A study's loss, and how far it is behind the first."""
-    behind = "" if place is ranking.places[0] or place.behind.value is None else _behind(place.behind, ranking)
-    return [loss_text(place.heldout_loss, ranking.classification), behind]
-
-
-def loss_text(value: float | None, classification: bool) -> str:
-    return f"{value:.1%}" if classification and value is not None else number(value)
+    behind = "" if place is ranking.places[0] or place.behind.value is None else amount(ranking, place.behind)
+    return [level(ranking, place.heldout_loss), behind]
 
 
 def _what(ranking: Ranking) -> str:
-    return "held-out error" if ranking.classification else "held-out loss"
-
-
-def _behind(behind: Quantity, ranking: Ranking) -> str:
-    numbers = [each or 0.0 for each in (behind.value, behind.low, behind.high)]
-    if not ranking.classification:
-        return "{} ({} to {})".format(*map(number, numbers))
-    # An end that is rounded to 0 would not show on which side it is.
-    digits = 1 if min(map(abs, numbers[1:])) >= 0.001 else 2
-    return "{} points ({} to {})".format(*(f"{100 * each:.{digits}f}" for each in numbers))
+    return f"held-out {loss_word(ranking)}"
 
 
 def _listed(places: Sequence[Place]) -> str:

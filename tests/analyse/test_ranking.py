@@ -14,6 +14,7 @@ from gencallbacks._analyse.ranking import rank
 from gencallbacks._estimators.difference import Losses, difference
 from gencallbacks._plan import Plan
 from gencallbacks._report import Check
+from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
 from tests.support.stores import FORMAT_1, errors, simulated
 
@@ -170,6 +171,14 @@ def test_other_training_data_is_ranked_on_held_out_data_in_common_or_gets_no_pic
     ranking = ranking_of(a=a, b=replace(b, digests={**b.digests, "outside": {"another"}}))
     assert (ranking.basis, ranking.winner, ranking.places[1].behind.status) == ("pool", None, "unproven")
     assert "same data" in ranking.places[1].behind.note
+
+
+def test_held_out_data_that_overlaps_the_training_data_is_not_ranked_on(blank):
+    store = simulated("study", errors(0.2), extra=lambda *_: {"outside/test": np.zeros(100, np.float32)})
+    store.update_request(outside="test")
+    for dependent, basis in (("", "outside"), ("some were trained on.", "pool")):
+        store.write_model(ModelRecord(n=400, dependent=dependent))
+        assert ranking_of(a=read_candidate(blank, store), b=read_candidate(blank, store)).basis == basis
 
 
 def test_labels_show_that_two_pools_are_of_one_dataset(pair):
