@@ -30,6 +30,7 @@ NAMES = (
     "linear",
     "local_k",
     "stitching",
+    "ranking",
     "sweeps",
 )
 
