@@ -6,9 +6,10 @@ from math import ceil
 from typing import Any, ClassVar, Literal, NamedTuple
 
 FORMAT = 1
-FILES = FILE, PAGE_FILE, EXAMPLES_FILE = "report.json", "report.html", "examples.csv"
+FILES = FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
 NOT_STITCHED = "the runs were stored by a version that did not measure it."
-_OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture")
+_OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture", "suggested_label", "path")
+_NOT_COUNTED = "an earlier version wrote this report."
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
 Role = Literal["headline", "curve", "listed", "comparison"]
@@ -240,7 +241,8 @@ class CurvePoint:
 class Example:
     """What the runs with one example, and those without it, show about it.
 
-    `picture` is a PNG file in base64, for the examples that the page shows.
+    `picture` is a PNG file in base64, for the examples that the page shows. A *suspect* is an example whose label the
+    runs without it contradict, on average. Only a suspect has a `suggested_label`, and the `path` of its file if known.
     """
 
     index: int
@@ -254,9 +256,39 @@ class Example:
     transport: float | None
     heldout_score: float | None
     picture: str | None = None
+    suggested_label: str | None = None
+    path: str | None = None
 
 
-EXAMPLE_COLUMNS = [name for name in Example.__dataclass_fields__ if name != "picture"]
+EXAMPLE_COLUMNS = [name for name in Example.__dataclass_fields__ if name not in _OMITTED_IF_NONE]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelCount(Quantity):
+    """An estimate of how many labels are wrong, `among` all those of the pool. If it is noise, only `high` counts."""
+
+    among: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassReport:
+    """A classifier's figures on the examples of one class.
+
+    Attributes:
+        index: The number of the class.
+        label: Its name, or else that number.
+        examples: How many of its examples some runs trained on and some held out.
+        heldout_loss: Their error in the runs that held them out.
+        gap: That minus their error in the runs that trained on them.
+        worse: Whether `heldout_loss` is above that of all examples, beyond chance and the number of classes tried.
+    """
+
+    index: int
+    label: str
+    examples: int
+    heldout_loss: Quantity
+    gap: Quantity
+    worse: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -357,6 +389,8 @@ class Report:
             than on the examples that they held out; no bound is then "ok". "shift" fails if your held-out data is not
             like your training data.
         model: The report on your own model, as you ship it. None for a `Study` and for `measure_learner`.
+        wrong_labels: For a classifier, an estimate of how many of the pool's labels are wrong.
+        classes: For a classifier, the held-out error and the gap in each class that has at least five examples.
     """
 
     format: int = FORMAT
@@ -393,6 +427,8 @@ class Report:
     unit: str = "examples"
     checks: list[Check] = field(default_factory=list)
     model: ModelReport | None = None
+    wrong_labels: LabelCount = LabelCount(note=f"Missing: {_NOT_COUNTED}", reason=_NOT_COUNTED)
+    classes: list[ClassReport] = field(default_factory=list)
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
@@ -436,6 +472,8 @@ def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
+    if report.classification:
+        yield "wrong_labels", report.wrong_labels
     if (model := report.model) is not None:
         yield from ((f"model/{name}", getattr(model, name)) for name in ("gap", "information", "eta", "certificate"))
         yield from ((f"model/bounds/{name}", bound) for name, bound in model.bounds.items())

@@ -73,7 +73,7 @@ def read_report(path: Path, *, only_pictured: bool = False) -> Report:
 
 
 def _unless_plain_example(content: dict[str, Any]) -> dict[str, Any] | None:
-    return None if list(content) == EXAMPLE_COLUMNS else content
+    return None if "picture" not in content and list(content)[: len(EXAMPLE_COLUMNS)] == EXAMPLE_COLUMNS else content
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:

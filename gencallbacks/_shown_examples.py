@@ -34,6 +34,12 @@ def probably_mislabelled(examples: Iterable[Example]) -> list[Example]:
     return nsmallest(_LIST_LENGTH, scored, key=lambda example: example.heldout_score or 0.0)
 
 
+def suspects(examples: Iterable[Example]) -> list[Example]:
+    """A classifier's examples whose labels the runs without them contradict, the likeliest wrong label first."""
+    found = (example for example in examples if example.suggested_label is not None)
+    return sorted(found, key=lambda example: example.heldout_score or 0.0)
+
+
 def shown_rows(examples: list[Example]) -> list[int]:
     """The positions of the examples that the displays may show."""
     shown = set(map(id, [*most_memorised(examples), *probably_mislabelled(examples)]))

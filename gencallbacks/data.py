@@ -118,6 +118,8 @@ class Images(pl.LightningDataModule):
         drawn = TensorDataset(pixels.div_(255).sub_(mean).div_(std), torch.tensor(labels, dtype=torch.int64))
         # A report names examples by these.
         vars(drawn).update(classes=[as_utf8(dataset.classes[index]) for index in kept], _drawn=indices)
+        if self._source == "folder":
+            vars(drawn)["_paths"] = [dataset.samples[index][0] for index in indices]
         return drawn
 
 
@@ -154,7 +156,8 @@ class Features(Images):
 
         def centred(dataset: TensorDataset, count: int | None = None) -> TensorDataset:
             images, labels = (tensor[:count] for tensor in dataset.tensors)
-            vars(dataset).update(tensors=(vectors(images) - centre, labels), _drawn=vars(dataset)["_drawn"][:count])
+            names = {key: each[:count] for key, each in vars(dataset).items() if key in ("_drawn", "_paths")}
+            vars(dataset).update(tensors=(vectors(images) - centre, labels), **names)
             return dataset
 
         return centred(drawn, size), None if test is None else centred(self._in_memory(test, self._test_size))

@@ -10,12 +10,14 @@ import numpy as np
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
+from gencallbacks._analyse.classes import classes
 from gencallbacks._analyse.comparison import ladder_of_metrics
 from gencallbacks._analyse.cumulative import Stitching
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.gap import model_gap
 from gencallbacks._analyse.inputs import DIRECT, STITCHING, Assumptions, Inputs
+from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.outside import design_effect, outside_check
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
@@ -118,6 +120,8 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         predictors=_section(results, "predictors/"),
         unit=request.unit,
         checks=checks,
+        wrong_labels=wrong_labels(runs, outside_failed=checks[0].passed is False),
+        classes=classes(runs) if runs.enough else [],
     )
 
 

@@ -11,8 +11,10 @@ from PIL import Image
 
 from gencallbacks._analyse.runs import Runs, clip, ramp
 from gencallbacks._analyse.transport import example_costs
+from gencallbacks._errors import as_utf8
 from gencallbacks._report import Example, examples_from
 from gencallbacks._shown_examples import shown_rows
+from gencallbacks._store.texts import unpacked
 
 
 def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> list[Example]:
@@ -23,20 +25,35 @@ def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> list[Example]:
     if "pool" not in runs.pool:
         return []
     trained, index = runs.trained_rows, runs.pool["pool"].ravel().tolist()
+    classifies = runs.has("predicted") or runs.has("rows/predicted")
+    guesses = np.where(trained, -1, runs.rows("predicted")).astype(np.int32) if classifies else None
+    guess = None if guesses is None else commonest_guess(guesses)
     found = examples_from(
         {
             "index": index,
             "source_index": runs.pool["source"].ravel().tolist() if "source" in runs.pool else index,
-            "label": _class_names(runs.pool.get("labels"), runs.classes, trained.shape[1]),
-            "heldout_prediction": _class_names(_heldout_predictions(runs, trained), runs.classes, trained.shape[1]),
+            "label": class_names(runs.pool.get("labels"), runs.classes, trained.shape[1]),
+            "heldout_prediction": class_names(guess, runs.classes, trained.shape[1]),
             "runs_with": trained.sum(axis=0).tolist(),
             **{name: _rounded(np.where(runs.labelled_rows, values, np.nan)) for name, values in _numbers(runs).items()},
         }
     )
+    if guesses is not None and "labels" in runs.pool:
+        _mark_suspects(found, guesses, runs)
     for row in shown_rows(found) if pictures else ():
         if str(row) in pictures:
             found[row] = replace(found[row], picture=_png(pictures[str(row)]))
     return found
+
+
+def _mark_suspects(found: list[Example], guesses: np.ndarray, runs: Runs) -> None:
+    """Give each example with a negative held-out score its path, and the commonest guess that is not its label."""
+    rows = [row for row, example in enumerate(found) if (example.heldout_score or 0) < 0]
+    others = np.where(guesses[:, rows] == runs.pool["labels"][rows], -1, guesses[:, rows])
+    paths = unpacked(runs.pool["paths"]) if rows and "paths" in runs.pool else [""] * len(found)
+    for row, name in zip(rows, class_names(commonest_guess(others), runs.classes, len(rows)), strict=True):
+        if name is not None:
+            found[row] = replace(found[row], suggested_label=name, path=as_utf8(paths[row]) or None)
 
 
 def _numbers(runs: Runs) -> dict[str, np.ndarray]:
@@ -64,16 +81,14 @@ def _mean(values: np.ndarray, side: np.ndarray) -> np.ndarray:
         return np.where(side, values, 0).sum(axis=0) / side.sum(axis=0)
 
 
-def _heldout_predictions(runs: Runs, trained: np.ndarray) -> np.ndarray | None:
-    """The class that the runs without an example give it most often, or -1."""
-    if not runs.has("predicted") and not runs.has("rows/predicted"):
-        return None
-    guesses = np.where(trained, -1, runs.rows("predicted")).astype(np.int32)
+def commonest_guess(guesses: np.ndarray) -> np.ndarray:
+    """The class that each column of `guesses` [runs, rows] has most often. A -1 is no guess, and stands for none."""
     votes = np.stack([(guesses == row).sum(axis=0, dtype=np.int32) * (row >= 0) for row in guesses])
     return np.take_along_axis(guesses, votes.argmax(axis=0)[None], axis=0)[0]
 
 
-def _class_names(labels: np.ndarray | None, classes: Sequence[str], size: int) -> list[str | None]:
+def class_names(labels: np.ndarray | None, classes: Sequence[str], size: int) -> list[str | None]:
+    """The name of each of `size` class numbers, or the number as text if it has none. None where there is no class."""
     if labels is None:
         return [None] * size
     names = {c: None if c < 0 else classes[c] if c < len(classes) else str(c) for c in np.unique(labels).tolist()}

@@ -18,7 +18,7 @@ from gencallbacks._store.store import Store
 LossRange = tuple[float, float]
 # The share of the reference's losses that the default loss range leaves out at each end.
 _TAIL = 0.005
-_POOL = ("pool", "source", "labels", "labelled")
+_POOL = ("pool", "source", "labels", "labelled", "paths")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,8 @@ class Runs:
         layers: The names of the layers.
         outside_distances: The names of the model's buffers, and of trained weights that are in no layer. Distances
             between runs leave them out.
-        pool: What describes the pool's examples, by row: "pool", "source", "labels" and "labelled", as far as known.
+        pool: What describes the pool's examples, by row: "pool", "source", "labels", "labelled" and the packed "paths",
+            as far as known.
         sizes: The number of rows in each group of the flat pool. None without groups.
         classes: The names of the classes.
         parameters: The number of trained parameters.

@@ -1,16 +1,18 @@
 """The arrays in which a run's scores on the pool and on the outside are stored. docs/store.md lists them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gencallbacks._groups import by_pair, sums
+from gencallbacks._store.texts import packed
 
 
 def run_arrays(scores: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
     """A scorer's results by pair. With groups of these `sizes`, each row's own are kept too."""
     means = {name: by_pair(scores[name], scores["labelled"], sizes) for name in ("score", "loss")}
-    return {**means, **_rows({name: scores[name] for name in ("score", "loss", "predicted") if name in scores}, sizes)}
+    kept = {name: scores[name] for name in ("score", "loss", "predicted", "lead") if name in scores}
+    return {**means, **_rows(kept, sizes)}
 
 
 def reference_arrays(
@@ -22,6 +24,11 @@ def reference_arrays(
         found["labelled"] = (labelled if sizes is None else sums(labelled, sizes) > 0).reshape(-1, 2)
         found.update(_rows({"labelled": labelled}, sizes))
     return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}
+
+
+def path_arrays(paths: Sequence[str], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The paths of the files of the pool's rows, if any is known."""
+    return {"paths" if sizes is None else "rows/paths": packed(paths)} if any(paths) else {}
 
 
 def outside_arrays(scores: Mapping[str, np.ndarray], digest: str) -> dict[str, np.ndarray]:

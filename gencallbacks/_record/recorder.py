@@ -12,11 +12,12 @@ from gencallbacks._record.alignment import close
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.file_paths import file_paths
 from gencallbacks._record.finite import check_finite
 from gencallbacks._record.heldout import Outside
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
 from gencallbacks._record.measurements import Context, Model, measure_all, on_device
-from gencallbacks._record.pool_arrays import reference_arrays, run_arrays
+from gencallbacks._record.pool_arrays import path_arrays, reference_arrays, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
@@ -95,6 +96,9 @@ class Recorder:
         source = getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
         indices = {"pool": self.pool.indices, "source": source}
         final = {**own.final, **reference_arrays(scores, indices, self.pool.sizes)}
+        if "label" in scores:
+            paths = file_paths(self.pool.dataset, self.pool.indices, scores["label"])
+            final.update(path_arrays(paths, self.pool.sizes))
         if own.diverged:
             load_state(host.module, start)
             check_finite(host, self.scorer, self.pool)

@@ -23,6 +23,8 @@ from gencallbacks._record.steps import LOSS_FN, Step
 from gencallbacks._train.memory import failure_ignored
 from gencallbacks._train.weights import as_array
 
+# A class that is masked out has a logit of minus infinity, which is no divergence.
+_MOST_MARGIN = 1e30
 SUMMED = "Your step sums its loss over the batch. The figures are per example: that sum, divided by the batch's size."
 _POOLED = (
     "Your step's loss is pooled over the batch, as Dice or a mean over all tokens is, so it is no mean over examples. "
@@ -56,6 +58,13 @@ class Scores:
     @classmethod
     def of_loss(cls, loss: torch.Tensor) -> "Scores":
         return cls(-loss, loss, torch.ones_like(loss, dtype=torch.bool))
+
+    @property
+    def lead(self) -> torch.Tensor:
+        """A classifier's highest logit minus its second: how sure it is, whatever the label."""
+        assert self.logits is not None
+        top = self.logits.topk(min(2, self.logits.shape[1]), dim=1).values
+        return (top[:, 0] - top[:, -1]).clamp(max=_MOST_MARGIN)
 
 
 @dataclass(frozen=True)
@@ -99,8 +108,8 @@ class Scorer(ABC):
             return as_array(self.read(host, batch).score)
 
     def score(self, host: EvalModule, examples: Examples | Iterable[Batch]) -> dict[str, np.ndarray]:
-        """Each example's `score`, `loss` and `labelled`, and for classification its `predicted` and `label`."""
-        names = ["score", "loss", "labelled", *(["predicted", "label"] if self.classification else [])]
+        """Each example's `score`, `loss` and `labelled`, and for classification its `predicted`, `label` and `lead`."""
+        names = ["score", "loss", "labelled", *(["predicted", "label", "lead"] if self.classification else [])]
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         rows = []
         with torch.no_grad():
@@ -172,8 +181,7 @@ class Classifier(Scorer):
         true, labelled = label.clamp(min=0)[:, None], label >= 0
         score = logits.gather(1, true)[:, 0] - logits.scatter(1, true, -torch.inf).amax(dim=1)
         predicted = logits.argmax(dim=1)
-        # A class that is masked out has a logit of minus infinity, which is no divergence.
-        score = score.clamp(-1e30, 1e30) * labelled
+        score = score.clamp(-_MOST_MARGIN, _MOST_MARGIN) * labelled
         error = torch.where(score.isnan(), score, ((predicted != label) & labelled).to(score))
         return Scores(score, error, labelled, predicted, label, logits)
 

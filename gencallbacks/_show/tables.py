@@ -8,6 +8,9 @@ from operator import attrgetter
 from typing import Any
 
 from gencallbacks._report import EXAMPLE_COLUMNS, Report
+from gencallbacks._shown_examples import suspects
+
+_SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldout_score")
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
@@ -19,6 +22,13 @@ def examples_csv(report: Report) -> bytes:
     columns: dict[str, Iterable[Any]] = {name: map(attrgetter(name), report.examples) for name in EXAMPLE_COLUMNS}
     columns.update({name: map(cache(cell), columns[name]) for name in ("label", "heldout_prediction")})
     return _written(columns, zip(*columns.values(), strict=True))
+
+
+def suspects_csv(report: Report) -> bytes | None:
+    """The suspects, the likeliest wrong label first, with a column of paths if any is known. None if there are none."""
+    found = suspects(report.examples)
+    columns = [*_SUSPECT_COLUMNS, *(["path"] if any(example.path for example in found) else [])]
+    return as_csv([vars(example) for example in found], columns) if found else None
 
 
 def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, local_path, warn, whole_number
 from gencallbacks._plan import REFERENCE
-from gencallbacks._report import FILE
+from gencallbacks._report import FILE, SUSPECTS_FILE
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
@@ -206,7 +206,7 @@ class Store:
     def set_runs_aside(self) -> Path:
         """Move all runs and the report into a new subfolder, which is returned. They are then trained again."""
         folder = Path(tempfile.mkdtemp(prefix="superseded-", dir=self.path))
-        for name in ("runs", "waiting", FILE):
+        for name in ("runs", "waiting", FILE, SUSPECTS_FILE):
             with suppress(FileNotFoundError):
                 (self.path / name).rename(folder / name)
         return folder

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, Report
+from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, SUSPECTS_FILE, Report
 from gencallbacks._report_file import read_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
-from gencallbacks._show.tables import examples_csv
+from gencallbacks._show.tables import examples_csv, suspects_csv
 from gencallbacks._show.terminal import show, show_own_model
 from gencallbacks._show.wandb import log_report
 from gencallbacks._store.files import write_atomically
@@ -39,10 +39,14 @@ def publish_own_model(store: Store) -> None:
 
 
 def save_report(store: Store, report: Report) -> None:
-    """Write report.json, examples.csv and report.html. Raises `SetupError` if the present ones rest on more files."""
+    """Write the report's files. Raises `SetupError` if the present ones rest on more files."""
     _refuse_poorer(report, store)
     write_report(store, report)
     write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))
+    if (suspects := suspects_csv(report)) is None:
+        (store.path / SUSPECTS_FILE).unlink(missing_ok=True)
+    else:
+        write_atomically(store.path / SUSPECTS_FILE, suspects)
     write_atomically(store.path / PAGE_FILE, page(report).encode())
 
 

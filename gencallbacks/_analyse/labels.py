@@ -1,0 +1,118 @@
+"""Estimates how many of the pool's labels are wrong. docs/labels.md explains the method and its limits.
+
+A run that held an example out never saw its label. So the examples on which such runs are surest can be chosen without
+looking at their labels. A good learner is nearly always right on those *clear* examples, and the share of their labels
+that it contradicts is the share that is wrong.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import betaincinv
+
+from gencallbacks._analyse.examples import commonest_guess
+from gencallbacks._analyse.quantities import unavailable
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._estimators.intervals import LEVEL
+from gencallbacks._groups import sums
+from gencallbacks._plan import MIN_RUNS
+from gencallbacks._report import LabelCount
+
+_CLEAR_SHARE = 1 / 3
+# Within a smaller class the surest third is too much a matter of chance. Such classes are ranked together.
+_LEAST_CLASS = 100
+# A learner is too weak if it contradicts more labels than this, or more than half as many as a constant guess does.
+_MOST_CONTRADICTED = 1 / 3
+# The learner's error on clear examples is taken to be at most this share of its error on all.
+_ERROR_ON_CLEAR = 1 / 4
+# An upper limit above this share of the labels says more about the learner than about them.
+_USEFUL_LIMIT = 0.05
+_METHOD = (
+    "The share of labels that runs without the example contradict, among the third of each class on which they are "
+    "surest, times the number of labels. The lower end allows for the learner's own errors. Wrong labels that only "
+    "ambiguous examples have are not counted."
+)
+_TOO_FEW = "there are too few examples."
+_TIED = "the learner is equally sure of too many examples."
+_UNCLEAR = "they cannot be told from the learner's own errors."
+_NONE_FOUND = "The learner's own errors could explain them all: read it as at most `high`."
+
+
+def wrong_labels(runs: Runs, *, outside_failed: bool = False) -> LabelCount:
+    """The number of wrong labels in the pool. It is "noise" if the learner's own errors could explain all of them."""
+    if not runs.request.classification:
+        return _missing("the learner is no classifier.")
+    if not runs.enough:
+        return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
+    name = "lead" if runs.sizes is None else "rows/lead"
+    runs = replace(runs, runs=[run for run in runs.runs if name in run.final])
+    if not runs.enough:
+        return _missing(f"an earlier version stored these runs, and {MIN_RUNS - len(runs.runs)} more are needed.")
+    judged = runs.labelled_rows & ~runs.trained_rows.all(axis=0)
+    if not judged.any():
+        return _missing("no run held out an example that has a label.")
+    count = _count(runs, judged)
+    if count.is_noise and outside_failed:
+        return _missing("the outside check failed, and a leak would hide them.")
+    return count
+
+
+def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
+    """The estimate from the `judged` rows, which have a label and were held out at least once."""
+    labels, trained = runs.pool["labels"][judged], runs.trained_rows[:, judged]
+    guesses, leads = runs.rows("predicted")[:, judged].astype(np.int32), runs.rows("lead")[:, judged]
+    guess = commonest_guess(np.where(trained, -1, guesses))
+    contradicted = guess != labels
+    overall, constant_guess = float(contradicted.mean()), 1 - np.bincount(labels).max() / len(labels)
+    if overall > min(_MOST_CONTRADICTED, constant_guess / 2):
+        return _missing(f"the runs contradict {overall:.0%} of the labels, too many to tell from their own errors.")
+    # The 1 in the divisor puts an example on which several runs agree before one that a single run is sure of.
+    sureness = np.where(guesses == guess, leads, -leads).sum(axis=0, where=~trained) / (1 + (~trained).sum(axis=0))
+    clear = _surest(sureness, guess)
+    share = float(contradicted[clear].mean())
+    low, high = _binomial_interval(share, clear.sum() / _design_effect(runs, judged, contradicted, clear))
+    # A learner that errs even on its training examples errs in the same way in every run, and is sure of it.
+    underfitting = float(((guesses != labels) & trained).sum() / max(trained.sum(), 1)) - share
+    # A tree or a few neighbours are as sure as can be of most examples, which does not show the clear ones.
+    tied = np.mean(leads == leads.max()) > _CLEAR_SHARE
+    own_errors = low if tied else max(_ERROR_ON_CLEAR * (overall - share), underfitting, 0)
+    low, total = max(low - own_errors, 0), int(runs.labelled_rows.sum())
+    if low * total < 1 and high > _USEFUL_LIMIT:
+        return _missing(_TOO_FEW if share <= _USEFUL_LIMIT / 2 else _TIED if tied else _UNCLEAR)
+    found = LabelCount(value=share * total, low=low * total, high=high * total, status="ok", note=_METHOD, among=total)
+    return found if low * total >= 1 else replace(found, low=0.0, status="noise", note=f"{_NONE_FOUND} {_METHOD}")
+
+
+def _surest(sureness: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """Which examples are clear. Each guessed class gives its own, since wrong labels make a whole class less sure."""
+    stratum = np.where(np.bincount(guess)[guess] >= _LEAST_CLASS, guess, -1)
+    clear = np.zeros(len(guess), dtype=bool)
+    for rows in (np.flatnonzero(stratum == each) for each in np.unique(stratum)):
+        clear[rows[np.argsort(-sureness[rows], kind="stable")[: math.ceil(_CLEAR_SHARE * len(rows))]]] = True
+    return clear
+
+
+def _design_effect(runs: Runs, judged: np.ndarray, contradicted: np.ndarray, clear: np.ndarray) -> float:
+    """By how much groups widen the variance of the share of clear examples that are contradicted."""
+    if runs.sizes is None:
+        return 1.0
+    deviations = np.zeros(len(judged))
+    # If nothing varies, a group's labels may still all be wrong together.
+    deviations[judged] = clear * (contradicted - contradicted[clear].mean() if contradicted[clear].any() else 1)
+    return max(float((sums(deviations, runs.sizes) ** 2).sum() / ((deviations**2).sum() or 1)), 1.0)
+
+
+def _binomial_interval(share: float, draws: float) -> tuple[float, float]:
+    """Clopper and Pearson's 95% interval, for a number of draws that need not be whole.
+
+    >>> [round(end, 4) for end in _binomial_interval(0.0, 100)]
+    [0.0, 0.0362]
+    """
+    hits, misses = share * draws, (1 - share) * draws
+    low = float(betaincinv(hits, misses + 1, LEVEL / 2)) if hits else 0.0
+    return low, float(betaincinv(hits + 1, misses, 1 - LEVEL / 2)) if misses else 1.0
+
+
+def _missing(reason: str) -> LabelCount:
+    return LabelCount(**vars(unavailable(reason)))

@@ -1,0 +1,70 @@
+"""Finds the file that each example is read from, if its dataset keeps a list of them."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset
+
+from gencallbacks._train.loaders import unwrap_subsets
+from gencallbacks._train.memory import failure_ignored
+
+# The attributes under which a dataset that only adds a transform usually keeps the one that it wraps.
+_WRAPPED = ("dataset", "subset", "base", "data", "ds")
+
+
+def file_paths(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[str]:
+    """The absolute path of each of these examples, which have these labels. It is empty where none is known."""
+    with failure_ignored():
+        return [
+            os.path.abspath(os.fsdecode(_path(each))) if each else "" for each in _entries(dataset, indices, labels)
+        ]
+    return [""] * len(indices)
+
+
+def _entries(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[Any]:
+    """For each example a path, a pair (path, class) as `ImageFolder` has them, or None."""
+    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
+    found: list[Any] = [None] * len(indices)
+    if isinstance(dataset, ConcatDataset):
+        ends = dataset.cumulative_sizes
+        for part, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False):
+            rows = np.flatnonzero((start <= indices) & (indices < end))
+            for row, entry in zip(rows, _entries(part, indices[rows] - start, labels[rows]), strict=True):
+                found[row] = entry
+        return found
+    if (listed := next(_lists_of_files(dataset), None)) is not None:
+        return [listed[index] for index in indices]
+    for inner in filter(lambda each: _is_as_long(each, dataset), map(_attributes(dataset).get, _WRAPPED)):
+        entries = _entries(inner, indices, labels)
+        # An unknown wrapper may reorder its examples, and a wrong path could cost the user a good file.
+        if all(_has_class(entry, label) for entry, label in zip(entries, labels.tolist(), strict=True)):
+            return entries
+    return found
+
+
+def _lists_of_files(dataset: Any) -> Iterator[Any]:
+    """The dataset's attributes that have one entry per example, of which the first names an existing file."""
+    for value in _attributes(dataset).values():
+        if isinstance(value, list | tuple | np.ndarray) and _is_as_long(value, dataset) and len(value):
+            first = _path(value[0])
+            if isinstance(first, str | os.PathLike) and os.path.isfile(first):
+                yield value
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Without properties, which would run the user's code."""
+    return getattr(dataset, "__dict__", {})
+
+
+def _is_as_long(value: Any, dataset: Any) -> bool:
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == len(dataset)
+
+
+def _path(entry: Any) -> Any:
+    return entry[0] if isinstance(entry, list | tuple) and entry else entry
+
+
+def _has_class(entry: Any, label: int) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and entry[1] == label
