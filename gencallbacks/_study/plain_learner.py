@@ -241,7 +241,7 @@ class _PlainLearner:
 
 
 def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, Any]:
-    """Each example's error, classes and score: the margin of its own class over the best other."""
+    """Each example's error, classes, score (its own class's margin over the best other) and lead (the best one's)."""
     X, y = pool
     labels, predicted = np.searchsorted(classes, np.asarray(y)), np.searchsorted(classes, model.predict(X))
     own = np.searchsorted(classes, getattr(model, "classes_", []))
@@ -258,7 +258,9 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
                 break
     true = np.eye(len(classes), dtype=bool)[labels]
     score = values[true] - np.where(true, _NO_CLASS, values).max(axis=1)
-    return {"score": score, "loss": (predicted != labels).astype(float), "predicted": predicted, "label": labels}
+    top = np.sort(values, axis=1)[:, -2:]
+    loss, lead = (predicted != labels).astype(float), top[:, -1] - top[:, 0]
+    return {"score": score, "loss": loss, "predicted": predicted, "label": labels, "lead": lead}
 
 
 def _digest_of_data(data: list[Any]) -> Digest:

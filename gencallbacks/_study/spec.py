@@ -107,7 +107,7 @@ class StudySpec:
         weights = 4 * sum(map(stored_size, sizes)) + _HEADER_BYTES + plan.n
         pairs = len(plan.pool_positions()) // 2
         scores = (
-            32 * pairs
+            48 * pairs
             + 4 * OUTSIDE_EXAMPLES * bool(self.outside[0])
             + layers * (16 * min(plan.n, self.options.probe_pairs) + 2048)
         )
