@@ -33,6 +33,7 @@ _METHOD = (
     "surest, times the number of labels. The lower end allows for the learner's own errors. Wrong labels that only "
     "ambiguous examples have are not counted."
 )
+_TOO_WEAK = "the held-out error is too high to tell them from the learner's own errors."
 _TOO_FEW = "there are too few examples."
 _TIED = "the learner is equally sure of too many examples."
 _UNCLEAR = "they cannot be told from the learner's own errors."
@@ -66,7 +67,7 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
     contradicted = guess != labels
     overall, constant_guess = float(contradicted.mean()), 1 - np.bincount(labels).max() / len(labels)
     if overall > min(_MOST_CONTRADICTED, constant_guess / 2):
-        return _missing(f"the runs contradict {overall:.0%} of the labels, too many to tell from their own errors.")
+        return _missing(_TOO_WEAK)
     # The 1 in the divisor puts an example on which several runs agree before one that a single run is sure of.
     sureness = np.where(guesses == guess, leads, -leads).sum(axis=0, where=~trained) / (1 + (~trained).sum(axis=0))
     clear = _surest(sureness, guess)
