@@ -79,8 +79,8 @@ def classes(runs: Runs) -> list[ClassReport]:
     if not used.any():
         return []
     numbers, of_row = np.unique(runs.pool["labels"][used], return_inverse=True)
-    units = np.arange(len(used)) if runs.sizes is None else np.repeat(np.arange(len(runs.sizes)), runs.sizes)
-    rows, trained, loss = _Rows(of_row, units[used]), runs.trained_rows[:, used], runs.rows("loss")[:, used]
+    rows = _Rows(of_row, runs.group_of_row[used])
+    trained, loss = runs.trained_rows[:, used], runs.rows("loss")[:, used]
     (without, effects_without), (with_it, effects_with) = _side(loss, ~trained), _side(loss, trained)
     heldout, gap = rows.means(without, effects_without), rows.means(without - with_it, effects_without - effects_with)
     listed = np.flatnonzero(np.bincount(rows.cells()[0]) >= _LEAST_UNITS)

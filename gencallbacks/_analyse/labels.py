@@ -14,8 +14,7 @@ from scipy.special import betaincinv
 from gencallbacks._analyse.examples import commonest_guess
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._estimators.intervals import LEVEL
-from gencallbacks._groups import sums
+from gencallbacks._estimators.intervals import LEVEL, Estimate
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import LabelCount
 
@@ -47,9 +46,10 @@ def wrong_labels(runs: Runs, *, outside_failed: bool = False) -> LabelCount:
     if not runs.enough:
         return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
     name = "lead" if runs.sizes is None else "rows/lead"
-    runs = replace(runs, runs=[run for run in runs.runs if name in run.final])
+    stored, runs = len(runs.runs), replace(runs, runs=[run for run in runs.runs if name in run.final])
     if not runs.enough:
-        return _missing(f"an earlier version stored these runs, and {MIN_RUNS - len(runs.runs)} more are needed.")
+        wanted = stored - len(runs.runs) + MIN_RUNS + sum(job.kind == "run" for job in runs.diverged)
+        return _missing(f"an earlier version stored these runs. `runs={wanted}` adds enough new ones.")
     judged = runs.labelled_rows & ~runs.trained_rows.all(axis=0)
     if not judged.any():
         return _missing("no run held out an example that has a label.")
@@ -70,9 +70,12 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
         return _missing(_TOO_WEAK)
     # The 1 in the divisor puts an example on which several runs agree before one that a single run is sure of.
     sureness = np.where(guesses == guess, leads, -leads).sum(axis=0, where=~trained) / (1 + (~trained).sum(axis=0))
-    clear = _surest(sureness, guess)
-    share = float(contradicted[clear].mean())
-    low, high = _binomial_interval(share, clear.sum() / _design_effect(runs, judged, contradicted, clear))
+    clear = _surest(sureness, guess, _CLEAR_SHARE)
+    following, groups = _surest(sureness, guess, 2 * _CLEAR_SHARE) & ~clear, runs.group_of_row[judged]
+    share, low, high = _share_of(contradicted, clear, groups)
+    # Wrong labels would be as common among the next surest examples. An exception that the learner missed is not.
+    if low > _share_of(contradicted, following, groups).high:
+        return _missing(_UNCLEAR)
     # A learner that errs even on its training examples errs in the same way in every run, and is sure of it.
     underfitting = float(((guesses != labels) & trained).sum() / max(trained.sum(), 1)) - share
     # A tree or a few neighbours are as sure as can be of most examples, which does not show the clear ones.
@@ -85,23 +88,24 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
     return found if low * total >= 1 else replace(found, low=0.0, status="noise", note=f"{_NONE_FOUND} {_METHOD}")
 
 
-def _surest(sureness: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    """Which examples are clear. Each guessed class gives its own, since wrong labels make a whole class less sure."""
+def _surest(sureness: np.ndarray, guess: np.ndarray, share: float) -> np.ndarray:
+    """The surest share of each guessed class, as a mask. Wrong labels can make the runs less sure of a whole class."""
     stratum = np.where(np.bincount(guess)[guess] >= _LEAST_CLASS, guess, -1)
-    clear = np.zeros(len(guess), dtype=bool)
+    chosen = np.zeros(len(guess), dtype=bool)
     for rows in (np.flatnonzero(stratum == each) for each in np.unique(stratum)):
-        clear[rows[np.argsort(-sureness[rows], kind="stable")[: math.ceil(_CLEAR_SHARE * len(rows))]]] = True
-    return clear
+        chosen[rows[np.argsort(-sureness[rows], kind="stable")[: math.ceil(share * len(rows))]]] = True
+    return chosen
 
 
-def _design_effect(runs: Runs, judged: np.ndarray, contradicted: np.ndarray, clear: np.ndarray) -> float:
-    """By how much groups widen the variance of the share of clear examples that are contradicted."""
-    if runs.sizes is None:
-        return 1.0
-    deviations = np.zeros(len(judged))
+def _share_of(contradicted: np.ndarray, chosen: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The share of the chosen examples that are contradicted. Groups that are wrong together widen its interval."""
+    if not chosen.any():
+        return Estimate(0, 0, 1)
+    share = float(contradicted[chosen].mean())
     # If nothing varies, a group's labels may still all be wrong together.
-    deviations[judged] = clear * (contradicted - contradicted[clear].mean() if contradicted[clear].any() else 1)
-    return max(float((sums(deviations, runs.sizes) ** 2).sum() / ((deviations**2).sum() or 1)), 1.0)
+    deviations = contradicted[chosen] - share if 0 < share < 1 else np.ones(chosen.sum())
+    design_effect = max((np.bincount(groups[chosen], deviations) ** 2).sum() / (deviations**2).sum(), 1)
+    return Estimate(share, *_binomial_interval(share, chosen.sum() / design_effect))
 
 
 def _binomial_interval(share: float, draws: float) -> tuple[float, float]:

@@ -148,6 +148,11 @@ class Runs:
         return trained if self.sizes is None else np.repeat(trained, self.sizes, axis=1)
 
     @cached_property
+    def group_of_row(self) -> np.ndarray:
+        """[rows]: the number of each row's group. Without groups each row is its own."""
+        return np.arange(2 * self.n).repeat(1 if self.sizes is None else self.sizes)
+
+    @cached_property
     def labelled_rows(self) -> np.ndarray:
         """[rows]: False where the loss ignores a row, as it does for a label of -100."""
         return self.pool.get("labelled", np.ones(2 * self.n if self.sizes is None else self.sizes.sum(), dtype=bool))

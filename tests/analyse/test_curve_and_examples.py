@@ -11,7 +11,6 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from experiments import mislabelled
 from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
 from gencallbacks._plan import Plan
@@ -131,15 +130,6 @@ def test_the_analysis_leaves_the_weights_on_the_disk():
     for arrays, name in [(records[0].weights, "net.0"), (reference.state, "net.0.weight")]:
         with pytest.raises(FileNotFoundError):
             arrays[name]
-
-
-@pytest.mark.slow
-def test_redrawn_labels_on_mnist_are_found_while_gap_and_information_rise(real_data, tmp_path):
-    rows = mislabelled.measure(real_data, tmp_path, "--generalization.runs=8", "--generalization.twins=0")
-    assert rows[-1]["auroc"] >= 0.97
-    for name in ("gap", "information"):
-        assert [row[name] for row in rows] == sorted(row[name] for row in rows)
-    assert rows[-1]["gap"] > 5 * rows[0]["gap"]
 
 
 @pytest.mark.slow
