@@ -5,7 +5,6 @@ looking at their labels. A good learner is nearly always right on those *clear* 
 that it contradicts is the share that is wrong.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -91,9 +90,10 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
 def _surest(sureness: np.ndarray, guess: np.ndarray, share: float) -> np.ndarray:
     """The surest share of each guessed class, as a mask. Wrong labels can make the runs less sure of a whole class."""
     stratum = np.where(np.bincount(guess)[guess] >= _LEAST_CLASS, guess, -1)
+    order = np.lexsort((-sureness, stratum))
+    _, starts, sizes = np.unique(stratum[order], return_index=True, return_counts=True)
     chosen = np.zeros(len(guess), dtype=bool)
-    for rows in (np.flatnonzero(stratum == each) for each in np.unique(stratum)):
-        chosen[rows[np.argsort(-sureness[rows], kind="stable")[: math.ceil(share * len(rows))]]] = True
+    chosen[order] = np.arange(len(order)) - starts.repeat(sizes) < share * sizes.repeat(sizes)
     return chosen
 
 

@@ -21,22 +21,21 @@ from tests.support.training import runs_of
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrong", [180, 360])
+@pytest.mark.parametrize("wrong", [1200, 2400])
 def test_the_count_is_that_of_the_flipped_labels(wrong):
-    X, y = clusters(apart=3)
-    counts = [study(X, flipped(y, wrong, seed), out=f"out{seed}", runs=4).wrong_labels for seed in range(3)]
-    assert np.mean([count.value for count in counts]) == pytest.approx(wrong, rel=0.15)
-    for count in counts:
-        assert (count.status, count.among) == ("ok", 1800)
-        assert 0.3 * wrong < count.low < wrong < count.high < 1.6 * wrong
-    assert load_report("out0").wrong_labels == counts[0]
+    X, y = clusters(12_000, apart=3)
+    count = study(X, flipped(y, wrong), runs=4).wrong_labels
+    assert (count.status, count.among) == ("ok", 12_000)
+    assert count.value == pytest.approx(wrong, rel=0.15)
+    assert 0.5 * wrong < count.low < wrong < count.high < 1.3 * wrong
+    assert load_report("out").wrong_labels == count
 
 
 def test_wrong_labels_that_all_come_from_one_class_are_counted():
-    X, y = clusters()
-    wrong = (y == 0) & (np.arange(1800) % 10 < 3)
-    count = study(X, np.where(wrong, 1, y), LogisticRegression()).wrong_labels
-    assert count.value == pytest.approx(wrong.sum(), rel=0.2)
+    X, y = clusters(9000)
+    wrong = (y == 0) & (np.arange(9000) % 10 < 3)
+    count = study(X, np.where(wrong, 1, y), LogisticRegression(), runs=4).wrong_labels
+    assert count.value == pytest.approx(wrong.sum(), rel=0.15)
 
 
 def test_errors_where_classes_overlap_are_not_counted():
