@@ -53,7 +53,7 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     restates = {_column(key): entry.restates_gap for table in (ANALYSES, BOUNDS) for key, entry in table.items()}
     restates.update(dict.fromkeys(("model_gap", "own_gap", "own_information", "own_certificate"), "partly"))
     restates.update(own_contraction="partly", own_no_contraction="partly", own_eta="no")
-    restates.update(gain_from_data="partly", predicted_gain="partly")
+    restates.update(gain_from_data="partly", predicted_gain="partly", wrong_labels="partly")
     rows = []
     for name in _quantity_columns(found):
         if name == "gap" or name.startswith(tuple(f"{key}_layer_" for key in _BY_LAYER)):
