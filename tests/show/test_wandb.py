@@ -146,7 +146,8 @@ def test_every_panel_holds_the_stored_report(logger, study):
     assert points == [(point["epoch"], point["gap"]["value"]) for point in curve]
     assert len(list(Path("wandb").glob("offline-run-*/files/media/images/generalization/most_memorised*"))) == 24
     (artifact,) = [each for each in records("artifact") if each["type"] == "generalization-report"]
-    assert {file["path"] for file in artifact["manifest"]["contents"]} == {"report.json", "report.html", "examples.csv"}
+    files = {file["path"] for file in artifact["manifest"]["contents"]}
+    assert files == {"report.json", "report.html", "examples.csv", "suspects.csv"}
 
     logged = {key.split(".")[0] for row in rows for key in row}
     layout = workspace(report, "entity", "project")._to_model().model_dump_json()
