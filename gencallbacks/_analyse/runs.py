@@ -18,7 +18,7 @@ from gencallbacks._store.store import Store
 LossRange = tuple[float, float]
 # The share of the reference's losses that the default loss range leaves out at each end.
 _TAIL = 0.005
-_POOL = ("pool", "source", "labels", "labelled")
+_POOL = ("pool", "source", "labels", "labelled", "paths")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,8 @@ class Runs:
         layers: The names of the layers.
         outside_distances: The names of the model's buffers, and of trained weights that are in no layer. Distances
             between runs leave them out.
-        pool: What describes the pool's examples, by row: "pool", "source", "labels" and "labelled", as far as known.
+        pool: What describes the pool's examples, by row: "pool", "source", "labels", "labelled" and the packed "paths",
+            as far as known.
         sizes: The number of rows in each group of the flat pool. None without groups.
         classes: The names of the classes.
         parameters: The number of trained parameters.
@@ -145,6 +146,11 @@ class Runs:
         """[runs, rows]: whether each run trained on each row."""
         trained = membership(self.coins).reshape(len(self.runs), -1)
         return trained if self.sizes is None else np.repeat(trained, self.sizes, axis=1)
+
+    @cached_property
+    def group_of_row(self) -> np.ndarray:
+        """[rows]: the number of each row's group. Without groups each row is its own."""
+        return np.arange(2 * self.n).repeat(1 if self.sizes is None else self.sizes)
 
     @cached_property
     def labelled_rows(self) -> np.ndarray:
