@@ -30,6 +30,7 @@ _BEHIND = (
 def page(report: Report) -> str:
     """The whole page, as one self-contained HTML document."""
     found, first = panels(report), decision_panels(report)
+    examples = _examples(report)
     readings = filter(None, [theory.on_information(report), theory.when_the_gap_began(report)])
     body = [
         tag("h1", f"Generalization of {report.settings.get('model', 'this learner')}"),
@@ -37,10 +38,11 @@ def page(report: Report) -> str:
         _verdict(report),
         *_gap_and_formula(report),
         tag("div", *map(chart_section, first), kind="panels"),
-        *_examples(report),
+        examples.get("probably_mislabelled", Html("")),
         _doubts(report),
         section("What lies behind the gap", _BEHIND, *(tag("p", each) for each in readings)),
         tag("div", *map(chart_section, found[len(first) :]), kind="panels"),
+        examples.get("most_memorised", Html("")),
         _details(report),
     ]
     return document("Generalization report", body, found)
@@ -114,7 +116,8 @@ def _doubts(report: Report) -> Html:
     return section("Which numbers to distrust", reading, tag("ul", *items))
 
 
-def _examples(report: Report) -> list[Html]:
+def _examples(report: Report) -> dict[str, Html]:
+    """A section for each list of examples that is not empty."""
     rest = "Numbers are indices in your dataset; examples.csv has the whole pool."
     error = (report.heldout_loss.value or 0) if report.classification else 0
     hard = "They may just be hard."
@@ -128,7 +131,7 @@ def _examples(report: Report) -> list[Html]:
         ),
     }
     lists = {key: shown for key, shown in shown_examples(report).items() if shown}
-    return [section(texts[key][0], f"{texts[key][1]} {rest}", _gallery(shown)) for key, shown in lists.items()]
+    return {key: section(texts[key][0], f"{texts[key][1]} {rest}", _gallery(shown)) for key, shown in lists.items()}
 
 
 def _gallery(examples: Sequence[Example]) -> Html:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
 from gencallbacks._show.advice import data_panel, epoch_panel
+from gencallbacks._show.labels import class_panel
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import number
@@ -23,7 +24,7 @@ def panels(report: Report) -> list[Panel]:
 
 def decision_panels(report: Report) -> list[Panel]:
     """The first charts, which back the verdict."""
-    return _with_points([epoch_panel(report), data_panel(report)])
+    return _with_points(filter(None, [epoch_panel(report), data_panel(report), class_panel(report)]))
 
 
 def _with_points(found: Iterable[Panel]) -> list[Panel]:

@@ -1,7 +1,7 @@
 """What a report means for the user's next decision, in plain sentences that all displays share."""
 
 from gencallbacks._report import Check, Quantity, Report, failed_checks
-from gencallbacks._show import advice, own_model
+from gencallbacks._show import advice, labels, own_model
 from gencallbacks._show.text import level, loss_word, number, points
 
 _MUCH_CLIPPED = 0.1
@@ -32,7 +32,12 @@ def findings(report: Report) -> list[str]:
 
 def next_steps(report: Report) -> dict[str, str]:
     """What the study says about each thing that the user could change, by its topic."""
-    steps = {"Epochs": advice.on_epochs(report), "More data": advice.on_data(report)}
+    steps = {
+        "Epochs": advice.on_epochs(report),
+        "More data": advice.on_data(report),
+        "Labels": labels.sentence(report),
+        "Classes": labels.worst_classes(report),
+    }
     return {topic: text for topic, text in steps.items() if text}
 
 
