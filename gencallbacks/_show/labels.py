@@ -34,7 +34,7 @@ def worst_classes(report: Report) -> str | None:
     named = [f'"{printable(names[each.index])}" ({each.heldout_loss.value:.1%})' for each in _worst(worse, _NAMED)]
     named += [f"{len(worse) - _NAMED} more"] if len(worse) > _NAMED else []
     listed = f"class {named[0]}" if len(named) == 1 else f"classes {', '.join(named[:-1])} and {named[-1]}"
-    return f"The held-out error is clearly above the overall {report.heldout_loss.value:.1%} in {listed}."
+    return f"The runs' held-out error is clearly above their overall {report.heldout_loss.value:.1%} in {listed}."
 
 
 def class_panel(report: Report) -> Panel | None:

@@ -145,9 +145,9 @@ class CopyTraining:
         spec, plan, limit = self._study.spec, self._study.spec.plan, self._options.max_time
         trainings, shares = len(jobs), [job.share for job in jobs]
         stored, sizes = len(plan.jobs()) - trainings, sorted({int(plan.n * end(shares)) for end in (min, max)})
-        count = f"{trainings} trainings on {' to '.join(map(str, sizes))} {plan.unit} each" + (
-            f" ({stored} more are stored)" if stored else ""
-        )
+        data = f"{' to '.join(map(str, sizes))} {plan.unit}"
+        count = f"1 training on {data}" if trainings == 1 else f"{trainings} trainings on {data} each"
+        count += f" ({stored} more {'is' if stored == 1 else 'are'} stored)" if stored else ""
         whole = time.perf_counter() - self._began + seconds + self._analysis_seconds()
         cost = f"about {duration(whole)}" if engine.pace.step else "time unknown"
         if limit is not None and seconds > limit:

@@ -45,7 +45,7 @@ def test_only_classes_that_are_clearly_worse_are_named(report):
     found = [a_class(0, 0.05), a_class(1, 0.5, margin=0.45), a_class(2, 0.2, label="a\x1b[2Jb")]
     assert worst_classes(replace(report, classes=found[:2])) is None
     said = worst_classes(replace(report, classes=found))
-    assert said == 'The held-out error is clearly above the overall 10.0% in class "a\\x1b[2Jb" (20.0%).'
+    assert said == 'The runs\' held-out error is clearly above their overall 10.0% in class "a\\x1b[2Jb" (20.0%).'
     many = [a_class(index, 0.2 + index / 10) for index in range(5)]
     assert worst_classes(replace(report, classes=many)).endswith('"4" (60.0%), "3" (50.0%), "2" (40.0%) and 2 more.')
 

@@ -38,7 +38,7 @@ def assert_drawn(tab, keys):
 def test_every_chart_is_drawn_without_an_error_or_a_request(opened, wide, study, width):
     tab, problems = wide if width == 1200 else opened(study / "report.html", width)
     keys = [panel.key for panel in panels(load_report(study))]
-    assert len(keys) == 13
+    assert len(keys) == 14
     assert_drawn(tab, keys)
     assert tab.evaluate("[...document.images].filter(image => image.naturalWidth == 8).length") == 48
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
