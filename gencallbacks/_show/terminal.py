@@ -45,7 +45,7 @@ def show(report: Report, out: Path) -> None:
 def show_details(report: Report) -> None:
     """Print what `show` leaves out: the other bounds, the layers and the predictors."""
     console, first = _console(stderr=False), [row[1] for row in _first_rows(report)]
-    rows = [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
+    rows: list[_Row] = [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
     own = own_model.figures(report.model) if report.model else []
     rows += [(f"your model's {name}", quantity, remark) for name, quantity, remark in own]
     if rows := [row for row in rows if row[1].value is not None and not any(row[1] is each for each in first)]:

@@ -47,7 +47,7 @@ def log_report(report: Report, run: "wandb.Run", out: Path, *, prefix: str = "")
 
     found = panels(report)
     tables = {**_tables(report), **{f"charts/{panel.key}_table": _numbers(panel) for panel in found}}
-    media = {PREFIX + key: each for key, each in _pictures(report).items()}
+    media: dict[str, Any] = {PREFIX + key: each for key, each in _pictures(report).items()}
     media.update({f"{PREFIX}charts/{panel.key}": _chart(panel) for panel in found})
     media = _prefixed(prefix, media) | _wandb_tables(run, _prefixed(prefix + PREFIX, tables))
     last: dict[str, float] = {}
