@@ -19,7 +19,7 @@ from gencallbacks._analyse.gap import above_last, model_gap
 from gencallbacks._analyse.inputs import DIRECT, STITCHING, Assumptions, Inputs
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.learning_curve import learning_curve
-from gencallbacks._analyse.outside import design_effect, outside_check
+from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
 from gencallbacks._analyse.runs import Runs, clip, last_epoch
@@ -89,7 +89,8 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
     # The runs show how alike a group's losses are. Without them the worst is assumed.
     effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     failed = any(check.passed is False for check in checks)
-    by_size = learning_curve(runs, record, store.manifest.size if runs.enough else 0, leaks=checks[0].passed is False)
+    size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
+    by_size = learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks))
     diverged = Counter(job.kind for job in runs.diverged)
     return Report(
         n=runs.n,
@@ -123,7 +124,7 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         predictors=_section(results, "predictors/"),
         unit=request.unit,
         checks=checks,
-        wrong_labels=wrong_labels(runs, outside_failed=checks[0].passed is False),
+        wrong_labels=wrong_labels(runs, outside_failed=leaks),
         classes=classes(runs) if runs.enough else [],
         learning_curve=by_size.points,
         gain_from_data=by_size.gain,

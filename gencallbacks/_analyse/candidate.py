@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gencallbacks._analyse.gap import sides
-from gencallbacks._analyse.outside import design_effect
+from gencallbacks._analyse.outside import design_effect, overlaps
 from gencallbacks._analyse.runs import LossRange, Runs, clip, membership
 from gencallbacks._estimators.difference import Losses
 from gencallbacks._estimators.pairing import balanced_terms
@@ -66,7 +66,7 @@ class Candidate:
 
     def has_labels_of(self, other: "Candidate") -> bool:
         """Whether the pools overlap with the same labels, as they do if they are of one dataset, however prepared."""
-        if self.labels is None or other.labels is None:
+        if self.labels is None or other.labels is None or self.size != other.size:
             return False
         _, mine, theirs = np.intersect1d(self.pool, other.pool, return_indices=True)
         labels = self.labels[mine]
@@ -95,10 +95,11 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
         layout, start = (manifest.size, manifest.n, manifest.seed), _start(store, report)
         losses["pool"] = _of_pool(runs, pool, limits, layout, start)
         losses["outside"] = _of_outside(runs, limits, layout, start)
-        if record is not None and record.dependent and record.design_effect == 1:
-            # The held-out data overlaps the training data, so ranking on it would favour a learner that memorises.
+        if overlaps(runs, record, report.checks):
+            # Ranking on such data would favour a learner that memorises.
             del digests["outside"]
-        digests["pool"] = {reference.pool_digest, manifest.fingerprint.get("data", "")}
+        # The same rows in other groups, or in none, leak to another degree. Only the pool's order tells them apart.
+        digests["pool"] = {reference.pool_digest, "" if grouped else manifest.fingerprint.get("data", "")}
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
         found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=reference.scoring < SCORING)
     usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}

@@ -1,6 +1,6 @@
 """A classifier's held-out error and gap in each class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -83,9 +83,11 @@ def classes(runs: Runs) -> list[ClassReport]:
     trained, loss = runs.trained_rows[:, used], runs.rows("loss")[:, used]
     (without, effects_without), (with_it, effects_with) = _side(loss, ~trained), _side(loss, trained)
     heldout, gap = rows.means(without, effects_without), rows.means(without - with_it, effects_without - effects_with)
-    listed = np.flatnonzero(np.bincount(rows.cells()[0]) >= _LEAST_UNITS)
+    listed = np.flatnonzero((units := np.bincount(rows.cells()[0])) >= _LEAST_UNITS)
+    # A class that by chance is nearly all wrong varies little, so none is tested with less spread than all rows have.
+    tested = replace(heldout, error=np.maximum(heldout.error, without.std() / np.sqrt(units)))
     # Of many classes one is always the worst, so each is tested at the level divided by their number.
-    worse = heldout.value - heldout.margin(LEVEL / max(len(listed), 1)) > without.mean()
+    worse = tested.value - tested.margin(LEVEL / max(len(listed), 1)) > without.mean()
     names, sizes = class_names(numbers, runs.classes, len(numbers)), np.bincount(of_row)
     errors, gaps = heldout.estimates(0), gap.estimates(-1)
     return [

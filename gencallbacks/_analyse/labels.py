@@ -19,7 +19,9 @@ from gencallbacks._report import LabelCount
 
 _CLEAR_SHARE = 1 / 3
 # Within a smaller class the surest third is too much a matter of chance. Such classes are ranked together.
-_LEAST_CLASS = 100
+_LEAST_CLASS = 15
+# Their wrong labels can then be missed, so there is no upper limit if they hold more than this share of the examples.
+_MOST_IN_SMALL_CLASSES = 0.05
 # A learner is too weak if it contradicts more labels than this, or more than half as many as a constant guess does.
 _MOST_CONTRADICTED = 1 / 3
 # The learner's error on clear examples is taken to be at most this share of its error on all.
@@ -29,10 +31,11 @@ _USEFUL_LIMIT = 0.05
 _METHOD = (
     "The share of labels that runs without the example contradict, among the third of each class on which they are "
     "surest, times the number of labels. The lower end allows for the learner's own errors. Wrong labels that only "
-    "ambiguous examples have are not counted."
+    "ambiguous examples have are not counted, nor is a consistent mistake that the runs have learnt."
 )
 _TOO_WEAK = "the held-out error is too high to tell them from the learner's own errors."
 _TOO_FEW = "there are too few examples."
+_TOO_FEW_IN_A_CLASS = "the classes have too few examples."
 _TIED = "the learner is equally sure of too many examples."
 _UNCLEAR = "they cannot be told from the learner's own errors."
 _NONE_FOUND = "The learner's own errors could explain them all: read it as at most `high`."
@@ -83,6 +86,8 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
     low, total = max(low - own_errors, 0), int(runs.labelled_rows.sum())
     if low * total < 1 and high > _USEFUL_LIMIT:
         return _missing(_TOO_FEW if share <= _USEFUL_LIMIT / 2 else _TIED if tied else _UNCLEAR)
+    if low * total < 1 and np.mean(np.bincount(guess)[guess] < _LEAST_CLASS) > _MOST_IN_SMALL_CLASSES:
+        return _missing(_TOO_FEW_IN_A_CLASS)
     found = LabelCount(value=share * total, low=low * total, high=high * total, status="ok", note=_METHOD, among=total)
     return found if low * total >= 1 else replace(found, low=0.0, status="noise", note=f"{_NONE_FOUND} {_METHOD}")
 

@@ -25,6 +25,7 @@ _MISFIT, _SHARE_OF_FALL = 10, 0.1
 _ASK = "it needs the smaller trainings of `learning_curve=True`."
 _ONE_SIZE = "it needs a second training size. Give a validation loader or `test_loader`, or pass `learning_curve=True`."
 _LEAKS = "the outside check failed, so the runs' held-out examples do not stand for new data."
+_OVERLAPS = "your held-out data has examples of your training data, and a larger training set has more of them."
 _DIVERGED = "a training of another size diverged, so the curve would flatter the learner."
 _NO_POWER_LAW = "the losses do not fall as a power of the training size, so they cannot be carried on."
 _PREDICTED = "A fit of a + b n^g to the smaller sizes. It holds for data of the same kind and your present settings."
@@ -39,12 +40,19 @@ class LearningCurve:
     points: list[SizePoint] = field(default_factory=list)
 
 
-def learning_curve(runs: Runs, own: ModelRecord | None, size: int, *, leaks: bool) -> LearningCurve:
-    """The curve of a study whose training data has `size` examples or groups. `leaks` says that its check failed."""
+def learning_curve(
+    runs: Runs, own: ModelRecord | None, size: int, *, leaks: bool, overlaps: bool = False
+) -> LearningCurve:
+    """The curve of a study whose training data has `size` examples or groups.
+
+    `leaks` says that its outside check failed, and `overlaps` that the user's held-out data has training examples.
+    """
     if not runs.enough:
         return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
     if any(each.diverged for each in runs.other_sizes):
         return _missing(_DIVERGED)
+    if overlaps:
+        return _missing(_OVERLAPS)
     if (losses := _on_outside(runs, own, size)) is None:
         if not runs.other_sizes or leaks:
             return _missing(_LEAKS if runs.other_sizes else _ONE_SIZE)
@@ -54,7 +62,7 @@ def learning_curve(runs: Runs, own: ModelRecord | None, size: int, *, leaks: boo
     each = np.eye(len(losses.sizes))
     points = [SizePoint(int(n), losses.level(each[i]), False) for i, n in enumerate(losses.sizes)]
     between = f"The held-out loss at n = {points[-2].n} minus that at n = {points[-1].n}, on the same examples."
-    gain = measured(losses.estimate(each[-2] - each[-1]), "loss", between)
+    gain = measured(losses.change(losses.estimate(each[-2] - each[-1])), "loss", between)
     if len(points) < _LEAST_SIZES or points[0].n == runs.n:
         waiting = len(runs.request.other_sizes) > len(runs.other_sizes)
         reason = "the smaller trainings are not finished." if waiting else _ASK
@@ -123,7 +131,11 @@ class _Losses:
         change, most = with_any_exponent(last), self.means[-1] - self._range[0]
         gain = Estimate(*np.minimum([-change.value, -change.high, -change.low], most))
         level = self._in_range(with_any_exponent(0 * last))
-        return measured(level, "loss", _PREDICTED), measured(gain, "loss", _PREDICTED)
+        return measured(level, "loss", _PREDICTED), measured(self.change(gain), "loss", _PREDICTED)
+
+    def change(self, estimate: Estimate) -> Estimate:
+        """A difference of two losses, kept to what is possible."""
+        return Estimate(*np.clip(estimate, -1, 1)) if self.is_error else estimate
 
     @cached_property
     def _range(self) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 If they do better on the pool, its held-out examples are not really unseen, and every figure of the study is too low.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from scipy.special import ndtri
 from gencallbacks._analyse.runs import Runs, clip
 from gencallbacks._groups import sums
 from gencallbacks._report import Check
+from gencallbacks._store.records import ModelRecord
 
 _NAME = "outside"
 _LEAST_RUNS = 2
@@ -71,6 +73,15 @@ def outside_check(runs: Runs, gap: float | None) -> Check:
     )
     found += "." if losses.is_clear else ", where the sizes of their margins are clearly other ones too."
     return Check(_NAME, False, f"{found} {_LEAK if difference > 0 else _EASIER}")
+
+
+def overlaps(runs: Runs, own: ModelRecord | None, checks: Sequence[Check]) -> bool:
+    """Whether the user's held-out data has examples of their training data.
+
+    Equal values alone do not show that, since discrete data repeats. The runs must also do too well on it.
+    """
+    by_index = own is not None and bool(own.dependent) and own.design_effect == 1
+    return by_index or (runs.request.outside_repeats_rows and any(_EASIER in check.note for check in checks))
 
 
 def design_effect(runs: Runs, values: np.ndarray | None = None) -> float:

@@ -113,7 +113,7 @@ def _doubts(best: Candidate, other: Candidate, basis: Basis) -> list[str]:
         "The first one's runs trained on more of the same data. Give them the same `n`.": (
             of_runs and best.size == other.size and ours.n > theirs.n
         ),
-        "They differ only in their seeds or initial weights.": of_runs and _one_setting(best, other),
+        "They seem to differ only in their seeds or initial weights.": of_runs and _one_setting(best, other),
         _ONE_TRAINING: not of_runs,
     }
     return [doubt for doubt, holds in applies.items() if holds]
@@ -149,7 +149,9 @@ def _one_setting(a: Candidate, b: Candidate) -> bool:
         return False
     # A seed that the module keeps is part of its digest. Data that differs under one seed is a setting.
     seeded = {*_SEEDED, *(["module"] if any(name.startswith("model.") for name in differing) else [])}
-    seeded -= set() if differing else {"data"}
+    # The digest of a Lightning study's data is of its pool, which the study's seed draws.
+    draws_data = any(name.startswith("data.") for name in differing) or ("seed" in differing and a.report.layers)
+    seeded -= set() if draws_data else {"data"}
     return all(first.get(part) == second.get(part) for part in {*first, *second} - seeded)
 
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_EXPONENTS = np.arange(-100, 0) / 100
+# The paper stops at -1. Least squares with few examples per feature falls faster, and would be carried on too far.
+_EXPONENTS = np.arange(-400, 0) / 100
 _USUAL_EXPONENT, _PENALTY = -0.5, 5
 # The 95% point of chi-squared with one degree of freedom.
 _PLAUSIBLE = 3.84

@@ -35,11 +35,14 @@ def _entries(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[Any]
                 found[row] = entry
         return found
     if (listed := next(_lists_of_files(dataset), None)) is not None:
-        return [listed[index] for index in indices]
+        entries = [listed[index] for index in indices]
+        # Classes that contradict the labels show that the dataset does not read its list in order.
+        numbered = all(map(_is_numbered, entries)) and _attributes(dataset).get("target_transform") is None
+        return found if numbered and not _have_classes(entries, labels) else entries
     for inner in filter(lambda each: _is_as_long(each, dataset), map(_attributes(dataset).get, _WRAPPED)):
         entries = _entries(inner, indices, labels)
         # An unknown wrapper may reorder its examples, and a wrong path could cost the user a good file.
-        if all(_has_class(entry, label) for entry, label in zip(entries, labels.tolist(), strict=True)):
+        if _have_classes(entries, labels):
             return entries
     return found
 
@@ -66,5 +69,9 @@ def _path(entry: Any) -> Any:
     return entry[0] if isinstance(entry, list | tuple) and entry else entry
 
 
-def _has_class(entry: Any, label: int) -> bool:
-    return isinstance(entry, list | tuple) and len(entry) == 2 and entry[1] == label
+def _is_numbered(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], int | np.integer)
+
+
+def _have_classes(entries: list[Any], labels: np.ndarray) -> bool:
+    return all(_is_numbered(entry) and entry[1] == label for entry, label in zip(entries, labels, strict=True))

@@ -12,13 +12,14 @@ def on_data(report: Report) -> str | None:
         return None
     (smaller, larger), gain, last = known[-2:], report.gain_from_data, report.learning_curve[-1]
     whose = "last weights' " if report.model is not None and report.model.weights == "checkpoint" else ""
-    step, what = f"Going from {smaller.n} to {larger.n} {report.unit}", f"the {whose}held-out {loss_word(report)}"
+    step, what = f"Going from {smaller.n} to {larger.n} {report.unit}", f"held-out {loss_word(report)}"
+    what = f"the {whose}{'unclipped ' * bool(report.clipped)}{what}"
     if gain.is_clearly_positive:
         found = f"{step} lowered {what} by {amount(report, gain)}."
     elif (gain.high or 0) < 0:
         found = f"{step} raised {what} by {amount(report, _negated(gain))}."
     else:
-        found = f"{step} gained {amount(report, gain)}, which may be chance."
+        found = f"{step} gained {amount(report, gain)}{' unclipped' * bool(report.clipped)}, which may be chance."
     if not last.predicted:
         return f"{found}{'' if known[0].n < report.n else ' `learning_curve=True` looks ahead.'}"
     if (predicted := last.heldout_loss).value is None:
@@ -37,10 +38,11 @@ def on_epochs(report: Report) -> str | None:
     if better := [point for point in earlier if (point.above_last.high or 0) < 0]:
         best = min(better, key=lambda point: point.above_last.value or 0)
         kept = report.model is not None and report.model.weights == "checkpoint"
-        return (
-            f"It overfits: {what} rose by {amount(report, _negated(best.above_last))} from epoch {best.epoch} to "
-            f"{end.epoch}. {'Go on keeping the best checkpoint' if kept else 'Stop earlier'}, or regularise."
-        )
+        rise = f"{what} rose by {amount(report, _negated(best.above_last))} from epoch {best.epoch} to {end.epoch}"
+        stop = "Go on keeping the best checkpoint" if kept else "Stop earlier"
+        if (end.train_loss.value or 0) - (best.train_loss.value or 0) > -(best.above_last.value or 0) / 2:
+            return f"It gets worse even on its own examples: {rise}. {stop}, or lower the learning rate."
+        return f"It overfits: {rise}. {stop}, or regularise."
     # A leak rewards memorising, so that longer would always seem better.
     if failed_checks(report) or end.stopped:
         return None

@@ -29,7 +29,9 @@ def differences(reports: Mapping[str, Report]) -> dict[str, list[str]]:
     found, studies = _differing_settings(reports), list(reports.values())
     for part, (title, sections) in _PARTS.items():
         digests = [study.fingerprint.get(part) for study in studies]
-        related = [values for key, values in found.items() if key.partition(".")[0] in sections]
+        # A learner without layers has a digest of all its data, and not of the pool that its plan draws.
+        planned = ("n", "seed") if not any(study.layers for study in studies) else ()
+        related = [values for key, values in found.items() if key.partition(".")[0] in {*sections} - {*planned}]
         known = [index for index, digest in enumerate(digests) if digest]
         if any(digests[a] != digests[b] and all(x[a] == x[b] for x in related) for a, b in combinations(known, 2)):
             kinds = list(dict.fromkeys(filter(None, digests)))

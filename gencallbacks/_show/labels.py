@@ -18,7 +18,7 @@ def sentence(report: Report) -> str | None:
         reason = f"Wrong labels were not counted: {count.reason}"
         return f"{reason} {SUSPECTS_FILE} lists candidates, which may just be hard." if listed else None
     if count.is_noise:
-        found = f"No clear sign of wrong labels: at most about {_rough(count.high)} of {count.among}."
+        found = f"No clear sign of wrong labels: at most about {_rough(count.high)} stray ones in {count.among}."
         return f"{found} {SUSPECTS_FILE} lists the hardest examples." if listed else found
     found = (
         f"About {_rough(count.value)} of {count.among} labels look wrong ({_rough(count.low)} to {_rough(count.high)})."
@@ -34,7 +34,8 @@ def worst_classes(report: Report) -> str | None:
     named = [f'"{printable(names[each.index])}" ({each.heldout_loss.value:.1%})' for each in _worst(worse, _NAMED)]
     named += [f"{len(worse) - _NAMED} more"] if len(worse) > _NAMED else []
     listed = f"class {named[0]}" if len(named) == 1 else f"classes {', '.join(named[:-1])} and {named[-1]}"
-    return f"The runs' held-out error is clearly above their overall {report.heldout_loss.value:.1%} in {listed}."
+    overall = "that of all examples" if (error := _overall(report)) is None else f"their overall {error:.1%}"
+    return f"The runs' held-out error is clearly above {overall} in {listed}."
 
 
 def class_panel(report: Report) -> Panel | None:
@@ -43,14 +44,14 @@ def class_panel(report: Report) -> Panel | None:
         return None
     shown, names = _worst(report.classes, _DRAWN), _names(report)
     some = f" These are the worst {len(shown)} of {len(report.classes)}." if len(shown) < len(report.classes) else ""
+    line = "" if _overall(report) is None else " The dashed line is the held-out error of all examples."
     return Panel(
         key="error_by_class",
         kind="rows",
         title="Which classes go wrong?",
         reading=(
             "Where the gap is nearly as large as the held-out error, the runs fit the class's training examples but "
-            "not new ones. Where it is small, they fit neither. The dashed line is the held-out error of all "
-            f"examples.{some}"
+            f"not new ones. Where it is small, they fit neither.{line}{some}"
         ),
         unit=report.loss,
         points=[
@@ -58,8 +59,13 @@ def class_panel(report: Report) -> Panel | None:
             for each in shown
             for series, quantity in (("held-out error", each.heldout_loss), ("gap", each.gap))
         ],
-        mark=report.heldout_loss.value,
+        mark=_overall(report),
     )
+
+
+def _overall(report: Report) -> float | None:
+    """The error to set the classes against. With groups the report's is a mean over those, and theirs over rows."""
+    return report.heldout_loss.value if report.unit == "examples" else None
 
 
 def _worst(classes: list[ClassReport], count: int) -> list[ClassReport]:

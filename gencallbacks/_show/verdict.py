@@ -4,7 +4,6 @@ from gencallbacks._report import Check, Quantity, Report, failed_checks
 from gencallbacks._show import advice, labels, own_model
 from gencallbacks._show.text import level, loss_word, number, points
 
-_MUCH_CLIPPED = 0.1
 _MOSTLY_WRONG = 0.5
 # A classifier's gap that is too small to be worth a remedy, whatever share of the error it is.
 _SMALL_GAP = 0.01
@@ -68,8 +67,8 @@ def _runs(report: Report, unseen: str) -> str:
     train, heldout = (level(report, side.value) for side in (report.train_loss, report.heldout_loss))
     sides = f"gets {heldout} of {unseen} wrong" if report.classification else f"has a loss of {heldout} on {unseen}"
     own = f"{train} {'of' if report.classification else 'on'} its own"
-    much = (report.clipped or 0) > _MUCH_CLIPPED
-    clipped = f", after {report.clipped:.0%} of the losses were clipped to `loss_range`" if much else ""
+    # Even a few clipped losses can hold most of the mean.
+    clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if report.clipped else ""
     return f"Trained on {report.n} {report.unit}, this learner {sides} and {own}{clipped}."
 
 

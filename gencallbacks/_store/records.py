@@ -57,6 +57,8 @@ class Request:
     # The digest of the held-out examples on which runs are scored too, or else the reason that there are none.
     outside: str = ""
     why_no_outside: str = ""
+    # Whether some of those examples are equal to ones of the pool. Only `measure_learner` looks.
+    outside_repeats_rows: bool = False
     # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
     # a version has been resumed, it is held to these too.
     seen: dict[str, str] = field(default_factory=dict)

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,7 @@ def measure_learner(
         settings={**learner.settings(), **plan_settings(plan, None)},
         notes=learner.notes(),
         outside=(learner.outside_digest, "" if X_test is not None else "pass `X_test` and `y_test` for it."),
+        outside_repeats_rows=learner.outside_repeats_rows(),
     )
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
@@ -168,9 +170,14 @@ class _PlainLearner:
 
     def notes(self) -> list[str]:
         """A note if many of the pool's examples are equal."""
-        rows = self._rows(self.plan.pool_positions()[:HASHED])
-        parts = [[(r.data, r.indices) for r in p] if sparse.issparse(p) else _values(p) for p in rows]
-        return duplicate_notes([digest_of_values(row) for row in zip(*parts, strict=True)], self.plan.pool_sizes())
+        return duplicate_notes(self._pool_digests, self.plan.pool_sizes())
+
+    def outside_repeats_rows(self) -> bool:
+        return not set(self._pool_digests).isdisjoint(_row_digests(self._outside))
+
+    @cached_property
+    def _pool_digests(self) -> list[str]:
+        return _row_digests(self._rows(self.plan.pool_positions()[:HASHED]))
 
     def contradicts(self, store: Store) -> bool:
         """Whether training the reference again shows that another learner made the stored one.
@@ -270,6 +277,11 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
 def _digest_of_data(data: list[Any]) -> Digest:
     parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in data]
     return with_labels(digest_of_values(map(_values, parts)), parts)
+
+
+def _row_digests(data: list[Any]) -> list[str]:
+    parts = [[(r.data, r.indices) for r in p] if sparse.issparse(p) else _values(p) for p in data]
+    return [digest_of_values(row) for row in zip(*parts, strict=True)]
 
 
 def _values(part: Any) -> Any:

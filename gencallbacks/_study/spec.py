@@ -48,6 +48,7 @@ class StudySpec:
         stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
         budget_pairs: See `Manifest.budget_pairs`.
         outside: The digest of the held-out examples that runs are checked against, and why there are none.
+        outside_repeats_rows: Whether some of those are known to equal examples of the pool.
     """
 
     options: Options
@@ -63,6 +64,7 @@ class StudySpec:
     stop_after: int | None = None
     budget_pairs: int | None = None
     outside: tuple[str, str] = ("", "")
+    outside_repeats_rows: bool = False
 
     def check(self, loss_argument: str = "loss_fn") -> None:
         """Refuse, without writing anything, a study that makes no sense or that its folder cannot take."""
@@ -97,6 +99,7 @@ class StudySpec:
             unit=self.plan.unit,
             outside=self.outside[0],
             why_no_outside=self.outside[1],
+            outside_repeats_rows=self.outside_repeats_rows,
             seen=overlooked(self.fingerprint),
             other_sizes=[job.name for job in self.plan.other_sizes],
         )

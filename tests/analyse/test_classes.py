@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -76,3 +78,12 @@ def test_classes_with_too_few_examples_or_groups_are_left_out():
     assert classes(simulated([0.2] * 1000, 4, 8, seed=0)) == []
     assert classes(simulated([0.2] * 10, 4, 8, seed=0, group=50)) == []
     assert len(classes(simulated([0.2] * 1000, 6, 16, seed=0))) == 1000
+
+
+def test_among_many_equally_hard_classes_on_which_all_runs_agree_none_is_called_worse():
+    runs, marked = simulated([0.2] * 100, 30, 8, seed=0), 0
+    for seed in range(150):
+        loss = np.random.default_rng(seed).random(3000) < 0.7
+        found = classes(replace(runs, runs=[replace(run, final={"loss": loss}) for run in runs.runs]))
+        marked += any(each.worse for each in found)
+    assert marked <= 7

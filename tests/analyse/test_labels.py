@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.tree import DecisionTreeClassifier
 
@@ -131,3 +132,18 @@ def test_flipped_labels_on_mnist_are_counted_and_ranked(real_data, tmp_path):
     row = mislabelled.ours("mnist", *data, tmp_path / "out", runs=8, seed=1)
     assert row["count"] == pytest.approx(800, rel=0.3)
     assert row["precision"] > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labels_that_are_swapped_between_two_small_classes_get_no_false_limit(seed):
+    rng = np.random.default_rng(seed)
+    X, y = (part[:900] for part in load_digits(return_X_y=True))
+    wrong = np.isin(y, [3, 8]) & (rng.random(900) < 0.25)
+    count = study(X / 16, np.where(wrong, 11 - y, y), LogisticRegression()).wrong_labels
+    assert count.high >= wrong.sum() > 30
+
+
+def test_very_small_classes_get_no_upper_limit():
+    y = np.arange(600) % 50
+    X = np.random.default_rng(0).normal(size=(600, 50)) + 30 * np.eye(50)[y]
+    assert study(X, y, runs=4).wrong_labels.reason == "the classes have too few examples."

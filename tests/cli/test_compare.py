@@ -19,6 +19,7 @@ from gencallbacks import load_report, measure_learner
 from gencallbacks._cli.main import main
 from gencallbacks._show.differences import differences, names_of
 from gencallbacks._study import own_model
+from tests.support.labels import clusters
 from tests.support.stores import FORMAT_1
 from tests.support.training import around, blobs, loader, measure, seeded
 
@@ -164,3 +165,24 @@ def test_settings_that_an_earlier_version_did_not_read_are_no_difference():
 def test_a_grid_of_studies_is_named_by_its_two_settings():
     grid = [({"model.lr": lr, "data.size": size, "data.steps": 2 * size}, {}) for lr, size in np.ndindex(2, 3)]
     assert list(names_of(variants(*grid)).values())[:2] == ["lr=0, size=0", "lr=0, size=1"]
+
+
+def test_a_lead_that_comes_from_near_copies_is_no_pick(compare):
+    (X, y), rng = clusters(300, apart=1), np.random.default_rng(0)
+    rows = np.tile(np.arange(300), 4)
+    copied = X[rows] + rng.normal(size=(1200, 8)) / 100
+    measure_learner(KNeighborsClassifier(1), copied, y[rows], runs=8, out="leaky")
+    measure_learner(KNeighborsClassifier(15), X, y, runs=8, out="plain")
+    measure_learner(KNeighborsClassifier(15), copied, y[rows], groups=rows, runs=8, out="grouped")
+    for honest in ("plain", "grouped"):
+        printed, ranking = compare("leaky", honest)
+        assert printed.startswith("No pick")
+        assert ranking[1]["behind"]["status"] == "unproven"
+
+
+def test_other_features_under_another_seed_are_a_setting(compare):
+    neighbours(1, out="all")
+    measure_learner(KNeighborsClassifier(1), X[:, :12], Y, runs=8, seed=1, out="some")
+    printed, _ = compare("all", "some")
+    assert printed.startswith("Best: all")
+    assert "data A B" in printed

@@ -70,3 +70,12 @@ def test_a_wrapper_that_reorders_its_examples_gives_no_paths(folder):
 def test_texts_are_no_paths_and_only_a_part_with_files_has_any(folder):
     texts = Wrapper([("a review", 0), ("word " * 2000, 1), ("a\0b", 1)])
     assert [bool(path) for path in paths_of(ConcatDataset([texts, folder]))] == [False] * 3 + [True] * 6
+
+
+def test_a_list_whose_classes_contradict_the_labels_gives_no_paths(folder):
+    class Backwards(ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(-1 - index)
+
+    assert paths_of(Backwards("images")) == [""] * 6
+    assert paths_of(ImageFolder("images", target_transform=lambda label: 1 - label)) == paths_of(folder)

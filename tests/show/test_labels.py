@@ -32,7 +32,10 @@ def test_a_count_is_rounded_and_says_where_to_look(report):
 
 def test_a_count_that_is_noise_gives_only_its_limit(report):
     count = {"value": 7.0, "low": 0.0, "high": 19.2, "status": "noise"}
-    assert sentence(with_count(report, 0, **count)) == "No clear sign of wrong labels: at most about 19 of 4000."
+    assert (
+        sentence(with_count(report, 0, **count))
+        == "No clear sign of wrong labels: at most about 19 stray ones in 4000."
+    )
     assert "suspects.csv" in sentence(with_count(report, 1, **count))
 
 
@@ -56,3 +59,9 @@ def test_the_chart_has_the_worst_classes_first_and_keeps_equal_names_apart(repor
     assert list(panel.rows) == ["crane #29", "crane #28", *map(str, range(27, 9, -1))]
     assert [points[0].quantity.value for points in panel.series.values()] == [0.29, 0.145]
     assert (panel.mark, panel.reading.endswith("the worst 20 of 31.")) == (0.1, True)
+
+
+def test_classes_are_not_set_against_a_mean_over_groups(report):
+    grouped = replace(report, unit="groups", classes=[a_class(0, 0.05), a_class(1, 0.2)])
+    assert 'above that of all examples in class "1"' in worst_classes(grouped)
+    assert class_panel(grouped).mark is None

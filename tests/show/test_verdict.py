@@ -1,8 +1,10 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from sklearn.linear_model import LinearRegression
 
-from gencallbacks import Quantity, load_report
+from gencallbacks import Quantity, load_report, measure_learner
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._report import Check, SizePoint
 from gencallbacks._show.advice import data_panel, epoch_panel
@@ -98,3 +100,19 @@ def test_a_model_that_memorises_noise_is_told_to_stop_earlier_after_its_own_figu
     report = measure(None, data, val, runs=8, twins=0, checkpoints=[2], trainer={"max_epochs": 40}).report
     assert verdict(report)[0].startswith("Your model, trained on 400 examples")
     assert next_steps(report)["Epochs"].endswith("from epoch 2 to 40. Stop earlier, or regularise.")
+
+
+def test_a_training_that_gets_worse_on_its_own_examples_too_is_not_said_to_overfit():
+    report = with_errors(0.3, 0.15, 0.18, 0.2)
+    curve = [replace(point, train_loss=within(point.heldout_loss.value - 0.01)) for point in report.curve]
+    assert next_steps(replace(report, curve=curve))["Epochs"].startswith("It gets worse even on its own examples")
+
+
+def test_losses_that_are_clipped_and_those_that_are_not_are_told_apart():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 20))
+    y = X.sum(axis=1) + rng.normal(size=1000) * np.where(np.arange(1000) % 400, 1, 40)
+    report = measure_learner(LinearRegression(), X, y, runs=4, learning_curve=True)
+    assert 0 < report.clipped < 0.05
+    assert "were clipped" in findings(report)[0]
+    assert "unclipped" in next_steps(report)["More data"]

@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LinearRegression
+from sklearn.tree import DecisionTreeClassifier
 from torch.utils.data import DataLoader
 
 from gencallbacks import GeneralizationCallback, SetupError, Study, load_report, measure_learner
 from gencallbacks._cli.main import main
 from gencallbacks._plan import SMALLER, Job, Plan
 from tests.support.engines import arrays_of, assert_same_study, trained
+from tests.support.labels import clusters, flipped
 from tests.support.training import Net, blobs, files_of, fit, loader, measure, same_weights, seeded
 
 
@@ -115,3 +117,24 @@ def test_what_cannot_give_a_curve_is_refused_with_the_remedy():
         GeneralizationCallback(runs=0, learning_curve=True)
     with pytest.raises(SetupError, match="n = 8 or more"):
         measure(n=7, learning_curve=True)
+
+
+def test_a_curve_that_falls_faster_than_one_over_n_is_not_carried_below_the_noise():
+    covered = 0
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(560, 50))
+        y = X @ rng.normal(size=50) + rng.normal(size=560)
+        last = measure_learner(LinearRegression(), X, y, runs=8, learning_curve=True).learning_curve[-1]
+        covered += last.heldout_loss.low <= 1 + 51 / (last.n - 52) <= last.heldout_loss.high
+    assert covered >= 5
+
+
+def test_test_data_gives_no_curve_if_it_was_trained_on_but_does_if_it_only_has_better_labels():
+    X, y = clusters(1200, apart=3)
+    noisy, tree = flipped(y[:600], 200), DecisionTreeClassifier(random_state=0)
+    seen = measure_learner(tree, X[:600], noisy, runs=8, X_test=X[:300], y_test=noisy[:300], out="seen")
+    clean = measure_learner(tree, X[:600], noisy, runs=8, X_test=X[600:], y_test=y[600:], out="clean")
+    assert [each.checks[0].passed for each in (seen, clean)] == [False, False]
+    assert (sizes(seen), "examples of your training data" in seen.gain_from_data.reason) == ([], True)
+    assert [point.n for point in clean.learning_curve] == [300, 600]
