@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from experiments.tables import Row, markdown, run_config
 from gencallbacks import load_report
 
-CELLS = [{"config": config, "size": size} for config in ("mnist", "cifar10") for size in (2000, 4000)]
+CELLS = [{"config": config, "size": size} for config in ("mnist", "cifar10") for size in (1000, 2000, 4000)]
 # They differ in their examples and initial weights from each other, and from the study.
 SEEDS = (1, 2, 3)
 _STUDY = {"runs": 8, "twins": 0, "repeats": 0, "checkpoints": 0, "probe_pairs": 50, "learning_curve": "true"}

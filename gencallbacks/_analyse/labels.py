@@ -47,6 +47,8 @@ def wrong_labels(runs: Runs, *, outside_failed: bool = False) -> LabelCount:
         return _missing("the learner is no classifier.")
     if not runs.enough:
         return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
+    if "labels" not in runs.pool:
+        return _missing("the reference diverged, so the labels were not stored.")
     name = "lead" if runs.sizes is None else "rows/lead"
     stored, runs = len(runs.runs), replace(runs, runs=[run for run in runs.runs if name in run.final])
     if not runs.enough:

@@ -30,11 +30,11 @@ class Extrapolation(NamedTuple):
 def extrapolate(sizes: np.ndarray, losses: np.ndarray, variances: np.ndarray, size: float) -> Extrapolation:
     """Fit the losses at three or more sizes, whose single trainings have these variances, and go on to `size`.
 
-    So few points barely fix the exponent, so it is drawn towards -0.5.
+    So few points barely fix the exponent, so it is drawn towards that of a curve without a floor.
 
     >>> sizes = np.array([100, 400, 1600])
     >>> losses = 0.1 + 4 / np.sqrt(sizes)
-    >>> round(float(extrapolate(sizes, losses, np.full(3, 1e-4), 6400).weights @ losses), 6)
+    >>> round(float(extrapolate(sizes, losses, np.full(3, 1e-7), 6400).weights @ losses), 6)
     0.15
     """
     powers = (np.append(sizes, size) / sizes.max()) ** _EXPONENTS[:, None]
@@ -43,6 +43,16 @@ def extrapolate(sizes: np.ndarray, losses: np.ndarray, variances: np.ndarray, si
     hats = design @ np.linalg.pinv(design[:, :-1] * scale[:, None]) * scale
     residuals = losses - hats[:, :-1] @ losses
     misfits = (residuals**2 / variances).sum(axis=1)
-    best = int(np.argmin(misfits + _PENALTY * np.abs(_EXPONENTS - _USUAL_EXPONENT)))
+    best = int(np.argmin(misfits + _PENALTY * np.abs(_EXPONENTS - _without_a_floor(sizes, losses))))
     plausible = hats[misfits <= max(misfits.min() + _PLAUSIBLE, misfits[best]), -1]
     return Extrapolation(hats[best, -1], plausible, residuals[best], float(misfits[best]))
+
+
+def _without_a_floor(sizes: np.ndarray, losses: np.ndarray) -> float:
+    """The exponent of b n^g at the three largest sizes.
+
+    The paper draws every fit towards -0.5. That gives a weak learner's slow curve a high floor, and so too little gain.
+    """
+    if losses[-3:].min() <= 0:
+        return _USUAL_EXPONENT
+    return float(np.polyfit(np.log(sizes[-3:]), np.log(losses[-3:]), 1)[0])

@@ -8,8 +8,10 @@ from torch import nn
 
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._analyse.candidate import read_candidate
 from gencallbacks._analyse.information import information_in_loss
 from gencallbacks._analyse.quantities import measured
+from gencallbacks._analyse.ranking import rank
 from gencallbacks._analyse.runs import membership
 from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._show.compare import comparison_page
@@ -63,7 +65,8 @@ def test_every_display_says_what_the_runs_cannot_exclude_and_none_cites_a_theore
     bound = report.bounds["contraction"]
     assert bound.status == "ok"
     show(report, tmp_path.parent)
-    for text in (" ".join(capsys.readouterr().out.split()), page(report), comparison_page({"a": report}), bound.note):
+    compared = comparison_page(rank({"a": [read_candidate(report, None)]}), {"a": report}, {})
+    for text in (" ".join(capsys.readouterr().out.split()), page(report), compared, bound.note):
         assert "10 runs cannot exclude an outcome that 30% of trainings have" in text
         assert "theorem" not in text
 

@@ -110,6 +110,10 @@ def findings(out):
     # Nor were they scored on the held-out data, so the learning curve rests on the later runs alone.
     report["learning_curve"] = [point["n"] for point in report.get("learning_curve", [])]
     report["gain_from_data"] = report.get("gain_from_data", {}).get("status")
+    # Nor do they say how sure they were, or which file an example came from.
+    report.pop("wrong_labels", None)
+    for example in report["examples"]:
+        example.pop("path", None)
     return {key: value for key, value in report.items() if key not in ("fingerprint", "engine_note")}
 
 

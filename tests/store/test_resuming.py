@@ -348,6 +348,7 @@ def test_a_diverged_reference_costs_only_the_probes():
     assert report.gap.status == "ok"
     assert {layer.information.status for layer in report.layers} == {"unavailable"}
     assert any("reference run diverged" in note for note in report.notes)
+    assert "reference diverged" in report.wrong_labels.reason
 
 
 @pytest.mark.slow
