@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gencallbacks._report import (
     DOUBTS,
+    SUSPECTS_FILE,
     Bound,
     Example,
     Quantity,
@@ -18,7 +19,7 @@ from gencallbacks._show.markup import Html, chart_section, document, section, st
 from gencallbacks._show.panels import decision_panels, panels
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
 from gencallbacks._show.verdict import findings, headline, next_steps, notes
-from gencallbacks._shown_examples import shown_examples
+from gencallbacks._shown_examples import shown_examples, suspects
 
 _OFTEN_WRONG = 0.25
 _BEHIND = (
@@ -121,13 +122,14 @@ def _examples(report: Report) -> dict[str, Html]:
     rest = "Numbers are indices in your dataset; examples.csv has the whole pool."
     error = (report.heldout_loss.value or 0) if report.classification else 0
     hard = "They may just be hard."
+    listed = f" {SUSPECTS_FILE} lists all such examples." if suspects(report.examples) else ""
     if error > _OFTEN_WRONG:
         hard = f"But this learner gets {error:.0%} of unseen examples wrong, so many of these labels may be right."
     texts = {
         "most_memorised": ("Which examples are memorised most?", "Runs fit them far better if they trained on them."),
         "probably_mislabelled": (
             f"Which {'labels' if report.classification else 'targets'} are probably wrong?",
-            f"Runs that never saw them are most sure of something else. {hard}",
+            f"Runs that never saw them are most sure of something else. {hard}{listed}",
         ),
     }
     lists = {key: shown for key, shown in shown_examples(report).items() if shown}
