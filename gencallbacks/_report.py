@@ -59,9 +59,9 @@ def rare_outcomes(runs: int) -> str:
     """The sentence on what so few runs cannot show. By the rule of three, that is an outcome of probability 3 / runs.
 
     >>> rare_outcomes(16)
-    '16 runs cannot exclude an outcome that 19% of trainings have.'
+    'All 16 runs could miss something that happens in 19% of trainings.'
     """
-    return f"{runs} runs cannot exclude an outcome that {ceil(300 / runs)}% of trainings have."
+    return f"All {runs} runs could miss something that happens in {ceil(300 / runs)}% of trainings."
 
 
 @dataclass(frozen=True, kw_only=True)

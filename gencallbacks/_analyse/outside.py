@@ -27,7 +27,8 @@ _SHARE_OF_SPREAD = 0.2
 _LEAK = (
     "So the pool's held-out examples are not really unseen, or your held-out data is of another kind, and the gap and "
     "the bounds are too low for new data. Likely causes: rows of one patient or speaker, overlapping windows or "
-    "near-duplicates (pass `groups`, one id per example), or a module that was fitted before (start from a new one)."
+    "near-duplicates (pass `groups`, one id per example), a module that was fitted before (start from a new one), or "
+    "wrong labels that were corrected in the training data alone."
 )
 _EASIER = (
     "So the study does not describe that data. Likely causes: it overlaps the training data, the training data is "

@@ -112,7 +112,8 @@ def _first_rows(report: Report) -> list[_Row]:
             ("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"))
         )
     if report.gap.value is not None:
-        rows += [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items() if _says_more(bound)]
+        shown = {key: bound for key, bound in report.bounds.items() if _says_more(bound)}
+        rows += [(key, bound, other_loss(bound, report) or "a bound on that gap") for key, bound in shown.items()]
     return rows
 
 

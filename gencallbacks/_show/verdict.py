@@ -7,6 +7,7 @@ from gencallbacks._show.text import level, loss_word, number, points
 _MOSTLY_WRONG = 0.5
 # A classifier's gap that is too small to be worth a remedy, whatever share of the error it is.
 _SMALL_GAP = 0.01
+_RULED_OUT = {"outside": "a leak between training examples", "shift": "held-out data of another kind"}
 
 
 def verdict(report: Report) -> list[str]:
@@ -36,6 +37,7 @@ def next_steps(report: Report) -> dict[str, str]:
         "More data": advice.on_data(report),
         "Labels": labels.sentence(report),
         "Classes": labels.worst_classes(report),
+        "Checks": _passed(report),
     }
     return {topic: text for topic, text in steps.items() if text}
 
@@ -56,6 +58,12 @@ def notes(report: Report) -> list[str]:
     if report.model is None and report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
     return found + ([] if report.model is None else own_model.missing(report.model))
+
+
+def _passed(report: Report) -> str | None:
+    """What the checks ruled out. After a failure that would read as a contradiction."""
+    passed = [_RULED_OUT[check.name] for check in report.checks if check.passed]
+    return f"No sign of {' or of '.join(passed)}." if passed and not failed_checks(report) else None
 
 
 def _has_figures_for(check: Check, report: Report) -> bool:
@@ -87,5 +95,5 @@ def _weighed(report: Report, gap: Quantity, train: float, heldout: float) -> str
     if heldout > 2 * train and report.classification and heldout - train < _SMALL_GAP:
         return f"The gap is only {size}."
     if heldout > 2 * train:
-        return f"Most of that {word} is the gap, {size}, which a closer fit would not remove."
+        return f"Most of that {word} is the gap, {size}, so there is little to gain from fitting its own better."
     return f"The gap, {size}, is the smaller part of that {word}: the rest is there on its own examples too."

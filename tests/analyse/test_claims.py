@@ -67,7 +67,7 @@ def test_every_display_says_what_the_runs_cannot_exclude_and_none_cites_a_theore
     show(report, tmp_path.parent)
     compared = comparison_page(rank({"a": [read_candidate(report, None)]}), {"a": report}, {})
     for text in (" ".join(capsys.readouterr().out.split()), page(report), compared, bound.note):
-        assert "10 runs cannot exclude an outcome that 30% of trainings have" in text
+        assert "All 10 runs could miss something that happens in 30% of trainings" in text
         assert "theorem" not in text
 
 

@@ -35,7 +35,7 @@ def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
     measure(val=loader(seed=1))
     lines = capsys.readouterr().out.strip().splitlines()[:-1]
     assert lines[1].startswith("Your model, trained on 64 examples")
-    assert len(lines) <= 30
+    assert len(lines) <= 32
 
 
 def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(study, capsys):
@@ -45,7 +45,9 @@ def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(stud
     first = capsys.readouterr().out
     show_details(report)
     rest = capsys.readouterr().out
-    assert all(key in rest and key not in first for key in ("contraction_weights", "loss_information", "f_cmi", "</script>"))
+    assert all(
+        key in rest and key not in first for key in ("contraction_weights", "loss_information", "f_cmi", "</script>")
+    )
     assert "contraction = exp" in first
 
 

@@ -116,3 +116,13 @@ def test_losses_that_are_clipped_and_those_that_are_not_are_told_apart():
     assert 0 < report.clipped < 0.05
     assert "were clipped" in findings(report)[0]
     assert "unclipped" in next_steps(report)["More data"]
+
+
+def test_only_checks_that_passed_are_said_to_have_and_none_after_a_failure():
+    def said(outside, shift):
+        checks = [Check("outside", outside, ""), Check("shift", shift, "")]
+        return next_steps(replace(load_report(FORMAT_1), checks=checks)).get("Checks")
+
+    assert said(True, True) == "No sign of a leak between training examples or of held-out data of another kind."
+    assert said(None, True) == "No sign of held-out data of another kind."
+    assert (said(None, None), said(True, False)) == (None, None)
