@@ -38,5 +38,6 @@ def shift_check(record: ModelRecord) -> Check:
         f"Your {record.against} data is not like your training data: halfway through the first epoch, your model "
         f"scored it {'worse' if test.statistic_sign < 0 else 'better'} than training examples still to come. "
         "So its gap is not overfitting alone. Likely causes: another source, period or mix of classes; other "
-        "preprocessing; more wrong labels in one of them; dependent rows (pass `groups`); or a module that was fitted before.",
+        "preprocessing; more wrong labels in one of them; dependent rows (pass `groups`); or a module that was "
+        "fitted before.",
     )
