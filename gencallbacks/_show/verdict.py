@@ -95,5 +95,5 @@ def _weighed(report: Report, gap: Quantity, train: float, heldout: float) -> str
     if heldout > 2 * train and report.classification and heldout - train < _SMALL_GAP:
         return f"The gap is only {size}."
     if heldout > 2 * train:
-        return f"Most of that {word} is the gap, {size}, so there is little to gain from fitting its own better."
+        return f"Most of that {word} is the gap, {size}, which fitting its own better would not remove."
     return f"The gap, {size}, is the smaller part of that {word}: the rest is there on its own examples too."
