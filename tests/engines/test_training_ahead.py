@@ -6,6 +6,7 @@ import time
 import pytest
 
 from gencallbacks._engines.backends import LoopBackend
+from gencallbacks._plan import Job
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._study import scheduler
 from tests.support.engines import assert_same_study, trained
@@ -39,4 +40,6 @@ def test_runs_train_while_the_reference_is_measured(monkeypatch):
 
 
 def test_groups_that_train_at_once_get_as_many_runs_each():
-    assert scheduler._grouped(list("RRRRRRRtt"), 5, 2) == [list("RRRRt"), list("RRRt")]
+    jobs = [*(Job("run", run) for run in range(1, 8)), Job("twin", 1), Job("twin", 2)]
+    kinds = [[job.kind for job in group] for group in scheduler._grouped(jobs, 5, 2)]
+    assert kinds == [["run"] * 4 + ["twin"], ["run"] * 3 + ["twin"]]

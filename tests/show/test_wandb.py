@@ -139,7 +139,8 @@ def test_every_panel_holds_the_stored_report(logger, study):
             assert row["status"] in row["label"]
     known = sum(example["memorisation"] is not None for example in stored["examples"])
     assert sum(row["value"] for row in table("charts/memorisation_table")) == known
-    assert table("examples") == [{k: v for k, v in each.items() if k != "picture"} for each in stored["examples"]]
+    only_some = ("picture", "suggested_label", "path")
+    assert table("examples") == [{k: v for k, v in each.items() if k not in only_some} for each in stored["examples"]]
     assert [row["information"] for row in table("layers")] == [layer["information"]["value"] for layer in layers]
     points = [
         (row["generalization/epoch"], row["generalization/curve/gap"])
