@@ -24,7 +24,6 @@ from experiments.ross import ross
 from experiments.timing import Rows, fresh, images, seconds_to_fit, time_hooks
 from gencallbacks import GapMonitor, GeneralizationCallback, WeightTracker
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._estimators.knn import distances
 from gencallbacks._store.store import Store
 from gencallbacks.models import CNN, _Classifier
 
@@ -62,25 +61,15 @@ def analysis(data: Path, scratch: Path) -> Rows:
 
 
 class ResNet18(_Classifier):
-    """Each training leaves its exact weights in `folder`."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self) -> None:
         from torchvision.models import resnet18
 
         super().__init__(resnet18(num_classes=10), 1e-3)
-        self.folder = folder
-
-    def on_train_end(self) -> None:
-        if self.trainer.current_epoch == 2 and len(saved := list(self.folder.iterdir())) < 6:
-            np.savez(self.folder / f"{len(saved)}.npz", **{n: w.detach().numpy() for n, w in self.named_parameters()})
 
 
 def resnet_study(data: Path, out: Path, runs: int) -> float:
-    (exact := out / "exact").mkdir(parents=True)
     callback = GeneralizationCallback(runs=runs, twins=2, out=out, strict=True, engine="lightning")
-    seconds_to_fit(
-        lambda: ResNet18(exact), images(data, "cifar", 64).train_dataloader(), callbacks=[callback], max_epochs=2
-    )
+    seconds_to_fit(ResNet18, images(data, "cifar", 64).train_dataloader(), callbacks=[callback], max_epochs=2)
     return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) / 1e3
 
 
@@ -96,15 +85,6 @@ def large_model(data: Path, scratch: Path) -> Rows:
         "ResNet-18: stored",
         f"at most {max(sizes.values()):.2f} MB a run, {mean:.1f} MB with the reference's {reference:.0f} MB shared out",
     )
-    host, records = Store(scratch / "resnet4").read_all()
-    runs, errors = [record for record in records if record.job.kind == "run"], []
-    # The user's own fit is number 0, and the reference number 1.
-    weights = [np.load(scratch / f"resnet4/exact/{number}.npz") for number in range(2, 6)]
-    for layer in host.layers:
-        exact = distances(np.stack([np.concatenate([w[name].ravel() for name in layer["weights"]]) for w in weights]))
-        kept = distances(np.stack([run.weights[layer["name"]] for run in runs]))
-        errors += list(np.abs(kept / np.where(exact > 0, exact, 1) - 1)[exact > 0])
-    yield f"ResNet-18: {len(errors) // 2} sketched distances against exact ones", f"at most {max(errors):.1%} off"
 
 
 def overhead(data: Path, size: int, epochs: int) -> tuple[float, float]:
