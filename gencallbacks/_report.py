@@ -512,5 +512,10 @@ def bound_keys(report: Report, *roles: Role) -> list[str]:
     return [key for key, bound in report.bounds.items() if bound.role in roles]
 
 
+def as_data(quantity: Quantity) -> dict[str, Any]:
+    """A quantity as report.json has it."""
+    return asdict(quantity, dict_factory=_without_unset_keys)
+
+
 def _without_unset_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in items if value is not None or key not in _OMITTED_IF_NONE}

@@ -9,7 +9,7 @@ from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._analyse.candidate import read_candidate
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
-from gencallbacks._report import FILE, Quantity, Report
+from gencallbacks._report import FILE, Report, as_data
 from gencallbacks._report_file import load_report
 from gencallbacks._show.compare import comparison_page, failures, show_comparison
 from gencallbacks._show.differences import names_of
@@ -59,7 +59,7 @@ def compare(arguments: argparse.Namespace) -> None:
     renamed = {name: folder for name, folder in folders.items() if name != folder}
     if arguments.json:
         rows = [
-            {"path": typed[paths[folders[x.name]]], "heldout_loss": x.heldout_loss, "behind": _as_dict(x.behind)}
+            {"path": typed[paths[folders[x.name]]], "heldout_loss": x.heldout_loss, "behind": as_data(x.behind)}
             for x in ranking.places
         ]
         print(json.dumps({"ranking": rows}, indent=1, allow_nan=False))
@@ -69,11 +69,6 @@ def compare(arguments: argparse.Namespace) -> None:
         show_comparison(ranking, in_order, renamed)
     write_atomically(page, comparison_page(ranking, in_order, renamed).encode())
     say(f"The page is {page}")
-
-
-def _as_dict(quantity: Quantity) -> dict[str, object]:
-    """A quantity as report.json has it, where the keys that seldom apply are left out unless they do."""
-    return {key: value for key, value in vars(quantity).items() if value is not None or key in ("value", "low", "high")}
 
 
 def _study_at(path: Path) -> Path:

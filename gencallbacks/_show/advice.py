@@ -12,8 +12,8 @@ def on_data(report: Report) -> str | None:
         return None
     (smaller, larger), gain, last = known[-2:], report.gain_from_data, report.learning_curve[-1]
     whose = "last weights' " if report.model is not None and report.model.weights == "checkpoint" else ""
-    step, what = f"Going from {smaller.n} to {larger.n} {report.unit}", f"held-out {loss_word(report)}"
-    what = f"the {whose}{'unclipped ' * bool(report.clipped)}{what}"
+    step = f"Going from {smaller.n} to {larger.n} {report.unit}"
+    what = f"the {whose}{'unclipped ' * bool(report.clipped)}held-out {loss_word(report)}"
     if gain.is_clearly_positive:
         found = f"{step} lowered {what} by {amount(report, gain)}."
     elif (gain.high or 0) < 0:

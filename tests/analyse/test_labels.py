@@ -141,6 +141,7 @@ def test_labels_that_are_swapped_between_two_small_classes_get_no_false_limit(se
     wrong = np.isin(y, [3, 8]) & (rng.random(900) < 0.25)
     count = study(X / 16, np.where(wrong, 11 - y, y), LogisticRegression()).wrong_labels
     assert count.high >= wrong.sum() > 30
+    assert count.value == pytest.approx(wrong.sum(), rel=0.5)
 
 
 def test_very_small_classes_get_no_upper_limit():

@@ -127,6 +127,7 @@ def test_a_curve_that_falls_faster_than_one_over_n_is_not_carried_below_the_nois
         y = X @ rng.normal(size=50) + rng.normal(size=560)
         last = measure_learner(LinearRegression(), X, y, runs=8, learning_curve=True).learning_curve[-1]
         covered += last.heldout_loss.low <= 1 + 51 / (last.n - 52) <= last.heldout_loss.high
+        assert last.heldout_loss.high - last.heldout_loss.low < 2
     assert covered >= 5
 
 
