@@ -10,6 +10,14 @@ from gencallbacks._store.records import Manifest, Record, Reference, Request
 from gencallbacks._store.store import Store
 
 FORMAT_1 = Path(__file__).parents[1] / "store/format-1"
+# Every study that a release stored, by name. Tests that write work on a copy.
+RELEASED = {
+    "format-1": FORMAT_1,
+    **{
+        f"{file.parents[1].name}/{file.parent.name}": file.parent
+        for file in sorted(FORMAT_1.parent.glob("released/*/*/request.json"))
+    },
+}
 
 
 def errors(rate):
