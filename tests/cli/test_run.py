@@ -12,7 +12,6 @@ from torchvision.datasets import cifar
 
 from gencallbacks import bounds, load_report
 from gencallbacks._cli.main import main
-from tests.release.user_script import CONFIG
 from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT
 
@@ -27,6 +26,16 @@ TINY = [
     "--generalization.repeats=0",
     "--trainer.max_epochs=1",
 ]
+IMAGE_FOLDER = """
+model:
+  class_path: gencallbacks.models.MLP
+  init_args: {inputs: 48, widths: [6], classes: 2, lr: 0.02}
+data:
+  class_path: gencallbacks.data.Images
+  init_args: {source: folder, root: images, image_size: 4, batch_size: 8}
+trainer: {max_epochs: 2, accelerator: cpu, enable_progress_bar: false, enable_model_summary: false}
+generalization: {twins: 0, checkpoints: 0, engine: lightning}
+"""
 
 
 def run(config, *overrides):
@@ -267,7 +276,7 @@ def test_an_ascii_locale_reads_and_prints_accents():
     for index in range(16):
         (folder := Path("images", ["chät", "犬"][index % 2])).mkdir(parents=True, exist_ok=True)
         Image.effect_noise((4, 4), 60).save(folder / f"{index}.png")
-    Path("config.yaml").write_text(CONFIG + "sweep: {out: Zoë}", encoding="utf-8")
+    Path("config.yaml").write_text(IMAGE_FOLDER + "sweep: {out: Zoë}", encoding="utf-8")
     assert yaml.safe_load(command("--print_config").stdout)["sweep"]["out"] == "Zoë"
     assert b"`sweep.out` is 'Zo\\xeb'" in command("--sweep.pools=2").stderr
     assert command(*TINY, "--generalization.out=étude").returncode == 0

@@ -2,15 +2,13 @@
 
 import numpy as np
 import pytest
-import safetensors
 import torch
-from packaging.version import Version
 from torch import nn
 
 from gencallbacks import WeightTracker
+from gencallbacks._store.codec import without_unsound_arrays
 from gencallbacks._store.files import read_record, write_record
 from gencallbacks._store.records import SharedStart
-from tests.support.history import VERSION_2, run_under
 from tests.support.training import around, fit, loader, measure
 
 
@@ -80,11 +78,8 @@ def test_complex_arrays_of_any_precision_and_shape_are_stored(lazy, tmp_path):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(Version(safetensors.__version__) < Version("0.7"), reason="it cannot store complex arrays")
-def test_a_study_that_measured_only_real_parts_resumes_without_those_figures():
-    run_under(VERSION_2, "from tests.record.test_complex import *; measure(model(True), out='study')")
-    report = measure(model(True), out="study", runs=5).report
-    assert (report.runs, report.gap) == (5, measure(model(True), runs=5).report.gap)
-    for figure in (report.transport.lower, report.transport.upper, report.transport.K, report.transport.R):
-        assert (figure.status, "imaginary parts" in figure.note) == ("unavailable", True)
+def test_weights_that_were_stored_as_complex_arrays_are_not_used_since_only_their_real_parts_were_measured():
+    arrays = {"score": np.ones(2), "weights/0": np.ones(2, np.complex64), "earlier/1/witness": np.ones(2)}
+    header, names = without_unsound_arrays({}, arrays)
+    assert names == ["score"]
+    assert "imaginary parts" in dict(header["failures"])["weights"]

@@ -1,6 +1,9 @@
 """format-1/ is a study as a release stored it. Every later version must open it: never write it again."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +35,29 @@ def test_every_record_opens(study):
 
 def test_the_stored_report_loads_whole(study):
     assert keys(load_report(study).to_dict()) >= keys(strict_json(study / "report.json"))
+
+
+def test_the_stored_report_gets_the_keys_that_the_displays_need(study):
+    report = load_report(study)
+    assert (report.format, report.classification, report.finished) == (1, True, True)
+    assert (report.bounds["contraction"].role, report.curve[0].bounds["no_contraction"].role) == ("headline", "curve")
+    assert (report.bounds["e_cmi"].role, report.bounds["e_cmi"].restates_gap) == ("comparison", "yes")
+
+
+def test_such_a_report_without_a_result_says_why_and_is_not_finished(study):
+    stored = strict_json(study / "report.json")
+    stored["gap"].update(value=None, low=None, high=None, status="unavailable", note="Missing: it needs 4 runs.")
+    (study / "report.json").write_text(json.dumps({**stored, "notes": ["2 of 4 runs are finished."]}))
+    report = load_report(study)
+    assert (report.finished, report.gap.reason) == (False, "it needs 4 runs.")
+
+
+def test_the_stored_report_shows_itself_in_a_notebook_without_torch(study):
+    code = (
+        f"import sys, gencallbacks; view = gencallbacks.load_report({str(study)!r})._repr_html_();"
+        "assert view.startswith('<iframe') and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(study):
