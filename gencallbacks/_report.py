@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from typing import Any, ClassVar, Literal, NamedTuple
 
-FORMAT = 1
+FORMAT = 2
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
 NOT_STITCHED = "the runs were stored by a version that did not measure it."
 _OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture", "suggested_label", "path")

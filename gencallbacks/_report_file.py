@@ -77,9 +77,9 @@ def _unless_plain_example(content: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
-    """A report of version 0.1.0, with the keys that later versions write.
+    """A report of commit 24d979a, with the keys that it lacks and that `Report` and the displays need.
 
-    They are derived from that version's bounds and wording, which are fixed. So nothing here grows with a new bound.
+    They are derived from that release's bounds and wording, which are fixed. So nothing here grows with a new bound.
     """
     roles = dict.fromkeys(("f_cmi", "e_cmi", "variance", "binary_js"), "comparison")
     roles.update(contraction="headline", no_contraction="curve", loss_information="curve")
@@ -94,7 +94,7 @@ def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _add_reasons(content: Any) -> None:
-    """Give every unavailable quantity in a report of version 0.1.0 the `reason` that its note holds."""
+    """Give every unavailable quantity in such a report the `reason` that its note holds."""
     if isinstance(content, dict) and content.get("status") == "unavailable":
         content["reason"] = content["note"].partition("Missing: ")[2] or None
     elif isinstance(content, dict | list):

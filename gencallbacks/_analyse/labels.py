@@ -14,7 +14,6 @@ from gencallbacks._analyse.examples import commonest_guess
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import LEVEL, Estimate
-from gencallbacks._plan import MIN_RUNS
 from gencallbacks._report import LabelCount
 
 _CLEAR_SHARE = 1 / 3
@@ -50,10 +49,9 @@ def wrong_labels(runs: Runs, *, outside_failed: bool = False) -> LabelCount:
     if "labels" not in runs.pool:
         return _missing("the reference diverged, so the labels were not stored.")
     name = "lead" if runs.sizes is None else "rows/lead"
-    stored, runs = len(runs.runs), replace(runs, runs=[run for run in runs.runs if name in run.final])
+    runs = replace(runs, runs=[run for run in runs.runs if name in run.final])
     if not runs.enough:
-        wanted = stored - len(runs.runs) + MIN_RUNS + sum(job.kind == "run" for job in runs.diverged)
-        return _missing(f"an earlier version stored these runs. `runs={wanted}` adds enough new ones.")
+        return _missing("an earlier version stored these runs. Train the study again in another `out`.")
     judged = runs.labelled_rows & ~runs.trained_rows.all(axis=0)
     if not judged.any():
         return _missing("no run held out an example that has a label.")

@@ -23,7 +23,7 @@ from gencallbacks._store.records import ModelRecord, Request
 DELTA = 0.05
 _LEAST_EXAMPLES = 20
 _AFTER_FAILURE = "a check failed, and any difference between the training and held-out data would pass for information."
-_STORED_EARLIER = "an earlier version stored this study. Run its script again; finished runs are kept."
+_STORED_EARLIER = "an earlier version stored this study. Run its script again with another `out`."
 
 
 def model_report(record: ModelRecord, request: Request, *, design_effect: float, failed: bool) -> ModelReport:

@@ -16,7 +16,6 @@ from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._errors import SetupError
 from gencallbacks._record.heldout import Heldout
 from gencallbacks._store.files import write_json
-from gencallbacks._store.identity import overlooked
 from gencallbacks._store.store import Store
 from gencallbacks._study.preflight import Prepared
 from gencallbacks._study.user_fit import UserFit
@@ -83,6 +82,4 @@ def _differences(study: Prepared, store: Store) -> list[str]:
     reference = store.read_reference(lazy=True)
     if reference is not None and reference.pool_digest != study.found.recorder.pool.digest():
         return ["data"]
-    if store.is_unconfirmed(fingerprint):
-        store.update_request(seen=overlooked(fingerprint))
     return []

@@ -120,6 +120,8 @@ def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:
     stored = [each for each in candidates if (each / "manifest.json").exists() or (each / "report.json").exists()]
     numbered = (first.with_name(f"{first.name}-{number}") if number > 1 else first for number in count(1))
     unused = next(each for each in numbered if each not in stored)
+    closed = [each for each in stored if Store(each).has_earlier_format()]
+    stored = [each for each in stored if each not in closed]
     with contextlib.redirect_stdout(io.StringIO()):
         today = study.inspect(stored, unused)
     folder = next((each for each, parts in zip(stored, today.differences, strict=True) if not parts), unused)
@@ -127,6 +129,8 @@ def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:
     if stored and folder == unused:
         fewest = min(today.differences, key=len)
         why = f". It has changed in its {', '.join(fewest)} since it was stored, so it starts anew in {folder}"
+    elif closed and folder == unused:
+        why = f". {Store(closed[-1]).why_it_cannot_go_on()} So this point starts anew in {folder}"
     elif (folder / _OWN_DATA).exists() and (folder / _OWN_DATA).read_bytes() != own_data:
         why = ". The data of your own model has changed, so that is trained and tested again"
     if why or not (folder / "config.yaml").exists() or not (folder / "report.json").exists():

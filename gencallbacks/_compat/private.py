@@ -146,3 +146,8 @@ def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
     """Stop an optimiser from asking whether a CUDA graph is being recorded, which can outlast a small step."""
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
         setattr(optimizer, name, lambda: None)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this is a view, such as a slice or a transposition, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base

@@ -8,7 +8,6 @@ import numpy as np
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._plan import REFERENCE, Job, Plan
 from gencallbacks._record import activations
-from gencallbacks._record.alignment import close
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
@@ -130,13 +129,6 @@ class Recorder:
         """Refuse a stored pool with this digest if it differs from ours beyond the part that the fingerprint covers."""
         if digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
-
-    def scores_alike(self, host: EvalModule, reference: Reference) -> bool:
-        """Whether a stored reference's weights get the scores that are stored. This overwrites the host's weights."""
-        load_state(host.module, reference.state)
-        load_evaluated(host, self.scorer, self.pool)
-        scores = self.scorer.fitted(host, self.pool).score(host, self.pool)["score"]
-        return bool(close(reference.final["score"].ravel(), scores, 10 * host.tolerance).mean() > 0.99)
 
     def measure(self, run: WaitingRun, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
         """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""

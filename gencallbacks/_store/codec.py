@@ -1,4 +1,4 @@
-"""How records are laid out in a file of format 1: arrays by flat names, and all other fields in a header."""
+"""How records are laid out in a file: arrays by flat names, and all other fields in a header."""
 
 import re
 from collections.abc import Collection, Mapping

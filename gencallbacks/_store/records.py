@@ -10,8 +10,9 @@ from gencallbacks._store.arrays import Arrays, checksum, under
 
 # In place of an epoch: the trained run, measured as a checkpoint is, for the last point of a curve.
 END = -1
-FORMAT = 1
-# Version 1 dropped a loss's constants, trusted the order of any `collate_fn`, and never scored averaged weights.
+# Every earlier format opens, and only this one is written.
+FORMAT = 2
+# Scoring 1 dropped a loss's constants, trusted the order of any `collate_fn`, and never scored averaged weights.
 SCORING = 2
 
 
@@ -20,8 +21,6 @@ class Manifest:
     """The identity of a study: its fingerprint and its plan. It is written once."""
 
     fingerprint: dict[str, str]
-    # The first release did not write it.
-    fingerprint_version: int = 1
     size: int
     n: int
     twins: int
@@ -59,9 +58,6 @@ class Request:
     why_no_outside: str = ""
     # Whether some of those examples are equal to ones of the pool. Only `measure_learner` looks.
     outside_repeats_rows: bool = False
-    # The parts of the fingerprint that versions 1 and 2 saw only partly, as version 3 sees them. Once a study of such
-    # a version has been resumed, it is held to these too.
-    seen: dict[str, str] = field(default_factory=dict)
     # The names of the trainings that the learning curve needs.
     other_sizes: list[str] = field(default_factory=list)
 

@@ -15,11 +15,10 @@ from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, local_path, warn, whole_number
 from gencallbacks._plan import REFERENCE
-from gencallbacks._report import FILE, SUSPECTS_FILE
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
-from gencallbacks._store.identity import VERSION, Fingerprint, differing_parts, overlooked, study_name, values_of
+from gencallbacks._store.identity import Fingerprint, study_name
 from gencallbacks._store.records import (
     FORMAT,
     Manifest,
@@ -55,36 +54,12 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_checked": {}}
 
-    @classmethod
-    def under(cls, root: Path, fingerprint: Fingerprint) -> "Store":
-        """The default folder of a study. One from an earlier version of the fingerprint has another name."""
-        store = cls(root / study_name(values_of(fingerprint)))
-        for file in () if store.exists() else sorted(root.glob("*/manifest.json")):
-            with suppress(SetupError, OSError):
-                other = cls(file.parent)
-                if other.path.name == other._name and not other.differences(fingerprint):
-                    return other
-        return store
-
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists()
 
     def differences(self, fingerprint: Fingerprint) -> list[str]:
         """The parts of the fingerprint in which the stored study is another one."""
-        if self.manifest.fingerprint_version > VERSION:
-            raise SetupError(f"A later version stored the study in {self.path}. Upgrade gencallbacks to resume it.")
-        request = None
-        with suppress(SetupError):
-            request = self.read_request()
-        return differing_parts(fingerprint, self.manifest, request)
-
-    def is_unconfirmed(self, fingerprint: Fingerprint) -> bool:
-        """Whether the stored study has this fingerprint only as far as an earlier version of it could see."""
-        if not self.exists() or self.manifest.fingerprint_version > 2 or self.differences(fingerprint):
-            return False
-        with suppress(SetupError):
-            return not overlooked(fingerprint).keys() <= self.read_request().seen.keys()
-        return bool(overlooked(fingerprint))
+        return [part for part, digest in fingerprint.items() if self.manifest.fingerprint.get(part) != digest]
 
     def has_only_a_model(self) -> bool:
         """Whether the folder has a report on the user's model, and no study. A study may still begin in it."""
@@ -92,14 +67,46 @@ class Store:
             return not self.exists() and json.loads((self.path / "request.json").read_bytes()).get("runs") == 0
         return False
 
+    def stored_format(self) -> int | None:
+        """The format of the study, or of the report on a model alone. None if there is neither, or it is damaged."""
+        name = "request.json" if self.has_only_a_model() else "manifest.json"
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return whole_number("format", json.loads((self.path / name).read_bytes())["format"], 1)
+        return None
+
+    def has_earlier_format(self) -> bool:
+        """Whether the folder holds a study that opens, but cannot go on."""
+        found = self.stored_format()
+        return found is not None and found < FORMAT
+
+    def why_it_cannot_go_on(self) -> str:
+        """What the user is told about a study of an earlier format."""
+        return (
+            f"Another version of gencallbacks stored the study in {self.path}. It opens with "
+            f"`gencallbacks report {self.path}`, but it cannot go on."
+        )
+
+    def check_format(self) -> None:
+        """Refuse, without writing anything, a folder whose study has another format than this version writes."""
+        found = self.stored_format()
+        if found is None or found == FORMAT:
+            return
+        if found > FORMAT:
+            raise self._later_format(found)
+        raise SetupError(
+            f"{self.why_it_cannot_go_on()} Nothing was changed. To start a new study, choose another `out`."
+        )
+
     def check_for_model(self) -> None:
         """Refuse, without writing anything, a folder that cannot take a report on a model alone."""
+        self.check_format()
         if self.exists():
             raise SetupError(f"{self.path} holds a study, whose report this one would replace. Choose another `out`.")
         self.check({})
 
     def check(self, fingerprint: Fingerprint, needed_bytes: int = 0) -> None:
         """Refuse, without writing anything, a folder that cannot take the study with these fingerprint parts."""
+        self.check_format()
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
@@ -132,6 +139,8 @@ class Store:
 
     def create(self, manifest: Manifest, fingerprint: Fingerprint) -> None:
         """Start the study, or join it if it is there."""
+        # Before the claim, which leaves a lock file.
+        self.check_format()
         with self.claim("manifest"):
             self.check(fingerprint)
             if not self.exists():
@@ -202,14 +211,6 @@ class Store:
         digest, names = reference.digest, {file.stem for file in self.path.glob("runs/*.safetensors")}
         records = filter(None, (self.read(name, digest) for name in sorted(names - {REFERENCE.name})))
         return reference, sorted(records, key=lambda record: (record.job.run, record.job.number))
-
-    def set_runs_aside(self) -> Path:
-        """Move all runs and the report into a new subfolder, which is returned. They are then trained again."""
-        folder = Path(tempfile.mkdtemp(prefix="superseded-", dir=self.path))
-        for name in ("runs", "waiting", FILE, SUSPECTS_FILE):
-            with suppress(FileNotFoundError):
-                (self.path / name).rename(folder / name)
-        return folder
 
     def waiting(self) -> list[str]:
         """The names of the runs that are scored, but not yet measured against the reference."""
@@ -290,7 +291,10 @@ class Store:
             raise SetupError(f"{path} is damaged: {error} {remedy}") from error
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SetupError(f"{path} is missing or damaged ({error!r}). {remedy}") from error
-        raise SetupError(
+        raise self._later_format(found)
+
+    def _later_format(self, found: int) -> SetupError:
+        return SetupError(
             f"The study in {self.path} has store format {found}, and this version reads up to {FORMAT}. "
             "Upgrade gencallbacks to open it."
         )

@@ -13,7 +13,6 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 from gencallbacks._record.examples import digest as digest_of_values
-from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import SharedStart
 from gencallbacks._study.fingerprint import as_mapping, digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
@@ -23,7 +22,7 @@ from gencallbacks._train.weights import tensors, uncompiled_name
 _COMPARED = 64
 
 
-def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, Digest]:
+def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, str]:
     """The fingerprint's parts for the learner. The module's attributes are left out: they may hold the run's number."""
     parts = [getattr(part, COMPILED, part) for part in module.modules()]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}

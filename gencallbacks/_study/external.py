@@ -25,17 +25,15 @@ from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.arrays import Arrays
-from gencallbacks._store.identity import Digest
 from gencallbacks._store.records import Record, Reference, SharedStart, WaitingRun
 from gencallbacks._store.store import Store
 from gencallbacks._study.consistency import check_loader, check_settings, comparable_attributes, learner_identity
-from gencallbacks._study.fingerprint import digest, with_settings
+from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, plan_study, store_records
 from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
-from gencallbacks._study.superseded import set_aside_if_superseded
 from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
@@ -56,7 +54,7 @@ class ExternalStudy:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "trainer": None}
 
-    def identity(self) -> dict[str, Digest]:
+    def identity(self) -> dict[str, str]:
         """The parts of the fingerprint that are known without a model."""
         plan, options = self.plan, self.options
         return {
@@ -116,7 +114,6 @@ class ExternalRun:
             raise SetupError("Runs share their initial weights, and lazy layers have none yet. Run one batch first.")
         self._identity.update(learner_identity(self._trainer, self._module))
         self._settings = readable_settings(self._trainer, self._module)
-        self._identity["module"] = with_settings(self._identity["module"], self._module, self._settings)
         seed = self._study.plan.seed_of(self._job) + self._trainer.global_rank
         Randomness(self._study.dataset, self._module).seed(seed)
 
@@ -171,10 +168,7 @@ class ExternalRun:
         )
         spec.check()
         study.trainer, self._scorer = trainer, scorer
-        store = plan_study(spec)
-        with measurer.isolated() as local:
-            set_aside_if_superseded(store, partial(local.call, measurer.scores_alike))
-        return store
+        return plan_study(spec)
 
 
 @dataclass
@@ -229,10 +223,6 @@ class _Measurer:
     def describe_outside(self) -> tuple[str, str]:
         digest, reason = self._outside.describe()
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
-
-    def scores_alike(self, reference: Reference) -> bool:
-        with self._evaluating() as (host, recorder):
-            return recorder.scores_alike(host, reference)
 
     def pool_digest(self) -> str:
         return self._pool[0].digest()

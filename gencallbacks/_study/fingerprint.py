@@ -1,6 +1,6 @@
 """Digests of what a study is about. Equal scripts must agree, and different learners must not.
 
-A change to what is hashed needs a new `VERSION` in `_store/identity.py`, and the earlier ones must still be computed.
+A change to what is hashed makes each stored study another one: it still opens, and its script starts a new study.
 """
 
 import dis
@@ -8,10 +8,9 @@ import hashlib
 import re
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
 from enum import Enum
 from functools import lru_cache, partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,8 +23,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BOOKKEEPING
-from gencallbacks._store.identity import Digest
-from gencallbacks._study import version_1
 from gencallbacks._study.contents import contents, is_table, slots
 from gencallbacks._train.bytecode import codes, instructions, is_users_file, methods, outer_values, users_methods, words
 from gencallbacks._train.settings import TrainerSettings
@@ -43,38 +40,33 @@ _LIBRARIES = (
     "typing",
 )
 _COLLECTING = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "clear"})
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_IGNORED = frozenset({*BOOKKEEPING, "__doc__"})
 _DEPTH = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def digest(*things: Any) -> Digest:
-    """One part of a fingerprint, in today's version and as the earlier ones computed it."""
-    earlier = tuple(_as_in_version_1(each) if isinstance(each, TrainerSettings) else each for each in things)
-    walk = _WalkOfVersion1(installed=False)
-    values = {walk.digest(earlier)}
-    if walk.met_our_code:
-        values.add(_WalkOfVersion1(installed=True).digest(earlier))
-    current = tuple(vars(each) if isinstance(each, TrainerSettings) else each for each in things)
-    today = _Walk()
-    value = today.digest(current)
-    return Digest(value, frozenset(values), _WalkOfVersion2().digest(current) if today.saw_more else value)
+def digest(*things: Any) -> str:
+    """One part of a fingerprint."""
+    hasher = hashlib.sha256()
+    things = tuple(vars(each) if isinstance(each, TrainerSettings) else each for each in things)
+    for token in _Walk().tokens(things, _DEPTH):
+        hasher.update(token if isinstance(token, bytes) else f"{token}\0".encode(errors="replace"))
+    return hasher.hexdigest()[:16]
 
 
-def with_labels(values: str, data: list[Any]) -> Digest:
+def with_labels(values: str, data: list[Any]) -> str:
     """The part for a plain learner's data, given the digest of its values, which leaves out such things as names."""
-    walk = _Walk()
-    whole = walk.digest(tuple(data))
-    # The keys of examples that are dicts are their column names.
-    keyed = any(isinstance(part, list | tuple) and isinstance(part[0], Mapping) for part in data)
-    part = Digest.of_values(values)
-    return replace(part, value=digest(values, whole).value) if walk.saw_more or keyed else part
+    return values if _has_only_values(data) else digest(values, digest(*data))
 
 
-def with_settings(part: Digest, module: Any, settings: Mapping[str, Any]) -> Digest:
-    """For a model of this package, whose code version 1 hashed, the hyperparameters identify such a study."""
-    if not any(map(_is_ours, type(module).__mro__)):
-        return part
-    return replace(part, settings={name: value for name, value in settings.items() if name.split(".")[0] == "model"})
+def _has_only_values(data: Any) -> bool:
+    """Whether data has nothing like a table's column names, a dict's keys or an object's attributes."""
+    if isinstance(data, list | tuple):
+        return all(map(_has_only_values, data))
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is None
+    return isinstance(data, (*_PLAIN, torch.Tensor))
 
 
 def optimiser_settings(trainer: Trainer) -> list[Any]:
@@ -90,41 +82,11 @@ def optimiser_settings(trainer: Trainer) -> list[Any]:
 
 
 class _Walk:
-    """Hashes objects by value and code by bytecode, never by address, file, line or docstring.
-
-    Attributes:
-        saw_more: Whether it has met something that version 2 did not see. If not, the two give the same digest.
-    """
-
-    ignored = frozenset({*BOOKKEEPING, "__doc__"})
-    library_folders: tuple[str, ...] = ("site-packages", "dist-packages")
+    """Hashes objects by value and code by bytecode, never by address, file, line or docstring."""
 
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being reused.
         self._seen: dict[int, Any] = {}
-        self.saw_more = False
-
-    def digest(self, things: tuple[Any, ...]) -> str:
-        hasher = hashlib.sha256()
-        for token in self.tokens(things, _DEPTH):
-            hasher.update(token if isinstance(token, bytes) else f"{token}\0".encode(errors="replace"))
-        return hasher.hexdigest()[:16]
-
-    def hashes_code_of(self, code: type | FunctionType) -> bool:
-        """Whether a class or function is hashed. Those of this package change with it, so only their names count."""
-        return not _is_ours(code)
-
-    def follows_globals(self, function: FunctionType) -> bool:
-        """The globals of installed libraries are caches and registries, which fill as the process runs."""
-        return is_users_file(function.__code__.co_filename)
-
-    def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
-        return self.tokens(_operations(code), 1)
-
-    def sees(self, present: object) -> bool:
-        """Whether to hash something that is new in version 3, if it is `present`."""
-        self.saw_more |= bool(present)
-        return bool(present)
 
     def tokens(self, thing: Any, depth: int) -> Iterator[str | bytes]:
         """The pieces that describe an object, following what it holds `depth` levels down."""
@@ -132,7 +94,7 @@ class _Walk:
             yield repr(thing)
         elif isinstance(thing, torch.Tensor | np.ndarray):
             yield from self._array(thing)
-        elif self.sees(isinstance(thing, slice)):
+        elif isinstance(thing, slice):
             yield from self.tokens(("slice", thing.start, thing.stop, thing.step), max(depth, 0))
         elif depth < 0 or self._is_outside(thing):
             yield type(thing).__name__
@@ -150,14 +112,6 @@ class _Walk:
         elif self._first_visit(thing):
             yield from self._object(thing, depth)
 
-    def _attributes(self, thing: Any) -> Mapping[str, Any]:
-        attributes, in_slots = getattr(thing, "__dict__", {}), slots(thing)
-        return {**in_slots, **attributes} if self.sees(in_slots) else attributes
-
-    def _is_constant(self, thing: Any) -> bool:
-        """Whether a global or a class's attribute is a value with `contents`, as opposed to a buffer that fills."""
-        return self.sees((isinstance(thing, slice | Hashable) or is_table(thing)) and contents(thing))
-
     def _first_visit(self, thing: Any) -> bool:
         first = id(thing) not in self._seen
         self._seen[id(thing)] = thing
@@ -174,7 +128,7 @@ class _Walk:
                 return
             array = as_array(array.to_dense())
         yield str(array.shape)
-        if self.sees(array.dtype.names):
+        if array.dtype.names:
             yield str(array.dtype.names)
         yield _ADDRESS.sub("", repr(array.tolist())) if array.dtype == object else array.tobytes()
 
@@ -187,7 +141,7 @@ class _Walk:
             yield from self.tokens((thing.__func__, thing.__self__), depth)
         elif isinstance(thing, partial):
             yield from self.tokens((thing.func, thing.args, thing.keywords), depth)
-        elif not _is_bookkeeping(thing) and self.sees(values := contents(thing)):
+        elif not _is_bookkeeping(thing) and (values := contents(thing)):
             yield from self.tokens((type(thing).__name__, values), depth - 1)
         else:
             yield getattr(thing, "__name__", "") if callable(thing) and not isinstance(thing, nn.Module) else ""
@@ -195,15 +149,15 @@ class _Walk:
             if isinstance(thing, nn.Module):
                 yield str([parameter.requires_grad for parameter in thing.parameters(recurse=False)])
             if not _is_bookkeeping(thing):
-                attributes = self._attributes(thing)
-                settings = {name: value for name, value in sorted(attributes.items()) if name not in self.ignored}
+                attributes = _attributes(thing)
+                settings = {name: value for name, value in sorted(attributes.items()) if name not in _IGNORED}
                 yield from self.tokens(settings, _DEPTH if isinstance(thing, nn.Module) else depth - 1)
 
     def _class(self, kind: type, depth: int) -> Iterator[str | bytes]:
-        if self.hashes_code_of(kind) or not kind.__name__.startswith("_"):
+        if not _is_ours(kind) or not kind.__name__.startswith("_"):
             yield kind.__name__
         for base in kind.__mro__:
-            if base.__module__.split(".")[0] in _LIBRARIES or not self.hashes_code_of(base):
+            if base.__module__.split(".")[0] in _LIBRARIES or _is_ours(base):
                 continue
             functions, standard = methods(base), base.__module__.split(".")[0] in sys.stdlib_module_names
             state = frozenset(name for function in functions.values() for name in _assigned(function))
@@ -213,18 +167,19 @@ class _Walk:
                     yield from self._function(functions[name], _DEPTH, state)
                 elif name.startswith("_") or name in state:
                     continue
-                elif isinstance(member, (*_PLAIN, tuple)) or (not standard and self._is_constant(member)):
+                elif isinstance(member, (*_PLAIN, tuple)) or (not standard and _is_constant(member)):
                     yield from self.tokens((name, member), depth)
 
     def _function(self, function: FunctionType, depth: int, state: frozenset[str]) -> Iterator[str | bytes]:
         of_library = (function.__module__ or "").split(".")[0] in _LIBRARIES and not hasattr(function, "__wrapped__")
-        if of_library or not self.hashes_code_of(function):
+        if of_library or _is_ours(function):
             yield function.__qualname__
             return
         for code in codes(function.__code__):
-            yield from self.bytecode(code)
+            yield from self.tokens(_operations(code), 1)
         yield from self.tokens((function.__defaults__, function.__kwdefaults__), depth - 1)
-        if not self.follows_globals(function):
+        if not is_users_file(function.__code__.co_filename):
+            # The globals of installed libraries are caches and registries, which fill as the process runs.
             yield from self.tokens(getattr(function, "__wrapped__", None), depth - 1)
             return
         state |= frozenset(_assigned(function))
@@ -244,7 +199,7 @@ class _Walk:
             yield from self.tokens(value, depth)
         elif isinstance(value, type):
             path = getattr(sys.modules.get(value.__module__), "__file__", None) or ""
-            library = any(folder in path for folder in self.library_folders)
+            library = any(folder in path for folder in _LIBRARY_FOLDERS)
             yield from self.tokens(value.__name__ if library else value, depth)
         elif isinstance(value, ModuleType):
             if is_users_file(getattr(value, "__file__", None)) or value.__name__ == "wandb":
@@ -253,11 +208,11 @@ class _Walk:
                 )
         elif (entries := as_mapping(value)) is not None:
             yield from self._entries(entries, named, collects, depth)
-        elif not (collects and is_table(value)) and self._is_constant(value):
+        elif not (collects and is_table(value)) and _is_constant(value):
             yield from self.tokens(value, depth)
         elif not self._is_outside(value):
             yield from self.tokens(type(value), depth) if users_methods(type(value)) else ()
-            yield from self._entries(self._attributes(value), named, collects, depth)
+            yield from self._entries(_attributes(value), named, collects, depth)
 
     def _entries(
         self, entries: Mapping[Any, Any], keys: list[str], collects: bool, depth: int, named: list[str] | None = None
@@ -268,37 +223,13 @@ class _Walk:
                 yield from self._outer(entries[key], named or keys, collects, depth - 1)
 
 
-class _WalkOfVersion2(_Walk):
-    """Version 2 saw only what is in an object's `__dict__`, and no names of columns."""
-
-    def sees(self, present: object) -> bool:
-        return False
+def _attributes(thing: Any) -> Mapping[str, Any]:
+    return {**slots(thing), **getattr(thing, "__dict__", {})}
 
 
-class _WalkOfVersion1(_WalkOfVersion2):
-    """Version 1 hashed docstrings and this package's code, and its globals too unless it was `installed`."""
-
-    ignored, library_folders = BOOKKEEPING, ("site-packages",)
-
-    def __init__(self, installed: bool) -> None:
-        super().__init__()
-        self._installed, self.met_our_code = installed, False
-
-    def hashes_code_of(self, code: type | FunctionType) -> bool:
-        self.met_our_code |= _is_ours(code)
-        return True
-
-    def follows_globals(self, function: FunctionType) -> bool:
-        ours = Path(function.__code__.co_filename).is_relative_to(Path(__file__).parents[1])
-        return not self._installed if ours else super().follows_globals(function)
-
-    def bytecode(self, code: CodeType) -> Iterator[str | bytes]:
-        yield code.co_code
-        yield from self.tokens((code.co_names, tuple(c for c in code.co_consts if not isinstance(c, CodeType))), 1)
-
-
-def _as_in_version_1(settings: TrainerSettings) -> version_1.Settings:
-    return version_1.Settings(**{name: getattr(settings, name) for name in version_1.Settings.__dataclass_fields__})
+def _is_constant(thing: Any) -> bool:
+    """Whether a global or a class's attribute is a value with `contents`, as opposed to a buffer that fills."""
+    return (isinstance(thing, slice | Hashable) or is_table(thing)) and bool(contents(thing))
 
 
 def _is_bookkeeping(thing: Any) -> bool:
@@ -307,6 +238,7 @@ def _is_bookkeeping(thing: Any) -> bool:
 
 
 def _is_ours(code: type | FunctionType) -> bool:
+    """Whether a class or function is this package's. Those change with each version, so only their names count."""
     return (code.__module__ or "").split(".")[0] == "gencallbacks"
 
 

@@ -36,6 +36,9 @@ class ModelFit:
 
     def __init__(self, options: Options, trainer: Trainer, module: LightningModule) -> None:
         check_strategy(trainer)
+        if options.out:
+            # Not left to the later checks: a fit with nothing to train skips them, and would log its failure there.
+            Store(options.out).check_format()
         self.options, self.trainer, self.module = options, trainer, module
         self.own = OwnModel(options, trainer, module)
         self._settings: dict[str, Scalar] = {}

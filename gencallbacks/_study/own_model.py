@@ -22,7 +22,7 @@ from gencallbacks._record.loader_examples import examples_of, is_as_loaded
 from gencallbacks._record.own_model import OwnData, record_model
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._store.arrays import checksum
+from gencallbacks._store.identity import model_folder
 from gencallbacks._store.records import ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
@@ -112,7 +112,7 @@ class OwnModel:
         if self.options.out:
             return Store(self.options.out)
         root = local_path("default_root_dir", root, "Set `out` to a local folder.")
-        return Store(root / "generalization" / f"model-{checksum(self.weights)[:16]}")
+        return Store(root / "generalization" / model_folder(self.weights))
 
     @contextmanager
     def evaluating(self, stand_in: Callable[[], LightningModule] | None = None) -> Iterator[EvalModule]:

@@ -21,9 +21,7 @@ from gencallbacks._record.loader_examples import HASHED, duplicate_notes
 from gencallbacks._record.pool_arrays import outside_arrays, reference_arrays, run_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
-from gencallbacks._store.identity import Digest, Fingerprint, without_earlier_versions
 from gencallbacks._store.records import SCORING, Record, Reference
-from gencallbacks._store.store import Store
 from gencallbacks._study.fingerprint import digest, with_labels
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
@@ -97,9 +95,7 @@ def measure_learner(
     options = Options.of({**locals(), "out": out or None, "twins": 0, "repeats": 0, "checkpoints": 0})
     learner = _PlainLearner(fit, loss, (X, y), (X_test, y_test), options)
     plan, classifies = learner.plan, learner.classes is not None
-    fingerprint: Fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed, *plan.identity())}
-    if (earlier := store_for(options, fingerprint)).is_unconfirmed(fingerprint) and learner.contradicts(earlier):
-        fingerprint = without_earlier_versions(fingerprint)
+    fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed, *plan.identity())}
     spec = StudySpec(
         options=options,
         plan=plan,
@@ -150,7 +146,7 @@ class _PlainLearner:
             rows = np.sort(np.random.default_rng(0).permutation(_length(test[0]))[:OUTSIDE_EXAMPLES])
             self._outside = [_safe_indexing(part, rows) for part in self._checked(*test, "_test")]
             self.plan = replace(self.plan, other_sizes=(WHOLE, *self.plan.other_sizes))
-        self.outside_digest = _digest_of_data(self._outside).value if self._outside else ""
+        self.outside_digest = _digest_of_data(self._outside) if self._outside else ""
 
     def _checked(self, X: Any, y: Any, suffix: str) -> list[Any]:
         """The examples and, if there are any, their targets, in a form whose rows can be taken."""
@@ -165,7 +161,7 @@ class _PlainLearner:
         y = np.ravel(y) if self._classifies else y
         return [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
 
-    def identity(self) -> dict[str, Digest]:
+    def identity(self) -> dict[str, str]:
         return {"module": digest(self._fit), "data": _digest_of_data(self._data), "measurement": digest(self._loss)}
 
     def notes(self) -> list[str]:
@@ -178,15 +174,6 @@ class _PlainLearner:
     @cached_property
     def _pool_digests(self) -> list[str]:
         return _row_digests(self._rows(self.plan.pool_positions()[:HASHED]))
-
-    def contradicts(self, store: Store) -> bool:
-        """Whether training the reference again shows that another learner made the stored one.
-
-        Only a learner that repeats its own result can show that.
-        """
-        if (stored := store.read_reference()) is None or _same_scores(stored, first := self.record(REFERENCE)):
-            return False
-        return _same_scores(first, self.record(REFERENCE))
 
     def settings(self) -> dict[str, Any]:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
@@ -274,7 +261,7 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
     return {"score": score, "loss": loss, "predicted": predicted, "label": labels, "lead": lead}
 
 
-def _digest_of_data(data: list[Any]) -> Digest:
+def _digest_of_data(data: list[Any]) -> str:
     parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in data]
     return with_labels(digest_of_values(map(_values, parts)), parts)
 
@@ -286,13 +273,6 @@ def _row_digests(data: list[Any]) -> list[str]:
 
 def _values(part: Any) -> Any:
     return part.to_numpy() if hasattr(part, "to_numpy") else part
-
-
-def _same_scores(first: Record, second: Record) -> bool:
-    if first.diverged or second.diverged:
-        return first.diverged == second.diverged
-    scores = first.final["score"]
-    return bool(np.allclose(scores, second.final["score"], rtol=1e-4, atol=1e-4 * np.median(np.abs(scores))))
 
 
 def _untensored(values: Any) -> Any:

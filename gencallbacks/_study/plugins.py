@@ -18,7 +18,7 @@ def plugin_notes(learner: Learner) -> list[str]:
     plugin, standard = strategy.precision_plugin, _standard_precision(learner)
     if type(plugin) is not type(standard):
         lacking.append(f"your precision plugin {type(plugin).__name__}")
-    elif digest(plugin).value != digest(standard).value:
+    elif digest(plugin) != digest(standard):
         lacking.append(f"the settings of your precision plugin {type(plugin).__name__}")
     if type(strategy) not in _STRATEGIES:
         lacking.append(f"your strategy {type(strategy).__name__}")

@@ -23,7 +23,7 @@ from gencallbacks._record.layout import takes_channels_last
 from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.arrays import checksum
-from gencallbacks._store.identity import Digest, Fingerprint
+from gencallbacks._store.identity import Fingerprint
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._study.plugins import plugin_notes
@@ -34,8 +34,6 @@ from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.training_data import groups_of, read_training_loader, training_data
 from gencallbacks._train.weights import State, changed, is_finite, load_state, state_of
-
-_UNVALIDATED = "This study began with copies that do not validate. If validation shapes training, pass `validate=True`."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,14 +112,9 @@ def prepare(
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
     hooks = [getattr(type(datamodule), name, None) for name in BATCH_HOOKS]
-    data_digest = digest(loader.indices, *found.data_digests, hooks)
-    # The first release missed validation hooks that were installed or decorated, and left the validation data out.
-    unvalidated = digest(loader.indices, *found.data_digests[:2], "", hooks).in_version_1 - data_digest.in_version_1
-    if options.validate is None:
-        data_digest = replace(data_digest, in_version_1=data_digest.in_version_1 | unvalidated)
     fingerprint = {
-        "initial weights": Digest.of_values(checksum(learner.start)[:16]),
-        "data": data_digest,
+        "initial weights": checksum(learner.start)[:16],
+        "data": digest(loader.indices, *found.data_digests, hooks),
         "first step": digest(found.first_loss),
         **identity,
         "training": digest(learner.settings, learner.callbacks, draws, options.match, options.loader_factory),
@@ -144,8 +137,6 @@ def prepare(
     if spec.store.exists() and (reference := spec.store.read_reference(lazy=True)) is not None:
         with Isolation(found.recorder, around=preserving, fork=local.fork) as again:
             again.call(found.recorder.check_pool, reference.pool_digest)
-    if spec.store.exists() and spec.store.manifest.fingerprint["data"] in unvalidated:
-        learner.validate, spec = False, replace(spec, notes=[*spec.notes, _UNVALIDATED])
     return Prepared(spec, copies, found, local.fork)
 
 

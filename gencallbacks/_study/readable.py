@@ -39,8 +39,7 @@ def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
     """The class, hyperparameters and numeric attributes of a module or datamodule, and a module's parts."""
     numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
     named = {f"{section}.{name}": value for name, value in {**numbers, **owner.hparams}.items() if str(name)[:1] != "_"}
-    # The hyperparameters of this package's models say all. Parts are not in the section "model", since a study of the
-    # first release is recognised by that.
+    # The hyperparameters of this package's models say all.
     has_parts = isinstance(owner, nn.Module) and type(owner).__module__ != "gencallbacks.models"
     return scalar_values({section: type(owner).__name__, **named, **(settings_of_parts(owner) if has_parts else {})})
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import OUTSIDE_EXAMPLES, Plan
 from gencallbacks._record.measurements import stored_size
-from gencallbacks._store.identity import VERSION, Fingerprint, overlooked, values_of
+from gencallbacks._store.identity import Fingerprint, study_folder
 from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
@@ -25,7 +25,7 @@ def store_for(options: Options, fingerprint: Fingerprint, root: str | Path = "."
     if options.out:
         return Store(options.out)
     root = local_path("default_root_dir", root, "Set the callback's `out` to a local folder for the study.")
-    return Store.under(root / "generalization", fingerprint)
+    return Store(root / "generalization" / study_folder(fingerprint))
 
 
 def check_loss_range(options: Options, classification: bool, loss_argument: str = "loss_fn") -> None:
@@ -74,8 +74,7 @@ class StudySpec:
     def manifest(self) -> Manifest:
         probed = min(int(self.options.probe_pairs), self.plan.n)
         return Manifest(
-            fingerprint=values_of(self.fingerprint),
-            fingerprint_version=VERSION,
+            fingerprint=dict(self.fingerprint),
             **{name: getattr(self.plan, name) for name in ("size", "n", "twins", "repeats", "seed")},
             stop_after=self.stop_after,
             probe_pairs=probed,
@@ -100,7 +99,6 @@ class StudySpec:
             outside=self.outside[0],
             why_no_outside=self.outside[1],
             outside_repeats_rows=self.outside_repeats_rows,
-            seen=overlooked(self.fingerprint),
             other_sizes=[job.name for job in self.plan.other_sizes],
         )
 

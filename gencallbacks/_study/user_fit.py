@@ -19,7 +19,7 @@ from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.budget import budget_note, pairs_in_budget
 from gencallbacks._store.files import write_atomically
-from gencallbacks._store.records import Manifest, ModelRecord, Reference
+from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.model_fit import ModelFit
@@ -29,7 +29,6 @@ from gencallbacks._study.pipeline import Records, run_study, store_records
 from gencallbacks._study.preflight import Prepared, prepare
 from gencallbacks._study.publish import publish_own_model
 from gencallbacks._study.replay import Replay
-from gencallbacks._study.superseded import set_aside_if_superseded
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.copying import without_finalizer
@@ -69,7 +68,6 @@ class UserFit(ModelFit):
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
         super().fit_starts()
-        self._identity["module"] = fingerprint.with_settings(self._identity["module"], self.module, self._settings)
         self._replay = Replay(self._learner) if self.options.replay else None
 
     def training_starts(self) -> None:
@@ -114,7 +112,7 @@ class UserFit(ModelFit):
             study = prepare(self.options, self._learner, self._identity, self._settings, self._preserving_user_state)
             with self._lightning_engine(study, study.spec.manifest()) as lightning:
                 check_engine(self.options, lightning)
-            strategy, data = self.trainer.strategy, study.spec.fingerprint["data"].value
+            strategy, data = self.trainer.strategy, study.spec.fingerprint["data"]
             if self.trainer.world_size > 1 and not strategy.reduce_boolean_decision(strategy.broadcast(data) == data):
                 raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
             self.study, self.folder = study, study.spec.store.path
@@ -139,7 +137,6 @@ class UserFit(ModelFit):
         with self._lightning_engine(study, store.manifest) as lightning:
             if leader and self._own_record is None:
                 self._own_record = lightning.local.call(self._score_own_model)
-            set_aside_if_superseded(store, partial(lightning.local.call, self._scores_alike))
             training = CopyTraining(study, lightning, batches, self._seconds_per_batch, began)
             if self._own_record is not None:
                 store.write_model(self._own_record)
@@ -198,10 +195,6 @@ class UserFit(ModelFit):
     def _check_replay(self) -> tuple[bool | None, str]:
         assert self._replay is not None
         return self._replay.check(self.own.weights, self._stopped_from_outside())
-
-    def _scores_alike(self, reference: Reference) -> bool:
-        with self.own.evaluating(self._stand_in) as host:
-            return self.ensure_prepared().found.recorder.scores_alike(host, reference)
 
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()

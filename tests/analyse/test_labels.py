@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from sklearn.tree import DecisionTreeClassifier
 
 from experiments import mislabelled
 from gencallbacks import load_report
-from gencallbacks._analyse.analysis import analyse
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._report import quantities
@@ -18,7 +16,6 @@ from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
 from tests.support.labels import clusters, flipped, study, suspect_rows
 from tests.support.stores import FORMAT_1
-from tests.support.training import runs_of
 
 
 @pytest.mark.slow
@@ -114,16 +111,6 @@ def test_a_released_study_has_suspects_and_classes_but_no_count():
     assert "an earlier version stored" in report.wrong_labels.reason
     assert len(suspect_rows()) == sum((example.heldout_score or 0) < 0 for example in report.examples) > 0
     assert len(report.classes) == 3
-
-
-def test_an_earlier_study_gets_a_count_from_four_more_runs():
-    X, y = clusters()
-    study(X, y := flipped(y, 180), runs=4)
-    for run in runs_of("out"):
-        Store("out").write(replace(run, final={name: run.final[name] for name in run.final if name != "lead"}))
-    assert analyse(Store("out")).wrong_labels.reason.endswith("`runs=8` adds enough new ones.")
-    assert study(X, y, runs=7).wrong_labels.reason.endswith("`runs=8` adds enough new ones.")
-    assert study(X, y, runs=8).wrong_labels.value == pytest.approx(180, rel=0.3)
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_the_report_has_every_fixed_key_and_its_bounds_follow_from_their_inputs(
     assert callback.report == load_report(callback.out)
     assert callback.report.to_dict() == stored
     assert callback.out.parent == Path.cwd() / "generalization"
-    assert (stored["format"], stored["n"], stored["runs"], stored["loss"]) == (1, 100, 8, "0-1 error")
+    assert (stored["format"], stored["n"], stored["runs"], stored["loss"]) == (2, 100, 8, "0-1 error")
     assert [layer["name"] for layer in stored["layers"]] == ["net.0", "net.2"]
     quantities = [
         *(

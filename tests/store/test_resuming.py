@@ -1,15 +1,11 @@
 """Nothing is lost, and nothing is mixed."""
 
 import errno
-import importlib
-import io
 import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import zipfile
 from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -38,7 +34,6 @@ from gencallbacks.models import MLP
 from tests.support.reporting import heard, tell
 from tests.support.training import (
     QUIET,
-    ROOT,
     Net,
     around,
     blobs,
@@ -169,15 +164,15 @@ class Model(Net):
 
 def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch):
     def parts(**options):
-        return digest(TrainerSettings.of(Trainer(**QUIET, **options))).value, digest(MLP(8, [4], 3, blocks=1)).value
+        return digest(TrainerSettings.of(Trainer(**QUIET, **options))), digest(MLP(8, [4], 3, blocks=1))
 
     before = parts(max_epochs=3)
     monkeypatch.setattr(TrainerSettings, "added", lambda self: 1, raising=False)
     monkeypatch.setattr(MLP, "forward", lambda self, x: x)
     assert parts(max_epochs=3) == before
     assert parts(max_epochs=4)[0] != before[0]
-    assert digest(MLP(8, [4], 3, blocks=1, lr=0.5)).value != before[1]
-    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}).value == "f7fcdecc865ea600"
+    assert digest(MLP(8, [4], 3, blocks=1, lr=0.5)) != before[1]
+    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}) == "f7fcdecc865ea600"
 
 
 def test_fields_that_a_later_version_adds_are_skipped():
@@ -366,9 +361,9 @@ def test_a_study_that_cannot_fit_on_the_disk_is_refused_before_training(monkeypa
 def test_a_newer_format_asks_for_an_upgrade():
     out = measure(out="study").out
     for name in ("manifest.json", "report.json"):
-        (out / name).write_text(json.dumps({"format": 2, "all": "new"}))
+        (out / name).write_text(json.dumps({"format": 3, "all": "new"}))
     for call in (lambda: analyse(Store(out)), lambda: load_report(out), lambda: measure(out="study")):
-        with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
             call()
 
 
@@ -382,56 +377,3 @@ def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkey
     with pytest.raises(ValueError, match="other data"):
         measure(train=DataLoader(TensorDataset(x, y), 4), out="study")
     assert (files_of("study/runs"), load_report("study")) == before
-
-
-DECORATED = """
-import sys, lightning as L, torch
-from torch.utils.data import DataLoader, TensorDataset
-from gencallbacks import GeneralizationCallback
-
-class Model(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = torch.nn.Linear(4, 2)
-    def training_step(self, batch, _):
-        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-    def validation_step(self, batch, _):
-        pass
-    @torch.no_grad()
-    def on_validation_epoch_end(self):
-        self.net.bias += 1
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-def study(**options):
-    torch.manual_seed(0)
-    data = DataLoader(TensorDataset(torch.randn(40, 4), torch.arange(40) % 2), 8)
-    callback = GeneralizationCallback(twins=0, checkpoints=0, strict=True, **options)
-    L.Trainer(max_epochs=2, callbacks=[callback], accelerator="cpu", barebones=True).fit(Model(), data, data)
-    return callback
-"""
-
-
-@pytest.mark.slow
-def test_a_released_study_that_overlooked_a_validation_hook_goes_on_as_it_began(monkeypatch):
-    archive = subprocess.run(
-        ["git", "archive", "--format=zip", "24d979a", "gencallbacks"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("there is no git history with the release")
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall("release")
-    Path("decorated.py").write_text(DECORATED)
-    command = [sys.executable, "-c", "import decorated; decorated.study(runs=4)"]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": "release"}, check=True, capture_output=True)
-    (out,) = Path("generalization").absolute().iterdir()
-    before = files_of(out / "runs")
-    monkeypatch.syspath_prepend(".")
-    study = importlib.import_module("decorated").study
-    extended = study(runs=5)
-    assert (extended.out, extended.report.runs) == (out, 5)
-    assert before.items() <= files_of(out / "runs").items()
-    assert any("`validate=True`" in note for note in extended.report.notes)
-    distance = extended.report.layers[0].distance
-    assert distance == study(runs=5, validate=False, out="unvalidated").report.layers[0].distance
-    assert study(runs=5, validate=True).out != out
-    assert study(runs=5, out="new").report.layers[0].distance.value > 2 > distance.value

@@ -52,7 +52,7 @@ def test_a_study_from_a_hydra_config_is_the_study_from_plain_values():
 @pytest.mark.parametrize("kind", [models.MLP, models.CNN])
 def test_a_model_has_one_fingerprint_whatever_its_numbers_come_in(kind):
     given = kind(widths=np.array([4, 2]), classes=np.int64(3), lr=np.float64(0.1))
-    assert digest(given).value == digest(kind(widths=[4, 2], classes=3, lr=0.1)).value
+    assert digest(given) == digest(kind(widths=[4, 2], classes=3, lr=0.1))
 
 
 def test_hyperparameters_are_readable_whatever_they_come_in():

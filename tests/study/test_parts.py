@@ -8,8 +8,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
 from gencallbacks import models
-from gencallbacks._store.identity import Digest
-from gencallbacks._study.fingerprint import digest, with_settings
+from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.readable import settings_of
 from tests.support.training import Net
 
@@ -58,11 +57,10 @@ def test_depth_adds_no_entries_and_lazy_layers_do_no_harm():
     assert deep == {**shallow, "self.net.layers": "300 LazyLinear"}
 
 
-def test_parts_are_not_among_the_settings_by_which_a_first_release_study_is_recognised():
+def test_a_shipped_model_lists_no_parts_and_its_subclass_does():
     class Mine(models.MLP):
         pass
 
-    settings = settings_of("model", module := Mine())
+    settings = settings_of("model", Mine())
     assert settings["self.net.Linear.out_features"] == "64 (3 times), 10"
-    assert not any("net" in name for name in with_settings(Digest.of_values(""), module, settings).settings)
     assert parts_of(models.MLP()) == {}
