@@ -1,9 +1,9 @@
 """The resampling plan: which examples a study uses, and which of them each training gets.
 
 The *pool* is 2n training examples, arranged in n *pairs*. A *run* tosses one *coin* per pair, trains on the member that
-it picks, and holds the other out. The *reference* is one more run, against which the others are measured. A *twin* is a
-run trained again with one coin flipped, and a *repeat* is a run trained again with another seed. The *rerun* is
-the first run trained again with nothing changed, which shows how far a training strays if it is not deterministic.
+it picks, and holds the other out. A *twin* is a run trained again with one coin flipped, and a *repeat* is a run
+trained again with another seed. The *rerun* is the first run trained again with nothing changed, which shows how far a
+training strays if it is not deterministic.
 
 For the learning curve, a *smaller* training gets a half or a quarter of a run's examples, and the *whole* one the pool.
 
@@ -25,6 +25,10 @@ MIN_RUNS = 4
 PROBE_PAIRS = 4000
 CHECKPOINTS = 4
 OUTSIDE_EXAMPLES = 2000
+# The held-out examples that a false-positive rate of 0.1% needs.
+AUDITED_EXAMPLES = 3000
+# The twins that the transport cost in function space needs. Their largest changes are skewed.
+TWINS_FOR_PREDICTIONS = 32
 # Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
 MOST_COUNT = 1_000_000
 _POOL, _COINS, _SEED, _FLIP, _SHARED, _OTHER_SIZE = range(6)
@@ -40,15 +44,13 @@ class Job:
         number: Tells apart several twins, or several repeats, of one run. A smaller training has n halved so often.
     """
 
-    kind: Literal["reference", "run", "twin", "repeat", "rerun", "smaller", "whole"]
+    kind: Literal["run", "twin", "repeat", "rerun", "smaller", "whole"]
     run: int = 0
     number: int = 0
 
     @property
     def name(self) -> str:
         """The job's name in the store, such as "run-003" or "twin-003-0"."""
-        if self.kind == "reference":
-            return "reference"
         return f"run-{self.run:03d}" if self.kind == "run" else f"{self.kind}-{self.run:03d}-{self.number}"
 
     @property
@@ -57,7 +59,7 @@ class Job:
         return {"smaller": 0.5**self.number, "whole": 2}.get(self.kind, 1)
 
 
-REFERENCE = Job("reference")
+FIRST_RUN = Job("run", 1)
 RERUN = Job("rerun", 1)
 WHOLE = Job("whole", 1)
 SMALLER = tuple(Job("smaller", run, halvings) for halvings in (1, 2) for run in range(1, MIN_RUNS + 1))
@@ -66,7 +68,7 @@ _LEAST_N_FOR_CURVE = 8
 
 def is_essential(job: Job) -> bool:
     """Whether there is no report without this job."""
-    return job == REFERENCE or (job.kind == "run" and job.run <= MIN_RUNS)
+    return job.kind == "run" and job.run <= MIN_RUNS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +189,6 @@ class Plan:
     def jobs_of_size_n(self) -> list[Job]:
         """The trainings without those of the learning curve, which must not change how these are grouped."""
         return [
-            REFERENCE,
             *(Job("run", run) for run in range(1, self.runs + 1)),
             *(Job("twin", 1 + twin % self.runs, twin // self.runs) for twin in range(self.twins)),
             *([RERUN] if self.rerun and self.twins else []),
@@ -224,6 +225,10 @@ class Plan:
         if job.kind == "twin":
             coins[self.flipped(job)] ^= 1
         return coins
+
+    def signature(self) -> np.ndarray:
+        """Coins that no job has, [n]. They are stored, and show later that the seed and n are still the same."""
+        return self.coins(Job("run", 0))
 
     def flipped(self, twin: Job) -> int:
         """The pair whose coin a twin flips."""

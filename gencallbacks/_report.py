@@ -7,9 +7,14 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 FORMAT = 2
 FILES = FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
-NOT_STITCHED = "the runs were stored by a version that did not measure it."
-_OMITTED_IF_NONE = ("null", "ceiling", "reason", "picture", "suggested_label", "path")
+# It names the examples that a model gives away, so it is not among the files that are sent to a logger.
+EXPOSED_FILE = "exposed.csv"
+# The level of an example that shows in the model's outputs.
+OUTPUTS = "outputs"
+_OMITTED_IF_NONE = ("null", "ceiling", "reason", "out_of_fold", "earlier_method", "picture", "suggested_label", "path")
+_INFORMATIONS = ("information", "information_in_outputs")
 _NOT_COUNTED = "an earlier version wrote this report."
+_RETIRED = "only the earlier method measured it. See the changelog for what takes its place."
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
 Role = Literal["headline", "curve", "listed", "comparison"]
@@ -34,8 +39,8 @@ DOUBTS: dict[Status, Doubt] = {
     ),
     "unproven": Doubt(
         "Read it as a prediction, not as a bound.",
-        "A prediction: below the loss-difference bound, from an input that may be too low, or after a failed check",
-        "The formula predicts a gap of {value} or less, which is below the loss-difference bound.",
+        "A prediction: from an assumed eta, from an input that may be too low, or after a failed check",
+        "The formula predicts a gap of {value} or less, which is no proven bound here.",
     ),
     "saturated": Doubt(
         "The information is at the estimator's ceiling, so the formula's true value may be far larger.",
@@ -80,6 +85,10 @@ class Quantity:
         null: What the same estimator gives on average when there is nothing to find, if that was tested.
         ceiling: The most that the estimator can give, if it has such a limit.
         reason: What the study lacks to measure it, if it lacks something.
+        out_of_fold: For an information, a second reading that checks the kNN estimate: how much better than chance
+            a classifier guesses which examples were trained on, on examples that it was not fitted to.
+        earlier_method: True if a release before 0.2.0 stored it, and it meant something else then. Its `note` says
+            what. Do not compare it with today's figure of that name.
     """
 
     value: float | None = None
@@ -91,6 +100,8 @@ class Quantity:
     null: float | None = None
     ceiling: float | None = None
     reason: str | None = None
+    out_of_fold: float | None = None
+    earlier_method: bool | None = None
 
     @property
     def is_noise(self) -> bool:
@@ -118,6 +129,11 @@ class Quantity:
         return self.high if self.is_upper_limit else self.value
 
 
+# For a figure that a stored report lacks, and for one that only stored reports have.
+_NOT_STORED = Quantity(note=f"Missing: {_NOT_COUNTED}", reason=_NOT_COUNTED)
+_NOT_MEASURED = Quantity(note=f"Missing: {_RETIRED}", reason=_RETIRED)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelGap(Quantity):
     """The gap of the user's own model, trained on `n` examples, `against` their "validation" or "test" data."""
@@ -133,12 +149,12 @@ class Bound(Quantity):
     """An upper bound on the expected gap: a `Quantity` that also says what it bounds and what went into it.
 
     Its status can also be "violated" (below the observed gap, beyond both intervals), "vacuous" (beyond the range
-    of the loss) or "unproven" (below the loss-difference bound, or from a constant or cost that may be too low). If it
+    of the loss) or "unproven" (from an assumed eta, or from a constant or cost that may be too low). If it
     is "noise", read it as "at most `high`". Even an "ok" bound is an estimate from a few runs, and no guarantee.
 
     Attributes:
         loss: The name of the loss whose gap it bounds. For a classifier, bounds that need a smooth loss are about
-            the "ramp" loss in place of the 0-1 error.
+            the "ramp" loss or the "soft error" in place of the 0-1 error.
         gap: The observed gap of that loss, which is the number to compare `value` with.
         inputs: The numbers that went into the formula, by name.
         role: Where it is shown. Every bound is on the page and in the loggers. A "comparison" is only there; a
@@ -167,30 +183,43 @@ class Bracket:
 
 
 @dataclass(frozen=True)
+class PredictionCost:
+    """The transport cost in function space: how far training on an example moves a classifier's predictions.
+
+    The distance is the total variation. The cost at the example itself lies between `lower` and `plug_in`. `twins` is
+    the mean of the largest change at any example of the pool when one is exchanged, and needs 32 twins.
+    """
+
+    lower: Quantity = _NOT_STORED
+    plug_in: Quantity = _NOT_STORED
+    twins: Quantity = _NOT_STORED
+
+
+@dataclass(frozen=True)
 class Transport(Bracket):
     """The whole network's transport cost, with the constants of the bounds that use it.
 
     `K` is the largest gradient norm of an example's score, and `R` the largest distance between two runs' weights.
     `clouds` is the cost computed directly between sets of runs, which is informative only in a few dimensions.
+    `predictions` is the cost in function space, which needs no K.
     """
 
     K: Quantity
     R: Quantity
     clouds: Quantity
+    predictions: PredictionCost = PredictionCost()
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """`eta`, how well a layer keeps its input's Euclidean neighbourhoods on average, and two thresholds for it.
+    """`eta`: the share of the information about the training set that a layer hands on, as a geometric mean.
 
-    It stands in for the paper's eta, but is another quantity: a layer that loses no information can have one below 1.
-    From `safe_eta` up, the contraction bound is at or above the loss-difference bound, as estimated from these runs.
-    Below `critical_eta` it falls under the gap.
+    Below `critical_eta` the formula would fall under the gap. Only reports of the earlier method have a `safe_eta`.
     """
 
     eta: Quantity
-    safe_eta: Quantity
     critical_eta: Quantity
+    safe_eta: Quantity = _NOT_MEASURED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,24 +228,24 @@ class Layer:
 
     Attributes:
         name: The name of its module, or of the group that the user made.
-        information: What it reveals about the training set when it is swapped into the reference run.
-        cumulative_information: What it and all layers before it reveal together, when the reference run's later layers
-            are stitched to them. The steps from layer to layer are differences of lower estimates, and no bounds.
-        direct: The same as `information`, estimated from its raw weights. It needs `repeats`.
-        eta: How well it keeps its input's Euclidean neighbourhoods; see `Contraction`.
+        information: The information about the training set that is left after it: what the later layers and the
+            outputs show together. That of the last layer is `information_in_outputs`.
+        eta: That, as a share of the information before it. Below 1, membership shows at this layer and not after it.
+        direct: The information in its raw weights about which training set was used. It needs `repeats`.
         transport: How far one training example moves its weights, given the pool.
         distance: How far training moved its weights from the initial ones.
-        swapped_loss: The reference run's loss with this layer taken from another run.
+        cumulative_information: Only in reports of the earlier method.
+        swapped_loss: Only in reports of the earlier method.
     """
 
     name: str
     information: Quantity
-    cumulative_information: Quantity = Quantity(unit="nats", note=f"Missing: {NOT_STITCHED}", reason=NOT_STITCHED)
-    direct: Quantity
     eta: Quantity
+    direct: Quantity
     transport: Bracket
     distance: Quantity
-    swapped_loss: Quantity
+    cumulative_information: Quantity = _NOT_MEASURED
+    swapped_loss: Quantity = _NOT_MEASURED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +263,7 @@ class CurvePoint:
     train_loss: Quantity
     heldout_loss: Quantity
     information: Quantity
+    information_in_outputs: Quantity = _NOT_STORED
     information_in_loss: Quantity
     eta: Quantity
     transport: Bracket
@@ -314,10 +344,60 @@ class Certificate(Quantity):
 
 @dataclass(frozen=True)
 class ModelLayer:
-    """One layer of the user's own model, with its eta; see `Contraction`."""
+    """One layer of the user's own model, with its eta and the information that is left after it; see `Layer`."""
 
     name: str
     eta: Quantity
+    information: Quantity = _NOT_STORED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposure(Quantity):
+    """The share of training examples that an attack recognises while it wrongly accuses 1% of the held-out ones.
+
+    Chance alone gives 1%, which is its `null`. `at_one_in_1000` is the same for 0.1%, and needs 3,000 held-out
+    examples. A stronger attack may find more, so a low or `noise` figure does not show that a model is private.
+    """
+
+    at_one_in_1000: Quantity = _NOT_STORED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposed:
+    """A training example that the audit flags. It is a row of exposed.csv.
+
+    Attributes:
+        index: Its index in the dataset of the user's loader.
+        source_index: Its index in the dataset beneath any `Subset`.
+        level: Where it first shows, from the outputs back: "outputs", or a layer's name.
+        false_positive_rate: The chance that a held-out example looks at least as trained on.
+    """
+
+    index: int
+    source_index: int
+    level: str
+    false_positive_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """The membership audit: how many of its training examples a model gives away.
+
+    Attributes:
+        outputs: To someone who can only query it.
+        weights: To someone who has its weights.
+        audited: The number of training examples that were tested.
+        heldout: The number of held-out examples that they were set against.
+        runs: The number of retrained copies that helped the attack.
+        exposed: The audited examples that the strongest attack flags at 1% false positives, the clearest first.
+    """
+
+    outputs: Exposure = Exposure(**vars(_NOT_STORED))
+    weights: Exposure = Exposure(**vars(_NOT_STORED))
+    audited: int = 0
+    heldout: int = 0
+    runs: int = 0
+    exposed: list[Exposed] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,8 +411,10 @@ class ModelReport:
             those "given" to `measure_model`.
         gap: Its loss on the held-out data minus that on its training data, which are given too.
         information: A lower estimate of the information that it holds about its training set, in nats.
-        eta: How well its layers keep their input's Euclidean neighbourhoods, on average.
-        layers: The same for each layer.
+        information_in_outputs: The part of that which its outputs show.
+        eta: The share of the information that a layer hands on, as a geometric mean.
+        layers: Each layer's eta, and the information that is left after it.
+        privacy: How many of its training examples it gives away, and which.
         bounds: The paper's formula with that eta, "contraction", and with eta = 1, "no_contraction".
         certificate: An upper limit on its loss on data like the held-out data.
     """
@@ -342,8 +424,10 @@ class ModelReport:
     weights: str
     gap: ModelGap
     information: Quantity
+    information_in_outputs: Quantity = _NOT_STORED
     eta: Quantity
     layers: list[ModelLayer]
+    privacy: Privacy = field(default_factory=Privacy)
     bounds: dict[str, Bound]
     certificate: Certificate
 
@@ -379,10 +463,12 @@ class Report:
         heldout_loss: The same examples' mean loss in the runs that held them out.
         model_gap: The gap of your own model's last weights, against your validation or test data.
         information: A lower estimate of the information that the weights hold about the training set, in nats.
-        information_in_loss: The part of that information which the losses alone reveal.
-        contraction: `eta`, how well a layer keeps its input's Euclidean neighbourhoods, and two thresholds for it.
-        transport: `lower` and `upper` estimates of how far one training example moves the weights, given the pool.
-        layers: Information, eta and transport cost for each layer, in forward order.
+        information_in_outputs: The part of that information which an example's loss and score show.
+        information_in_loss: What the difference between the two losses of a pair shows. It sees both examples, so it
+            can be above the other two.
+        contraction: `eta`, the share of the information that a layer hands on, and the eta that would give the gap.
+        transport: Estimates of how far one training example moves the weights, and the `predictions`.
+        layers: For each layer in forward order, the information that is left after it, its eta and its transport cost.
         bounds: Each `Bound` on the expected gap, by key, such as "contraction".
         replay: With `replay=True`, whether a copy trained on all of your data reproduced your model. Else None.
         notes: Whatever limits the estimates, in words.
@@ -423,6 +509,7 @@ class Report:
     heldout_loss: Quantity
     model_gap: ModelGap
     information: Quantity
+    information_in_outputs: Quantity = _NOT_STORED
     information_in_loss: Quantity
     contraction: Contraction
     transport: Transport
@@ -445,7 +532,7 @@ class Report:
     unit: str = "examples"
     checks: list[Check] = field(default_factory=list)
     model: ModelReport | None = None
-    wrong_labels: LabelCount = LabelCount(note=f"Missing: {_NOT_COUNTED}", reason=_NOT_COUNTED)
+    wrong_labels: LabelCount = LabelCount(**vars(_NOT_STORED))
     classes: list[ClassReport] = field(default_factory=list)
     learning_curve: list[SizePoint] = field(default_factory=list)
     gain_from_data: Quantity = Quantity(unit="loss")
@@ -487,18 +574,23 @@ def examples_from(columns: Mapping[str, Sequence[Any]]) -> list[Example]:
 
 def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     """The quantities of the whole network, by the names under which they are logged."""
-    for name in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss"):
+    for name in ("gap", "train_loss", "heldout_loss", "model_gap", *_INFORMATIONS, "information_in_loss"):
         yield name, getattr(report, name)
     if report.learning_curve:
         yield from ((name, getattr(report, name)) for name in ("gain_from_data", "predicted_gain"))
-    yield from ((name, getattr(report.contraction, name)) for name in ("eta", "safe_eta", "critical_eta"))
+    yield from ((name, each) for name, each in vars(report.contraction).items() if each.reason != _RETIRED)
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
+    if report.classification:
+        yield from ((f"transport/predictions/{key}", each) for key, each in vars(report.transport.predictions).items())
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
     if report.classification:
         yield "wrong_labels", report.wrong_labels
     if (model := report.model) is not None:
-        yield from ((f"model/{name}", getattr(model, name)) for name in ("gap", "information", "eta", "certificate"))
+        yield from ((f"model/{name}", getattr(model, name)) for name in ("gap", *_INFORMATIONS, "eta", "certificate"))
+        for name, found in (("outputs", model.privacy.outputs), ("weights", model.privacy.weights)):
+            yield f"model/privacy/{name}", found
+            yield f"model/privacy/{name}_at_one_in_1000", found.at_one_in_1000
         yield from ((f"model/bounds/{name}", bound) for name, bound in model.bounds.items())
 
 
@@ -518,4 +610,5 @@ def as_data(quantity: Quantity) -> dict[str, Any]:
 
 
 def _without_unset_keys(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in items if value is not None or key not in _OMITTED_IF_NONE}
+    kept = {key: value for key, value in items if value is not None or key not in _OMITTED_IF_NONE}
+    return {key: value for key, value in kept.items() if type(value) is not dict or value.get("reason") != _RETIRED}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from gencallbacks._errors import SetupError, local_path
+from gencallbacks._released_reports import from_format_1
 from gencallbacks._report import EXAMPLE_COLUMNS, FILE, FORMAT, Example, ModelReport, Report
 
 _COMPACT = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
@@ -64,7 +65,7 @@ def read_report(path: Path, *, only_pictured: bool = False) -> Report:
         content = json.loads(path.read_bytes(), object_hook=_unless_plain_example if only_pictured else None)
         if content["format"] <= FORMAT:
             content["examples"] = [each for each in content.get("examples", []) if each is not None]
-            return _build(Report, content if "finished" in content else _upgraded(content))
+            return _build(Report, content if content["format"] == FORMAT else from_format_1(content))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -74,32 +75,6 @@ def read_report(path: Path, *, only_pictured: bool = False) -> Report:
 
 def _unless_plain_example(content: dict[str, Any]) -> dict[str, Any] | None:
     return None if "picture" not in content and list(content)[: len(EXAMPLE_COLUMNS)] == EXAMPLE_COLUMNS else content
-
-
-def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
-    """A report of commit 24d979a, with the keys that it lacks and that `Report` and the displays need.
-
-    They are derived from that release's bounds and wording, which are fixed. So nothing here grows with a new bound.
-    """
-    roles = dict.fromkeys(("f_cmi", "e_cmi", "variance", "binary_js"), "comparison")
-    roles.update(contraction="headline", no_contraction="curve", loss_information="curve")
-    restates = dict.fromkeys(("loss_information", "transport_loss", "e_cmi", "variance", "binary_js"), "yes")
-    restates.update(transport_weights="no", vc="no")
-    for owner in (content, *content.get("curve", [])):
-        for key, bound in owner["bounds"].items():
-            bound.update(role=roles.get(key, "listed"), restates_gap=restates.get(key, "partly"))
-    _add_reasons(content)
-    unfinished = any("`max_time`" in note or note.endswith("runs are finished.") for note in content["notes"])
-    return {**content, "classification": content["loss"] == "0-1 error", "finished": not unfinished}
-
-
-def _add_reasons(content: Any) -> None:
-    """Give every unavailable quantity in such a report the `reason` that its note holds."""
-    if isinstance(content, dict) and content.get("status") == "unavailable":
-        content["reason"] = content["note"].partition("Missing: ")[2] or None
-    elif isinstance(content, dict | list):
-        for part in content.values() if isinstance(content, dict) else content:
-            _add_reasons(part)
 
 
 def _build(kind: Any, content: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from gencallbacks._analyse import contraction, transport
+from gencallbacks._analyse import contraction, predictions, transport
 from gencallbacks._analyse.gap import mean_loss, sides
 from gencallbacks._analyse.inputs import (
     CLASSIFIER,
@@ -57,20 +57,12 @@ def _gap(inputs: Inputs) -> Quantity:
     return measured(inputs.gap, "loss", note if inputs.runs.epoch is None else "")
 
 
-def _train_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[0], inputs.runs.coins, inputs.runs.loss_range)
-
-
 def _heldout_loss(inputs: Inputs) -> Quantity:
     return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.coins, inputs.runs.loss_range)
 
 
-def _safe_eta(inputs: Inputs) -> Quantity:
-    return contraction.safe_eta(inputs.information.network, inputs.information.in_loss, H=inputs.H)
-
-
 def _critical_eta(inputs: Inputs) -> Quantity:
-    return contraction.critical_eta(inputs.information.network, inputs.loss, H=inputs.H, n=inputs.runs.n)
+    return contraction.critical_eta(inputs.chain.information, inputs.loss, H=inputs.H, n=inputs.runs.n)
 
 
 def _parameters(inputs: Inputs) -> Quantity:
@@ -109,30 +101,36 @@ def _margin(inputs: Inputs) -> Quantity:
     return over_runs(np.nanquantile(np.where(labelled, train_scores, np.nan), 0.1, axis=1), "", note)
 
 
-_NO_GRADIENT = "the score has no finite gradient at the reference."
-_GRADIENT_NORMS = arrays("gradient_norm", reason=_NO_GRADIENT)
-_PROJECTIONS = arrays("witness", "gradient_norm", reason=_NO_GRADIENT, unit="weights")
+_GRADIENT_NORMS = Need(
+    lambda inputs: transport.has_checked_gradients(inputs.runs),
+    "the score has no finite gradient at the trained weights.",
+    arrays=("gradient_norm",),
+)
+_PROJECTIONS = arrays("projection", reason="the score has no finite gradient at the initial weights.", unit="weights")
 _SIGNAL = Need(
-    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.information.network.is_noise,
+    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.chain.information.is_noise,
     "it needs a gap that is clearly above 0, a loss range, and information that is not noise.",
 )
 
 # By the key under which each is logged. Entries that share a random stream draw from it in this order.
 ANALYSES = {
     "gap": Analysis(_gap, restates_gap="yes", unit="loss", on_curve=True),
-    "train_loss": Analysis(_train_loss, restates_gap="partly", unit="loss", on_curve=True),
+    "train_loss": Analysis(lambda i: i.train_loss, restates_gap="partly", unit="loss", on_curve=True),
     "heldout_loss": Analysis(_heldout_loss, restates_gap="yes", unit="loss", on_curve=True),
     # The information in the weights is at least that in the loss, and is read from the held-out scores too.
-    "information": Analysis(lambda i: i.information.network, restates_gap="partly", unit="nats", on_curve=True),
-    "information_in_loss": Analysis(lambda i: i.information.in_loss, restates_gap="yes", unit="nats", on_curve=True),
-    "eta": Analysis(lambda i: i.etas.overall, restates_gap="no", on_curve=True),
-    "safe_eta": Analysis(_safe_eta, restates_gap="partly", needs=(_SIGNAL,)),
+    "information": Analysis(lambda i: i.chain.information, restates_gap="partly", unit="nats", on_curve=True),
+    "information_in_outputs": Analysis(lambda i: i.chain.in_outputs, restates_gap="partly", unit="nats", on_curve=True),
+    "information_in_loss": Analysis(lambda i: i.in_loss, restates_gap="yes", unit="nats", on_curve=True),
+    "eta": Analysis(lambda i: i.chain.eta, restates_gap="partly", on_curve=True),
     "critical_eta": Analysis(_critical_eta, restates_gap="partly", needs=(_SIGNAL,)),
     "transport/lower": Analysis(transport.lower, restates_gap="partly", needs=(LAYERS, _PROJECTIONS), on_curve=True),
     "transport/upper": Analysis(transport.upper, restates_gap="no", needs=(LAYERS, TWINS), on_curve=True),
     "transport/K": Analysis(transport.lipschitz_constant, restates_gap="no", needs=(LAYERS, _GRADIENT_NORMS)),
     "transport/R": Analysis(transport.diameter, restates_gap="no", needs=(LAYERS, WEIGHTS)),
     "transport/clouds": Analysis(transport.between_clouds, restates_gap="no", needs=(LAYERS, WEIGHTS)),
+    "transport/predictions/lower": Analysis(predictions.lower, restates_gap="partly", needs=predictions.NEEDS),
+    "transport/predictions/plug_in": Analysis(predictions.plug_in, restates_gap="partly", needs=predictions.NEEDS),
+    "transport/predictions/twins": Analysis(predictions.twins, restates_gap="no", needs=predictions.NEEDS),
     "predictors/parameters": Analysis(_parameters, restates_gap="no"),
     "predictors/weight_norm": Analysis(_weight_norm, restates_gap="no"),
     "predictors/distance": Analysis(_distance, restates_gap="no"),

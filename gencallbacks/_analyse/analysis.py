@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._analyse.classes import classes
 from gencallbacks._analyse.comparison import ladder_of_metrics
-from gencallbacks._analyse.cumulative import Stitching
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.gap import above_last, model_gap
-from gencallbacks._analyse.inputs import DIRECT, STITCHING, Assumptions, Inputs
+from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.learning_curve import learning_curve
 from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
@@ -34,6 +34,7 @@ from gencallbacks._report import (
     Contraction,
     CurvePoint,
     Layer,
+    PredictionCost,
     Quantity,
     Report,
     Transport,
@@ -59,28 +60,23 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     """
     runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
     inputs, record = Inputs(runs, assumptions or Assumptions()), store.read_model()
-    if not runs.enough:
-        return _with_failures(_final_report(inputs, record, store))
-    pictures, moments, stitching = store.read_pictures().images, _moments(inputs, store.manifest), Stitching(runs)
+    pictures, moments = store.read_pictures().images, _moments(inputs, store.manifest) if runs.enough else {}
     # No two parts draw from the same random stream, so their order makes no difference.
     parts: dict[object, Callable[[], Any]] = {
-        "cumulative": lambda: stitching.cumulative_information(inputs.information, inputs.stream(STITCHING)),
-        # The first part needs these in forward order, so other threads begin at the far end.
-        **{("guess", index): partial(stitching.guess, index) for index in reversed(stitching.wanted)},
         "final": partial(_final_report, inputs, record, store),
         **{epoch: partial(_evaluate_analyses, then) for epoch, then in moments.items() if then is not inputs},
-        "examples": partial(examples, runs, pictures),
+        "examples": partial(examples, runs, pictures) if runs.enough else list,
     }
-    found = dict(zip(parts, run_all(list(parts.values()), threads_for(runs.coins.size)), strict=True))
-    report, cumulative = found["final"], found["cumulative"]
-    layers = [replace(layer, cumulative_information=q) for layer, q in zip(report.layers, cumulative, strict=True)]
+    # The cascade's matrices are too small to gain from threads, and lose much if another process wants a core.
+    with threadpool_limits(1, user_api="blas"):
+        found = dict(zip(parts, run_all(list(parts.values()), threads_for(len(runs.runs) * runs.n)), strict=True))
     rises = above_last([then.runs for then in moments.values()])
-    curve = [_curve_point(moments[epoch], inputs, epoch, rise) for epoch, rise in zip(moments, rises, strict=True)]
-    return _with_failures(replace(report, layers=layers, curve=curve, examples=found["examples"]))
+    curve = [_curve_point(moments[epoch], epoch, rise) for epoch, rise in zip(moments, rises, strict=True)]
+    return _with_failures(replace(found["final"], curve=curve, examples=found["examples"]))
 
 
 def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> Report:
-    """The report without its curve, its examples and the layers' cumulative information."""
+    """The report without its curve and its examples."""
     runs, request = inputs.runs, inputs.runs.request
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
@@ -103,11 +99,14 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         train_loss=results["train_loss"],
         heldout_loss=results["heldout_loss"],
         model_gap=model_gap(record, runs.clip_range, effect),
-        model=None if record is None else model_report(record, request, design_effect=effect, failed=failed),
+        model=None if record is None else model_report(record, runs, design_effect=effect, failed=failed),
         information=results["information"],
+        information_in_outputs=results["information_in_outputs"],
         information_in_loss=results["information_in_loss"],
-        contraction=Contraction(results["eta"], results["safe_eta"], results["critical_eta"]),
-        transport=Transport(**_section(results, "transport/")),
+        contraction=Contraction(results["eta"], results["critical_eta"]),
+        transport=Transport(
+            **_section(results, "transport/"), predictions=PredictionCost(**_section(results, "transport/predictions/"))
+        ),
         layers=layers,
         bounds={key: entry.evaluate(inputs) for key, entry in BOUNDS.items() if entry.only_if(inputs)},
         replay=request.replay,
@@ -173,7 +172,9 @@ def _evaluate_analyses(inputs: Inputs) -> dict[str, Quantity]:
 
 
 def _section(results: dict[str, Quantity], prefix: str) -> dict[str, Quantity]:
-    return {key.removeprefix(prefix): result for key, result in results.items() if key.startswith(prefix)}
+    """The results right under a prefix, by the rest of their keys."""
+    inside = {key.removeprefix(prefix): result for key, result in results.items() if key.startswith(prefix)}
+    return {key: result for key, result in inside.items() if "/" not in key}
 
 
 def _layer(inputs: Inputs, index: int) -> Layer:
@@ -181,12 +182,11 @@ def _layer(inputs: Inputs, index: int) -> Layer:
     distances = [trajectory[-1, 1] for trajectory in runs.each(f"trajectory/{name}")]
     return Layer(
         name=name,
-        information=inputs.information.layers[index],
+        information=inputs.chain.left[index],
         direct=direct(runs, name, inputs.stream(DIRECT)),
-        eta=inputs.etas.layers[index],
+        eta=inputs.chain.etas[index],
         transport=Bracket(*(ANALYSES[f"transport/{end}"].evaluate(inputs, layer=index) for end in ("lower", "upper"))),
         distance=over_runs(distances if runs.has(f"trajectory/{name}") else [], "weights"),
-        swapped_loss=over_runs(runs.stack("swapped_loss")[:, index] if runs.has("swapped_loss") else [], "loss"),
     )
 
 
@@ -203,20 +203,17 @@ def _moments(final: Inputs, manifest: Manifest) -> dict[int, Inputs]:
     return moments
 
 
-def _curve_point(inputs: Inputs, final: Inputs, epoch: int, rise: Quantity) -> CurvePoint:
+def _curve_point(inputs: Inputs, epoch: int, rise: Quantity) -> CurvePoint:
     runs, results = inputs.runs, inputs.results
     on_curve = [key for key, entry in BOUNDS.items() if runs.loss_range and entry.role in ON_CURVE]
     bounds = {key: BOUNDS[key].evaluate(inputs) for key in on_curve if BOUNDS[key].only_if(inputs)}
-    if results["eta"].value is None and final.results["eta"].value is not None:
-        # With eta taken as 1 at this point alone, the curve would jump.
-        bounds.pop("contraction", None)
     return CurvePoint(
         epoch=epoch,
         stopped=sum((last_epoch(run) or epoch) < epoch for run in runs.runs),
         pairs=runs.coins.shape[1],
         **{key: results[key] for key, entry in ANALYSES.items() if entry.on_curve and "/" not in key},
         transport=Bracket(results["transport/lower"], results["transport/upper"]),
-        layer_information=inputs.information.layers,
+        layer_information=inputs.chain.left,
         bounds=bounds,
         above_last=rise,
     )
@@ -239,8 +236,6 @@ def _notes(runs: Runs, store: Store) -> list[str]:
         notes.append(f"{share:.0%} of the pool has no label that the loss counts. Losses are means over the rest.")
     if finished < runs.request.runs:
         notes.append(f"{finished} of {runs.request.runs} runs are finished.")
-    if waiting := store.waiting():
-        notes.append(f"{len(waiting)} runs wait to be probed: finish run 0, then call `study.finish(model)`.")
     if runs.diverged:
         notes.append(
             f"{lost} of {finished} runs, and {len(runs.diverged) - lost} twins or repeats, diverged to NaN or "
@@ -249,6 +244,4 @@ def _notes(runs: Runs, store: Store) -> list[str]:
     # One reason for each measurement: an error's message may differ from run to run.
     failures = dict(failure for record in (*runs.repeats, *runs.twins, *runs.runs) for failure in record.failures)
     notes += [f"Some figures are missing: {reason}" for reason in dict.fromkeys(failures.values())]
-    if runs.reference_diverged:
-        notes.append("The reference run diverged, so no layer was probed. Try another `seed`.")
     return notes

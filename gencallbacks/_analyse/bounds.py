@@ -10,19 +10,23 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from gencallbacks import bounds as formulas
-from gencallbacks._analyse import comparison
+from gencallbacks._analyse import comparison, contraction, predictions
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
-from gencallbacks._analyse.quantities import estimate_of, information_to_reach, non_negative
+from gencallbacks._analyse.quantities import estimate_of, non_negative
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
-from gencallbacks._analyse.transport import FEW_TWINS, lipschitz_constant, local_terms, loss_transport
-from gencallbacks._estimators.intervals import Estimate, mean_of_samples
-from gencallbacks._report import Bound, RestatesGap, Role, Status, rare_outcomes
+from gencallbacks._analyse.status import unavailable_bound, with_status
+from gencallbacks._analyse.transport import (
+    FEW_TWINS,
+    has_checked_gradients,
+    lipschitz_constant,
+    local_terms,
+    loss_transport,
+)
+from gencallbacks._estimators.intervals import Estimate, mean_of_skewed
+from gencallbacks._report import DOUBTS, Bound, RestatesGap, Role, Status, rare_outcomes
 
-_ONE = Estimate(1.0, 1.0, 1.0)
 # A gradient in half precision can pass an exact K by this factor.
 _ROUNDING = 1.01
-_CONSTANT = "2B is the constant for information given the pool, and is twice the paper's best."
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class BoundEntry:
         restates_gap: Whether it follows the gap by construction; see `Bound`.
         needs: What the study must have, besides enough runs and a loss range. The first that it lacks makes the
             bound unavailable.
-        only_if: For a bound on a constant that the user may give: whether they did. If not, the report has no entry.
+        only_if: Whether it applies to this kind of study, or to the constants that the user gave. If not, the report
+            has no entry.
     """
 
     compute: Callable[[Inputs], Bound]
@@ -57,18 +62,16 @@ class BoundEntry:
 
 
 def _contraction(inputs: Inputs) -> Bound:
-    source = "eta could not be measured and is taken as 1" if inputs.etas.overall.value is None else "the measured eta"
-    return _contraction_formula(inputs, inputs.loss, f"The paper's formula with K*R = 2B and {source}. {_CONSTANT}")
+    return contraction.with_measured_eta(inputs.chain, inputs.loss, inputs.runs.n)
 
 
 def _no_contraction(inputs: Inputs) -> Bound:
-    return _contraction_formula(
-        inputs, inputs.loss, f"The paper's formula with K*R = 2B and eta = 1. {_CONSTANT}", eta=1.0
-    )
+    return contraction.without_contraction(inputs.chain, inputs.loss, inputs.runs.n)
 
 
 def _contraction_assumed(inputs: Inputs) -> Bound:
-    return _contraction_formula(inputs, inputs.loss, "As `contraction`, with your eta.", eta=inputs.assumed_eta)
+    note = "The paper's formula with K*R = 2B and your eta."
+    return contraction.with_eta(inputs.assumed_eta or 1.0, inputs.chain, inputs.loss, inputs.runs.n, note)
 
 
 def _contraction_weights(inputs: Inputs) -> Bound:
@@ -76,44 +79,14 @@ def _contraction_weights(inputs: Inputs) -> Bound:
     if K is None or R is None:
         reason = "it needs K and R. `gencallbacks report` takes --K and --R."
         return unavailable_bound(reason, loss.name, loss.gap.value)
-    bound = _contraction_formula(inputs, loss, "The paper's formula with max(K*R, 2B).", KR=K * R)
-    return replace(bound, inputs={**bound.inputs, "K": K, "R": R})
-
-
-def _contraction_formula(
-    inputs: Inputs, loss: BoundedLoss, note: str, *, eta: float | None = None, KR: float = 0.0
-) -> Bound:
-    """The contraction bound, by default with the measured eta. K*R counts as at least 2B.
-
-    It is "ok" only where it reaches the loss-difference bound, as estimated from the same runs.
-    """
-    H, n, KR = inputs.H, inputs.runs.n, max(KR, 2 * loss.B)
-    if eta is not None:
-        etas = Estimate(eta, eta, eta)
-    else:
-        etas = _ONE if inputs.etas.overall.value is None else estimate_of(inputs.etas.overall)
-
-    def formula(eta: float, information: float) -> float:
-        return formulas.contraction(H=H, eta=eta, K=1.0, R=KR, information=information, n=n) if eta else 0.0
-
-    network = inputs.information.network
-    nats = non_negative(network)
-    # The formula rises in both inputs, so the ends of their intervals give the ends of its interval.
-    estimate = Estimate(*map(formula, etas, nats))
-    needed = max(information_to_reach(loss.information, network).value, 0)
-    proven = estimate.value >= formulas.loss_information(information=needed, n=n, B=loss.B)
-    used = {"H": H, "eta": etas.value, "KR": KR, "information": nats.value, "n": n}
-    bound = with_status(estimate, loss, used, note, proven=proven, basis=network.status)
-    remark = {
-        "violated": "I(S_n;W) is a lower estimate and our eta is not the paper's, so this does not refute the paper.",
-        "unproven": "It is below the loss-difference bound.",
-        "ok": "It is at or above the loss-difference bound, as estimated from these runs.",
-    }.get(bound.status, "")
-    return replace(bound, note=f"{bound.note} {remark}".strip())
+    bound = contraction.with_measured_eta(inputs.chain, loss, inputs.runs.n, KR=K * R)
+    doubt = DOUBTS[bound.status].note if bound.status in DOUBTS else ""
+    note = f"As `contraction`, with max(K*R, 2B) for K*R. {doubt}".strip()
+    return replace(bound, inputs={**bound.inputs, "K": K, "R": R}, note=note)
 
 
 def _loss_information(inputs: Inputs) -> Bound:
-    loss, n, nats = inputs.loss, inputs.runs.n, non_negative(inputs.loss.information)
+    loss, n, nats = inputs.loss, inputs.runs.n, non_negative(inputs.in_loss)
     estimate = Estimate(*(formulas.loss_information(information=end, n=n, B=loss.B) for end in nats))
     used = {"H": 0, "eta": 1.0, "KR": 2 * loss.B, "B": loss.B, "information": nats.value, "n": n}
     note = (
@@ -121,7 +94,7 @@ def _loss_information(inputs: Inputs) -> Bound:
         "from the same losses as the gap, so reaching the gap confirms nothing."
     )
     # It does not inherit "saturated": n log 2 is the most that I_loss can be, so reaching it hides nothing.
-    basis: Status = "noise" if loss.information.is_noise else "ok"
+    basis: Status = "noise" if inputs.in_loss.is_noise else "ok"
     return with_status(estimate, loss, used, note, proven=True, basis=basis)
 
 
@@ -133,9 +106,9 @@ def _transport_weights(inputs: Inputs) -> Bound:
     doubts = [*_doubts_on_K(inputs), *_doubts_on_distances(inputs.runs)]
     note, used = " ".join(["K times the upper transport cost.", *doubts]), {"K": K, "cost": cost.value}
     if cost.high is None:
-        # One twin gives no interval, so the bound cannot be called violated.
+        # There is no interval, so the bound cannot be called violated.
         bound = with_status(estimate._replace(high=float("inf")), loss, used, note, proven=False, basis=cost.status)
-        return replace(bound, low=None, high=None, note=f"{bound.note} One twin gives no interval.")
+        return replace(bound, low=None, high=None, note=f"{bound.note} An interval needs {FEW_TWINS} twins.")
     return with_status(estimate, loss, used, note, proven=not doubts, basis=cost.status)
 
 
@@ -149,8 +122,7 @@ def _transport_local(inputs: Inputs) -> Bound:
         "twin. It is a bound if scores are concave in the weights, as a linear model's are, which is not checked."
     )
     doubts = _doubts_on_distances(inputs.runs)
-    estimate = mean_of_samples(terms)
-    estimate = estimate._replace(low=max(estimate.low, 0))
+    estimate = mean_of_skewed(terms)
     basis = inputs.results["transport/upper"].status
     return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False, basis=basis)
 
@@ -160,7 +132,7 @@ def _doubts_on_K(inputs: Inputs) -> Iterator[str]:
     runs = inputs.runs
     if inputs.given_K is None:
         yield "K is a lower estimate."
-    elif runs.has("gradient_norm") and (seen := lipschitz_constant(inputs).value or 0) > _ROUNDING * inputs.given_K:
+    elif has_checked_gradients(runs) and (seen := lipschitz_constant(inputs).value or 0) > _ROUNDING * inputs.given_K:
         yield f"Your K is too low: the gradient of an example's score has the norm {seen:.3g}."
     if not runs.weight.all():
         yield "Losses are scaled up to make up for examples without a label, and K is not."
@@ -194,6 +166,13 @@ BOUNDS = {
     "no_contraction": BoundEntry(_no_contraction, role="curve", restates_gap="partly"),
     "loss_information": BoundEntry(_loss_information, role="curve", restates_gap="yes"),
     "contraction_weights": BoundEntry(_contraction_weights, role="listed", restates_gap="partly"),
+    "transport_predictions": BoundEntry(
+        predictions.bound,
+        role="listed",
+        restates_gap="partly",
+        needs=predictions.NEEDS,
+        only_if=lambda inputs: inputs.runs.request.classification,
+    ),
     "transport_weights": BoundEntry(_transport_weights, role="listed", restates_gap="no"),
     "transport_local": BoundEntry(
         _transport_local,

@@ -14,7 +14,7 @@ from gencallbacks._plan import MIN_RUNS, Plan
 from gencallbacks._ranking import Basis
 from gencallbacks._report import Report
 from gencallbacks._store.arrays import checksum
-from gencallbacks._store.records import SCORING, ModelRecord
+from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
 
 # So many examples must have the same index and label in two studies, before their data counts as the same.
@@ -88,7 +88,7 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
     losses: dict[Basis, Losses | None] = {"model": None if record is None else _of_model(record, runs, limits)}
     digests: dict[Basis, set[str]] = {"outside": {outside}, "model": {record.heldout_digest} if record else set()}
     digests["model"].add(outside)
-    if runs.enough and (reference := store.read_reference(lazy=True)) is not None:
+    if runs.enough and (stored := store.read_pool()) is not None:
         manifest, grouped = store.manifest, runs.sizes is not None
         pool = Plan(manifest.size, manifest.n, MIN_RUNS, 0, 0, manifest.seed).pool().ravel()
         pool = pool if grouped else runs.pool.get("source", pool)
@@ -99,9 +99,9 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
             # Ranking on such data would favour a learner that memorises.
             del digests["outside"]
         # The same rows in other groups, or in none, leak to another degree. Only the pool's order tells them apart.
-        digests["pool"] = {reference.pool_digest, "" if grouped else manifest.fingerprint.get("data", "")}
+        digests["pool"] = {stored.digest, "" if grouped else manifest.fingerprint.get("data", "")}
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
-        found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=reference.scoring < SCORING)
+        found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=stored.drops_constants)
     usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}
     return replace(found, limits=limits, losses=usable, digests=digests)
 

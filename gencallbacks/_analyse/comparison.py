@@ -63,7 +63,7 @@ def e_cmi(inputs: Inputs) -> Bound:
     bins = _bins(loss, _quantile_edges(loss, 4))
     both = counted_information([5 * bins[..., 0] + bins[..., 1]], runs.coins, _redraws(runs, turn=0))
     # The two losses hold at least what their difference holds, which bins can hide.
-    both = max(both, inputs.loss.information, key=lambda quantity: estimate_of(quantity).value)
+    both = max(both, inputs.in_loss, key=lambda quantity: estimate_of(quantity).value)
     train, _ = sides(loss, runs.coins)
     return _bound_from_formula(inputs, inequalities.e_cmi, "train_loss", train, both, "Hellstroem and Durisi (2022).")
 
@@ -73,7 +73,7 @@ def variance(inputs: Inputs) -> Bound:
     loss = _unit_loss(inputs.runs)
     squares = (loss[..., 1] - loss[..., 0]) ** 2
     note = "After Wang and Mao (2024). So nearly tight that noise can put it under a small gap."
-    return _bound_from_formula(inputs, inequalities.variance, "second_moment", squares, inputs.loss.information, note)
+    return _bound_from_formula(inputs, inequalities.variance, "second_moment", squares, inputs.in_loss, note)
 
 
 def binary_js(inputs: Inputs) -> Bound:

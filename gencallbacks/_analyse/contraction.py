@@ -1,94 +1,55 @@
-"""eta: how much of the input's neighbourhoods a layer hands on, as Euclidean distances show them.
+"""The formula of Zhang, Liu and Tao (2018) on a measured chain, for a study's runs and for the user's own model.
 
-The inputs are clustered into cells, and J_l is the information between an input's cell and its activations after
-l layers. Each run that records it has the array "chain": the estimator's terms of J_0 to J_H, one per example.
-
-This is not the eta of Zhang, Liu and Tao. J_l is estimated from nearest neighbours, so a layer that only stretches some
-directions and squeezes others lowers it, although such a layer loses no information.
+With the measured eta and K*R = 2B it telescopes to B sqrt(2 i_H), which is Pinsker's bound on the outputs. i_H is at
+least the information in the loss, so that formula cannot fall below the gap.
 """
 
-from dataclasses import dataclass
+from gencallbacks import bounds as formulas
+from gencallbacks._analyse.chain import Chain
+from gencallbacks._analyse.quantities import estimate_of, measured
+from gencallbacks._analyse.status import BoundedLoss, with_status
+from gencallbacks._estimators.intervals import Estimate
+from gencallbacks._report import Bound, Quantity
 
-import numpy as np
-
-from gencallbacks._analyse.quantities import estimate_of, information_to_reach, measured, unavailable
-from gencallbacks._analyse.runs import Runs
-from gencallbacks._analyse.status import BoundedLoss
-from gencallbacks._estimators.intervals import Estimate, mean_of_grid, mean_of_samples
-from gencallbacks._report import Quantity
-
-_MEANING = "It measures how far layers scramble Euclidean neighbourhoods, and is not the paper's eta."
-
-
-@dataclass(frozen=True)
-class Etas:
-    """The network's eta, which is the geometric mean over its layers, and each layer's own."""
-
-    overall: Quantity
-    layers: list[Quantity]
+_CONSTANT = "2B is the constant for the information about one example's membership."
+_TELESCOPES = (
+    "It equals B sqrt(2 information_in_outputs / n), which cannot be below the gap, so reaching that is no test."
+)
 
 
-def measured_etas(runs: Runs) -> Etas:
-    """Each layer's J_l / J_(l-1), where J is what its activations tell about the input, and their geometric mean."""
-    reason = runs.why_no_activations or runs.failure("chain").removesuffix(".")
-    return etas_of(
-        runs.each("chain"), len(runs.layers), reason or "none of the runs that record activations is finished"
-    )
+def with_measured_eta(chain: Chain, loss: BoundedLoss, n: int, KR: float = 0.0) -> Bound:
+    """The formula with the chain's eta, or with 1 if it has none. K*R counts as at least 2B."""
+    H, KR = max(len(chain.etas), 1), max(KR, 2 * loss.B)
+    if chain.eta.value is None:
+        return with_eta(1.0, chain, loss, n, "The paper's formula with eta = 1, since none could be measured.", KR)
+    # eta^H times the information is that in the outputs, whose own interval is narrower than those of the two.
+    estimate = _formula(estimate_of(chain.in_outputs), H=H, eta=1.0, KR=KR, n=n)
+    used = {"H": H, "eta": chain.eta.value, "KR": KR, "information": estimate_of(chain.information).value, "n": n}
+    note = f"The paper's formula with K*R = 2B and the measured eta. {_TELESCOPES}"
+    return with_status(estimate, loss, used, note, proven=True, basis=chain.in_outputs.status)
 
 
-def etas_of(chains: list[np.ndarray], H: int, reason: str) -> Etas:
-    """The etas of H layers from some models' arrays "chain". `reason` is why there are none, if there are none."""
-    if not chains:
-        return Etas(unavailable(f"{reason}. The bounds use eta = 1."), [unavailable(f"{reason}.")] * H)
-    J = np.stack(chains, axis=1).astype(np.float64)
-    layers = [_layer_eta(J[index + 1], J[index]) for index in range(H)]
-    if not (_detected(J[0]) and _detected(J[H])):
-        reason = "no information about the input's cells is detectable in the input or in the output"
-        return Etas(unavailable(f"{reason}. The bounds use eta = 1."), layers)
-    eta = Estimate(*np.clip(_ratio(J[H], J[0]), 0, 1) ** (1 / H))
-    note = f"(J_H / J_0)^(1/H), at most 1, with J_0 = {J[0].mean():.3g} and J_H = {J[H].mean():.3g} nats."
-    return Etas(measured(eta, "", f"{note} {_MEANING}"), layers)
+def with_eta(eta: float, chain: Chain, loss: BoundedLoss, n: int, note: str, KR: float = 0.0) -> Bound:
+    """The formula with a given eta. It is proven only as far as it leaves the information that the outputs show."""
+    H, KR, nats = max(len(chain.etas), 1), max(KR, 2 * loss.B), estimate_of(chain.information)
+    proven = eta**H * nats.value >= (1 - 1e-9) * estimate_of(chain.in_outputs).value
+    used = {"H": H, "eta": eta, "KR": KR, "information": nats.value, "n": n}
+    estimate = _formula(nats, H=H, eta=eta, KR=KR, n=n)
+    return with_status(estimate, loss, used, note, proven=proven, basis=chain.information.status)
 
 
-def safe_eta(information: Quantity, in_loss: Quantity, *, H: int) -> Quantity:
-    """The least eta at which the contraction bound reaches the loss-difference bound."""
-    note = "From this eta up, the formula is at or above the loss-difference bound, as estimated from these runs."
-    return _eta_that_leaves(information_to_reach(in_loss, information), information, H, note)
+def without_contraction(chain: Chain, loss: BoundedLoss, n: int) -> Bound:
+    return with_eta(1.0, chain, loss, n, f"The paper's formula with K*R = 2B and eta = 1. {_CONSTANT}")
 
 
 def critical_eta(information: Quantity, loss: BoundedLoss, *, H: int, n: int) -> Quantity:
-    """The eta at which the contraction bound equals the observed gap."""
-    nats = Estimate(*(n * max(end, 0) ** 2 / (2 * loss.B**2) for end in loss.gap))
-    return _eta_that_leaves(nats, information, H, "Below this eta the formula falls under the observed gap.")
-
-
-def _eta_that_leaves(part: Estimate, information: Quantity, H: int, note: str) -> Quantity:
-    """The eta at which H layers shrink `information` to `part`."""
+    """The eta at which the formula equals the observed gap, for an information that is clear of 0."""
     whole = estimate_of(information)
-    if whole.value <= 0:
-        return unavailable("the information is not positive.")
-    value, low = (max(part.value, 0) / whole.value) ** (1 / H), (max(part.low, 0) / whole.high) ** (1 / H)
-    if whole.low <= 0:
-        return Quantity(value=value, low=low, status="ok", note=f"{note} The upper end is infinite.")
-    return measured(Estimate(value, low, (part.high / whole.low) ** (1 / H)), "", note)
+    value, low, high = (n * max(end, 0) ** 2 / (2 * loss.B**2) for end in loss.gap)
+    shares = value / whole.value, low / whole.high, high / whole.low
+    note = "Below this eta the formula falls under the observed gap."
+    return measured(Estimate(*(min(share, 1) ** (1 / H) for share in shares)), "", note)
 
 
-def _layer_eta(after: np.ndarray, before: np.ndarray) -> Quantity:
-    if np.isnan(after).any() or np.isnan(before).any():
-        return unavailable("a path bypasses its input or output, or one has no row per example. `layers` can group it.")
-    if not _detected(before):
-        return unavailable("no information about the input's cells is detectable in what enters this layer.")
-    return measured(_ratio(after, before), "", f"J falls from {before.mean():.3g} to {after.mean():.3g} nats.")
-
-
-def _detected(terms: np.ndarray) -> bool:
-    """Whether the information with these terms [runs, examples] is clearly above 0."""
-    # Twice the margin: neighbours' terms are correlated, and a chance J near 0 would give a bound near 0.
-    estimate = mean_of_samples(terms.mean(axis=0))
-    return estimate.value > max(2 * (estimate.high - estimate.value), 1e-9)
-
-
-def _ratio(top: np.ndarray, bottom: np.ndarray) -> Estimate:
-    """The ratio of two means over the same runs and examples, by the delta method."""
-    ratio = top.mean() / bottom.mean()
-    return mean_of_grid(ratio + (top - ratio * bottom) / bottom.mean())
+def _formula(nats: Estimate, *, H: int, eta: float, KR: float, n: int) -> Estimate:
+    return Estimate(*(formulas.contraction(H=H, eta=eta, K=1.0, R=KR, information=end, n=n) for end in nats))

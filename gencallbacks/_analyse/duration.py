@@ -7,17 +7,18 @@ import numpy as np
 
 from gencallbacks._analyse.threads import threads_for
 
-# The costs, in calls of the kernel, were fitted to studies of 100 to 200,000 pairs, 4 to 64 runs and 2 to 20 layers.
-_FIXED, _PER_CLASSIFIER = 930, 210
-_PER_SAMPLE, _PER_PROBED_SAMPLE, _PER_CURVE_SAMPLE = 0.024, 0.020, 0.003
-# At a checkpoint, the whole network costs as much as so many layers.
-_NETWORK_IN_LAYERS = 4
+# The costs, in calls of the kernel. A level of the cascade has a fixed number of steps, and a cost for each sample.
+_FIXED, _PER_LEVEL = 930, 300
+_PER_SAMPLE, _PER_WITNESSED_SAMPLE, _PER_PREDICTED_PAIR = 0.024, 0.016, 1.0
+_PREDICTED_PAIRS = 2000
+# The user's own model has one cascade for its information and one for its audit, before the runs and again after them.
+_OWN_CASCADES = 4
 # The share of the time that further threads do not shorten.
-_SERIAL_SHARE = 0.55
+_SERIAL_SHARE = 0.8
 
 
 def analysis_seconds(
-    *, pairs: int, runs: int, layers: int, probe_pairs: int, checkpoints: int, curve_pairs: int
+    *, pairs: int, runs: int, layers: int, probe_pairs: int, checkpoints: int, curve_pairs: int, has_model: bool
 ) -> float:
     """The seconds that analysing a study and writing and printing its report take on this machine.
 
@@ -28,16 +29,16 @@ def analysis_seconds(
     points = checkpoints + (on_curve < pairs) if checkpoints else 0
     calls = (
         _FIXED
-        + _PER_CLASSIFIER * (layers + points)
+        + _PER_LEVEL * (layers + 1) * (1 + points + _OWN_CASCADES * has_model)
         + _PER_SAMPLE * runs * pairs
-        + _PER_PROBED_SAMPLE * runs * probed * layers
-        + _PER_CURVE_SAMPLE * runs * on_curve * points * (layers + _NETWORK_IN_LAYERS)
+        + _PER_WITNESSED_SAMPLE * runs * (layers + 1) * (probed + points * on_curve)
+        + _PER_PREDICTED_PAIR * min(pairs, _PREDICTED_PAIRS)
     )
     return calls * _kernel_seconds() * (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / threads_for(runs * pairs))
 
 
 @cache
 def _kernel_seconds() -> float:
-    """The time that it takes to sort samples into bins, as the classifiers do. Measured once, in about 4 ms."""
+    """The time that it takes to sort samples into bins. Measured once, in about 4 ms."""
     values, edges = np.random.default_rng(0).random(8192), np.linspace(0, 1, 255)
     return float(np.median(timeit.repeat(lambda: np.searchsorted(edges, values), number=1, repeat=9)))

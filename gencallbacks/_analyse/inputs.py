@@ -6,13 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from gencallbacks._analyse.contraction import Etas, measured_etas
-from gencallbacks._analyse.gap import gap
-from gencallbacks._analyse.information import Information, information, information_in_loss
-from gencallbacks._analyse.quantities import unavailable
+from gencallbacks._analyse.chain import Chain, chain_of_runs, information_in_gap
+from gencallbacks._analyse.gap import gap, mean_loss, sides
+from gencallbacks._analyse.information import information_in_loss
+from gencallbacks._analyse.quantities import estimate_of, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
-from gencallbacks._analyse.threads import Once
 from gencallbacks._errors import checked_constant, checked_eta, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
 from gencallbacks._plan import MIN_RUNS
@@ -20,8 +19,12 @@ from gencallbacks._report import Quantity
 
 # Each part of the analysis draws from a random stream of its own, so that a change to one moves no other's numbers.
 # A new part takes the next number. The numbers are part of the seeds, so never reorder them.
-INFORMATION, WEIGHT_TRANSPORT, RAMP, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER, STITCHING = range(8)
+INFORMATION, WEIGHT_TRANSPORT, CASCADE, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER = range(7)
 _CURVE = 100
+_NO_LAYERS = "the model has no layer that training changes."
+_NO_WITNESSES = (
+    "the runs have no witnesses: the loss has no gradient by the weights, or an earlier version stored them."
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Inputs:
     assumptions: Assumptions
     results: dict[str, Quantity] = field(default_factory=dict)
     _streams: dict[int, np.random.Generator] = field(default_factory=dict)
-    _information: Once[Information] = field(default_factory=Once)
+    _chain: Chain | None = None
 
     def stream(self, part: int) -> np.random.Generator:
         """The random generator of one part of the analysis. At a checkpoint, all parts share one."""
@@ -93,28 +96,37 @@ class Inputs:
         return gap(self.runs.loss, self.runs.coins, self.runs.loss_range)
 
     @property
-    def information(self) -> Information:
-        return self._information.get(lambda: information(self.runs, self.stream(INFORMATION), self.nulls))
+    def train_loss(self) -> Quantity:
+        return mean_loss(sides(self.runs.loss, self.runs.coins)[0], self.runs.coins, self.runs.loss_range)
+
+    @property
+    def chain(self) -> Chain:
+        # Not a `cached_property`: before Python 3.12 that has one lock, for which the threads of all epochs would wait.
+        if self._chain is None:
+            runs = self.runs
+            floor = information_in_gap(estimate_of(self.train_loss).value, self.gap, runs.loss_range)
+            reason = runs.failure("witnesses") or (_NO_WITNESSES if runs.layers else _NO_LAYERS)
+            self._chain = chain_of_runs(runs, floor, self.stream(CASCADE), reason)
+        return self._chain
 
     @cached_property
-    def etas(self) -> Etas:
-        return measured_etas(self.runs)
+    def in_loss(self) -> Quantity:
+        runs = self.runs
+        return information_in_loss(runs.loss, runs.coins, runs.n, self.stream(INFORMATION), self.nulls)
 
     @cached_property
     def loss(self) -> BoundedLoss:
         """The study's loss, for an entry that needs `LOSS_RANGE`."""
         assert self.runs.loss_range is not None, "This entry must declare LOSS_RANGE among its needs."
         low, high = self.runs.loss_range
-        return BoundedLoss(self.runs.request.loss, high - low, self.gap, self.information.in_loss)
+        return BoundedLoss(self.runs.request.loss, high - low, self.gap)
 
     @cached_property
     def lipschitz_loss(self) -> BoundedLoss:
         """The same, or for a classifier the ramp loss, since the 0-1 error has no Lipschitz constant."""
         if not self.runs.request.classification:
             return self.loss
-        ramp, coins = self.runs.lipschitz_loss, self.runs.coins
-        in_ramp = information_in_loss(ramp, coins, self.stream(RAMP))
-        return BoundedLoss("ramp", self.loss.B, gap(ramp, coins, self.runs.loss_range), in_ramp)
+        return BoundedLoss("ramp", self.loss.B, gap(self.runs.lipschitz_loss, self.runs.coins, self.runs.loss_range))
 
 
 @dataclass(frozen=True)
@@ -142,7 +154,7 @@ def arrays(*names: str, reason: str = "", unit: str = "") -> Need:
 
 LOSS_RANGE = Need(
     lambda inputs: inputs.runs.loss_range is not None,
-    "the reference run's losses give no range. Pass `loss_range=(low, high)`.",
+    "the runs' losses give no range. Pass `loss_range=(low, high)`.",
 )
 CLASSIFIER = Need(lambda inputs: inputs.runs.request.classification, "the learner is no classifier.")
 TWINS = Need(
@@ -157,7 +169,7 @@ WEIGHTS = Need(
 # The report says once that there are no layers. A checkpoint names what it lacks as a result.
 LAYERS = Need(
     lambda inputs: bool(inputs.runs.layers) or inputs.runs.epoch is not None,
-    "the model has no layer that training changes.",
+    _NO_LAYERS,
     "weights",
 )
 

@@ -47,7 +47,7 @@ def wrong_labels(runs: Runs, *, outside_failed: bool = False) -> LabelCount:
     if not runs.enough:
         return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
     if "labels" not in runs.pool:
-        return _missing("the reference diverged, so the labels were not stored.")
+        return _missing("the labels were not stored.")
     name = "lead" if runs.sizes is None else "rows/lead"
     runs = replace(runs, runs=[run for run in runs.runs if name in run.final])
     if not runs.enough:

@@ -1,24 +1,24 @@
 """The report on the user's own model, from its scores on its training data and on held-out data alone.
 
-If the held-out data has the law of the training data, I(S;W) >= N * I(Z;W) for one of the N training examples Z. That
-is at least N times the divergence between the scores of trained and of unseen examples.
+If the held-out data has the law of the training data, the model's information is at least N times what it tells about
+whether one example is among its N training examples.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from gencallbacks import bounds as formulas
-from gencallbacks._analyse.contraction import etas_of
+from gencallbacks._analyse import contraction
+from gencallbacks._analyse.chain import Chain, information_in_gap
 from gencallbacks._analyse.gap import gap_of_losses
-from gencallbacks._analyse.quantities import estimate_of, measured, non_negative, unavailable
-from gencallbacks._analyse.runs import LossRange, clip, loss_range_of
-from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
+from gencallbacks._analyse.own_information import information_and_audit, information_in_outputs, no_audit
+from gencallbacks._analyse.quantities import estimate_of, unavailable
+from gencallbacks._analyse.runs import LossRange, Runs, clip, loss_range_of
+from gencallbacks._analyse.status import BoundedLoss, unavailable_bound
 from gencallbacks._estimators import certificates
-from gencallbacks._estimators.density_ratio import Divergence
-from gencallbacks._estimators.intervals import NULLS, Estimate, rule_of_three
+from gencallbacks._estimators.intervals import Estimate
 from gencallbacks._report import Bound, Certificate, ModelGap, ModelLayer, ModelReport, Quantity
-from gencallbacks._store.records import ModelRecord, Request
+from gencallbacks._store.records import ModelRecord
 
 DELTA = 0.05
 _LEAST_EXAMPLES = 20
@@ -26,92 +26,76 @@ _AFTER_FAILURE = "a check failed, and any difference between the training and he
 _STORED_EARLIER = "an earlier version stored this study. Run its script again with another `out`."
 
 
-def model_report(record: ModelRecord, request: Request, *, design_effect: float, failed: bool) -> ModelReport:
-    """All figures on the user's model. `failed` says that a check has found the held-out data to be different."""
+def model_report(record: ModelRecord, runs: Runs, *, design_effect: float, failed: bool) -> ModelReport:
+    """All figures on the user's model, whose audit the `runs` help with, if there are any.
+
+    `failed` says that a check has found the held-out data to be different.
+    """
+    request = runs.request
     fixed = loss_range_of(request, None)
     sides = _sides(record, "loss") or record.last_losses
     note = " ".join(filter(None, ["The interval counts examples only.", _steered(record), record.note]))
     gap = ModelGap(**vars(unavailable(record.note, "loss")))
     if sides is not None:
         gap = gap_of_losses(*sides, fixed, design_effect, note)
-    chain = [record.shipped["chain"]] if "chain" in record.shipped else []
-    etas = etas_of(chain, len(record.layers), record.chain_note or _STORED_EARLIER.removesuffix("."))
-    information = unavailable(_AFTER_FAILURE, "nats") if failed else model_information(record, fixed)
-    contraction, plain = (model_bound(record, information, request.loss, fixed, eta) for eta in (etas.overall, None))
-    bounds = {
-        "contraction": replace(contraction, role="headline", restates_gap="partly"),
-        "no_contraction": replace(plain, restates_gap="partly"),
-    }
+    if reason := _AFTER_FAILURE if failed else _why_no_information(record):
+        chain, privacy = Chain.missing(reason, len(record.layers)), no_audit(reason)
+        bounds = [unavailable_bound(reason, request.loss)] * 2
+    else:
+        train, clipped_gap = _clipped(record, fixed)
+        floor = information_in_gap(train, clipped_gap, fixed)
+        chain, privacy = information_and_audit(record, runs, _size(record), floor)
+        bounds = _bounds(chain, request.loss, fixed, clipped_gap, _size(record))
     return ModelReport(
         n=record.n,
         against=record.against,
         weights=record.weights,
         gap=replace(gap, n=record.n, against=record.against),
-        information=information,
-        eta=etas.overall,
-        layers=[ModelLayer(name, eta) for name, eta in zip(record.layers, etas.layers, strict=True)],
-        bounds=bounds,
+        information=chain.information,
+        information_in_outputs=chain.in_outputs,
+        eta=chain.eta,
+        layers=list(map(ModelLayer, record.layers, chain.etas, chain.left)),
+        privacy=privacy,
+        bounds={
+            "contraction": replace(bounds[0], role="headline", restates_gap="partly"),
+            "no_contraction": replace(bounds[1], restates_gap="partly"),
+        },
         certificate=_certificate(record, request.classification, fixed),
     )
 
 
-def model_information(record: ModelRecord, fixed: LossRange | None, nulls: int = NULLS) -> Quantity:
-    """A lower estimate of I(S;W), from the model's scores or, if that is more, from its losses."""
-    if (scores := _sides(record, "score")) is None:
-        return unavailable(_STORED_EARLIER if record.last_losses else record.note, "nats")
+def outputs_and_bound(record: ModelRecord, loss_name: str, fixed: LossRange | None) -> tuple[Quantity, Bound] | None:
+    """The information that a model's scores alone show, and the formula on it. None if there is no information."""
+    if _why_no_information(record):
+        return None
+    train, gap = _clipped(record, fixed)
+    chain = information_in_outputs(record, _size(record), information_in_gap(train, gap, fixed))
+    return chain.in_outputs, _bounds(chain, loss_name, fixed, gap, _size(record))[1]
+
+
+def _why_no_information(record: ModelRecord) -> str:
+    """Why the two sides cannot be set against each other. Empty if they can."""
+    if not record.paired:
+        return _STORED_EARLIER if record.last_losses else record.note
     if reason := record.dependent or record.incomparable:
-        return unavailable(reason, "nats")
-    if min(map(len, scores)) < _LEAST_EXAMPLES:
-        return unavailable(f"it needs {_LEAST_EXAMPLES} training examples and as many held-out ones.", "nats")
-    if (found := _information(*scores, record, nulls)).is_noise:
-        return found
-    # The loss is a function of the score, so it cannot hold more. Its two bins may well show more, though.
-    in_loss = _information_in_loss(record, fixed, nulls)
-    return max(found, in_loss, key=lambda each: (not each.is_noise, each.value))
+        return reason
+    if min(record.paired[f"{side}/labelled"].sum() for side in ("train", "heldout")) < _LEAST_EXAMPLES:
+        return f"it needs {_LEAST_EXAMPLES} training examples and as many held-out ones."
+    return ""
 
 
-def model_bound(
-    record: ModelRecord, information: Quantity, loss_name: str, fixed: LossRange | None, eta: Quantity | None
-) -> Bound:
-    """The paper's formula at the model's full size. Without an `eta`, or if that is missing, it is taken as 1."""
-    if information.value is None or (sides := _sides(record, "loss")) is None:
-        return unavailable_bound(information.reason or "", loss_name)
-    low, high = fixed or (min(map(np.min, sides)), max(map(np.max, sides)))
-    B, H, n = float(high - low), max(len(record.layers), 1), _size(record)
-    gap = estimate_of(gap_of_losses(clip(sides[0], fixed), clip(sides[1], fixed), fixed, record.design_effect, ""))
-    etas = Estimate(1.0, 1.0, 1.0) if eta is None or eta.value is None else estimate_of(eta)
-
-    def formula(eta: float, nats: float) -> float:
-        return formulas.contraction(H=H, eta=eta, K=1.0, R=B, information=nats, n=n) if eta else 0.0
-
-    nats = non_negative(information)
-    estimate, in_loss = Estimate(*map(formula, etas, nats)), _information_in_loss(record, fixed, nulls=0)
-    # As in a study, the formula is trusted only where it reaches the same bound on the loss alone.
-    proven = fixed is not None and estimate.value >= max(formula(1.0, non_negative(in_loss).value), gap.value)
-    used = {"H": H, "eta": etas.value, "KR": B, "information": nats.value, "n": n}
-    note = f"The paper's formula with K*R = B and {'eta = 1' if etas.low == 1 else 'the measured eta'}, for your model."
-    note += "" if fixed else " B is the range of the losses that were seen, since you gave no `loss_range`."
-    loss = BoundedLoss(loss_name, B, gap, in_loss)
-    return with_status(estimate, loss, used, note, proven=proven, basis=information.status)
+def _clipped(record: ModelRecord, fixed: LossRange | None) -> tuple[float, Estimate]:
+    """The training loss and the gap that the formula is about."""
+    train, heldout = (clip(record.shipped[f"{side}_loss"].astype(np.float64), fixed) for side in ("train", "heldout"))
+    return float(train.mean()), estimate_of(gap_of_losses(train, heldout, fixed, record.design_effect, ""))
 
 
-def _information_in_loss(record: ModelRecord, fixed: LossRange | None, nulls: int) -> Quantity:
-    train, heldout = (-clip(record.shipped[f"{side}_loss"].astype(np.float64), fixed) for side in ("train", "heldout"))
-    return _information(train, heldout, record, nulls)
-
-
-def _information(train: np.ndarray, heldout: np.ndarray, record: ModelRecord, nulls: int) -> Quantity:
-    """N times the divergence between these values of trained and unseen examples. The null shuffles the two sides."""
-    rng, n = np.random.default_rng(0), _size(record)
-    divergence = Divergence(np.concatenate([train, heldout]), rng)
-    trained = np.arange(len(train) + len(heldout)) < len(train)
-    found = divergence.estimate(trained)
-    by_chance = np.array([divergence.value(trained[rng.permutation(len(trained))]) for _ in range(nulls)])
-    # Even if the two sides look alike, a few examples that were not scored could differ.
-    unseen = rule_of_three(min(len(train), len(heldout)))
-    estimate = Estimate(n * found.value, n * found.low, n * max(found.high, unseen))
-    note = f"I(S;W) of your model, from {len(train)} training and {len(heldout)} held-out examples. A lower estimate."
-    return measured(estimate, "nats", note, nulls=n * by_chance if nulls else None)
+def _bounds(chain: Chain, loss_name: str, fixed: LossRange | None, gap: Estimate, n: int) -> list[Bound]:
+    """The paper's formula at the model's full size, with the measured eta and with eta = 1."""
+    if fixed is None:
+        return [unavailable_bound("the formula needs a loss with a range. Pass `loss_range`.", loss_name)] * 2
+    loss = BoundedLoss(loss_name, fixed[1] - fixed[0], gap)
+    return [contraction.with_measured_eta(chain, loss, n), contraction.without_contraction(chain, loss, n)]
 
 
 def _certificate(record: ModelRecord, classification: bool, fixed: LossRange | None) -> Certificate:

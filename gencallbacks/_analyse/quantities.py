@@ -64,14 +64,3 @@ def estimate_of(quantity: Quantity) -> Estimate:
 def non_negative(quantity: Quantity) -> Estimate:
     """The numbers of a quantity, raised to 0. An estimate of information can be negative, but has no root then."""
     return Estimate(*(max(end, 0.0) for end in estimate_of(quantity)))
-
-
-def information_to_reach(in_loss: Quantity, network: Quantity) -> Estimate:
-    """The information in the loss that a formula must reach to be at or above the loss-difference bound.
-
-    If that information is noise, its upper end stands in for its value, though no more than the network's information.
-    """
-    estimate = estimate_of(in_loss)
-    if not in_loss.is_noise:
-        return estimate
-    return estimate._replace(value=max(estimate.value, min(estimate.high, estimate_of(network).value)))

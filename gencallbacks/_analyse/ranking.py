@@ -169,7 +169,7 @@ def _why_unranked(name: str, entries: Entries, ranked: Entries, loss: str, basis
         return "its runs are missing, or their losses are infinite."
     if report.diverged:
         return f"{report.diverged} of its runs diverged, and fewer than {MIN_RUNS} are left."
-    return f"it has {report.runs} runs, and needs {MIN_RUNS}. Run it again to go on."
+    return f"it has {report.runs} runs, and needs {MIN_RUNS}. Run its script again."
 
 
 def _notes(ranked: Entries, basis: Basis) -> list[str]:

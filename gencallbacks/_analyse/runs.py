@@ -16,14 +16,14 @@ from gencallbacks._store.records import END, Record, Request
 from gencallbacks._store.store import Store
 
 LossRange = tuple[float, float]
-# The share of the reference's losses that the default loss range leaves out at each end.
+# The share of the first runs' losses that the default loss range leaves out at each end.
 _TAIL = 0.005
 _POOL = ("pool", "source", "labels", "labelled", "paths")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runs:
-    """The runs of a study that did not diverge, with their twins and repeats. The reference is in no estimate.
+    """The runs of a study that did not diverge, with their twins and repeats.
 
     Attributes:
         request: The settings of the analysis.
@@ -45,8 +45,8 @@ class Runs:
         sizes: The number of rows in each group of the flat pool. None without groups.
         classes: The names of the classes.
         parameters: The number of trained parameters.
-        why_no_activations: Why the information in the activations was not recorded, if it was not.
-        notes: What limits the study, as found when the reference was recorded.
+        witnessed_pairs: The most pairs on which the information is measured.
+        notes: What limits the study, as found when the first run was recorded.
     """
 
     request: Request
@@ -66,11 +66,10 @@ class Runs:
     sizes: np.ndarray | None = None
     classes: Sequence[str] = ()
     parameters: int = 0
-    why_no_activations: str = ""
+    witnessed_pairs: int = 0
     notes: Sequence[str] = ()
     # It seeds the analysis, so that the same study always gives the same report.
     seed: int = 0
-    reference_diverged: bool = False
 
     @classmethod
     def read(cls, store: Store, first: int | None = None) -> "Runs":
@@ -79,36 +78,39 @@ class Runs:
             return cls(
                 request=(request := store.read_request()), n=0, finished=True, clip_range=loss_range_of(request, None)
             )
-        request, manifest, (reference, records) = store.read_request(), store.manifest, store.read_all()
-        if reference is None:
+        request, manifest, (pool, records) = store.read_request(), store.manifest, store.read_all()
+        if pool is None:
             return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None))
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
-        stored = {record.job.name for record in (reference, *records)}
+        stored = {record.job.name for record in records}
         sound = [record for record in used if not record.diverged]
-        final, prefix = reference.final, "rows/" if "sizes" in reference.final else ""
-        in_layers = {name for layer in reference.layers for name in layer.get("weights", ())}
+        # Runs that stop before a layer is unfrozen have fewer.
+        fullest = max(sound, key=lambda record: len(record.layers), default=None)
+        layers = [] if fullest is None else fullest.layers
+        sound = [record if record.layers == layers else _without_weights(record) for record in sound]
+        runs = [run for run in sound if run.job.kind == "run"]
+        final, prefix = pool.columns, "rows/" if "sizes" in pool.columns else ""
         return cls(
             request=request if first is None else replace(request, runs=min(request.runs, first)),
             n=manifest.n,
-            runs=[run for run in sound if run.job.kind == "run"],
+            runs=runs,
             twins=[run for run in sound if run.job.kind == "twin"],
             repeats=[run for run in sound if run.job.kind == "repeat"],
             reruns=[run for run in sound if run.job.kind == "rerun"],
             other_sizes=[run for run in used if run.job.share != 1],
             diverged=[run.job for run in used if run.diverged and run.job.share == 1],
             finished=stored >= {*(job.name for job in plan.jobs()), *request.other_sizes},
-            clip_range=loss_range_of(request, None if reference.diverged else _labelled_losses(final)),
-            layers=[layer["name"] for layer in reference.layers],
-            outside_distances=sorted(set(reference.state) - in_layers),
+            clip_range=loss_range_of(request, _labelled_losses(runs[:MIN_RUNS], final)),
+            layers=layers,
+            outside_distances=[] if fullest is None else fullest.outside_layers,
             pool={name: final[prefix + name].ravel() for name in _POOL if prefix + name in final},
             sizes=final["sizes"].ravel() if prefix else None,
-            classes=reference.classes,
-            parameters=reference.parameters,
-            why_no_activations=reference.chain_note,
-            notes=reference.notes,
-            seed=int(reference.coins.sum()),
-            reference_diverged=reference.diverged,
+            classes=pool.classes,
+            parameters=0 if fullest is None else fullest.parameters,
+            witnessed_pairs=manifest.witnessed_pairs,
+            notes=[note for record in used for note in record.notes],
+            seed=int(pool.signature.sum()),
         )
 
     @property
@@ -136,6 +138,16 @@ class Runs:
     def stack(self, name: str) -> np.ndarray:
         """An array that every run has, as [runs, ...] in float64."""
         return np.array([run.final[name] for run in self.runs], dtype=np.float64)
+
+    def outputs(self, pairs: int) -> np.ndarray:
+        """[runs, examples, 2]: the loss and the smoothest score of the first pairs' members."""
+        names = ("loss", "log_odds" if self.has("log_odds") else "score")
+        return np.array([np.stack([run.final[name][:pairs].ravel() for name in names], axis=1) for run in self.runs])
+
+    def witnesses(self, layer: str, pairs: int) -> np.ndarray:
+        """[runs, examples, 3]: their witnesses in one layer. They are 0 in a run that has not trained it."""
+        untrained = np.zeros((3, pairs, 2), dtype=np.float32)
+        return np.array([run.witnesses.get(layer, untrained)[:, :pairs].reshape(3, -1).T for run in self.runs])
 
     def rows(self, name: str) -> np.ndarray:
         """The score, loss or prediction of each row of the flat pool, [runs, rows]."""
@@ -215,8 +227,22 @@ def ramp(score: np.ndarray) -> np.ndarray:
     return np.clip(1 - score, 0, 1)
 
 
-def _labelled_losses(final: Arrays) -> np.ndarray | None:
-    return final["loss"][final["labelled"]] if "labelled" in final else final.get("loss")
+def _labelled_losses(runs: Sequence[Record], pool: Arrays) -> np.ndarray:
+    return np.array([run.final["loss"][pool.get("labelled", ...)] for run in runs])
+
+
+def _without_weights(record: Record) -> Record:
+    """The record of a training that has other layers than the rest, less what could not be compared with theirs."""
+    if record.job.share != 1:
+        return record
+    unlike, reason = ("weights", "projection"), "the runs have trained different layers."
+
+    def kept(arrays: Arrays) -> Arrays:
+        return LazyArrays(arrays.__getitem__, [name for name in arrays if not name.startswith(unlike)])
+
+    failures = [*record.failures, *([name, reason] for name in unlike)]
+    by_epoch = {epoch: kept(arrays) for epoch, arrays in record.by_epoch.items()}
+    return replace(record, final=kept(record.final), by_epoch=by_epoch, failures=failures)
 
 
 def last_epoch(run: Record) -> int:
@@ -232,22 +258,21 @@ def _at_epoch(run: Record, epoch: int, pairs: int) -> Record:
 
 
 def _at_end(run: Record, pairs: int) -> Record:
-    """The trained run as a checkpoint is measured: on the first `pairs` pairs, with activations of run 1 only."""
-    fewer = {name: run.final[name][..., :pairs, :] for name in ("score", "loss", "probes") if name in run.final}
-    names = [name for name in run.final if name != "chain" or (run.job.run == 1 and pairs == len(run.coins))]
-    parts: list[Any] = [run.by_epoch.get(END, {}), fewer, LazyArrays(run.final.__getitem__, names)]
+    """The trained run as a checkpoint is measured: on the first `pairs` pairs."""
+    fewer = {name: run.final[name][:pairs] for name in ("score", "loss", "log_odds") if name in run.final}
+    parts: list[Any] = [run.by_epoch.get(END, {}), fewer, run.final]
     return replace(run, coins=run.coins[:pairs], final=ChainMap(*parts))
 
 
-def loss_range_of(request: Request, reference_loss: np.ndarray | None) -> LossRange | None:
-    """The range that the user fixed, or else the one that the reference's losses show, if those are given."""
+def loss_range_of(request: Request, losses: np.ndarray | None) -> LossRange | None:
+    """The range that the user fixed, or else the one that these losses show, if they are given."""
     if request.classification:
         return 0.0, 1.0
     if request.loss_range is not None:
         return request.loss_range[0], request.loss_range[1]
-    if reference_loss is None or not reference_loss.size:
+    if losses is None or not losses.size:
         return None
-    low, high = np.quantile(reference_loss.astype(np.float64), [_TAIL, 1 - _TAIL])
+    low, high = np.quantile(losses.astype(np.float64), [_TAIL, 1 - _TAIL])
     return (float(low), float(high)) if high > low else None
 
 

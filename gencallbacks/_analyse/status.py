@@ -4,17 +4,16 @@ from dataclasses import dataclass
 
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._estimators.intervals import Estimate
-from gencallbacks._report import DOUBTS, Bound, Quantity, Status
+from gencallbacks._report import DOUBTS, Bound, Status
 
 
 @dataclass(frozen=True)
 class BoundedLoss:
-    """The loss that a bound is about: its name, the width B of its range, its observed gap and its information."""
+    """The loss that a bound is about: its name, the width B of its range, and its observed gap."""
 
     name: str
     B: float
     gap: Estimate
-    information: Quantity
 
 
 def with_status(

@@ -4,31 +4,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from threading import Lock
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
 # Threads pay between so many runs times pairs. With fewer, the arrays are so small that Python's lock is held for most
 # of the time. With more, the parts take turns to save memory.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 20_000, 1_000_000
-
-
-class Once(Generic[T]):
-    """Calls a function when its result is first asked for. Another thread that asks meanwhile waits for it.
-
-    `cached_property` will not do: it has one lock for all instances before Python 3.12, and none since.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._result = Lock(), list[T]()
-
-    def get(self, compute: Callable[[], T]) -> T:
-        with self._lock:
-            self._result = self._result or [compute()]
-            return self._result[0]
 
 
 def threads_for(samples: int) -> int:

@@ -13,7 +13,7 @@ from gencallbacks._analyse.inputs import WEIGHT_TRANSPORT, Inputs
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators import intervals
-from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples
+from gencallbacks._estimators.intervals import NULLS, Estimate, jackknife_masks, mean_of_samples, mean_of_skewed
 from gencallbacks._estimators.redraws import Redraws
 from gencallbacks._estimators.transport import (
     coupling_costs,
@@ -37,13 +37,13 @@ _BATCH = 2**17
 def lower(inputs: Inputs, layer: int | None = None) -> Quantity:
     """A lower estimate of the weights' transport cost given the pool, for one layer or the whole network.
 
-    The weights are projected on each example's unit gradient, and the runs with the example are compared to those
-    without it. A projection cannot stretch a distance, so the difference is at most the cost. The gradients know the
-    pool, so it can be above Opt.
+    The weights are projected on each example's unit gradient at the start, and the runs with the example are compared
+    to those without it. A projection cannot stretch a distance, so the difference is at most the cost. The gradients
+    know the pool, so it can be above Opt.
     """
     witness, norms = (
         inputs.runs.stack(name) if layer is None else inputs.runs.of_layer(name, layer)[:, None]
-        for name in ("witness", "gradient_norm")
+        for name in ("projection", "projection_norm")
     )
     product, norm = witness.sum(axis=1), np.linalg.norm(norms, axis=1)
     coins = inputs.runs.coins[:, : product.shape[1]]
@@ -86,18 +86,21 @@ def _mean_distance(costs: np.ndarray) -> Quantity:
     if not costs.any():
         return unavailable(f"none of {len(costs)} twins moved, which does not show a cost of 0. Raise `twins`.", _UNIT)
     note = f"The mean distance between a run and its twin, over {len(costs)}."
-    if len(costs) == 1:
-        return Quantity(value=float(costs[0]), unit=_UNIT, status="ok", note=f"{note} One twin gives no interval.")
     if len(costs) < FEW_TWINS:
-        note += " Twins' distances are skewed, so with this few the interval tends to be too low."
-    estimate = mean_of_samples(costs)
-    return measured(estimate._replace(low=max(estimate.low, 0)), _UNIT, note)
+        why = f"A few twins move much farther than the rest, so this may well be low. An interval needs {FEW_TWINS}."
+        return Quantity(value=float(costs.mean()), unit=_UNIT, status="ok", note=f"{note} {why}")
+    return measured(mean_of_skewed(costs), _UNIT, note)
+
+
+def has_checked_gradients(runs: Runs) -> bool:
+    """Whether some runs' gradients were measured, and all that were have passed their check."""
+    return bool(runs.each("gradient_norm")) and not runs.failure("gradient_norm")
 
 
 def lipschitz_constant(inputs: Inputs) -> Quantity:
     """K: how fast an example's score can change with the weights."""
-    norms = np.linalg.norm(inputs.runs.stack("gradient_norm"), axis=1)
-    return _supremum(float(norms.max()), "", "gradient norm of an example's score, at the reference")
+    largest = max(np.linalg.norm(norms, axis=0).max() for norms in inputs.runs.each("gradient_norm"))
+    return _supremum(float(largest), "", "gradient norm of an example's score, at the first runs' weights")
 
 
 def local_terms(runs: Runs) -> np.ndarray:
@@ -108,7 +111,7 @@ def local_terms(runs: Runs) -> np.ndarray:
     each term is at least that difference. Empty unless the runs' gradients have passed their check.
     """
     by_number, terms = {run.job.run: run for run in runs.runs}, []
-    for twin in runs.twins if runs.has("gradient_norm") else ():
+    for twin in runs.twins if has_checked_gradients(runs) else ():
         run = by_number.get(twin.job.run)
         if run is not None and run.weights and twin.weights and "dropped_norm" in twin.final:
             distance = np.linalg.norm([coupling_costs(twin.weights[name], run.weights[name]) for name in runs.layers])

@@ -42,7 +42,8 @@ class GeneralizationCallback(Callback):
             model alone.
         n: The size of each one's training set. By default half of the training data.
         twins: How many runs are trained again with one example exchanged. How far that moves the weights is the upper
-            end of the transport cost. Each twin costs one training.
+            end of the transport cost, which gets an interval from 30 twins. With 32 there is also their cost in
+            function space. Each twin costs one training.
         repeats: How often each of the first four runs is repeated with another seed, for the direct estimate.
         seed: Fixes which examples each run trains on, and each run's own seed.
         out: The study's folder. By default `<default_root_dir>/generalization/<fingerprint>`.
@@ -67,8 +68,8 @@ class GeneralizationCallback(Callback):
         workers: The most worker processes or Ray tasks at a time. By default one per core, and up to four on a
             GPU. Other GPUs than yours are used only with `engine="workers"`, by one worker each.
         checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
-        probe_pairs: The most pairs of examples on which each layer is probed. At its default, a short training is
-            probed on fewer, so that probes cost at most half as much as it does.
+        probe_pairs: The most pairs of examples on which the information is measured, and with `runs=0` the most
+            training examples that are audited. At its default, a short training gets fewer, to keep measuring cheap.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         validate: Whether copies run your validation. By default they do if it may shape the training.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of

@@ -27,12 +27,12 @@ class Study:
     """A study for your own launcher: a W&B sweep, a SLURM array or a shell loop.
 
     For each `i in range(len(study))`, in any order and any process, train a new model on `study.subset(i)` with
-    the callback `study.recorder(i)`. Run 0 is the reference. `gencallbacks report` merges whatever has finished.
+    the callback `study.recorder(i)`. `gencallbacks report` merges whatever has finished.
 
     Args:
         out: The study's folder, which all runs must be able to reach.
         dataset: The training data, the same in every process.
-        runs: The number of resampled trainings, at least 4, not counting the reference.
+        runs: The number of resampled trainings, at least 4.
         seed: Fixes the pool, the coins and each run's own seed.
         n: The size of each run's training set. By default half of `dataset`.
         twins: As for `GeneralizationCallback`. They come after the runs in `range(len(study))`.
@@ -117,11 +117,12 @@ class Study:
         return self._study.is_done(self._job(i))
 
     def finish(self, model: LightningModule) -> Report:
-        """Probe the runs that ended before the reference, then write, show and return the report.
+        """Write, show and return the report on the runs that are stored.
 
-        `model` is a module like those of the runs, trained or not. It is given back unchanged.
+        `model` is a module like those of the runs, trained or not. It is not changed. If its weights have other names
+        or shapes than theirs, the runs are another model's, and this raises `SetupError`.
         """
-        self._study.probe_waiting(model)
+        self._study.check_module(model)
         return publish(Store(self.out))
 
     def _job(self, i: int) -> Job:

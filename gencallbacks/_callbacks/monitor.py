@@ -9,11 +9,10 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._analyse.own_model import model_bound, model_information
+from gencallbacks._analyse.own_model import outputs_and_bound
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
-from gencallbacks._estimators.intervals import FEW_NULLS
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
@@ -44,7 +43,7 @@ class _Scoring:
 class GapMonitor(KeepsHistory):
     """Logs held-out loss minus training loss during one training, with both sides scored in eval mode.
 
-    From the same scores it logs a lower estimate of the information about the training set, and the bound from that.
+    From the same scores it logs the information about the training set that they show, and a classifier's bound.
 
     The loss is the 0-1 error for a classifier, and otherwise the module's own loss, not clipped. The history is
     saved in checkpoints, so a fit that resumes goes on with it. A fit from epoch 0 starts a new one.
@@ -187,12 +186,12 @@ def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
 
 def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float]:
     """The information and its bound. A chart shows no status, so noise is logged as 0 and as the bound's upper end."""
-    fixed = (0.0, 1.0) if scorer.classification else None
-    information = model_information(record, fixed, FEW_NULLS)
-    bound = model_bound(record, information, scorer.loss_name, fixed, None)
-    if information.value is None or bound.shown_value is None:
+    found = outputs_and_bound(record, scorer.loss_name, (0.0, 1.0) if scorer.classification else None)
+    if found is None:
         return {}
-    return {"information": information.detected_value or 0.0, "no_contraction": bound.shown_value}
+    information, bound = found
+    metrics = {"information": information.detected_value or 0.0}
+    return metrics if bound.shown_value is None else {**metrics, "no_contraction": bound.shown_value}
 
 
 def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:

@@ -79,7 +79,7 @@ def _differences(study: Prepared, store: Store) -> list[str]:
         return ["manifest"]
     if differing := store.differences(fingerprint):
         return differing
-    reference = store.read_reference(lazy=True)
-    if reference is not None and reference.pool_digest != study.found.recorder.pool.digest():
+    pool = store.read_pool()
+    if pool is not None and pool.digest != study.found.recorder.pool.digest():
         return ["data"]
     return []

@@ -5,9 +5,10 @@ import json
 import os
 from pathlib import Path
 
-from gencallbacks._analyse.analysis import Assumptions, analyse
+from gencallbacks._analyse.analysis import Assumptions
 from gencallbacks._analyse.candidate import read_candidate
 from gencallbacks._analyse.ranking import rank
+from gencallbacks._analyse.released import report_on
 from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
 from gencallbacks._report import FILE, Report, as_data
 from gencallbacks._report_file import load_report
@@ -85,6 +86,6 @@ def _store_at(path: Path) -> Store | None:
 def _report_of(path: Path) -> Report:
     """The stored report. A study without one, or that may have gone on since, gets an analysis that is not written."""
     if not path.is_file() and not (path / FILE).exists():
-        return analyse(Store(path))
+        return report_on(Store(path))
     stored, store = load_report(path), _store_at(path)
-    return stored if stored.finished or store is None else analyse(store)
+    return stored if stored.finished or store is None else report_on(store)

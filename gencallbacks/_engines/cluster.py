@@ -30,7 +30,7 @@ class Cluster(Executor):
         resource = "GPU" if gpus else "CPU"
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
             raise EngineNotSupported(f"the cluster has no {resource}")
-        self.slots = min(slots or capacity, len(runner.copies.plan.jobs()) - 1)
+        self.slots = min(slots or capacity, len(runner.copies.plan.jobs()))
         # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
         self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, runner, True))]
         # Without `max_calls=0`, Ray starts a new process for each task on a GPU.

@@ -11,7 +11,7 @@ from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._engines.workload import Pace, Workload
 from gencallbacks._isolation.isolate import Isolation
 from gencallbacks._plan import Job
-from gencallbacks._store.records import Record
+from gencallbacks._store.records import Pool, Record
 
 T = TypeVar("T")
 
@@ -27,12 +27,11 @@ class Executor(ABC):
 
     Attributes:
         forks: Whether its processes are forks of the user's.
-        remembers: Whether a slot is always the same process, on this machine.
     """
 
     name: ClassVar[str]
     slots: int
-    forks = remembers = False
+    forks = False
 
     @abstractmethod
     def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None: ...
@@ -85,11 +84,6 @@ class Engine:
         """How many groups can be at work elsewhere."""
         return 0 if self.executor is None else self.executor.slots
 
-    @property
-    def trains_ahead(self) -> bool:
-        """Whether one slot trains the reference, while the others `train_ahead`."""
-        return self.executor is not None and self.executor.remembers
-
     def seconds(self, workload: Workload, jobs: Sequence[Job]) -> float:
         """The projected time of these jobs."""
         return workload.seconds(jobs, self.pace, max(self.slots, 1), self.members if self.backend.stacked else 1)
@@ -100,12 +94,9 @@ class Engine:
         (trial,) = self.local.stream(run_trial, self.runner, self.backend, calm)
         return trial
 
-    def train_ahead(self, assignment: Assignment, slot: int) -> Iterator[Record]:
-        """Do in a slot what needs no reference. It yields nothing, and `run` in the same slot does the rest."""
-        assert self.executor is not None
-        return self.executor.run(slot, JobRunner.train_ahead, self.backend, assignment)
-
-    def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Iterator[Record]:
+    def run(
+        self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]
+    ) -> Iterator[Record | Pool]:
         """Train a group and yield its records: in a slot of the executor, or with None on the user's device."""
         if slot is None or self.executor is None:
             return self.local.stream(self.runner.train_and_record, self.backend, assignment, on_progress=on_progress)

@@ -6,17 +6,17 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from gencallbacks._engines.backends import Backend, Trained, TrainRequest
 from gencallbacks._errors import log
-from gencallbacks._plan import REFERENCE, Job, is_essential
+from gencallbacks._plan import FIRST_RUN, Job, is_essential
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.holders import Holders
 from gencallbacks._record.recorder import Recorder
-from gencallbacks._store.records import Manifest, Record, Reference, WaitingRun
+from gencallbacks._store.records import Manifest, Pool, Record
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.memory import give_back, is_out_of_memory
 from gencallbacks._train.stubs import do_nothing
@@ -35,7 +35,6 @@ class Assignment:
     Attributes:
         jobs: All of them, stored or not, since a member's place in a stack decides its rounding.
         wanted: Those that need a record.
-        reference: The stored reference, if there is one yet.
         seconds: What is left of `max_time`. No part of the group starts that would end later, unless it is essential.
         longest: The most seconds that one part of the group may take.
         measuring: The projected seconds of one run's measurements.
@@ -43,7 +42,6 @@ class Assignment:
 
     jobs: Sequence[Job]
     wanted: Collection[Job]
-    reference: Reference | None
     seconds: float = math.inf
     longest: float = math.inf
     measuring: float = 0
@@ -55,11 +53,9 @@ class _TooWide(Exception):
 
 @dataclass
 class _Memory:
-    """What a process keeps from one task to the next: how wide a group may be, and those trained ahead."""
+    """What a process keeps from one task to the next: how wide a group may be."""
 
     width: int = sys.maxsize
-    trained: dict[tuple[Job, ...], Trained] = field(default_factory=dict)
-    scored: dict[Job, WaitingRun] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Memory, ()
@@ -74,27 +70,15 @@ class JobRunner:
     manifest: Manifest
     _memory: _Memory = field(default_factory=_Memory, init=False)
 
-    def train_ahead(self, backend: Backend, group: Assignment) -> Iterator[Record]:
-        """Train and score a group while there is no reference, for `train_and_record` in this process."""
-        jobs = tuple(group.jobs[: self._memory.width])
-        try:
-            trained = self._trained(backend, jobs, _Clock(group, jobs, group.seconds, do_nothing))
-            for member, job in enumerate(jobs):
-                with self.hosting(backend, trained, member) as host:
-                    self._memory.scored[job] = self.recorder.score(job, host, trained.tracked(member))
-            self._memory.trained[jobs] = trained
-        except Exception as error:
-            self._narrow(jobs, error)
-        yield from ()
-
     def train_and_record(
         self, backend: Backend, group: Assignment, on_progress: Callable[[float], None] = do_nothing
-    ) -> Iterator[Record]:
-        """Yield the records of a group's wanted jobs. `on_progress` hears how many trainings' worth is done.
+    ) -> Iterator[Record | Pool]:
+        """Yield the records of a group's wanted jobs, and before the first run's the pool.
 
+        `on_progress` hears how many trainings' worth is done.
         A group that runs out of memory, or would take too long, is trained in smaller parts.
         """
-        left, wanted, reference = list(group.jobs), set(group.wanted), group.reference
+        left, wanted = list(group.jobs), set(group.wanted)
         deadline, seconds_per_job, short_of_memory = time.monotonic() + group.seconds, 0.0, False
         while wanted:
             jobs, began = tuple(left[: self._memory.width]), time.monotonic()
@@ -103,9 +87,9 @@ class JobRunner:
             if not jobs:
                 return
             try:
-                for record in self._records(backend, jobs, wanted, reference, group, deadline, on_progress):
-                    reference = record if isinstance(record, Reference) else reference
-                    wanted.discard(record.job)
+                for record in self._records(backend, jobs, wanted, group, deadline, on_progress):
+                    if isinstance(record, Record):
+                        wanted.discard(record.job)
                     yield record
                 left, short_of_memory = left[len(jobs) :], False
                 seconds_per_job = (time.monotonic() - began) / len(jobs)
@@ -120,8 +104,6 @@ class JobRunner:
 
     def forget(self) -> None:
         """Free all that is kept to save time."""
-        self._memory.trained.clear()
-        self._memory.scored.clear()
         self.recorder.forget()
         self.copies.forget()
 
@@ -141,27 +123,23 @@ class JobRunner:
         backend: Backend,
         jobs: tuple[Job, ...],
         wanted: Collection[Job],
-        reference: Reference | None,
         group: Assignment,
         deadline: float,
         on_progress: Callable[[float], None],
-    ) -> Iterator[Record]:
+    ) -> Iterator[Record | Pool]:
         if not any(job in wanted for job in jobs):
             return
-        learner, clock = self.copies.learner, _Clock(group, jobs, deadline - time.monotonic(), on_progress)
-        trained = self._memory.trained.pop(jobs, None)
-        scored = {job: self._memory.scored.pop(job) for job in jobs if job in self._memory.scored and trained}
-        trained = trained or self._trained(backend, jobs, clock)
+        learner = self.copies.learner
+        trained = self._trained(backend, jobs, _Clock(group, jobs, deadline - time.monotonic(), on_progress))
         for member, job in enumerate(jobs):
             if job not in wanted:
                 continue
             with self.hosting(backend, trained, member) as host:
-                if reference is None or job == REFERENCE:
-                    notes = learner.schedule_notes(trained.fits[member].trainer)
-                    record: Record = (reference := self.recorder.reference(host, learner.start, notes, self.manifest))
-                else:
-                    unprobed = scored.pop(job, None) or self.recorder.score(job, host, trained.tracked(member))
-                    record = self.recorder.measure(unprobed, host, reference, self.manifest)
+                record = self.recorder.record(job, host, trained.tracked(member), learner.start, self.manifest)
+                pool = self.recorder.describe_pool(host, learner.start) if job == FIRST_RUN else None
+            if pool is not None:
+                yield pool
+                record = replace(record, notes=[*learner.schedule_notes(trained.fits[member].trainer), *record.notes])
             yield record
 
     def _trained(self, backend: Backend, jobs: Sequence[Job], clock: "_Clock") -> Trained:

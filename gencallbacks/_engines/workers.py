@@ -55,7 +55,6 @@ class Workers(Executor):
     """Forked children where those work, and else new Python processes. With `all_gpus` those are spread over them."""
 
     name = "workers"
-    remembers = True
 
     def __init__(
         self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None, all_gpus: bool = True
@@ -63,7 +62,7 @@ class Workers(Executor):
         self._runner, learner, self.forks = runner, runner.copies.learner, local.fork
         wanted = min(slots or default_worker_count(runner.copies, all_gpus), len(runner.copies.plan.jobs()))
         gpus = torch.cuda.device_count() if all_gpus and learner.device.type == "cuda" else 1
-        # Snapshots, probes and the reference add to what a trial holds.
+        # Snapshots and witnesses add to what a trial holds.
         needed = 10 * learner.weight_bytes + 2 * activation_bytes
         room = [free_bytes(torch.device("cpu")) // (local.call(_process_bytes, local.fork) + needed)]
         if learner.device.type == "cuda":

@@ -25,6 +25,20 @@ def mean_of_samples(samples: np.ndarray) -> Estimate:
     return around(float(samples.mean()), float(samples.var(ddof=1)) / len(samples), len(samples) - 1)
 
 
+def mean_of_skewed(samples: np.ndarray) -> Estimate:
+    """The mean of positive samples with a long upper tail, whose rare large values make Student's interval too low.
+
+    The upper end is that of Hall's (1992) transformation, which removes the skewness from the t statistic.
+    """
+    student, size, spread = mean_of_samples(samples), len(samples), float(samples.std(ddof=1))
+    skewness = float(np.mean(((samples - student.value) / spread) ** 3)) if spread else 0.0
+    if skewness <= 1e-6:
+        return student._replace(low=max(student.low, 0))
+    quantile = (student.value - student.high) / spread
+    margin = -3 / skewness * (np.cbrt(1 + skewness * (quantile - skewness / (6 * size))) - 1)
+    return Estimate(student.value, max(student.low, 0), student.value + float(margin) * spread)
+
+
 def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:
     """The mean of the first samples minus that of the second. Each side needs at least two."""
     variance = sum(float(side.var(ddof=1)) / len(side) for side in (first, second))

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from gencallbacks._estimators.calibration import side_means
+
 
 def w1_on_line(steps: np.ndarray, side: np.ndarray) -> np.ndarray:
     """W1 between the samples with `side` true and the rest: the area between their distribution functions.
@@ -41,6 +43,44 @@ def w1_between_clouds(distance: np.ndarray) -> float:
     rows, columns = distance.shape
     cost = np.ascontiguousarray(distance, dtype=np.float64)
     return float(ot.emd2(np.full(rows, 1 / rows), np.full(columns, 1 / columns), cost))
+
+
+def total_variation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The distance between probabilities [..., classes].
+
+    >>> float(total_variation(np.array([1.0, 0.0]), np.array([0.25, 0.75])))
+    0.75
+    """
+    return np.abs(first - second).sum(axis=-1, dtype=np.float64) / 2
+
+
+def plug_in_terms(probabilities: np.ndarray, member: np.ndarray) -> np.ndarray:
+    """Terms [runs, examples] whose mean over the runs is the exact W1 between an example's predictions
+    [runs, examples, classes] with it and without it. They are 0 if it lacks a side.
+
+    The metric is the total variation, and a run's term is how far its prediction is moved. W1 is convex, so the
+    expectation is at least the true cost.
+    """
+    import ot
+
+    terms = np.zeros(member.shape)
+    for column in np.flatnonzero(member.any(axis=0) & ~member.all(axis=0)):
+        side, predictions = member[:, column], probabilities[:, column]
+        cost = total_variation(predictions[side, None], predictions[None, ~side])
+        moved = cost * ot.emd([], [], cost, center_dual=False, check_marginals=False)
+        terms[side, column], terms[~side, column] = len(cost) * moved.sum(axis=1), cost.shape[1] * moved.sum(axis=0)
+    return terms
+
+
+def dual_terms(probabilities: np.ndarray, member: np.ndarray) -> np.ndarray:
+    """Terms [runs, examples] whose expectation is at most the same cost.
+
+    They weigh the mass on those classes that the other runs raise when they train on the example. That mass is
+    1-Lipschitz, and its choice knows nothing of the run's own coin.
+    """
+    with_it, without_it = side_means(probabilities, member)
+    raised = ((probabilities - (with_it + without_it) / 2) * (with_it > without_it)).sum(axis=-1)
+    return 2 * np.where(member, raised, -raised)
 
 
 def coupling_costs(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""What is measured on a trained module: scores, probes, weights and activations."""
+"""What is measured on a trained module: scores, witnesses, gradients and weights."""

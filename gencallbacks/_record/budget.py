@@ -1,19 +1,21 @@
-"""The budget of the probes. It counts passes through the network and not seconds, so a study always gets the same."""
+"""The budget of the witnesses. It counts passes through the network and not seconds, so a fit always gets the same."""
 
 from torch.utils.flop_counter import FlopCounterMode
 
 from gencallbacks._errors import log
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
+from gencallbacks._record.heldout import audited_beside
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import Manifest
 
-FEWEST_PAIRS = 250
-# Of the cost of a run's training.
-_SHARE = 0.5
-# A training step costs as much as three forward passes.
-_PASSES_PER_STEP = 3
-# A fraction of a second on one core, which is not worth saving however short the training is.
+# In forward passes: a training step, and the witnesses of one example.
+_STEP, WITNESSES = 3, 6
+# What the witnesses may cost: as a share of one run's training, and without a study as one of the user's own.
+_SHARE_OF_A_RUN, _SHARE_OF_THE_FIT = 0.5, 0.04
+# However short the training is. Fewer would show next to nothing.
+FEWEST_PAIRS, FEWEST_OWN_PAIRS = 250, 500
+# About a second on one core, which is not worth saving.
 _FREE_OPERATIONS = 3e10
 
 
@@ -28,27 +30,38 @@ def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples)
     return max(counter.get_total_flops() / 2, 2 * sum(weight.numel() for weight in host.module.parameters()), 1)
 
 
-def probe_passes(manifest: Manifest, layers: int, pairs: int) -> float:
-    """The forward passes of one run's probes and stitches on so many pairs. Each skips half of the layers."""
-    return (layers + 1) * (2 * pairs + len(manifest.checkpoints) * min(pairs, manifest.curve_pairs))
+def witnessed_examples(manifest: Manifest, pairs: int, outside: int) -> int:
+    """The examples that get one run's witnesses, at all of its checkpoints, if the user has so many held-out ones."""
+    points = len(manifest.checkpoints) + bool(manifest.checkpoints and manifest.curve_pairs < manifest.n)
+    return 2 * pairs + min(outside, audited_beside(pairs)) + 2 * points * min(pairs, manifest.curve_pairs)
 
 
-def pairs_in_budget(manifest: Manifest, layers: int, trained: float, operations: float) -> int | None:
-    """How many pairs can be probed, or None if all of `probe_pairs` can.
+def pairs_in_budget(manifest: Manifest, trained: float, operations: float) -> int | None:
+    """How many pairs can get witnesses, or None if all of `probe_pairs` can.
 
     Args:
         trained: The examples in all steps of one run.
         operations: See `operations_per_example`.
     """
-    allowed = max(_SHARE * _PASSES_PER_STEP * trained, _FREE_OPERATIONS / operations)
-    if manifest.probe_pairs <= FEWEST_PAIRS or probe_passes(manifest, layers, manifest.probe_pairs) <= allowed:
+    allowed = _examples_within(_SHARE_OF_A_RUN, trained, operations)
+    # The audit's examples do not count, so that the pairs do not depend on the user's held-out data.
+    if manifest.probe_pairs <= FEWEST_PAIRS or witnessed_examples(manifest, manifest.probe_pairs, 0) <= allowed:
         return None
     counts = range(FEWEST_PAIRS, manifest.probe_pairs, 50)
-    return max((pairs for pairs in counts if probe_passes(manifest, layers, pairs) <= allowed), default=FEWEST_PAIRS)
+    return max((pairs for pairs in counts if witnessed_examples(manifest, pairs, 0) <= allowed), default=FEWEST_PAIRS)
+
+
+def own_examples_in_budget(trained: float, operations: float) -> int:
+    """How many examples can get the witnesses of the user's model, whose fit had so many in all of its steps."""
+    return max(int(_examples_within(_SHARE_OF_THE_FIT, trained, operations)), 2 * FEWEST_OWN_PAIRS)
+
+
+def _examples_within(share: float, trained: float, operations: float) -> float:
+    return max(share * _STEP * trained, _FREE_OPERATIONS / operations) / WITNESSES
 
 
 def budget_note(manifest: Manifest) -> str:
     return (
-        f"Layers are probed on {manifest.budget_pairs} of the {manifest.n} pairs, which keeps measuring from "
-        "outweighing the training and makes the layers' intervals wider. A `probe_pairs` of your own lifts that limit."
+        f"The information is measured on {manifest.budget_pairs} of the {manifest.n} pairs, which keeps measuring from "
+        "outweighing the training and makes its intervals wider. A `probe_pairs` of your own lifts that limit."
     )

@@ -3,27 +3,22 @@
 import math
 import statistics
 import timeit
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 
-from gencallbacks._estimators.knn import distances, ross_distance_terms
-from gencallbacks._record import activations
-from gencallbacks._record.budget import probe_passes
+from gencallbacks._record.budget import WITNESSES, witnessed_examples
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradients import examples_for
-from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.measurements import ACTIVATION_RUNS
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import Manifest
 
-# In the time of one number of a distance matrix's sum: clustering one number into the cells, and sketching one.
-_CLUSTERING, _SKETCHING = 24_000, 300
-# In forward passes on two examples: one example's gradient, and finding one layer's seam.
-_GRADIENT, _SEAM = 4, 12
+# In forward passes on two examples: one example's gradient, and what whitening adds to each batch in each layer.
+_GRADIENT, _WHITENING = 4, 3
+# In terms of a matrix product, what whitening costs each weight: for the factors, and again for each example.
+_FACTORS, _ROWS = 3000, 5
 _SHORT = 0.02
 
 
@@ -48,64 +43,51 @@ class Speeds:
         call: A forward pass on next to nothing.
         example: Each further example in a pass.
         fetch: Reading one example.
-        product: One term in the distance between two examples.
-        neighbour: One pair of examples in the search for neighbours.
-        widths: How many numbers per example there are at each place where activations are read.
+        product: One term in a product of matrices.
+        weights: The number of weights in the layers.
     """
 
     call: float
     example: float
     fetch: float
     product: float
-    neighbour: float
     batch: int
     pool: int
     layers: int
-    gradients: int
-    widths: Sequence[int]
+    weights: int
 
     @classmethod
-    def of(cls, host: EvalModule, scorer: Scorer, pool: Examples, layers: Sequence[LayerSpec], size: int) -> "Speeds":
-        """`size` is the number of weights in the layers."""
-        few, batch, widths = scorer.alone(pool, 0), next(scorer.batches(host, pool)), []
+    def of(cls, host: EvalModule, scorer: Scorer, pool: Examples, layers: int, weights: int) -> "Speeds":
+        few, batch = scorer.alone(pool, 0), next(scorer.batches(host, pool))
         call, whole = _timed(lambda: scorer.scores_of(host, few)), seconds_to_score(host, scorer, pool)
-        with suppress(Exception):
-            widths = activations.Chain(host, scorer, layers, activations.examples_in(pool, True)).widths()
-        rng = np.random.default_rng(0)
-        points, cells = rng.normal(size=(256, 1024)), rng.integers(16, size=256)
-        near = distances(points)
+        matrix = torch.ones(256, 256, dtype=torch.float32, device=host.device)
         workers = pool.fetcher.workers if pool.fetcher is not None else 0
         return cls(
             call=call,
             example=max(whole - call, 0) / batch.size,
             fetch=_timed(lambda: [pool.item(row) for row in range(16)]) / 16 / max(workers, 1),
-            product=_timed(lambda: distances(points)) / (near.size * points.shape[1]),
-            neighbour=_timed(lambda: ross_distance_terms(cells, near, k=3, rng=rng)) / near.size,
+            product=_timed(lambda: float((matrix @ matrix)[0, 0])) / len(matrix) ** 3,
             batch=batch.size,
             pool=len(pool),
-            layers=len(layers),
-            gradients=examples_for(size),
-            widths=widths,
+            layers=layers,
+            weights=weights,
         )
 
     def seconds(self, manifest: Manifest, outside: int) -> MeasuringTime:
         """The time of a study that has so many `outside` examples."""
-        rows, pairs = self.pool / manifest.n / 2, manifest.budget_pairs or manifest.probe_pairs
-        activated = min(2 * manifest.n, activations.examples_for(manifest.budget_pairs is not None))
-        curve, points = 2 * manifest.curve_pairs, len(manifest.checkpoints)
-        scored = self._passes(self.pool) + self._passes(outside) + points * self._passes(curve * rows)
-        # A probe that skips layers still pays for the call.
-        calls = self.layers * (2 * self._calls(2 * pairs * rows) + points * self._calls(min(2 * pairs, curve) * rows))
-        probed = probe_passes(manifest, self.layers, pairs) * rows * self.example + calls * self.call
-        checked = (4 * self.layers + 1) * self._passes(self.gradients)
-        shared = checked + self.call * (_GRADIENT * self.gradients + _SEAM * self.layers) + self._passes(2 * activated)
-        chains = ACTIVATION_RUNS * self._chain(activated) + (points + bool(points)) * self._chain(curve)
-        cells = activated * min(next(iter(self.widths), 0), activations.WIDTH) * _CLUSTERING * self.product
+        rows, points = self.pool / manifest.n / 2, len(manifest.checkpoints)
+        scored = 2 * self._passes(self.pool) + self._passes(outside)
+        scored += points * self._passes(2 * manifest.curve_pairs * rows)
+        witnessed = witnessed_examples(manifest, manifest.witnessed_pairs, outside) * rows
+        calls = self._calls(witnessed) + 2 * (points + 1)
+        whitening = self.weights * (_FACTORS * (points + 1) + _ROWS * witnessed) * self.product
+        witnesses = WITNESSES * self._passes(witnessed) + _WHITENING * self.layers * calls * self.call + whitening
+        gradients = min(examples_for(self.weights), self.pool)
         return MeasuringTime(
-            per_run=scored + probed + self._passes(activated) + _GRADIENT * self.call,
-            per_process=shared + (self.pool + outside) * self.fetch,
+            per_run=scored + witnesses,
+            per_process=_GRADIENT * gradients * self.call + (self.pool + outside) * self.fetch,
             batch=self._passes(self.batch),
-            once=chains + cells + self._passes(self.pool),
+            once=_GRADIENT * gradients * self.call + 16 * self.layers * self._passes(gradients / 4),
         )
 
     def _calls(self, examples: float) -> int:
@@ -113,11 +95,6 @@ class Speeds:
 
     def _passes(self, examples: float) -> float:
         return self._calls(examples) * self.call + examples * self.example
-
-    def _chain(self, examples: int) -> float:
-        sketched = sum(width for width in self.widths if width > activations.WIDTH) * examples * _SKETCHING
-        products = examples**2 * sum(min(width, activations.WIDTH) for width in self.widths) + sketched
-        return self._passes(examples) + products * self.product + len(self.widths) * examples**2 * self.neighbour
 
 
 def seconds_to_score(host: EvalModule, scorer: Scorer, pool: Examples) -> float:

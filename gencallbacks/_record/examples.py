@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from gencallbacks._plan import Plan
 from gencallbacks._train.fetching import Fetcher
-from gencallbacks._train.loaders import fetch
+from gencallbacks._train.loaders import fetch, unwrap_subsets
 from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import as_array
@@ -122,6 +122,12 @@ class Examples:
         first = replace(self, indices=self.indices[: count if sizes is None else sizes.sum()], sizes=sizes)
         first._cache = self._cache
         return first
+
+    def source_indices(self) -> np.ndarray:
+        """Each example's index in the dataset beneath any Subsets."""
+        dataset, source = unwrap_subsets(self.dataset, self.indices, lambda _: False)
+        # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
+        return getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
 
     def one_per_group(self) -> "Examples":
         """The first row of each group. Without groups it is this object."""

@@ -10,7 +10,7 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples, leaves
 from gencallbacks._record.scorers import Scorer
 
-# A NaN that is not met in this time before training is named when the reference has been trained.
+# A NaN that is not met in this time before training is named when the first run has been trained.
 SECONDS_TO_FIND_NAN = 30
 
 

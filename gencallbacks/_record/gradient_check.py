@@ -4,14 +4,14 @@ Autograd can be wrong without raising: reentrant checkpointing and `detach` give
 pass may give anything. So each layer is nudged along one random direction, to see how the scores really change.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import nn
 
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._train.weights import Weights, is_continuous, load_state
+from gencallbacks._train.weights import Weights, is_continuous, load_state, tensors
 
 # As shares of each tensor's typical size, to both sides.
 _STEPS = (1e-2, -1e-2, 1e-3, -1e-3)
@@ -24,13 +24,19 @@ class WrongGradient(Exception):
     """Autograd's gradient is not that of the score."""
 
 
-def random_direction(layers: Sequence[LayerSpec], weights: Weights) -> dict[str, torch.Tensor]:
-    """For each of the layers' tensors, Gaussian noise of its own typical size. It is the same every time."""
-    generator, direction = torch.Generator().manual_seed(0), {}
-    for name in (name for layer in layers for name in layer.weights):
-        weight = weights[name]
+def random_direction(module: nn.Module, weights: Weights) -> dict[str, torch.Tensor]:
+    """For each of these weights of the module, Gaussian noise of its own typical size. It is the same every time.
+
+    An embedding's padding row is left out: it has no gradient on purpose, and so is the same in all runs.
+    """
+    tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    padding = {id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None}
+    generator, live, direction = torch.Generator().manual_seed(0), tensors(module), {}
+    for name, weight in weights.items():
         size = float(weight.float().square().mean().sqrt()) or 1.0
-        direction[name] = size * torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
+        direction[name] = size * torch.randn(weight.shape, generator=generator, device="cpu")
+        if id(live[name]) in padding:
+            direction[name][padding[id(live[name])]] = 0
     return direction
 
 

@@ -1,20 +1,22 @@
-"""The gradients of some examples' scores at the reference.
+"""The gradients of some examples' scores by the weights.
 
-They give K, the score's steepness, and the direction along which the lower transport cost compares runs.
+At a run's trained weights they give K, the score's steepness. At the initial weights, which know no coin, they give the
+directions along which the lower transport cost compares runs.
 """
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
-from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
+from gencallbacks._record.gradient_check import check_slopes, random_direction
 from gencallbacks._record.layers import LayerSpec
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import State, Weights, as_real, is_continuous, tensors
+from gencallbacks._store.arrays import Arrays
+from gencallbacks._train.weights import Weights, as_real, load_state, real_array, tensors
+from gencallbacks._witness.autograd import NoGradient, differentiable, without_cudnn_for_recurrence
 
 _PAIRS = 128
 _PAIRS_OF_LARGE_MODELS = 24
@@ -22,126 +24,99 @@ _LARGE = 2**21
 _CACHED_FLOATS = 2**26
 
 
-class NoGradient(Exception):
-    """The score does not depend smoothly on the weights."""
-
-
 def examples_for(weights: int) -> int:
     """How many examples get a gradient. Each costs a large model one per run, which would outweigh a fine-tuning."""
     return 2 * (_PAIRS_OF_LARGE_MODELS if weights > _LARGE else _PAIRS)
 
 
-class Gradients:
-    """Projects runs' weights on the gradients, which are kept if they fit in memory and computed again if not."""
+def gradient_norms(host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> np.ndarray:
+    """[layers, examples]: the gradients' lengths at the weights that the host holds."""
+    return _norms_and_products(host, scorer, layers, examples, {})[0]
 
-    def __init__(self, scorer: Scorer, layers: Sequence[LayerSpec], pool: Examples, reference: Weights) -> None:
-        self._scorer, self._layers, self._reference = scorer, layers, reference
-        size = sum(reference[name].numel() for layer in layers for name in layer.weights if name in reference)
-        self._examples = pool.one_per_group().take(slice(examples_for(size)))
-        self._cache: list[tuple[torch.Tensor, torch.Tensor]] | None = None
-        self._checked, self._fault = False, ""
 
-    def project(self, host: EvalModule, states: Sequence[Weights]) -> list[State]:
-        """For each state, "witness", each gradient times its weights, and "gradient_norm", both [layers, pairs, 2].
+def checked_gradient_norms(
+    host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples, state: Arrays
+) -> np.ndarray:
+    """The same for a host that holds `state`. Raises `WrongGradient` unless the scores change as the gradients say."""
+    weights = {name: torch.from_numpy(real_array(state[name])) for layer in layers for name in layer.weights}
+    direction = random_direction(host.module, weights)
+    norms, slopes = _norms_and_products(host, scorer, layers, examples, direction)
+    by_layer = dict(zip(layers, slopes, strict=True))
+    check_slopes(by_layer, direction, host.module, weights, lambda: scorer.score(host, examples)["score"])
+    return norms
 
-        The model must hold the reference's weights. They are subtracted from the run's, to keep precision. The
-        first call checks the gradients. If they fail, it and all later ones raise `WrongGradient`.
+
+class Projector:
+    """Projects runs' weights on the gradients at the start. Those are kept if they are small, and else found again."""
+
+    def __init__(self, layers: Sequence[LayerSpec], examples: Examples, start: Arrays) -> None:
+        self.layers, self._examples, self._start = layers, examples, start
+        # For each layer its weights' gradients [examples, numbers], and the layers' norms.
+        self._kept: tuple[list[torch.Tensor], np.ndarray] | None = None
+
+    def project(self, host: EvalModule, scorer: Scorer, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """The gradients' lengths, and their products with the weights' change, both [layers, examples].
+
+        The host holds `state`, before and after.
         """
-        if self._fault:
-            raise WrongGradient(self._fault)
-        moves = [[torch.stack([self._move(layer, state) for state in states])] for layer in self._layers]
-        direction = None if self._checked else random_direction(self._layers, self._reference)
-        if direction is not None:
-            # It shares the runs' pass over the gradients. In their matrix it would change how their products round.
-            moves = [[*own, _flat(layer, direction)[None]] for own, layer in zip(moves, self._layers, strict=True)]
-        norms, *products = self._products(host, moves)
-        if direction is not None:
-            self._check(host, direction, products.pop())
-        return [
-            {"witness": each, "gradient_norm": norms} if np.isfinite([each, norms]).all() else {} for each in products
-        ]
+        names = [name for layer in self.layers for name in layer.weights]
+        start = {name: array for name, array in self._start.items() if name in state}
+        start = {name: array for name, array in start.items() if array.shape == state[name].shape}
+        changes = {name: real_array(state[name] - start.get(name, state[name])) for name in names}
+        moves = {name: torch.from_numpy(move).float() for name, move in changes.items()}
+        if self._kept is None:
+            load_state(host.module, start)
+            try:
+                if len(self._examples) * sum(move.numel() for move in moves.values()) > _CACHED_FLOATS:
+                    return _norms_and_products(host, scorer, self.layers, self._examples, moves)
+                self._kept = self._all_gradients(host, scorer)
+            finally:
+                load_state(host.module, state)
+        gradients, norms = self._kept
+        products = [rows @ _flat(layer, moves) for rows, layer in zip(gradients, self.layers, strict=True)]
+        return norms, torch.stack(products).numpy()
 
-    def norm_of_first(self, host: EvalModule) -> float:
-        """The length of the first example's gradient, at whatever weights the model holds."""
-        with closing(self._gradients(host)) as gradients:
-            return float(torch.stack([part.norm() for part in next(gradients)]).norm())
+    def _all_gradients(self, host: EvalModule, scorer: Scorer) -> tuple[list[torch.Tensor], np.ndarray]:
+        found = _gradients(host, scorer, self.layers, self._examples)
+        by_example = [[_flat(layer, gradient).cpu() for layer in self.layers] for gradient in found]
+        by_layer = [torch.stack(rows) for rows in zip(*by_example, strict=True)]
+        return by_layer, torch.stack([rows.norm(dim=1) for rows in by_layer]).numpy()
 
-    def _move(self, layer: LayerSpec, state: Weights) -> torch.Tensor:
-        return _flat(layer, state) - _flat(layer, self._reference)
 
-    def _check(self, host: EvalModule, direction: Weights, slopes: np.ndarray) -> None:
-        def scores() -> np.ndarray:
-            return self._scorer.score(host, self._examples)["score"]
+def _norms_and_products(
+    host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples, direction: Weights
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's gradient's length in each layer, and its product with a direction, both [layers, examples]."""
+    along = {name: tensor.to(host.device, torch.float32) for name, tensor in direction.items()}
+    found = torch.zeros(2, len(layers), len(examples), dtype=torch.float32, device=host.device)
+    for column, gradient in enumerate(_gradients(host, scorer, layers, examples)):
+        for row, layer in enumerate(layers):
+            for name in layer.weights:
+                flat = gradient.pop(name).reshape(-1)
+                found[0, row, column] += flat @ flat
+                if along:
+                    found[1, row, column] += flat @ along[name].reshape(-1)
+    squares, products = found.cpu().numpy()
+    return np.sqrt(squares), products
 
-        by_layer = {layer: rows.reshape(-1) for layer, rows in zip(self._layers, slopes, strict=True)}
-        try:
-            check_slopes(by_layer, direction, host.module, self._reference, scores)
-        except WrongGradient as fault:
-            self._fault, self._cache = str(fault), None
-            raise
-        self._checked = True
 
-    def _products(self, host: EvalModule, moves: list[list[torch.Tensor]]) -> np.ndarray:
-        """[1 + rows, layers, pairs, 2]: the gradients' norms, then their products with each layer's matrices' rows."""
-        moves = [[move.to(host.device, torch.float32) for move in own] for own in moves]
-        if self._cache is None and len(self._examples) * sum(own[0].shape[1] for own in moves) <= _CACHED_FLOATS:
-            self._cache = [_with_norms(torch.stack(rows)) for rows in zip(*self._gradients(host), strict=True)]
-        # Either all examples at once, or one after another. A block has each layer's gradients and their norms.
-        blocks = [self._cache] if self._cache else ([_with_norms(g[None]) for g in e] for e in self._gradients(host))
-        parts = []
-        for block in blocks:
-            layers = [
-                torch.cat([norms[None], *(move @ rows.T for move in own)])
-                for (rows, norms), own in zip(block, moves, strict=True)
-            ]
-            parts.append(torch.stack(layers, dim=1))
-        return torch.cat(parts, dim=2).unflatten(2, (-1, 2)).cpu().numpy()
+def _gradients(
+    host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples
+) -> Iterator[dict[str, torch.Tensor]]:
+    """One example after another: its gradient by each of the layers' weights."""
+    live = tensors(host.module)
+    weights = {name: live[name] for layer in layers for name in layer.weights}
 
-    def _gradients(self, host: EvalModule) -> Generator[list[torch.Tensor], None, None]:
-        """One example after another: its flat gradient for each layer."""
-        live = tensors(host.module)
-        weights = [live[name] for layer in self._layers for name in layer.weights]
-        with _differentiable(weights):
-            for row in range(len(self._examples)):
-                with torch.enable_grad(), _without_cudnn():
-                    score = self._scorer.read(host, self._scorer.alone(self._examples, row)).score[0]
-                    if not score.requires_grad:
-                        raise NoGradient
-                    parts = iter(torch.autograd.grad(score, weights, allow_unused=True, materialize_grads=True))
-                yield [
-                    torch.cat([as_real(next(parts).detach().to_dense()).reshape(-1).float() for _ in layer.weights])
-                    for layer in self._layers
-                ]
+    def gradient(row: int) -> dict[str, torch.Tensor]:
+        with differentiable(weights.values()), without_cudnn_for_recurrence(host.module):
+            score = scorer.read(host, scorer.alone(examples, row)).score[0]
+            if not score.requires_grad:
+                raise NoGradient
+            parts = torch.autograd.grad(score, list(weights.values()), allow_unused=True, materialize_grads=True)
+        return {name: as_real(part.detach().to_dense()).float() for name, part in zip(weights, parts, strict=True)}
+
+    return map(gradient, range(len(examples)))
 
 
 def _flat(layer: LayerSpec, weights: Weights) -> torch.Tensor:
     return torch.cat([weights[name].reshape(-1) for name in layer.weights])
-
-
-def _with_norms(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return rows, rows.norm(dim=1)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """cuDNN cannot differentiate a recurrent layer in eval mode. `cudnn.flags` raises under newer TF32 settings."""
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
-
-
-@contextmanager
-def _differentiable(weights: list[torch.Tensor]) -> Iterator[None]:
-    """Let frozen weights take a gradient for the length of the block."""
-    frozen = [weight for weight in weights if not weight.requires_grad]
-    if not all(is_continuous(weight) and weight.is_leaf for weight in frozen):
-        raise NoGradient
-    try:
-        for weight in frozen:
-            weight.requires_grad_(True)
-        yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(False)

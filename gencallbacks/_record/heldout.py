@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.data import extract_batch_size
 
 from gencallbacks._compat.private import validation_loaders
 from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._plan import OUTSIDE_EXAMPLES
+from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, digest
 from gencallbacks._record.loader_examples import examples_of
@@ -23,6 +23,7 @@ from gencallbacks._train.memory import raise_if_out_of_memory
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
 _IDENTIFYING = 128
+_FEWEST_AUDITED = 1000
 
 
 class Heldout:
@@ -78,7 +79,7 @@ class Outside:
         self._trainer, self._test_loader = trainer, test_loader
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_found": self._found}
+        return {"_found": self._found, "_most_audited": self._most_audited}
 
     @cached_property
     def _found(self) -> tuple[Examples | None, str]:
@@ -92,6 +93,14 @@ class Outside:
             log.warning("The held-out data cannot be read.", exc_info=True)
             return None, f"your held-out data cannot be read ({describe(error)})."
         return None, NO_HELDOUT if heldout.loader is None else f"your {heldout.against} data cannot be indexed."
+
+    @cached_property
+    def _most_audited(self) -> Examples | None:
+        return None if self._found[0] is None else Heldout(self._trainer, self._test_loader, AUDITED_EXAMPLES).examples
+
+    def audited(self, pairs: int) -> Examples | None:
+        """Those against which the audit sets the first so many pairs of the pool. None if there are none."""
+        return None if self._most_audited is None else some_of(self._most_audited, audited_beside(pairs))
 
     def describe(self) -> tuple[str, str]:
         """The examples' digest and the reason that there are none. One of the two is empty."""
@@ -114,6 +123,11 @@ class Outside:
             raise_if_out_of_memory(error)
             log.debug("The held-out data cannot be scored.", exc_info=True)
             return {}
+
+
+def audited_beside(pairs: int) -> int:
+    """The most held-out examples that get witnesses beside so many pairs of a pool."""
+    return min(max(2 * pairs, _FEWEST_AUDITED), AUDITED_EXAMPLES)
 
 
 def some_of(examples: Examples, limit: int | None) -> Examples:

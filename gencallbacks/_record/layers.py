@@ -27,19 +27,10 @@ class LayerSpec:
     Attributes:
         name: The layer's name in the report.
         weights: The tensors that training changes.
-        buffers: Its other buffers, such as BatchNorm's running statistics.
-        modules: Its submodules. Empty for a bare parameter.
     """
 
     name: str
     weights: tuple[str, ...]
-    buffers: tuple[str, ...]
-    modules: tuple[str, ...]
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "LayerSpec":
-        """The layer that a stored record describes."""
-        return cls(stored["name"], *(tuple(stored[key]) for key in ("weights", "buffers", "modules")))
 
 
 def checked_patterns(layers: Any) -> Patterns:
@@ -103,10 +94,7 @@ def find_layers(
             merged[-1][1].extend(paths)
         else:
             merged.append((name, sorted(paths, key=lambda path: first_use([path]))))
-    layers = []
-    for name, paths in merged:
-        own_buffers = tuple(buffer for buffer in inside(buffers, paths) if buffer not in weights)
-        layers.append(LayerSpec(name, inside(weights, paths), own_buffers, tuple(p for p in paths if p in modules)))
+    layers = [LayerSpec(name, inside(weights, paths)) for name, paths in merged]
     claimed = [name for layer in layers for name in layer.weights]
     if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
         raise SetupError(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")

@@ -1,104 +1,74 @@
-"""The table of what is measured on each trained run, once the reference is there. Results are stored by their names."""
+"""The table of what is measured on each trained copy. Results are stored by their names."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
-from gencallbacks._errors import SetupError, describe, log
+from gencallbacks._errors import describe, log
 from gencallbacks._estimators.norms import log_spectral_product
 from gencallbacks._estimators.sketch import sketch
 from gencallbacks._groups import by_pair
-from gencallbacks._plan import MIN_RUNS, Job, Plan
-from gencallbacks._record import activations
+from gencallbacks._plan import MIN_RUNS, TWINS_FOR_PREDICTIONS, Job, Plan
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import WrongGradient
-from gencallbacks._record.gradients import Gradients, NoGradient
+from gencallbacks._record.gradients import Projector, checked_gradient_norms, examples_for, gradient_norms
 from gencallbacks._record.layers import LayerSpec
+from gencallbacks._record.pool_arrays import BY_PAIR, pairs_with_probabilities
 from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.stitch import FITTED_EXAMPLES, Stitcher
-from gencallbacks._record.swap import Prober
-from gencallbacks._store.arrays import Arrays
-from gencallbacks._store.records import END, Manifest, Reference
-from gencallbacks._train.memory import free_bytes, raise_if_out_of_memory
-from gencallbacks._train.weights import as_array, as_real, load_state, tensors
+from gencallbacks._record.witnessing import with_batches_for_gradients, witness_arrays
+from gencallbacks._store.arrays import Arrays, under
+from gencallbacks._store.records import END, Manifest
+from gencallbacks._train.memory import raise_if_out_of_memory
+from gencallbacks._train.weights import load_state, real_array
+from gencallbacks._witness.autograd import NoGradient
 
-ACTIVATION_RUNS = 3
-_KEPT_BYTES = 2**29
 _EXACT_SIZE = 2**16
 _SKETCH_WIDTH = 2**14
 _REASON_LENGTH = 300
 
 
-@dataclass(frozen=True)
-class Model:
-    """A job's weights, on the device: at a checkpoint's `epoch`, or with None when its training ended."""
-
-    job: Job
-    epoch: int | None
-    weights: Mapping[str, torch.Tensor]
-
-
+@dataclass
 class Context:
     """What the measurements of all runs share. It lives as long as its process, so its caches do too.
 
     Attributes:
-        layers: The layers, as the reference has found them.
-        reference_weights: The trained reference's, on the device. Earlier epochs are measured against these too, so
-            that the points of a curve can be compared.
-        curve: The pool's first examples, on which checkpoints are measured.
-        probed: Those on which layers are probed.
-        activated: Those on which activations are read.
+        start: The initial weights.
+        audited: The held-out examples of the audit of the user's model, if there is one.
+        witnessed: The pool's first examples, and then the `audited` ones, in batches that suit a backward pass.
         logged: The failures whose traceback is in the log. Most recur in every run.
     """
 
-    def __init__(
-        self, reference: Reference, scorer: Scorer, pool: Examples, manifest: Manifest, device: torch.device
-    ) -> None:
-        self.reference, self.digest, self.scorer, self.manifest = reference, reference.digest, scorer, manifest
-        self.layers = [LayerSpec.from_dict(layer) for layer in reference.layers]
-        self.reference_weights = on_device(reference.state, device)
-        self.pool, self.curve = pool, pool.first(2 * manifest.curve_pairs)
-        self.probed = pool.first(2 * (manifest.budget_pairs or manifest.probe_pairs))
-        self.activated = activations.examples_in(pool, budgeted=manifest.budget_pairs is not None)
-        self.logged: set[str] = set()
-        self._stitcher: Stitcher | None = None
-        self._curve_probed = self.probed.first(2 * manifest.curve_pairs)
-        self._probers: dict[Examples, Prober] = {}
+    plan: Plan
+    manifest: Manifest
+    pool: Examples
+    start: Arrays
+    audited: Examples | None
+    witnessed: list[Examples] = field(default_factory=list)
+    projector: Projector | None = None
+    logged: set[str] = field(default_factory=set)
 
-    def stitcher(self, host: EvalModule) -> Stitcher:
-        """What stitches runs to the reference, which the host must hold."""
-        if self._stitcher is None:
-            fitted = self.activated if self.pool.sizes is None else self.pool.take(slice(FITTED_EXAMPLES))
-            self._stitcher = Stitcher(host, self.scorer, self.layers, fitted, self.reference_weights)
-        return self._stitcher
+    def __post_init__(self) -> None:
+        self.curve = self.pool.first(2 * self.manifest.curve_pairs)
 
-    def probed_for(self, model: Model) -> Examples:
-        return self.probed if model.epoch is None else self._curve_probed
 
-    def prober(self, host: EvalModule, examples: Examples) -> Prober:
-        """What probes layers on these examples in the reference, which the host must hold."""
-        if examples not in self._probers:
-            try:
-                skippable = self.stitcher(host).skippable
-            except Exception as error:
-                # The stitches report it. Probes then run from the input.
-                raise_if_out_of_memory(error)
-                skippable = set()
-            room = min(free_bytes(host.device) // 8, _KEPT_BYTES)
-            few = examples.first(max(examples.step_size, 64)) if self.manifest.budget_pairs else None
-            arguments = (self.reference_weights, skippable, room, few)
-            self._probers[examples] = Prober(self.scorer, self.layers, examples, *arguments)
-        return self._probers[examples]
+@dataclass(frozen=True)
+class Model:
+    """A job's weights at a checkpoint's `epoch`, or with None when its training ended, and how to measure them.
 
-    @cached_property
-    def gradients(self) -> Gradients:
-        return Gradients(self.scorer, self.layers, self.pool, self.reference_weights)
+    Attributes:
+        parameters: The number of weights in its layers.
+        scores_outside: Whether it gives finite losses on the user's held-out data.
+    """
+
+    job: Job
+    epoch: int | None
+    weights: Arrays
+    layers: Sequence[LayerSpec]
+    scorer: Scorer
+    parameters: int
+    scores_outside: bool
 
 
 @dataclass(frozen=True)
@@ -106,13 +76,13 @@ class Measurement:
     """One entry of `MEASUREMENTS`.
 
     Attributes:
-        measure: Gets a group of models and a module to load them into, and gives each model's arrays by name.
-        applies: Whether a model belongs in that group.
+        measure: Gets a model and a module that holds its weights, and gives arrays by name. It leaves the weights.
+        applies: Whether a model gets it.
         gives: The name of its main array or group of arrays. If it fails, the reason is stored under that name.
         title: What it measures, for the note on such a failure.
     """
 
-    measure: Callable[[Sequence[Model], EvalModule, Context], Iterable[Arrays]]
+    measure: Callable[[Model, EvalModule, Context], Arrays]
     applies: Callable[[Model, Context], bool]
     gives: str = ""
     title: str = "an optional figure"
@@ -121,32 +91,28 @@ class Measurement:
 def measure_all(
     models: Sequence[Model], host: EvalModule, context: Context
 ) -> tuple[dict[int | None, dict[str, np.ndarray]], list[list[str]]]:
-    """One job's arrays by epoch, and its `Record.failures`. A measurement that fails costs only its own arrays."""
+    """One job's arrays by epoch, and its `Record.failures`. A measurement that fails costs only its own arrays.
+
+    The models are loaded into the host in turn, so the device never holds two.
+    """
     found: dict[int | None, dict[str, np.ndarray]] = {}
-    failures = []
-    if models:
-        _check_host(host, models[0], context)
-    for measurement in MEASUREMENTS:
-        if group := [model for model in models if measurement.applies(model, context)]:
+    failures: dict[str, str] = {}
+    for model in models:
+        load_state(host.module, model.weights)
+        for measurement in MEASUREMENTS:
+            if measurement.gives in failures or not measurement.applies(model, context):
+                continue
             try:
-                for model, arrays in zip(group, measurement.measure(group, host, context), strict=True):
-                    found.setdefault(model.epoch, {}).update(arrays)
+                found.setdefault(model.epoch, {}).update(measurement.measure(model, host, context))
+            except NoGradient:
+                log.debug("The score has no gradient, so there are no %s.", measurement.gives)
             except Exception as error:
                 raise_if_out_of_memory(error)
-                failures.append([measurement.gives, reason := _reason(measurement, error)])
+                reason = failures[measurement.gives] = _reason(measurement, error)
                 if reason not in context.logged:
                     context.logged.add(reason)
                     log.warning("The study goes on without %s.", measurement.title, exc_info=True)
-    return found, failures
-
-
-def _check_host(host: EvalModule, model: Model, context: Context) -> None:
-    """Refuse a module that is not the study's. That is no failure of one measurement, and the user can mend it."""
-    load_state(host.module, context.reference_weights)
-    live = tensors(host.module)
-    for name in (name for layer in context.layers for name in layer.weights):
-        if name in model.weights and name not in live:
-            raise SetupError(f"The study's runs have the weight {name}, and this module has not. Use the same model.")
+    return found, [list(failure) for failure in failures.items()]
 
 
 def _reason(measurement: Measurement, error: Exception) -> str:
@@ -156,112 +122,106 @@ def _reason(measurement: Measurement, error: Exception) -> str:
     return f"{measurement.title} could not be measured ({cause})."
 
 
-def on_device(state: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
-    """A state as tensors on the device, with pairs of reals in place of complex numbers."""
-    return {name: as_real(torch.as_tensor(array, device=device)) for name, array in state.items()}
-
-
 def stored_size(parameters: int) -> int:
     """How many numbers are stored for a layer of this size."""
     return parameters if parameters <= _EXACT_SIZE else _SKETCH_WIDTH
 
 
-def _weights(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+def _weights(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "weights/<layer>": the layer's flat parameters, or for a large layer a sketch that keeps distances."""
-    for model in models:
-        found = {}
-        for layer in context.layers:
-            flat = np.concatenate([as_array(model.weights[name]).reshape(-1) for name in layer.weights])
-            found[f"weights/{layer.name}"] = flat if len(flat) <= _EXACT_SIZE else sketch(flat[None], _SKETCH_WIDTH)[0]
-        yield found
+    found = {}
+    for layer in model.layers:
+        flat = np.concatenate([real_array(model.weights[name]).reshape(-1) for name in layer.weights])
+        found[f"weights/{layer.name}"] = flat if len(flat) <= _EXACT_SIZE else sketch(flat[None], _SKETCH_WIDTH)[0]
+    return found
 
 
-def _scores(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
-    """Gives "score" and "loss" at a checkpoint, [pairs, 2]. The final ones need no reference, and are taken before."""
-    for model in models:
-        load_state(host.module, model.weights)
-        scores = context.scorer.score(host, context.curve)
-        yield {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in ("score", "loss")}
+def _scores(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "score" and "loss" at a checkpoint, [pairs, 2]. The final ones are taken before any measurement."""
+    scores = model.scorer.score(host, context.curve)
+    return {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in BY_PAIR if name in scores}
 
 
-def _gradient_projections(models: Sequence[Model], host: EvalModule, context: Context) -> Sequence[Arrays]:
-    """Gives "witness" and "gradient_norm", for all models in one pass: the gradients are what takes the time."""
-    load_state(host.module, context.reference_weights)
-    with suppress(NoGradient):
-        return context.gradients.project(host, [model.weights for model in models])
-    return [{}] * len(models)
+def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "witnesses/<layer>", [3, pairs, 2], and under "audited/<digest>/" what the audit needs of held-out data."""
+    if not context.witnessed:
+        sets = [context.pool.first(2 * context.manifest.witnessed_pairs), *filter(None, [context.audited])]
+        context.witnessed = with_batches_for_gradients(host, model.scorer, sets)
+    sets = context.witnessed if model.scores_outside else context.witnessed[:1]
+    if model.epoch is not None:
+        sets = [sets[0].first(2 * context.manifest.curve_pairs)]
+    pool, *outside = witness_arrays(host, model.scorer, model.layers, context.start, sets)
+    found = {
+        f"witnesses/{layer}": by_pair(values.T, pool["labelled"], sets[0].sizes)
+        for layer, values in under(pool, "witnesses/").items()
+    }
+    if outside and context.audited is not None:
+        writes = {f"witnesses/{layer}": values[:, :1] for layer, values in under(outside[0], "witnesses/").items()}
+        kept = {"outputs": outside[0]["outputs"], **writes}
+        found.update({f"audited/{context.audited.digest()}/{name}": values for name, values in kept.items()})
+    return found
 
 
-def _dropped_gradient(models: Sequence[Model], host: EvalModule, context: Context) -> Sequence[Arrays]:
+def _probabilities(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "probabilities", [rows, classes]: a classifier's predictions on the pool's first rows."""
+    pool, names = context.pool, ["probabilities"]
+    classes = model.scorer.score(host, [model.scorer.alone(pool, 0)], names)[names[0]].shape[1]
+    pairs = pairs_with_probabilities(context.plan.n, len(pool), classes, context.plan.twins >= TWINS_FOR_PREDICTIONS)
+    return model.scorer.score(host, pool.first(2 * pairs), names)
+
+
+def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "projection", the weights' change times some examples' gradients at the start, and "projection_norm",
+    those gradients' lengths. Both are [layers, pairs, 2]."""
+    if context.projector is None or context.projector.layers != model.layers:
+        examples = context.pool.one_per_group().take(slice(examples_for(model.parameters)))
+        context.projector = Projector(model.layers, examples, context.start)
+    found = np.reshape(context.projector.project(host, model.scorer, model.weights), (2, len(model.layers), -1, 2))
+    return {"projection_norm": found[0], "projection": found[1]} if np.isfinite(found).all() else {}
+
+
+def _gradient_norms(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "gradient_norm", [layers, examples], at the trained weights. Each of the first runs has other examples."""
+    pool, count = context.pool.one_per_group(), examples_for(model.parameters) // MIN_RUNS
+    examples = pool.take(np.unique((np.arange(count) + count * (model.job.run - 1)) % len(pool)))
+    norms = checked_gradient_norms(host, model.scorer, model.layers, examples, model.weights)
+    return {"gradient_norm": norms} if np.isfinite(norms).all() else {}
+
+
+def _dropped_gradient(twin: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "dropped_norm", [1]: at a twin, the gradient norm of the example that its run trained on and it did not."""
-    (twin,), manifest = models, context.manifest
-    plan = Plan(manifest.size, manifest.n, MIN_RUNS, manifest.twins, manifest.repeats, manifest.seed)
-    pair = plan.flipped(twin.job)
-    dropped = context.pool.take(np.array([2 * pair + 1 - int(plan.coins(twin.job)[pair])]))
-    load_state(host.module, twin.weights)
-    with suppress(NoGradient):
-        norm = Gradients(context.scorer, context.layers, dropped, twin.weights).norm_of_first(host)
-        return [{"dropped_norm": np.array([norm])}]
-    return [{}]
+    pair = context.plan.flipped(twin.job)
+    dropped = context.pool.take(np.array([2 * pair + 1 - int(context.plan.coins(twin.job)[pair])]))
+    return {"dropped_norm": np.linalg.norm(gradient_norms(host, twin.scorer, twin.layers, dropped), axis=0)}
 
 
-def _activation_information(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
-    """Gives "chain", [layers + 1, examples]: what each layer's output tells about the input."""
-    for model in models:
-        load_state(host.module, model.weights)
-        examples = context.activated if model.epoch is None else context.curve.one_per_group()
-        chain = activations.Chain(host, context.scorer, context.layers, examples)
-        yield {"chain": chain.terms(context.reference.final["cells"][: len(examples)], model.job.run)}
-
-
-def _probes(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
-    """Gives "probes", [layers, pairs, 2], the reference's scores with one layer from the model, and their mean loss."""
-    load_state(host.module, context.reference_weights)
-    for examples, group in groupby(models, context.probed_for):
-        for swaps in context.prober(host, examples).probes(host, [model.weights for model in group]):
-            probes = [by_pair(each["score"], each["labelled"], examples.sizes) for each in swaps]
-            losses = [each["loss"][each["labelled"]].mean() for each in swaps]
-            yield {"probes": np.stack(probes), "swapped_loss": np.array(losses)}
-
-
-def _stitches(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
-    """Gives "stitched", [layers, pairs, 2], the scores with the model's layers up to each, and "stitch_obstacles"."""
-    load_state(host.module, context.reference_weights)
-    stitcher = context.stitcher(host)
-    for model in models:
-        yield {"stitched": stitcher.scores(host, model.weights, context.probed), "stitch_obstacles": stitcher.obstacles}
-
-
-def _spectral_norms(models: Sequence[Model], host: EvalModule, context: Context) -> Iterator[Arrays]:
+def _spectral_norms(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "spectral", [1]: the sum of log10 of the weight matrices' spectral norms."""
-    names = [name for layer in context.layers for name in layer.weights]
-    return ({"spectral": log_spectral_product([as_array(model.weights[n]) for n in names])} for model in models)
+    names = [name for layer in model.layers for name in layer.weights]
+    return {"spectral": log_spectral_product([real_array(model.weights[name]) for name in names])}
 
 
-def _is_run(model: Model, context: Context) -> bool:
-    """Whether it is a run, as opposed to a twin or repeat. The model of `END` is only there for its activations."""
-    return model.job.kind == "run" and model.epoch != END
+def _is_run_with_layers(model: Model, context: Context) -> bool:
+    """Whether it is a run, as opposed to a twin or repeat, and has a layer."""
+    return model.job.kind == "run" and bool(model.layers)
+
+
+def _is_projected(model: Model, context: Context) -> bool:
+    """The model of `END` is only there for its witnesses."""
+    return _is_run_with_layers(model, context) and model.epoch != END
 
 
 def _is_checkpoint(model: Model, context: Context) -> bool:
-    return _is_run(model, context) and model.epoch is not None
+    return model.job.kind == "run" and model.epoch not in (None, END)
 
 
 def _is_among_first_runs(model: Model, context: Context) -> bool:
-    return _is_run(model, context) and model.epoch is None and model.job.run <= MIN_RUNS
-
-
-def _is_probed(model: Model, context: Context) -> bool:
-    return _is_run(model, context) and not context.reference.diverged and bool(context.layers)
+    return _is_run_with_layers(model, context) and model.epoch is None and model.job.run <= MIN_RUNS
 
 
 def _is_twin_of_one_example(model: Model, context: Context) -> bool:
     """With groups a twin exchanges many examples, and one gradient does not describe them."""
-    return model.job.kind == "twin" and model.epoch is None and context.pool.sizes is None and bool(context.layers)
-
-
-def _is_stitched(model: Model, context: Context) -> bool:
-    return _is_probed(model, context) and model.epoch is None
+    return model.job.kind == "twin" and model.epoch is None and context.pool.sizes is None and bool(model.layers)
 
 
 def _keeps_weights(model: Model, context: Context) -> bool:
@@ -270,18 +230,18 @@ def _keeps_weights(model: Model, context: Context) -> bool:
     return model.epoch is None or (compared and model.epoch != END)
 
 
-def _has_activations(model: Model, context: Context) -> bool:
-    most = ACTIVATION_RUNS if model.epoch is None else 1
-    return model.job.kind == "run" and model.job.run <= most and "cells" in context.reference.final
+def _keeps_probabilities(model: Model, context: Context) -> bool:
+    kinds = ("run", "twin") if context.plan.twins >= TWINS_FOR_PREDICTIONS else ("run",)
+    return model.scorer.classification and model.epoch is None and model.job.kind in kinds
 
 
 MEASUREMENTS = (
     Measurement(_weights, _keeps_weights, "weights", "the layers' weights"),
-    Measurement(_gradient_projections, _is_probed, "gradient_norm", "the gradients"),
-    Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
-    Measurement(_activation_information, _has_activations, "chain", "the activations"),
-    Measurement(_probes, _is_probed, "probes", "the layers' probes"),
-    Measurement(_stitches, _is_stitched, "stitched", "the information in the first layers"),
+    Measurement(_witnesses, _is_run_with_layers, "witnesses", "the layers' witnesses"),
+    Measurement(_probabilities, _keeps_probabilities, "probabilities", "the predicted probabilities"),
+    Measurement(_projections, _is_projected, "projection", "the gradients at the start"),
+    Measurement(_gradient_norms, _is_among_first_runs, "gradient_norm", "the gradients"),
+    Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
 )

@@ -1,4 +1,4 @@
-"""What is measured on the user's own model: its scores on training and held-out data, and its activations."""
+"""What is measured on the user's own model: its scores and its witnesses on training and held-out data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from gencallbacks._errors import describe, log
-from gencallbacks._record import activations
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
+from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, Outside, some_of
-from gencallbacks._record.layers import Patterns, find_layers, order_of_use
+from gencallbacks._record.heldout import NO_HELDOUT, Heldout, Outside
+from gencallbacks._record.layers import Patterns
+from gencallbacks._record.own_witnesses import Sample, with_witnesses
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.witnessing import outputs_of
+from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import load_state, uncompiled_name
+from gencallbacks._train.weights import load_state
 
 _GROUPED = "it needs independent held-out examples, and yours come in groups."
 _TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
@@ -37,6 +39,7 @@ class OwnData:
         groups: The group of each of the n examples, if the user gave them.
         overlaps: Whether some of the held-out examples are among the n.
         outside: The held-out examples on which a study's runs are scored, if there is a study.
+        indexed: Whether the indices of `train` are the user's own, as opposed to places in a stream.
     """
 
     train: Examples
@@ -47,6 +50,7 @@ class OwnData:
     groups: np.ndarray | None = None
     overlaps: bool = False
     outside: Outside | None = None
+    indexed: bool = True
 
 
 def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
@@ -63,7 +67,7 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     # Masks that are drawn for both sides alike hide nothing and add nothing.
     unlike = data.augmented and not (heldout.examples is not None and heldout.examples.is_random())
     record = replace(record, against=heldout.against, note=heldout.note, incomparable=_AUGMENTED if unlike else "")
-    found, fitted = {}, None
+    found, paired, fitted = {}, {}, None
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
         try:
             fitted = fitted or scorer.fitted(host, data.train)
@@ -80,9 +84,13 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
             note = f"{1 - share:.0%} of your training examples have no label that counts, and are left out."
             record = replace(record, labelled=share, notes=[*record.notes, note])
         found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
+        paired.update({f"{key}/{name}": values for name, values in outputs_of(scores).items()})
     if heldout.examples is not None:
         found["heldout_index"] = heldout.examples.indices[scores["labelled"]]
-    return replace(record, train_loss=found["train_loss"], heldout_loss=found["heldout_loss"], shipped=found)
+    if data.indexed:
+        paired.update({"train/index": data.train.indices, "train/source_index": data.train.source_indices()})
+    losses = {name: found[name] for name in ("train_loss", "heldout_loss")}
+    return replace(record, **losses, shipped=found, paired=paired)
 
 
 def record_model(
@@ -92,10 +100,13 @@ def record_model(
     patterns: Patterns,
     checkpoint: Mapping[str, Any] | None,
     halfway: Halfway,
+    start: Arrays,
+    sample: Sample,
 ) -> ModelRecord:
     """All that the report on the user's model needs. This overwrites the host's weights.
 
-    The host holds the last weights. If the user ships other ones, those are the `checkpoint`.
+    The host holds the last weights. If the user ships other ones, those are the `checkpoint`. `start` has the initial
+    ones, as far as they are known.
     """
     evaluated = load_evaluated(host, scorer, data.train)
     record = record_scores(host, scorer, data)
@@ -105,31 +116,12 @@ def record_model(
         load_state(host.module, checkpoint)
         # An average that lives outside of the module is that of the last epoch, and is not in what is shipped.
         evaluated = load_evaluated(host, scorer, data.train, swaps=False)
-        record = replace(record, earlier=True, shipped=record_scores(host, scorer, data).shipped)
-    notes = [*record.notes, *evaluated.notes, *scorer.notes(host, data.train)]
-    record = _with_activations(replace(record, notes=notes), host, scorer, data, patterns, evaluated)
+        shipped = record_scores(host, scorer, data)
+        record = replace(record, earlier=True, shipped=shipped.shipped, paired=shipped.paired)
+    record = replace(record, notes=[*record.notes, *evaluated.notes, *scorer.notes(host, data.train)])
+    sides = data.train, data.heldout.examples
+    record = with_witnesses(record, host, scorer, sides, patterns, evaluated, start, sample)
     return _with_halfway(record, host, scorer, data, halfway)
-
-
-def _with_activations(
-    record: ModelRecord, host: EvalModule, scorer: Scorer, data: OwnData, patterns: Patterns, evaluated: Evaluated
-) -> ModelRecord:
-    module, examples = host.module, some_of(data.train, activations.FEWER_EXAMPLES)
-    try:
-        order = order_of_use(module, lambda: scorer.read(host, scorer.alone(examples, 0)))
-        # A model that was loaded for inference may be frozen as a whole.
-        named = {uncompiled_name(name): weight for name, weight in module.named_parameters()}
-        moved = [] if any(weight.requires_grad for weight in named.values()) else list(named)
-        layers = find_layers(module, patterns, moved, order, doubles(module, evaluated, order))
-        record = replace(record, layers=[layer.name for layer in layers])
-        chain = activations.Chain(host, scorer, layers, examples)
-        return replace(record, shipped={**record.shipped, "chain": chain.terms(chain.cells(), 0)})
-    except activations.NoChain as reason:
-        return replace(record, chain_note=str(reason))
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        log.warning("The activations of your model could not be read.", exc_info=True)
-        return replace(record, chain_note=f"the activations could not be read ({describe(error)})")
 
 
 def _with_halfway(

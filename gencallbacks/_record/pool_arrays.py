@@ -7,23 +7,35 @@ import numpy as np
 from gencallbacks._groups import by_pair, sums
 from gencallbacks._store.texts import packed
 
+BY_PAIR = ("score", "loss", "log_odds")
+_PREDICTED_PAIRS = 2000
+# The most probabilities that are stored of some examples, and of the whole pool.
+_MOST_OF_SOME, _MOST_OF_ALL = 2**20, 2**22
+
 
 def run_arrays(scores: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
     """A scorer's results by pair. With groups of these `sizes`, each row's own are kept too."""
-    means = {name: by_pair(scores[name], scores["labelled"], sizes) for name in ("score", "loss")}
+    means = {name: by_pair(scores[name], scores["labelled"], sizes) for name in BY_PAIR if name in scores}
     kept = {name: scores[name] for name in ("score", "loss", "predicted", "lead") if name in scores}
     return {**means, **_rows(kept, sizes)}
 
 
-def reference_arrays(
+def pool_columns(
     scores: Mapping[str, np.ndarray], indices: Mapping[str, np.ndarray], sizes: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """What describes the pool: the `indices` of its rows, and the labels among the reference's scores."""
+    """What describes the pool: the `indices` of its rows, and the labels among some model's scores."""
     found = _rows({**indices, **({"labels": scores["label"]} if "label" in scores else {})}, sizes)
     if "labelled" in scores and not (labelled := scores["labelled"]).all():
         found["labelled"] = (labelled if sizes is None else sums(labelled, sizes) > 0).reshape(-1, 2)
         found.update(_rows({"labelled": labelled}, sizes))
     return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}
+
+
+def pairs_with_probabilities(pairs: int, rows: int, classes: int, whole: bool) -> int:
+    """For how many of a pool's first pairs the predicted probabilities are stored. Twins want the `whole` pool."""
+    if whole and rows * classes <= _MOST_OF_ALL:
+        return pairs
+    return max(min(pairs, _PREDICTED_PAIRS, _MOST_OF_SOME * pairs // (rows * classes)), 1)
 
 
 def path_arrays(paths: Sequence[str], sizes: np.ndarray | None) -> dict[str, np.ndarray]:

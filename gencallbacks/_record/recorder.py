@@ -1,29 +1,27 @@
-"""Turns trained modules into records: first their own scores, then the measurements against the reference."""
+"""Turns trained modules into records: first their scores, and then each entry of `MEASUREMENTS`."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._plan import REFERENCE, Job, Plan
-from gencallbacks._record import activations
+from gencallbacks._errors import SetupError
+from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.file_paths import file_paths
 from gencallbacks._record.finite import check_finite
 from gencallbacks._record.heldout import Outside
-from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
-from gencallbacks._record.measurements import Context, Model, measure_all, on_device
-from gencallbacks._record.pool_arrays import path_arrays, reference_arrays, run_arrays
+from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use, sizes_of_layers
+from gencallbacks._record.measurements import Context, Model, measure_all
+from gencallbacks._record.pool_arrays import path_arrays, pool_columns, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
-from gencallbacks._store.records import END, SCORING, Manifest, Record, Reference, WaitingRun
+from gencallbacks._store.records import END, Manifest, Pool, Record
 from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import changed, is_finite, load_state, sizes_of, state_of, uncompiled_name
+from gencallbacks._train.weights import changed, is_finite, load_fitting, real_array, state_of, uncompiled_name
 
 
 @dataclass
@@ -37,6 +35,7 @@ class Recorder:
         patterns: The user's `layers`.
         outside: The user's held-out examples, on which runs are scored too.
         channels_last: Whether copies may be scored in that layout.
+        audits: Whether the runs help to audit the user's own model.
     """
 
     plan: Plan
@@ -45,13 +44,14 @@ class Recorder:
     patterns: Patterns
     outside: Outside
     channels_last: bool = False
+    audits: bool = False
     _context: Context | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_context": None}
 
     def forget(self) -> None:
-        """Free what is only kept to save time: batches, the reference's activations and its gradients."""
+        """Free what is only kept to save time: batches, and the gradients at the start."""
         self._context = None
         self.pool.forget_batches()
         self.outside.forget_batches()
@@ -65,127 +65,107 @@ class Recorder:
         """The same for a module whose evaluated weights have not been put in place yet."""
         return self.layers(host, moved, load_evaluated(host, self.scorer, self.pool))
 
-    def score(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> WaitingRun:
-        """Record the trained copy that the host holds, as far as that needs no reference.
+    def audited(self, manifest: Manifest) -> Examples | None:
+        """The held-out examples of the audit. None if the runs help with none."""
+        return self.outside.audited(manifest.witnessed_pairs) if self.audits else None
 
-        `tracked` is its `Trajectory.recorded`, if it was followed. Twins and repeats need no scores.
+    def record(self, job: Job, host: EvalModule, tracked: dict[str, Any], start: Arrays, manifest: Manifest) -> Record:
+        """The record of the trained copy that the host holds. This overwrites the host's weights.
+
+        `tracked` is its `Trajectory.recorded`, if it was followed, and `start` has its initial weights.
         """
-        tracked = load_evaluated(host, self.scorer, self.pool).tracked(tracked)
-        return self._scored(job, host, tracked)[0]
-
-    def _scored(self, job: Job, host: EvalModule, tracked: dict[str, Any]) -> tuple[WaitingRun, dict[str, np.ndarray]]:
-        """The record of the weights that the host holds, and the scorer's results."""
-        state, scores, final = state_of(host.module), {}, {}
-        record = WaitingRun(job=job, coins=self.plan.coins(job), epochs=tracked.get("epochs", []))
-        if (sound := is_finite(state, host.module)) and job.kind in ("reference", "run", "smaller"):
-            scorer = self.scorer.fitted(host, self.pool)
-            final = run_arrays(scores := scorer.score(host, self.pool), self.pool.sizes)
-            final.update(self.outside.losses(host, scorer) if job != REFERENCE else {})
-        if not sound or not np.isfinite(scores.get("score", 0)).all():
-            return replace(record, diverged=True), {}
-        final.update({f"trajectory/{name}": rows for name, rows in tracked.get("trajectory", {}).items()})
-        return replace(record, final=final, state=state, snapshots=tracked.get("snapshots", {})), scores
-
-    def reference(self, host: EvalModule, start: Arrays, notes: list[str], manifest: Manifest) -> Reference:
-        """Record the trained reference, with what all runs share: the layers, the pool and the cells of its inputs."""
         evaluated = load_evaluated(host, self.scorer, self.pool)
-        (own, scores), moved = self._scored(REFERENCE, host, {}), changed(start, host.module)
-        dataset, source = unwrap_subsets(self.pool.dataset, self.pool.indices, lambda _: False)
-        # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
-        source = getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
-        indices = {"pool": self.pool.indices, "source": source}
-        final = {**own.final, **reference_arrays(scores, indices, self.pool.sizes)}
-        if "label" in scores:
-            paths = file_paths(self.pool.dataset, self.pool.indices, scores["label"])
-            final.update(path_arrays(paths, self.pool.sizes))
-        if own.diverged:
-            load_state(host.module, start)
-            check_finite(host, self.scorer, self.pool)
-            layers, chain_note = find_layers(host.module, self.patterns, moved), "the reference run diverged"
-        else:
-            notes = [*notes, *evaluated.notes, *self._tested_scorer(host).notes(host, self.pool)]
-            layers = self.layers(host, moved, evaluated)
-            chain_note = self._add_cells(final, host, layers, manifest.budget_pairs is not None)
-        trained = [name for layer in layers for name in layer.weights if name in own.state]
-        # What is frozen is the same in every run, so it need not be stored.
-        kept = {*moved, *trained, *(uncompiled_name(name) for name, _ in host.module.named_buffers())}
-        classes = getattr(dataset, "classes", None)
-        return Reference(
-            job=REFERENCE,
-            coins=own.coins,
-            diverged=own.diverged,
-            final=final,
-            state={name: array for name, array in own.state.items() if name in kept},
-            layers=list(map(asdict, layers)),
-            pool_digest=self.pool.digest(),
-            classes=list(map(str, classes)) if isinstance(classes, list | tuple) else [],
-            parameters=sum(size for name, size in sizes_of(host.module).items() if name in trained),
-            chain_note=chain_note,
-            notes=notes,
-            scoring=SCORING,
+        tracked, state = evaluated.tracked(tracked), state_of(host.module)
+        epochs = tracked.get("epochs", [])
+        record = Record(job=job, coins=self.plan.coins(job), pool_digest=self.pool.digest(), epochs=epochs)
+        if not is_finite(state, host.module):
+            return self._diverged(record, host, start)
+        scorer, final = self.scorer.fitted(host, self.pool), {}
+        # Twins and repeats need no scores.
+        if job.kind in ("run", "smaller"):
+            scores = scorer.score(host, self.pool)
+            if not np.isfinite(scores["score"]).all():
+                return self._diverged(record, host, start)
+            final = {**run_arrays(scores, self.pool.sizes), **self.outside.losses(host, scorer)}
+        # The learning curve needs nothing else.
+        if job.share != 1:
+            return replace(record, final=final)
+        if job == FIRST_RUN:
+            record = replace(record, notes=[*evaluated.notes, *self._tested(scorer, host).notes(host, self.pool)])
+        moved = changed(start, host.module)
+        layers = self.layers(host, moved, evaluated)
+        parameters = sum(sizes_of_layers(host.module, layers).values())
+        outside = list(under(final, "outside/").values())
+        model = Model(job, None, state, layers, scorer, parameters, bool(outside and np.isfinite(outside).all()))
+        if self._context is None:
+            self._context = Context(self.plan, manifest, self.pool, start, self.audited(manifest))
+        found, failures = measure_all(
+            _at_checkpoints(model, tracked.get("snapshots", {}), manifest), host, self._context
         )
+        buffers = {uncompiled_name(name) for name, _ in host.module.named_buffers()} & state.keys()
+        return replace(
+            record,
+            layers=[layer.name for layer in layers],
+            parameters=parameters,
+            outside_layers=sorted({*moved, *buffers}.difference(*(layer.weights for layer in layers))),
+            final={**final, **_trajectories(tracked.get("trajectory", {}), layers), **found.get(None, {})},
+            by_epoch={epoch: arrays for epoch, arrays in found.items() if epoch is not None},
+            failures=failures,
+        )
+
+    def describe_pool(self, host: EvalModule, start: Arrays) -> Pool:
+        """What all runs share. The labels are read as the step gives them to its loss, under the initial weights."""
+        pool = self.pool
+        load_fitting(host.module, start)
+        scores = self.scorer.score(host, pool)
+        columns = pool_columns(scores, {"pool": pool.indices, "source": pool.source_indices()}, pool.sizes)
+        if "label" in scores:
+            columns.update(path_arrays(file_paths(pool.dataset, pool.indices, scores["label"]), pool.sizes))
+        classes = getattr(unwrap_subsets(pool.dataset, pool.indices, lambda _: False)[0], "classes", None)
+        names = list(map(str, classes)) if isinstance(classes, list | tuple) else []
+        return Pool(signature=self.plan.signature(), columns=columns, digest=pool.digest(), classes=names)
 
     def check_pool(self, digest: str) -> None:
         """Refuse a stored pool with this digest if it differs from ours beyond the part that the fingerprint covers."""
         if digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
 
-    def measure(self, run: WaitingRun, host: EvalModule, reference: Reference, manifest: Manifest) -> Record:
-        """Take every measurement of `MEASUREMENTS` that applies to a run. This overwrites the host's weights."""
-        if self._context is None or self._context.digest != reference.digest:
-            self.check_pool(reference.pool_digest)
-            load_state(host.module, reference.state)
-            self._context = Context(reference, self.scorer.fitted(host, self.pool), self.pool, manifest, host.device)
-        # The learning curve needs only the scores.
-        context, models = self._context, [] if run.diverged or run.job.share != 1 else _models_of(run, host, manifest)
-        found, failures = measure_all(models, host, context)
-        final = {**_with_layers_trajectories(run.final, context.layers), **found.get(None, {})}
-        by_epoch = {epoch: arrays for epoch, arrays in found.items() if epoch is not None}
-        record = Record(job=run.job, coins=run.coins, diverged=run.diverged, epochs=run.epochs)
-        return replace(record, reference=context.digest, final=final, by_epoch=by_epoch, failures=failures)
+    def _diverged(self, record: Record, host: EvalModule, start: Arrays) -> Record:
+        """The record of a training that ended in NaN. The first run raises `SetupError` if an example is the cause."""
+        if record.job == FIRST_RUN:
+            load_fitting(host.module, start)
+            check_finite(host, self.scorer, self.pool)
+        return replace(record, diverged=True)
 
-    def _tested_scorer(self, host: EvalModule) -> Scorer:
+    def _tested(self, scorer: Scorer, host: EvalModule) -> Scorer:
         """Untrained weights can hide a fault from the first test: a head of zeros gives every example one score."""
         try:
-            return self_test(self.scorer.fitted(host, self.pool), host, self.pool)
+            return self_test(scorer, host, self.pool)
         except SetupError as cause:
             message = f"The trained model has no loss per example: {cause}. Pass a `loss_fn` that has one."
             raise SetupError(message) from None
 
-    def _add_cells(
-        self, final: dict[str, np.ndarray], host: EvalModule, layers: list[LayerSpec], budgeted: bool
-    ) -> str:
-        """Add the clusters of the inputs to the reference's arrays, or return the reason that there are none."""
-        try:
-            final["cells"] = activations.Chain(
-                host, self.scorer, layers, activations.examples_in(self.pool, budgeted)
-            ).cells()
-        except activations.NoChain as reason:
-            return str(reason)
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            log.warning("The activations could not be read.", exc_info=True)
-            return f"the activations could not be read ({describe(error)})"
-        return ""
+
+def _at_checkpoints(final: Model, snapshots: Arrays, manifest: Manifest) -> list[Model]:
+    """The model as it ended, and at each checkpoint whose weights still fit the module."""
+    models = [final]
+    if manifest.checkpoints and manifest.curve_pairs < manifest.n and final.job.kind == "run":
+        models.append(replace(final, epoch=END))
+    for epoch in manifest.checkpoints if final.job.kind != "repeat" else ():
+        then = under(snapshots, f"{epoch}/")
+        if then and all(_fits(then[name], final.weights.get(name)) for name in then):
+            models.append(replace(final, epoch=epoch, weights={**final.weights, **then}))
+    return models
 
 
-def _models_of(run: WaitingRun, host: EvalModule, manifest: Manifest) -> list[Model]:
-    """The run as it ended, and at each checkpoint whose weights still fit the module."""
-    final = on_device(run.state, host.device)
-    models = [Model(run.job, None, final)]
-    for epoch in manifest.checkpoints if run.job.kind != "repeat" else ():
-        then = on_device(under(run.snapshots, f"{epoch}/"), host.device)
-        if then and all(name in final and final[name].shape == tensor.shape for name, tensor in then.items()):
-            models.append(Model(run.job, epoch, {**final, **then}))
-    return (
-        [*models, Model(run.job, END, final)] if manifest.checkpoints and manifest.curve_pairs < manifest.n else models
-    )
+def _fits(array: np.ndarray, other: np.ndarray | None) -> bool:
+    return other is not None and real_array(array).shape == real_array(other).shape
 
 
-def _with_layers_trajectories(final: Arrays, layers: list[LayerSpec]) -> dict[str, np.ndarray]:
-    """A run's arrays, with the trajectories of single parameters combined into those of layers."""
-    norms, found = under(final, "trajectory/"), {k: v for k, v in final.items() if not k.startswith("trajectory/")}
-    for layer in layers:
-        if all(name in norms for name in layer.weights):
-            found[f"trajectory/{layer.name}"] = np.linalg.norm([norms[name] for name in layer.weights], axis=0)
-    return found
+def _trajectories(norms: Arrays, layers: list[LayerSpec]) -> dict[str, np.ndarray]:
+    """The trajectories of single parameters, combined into those of layers."""
+    return {
+        f"trajectory/{layer.name}": np.linalg.norm([norms[name] for name in layer.weights], axis=0)
+        for layer in layers
+        if all(name in norms for name in layer.weights)
+    }

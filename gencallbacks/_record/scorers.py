@@ -5,7 +5,7 @@ loss.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -60,6 +60,19 @@ class Scores:
         return cls(-loss, loss, torch.ones_like(loss, dtype=torch.bool))
 
     @property
+    def log_odds(self) -> torch.Tensor:
+        """A smooth score: for a classifier the true logit minus the logsumexp of the others, and else the score."""
+        if self.logits is None or self.label is None:
+            return self.score
+        logits, true = self.logits.clamp(-_MOST_MARGIN, _MOST_MARGIN), self.label.clamp(min=0)[:, None]
+        return (logits.gather(1, true)[:, 0] - logits.scatter(1, true, -torch.inf).logsumexp(dim=1)) * self.labelled
+
+    @property
+    def probabilities(self) -> torch.Tensor:
+        assert self.logits is not None
+        return self.logits.float().softmax(dim=1)
+
+    @property
     def lead(self) -> torch.Tensor:
         """A classifier's highest logit minus its second: how sure it is, whatever the label."""
         assert self.logits is not None
@@ -107,9 +120,12 @@ class Scorer(ABC):
         with torch.no_grad():
             return as_array(self.read(host, batch).score)
 
-    def score(self, host: EvalModule, examples: Examples | Iterable[Batch]) -> dict[str, np.ndarray]:
-        """Each example's `score`, `loss` and `labelled`, and for classification its `predicted`, `label` and `lead`."""
-        names = ["score", "loss", "labelled", *(["predicted", "label", "lead"] if self.classification else [])]
+    def score(
+        self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str] = ()
+    ) -> dict[str, np.ndarray]:
+        """These attributes of each example's `Scores`. By default all that are one number."""
+        of_classes = ["predicted", "label", "lead", "log_odds"] if self.classification else []
+        names = names or ["score", "loss", "labelled", *of_classes]
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         rows = []
         with torch.no_grad():

@@ -15,7 +15,7 @@ from gencallbacks._train.weights import as_one_member, is_continuous, uncompiled
 class Tracking(Callback):
     """A callback that records a training's `Trajectory`, with a snapshot at the start and at the ends of epochs.
 
-    It follows each parameter on its own, since a study knows its layers only when the reference has finished. At the
+    It follows each parameter on its own, since a study knows its layers only when the training has ended. At the
     `checkpoints` epochs it keeps the weights themselves.
     """
 

@@ -82,6 +82,8 @@ def _rows(panel: Panel) -> tuple[list[Spec], Spec]:
         drawn = [point for point in panel.drawable(points) if point.quantity.status != "vacuous"]
         trace = _markers(panel, drawn, [point.quantity.shown_value for point in drawn], heights(drawn))
         bars = {**_ERROR_BARS, **_margins(panel, drawn)}
+        if panel.joined:
+            trace.update(mode="lines+markers", line={"width": 1.5, "color": series_colour(panel, name)})
         if shared:
             trace["marker"]["color"] = bars["color"] = series_colour(panel, name)
         traces.append({**trace, "name": _text(name), "showlegend": shared, "error_x": bars})

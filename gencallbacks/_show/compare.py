@@ -7,15 +7,18 @@ from rich.table import Table
 
 from gencallbacks._ranking import Ranking
 from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities, rare_outcomes
+from gencallbacks._show import earlier
 from gencallbacks._show.differences import differences
 from gencallbacks._show.markup import chart_section, document, section, table, tag
-from gencallbacks._show.panel import Panel, Point
+from gencallbacks._show.panel import Panel, Point, limit_if_noise
+from gencallbacks._show.privacy import NO_ALL_CLEAR
 from gencallbacks._show.ranking import caption, cells, columns, notes, verdict
 from gencallbacks._show.terminal import line, plain_table
-from gencallbacks._show.text import interval_of_value, level, value_or_limit
+from gencallbacks._show.text import in_full, level
 
 Rows = list[list[str]]
 _SETTINGS_SHOWN = 8
+_AUDITS = ("model/privacy/weights", "model/privacy/outputs")
 
 
 def show_comparison(ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]) -> None:
@@ -111,7 +114,8 @@ def _panels(ranking: Ranking, reports: Mapping[str, Report]) -> list[Panel]:
         found.append(Panel(key=key, kind="curves", title=title, reading=reading, unit="loss", points=points))
     reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, no difference is shown."
     for key, title in _charted(reports).items():
-        points = [Point(title, name, quantity) for name, quantity in _across(reports, key).items()]
+        found_by_study = _across(reports, key).items()
+        points = [Point(title, name, limit_if_noise(each) if key == "eta" else each) for name, each in found_by_study]
         name, unit = key.replace("/", "_"), points[0].quantity.unit or key
         found.append(Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points))
     return [panel for panel in found if sum(point.quantity.value is not None for point in panel.points) > 1]
@@ -120,24 +124,31 @@ def _panels(ranking: Ranking, reports: Mapping[str, Report]) -> list[Panel]:
 def _charted(reports: Mapping[str, Report]) -> dict[str, str]:
     """The titles of the quantities that get a chart, by key."""
     bounds = {f"bounds/{key}": f"The {key} bound" for each in reports.values() for key in bound_keys(each, "headline")}
-    return {"gap": "The observed gap", **bounds, "information": "Information about the training set", "eta": "eta"}
+    informations = {
+        "information": "Information about the training set",
+        "information_in_outputs": "Information in the outputs",
+    }
+    return {"gap": "The observed gap", **bounds, **informations, "eta": "eta"}
 
 
 def _across(reports: Mapping[str, Report], key: str) -> dict[str, Quantity]:
-    """One quantity of each study. It is unavailable in a report from before it was added."""
-    return {name: dict(quantities(report)).get(key, Quantity()) for name, report in reports.items()}
+    """One quantity of each study. It is unavailable in a report that lacks it, or has that of the earlier method."""
+    return {name: dict(earlier.marked(quantities(report))).get(key, Quantity()) for name, report in reports.items()}
 
 
 def _main_quantities(reports: Mapping[str, Report]) -> Rows:
-    def cell(quantity: Quantity) -> str:
-        span = f" ({interval_of_value(quantity)})" if interval_of_value(quantity) else ""
-        status = "" if quantity.status in ("ok", "unavailable") else f" {quantity.status}"
-        return value_or_limit(quantity) + span + status
-
+    """A row for each main figure that some study has. Those of the earlier method have rows of their own."""
     bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE)]
-    own = ["model_gap", "model/gap", "model/certificate"]
-    keys = dict.fromkeys(["heldout_loss", "train_loss", *_charted(reports), *own, *bounds, "transport/upper"])
-    return [[key.removeprefix("bounds/"), *map(cell, _across(reports, key).values())] for key in keys]
+    own = ["model_gap", "model/gap", "model/certificate", *_AUDITS]
+    costs = ["bounds/transport_predictions", "transport/upper"]
+    keys = dict.fromkeys(["heldout_loss", "train_loss", *_charted(reports), *own, *bounds, *costs])
+    keys.update(dict.fromkeys([f"{earlier.KEY}/{key}" for key in keys]))
+    measured = [key for key in keys if _is_measured(reports, key)]
+    return [[key.replace("bounds/", ""), *map(in_full, _across(reports, key).values())] for key in measured]
+
+
+def _is_measured(reports: Mapping[str, Report], key: str) -> bool:
+    return any(quantity.value is not None for quantity in _across(reports, key).values())
 
 
 def _cautions(reports: Mapping[str, Report]) -> list[str]:
@@ -147,6 +158,10 @@ def _cautions(reports: Mapping[str, Report]) -> list[str]:
         cautions.append("The studies measure or clip their losses differently, so these figures are not on one scale.")
     if len({report.runs for report in reports.values()}) > 1:
         cautions.append("Information rises with `runs`, and the studies have different numbers of them.")
+    if any(earlier.figures(report) for report in reports.values()):
+        cautions.append(f"{earlier.TITLE} have rows of their own. {earlier.CAUTION}")
+    if any(_is_measured(reports, key) for key in _AUDITS):
+        cautions.append(f"The privacy rows are the shares of training examples that an attack finds. {NO_ALL_CLEAR}")
     if sizes := [report.runs for report in reports.values() if report.gap.value is not None]:
         cautions.append(rare_outcomes(min(sizes)))
     return cautions

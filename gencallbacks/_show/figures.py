@@ -88,6 +88,8 @@ def _rows(axes: "Axes", panel: Panel) -> None:
         axes.plot(value, y, "<" if quantity.is_upper_limit else "o", color=colour, mfc=fill, ms=4.5)
         if quantity.null is not None and not panel.log:
             axes.plot(quantity.null, y, "x", color="#555555", ms=4)
+    if panel.joined:
+        _join(axes, panel)
     if shared:
         for name in panel.series:
             axes.plot([], [], "o", color=series_colour(panel, name), ms=4.5, label=printable(name))
@@ -97,6 +99,15 @@ def _rows(axes: "Axes", panel: Panel) -> None:
     axes.set_yticks(range(len(labels)), list(map(printable, labels.values())))
     axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel=printable(panel.unit))
     _scale(axes, "x", panel)
+
+
+def _join(axes: "Axes", panel: Panel) -> None:
+    """A line through each series of a chart of rows."""
+    places = row_places(panel)
+    for name, points in panel.series.items():
+        drawn = panel.drawable(points)
+        values, heights = [p.quantity.shown_value or 0.0 for p in drawn], [places[name, p.x] for p in drawn]
+        axes.plot(values, heights, color=series_colour(panel, name), lw=1.2, zorder=1)
 
 
 def _curves(axes: "Axes", panel: Panel) -> None:

@@ -5,7 +5,6 @@ from math import ceil
 from gencallbacks._report import ModelReport, Quantity, Report
 from gencallbacks._show.text import number
 
-_LAYERS = 8
 _WEIGHTS = {"checkpoint": "kept checkpoint", "last": "last weights", "given": "given weights"}
 
 
@@ -17,21 +16,12 @@ def figures(model: ModelReport) -> list[tuple[str, Quantity, str]]:
     """The figures beside the gap, each with its name and a remark. Those that are missing are left out."""
     rows: list[tuple[str, Quantity, str]] = [
         ("information", model.information, "nats"),
+        ("outputs", model.information_in_outputs, "nats of that"),
+        ("eta", model.eta, ""),
         *((key, bound, "") for key, bound in model.bounds.items()),
         ("certificate", model.certificate, "the most on new data"),
     ]
     return [row for row in rows if row[1].value is not None]
-
-
-def eta_by_layer(model: ModelReport) -> list[str]:
-    """A line with the model's eta and that of its layers. A deep model shows the lowest."""
-    if model.eta.value is None:
-        return []
-    known = [layer for layer in model.layers if layer.eta.value is not None]
-    lowest = sorted(known, key=lambda layer: layer.eta.value or 0)[:_LAYERS]
-    listed = ", ".join(f"{layer.name} {number(layer.eta.value)}" for layer in known if layer in lowest)
-    by_layer = f"; {'by layer' if len(lowest) == len(known) else 'lowest'}: {listed}" if listed else ""
-    return [f"your model's eta: {number(model.eta.value)}{by_layer}"]
 
 
 def sentences(report: Report) -> list[str]:
@@ -52,8 +42,24 @@ def sentences(report: Report) -> list[str]:
 
 
 def missing(model: ModelReport) -> list[str]:
-    """Why the model has no gap, or else why it lacks other figures."""
+    """Why the model has no gap, or else why it lacks other figures. Those that lack the same thing share a note."""
     if model.gap.value is None:
         return [f"Your own model has no gap: {model.gap.reason}"]
-    named = {"information and no bounds": model.information, "certificate": model.certificate}
-    return [f"Your own model has no {name}: {each.reason}" for name, each in named.items() if each.value is None]
+    information, privacy = model.information, model.privacy
+    named = {"information": information, "bounds": model.bounds["contraction"]}
+    if information.detected_value is not None:
+        named["eta"] = model.eta
+    if privacy.outputs.value is None:
+        named["privacy audit"] = privacy.outputs
+    else:
+        named["audit of its weights"] = privacy.weights
+    by_reason: dict[str | None, list[str]] = {}
+    for name, each in {**named, "certificate": model.certificate}.items():
+        if each.value is None and not each.earlier_method:
+            by_reason.setdefault(each.reason, []).append(f"no {name}")
+    return [f"Your own model has {_listed(names)}: {reason}" for reason, names in by_reason.items()]
+
+
+def _listed(names: list[str]) -> str:
+    *most, last = names
+    return f"{', '.join(most)} and {last}" if most else last

@@ -14,23 +14,26 @@ from gencallbacks._report import (
     failed_checks,
     quantities,
 )
-from gencallbacks._show import own_model, theory
+from gencallbacks._show import earlier, own_model, theory
 from gencallbacks._show.markup import Html, chart_section, document, section, status, table, tag
-from gencallbacks._show.panels import decision_panels, panels
+from gencallbacks._show.panel import Panel
+from gencallbacks._show.panels import audit_panels, decision_panels, further_panels, main_panels
 from gencallbacks._show.text import interval, interval_of_value, number, value_or_limit
 from gencallbacks._show.verdict import findings, headline, next_steps, notes
 from gencallbacks._shown_examples import shown_examples, suspects
 
 _OFTEN_WRONG = 0.25
 _BEHIND = (
-    "The rest is for research on generalization: the bounds, and the information about the training set that they "
+    "The rest is for research on generalization: each layer's eta, the bounds, and the information that they "
     "rest on. None of it is needed to choose between settings."
 )
 
 
 def page(report: Report) -> str:
     """The whole page, as one self-contained HTML document."""
-    found, first = panels(report), decision_panels(report)
+    of_earlier_method, report = _earlier_figures(report), earlier.without_earlier(report)
+    main, decisions = main_panels(report), decision_panels(report)
+    audit, further = audit_panels(report), further_panels(report)
     examples = _examples(report)
     readings = filter(None, [theory.on_information(report), theory.when_the_gap_began(report)])
     body = [
@@ -38,21 +41,28 @@ def page(report: Report) -> str:
         tag("p", headline(report), kind="faint"),
         _verdict(report),
         *_gap_and_formula(report),
-        tag("div", *map(chart_section, first), kind="panels"),
+        _charts(main),
+        _charts(decisions),
+        _charts(audit),
         examples.get("probably_mislabelled", Html("")),
         _doubts(report),
         section("What lies behind the gap", _BEHIND, *(tag("p", each) for each in readings)),
-        tag("div", *map(chart_section, found[len(first) :]), kind="panels"),
+        _charts(further),
         examples.get("most_memorised", Html("")),
+        of_earlier_method,
         _details(report),
     ]
-    return document("Generalization report", body, found)
+    return document("Generalization report", body, [*main, *decisions, *audit, *further])
 
 
 def notebook_view(report: Report) -> str:
     """The page inside a frame, which keeps a notebook's styles and scripts apart from the page's."""
     size, content = "width: 100%; height: 900px; border: 0", html.escape(page(report))
     return f'<iframe sandbox="allow-scripts allow-downloads" style="{size}" srcdoc="{content}"></iframe>'
+
+
+def _charts(panels: Sequence[Panel]) -> Html:
+    return tag("div", *map(chart_section, panels), kind="panels") if panels else Html("")
 
 
 def _verdict(report: Report) -> Html:
@@ -88,9 +98,11 @@ def _gap_and_formula(report: Report) -> list[Html]:
     cards += [(f"{key.capitalize()} bound", report.bounds[key], meaning) for key in bound_keys(report, "headline")]
     cards.append(("Information, nats", report.information, "about the training set; a lower estimate"))
     filled = " ".join(line.strip() for line in theory.formula(report))
-    reading = f"{theory.ingredients(report)}. {theory.on_the_bound(report)}"
     row = tag("div", *(_card(*each) for each in cards if each[1].value is not None), kind="cards")
-    return [row, *([tag("section", tag("code", filled), tag("p", _plain(reading), kind="faint"))] if filled else [])]
+    if not (inputs := theory.ingredients(report)):
+        return [row]
+    reading = tag("p", _plain(f"{inputs}. {theory.on_the_bound(report)}"), kind="faint")
+    return [row, tag("section", tag("code", filled), reading)]
 
 
 def _card(title: str, quantity: Quantity, meaning: str) -> Html:
@@ -107,9 +119,7 @@ def _doubts(report: Report) -> Html:
     for name, doubt in DOUBTS.items():
         doubted = [key.removeprefix("bounds/") for key, quantity in quantities(report) if quantity.status == name]
         if layers := sum(layer.information.status == name for layer in report.layers):
-            doubted.append(f"the information in {layers} of {len(report.layers)} layers")
-        if layers := sum(layer.cumulative_information.status == name for layer in report.layers):
-            doubted.append(f"the information up to {layers} of {len(report.layers)} layers")
+            doubted.append(f"the information after {layers} of {len(report.layers)} layers")
         if doubted:
             items.append(tag("li", status(name), f" {doubt.legend}: {', '.join(doubted)}."))
     reading = "Only the certificate is a guarantee. Each bound is an estimate, and is about an expected gap."
@@ -159,12 +169,33 @@ def _picture(example: Example) -> Html:
     return tag("figure", image, tag("figcaption", *caption))
 
 
+def _earlier_figures(report: Report) -> Html:
+    """The section with every figure of the earlier method, as it was stored. Empty if the report has none."""
+    rows = []
+    for name, by_place in earlier.figures(report).items():
+        values = [tag("div", _as_stored(place, each), kind="whole") for place, each in by_place.items()]
+        notes = dict.fromkeys(each.note for each in by_place.values())
+        rows.append(
+            [tag("div", name, kind="whole"), tag("div", *values), tag("div", *(tag("div", note) for note in notes))]
+        )
+    header = ["figure of the earlier method", "value (95% interval)", "note"]
+    return section(earlier.TITLE, earlier.CAUTION, table(header, rows)) if rows else Html("")
+
+
+def _as_stored(place: str, quantity: Quantity) -> str:
+    span = f" ({interval(quantity)})" if interval(quantity) else ""
+    found = f"{number(quantity.value)}{span}, {quantity.status}"
+    return f"{place}: {found}" if place else found
+
+
 def _details(report: Report) -> Html:
-    """Two folded tables: every quantity, and the settings."""
-    named = quantities(report)
-    rows = [[name, value_or_limit(q), interval(q), number(q.null), status(q.status), q.note] for name, q in named]
-    rows = [row for row in rows if report.n or row[0].startswith("model")]
-    numbers = table(["figure", "value", "95% interval", "null", "status", "note"], rows)
+    """Two folded tables: every quantity of today's method, and the settings."""
+    rows = [
+        [name, value_or_limit(q), interval(q), number(q.null), number(q.out_of_fold), status(q.status), q.note]
+        for name, q in quantities(report)
+        if not q.earlier_method and (report.n or name.startswith("model"))
+    ]
+    numbers = table(["figure", "value", "95% interval", "null", "out of fold", "status", "note"], rows)
     engine = {"engine": f"{report.engine}. {report.engine_note}"} if report.engine else {}
     settings = table(["setting", "value"], ([key, str(value)] for key, value in {**report.settings, **engine}.items()))
     checks = [tag("p", check.note) for check in report.checks if check.passed]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import Quantity
+from gencallbacks._report import Bound, Quantity
 from gencallbacks._show.text import interval, number, value_or_limit
 
 _LABEL_LENGTH = 26
@@ -44,6 +44,7 @@ class Panel:
         log_x: Whether the other axis is.
         mark: A value at which to draw a dashed line.
         mark_x: In a chart of curves, a place on the other axis at which to draw one, and its label.
+        joined: In a chart of rows, whether a line joins the points, which then read as a curve.
     """
 
     key: str
@@ -57,6 +58,7 @@ class Panel:
     log_x: bool = False
     mark: float | None = None
     mark_x: tuple[float, str] | None = None
+    joined: bool = False
 
     @property
     def series(self) -> dict[str, list[Point]]:
@@ -99,3 +101,8 @@ class Panel:
 def short(name: str) -> str:
     """A name, cut from the left to fit a label."""
     return name if len(name) <= _LABEL_LENGTH else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LABEL_LENGTH :]}"
+
+
+def limit_if_noise(quantity: Quantity) -> Quantity:
+    """A quantity that is drawn as "at most `high`" if it is noise, as a bound is."""
+    return Bound(**vars(quantity)) if quantity.is_noise and not quantity.is_upper_limit else quantity

@@ -4,27 +4,54 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
+from gencallbacks._show import privacy
 from gencallbacks._show.advice import data_panel, epoch_panel
+from gencallbacks._show.earlier import without_earlier
 from gencallbacks._show.labels import class_panel
+from gencallbacks._show.layers import eta_panel, has_curve, information_panel
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._show.rises import is_stitched
 from gencallbacks._show.text import number
 
 _BINS = 20
 
 
 def panels(report: Report) -> list[Panel]:
-    """The report's charts, without those that would be empty."""
-    found = [] if report.model is None else _own_model(report.model, report.loss)
-    if report.gap.value is not None:
-        theory = [_bounds(report), *_curves(report), *_layers(report), _memorisation(report), _ladder(report)]
-        found = [*decision_panels(report), *theory, *found]
-    return _with_points(found)
+    """The report's charts, without those that would be empty. None shows a figure of the earlier method."""
+    return [*decision_panels(report), *audit_panels(report), *main_panels(report), *further_panels(report)]
 
 
 def decision_panels(report: Report) -> list[Panel]:
-    """The first charts, which back the verdict."""
-    return _with_points(filter(None, [epoch_panel(report), data_panel(report), class_panel(report)]))
+    """The charts that back the verdict's advice."""
+    found = [] if report.gap.value is None else [epoch_panel(report), data_panel(report), class_panel(report)]
+    return _with_points(filter(None, found))
+
+
+def audit_panels(report: Report) -> list[Panel]:
+    """The charts of the membership audit of the user's own model."""
+    if report.model is None:
+        return []
+    return _with_points([privacy.rate_panel(report.model), privacy.level_panel(report.model)])
+
+
+def main_panels(report: Report) -> list[Panel]:
+    """The first of the theory's charts: the information that is left after each layer."""
+    return _with_points(map(information_panel, _runs_and_model(without_earlier(report))))
+
+
+def further_panels(report: Report) -> list[Panel]:
+    """The rest of the theory's charts."""
+    report = without_earlier(report)
+    found = list(map(eta_panel, _runs_and_model(report)))
+    if report.gap.value is not None:
+        found += [_bounds(report), *_curves(report), *_predictions(report), _transport(report)]
+        found += [_memorisation(report), _ladder(report)]
+    if report.model is not None:
+        found.append(_own_bounds(report.model, report.loss))
+    return _with_points(found)
+
+
+def _runs_and_model(report: Report) -> list[Report | ModelReport]:
+    return [report] if report.model is None else [report, report.model]
 
 
 def _with_points(found: Iterable[Panel]) -> list[Panel]:
@@ -33,49 +60,42 @@ def _with_points(found: Iterable[Panel]) -> list[Panel]:
 
 def other_loss(bound: Bound, report: Report) -> str:
     """A remark for a bound that is about another loss than the report's, and so has another gap."""
-    return f"{bound.loss} loss, gap {number(bound.gap)}" if bound.loss != report.loss and bound.gap is not None else ""
+    if bound.loss == report.loss or bound.gap is None:
+        return ""
+    name = bound.loss if bound.loss.endswith("error") else f"{bound.loss} loss"
+    return f"{name}, gap {number(bound.gap)}"
 
 
 def _bounds(report: Report) -> Panel:
     shown = {key: bound for key, bound in report.bounds.items() if bound.value is not None}
     bounds = [Point("bound", key, bound, other_loss(bound, report)) for key, bound in shown.items()]
     restating = ", ".join(f"`{key}`" for key, bound in report.bounds.items() if bound.restates_gap == "yes")
+    formula = " `contraction` cannot fall below it." if "contraction" in shown else ""
     return Panel(
         key="bounds",
         kind="rows",
         title="How far are the bounds from the gap?",
         reading="A bound should lie right of the dashed line, the observed gap; the nearer, the tighter. Bars are 95% "
         "intervals, and a cross is what pure noise would give. Vacuous bounds are off the scale. "
-        f"These follow the gap by construction: {restating}.",
+        f"These follow the gap by construction: {restating}.{formula}",
         unit=report.loss,
         points=[Point("gap", "observed gap", report.gap), *bounds],
         mark=report.gap.value,
     )
 
 
-def _own_model(model: ModelReport, loss: str) -> list[Panel]:
+def _own_bounds(model: ModelReport, loss: str) -> Panel:
     bounds = [Point("bound", key, bound) for key, bound in model.bounds.items() if bound.value is not None]
-    return [
-        Panel(
-            key="model_bounds",
-            kind="rows",
-            title="How far is the formula from your own model's gap?",
-            reading="The paper's formula at your full training size, with your model's eta and with eta = 1. Left of "
-            "the dashed line it is below the gap. Bars are 95% intervals.",
-            unit=loss,
-            points=[Point("gap", "your model's gap", model.gap), *bounds] if bounds else [],
-            mark=model.gap.value,
-        ),
-        Panel(
-            key="model_eta_by_layer",
-            kind="rows",
-            title="How far does each layer of your own model scramble neighbourhoods?",
-            reading="At the dashed line, Euclidean neighbours tell as much about the input after a layer as before.",
-            unit="eta",
-            points=[Point("eta", layer.name, layer.eta) for layer in model.layers],
-            mark=1,
-        ),
-    ]
+    return Panel(
+        key="model_bounds",
+        kind="rows",
+        title="How far does eta bring the formula down for your own model?",
+        reading="The paper's formula at your full training size, with your model's eta and with eta = 1. It cannot "
+        "fall below the dashed line, the gap, so that it holds is no evidence. Bars are 95% intervals.",
+        unit=loss,
+        points=[Point("gap", "your model's gap", model.gap), *bounds] if bounds else [],
+        mark=model.gap.value,
+    )
 
 
 def _curves(report: Report) -> list[Panel]:
@@ -90,7 +110,10 @@ def _curves(report: Report) -> list[Panel]:
     fewer = f" Curves use {curve[0].pairs} of the {report.n} pairs." if curve and curve[0].pairs < report.n else ""
     keys = bound_keys(report, *ON_CURVE)
     bounds = [point for key in keys for point in over_epochs(key, (at.bounds.get(key) for at in curve))]
-    by_layer = [(layer.name, [at.layer_information[i] for at in curve]) for i, layer in enumerate(report.layers)]
+    layered = has_curve(report.layers)
+    by_layer = [
+        (f"after {layer.name}", [at.layer_information[i] for at in curve]) for i, layer in enumerate(report.layers)
+    ]
     return [
         Panel(
             key="bounds_by_epoch",
@@ -104,10 +127,12 @@ def _curves(report: Report) -> list[Panel]:
             key="information_by_epoch",
             kind="curves",
             title="How much does it know about its training set?",
-            reading=f"Both are lower estimates. Hollow points are noise, and crosses are the null.{fewer}",
+            reading="All are lower estimates. That in the loss sets a pair's two examples against each other, so it "
+            f"can be above the others. Hollow points are noise, and crosses are the null.{fewer}",
             unit="nats",
             points=[
-                *over_epochs("in the weights", (at.information for at in curve)),
+                *over_epochs("in the weights", (at.information if layered else None for at in curve)),
+                *over_epochs("in the outputs", (at.information_in_outputs for at in curve)),
                 *over_epochs("in the loss", (at.information_in_loss for at in curve)),
             ],
         ),
@@ -127,59 +152,50 @@ def _curves(report: Report) -> list[Panel]:
         Panel(
             key="information_by_layer_and_epoch",
             kind="map",
-            title="Which layer learns it when?",
-            reading=f"Darker cells hold more. Grey means not detectable, which need not be nothing.{fewer}",
+            title="How much is left after each layer, epoch by epoch?",
+            reading=f"Darker cells are more information. Grey means not detectable, which need not be nothing.{fewer}",
             unit="nats",
             points=[point for name, quantities in by_layer for point in over_epochs(name, quantities)],
         ),
     ]
 
 
-def _layers(report: Report) -> list[Panel]:
+def _predictions(report: Report) -> list[Panel]:
+    """The chart of the transport cost in function space, which only classifiers have."""
+    bound, cost = report.bounds.get("transport_predictions"), report.transport.predictions
+    if bound is None or bound.value is None:
+        return []
+    ends = {"lower estimate": cost.lower, "plug-in estimate": cost.plug_in, "twins": cost.twins}
+    twins = "" if cost.twins.value is None else " Twins give the paper's own bound, from the most changed example."
+    panel = Panel(
+        key="transport_predictions",
+        kind="rows",
+        title="How far does one example move the predictions?",
+        reading="The transport cost between an example's predicted probabilities with it and without it lies between "
+        "the lower and the plug-in estimate. It reads no label, and bounds the gap of the soft error (1 minus the "
+        f"probability of the true class), which is the dashed line.{twins}",
+        unit="total variation",
+        points=[
+            Point("gap", f"{bound.loss}'s gap", Quantity(value=bound.gap, status="ok")),
+            *(Point("cost", name, end) for name, end in ends.items() if end.value is not None),
+        ],
+        mark=bound.gap,
+    )
+    return [panel]
+
+
+def _transport(report: Report) -> Panel:
     brackets = [("whole network", report.transport), *((layer.name, layer.transport) for layer in report.layers)]
-    stitched = report.layers if is_stitched(report.layers) else []
-    return [
-        Panel(
-            key="cumulative_information_by_layer",
-            kind="rows",
-            title="Where does the training set enter?",
-            reading="What each layer and all before it reveal about the training set, from the input at the top to the "
-            "output. Each point is a lower estimate, so a step shows where more becomes detectable, and is no bound.",
-            unit="nats",
-            points=[Point("up to this layer", layer.name, layer.cumulative_information) for layer in stitched],
-            mark=0,
-        ),
-        Panel(
-            key="information_by_layer",
-            kind="rows",
-            title="What does each layer show alone?" if stitched else "In which layers?",
-            reading="What each layer alone reveals about the training set, from the input at the top to the output. "
-            '"noise" means not detectable, not that the layer memorises nothing.',
-            unit="nats",
-            points=[Point("information", layer.name, layer.information) for layer in report.layers],
-            mark=0,
-        ),
-        Panel(
-            key="eta_by_layer",
-            kind="rows",
-            title="How far does each layer scramble its input's neighbourhoods?",
-            reading="At the dashed line, Euclidean neighbours tell as much about the input after the layer as before "
-            "it. This is not the paper's eta: a layer that only rescales directions loses nothing, yet moves it.",
-            unit="eta",
-            points=[Point("eta", layer.name, layer.eta) for layer in report.layers],
-            mark=1,
-        ),
-        Panel(
-            key="transport",
-            kind="rows",
-            title="Where does one example move the weights?",
-            reading="The transport cost given the pool lies between a row's lower and upper point. A lower end that is "
-            "noise is hollow or missing. The scale is logarithmic.",
-            unit="distance between weights",
-            points=[Point(end, name, getattr(each, end)) for name, each in brackets for end in ("lower", "upper")],
-            log=True,
-        ),
-    ]
+    return Panel(
+        key="transport",
+        kind="rows",
+        title="Where does one example move the weights?",
+        reading="The transport cost given the pool lies between a row's lower and upper point. A lower end that is "
+        "noise is hollow or missing. The scale is logarithmic.",
+        unit="distance between weights",
+        points=[Point(end, name, getattr(each, end)) for name, each in brackets for end in ("lower", "upper")],
+        log=True,
+    )
 
 
 def _memorisation(report: Report) -> Panel:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._report import CurvePoint, Quantity, Report, quantities
+from gencallbacks._show.earlier import marked
 from gencallbacks._show.figures import pixels
 from gencallbacks._show.panels import panels
 from gencallbacks._show.verdict import verdict
@@ -44,7 +45,7 @@ def log_scalars(report: Report, logger: "Logger", step: int) -> None:
         writer, folder = cast("TensorBoardLogger", logger).experiment, key_prefix(logger) + PREFIX
         for panel in panels(report):
             writer.add_image(f"{folder}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
-        statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in quantities(report))
+        statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in marked(quantities(report)))
         writer.add_text(f"{folder}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)
         writer.add_text(f"{folder}verdict", " ".join(verdict(report)), step)
         writer.flush()
@@ -68,7 +69,7 @@ def is_logger(logger: object, name: str) -> bool:
 def _flat(named: Iterable[tuple[str, Quantity]], prefix: str) -> dict[str, float]:
     """A key for each quantity's value and for each end of its interval. One that is noise has only the ends."""
     found = {}
-    for name, quantity in named:
+    for name, quantity in marked(named):
         numbers = {"": quantity.detected_value, "_low": quantity.low, "_high": quantity.high}
         found.update({prefix + name + end: value for end, value in numbers.items() if value is not None})
     return found

@@ -19,6 +19,7 @@ from gencallbacks._show.text import number
 Row = Mapping[str, Any]
 _MOST_SLICES = 6
 _MOST_TAUS = 5
+_INFORMATIONS = ("information", "information_in_outputs", "information_in_loss")
 
 
 def point_name(point: Row, keys: Sequence[str]) -> str:
@@ -75,7 +76,7 @@ def save_sweep_figures(out: Path, points: Sequence[Row], keys: Sequence[str], st
         for count, rows in enumerate(varied, 1):
             name = re.sub(r"[^\w.-]", "_", key) + (f"-{count}" if len(varied) > 1 else "")
             found.append(sweep_panel(f"{name}-bounds", rows, key, bounds, "loss"))
-            found.append(sweep_panel(f"{name}-information", rows, key, ("information", "information_in_loss"), "nats"))
+            found.append(sweep_panel(f"{name}-information", rows, key, _INFORMATIONS, "nats"))
     return save_figures([panel for panel in found if panel.points], out / "figures")
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from gencallbacks._report import EXAMPLE_COLUMNS, Report
+from gencallbacks._report import EXAMPLE_COLUMNS, Exposed, Report
 from gencallbacks._shown_examples import suspects
 
 _SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldout_score")
@@ -29,6 +29,12 @@ def suspects_csv(report: Report) -> bytes | None:
     found = suspects(report.examples)
     columns = [*_SUSPECT_COLUMNS, *(["path"] if any(example.path for example in found) else [])]
     return as_csv([vars(example) for example in found], columns) if found else None
+
+
+def exposed_csv(report: Report) -> bytes | None:
+    """The training examples that the audit flags, the clearest first. None if there are none."""
+    found = [] if report.model is None else report.model.privacy.exposed
+    return as_csv([vars(example) for example in found], list(Exposed.__dataclass_fields__)) if found else None
 
 
 def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:

@@ -46,6 +46,13 @@ def interval_of_value(quantity: Quantity) -> str:
     return "" if quantity.is_noise else interval(quantity)
 
 
+def in_full(quantity: Quantity) -> str:
+    """The value or limit, then its interval, and its status if that says something, for one cell of a table."""
+    span = f" ({interval_of_value(quantity)})" if interval_of_value(quantity) else ""
+    status = "" if quantity.status in ("ok", "unavailable") else f" {quantity.status}"
+    return value_or_limit(quantity) + span + status
+
+
 def loss_word(report: Report | Ranking) -> str:
     return "error" if report.classification else "loss"
 

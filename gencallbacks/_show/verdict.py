@@ -1,13 +1,13 @@
 """What a report means for the user's next decision, in plain sentences that all displays share."""
 
 from gencallbacks._report import Check, Quantity, Report, failed_checks
-from gencallbacks._show import advice, labels, own_model
+from gencallbacks._show import advice, labels, own_model, privacy
 from gencallbacks._show.text import level, loss_word, number, points
 
 _MOSTLY_WRONG = 0.5
 # A classifier's gap that is too small to be worth a remedy, whatever share of the error it is.
 _SMALL_GAP = 0.01
-_RULED_OUT = {"outside": "a leak between training examples", "shift": "held-out data of another kind"}
+_RULED_OUT = {"outside": "duplicated or related training examples", "shift": "held-out data of another kind"}
 
 
 def verdict(report: Report) -> list[str]:
@@ -37,6 +37,7 @@ def next_steps(report: Report) -> dict[str, str]:
         "More data": advice.on_data(report),
         "Labels": labels.sentence(report),
         "Classes": labels.worst_classes(report),
+        "Privacy": privacy.sentence(report),
         "Checks": _passed(report),
     }
     return {topic: text for topic, text in steps.items() if text}

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from PIL import Image
 
 from gencallbacks._compat.loggers import key_prefix
-from gencallbacks._report import EXAMPLE_COLUMNS, FILES, Report, Status, quantities
+from gencallbacks._report import EXAMPLE_COLUMNS, FILE, FILES, Report, Status, quantities
+from gencallbacks._show import earlier
 from gencallbacks._show.charts import titled_chart
 from gencallbacks._show.panel import Panel
 from gencallbacks._show.panels import panels
@@ -28,7 +30,7 @@ _RUNS = f"{PREFIX}runs"
 _ROWS = 10_000
 _ENDS = ("value", "low", "high", "null", "status")
 # Under `PREFIX`, the keys of a report that are neither a quantity nor pictures.
-_OTHER_KEYS = re.compile(r"(curve|charts|checks)/.*|epoch|(figures|layers|examples)(_\d+_of_\d+)?")
+_OTHER_KEYS = re.compile(r"(curve|charts|checks)/.*|epoch|(figures|layers|examples|earlier_method)(_\d+_of_\d+)?")
 _NOT_IN_ARTIFACT_NAME = re.compile(r"[^\w.-]", re.ASCII)
 _ARTIFACT_NAME_LENGTH = 128
 
@@ -43,8 +45,6 @@ def log_report(report: Report, run: "wandb.Run", out: Path, *, prefix: str = "")
 
     The summary then holds nothing of an earlier report with the same `prefix`, which goes before every key.
     """
-    import wandb
-
     found = panels(report)
     tables = {**_tables(report), **{f"charts/{panel.key}_table": _numbers(panel) for panel in found}}
     media: dict[str, Any] = {PREFIX + key: each for key, each in _pictures(report).items()}
@@ -56,11 +56,23 @@ def log_report(report: Report, run: "wandb.Run", out: Path, *, prefix: str = "")
     _clear_summary(run, prefix + PREFIX, shown_examples(report), keep=last)
     _log(run, prefix + _RUNS, report.runs, _prefixed(prefix, headline(report)), media)
     run.summary.update(_prefixed(prefix + PREFIX, _texts(report)))
-    artifact = wandb.Artifact(_artifact_name(f"{prefix}generalization-{run.id}"), type="generalization-report")
-    for name in FILES:
-        if (out / name).exists():
-            artifact.add_file(str(out / name))
-    run.log_artifact(artifact)
+    run.log_artifact(_files(report, out, _artifact_name(f"{prefix}generalization-{run.id}")))
+
+
+def _files(report: Report, out: Path, name: str) -> "wandb.Artifact":
+    """The report's files as an artifact. Which examples the audit flags stays on the user's disk."""
+    import wandb
+
+    artifact = wandb.Artifact(name, type="generalization-report")
+    for file in (out / each for each in FILES if (out / each).exists()):
+        if file.name == FILE and report.model is not None and report.model.privacy.exposed:
+            content = report.to_dict()
+            content["model"]["privacy"]["exposed"] = []
+            with artifact.new_file(FILE, encoding="utf-8") as copy:
+                json.dump(content, copy, allow_nan=False)
+        else:
+            artifact.add_file(str(file))
+    return artifact
 
 
 def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str, Any]]], files: Sequence[Path]) -> None:
@@ -106,25 +118,31 @@ def _clear_summary(run: "wandb.Run", folder: str, pictures: Collection[str], kee
 def _texts(report: Report) -> dict[str, str]:
     outcomes = {True: "passed", False: "failed", None: "not made"}
     return {
-        **{f"{name}_status": quantity.status for name, quantity in quantities(report)},
+        **{f"{name}_status": quantity.status for name, quantity in earlier.marked(quantities(report))},
         **{f"checks/{check.name}": outcomes[check.passed] for check in report.checks},
         "verdict": " ".join(verdict(report)),
     }
 
 
 def _tables(report: Report) -> dict[str, _Table]:
-    listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in quantities(report)]
-    names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper", "cumulative_information"), []
-    for layer in report.layers:
-        cost = layer.transport
-        own = (layer.information, layer.direct, layer.eta, cost.lower, cost.upper, layer.cumulative_information)
+    named = earlier.marked(quantities(report))
+    listed = [[name, q.value, q.low, q.high, q.unit, q.status, q.note] for name, q in named]
+    names, layers = ("information", "direct", "eta", "transport_lower", "transport_upper"), []
+    for layer in earlier.without_earlier(report).layers:
+        own = (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
         layers.append([layer.name, *(cell for q in own for cell in (q.value, q.low, q.high, q.status))])
     by_layer = ["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))]
     examples = [[getattr(example, name) for name in EXAMPLE_COLUMNS] for example in report.examples]
+    of_earlier_method = [
+        [name, place, *(getattr(quantity, end) for end in _ENDS)]
+        for name, by_place in earlier.figures(report).items()
+        for place, quantity in by_place.items()
+    ]
     return {
         "figures": _Table(["figure", "value", "low", "high", "unit", "status", "note"], listed),
         "layers": _Table(by_layer, layers),
         "examples": _Table(EXAMPLE_COLUMNS, examples),
+        earlier.KEY: _Table(["figure", "place", *_ENDS], of_earlier_method),
     }
 
 

@@ -61,10 +61,12 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
     except ImportError:
         raise SetupError("`--workspace` needs wandb-workspaces. Install gencallbacks[workspace].") from None
     headlines = [f"bounds/{key}" for key in bound_keys(report, "headline")]
-    bars = ["gap", *headlines, "information", "eta", "model_gap"]
+    bars = ["gap", *headlines, "information", "information_in_outputs", "eta", "model_gap"]
+    if report.model is not None:
+        bars += [f"model/privacy/{source}" for source in ("weights", "outputs")]
     curves = {
         "Gap and bounds": ["gap", *(f"bounds/{key}" for key in bound_keys(report, *ON_CURVE))],
-        "Information, nats": ["information", "information_in_loss"],
+        "Information, nats": ["information", "information_in_outputs", "information_in_loss"],
         "eta": ["eta"],
         "Transport cost": ["transport/lower", "transport/upper"],
     }

@@ -8,8 +8,8 @@ from typing import Any, get_args, get_origin
 import numpy as np
 
 from gencallbacks._errors import SetupError, checked_constant, checked_eta, checked_loss_range, is_number, whole_number
-from gencallbacks._plan import MIN_RUNS, MOST_COUNT, REFERENCE, Plan
-from gencallbacks._store.records import Manifest, Reference, Request
+from gencallbacks._plan import MIN_RUNS, MOST_COUNT, Plan
+from gencallbacks._store.records import Manifest, Pool, Request
 
 
 def check_fields(content: Manifest | Request) -> None:
@@ -55,10 +55,10 @@ def has_type(value: Any, annotation: Any) -> bool:
     return is_number(value) if annotation is float else type(value) is annotation
 
 
-def check_plan(manifest: Manifest, reference: Reference) -> None:
-    """Raise `SetupError` if the manifest's plan is not the one by which the stored reference was trained."""
-    if manifest.n != len(reference.coins):
-        raise SetupError(f"`n` is {manifest.n}, but the stored runs have n = {len(reference.coins)}.")
+def check_plan(manifest: Manifest, pool: Pool) -> None:
+    """Raise `SetupError` if the manifest's plan is not the one that drew the stored pool."""
+    if manifest.n != len(pool.signature):
+        raise SetupError(f"`n` is {manifest.n}, but the stored runs have n = {len(pool.signature)}.")
     plan = Plan(manifest.size, manifest.n, MIN_RUNS, manifest.twins, manifest.repeats, manifest.seed)
-    if not np.array_equal(plan.coins(REFERENCE), reference.coins):
+    if not np.array_equal(plan.signature(), pool.signature):
         raise SetupError(f"`seed` is {manifest.seed}, but the stored runs were drawn with another seed.")

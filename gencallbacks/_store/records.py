@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gencallbacks._plan import Job
-from gencallbacks._store.arrays import Arrays, checksum, under
+from gencallbacks._store.arrays import Arrays, under
 
 # In place of an epoch: the trained run, measured as a checkpoint is, for the last point of a curve.
 END = -1
 # Every earlier format opens, and only this one is written.
 FORMAT = 2
-# Scoring 1 dropped a loss's constants, trusted the order of any `collate_fn`, and never scored averaged weights.
-SCORING = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +25,16 @@ class Manifest:
     repeats: int
     seed: int
     stop_after: int | None = None
-    # Probes use the first pairs, which are a random sample. So do all measurements at the `checkpoints`, in epochs.
+    # Witnesses use the first pairs, which are a random sample. So do all measurements at the `checkpoints`, in epochs.
     probe_pairs: int = 4000
     curve_pairs: int = 400
     checkpoints: list[int] = field(default_factory=list)
-    # The fewer pairs that are probed, if `probe_pairs` would be over the budget.
+    # The fewer pairs that get witnesses, if `probe_pairs` would be over the budget.
     budget_pairs: int | None = None
+
+    @property
+    def witnessed_pairs(self) -> int:
+        return self.budget_pairs or self.probe_pairs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +72,13 @@ class Record:
         job: Which training it is.
         coins: [n]. For each pair of the pool, the member (0 or 1) that it trained on.
         diverged: Whether it ended in NaN or infinity, in which case nothing was measured.
-        reference: The digest of the reference that it was measured against.
+        pool_digest: That of the `Pool` on which it was measured.
+        layers: The names of its layers, in forward order.
+        parameters: The number of their weights.
+        outside_layers: The names of its buffers, and of trained weights that are in no layer.
+        notes: What its training showed that limits the study. Only the first run looks.
         final: The measurements of the trained model, by name: "score" and "loss" [n, 2], "trajectory/<layer>", and
-            whatever `_record/measurements.py` adds, such as "witness", the weights projected on gradients, and "chain",
-            the information in the activations.
+            whatever `_record/measurements.py` adds, such as "weights/<layer>" and "witnesses/<layer>".
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
         failures: For each measurement that failed, the name of its main array and the reason, as a sentence.
@@ -82,7 +87,11 @@ class Record:
     job: Job
     coins: np.ndarray
     diverged: bool = False
-    reference: str = ""
+    pool_digest: str = ""
+    layers: list[str] = field(default_factory=list)
+    parameters: int = 0
+    outside_layers: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     final: Arrays = field(default_factory=dict)
     by_epoch: Mapping[int, Arrays] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
@@ -93,53 +102,30 @@ class Record:
         """Each layer's flat weights, or their sketch."""
         return under(self.final, "weights/")
 
-
-@dataclass(frozen=True, kw_only=True)
-class WaitingRun(Record):
-    """A training that has its own scores, and keeps its whole weights until it is measured against the reference.
-
-    Its trajectories are per parameter, since the reference decides what the layers are.
-
-    Attributes:
-        state: Its parameters and buffers.
-        snapshots: Those at the checkpoints, as "<epoch>/<name>".
-    """
-
-    state: Arrays = field(default_factory=dict)
-    snapshots: Arrays = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reference(Record):
-    """The training whose model hosts the probes of all others. It also describes what they share.
-
-    `final` has the pool's "pool" indices in the training data, their "source" indices in what the user's Subsets
-    wrap, and their "labels", each [n, 2]; and the "cells", the k-means clusters of the inputs.
-
-    Attributes:
-        state: Its trained parameters and its buffers.
-        layers: The fields of each layer's `LayerSpec`.
-        pool_digest: The digest of all of the pool's batches.
-        classes: The names of the classes.
-        parameters: The number of trained parameters.
-        chain_note: Why the information in the activations cannot be measured, if it cannot.
-        notes: What its training showed that limits the study.
-        scoring: The version of the code that read its losses. `SCORING` is today's.
-    """
-
-    state: Arrays = field(default_factory=dict)
-    layers: list[dict] = field(default_factory=list)
-    pool_digest: str = ""
-    classes: list[str] = field(default_factory=list)
-    parameters: int = 0
-    chain_note: str = ""
-    scoring: int = 1
-    notes: list[str] = field(default_factory=list)
-
     @property
-    def digest(self) -> str:
-        """Identifies its weights. A reference that is trained again may differ, and then so would every probe."""
-        return checksum(self.state)[:16]
+    def witnesses(self) -> Arrays:
+        """Each layer's witnesses, [3, pairs, 2]."""
+        return under(self.final, "witnesses/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    """The examples that all runs share.
+
+    Attributes:
+        signature: That of the plan which drew them.
+        columns: Their "pool" indices in the training data, their "source" indices in what the user's Subsets wrap, and
+            their "labels", each [n, 2]; see `_record/pool_arrays.py`.
+        digest: Of all of their batches.
+        classes: The names of the classes.
+        drops_constants: Whether the first release read the runs' losses, which left out their constants.
+    """
+
+    signature: np.ndarray
+    columns: Arrays = field(default_factory=dict)
+    digest: str = ""
+    classes: list[str] = field(default_factory=list)
+    drops_constants: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,9 +141,14 @@ class ModelRecord:
         note: Why there are no losses, or what limits them.
         weights: Which weights the user ships: "last", "checkpoint", or "given" to `measure_model`.
         earlier: Whether those are other weights than the last.
-        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score", "heldout_index" and "chain".
+        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "heldout_index".
         layers: The names of the layers.
-        chain_note: Why there is no "chain", if there is none.
+        paired: For the information, their witnesses on as many "train/" as "heldout/" examples. Each side has
+            "outputs", "labelled" and "witnesses/<layer>", and the first may have "index" and "source_index".
+        audited: The same for the audit, if that has other examples.
+        audit_digest: Identifies the audit's held-out examples, if a study's runs have witnesses on them too. Its
+            training examples are then the first of the pool.
+        why_no_witnesses: Why the two sides have only their outputs, if that is so.
         labelled: The share of its training examples whose labels the loss does not ignore.
         design_effect: The most by which the user's groups can widen the variance of a mean over rows.
         dependent: Why the held-out examples are no independent draws that training never touched, if they are not.
@@ -180,7 +171,10 @@ class ModelRecord:
     earlier: bool = False
     shipped: Arrays = field(default_factory=dict)
     layers: list[str] = field(default_factory=list)
-    chain_note: str = ""
+    paired: Arrays = field(default_factory=dict)
+    audited: Arrays = field(default_factory=dict)
+    audit_digest: str = ""
+    why_no_witnesses: str = ""
     labelled: float = 1.0
     design_effect: float = 1.0
     dependent: str = ""

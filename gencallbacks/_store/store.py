@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, local_path, warn, whole_number
-from gencallbacks._plan import REFERENCE
+from gencallbacks._store import format_1
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
@@ -24,11 +24,10 @@ from gencallbacks._store.records import (
     Manifest,
     ModelRecord,
     Pictures,
+    Pool,
     Record,
-    Reference,
     Request,
     SharedStart,
-    WaitingRun,
 )
 
 T = TypeVar("T")
@@ -117,7 +116,9 @@ class Store:
             raise SetupError(
                 f"Files in {nearest} cannot be written and locked ({error}). Put `out` on another disk."
             ) from error
-        taken = [name for name in ("runs", "report.json", "request.json") if (self.path / name).exists()]
+        taken = [
+            name for name in ("runs", "pool.safetensors", "report.json", "request.json") if (self.path / name).exists()
+        ]
         if self.exists():
             if differing := self.differences(fingerprint):
                 raise SetupError(
@@ -125,9 +126,9 @@ class Store:
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
                     "that study, run it with the same seed and settings."
                 )
-            # A damaged reference is named when the study needs it.
+            # A damaged pool is named when the study needs it.
             with suppress(FileNotFoundError, Damaged):
-                self._check_plan(self._read_lazily(f"runs/{REFERENCE.name}", Reference))
+                self._check_plan(self._read_lazily("pool", Pool))
         elif taken and not self.has_only_a_model():
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
@@ -180,44 +181,46 @@ class Store:
         finally:
             lock.release()
 
-    def write(self, record: Record) -> None:
-        """Store a run. The caller holds its job's claim, so a partial file can only be a killed process's."""
-        name = f"{'waiting' if isinstance(record, WaitingRun) else 'runs'}/{record.job.name}"
-        for partial in self._file(name).parent.glob(f".{record.job.name}.safetensors.*.partial"):
+    def write(self, record: Record | Pool) -> None:
+        """Store a run, or the pool. The caller holds its claim, so a partial file can only be a killed process's."""
+        name = "pool" if isinstance(record, Pool) else f"runs/{record.job.name}"
+        file = self._file(name)
+        for partial in file.parent.glob(f".{file.name}.*.partial"):
             partial.unlink()
-        write_record(self._file(name), record, self._name)
+        write_record(file, record, self._name)
         self.problems.pop(f"{name}.safetensors", None)
-        if not isinstance(record, WaitingRun):
-            self._file(f"waiting/{record.job.name}").unlink(missing_ok=True)
 
-    def read_reference(self, lazy: bool = False) -> Reference | None:
-        """None if it is missing or damaged. `lazy` leaves its arrays on the disk until they are asked for."""
-        if (reference := self._read(f"runs/{REFERENCE.name}", Reference, lazy)) is not None:
-            self._check_plan(reference)
-        return reference
+    def read_pool(self) -> Pool | None:
+        """None if it is missing or damaged. Its large arrays stay on the disk until they are asked for."""
+        if self.has_earlier_format():
+            reference = self._read(format_1.FILE, format_1.Reference, lazy=True)
+            pool = None if reference is None else reference.pool()
+        else:
+            pool = self._read("pool", Pool, lazy=True)
+        if pool is not None:
+            self._check_plan(pool)
+        return pool
 
-    def read(self, name: str, reference_digest: str) -> Record | None:
-        """A job's record, with large arrays on the disk. None if it is missing, damaged or of another reference."""
+    def read(self, name: str, pool: Pool | None) -> Record | None:
+        """A job's record, with large arrays on the disk. None if it is missing, damaged or of another pool."""
         record = self._read(f"runs/{name}", Record, lazy=True)
-        if record is not None and record.reference != reference_digest:
-            self._note_problem(f"runs/{name}", "it was probed against another reference")
+        if record is not None and pool is not None and record.pool_digest != pool.digest:
+            self._note_problem(f"runs/{name}", "it was measured on other data")
             return None
         return record
 
-    def read_all(self) -> tuple[Reference | None, list[Record]]:
-        """The reference, and every sound record that was probed against it. Their arrays stay on the disk."""
-        if (reference := self.read_reference(lazy=True)) is None:
+    def read_all(self) -> tuple[Pool | None, list[Record]]:
+        """The pool, and every sound record that was measured on it."""
+        if (pool := self.read_pool()) is None:
             return None, []
-        digest, names = reference.digest, {file.stem for file in self.path.glob("runs/*.safetensors")}
-        records = filter(None, (self.read(name, digest) for name in sorted(names - {REFERENCE.name})))
-        return reference, sorted(records, key=lambda record: (record.job.run, record.job.number))
-
-    def waiting(self) -> list[str]:
-        """The names of the runs that are scored, but not yet measured against the reference."""
-        return sorted(file.stem for file in self.path.glob("waiting/*.safetensors"))
-
-    def read_waiting(self, name: str) -> WaitingRun | None:
-        return self._read(f"waiting/{name}", WaitingRun)
+        names = sorted(file.stem for file in self.path.glob("runs/*.safetensors"))
+        if self.has_earlier_format():
+            reference = self._read_lazily(format_1.FILE, format_1.Reference)
+            found = (self.read(name, None) for name in names if f"runs/{name}" != format_1.FILE)
+            records = [reference.completed(record) for record in found if record is not None]
+        else:
+            records = list(filter(None, (self.read(name, pool) for name in names)))
+        return pool, sorted(records, key=lambda record: (record.job.run, record.job.number))
 
     def write_model(self, record: ModelRecord) -> None:
         write_record(self._file("model"), record, self._name)
@@ -245,9 +248,9 @@ class Store:
     def _name(self) -> str:
         return "model" if self.has_only_a_model() else study_name(self.manifest.fingerprint)
 
-    def _check_plan(self, reference: Reference) -> None:
+    def _check_plan(self, pool: Pool) -> None:
         try:
-            check_plan(self.manifest, reference)
+            check_plan(self.manifest, pool)
         except SetupError as error:
             raise SetupError(f"{self.path / 'manifest.json'} was changed: {error} {_MEND_MANIFEST}") from error
 

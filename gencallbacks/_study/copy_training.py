@@ -168,7 +168,8 @@ class CopyTraining:
             pairs=len(self._study.found.recorder.pool) // 2,
             runs=spec.plan.runs,
             layers=len(spec.layer_sizes),
-            probe_pairs=manifest.budget_pairs or manifest.probe_pairs,
+            probe_pairs=manifest.witnessed_pairs,
             checkpoints=len(manifest.checkpoints),
             curve_pairs=manifest.curve_pairs,
+            has_model=bool(spec.outside[0]),
         )

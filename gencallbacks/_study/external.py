@@ -1,6 +1,6 @@
 """Records the runs of a `Study`, which the user launches. Each is measured in its own module, or in a copy of that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,11 +9,9 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
-from gencallbacks._compat.namespaces import local_environment, namespace_of
 from gencallbacks._errors import SetupError, checked_eta, log, warn
-from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._isolation.isolate import Isolation
-from gencallbacks._plan import REFERENCE, Job, Plan
+from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.examples import Examples
@@ -25,7 +23,7 @@ from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.arrays import Arrays
-from gencallbacks._store.records import Record, Reference, SharedStart, WaitingRun
+from gencallbacks._store.records import Pool, Record, SharedStart
 from gencallbacks._store.store import Store
 from gencallbacks._study.consistency import check_loader, check_settings, comparable_attributes, learner_identity
 from gencallbacks._study.fingerprint import digest
@@ -38,21 +36,17 @@ from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
 from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
-from gencallbacks._train.weights import load_state, state_of
+from gencallbacks._train.weights import load_state, state_of, uncompiled_name
 
 
 @dataclass
 class ExternalStudy:
-    """What all runs of a `Study` share. `trainer` is that of the latest run in this process."""
+    """What all runs of a `Study` share."""
 
     options: Options
     store: Store
     plan: Plan
     dataset: Any
-    trainer: Trainer | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "trainer": None}
 
     def identity(self) -> dict[str, str]:
         """The parts of the fingerprint that are known without a model."""
@@ -65,36 +59,26 @@ class ExternalStudy:
         }
 
     def is_done(self, job: Job) -> bool:
-        """Whether the job has a sound record, probed or not."""
+        """Whether the job has a sound record. Without the pool, which any run stores, the first one has none."""
         if not self.store.exists():
             return False
-        reference = self.store.read_reference()
-        if reference is not None and (job == REFERENCE or self.store.read(job.name, reference.digest)):
-            return True
-        return self.store.read_waiting(job.name) is not None
+        pool = self.store.read_pool()
+        return self.store.read(job.name, pool) is not None and (pool is not None or job != FIRST_RUN)
 
     def start(self) -> Arrays:
         """The initial weights that all runs share."""
         return (self.store.read_start() or SharedStart()).state
 
-    def probe_waiting(self, module: LightningModule) -> None:
-        """Measure the runs that ended before the reference, in a module that need not have been in any run."""
-        if not self.store.exists() or not self.store.waiting():
-            return
-        if (reference := self.store.read_reference()) is None:
-            raise SetupError("Run 0, the reference, is not finished, so nothing can be probed. Launch it first.")
-        namespace = namespace_of(type(module))
-        with lightning_silenced():
-            plugins = [local_environment(namespace)]
-            trainer = self.trainer or namespace.Trainer(devices=1, barebones=True, plugins=plugins)
-        measurer = _Measurer(self, module, trainer, weights=self.start())
-        with measurer.isolated() as local:
-            if self.trainer is None and local.call(measurer.pool_digest) != reference.pool_digest:
+    def check_module(self, module: LightningModule) -> None:
+        """Refuse a module that does not have the weights of the stored runs, by their names and shapes."""
+        start = self.start() if self.store.exists() else {}
+        for name, weight in module.named_parameters():
+            stored = start.get(uncompiled_name(name))
+            if start and not is_lazy(weight) and (stored is None or stored.shape != weight.shape):
                 raise SetupError(
-                    "`finish` does not get the batches that the runs got: they had another dataset, or a `collate_fn`. "
-                    "In the second case launch any one run again, and its recorder probes those that wait."
+                    f"This module has the weight {name} of the shape {tuple(weight.shape)}, and the runs in "
+                    f"{self.store.path} have not. Use the same model, or another `out` for this one."
                 )
-            store_records(self.store, measurer.probed_records(local))
 
 
 class ExternalRun:
@@ -130,13 +114,12 @@ class ExternalRun:
             load_state(self._module, start.state)
 
     def record(self, tracked: dict[str, Any]) -> None:
-        """Store this run, and probe all that wait if the reference is there. `tracked` is the run's trajectory."""
+        """Store this run, and the pool if no other run has. `tracked` is the run's trajectory."""
         store = self._study.store if self._scorer else self._join_study()
         measurer = _Measurer(self._study, self._module, self._trainer, self._scorer)
         with measurer.isolated() as local:
-            # Stored before looking for the reference, so that one of the two always sees the other.
-            store_records(store, measurer.own_record(local, self._job, tracked))
-            store_records(store, measurer.probed_records(local))
+            store_records(store, measurer.records(local, self._job, tracked))
+            store_pictures(store, partial(local.call, measurer.pictures))
 
     def _join_study(self) -> Store:
         """Check the run, choose its scorer, and start the study's folder or join it."""
@@ -167,19 +150,18 @@ class ExternalRun:
             epochs=int(min((count for count in (trainer.max_epochs or 0, by_steps) if count > 0), default=0)),
         )
         spec.check()
-        study.trainer, self._scorer = trainer, scorer
+        self._scorer = scorer
         return plan_study(spec)
 
 
 @dataclass
 class _Measurer:
-    """A user's module in which any run's weights can be measured. `weights` are loaded into it first, if given."""
+    """Measures the module of one run."""
 
     study: ExternalStudy
     module: LightningModule
     trainer: Trainer
     scorer: Scorer | None = None
-    weights: Mapping[str, Any] | None = None
     _recorder: Recorder | None = None
 
     def isolated(self) -> Isolation:
@@ -190,27 +172,21 @@ class _Measurer:
         local.check_dataset(dataset)
         return local
 
-    def own_record(self, local: Isolation, job: Job, tracked: dict[str, Any]) -> Records:
-        """Yield the record of the module as it is, unless the job has one."""
-        with self.study.store.claim(job.name):
-            if not self.study.is_done(job):
-                yield local.call(self._score, job, tracked)
-
-    def probed_records(self, local: Isolation) -> Records:
-        """Yield the full record of each run that waits, if the reference is there."""
+    def records(self, local: Isolation, job: Job, tracked: dict[str, Any]) -> Records:
+        """Yield the pool and the record of the module as it is, unless they are stored."""
         store = self.study.store
-        if store.waiting() and (reference := store.read_reference()) is not None:
-            for name in store.waiting():
-                with store.claim(name):
-                    if (run := store.read_waiting(name)) is not None:
-                        yield local.call(self._probe, run, reference)
-            store_pictures(store, partial(local.call, self._pictures))
+        with store.claim("pool"):
+            if (pool := store.read_pool()) is None:
+                yield (pool := local.call(self._describe_pool))
+        with store.claim(job.name):
+            if not self.study.is_done(job):
+                yield local.call(self._record, job, tracked, pool.digest)
 
     def inspect(self, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
         """Check the run's data. Gives the scorer, the notes, the pool's digests and each layer's size."""
         check_loader(self.trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
         with self._evaluating() as (host, recorder):
-            check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == REFERENCE))
+            check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
             digests, repeated = sample_digests(recorder.pool)
             sizes = sizes_of_layers(host.module, recorder.layers_of(host, []))
             return (
@@ -224,21 +200,16 @@ class _Measurer:
         digest, reason = self._outside.describe()
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
 
-    def pool_digest(self) -> str:
-        return self._pool[0].digest()
-
-    def _score(self, job: Job, tracked: dict[str, Any]) -> Record:
-        """The reference's whole record, or another job's `WaitingRun`."""
+    def _describe_pool(self) -> Pool:
         with self._evaluating() as (host, recorder):
-            if job == REFERENCE:
-                return recorder.reference(host, self.study.start(), [], self.study.store.manifest)
-            return recorder.score(job, host, tracked)
+            return recorder.describe_pool(host, self.study.start())
 
-    def _probe(self, run: WaitingRun, reference: Reference) -> Record:
+    def _record(self, job: Job, tracked: dict[str, Any], pool_digest: str) -> Record:
         with self._evaluating() as (host, recorder):
-            return recorder.measure(run, host, reference, self.study.store.manifest)
+            recorder.check_pool(pool_digest)
+            return recorder.record(job, host, tracked, self.study.start(), self.study.store.manifest)
 
-    def _pictures(self, rows: list[int]) -> Arrays:
+    def pictures(self, rows: list[int]) -> Arrays:
         return pictures_of(self._pool[0], rows)
 
     @cached_property
@@ -269,7 +240,6 @@ class _Measurer:
             log.debug("The module cannot be copied, so it is measured in place.", exc_info=True)
         state = state_of(module)
         try:
-            load_state(module, self.weights or {})
             with evaluating(module, self.trainer, holders) as host:
                 self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
                 self._recorder = self._recorder or Recorder(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._compat.private import data_of_the_fit, requeue_handlers
+from gencallbacks._compat.private import batches_done, data_of_the_fit, requeue_handlers
 from gencallbacks._isolation.switches import replaced
 from gencallbacks._record.any_loader import rows_in
 from gencallbacks._record.halfway import Halfway
@@ -40,7 +40,7 @@ class ModelFit:
             # Not left to the later checks: a fit with nothing to train skips them, and would log its failure there.
             Store(options.out).check_format()
         self.options, self.trainer, self.module = options, trainer, module
-        self.own = OwnModel(options, trainer, module)
+        self.own = OwnModel(options, trainer, module, start=state_of(module))
         self._settings: dict[str, Scalar] = {}
         self.folder: Path | None = None
         self.trained_now = self.ended = False
@@ -50,7 +50,10 @@ class ModelFit:
         self._data: list[tuple[Any, str, Any]] = []
 
     def fit_starts(self) -> None:
-        """Read the settings, before a checkpoint or a schedule changes them."""
+        """Read the initial weights and the settings, before a checkpoint or a schedule changes them."""
+        if self.trainer.ckpt_path is None:
+            # The module's own `setup` has run now, and DDP has given every rank the same weights.
+            self.own.start = state_of(self.module)
         self.own.resumed = self.trainer.ckpt_path is not None or self.trainer.global_step > 0
         self._settings = readable_settings(self.trainer, self.module)
         self.interrupts = Interrupts(requeue_handlers(self.trainer))
@@ -92,6 +95,7 @@ class ModelFit:
     def _keep(self) -> None:
         self.own.loader, self._data = self.trainer.train_dataloader, data_of_the_fit(self.trainer)
         self.own.keep()
+        self.own.trained = batches_done(self.trainer) * self._batch_size
         self.ended = True
 
     def save_weights(self) -> None:

@@ -11,6 +11,7 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, local_path, log
 from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.any_loader import first_of_stream, indexed_spec
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule, evaluating
@@ -20,10 +21,11 @@ from gencallbacks._record.holders import Holders, copy_to_score
 from gencallbacks._record.layers import find_layers
 from gencallbacks._record.loader_examples import examples_of, is_as_loaded
 from gencallbacks._record.own_model import OwnData, record_model
+from gencallbacks._record.own_witnesses import Sample
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.identity import model_folder
-from gencallbacks._store.records import ModelRecord, Request
+from gencallbacks._store.records import Manifest, ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
 from gencallbacks._study.readable import Scalar
@@ -51,6 +53,8 @@ class OwnModel:
         fitted_here: Whether the Trainer has trained it, so that its callbacks tell which weights are shipped.
         seen: The number of examples in an epoch, for a loader that cannot tell.
         resumed: Whether its fit went on from an earlier one.
+        start: The initial weights, as far as they are known.
+        trained: The examples in all steps of its fit on one device, if it was fitted here.
         weights: The trained weights, once `keep` has been called.
     """
 
@@ -62,6 +66,8 @@ class OwnModel:
     fitted_here: bool = True
     seen: int = 0
     resumed: bool = False
+    start: State = field(default_factory=dict)
+    trained: int | None = None
     weights: State = field(default_factory=dict)
     _kept: tuple[LightningModule, Holders] | None = None
 
@@ -85,18 +91,25 @@ class OwnModel:
                 scorer = choose_scorer(host, examples, self.options.loss_fn)
             check_loss_range(self.options, scorer.classification)
 
-    def record(self, recorder: Recorder, spec: LoaderSpec, stand_in: Callable[[], LightningModule]) -> ModelRecord:
+    def record(
+        self, recorder: Recorder, manifest: Manifest, spec: LoaderSpec, stand_in: Callable[[], LightningModule]
+    ) -> ModelRecord:
         """The record for a study, which has found the scorer and the data. All examples are scored."""
+        most = self.options.probe_pairs if manifest.budget_pairs is None else 2 * manifest.budget_pairs
+        heldout = recorder.audited(manifest)
+        audited = None if heldout is None else (recorder.pool.take(slice(2 * manifest.witnessed_pairs)), heldout)
+        data = replace(self._data(spec, None)[0], outside=recorder.outside)
         with self.evaluating(stand_in) as host:
-            return self._record(host, recorder.scorer, replace(self._data(spec, None)[0], outside=recorder.outside))
+            return self._record(host, recorder.scorer, data, Sample(most, audited=audited))
 
     def record_alone(self, settings: dict[str, Scalar]) -> tuple[ModelRecord, Request]:
         """The record of a model without a study, and what its analysis needs."""
-        data, notes = self._data(self._spec(), SCORED)
+        most = self.options.probe_pairs
+        data, notes = self._data(self._spec(), max(SCORED, most))
         with self.evaluating() as host:
             scorer = choose_scorer(host, data.train, self.options.loss_fn)
             check_loss_range(self.options, scorer.classification)
-            record = self._record(host, scorer, data)
+            record = self._record(host, scorer, data, Sample(most, self.trained if most == PROBE_PAIRS else None))
         request = Request(
             runs=0,
             loss=scorer.loss_name,
@@ -123,10 +136,10 @@ class OwnModel:
             load_state(module, self.weights)
             yield stack.enter_context(evaluating(module, self.trainer, holders))
 
-    def _record(self, host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
+    def _record(self, host: EvalModule, scorer: Scorer, data: OwnData, sample: Sample) -> ModelRecord:
         shipped = shipped_weights(self.trainer, host.module) if self.fitted_here else Shipped("given")
         steered, candidates = steering(self.trainer, data.heldout, self.resumed) if self.fitted_here else ("", 1)
-        record = record_model(host, scorer, data, self.options.layers, shipped.state, self.halfway)
+        record = record_model(host, scorer, data, self.options.layers, shipped.state, self.halfway, self.start, sample)
         notes = [*record.notes, *filter(None, [shipped.note])]
         record = replace(record, heldout_digest=data.heldout.digest() if record.last_losses else "")
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
@@ -142,7 +155,7 @@ class OwnModel:
             if self.options.groups is not None:
                 raise SetupError("`groups` needs a training loader over a dataset that can be indexed.")
             train = first_of_stream(self.loader, limit or SCORED)
-            return OwnData(train, max(self.seen, len(train)), heldout, as_trained=False), [_STREAM]
+            return OwnData(train, max(self.seen, len(train)), heldout, as_trained=False, indexed=False), [_STREAM]
         (examples, notes), held = examples_of(spec, plain), heldout.examples
         data = OwnData(
             train=some_of(examples, limit),

@@ -9,12 +9,12 @@ from pytorch_lightning.loggers import Logger
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._errors import SetupError
 from gencallbacks._report import Report
-from gencallbacks._store.records import ModelRecord, Record, Request
+from gencallbacks._store.records import ModelRecord, Pool, Record, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import save_report, show_report
 from gencallbacks._study.spec import StudySpec
 
-Records = Generator[Record, None, None]
+Records = Generator[Record | Pool, None, None]
 
 
 def run_study(

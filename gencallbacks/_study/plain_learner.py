@@ -15,13 +15,13 @@ from sklearn.utils import _safe_indexing
 
 from gencallbacks._engines.jobs import Assignment
 from gencallbacks._errors import SetupError
-from gencallbacks._plan import OUTSIDE_EXAMPLES, REFERENCE, WHOLE, Job, Plan
+from gencallbacks._plan import FIRST_RUN, OUTSIDE_EXAMPLES, WHOLE, Job, Plan
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._record.loader_examples import HASHED, duplicate_notes
-from gencallbacks._record.pool_arrays import outside_arrays, reference_arrays, run_arrays
+from gencallbacks._record.pool_arrays import outside_arrays, pairs_with_probabilities, pool_columns, run_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
-from gencallbacks._store.records import SCORING, Record, Reference
+from gencallbacks._store.records import Pool, Record
 from gencallbacks._study.fingerprint import digest, with_labels
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
@@ -110,7 +110,7 @@ def measure_learner(
     )
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
-    learner.first = None if spec.store.exists() else learner.record(REFERENCE)
+    learner.first = None if spec.store.exists() else learner.record(FIRST_RUN)
 
     def train_and_record() -> Records:
         scheduler = Scheduler(spec.store, plan)
@@ -123,7 +123,7 @@ def measure_learner(
 class _PlainLearner:
     """A scikit-learn estimator or a pair of functions, as an engine that trains one run at a time, here."""
 
-    members, slots, trains_ahead = 1, 0, False
+    members, slots = 1, 0
 
     def __init__(self, fit: Any, loss: Callable[..., Any] | None, data: _Data, test: _Data, options: Options) -> None:
         X, y = data
@@ -179,12 +179,19 @@ class _PlainLearner:
         named = {f"model.{name}": value for name, value in self._fit.get_params().items()} if self._estimator else {}
         return scalar_values({"model": getattr(self._fit, "__name__", type(self._fit).__name__), **named})
 
-    def train_ahead(self, assignment: Assignment, slot: int) -> Records:
-        yield from ()
-
     def run(self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]) -> Records:
         for job in assignment.wanted:
-            yield self.first if self.first and job == REFERENCE else self.record(job)
+            record = self.first if self.first and job == FIRST_RUN else self.record(job)
+            if job == FIRST_RUN:
+                yield self._pool()
+            yield record
+
+    def _pool(self) -> Pool:
+        plan, positions = self.plan, self.plan.pool_positions()
+        labels = {} if self.classes is None else {"label": np.searchsorted(self.classes, self._rows(positions)[1])}
+        names = [] if self.classes is None else list(map(str, self.classes))
+        columns = pool_columns(labels, {"pool": positions}, plan.pool_sizes())
+        return Pool(signature=plan.signature(), columns=columns, classes=names)
 
     def record(self, job: Job) -> Record:
         """Train one job's model, and score it on the pool."""
@@ -194,20 +201,28 @@ class _PlainLearner:
             model = self._trained(self._rows(plan.subset(job)), plan.seed_of(job))
             pool = self._rows(plan.pool_positions())
             found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
-            outside = outside_arrays(self._outside_scores(model), self.outside_digest) if self._outside else {}
+            more = outside_arrays(self._outside_scores(model), self.outside_digest) if self._outside else {}
+            if self.classes is not None and job.kind == "run":
+                more["probabilities"] = self._probabilities(model, self.classes)
         found = {
             **{name: values.ravel() for name, values in found.items()},
             "labelled": np.ones(_length(pool[0]), bool),
         }
         diverged = not np.isfinite(found["score"]).all()
-        final = {} if diverged else {**run_arrays(found, sizes), **outside}
-        reference = Reference(job=job, coins=plan.coins(job), diverged=diverged, chain_note="the learner has no layers")
-        if job != REFERENCE:
-            # Nothing is probed, so every run belongs to the reference without weights.
-            return Record(job=job, coins=reference.coins, diverged=diverged, reference=reference.digest, final=final)
-        names = [] if self.classes is None else list(map(str, self.classes))
-        pool_arrays = reference_arrays(found, {"pool": plan.pool_positions()}, sizes)
-        return replace(reference, final={**final, **pool_arrays}, classes=names, scoring=SCORING)
+        final = {} if diverged else {**run_arrays(found, sizes), **more}
+        return Record(job=job, coins=plan.coins(job), diverged=diverged, final=final)
+
+    def _probabilities(self, model: Any, classes: np.ndarray) -> np.ndarray:
+        """[rows, classes] for the pool's first rows. A classifier without probabilities is sure of its prediction."""
+        plan, positions, sizes = self.plan, self.plan.pool_positions(), self.plan.pool_sizes()
+        members = 2 * pairs_with_probabilities(plan.n, len(positions), len(classes), whole=False)
+        X = self._rows(positions[: members if sizes is None else sizes[:members].sum()])[0]
+        found = np.zeros((_length(X), len(classes)), dtype=np.float32)
+        if hasattr(model, "predict_proba"):
+            found[:, np.searchsorted(classes, model.classes_)] = model.predict_proba(X)
+        else:
+            found[np.arange(len(found)), np.searchsorted(classes, model.predict(X))] = 1
+        return found
 
     def _outside_scores(self, model: Any) -> dict[str, Any]:
         if self.classes is None:

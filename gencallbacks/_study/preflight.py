@@ -134,9 +134,9 @@ def prepare(
         outside=found.outside,
     )
     spec.check()
-    if spec.store.exists() and (reference := spec.store.read_reference(lazy=True)) is not None:
+    if spec.store.exists() and (stored := spec.store.read_pool()) is not None:
         with Isolation(found.recorder, around=preserving, fork=local.fork) as again:
-            again.call(found.recorder.check_pool, reference.pool_digest)
+            again.call(found.recorder.check_pool, stored.digest)
     return Prepared(spec, copies, found, local.fork)
 
 
@@ -150,10 +150,11 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
         moved = changed(learner.start, host.module)
         load_state(host.module, {} if is_finite(state_of(host.module), host.module) else learner.start)
         scorer = choose_scorer(host, pool, options.loss_fn)
-        recorder = Recorder(plan, scorer, pool, options.layers, outside, takes_channels_last(host, scorer, pool))
+        layout, audits = takes_channels_last(host, scorer, pool), pool.sizes is None
+        recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits)
         layers = recorder.layers_of(host, moved)
         layer_sizes = sizes_of_layers(host.module, layers)
-        speeds = Speeds.of(host, scorer, pool, layers, sum(layer_sizes.values()))
+        speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
         operations = operations_per_example(host, scorer, pool)
         notes += scorer.notes(host, pool)
         load_state(host.module, learner.start)

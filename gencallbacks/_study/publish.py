@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
+from gencallbacks._analyse.released import report_on
 from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._report import EXAMPLES_FILE, FILE, PAGE_FILE, SUSPECTS_FILE, Report
+from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, FORMAT, PAGE_FILE, SUSPECTS_FILE, Report
 from gencallbacks._report_file import read_report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
-from gencallbacks._show.tables import examples_csv, suspects_csv
+from gencallbacks._show.tables import examples_csv, exposed_csv, suspects_csv
 from gencallbacks._show.terminal import show, show_own_model
 from gencallbacks._show.wandb import log_report
 from gencallbacks._store.files import write_atomically
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
     """Analyse, report and show whatever is stored: the end of `run_study`, for a study that trains nothing now."""
-    report = analyse(store, assumptions)
+    report = report_on(store, assumptions)
     save_report(store, report)
     show_report(store, report)
     return report
@@ -41,13 +42,16 @@ def publish_own_model(store: Store) -> None:
 
 def save_report(store: Store, report: Report) -> None:
     """Write the report's files. Raises `SetupError` if the present ones rest on more files."""
-    _refuse_poorer(report, store)
-    write_report(store, report)
+    # A report of an earlier format was read from its file, which stays as it is.
+    if report.format == FORMAT:
+        _refuse_poorer(report, store)
+        write_report(store, report)
     write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))
-    if (suspects := suspects_csv(report)) is None:
-        (store.path / SUSPECTS_FILE).unlink(missing_ok=True)
-    else:
-        write_atomically(store.path / SUSPECTS_FILE, suspects)
+    for name, listed in ((SUSPECTS_FILE, suspects_csv(report)), (EXPOSED_FILE, exposed_csv(report))):
+        if listed is None:
+            (store.path / name).unlink(missing_ok=True)
+        else:
+            write_atomically(store.path / name, listed)
     write_atomically(store.path / PAGE_FILE, page(report).encode())
 
 
@@ -74,11 +78,12 @@ def _refuse_poorer(new: Report, store: Store) -> None:
     lost = []
     with suppress(FileNotFoundError, SetupError):
         old = read_report(store.path / FILE, only_pictured=True)
-        # The first release's reports do not count twins and repeats, but show whether there were any.
-        twins = old.twins or int(old.transport.upper.value is not None)
-        repeats = old.repeats or int(any(each.direct.value is not None for each in old.layers))
         runs = (old.runs + old.diverged, new.runs + new.diverged)
-        counts = {"runs": runs, "twins": (twins, new.twins or 0), "repeats": (repeats, new.repeats or 0)}
+        counts = {
+            "runs": runs,
+            "twins": (old.twins or 0, new.twins or 0),
+            "repeats": (old.repeats or 0, new.repeats or 0),
+        }
         lost = [f"{before - now} of its {name}" for name, (before, now) in counts.items() if now < before]
         if not new.finished and _sizes_below_n(new) < _sizes_below_n(old):
             lost.append("its smaller trainings")

@@ -7,23 +7,21 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Protocol
 
 from gencallbacks._engines.jobs import Assignment
-from gencallbacks._plan import REFERENCE, Job, Plan, is_essential
+from gencallbacks._plan import FIRST_RUN, Job, Plan, is_essential
 from gencallbacks._show.progress import Count
-from gencallbacks._store.records import Record, Reference
+from gencallbacks._store.records import Pool, Record
 from gencallbacks._store.store import Store
 from gencallbacks._study.pipeline import Records
 
-# The reference and the first runs may overrun `max_time` by this factor, since fewer of them give no report.
+# The first runs may overrun `max_time` by this factor, since fewer of them give no report.
 _GRACE = 1.5
 # Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
 _PATIENCE = 2
-# How many groups a slot may hold that wait for the reference.
-_AHEAD = 3
 
 
 class RecordSource(Protocol):
@@ -35,27 +33,18 @@ class RecordSource(Protocol):
     @property
     def slots(self) -> int: ...
 
-    @property
-    def trains_ahead(self) -> bool: ...
-
-    def train_ahead(self, assignment: Assignment, slot: int) -> Iterator[Record]: ...
-
     def run(
         self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]
-    ) -> Iterator[Record]: ...
+    ) -> Iterator[Record | Pool]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class _Running:
-    """A group that is at work elsewhere. It is `ahead` if it began before there was a reference.
-
-    `began` leaves out the time for which it has waited. While it waits, it is minus the time that it has worked.
-    """
+    """A group that is at work elsewhere."""
 
     assignment: Assignment
-    ahead: bool
     slot: int
-    records: Iterator[Record]
+    records: Iterator[Record | Pool]
     claims: ExitStack
     began: float
 
@@ -76,21 +65,16 @@ class Scheduler:
 
     def __init__(self, store: Store, plan: Plan, max_seconds: float | None = None) -> None:
         self._store, self._jobs, self._limit = store, plan.jobs(), max_seconds or math.inf
-        self._reference: Reference | None = None
-        self._digest, self._began, self._job_seconds, self.out_of_time = "", 0.0, 0.0, False
-
-    def reference(self) -> Reference | None:
-        """The stored reference, if there is one yet."""
-        if self._reference is None and (found := self._store.read_reference()) is not None:
-            self._reference, self._digest = found, found.digest
-        return self._reference
+        self._began, self._job_seconds, self.out_of_time = 0.0, 0.0, False
 
     def missing(self, jobs: Sequence[Job] | None = None) -> list[Job]:
-        """Those of the jobs, by default of all, that have no sound record."""
-        jobs = self._jobs if jobs is None else jobs
-        if self.reference() is None:
-            return list(jobs)
-        return [job for job in jobs if job != REFERENCE and self._store.read(job.name, self._digest) is None]
+        """Those of the jobs, by default of all, that have no sound record. The first run also stores the pool."""
+        pool = self._store.read_pool()
+        return [
+            job
+            for job in (self._jobs if jobs is None else jobs)
+            if self._store.read(job.name, pool) is None or (job == FIRST_RUN and pool is None)
+        ]
 
     def run(self, engine: RecordSource, count: Count, longest: float = math.inf, measuring: float = 0) -> Records:
         """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed.
@@ -101,14 +85,10 @@ class Scheduler:
         missing = set(self.missing())
         groups = _grouped(self._jobs, engine.members, max(engine.slots, 1))
         # With each group, whether to wait for its claim if another process holds it.
-        queue = deque((group, REFERENCE in group) for group in groups if missing.intersection(group))
+        queue = deque((group, False) for group in groups if missing.intersection(group))
         with ExitStack() as held:
             elsewhere = _Elsewhere(engine, count, held)
             while queue or elsewhere.busy:
-                if (reference := self.reference()) is not None:
-                    elsewhere.resume(reference, self._limit - self._elapsed())
-                elif not (elsewhere.trains_the_reference or (queue and REFERENCE in queue[0][0])):
-                    raise OSError(f"The reference run in {self._store.path} was lost while the study ran.")
                 # Waiting for the next group's claim while holding others could deadlock.
                 if elsewhere.busy and (not queue or not elsewhere.free_slots() or queue[0][1]):
                     heard = yield from elsewhere.collect()
@@ -126,18 +106,19 @@ class Scheduler:
                     claims.close()
                     queue.append((group, True))
                     continue
-                wanted, reference = self.missing(group), self.reference()
+                wanted = self.missing(group)
                 for _ in missing.intersection(group).difference(wanted):
                     count.advance()
-                assignment = Assignment(group, wanted, reference, self._limit - self._elapsed(), longest, measuring)
-                if wanted and engine.slots and (reference is not None or engine.trains_ahead):
+                assignment = Assignment(group, wanted, self._limit - self._elapsed(), longest, measuring)
+                if wanted and engine.slots:
                     elsewhere.start(assignment, claims)
                     continue
                 if wanted:
                     with closing(engine.run(assignment, None, count.under_way)) as records:  # type: ignore[type-var]
                         for record in records:
                             yield record
-                            count.advance()
+                            if isinstance(record, Record):
+                                count.advance()
                     self._job_seconds = (time.perf_counter() - began) / len(group)
                 claims.close()
         self.out_of_time = math.isfinite(self._limit) and bool(self.missing())
@@ -158,48 +139,30 @@ class _Elsewhere:
         self._threads = ThreadPoolExecutor(max(engine.slots, 1))
         held.callback(self._threads.shutdown, wait=False)
         self._running: dict[Future[Any], _Running] = {}
-        self._waiting: list[_Running] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running)
 
     def free_slots(self) -> list[int]:
-        """Those that can take a new group. Groups that were trained ahead come first, once they can be measured."""
-        taken, waiting = {group.slot for group in self._running.values()}, [group.slot for group in self._waiting]
-        return [slot for slot in range(self._engine.slots) if slot not in taken and waiting.count(slot) < _AHEAD]
-
-    @property
-    def trains_the_reference(self) -> bool:
-        return any(REFERENCE in group.assignment.jobs for group in self._running.values())
+        taken = {group.slot for group in self._running.values()}
+        return [slot for slot in range(self._engine.slots) if slot not in taken]
 
     def start(self, assignment: Assignment, claims: ExitStack) -> None:
-        engine, ahead = self._engine, assignment.reference is None and REFERENCE not in assignment.jobs
         slot = self.free_slots()[0]
-        records = engine.train_ahead(assignment, slot) if ahead else engine.run(assignment, slot, self._count.under_way)
-        self._listen(_Running(assignment, ahead, slot, records, claims, time.perf_counter()))
+        records = self._engine.run(assignment, slot, self._count.under_way)
+        self._listen(_Running(assignment, slot, records, claims, time.perf_counter()))
 
-    def resume(self, reference: Reference, seconds: float) -> None:
-        """Have the groups that were trained ahead measured, with so many seconds left."""
-        for group in list(self._waiting):
-            if any(other.slot == group.slot for other in self._running.values()):
-                continue
-            self._waiting.remove(group)
-            assignment = replace(group.assignment, reference=reference, seconds=seconds)
-            records = self._engine.run(assignment, group.slot, self._count.under_way)
-            self._listen(replace(group, ahead=False, records=records, began=group.began + time.perf_counter()))
-
-    def collect(self) -> Generator[Record, None, bool]:
+    def collect(self) -> Generator[Record | Pool, None, bool]:
         """Yield the records that come within a second, and return whether any group was heard of."""
         done = wait(self._running, timeout=1, return_when=FIRST_COMPLETED).done
         for future in done:
             group = self._running.pop(future)
             if (record := future.result()) is not None:
                 yield record
-                self._count.advance()
+                if isinstance(record, Record):
+                    self._count.advance()
                 self._listen(group)
-            elif group.ahead:
-                self._waiting.append(replace(group, began=group.began - time.perf_counter()))
             else:
                 group.claims.close()
                 self.job_seconds = (time.perf_counter() - group.began) / len(group.assignment.jobs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gencallbacks._errors import SetupError, local_path
-from gencallbacks._plan import OUTSIDE_EXAMPLES, Plan
+from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES, TWINS_FOR_PREDICTIONS, Plan
 from gencallbacks._record.measurements import stored_size
 from gencallbacks._store.identity import Fingerprint, study_folder
 from gencallbacks._store.records import Manifest, Request
@@ -103,17 +103,18 @@ class StudySpec:
         )
 
     def disk_bytes(self) -> int:
-        """A generous estimate of the finished folder's size. It holds the reference's weights and the user's own."""
+        """A generous estimate of the finished folder's size. It holds the user's own weights too."""
         plan, sizes = self.plan, list(self.layer_sizes.values())
         layers, checkpoints = len(sizes), len(self.options.epochs(1000))
         weights = 4 * sum(map(stored_size, sizes)) + _HEADER_BYTES + plan.n
         pairs = len(plan.pool_positions()) // 2
-        scores = (
-            48 * pairs
-            + 4 * OUTSIDE_EXAMPLES * bool(self.outside[0])
-            + layers * (16 * min(plan.n, self.options.probe_pairs) + 2048)
-        )
-        curves = checkpoints * (8 * min(plan.n, Manifest.curve_pairs) * (layers + 2) + 2048 * layers)
-        runs = (len(plan.jobs_of_size_n()) - 1 + 2 * plan.twins * checkpoints) * weights
-        runs += (plan.runs + 1) * (scores + curves) + len(plan.other_sizes) * (scores + _HEADER_BYTES)
-        return math.ceil(8 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * pairs)
+        witnessed = min(plan.n, self.options.probe_pairs)
+        outside = (OUTSIDE_EXAMPLES + AUDITED_EXAMPLES * (layers + 2)) * bool(self.outside[0])
+        scores = 56 * pairs + 4 * outside + layers * (24 * witnessed + 4096)
+        # The number of classes is not known here, so ten stand for it.
+        predictions = 80 * pairs * self.classification
+        curves = checkpoints * (24 * min(plan.n, Manifest.curve_pairs) * (layers + 1) + 4096 * layers)
+        runs = (len(plan.jobs_of_size_n()) + 2 * plan.twins * checkpoints) * weights
+        runs += (plan.runs + 2) * (scores + curves) + len(plan.other_sizes) * (scores + _HEADER_BYTES)
+        runs += (plan.runs + plan.twins * (plan.twins >= TWINS_FOR_PREDICTIONS)) * predictions
+        return math.ceil(4 * sum(sizes) + runs + 8 * plan.size + _PAGE_BYTES + _BYTES_PER_PAIR * pairs)

@@ -1,10 +1,11 @@
 """`measure_model`: the report on a model that is already trained."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import local_environment, namespace_of, overrides
@@ -12,6 +13,7 @@ from gencallbacks._compat.private import attached_trainer, datamodule_of
 from gencallbacks._errors import SetupError, whole_number
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._isolation.switches import replaced
+from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.eval_module import BATCH_HOOKS
 from gencallbacks._record.halfway import Halfway
 from gencallbacks._report import Report
@@ -20,6 +22,12 @@ from gencallbacks._study.options import Options, checked_loader
 from gencallbacks._study.own_model import OwnModel
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import settings_of
+from gencallbacks._train.weights import State, as_array, changed, tensors, uncompiled_name
+
+_NO_START = (
+    "Your model's initial weights are not known, so its information and its audit see less than they could. Pass "
+    "`initial_weights` if you have them."
+)
 
 
 def measure_model(
@@ -35,8 +43,10 @@ def measure_model(
     layers: list[str] | dict[str, list[str]] | None = None,
     groups: Any = None,
     out: str | os.PathLike[str] | None = None,
+    initial_weights: Mapping[str, torch.Tensor] | None = None,
+    probe_pairs: int = PROBE_PAIRS,
 ) -> Report:
-    """Report on a trained model, with no retraining: its gap, information, eta, bounds and certificate.
+    """Report on a trained model, with no retraining: its gap, information, eta, bounds, certificate and audit.
 
     It is the report of `GeneralizationCallback(runs=0)`. The module is scored on its own device, and is not changed.
 
@@ -54,6 +64,9 @@ def measure_model(
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
         groups: One id per training example, for examples that are not independent.
         out: The report's folder. By default `generalization/model-<digest of the weights>`.
+        initial_weights: The module's `state_dict` from before its training, such as the pretrained one. With it the
+            information and the audit see more, since they can tell what the training has written into the weights.
+        probe_pairs: The most training examples, and the most held-out ones, for the information and the audit.
 
     Returns:
         The report, which is also printed and written to that folder. Its figures are in `report.model`.
@@ -80,6 +93,7 @@ def measure_model(
     options = Options.of({**locals(), **design, "test_loader": heldout_loader})
     halfway = Halfway("your model was trained before it was measured.")
     own = OwnModel(options, _trainer_for(module), module, train_loader, halfway, fitted_here=False)
+    own.start = {} if initial_weights is None else _start_of(module, initial_weights)
     own.keep()
     (store := own.store(".")).check_for_model()
     hooked = datamodule_of(own.trainer) if datamodule is None else datamodule
@@ -92,8 +106,28 @@ def measure_model(
     if datamodule is None and any(overrides(hooked, hook) for hook in BATCH_HOOKS):
         note = f"Batches went through the hooks of {type(hooked).__name__}, the datamodule of the module's last fit."
         request = replace(request, notes=[*request.notes, note])
+    if initial_weights is None and record.paired and not record.why_no_witnesses:
+        request = replace(request, notes=[*request.notes, _NO_START])
     steered = "your choice of model" if candidates > 1 else ""
     return report_on_model(store, replace(record, candidates=candidates, steering=steered), request)
+
+
+def _start_of(module: LightningModule, given: Any) -> State:
+    """The argument `initial_weights` as arrays. Raises `SetupError` unless it is an earlier state of this module."""
+    wanted = "Pass a copy of `module.state_dict()` from before the training, made with `copy.deepcopy`."
+    if not isinstance(given, Mapping):
+        raise SetupError(f"`initial_weights` must be a `state_dict`, not a {type(given).__name__}. {wanted}")
+    live, named = tensors(module), {uncompiled_name(str(name)): value for name, value in given.items()}
+    start = {name: named[name] for name in live if isinstance(named.get(name), torch.Tensor)}
+    for name in (uncompiled_name(name) for name, _ in module.named_parameters()):
+        if name not in start or start[name].shape != live[name].shape:
+            raise SetupError(f"`initial_weights` has no {name} of the shape {tuple(live[name].shape)}. {wanted}")
+    found = {name: as_array(tensor) for name, tensor in start.items()}
+    if not changed(found, module):
+        raise SetupError(
+            f"`initial_weights` equals the trained weights, as a `state_dict` that was not copied does. {wanted}"
+        )
+    return found
 
 
 def _trainer_for(module: LightningModule) -> Trainer:

@@ -35,7 +35,7 @@ from gencallbacks._train.copying import without_finalizer
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.memory import give_back
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import changed, state_of, untouched
+from gencallbacks._train.weights import changed, untouched
 
 
 class UserFit(ModelFit):
@@ -51,7 +51,7 @@ class UserFit(ModelFit):
         with Randomness().preserved():
             factory, callbacks = options.model_factory, options.copy_callbacks
             self._learner = Learner(trainer, module, factory, callbacks, validate=options.validate)
-        self._learner.start = state_of(module)
+        self._learner.start = self.own.start
         self._identity = {"module": fingerprint.digest(self._learner.template)}
         without_finalizer(self._learner.template)
         self._replay: Replay | None = None
@@ -61,13 +61,11 @@ class UserFit(ModelFit):
 
     def fit_starts(self) -> None:
         """Read the initial weights and the optimiser's settings, before a checkpoint or a schedule changes them."""
-        if self.trainer.ckpt_path is None:
-            # The module's own `setup` has run now, and DDP has given every rank the same weights.
-            self._learner.start = state_of(self.module)
-        elif self.trainer.world_size > 1:
+        super().fit_starts()
+        self._learner.start = self.own.start
+        if self.trainer.ckpt_path is not None and self.trainer.world_size > 1:
             self._learner.start = self.trainer.strategy.broadcast(self._learner.start)
         self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
-        super().fit_starts()
         self._replay = Replay(self._learner) if self.options.replay else None
 
     def training_starts(self) -> None:
@@ -115,7 +113,7 @@ class UserFit(ModelFit):
             strategy, data = self.trainer.strategy, study.spec.fingerprint["data"]
             if self.trainer.world_size > 1 and not strategy.reduce_boolean_decision(strategy.broadcast(data) == data):
                 raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
-            self.study, self.folder = study, study.spec.store.path
+            self.study, self.folder, self.own.start = study, study.spec.store.path, self._learner.start
         return self.study
 
     def _pairs_in_budget(self, manifest: Manifest) -> int | None:
@@ -125,7 +123,7 @@ class UserFit(ModelFit):
             return None
         trained = batches_done(self.trainer) * data.ratio * data.spec.batch_size
         rows = len(study.found.recorder.pool) / (2 * manifest.n)
-        return pairs_in_budget(manifest, len(study.found.layer_sizes), trained / rows, study.found.operations * rows)
+        return pairs_in_budget(manifest, trained / rows, study.found.operations * rows)
 
     def _check(self) -> None:
         self.ensure_prepared()
@@ -179,7 +177,7 @@ class UserFit(ModelFit):
         return batches_done(self.trainer) if stopped else None
 
     def _add_notes(self, study: Prepared, local: Isolation) -> None:
-        """Tell the report if probes are cut or copies stopped early, and what the replay shows."""
+        """Tell the report if witnesses are cut or copies stopped early, and what the replay shows."""
         store = study.spec.store
         if store.manifest.budget_pairs is not None:
             store.add_note(budget_note(store.manifest))
@@ -198,7 +196,7 @@ class UserFit(ModelFit):
 
     def _score_own_model(self) -> ModelRecord:
         study = self.ensure_prepared()
-        return self.own.record(study.found.recorder, study.copies.data.spec, self._stand_in)
+        return self.own.record(study.found.recorder, study.spec.store.manifest, study.copies.data.spec, self._stand_in)
 
     def _stand_in(self) -> LightningModule:
         """A module for the user's weights, where theirs cannot be copied."""

@@ -12,7 +12,7 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import stop_now
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._plan import REFERENCE, Job, Plan
+from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.held_data import PoolReader
@@ -138,12 +138,12 @@ def try_a_copy(copies: Copies) -> Tried:
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
-    """Train the reference's copy for one step or one epoch. A failure is returned in the observer, not raised."""
+    """Train the first run's copy for one step or one epoch. A failure is returned in the observer, not raised."""
     dry_run = _DryRun(copies.learner.start, whole_epoch)
     shortened = not whole_epoch and copies.learner.settings.limit_val_batches
     shortcuts: dict[str, Any] = {"limit_val_batches": 2} if shortened else {}
     try:
-        copies.fit(REFERENCE, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
+        copies.fit(FIRST_RUN, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
     except SetupError:
         raise
     except Exception as error:

@@ -43,6 +43,11 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def real_array(array: np.ndarray) -> np.ndarray:
+    """`as_real` for an array. It shares the original's memory."""
+    return as_real(torch.from_numpy(np.asarray(array))).numpy()
+
+
 def sizes_of(module: nn.Module) -> dict[str, int]:
     """How many real numbers each of a module's parameters and buffers holds."""
     return {name: as_real(tensor).numel() for name, tensor in tensors(module).items()}
@@ -90,6 +95,12 @@ def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]
                 )
             else:
                 tensor.data = value.detach().to(tensor.device, tensor.dtype, copy=True)
+
+
+def load_fitting(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
+    """`load_state` for an earlier state of a module. What has changed its shape since then stays as it is."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors(module).items()}
+    load_state(module, {name: array for name, array in state.items() if array.shape == shapes.get(name)})
 
 
 def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:

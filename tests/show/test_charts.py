@@ -111,6 +111,12 @@ def test_matplotlib_sets_two_series_of_a_row_apart():
     assert [y for ys in marks for y in ys] == pytest.approx(heights)
 
 
+def test_matplotlib_joins_the_rows_of_a_curve():
+    rows = replace(CLASSES, points=[point("a", "first", 3), point("a", "second", 1)], joined=True)
+    with _drawn(rows) as figure:
+        assert [[3, 0], [1, 1]] in [line.get_xydata().tolist() for line in figure.axes[0].lines]
+
+
 def test_matplotlib_labels_a_log_axis_that_spans_no_power_of_ten():
     with _drawn(replace(EPOCHS, log=True, points=[point("a", 1, 0.15), point("a", 2, 0.7)])) as figure:
         (axes,) = figure.axes

@@ -14,7 +14,7 @@ from gencallbacks._analyse.analysis import analyse
 from gencallbacks._cli.main import main
 from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
-from tests.support.reports import HOSTILE
+from tests.support.reports import HOSTILE, by_hand
 from tests.support.stores import FORMAT_1, simulated
 
 MARKS = ".point, .heatmaplayer image"
@@ -38,7 +38,7 @@ def assert_drawn(tab, keys):
 def test_every_chart_is_drawn_without_an_error_or_a_request(opened, wide, study, width):
     tab, problems = wide if width == 1200 else opened(study / "report.html", width)
     keys = [panel.key for panel in panels(load_report(study))]
-    assert len(keys) == 14
+    assert len(keys) == len(set(keys)) > 12
     assert_drawn(tab, keys)
     assert tab.evaluate("[...document.images].filter(image => image.naturalWidth == 8).length") == 48
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
@@ -75,6 +75,18 @@ def test_names_stay_text_in_the_page_and_the_csv(wide, study):
 
 
 @pytest.mark.slow
+def test_the_main_charts_are_the_first_and_are_drawn_as_curves_beside_the_audits(opened):
+    Path("page.html").write_text(page(report := by_hand()), encoding="utf-8")
+    tab, problems = opened("page.html")
+    assert_drawn(tab, [panel.key for panel in panels(report)])
+    drawn = tab.eval_on_selector_all(".chart", "all => all.map(each => each.id)")
+    assert drawn[:2] == ["chart-information_by_layer", "chart-model_information_by_layer"]
+    assert {"chart-model_privacy", "chart-model_exposed_by_level", "chart-transport_predictions"} <= set(drawn)
+    assert [tab.locator(f"#chart-{key}_by_layer .js-line").count() for key in ("information", "eta")] == [1, 0]
+    assert problems == []
+
+
+@pytest.mark.slow
 def test_a_notebook_shows_the_page(opened, study):
     report = replace(load_report(study), curve=[], layers=[], examples=[])
     Path("cell.html").write_text(report._repr_html_(), encoding="utf-8")
@@ -102,7 +114,8 @@ def test_the_page_of_compare_has_the_verdict_the_settings_and_its_charts(opened,
         Path(name, "report.json").write_text(json.dumps(changed.to_dict()))
     main(["compare", "slow", "<b>"])
     tab, problems = opened("compare.html")
-    assert_drawn(tab, ["behind", "heldout_curves", "curves", "gap", "bounds_contraction", "information", "eta"])
+    charts = ["behind", "heldout_curves", "curves", "gap", "bounds_contraction", "information"]
+    assert_drawn(tab, [*charts, "information_in_outputs", "eta"])
     assert tab.inner_text(".verdict").startswith("Too close to call: slow has the lowest held-out error, but <b> may")
     assert tab.locator("table").nth(1).inner_text().split() == ["slow", "<b>", "optimizer.lr", "0.001", "0.05"]
     assert problems == []

@@ -4,6 +4,7 @@ from pathlib import Path
 from gencallbacks import load_report
 from gencallbacks._show.terminal import show, show_details
 from gencallbacks._show.text import number
+from tests.support.reports import by_hand
 from tests.support.stores import FORMAT_1
 from tests.support.training import loader, measure
 
@@ -35,7 +36,7 @@ def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
     measure(val=loader(seed=1))
     lines = capsys.readouterr().out.strip().splitlines()[:-1]
     assert lines[1].startswith("Your model, trained on 64 examples")
-    assert len(lines) <= 32
+    assert len(lines) <= 35
 
 
 def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(study, capsys):
@@ -51,12 +52,26 @@ def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(stud
     assert "contraction = exp" in first
 
 
-def test_a_deep_model_fits_too(capsys):
-    report = load_report(FORMAT_1)
-    show_details(replace(report, layers=report.layers * 15))
+def test_a_deep_models_tables_have_the_largest_falls_and_the_last_layer(capsys):
+    show_details(by_hand(nats=[*[200] * 21, *[50] * 10]))
     printed = capsys.readouterr().out
-    assert "top 8 of 30 layers" in printed
-    assert len(printed.splitlines()) <= 40
+    rows = [line.split()[:2] for line in printed.splitlines() if line.startswith("L")]
+    assert printed.count("layer (8 of 30)") == 2
+    assert (rows[6:8], rows[14:]) == ([["L20", "50.0"], ["L29", "50.0"]], [["L20", "100"], ["L29", "100"]])
+    assert len(printed.splitlines()) <= 60
+
+
+def test_the_cost_in_function_space_takes_the_place_of_that_of_the_weights(capsys):
+    show(report := by_hand(), Path())
+    first = capsys.readouterr().out
+    show_details(report)
+    rest = capsys.readouterr().out
+    assert [line for line in first.splitlines() if "transport" in line] == [
+        "transport cost of the predictions: 0.410 to 0.470; soft error's gap: 0.440"
+    ]
+    assert all(text in rest for text in ("transport cost of the weights", "soft error, gap 0.440"))
+    show(replace(report, bounds={k: b for k, b in report.bounds.items() if k != "transport_predictions"}), Path())
+    assert "transport cost of the weights" in capsys.readouterr().out
 
 
 def test_names_stay_text(capsys):

@@ -123,6 +123,7 @@ def test_only_checks_that_passed_are_said_to_have_and_none_after_a_failure():
         checks = [Check("outside", outside, ""), Check("shift", shift, "")]
         return next_steps(replace(load_report(FORMAT_1), checks=checks)).get("Checks")
 
-    assert said(True, True) == "No sign of a leak between training examples or of held-out data of another kind."
+    assert said(True, None) == "No sign of duplicated or related training examples."
+    assert said(True, True).endswith("training examples or of held-out data of another kind.")
     assert said(None, True) == "No sign of held-out data of another kind."
     assert (said(None, None), said(True, False)) == (None, None)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import struct
 from dataclasses import replace
@@ -15,11 +16,13 @@ from gencallbacks import GapMonitor, WeightTracker, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._show.charts import chart
+from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
+from gencallbacks._show.tables import exposed_csv
 from gencallbacks._show.wandb import log_report, log_tables
 from gencallbacks._show.wandb_account import workspace
 from gencallbacks._study import publish
-from tests.support.reports import QUICK_TOY
+from tests.support.reports import QUICK_TOY, by_hand, released
 from tests.support.stores import FORMAT_1
 from tests.support.training import ROOT, Net, loader, measure, seeded, strict_json
 
@@ -113,17 +116,24 @@ def test_every_panel_holds_the_stored_report(logger, study):
         "bounds": {("gap", "observed gap"): stored["gap"], **{("bound", k): b for k, b in stored["bounds"].items()}},
         "bounds_by_epoch": over_epochs(**{"observed gap": lambda m: m["gap"]}, **bounds),
         "information_by_epoch": over_epochs(
-            **{"in the weights": lambda m: m["information"], "in the loss": lambda m: m["information_in_loss"]}
+            **{
+                "in the weights": lambda m: m["information"],
+                "in the outputs": lambda m: m["information_in_outputs"],
+                "in the loss": lambda m: m["information_in_loss"],
+            }
         ),
         "transport_by_epoch": over_epochs(
             lower=lambda m: m["transport"]["lower"], upper=lambda m: m["transport"]["upper"]
         ),
         "information_by_layer_and_epoch": {
-            (layer["name"], m["epoch"]): m["layer_information"][i] for i, layer in enumerate(layers) for m in curve
+            (f"after {layer['name']}", m["epoch"]): m["layer_information"][i]
+            for i, layer in enumerate(layers)
+            for m in curve
         },
-        "information_by_layer": {("information", layer["name"]): layer["information"] for layer in layers},
-        "cumulative_information_by_layer": {
-            ("up to this layer", layer["name"]): layer["cumulative_information"] for layer in layers
+        "information_by_layer": {
+            ("information", "all weights"): stored["information"],
+            ("information", "after </script><b>"): layers[0]["information"],
+            ("information", "after =1+1: outputs"): stored["information_in_outputs"],
         },
         "eta_by_layer": {("eta", layer["name"]): layer["eta"] for layer in layers},
         "transport": {(end, each["name"]): each["transport"][end] for each in whole for end in ("lower", "upper")},
@@ -155,9 +165,42 @@ def test_every_panel_holds_the_stored_report(logger, study):
 
     logged = {key.split(".")[0] for row in rows for key in row}
     layout = workspace(report, "entity", "project")._to_model().model_dump_json()
-    named = {part.split('"')[0].rstrip("\\") for part in layout.split("generalization/")[1:]} - {"model_gap"}
+    named = {part.split('"')[0].rstrip("\\") for part in layout.split("generalization/")[1:]} - {
+        "model_gap",
+        "model/privacy/weights",
+        "model/privacy/outputs",
+    }
     assert len(named) > 10
     assert {f"generalization/{name}" for name in named} <= logged
+
+
+def test_wandb_gets_the_audits_rates_and_never_the_flagged_examples(logger):
+    report = by_hand()
+    Path("report.json").write_text(json.dumps(report.to_dict()))
+    Path("report.html").write_text(page(report), encoding="utf-8")
+    Path("exposed.csv").write_bytes(exposed_csv(report))
+    log_report(report, logger.experiment, Path())
+    assert logger.experiment.summary["generalization/model/privacy/weights"] == 0.31
+    wandb.finish()
+    (artifact,) = [each for each in records("artifact") if each["type"] == "generalization-report"]
+    sent = {file["path"]: Path(file["local_path"]) for file in artifact["manifest"]["contents"]}
+    assert sent.keys() == {"report.json", "report.html"}
+    assert load_report(sent["report.json"]).model.privacy == replace(report.model.privacy, exposed=[])
+    flagged = re.compile(rb"(?<![\d.])987650\b")
+    assert flagged.search(Path("report.json").read_bytes())
+    kept = [file for folder in ("wandb", "home") for file in Path(folder).rglob("*") if file.is_file()]
+    assert not [file for file in kept if flagged.search(file.read_bytes())]
+
+
+def test_figures_of_the_earlier_method_have_keys_and_a_table_of_their_own(logger):
+    log_report(report := released(), logger.experiment, Path())
+    summary = dict(logger.experiment.summary)
+    wandb.finish()
+    assert summary["generalization/earlier_method/eta"] == report.contraction.eta.value
+    assert not {"generalization/eta", "generalization/eta_status", "generalization/curve/eta"} & summary.keys()
+    assert {row["information"] for row in table("layers")} == {None}
+    swapped = [row["value"] for row in table("earlier_method") if row["figure"] == "swapped_loss by layer"]
+    assert swapped == [layer.swapped_loss.value for layer in report.layers]
 
 
 def test_each_chart_is_the_pages_own_whatever_the_users_template(logger, study, monkeypatch):

@@ -1,0 +1,93 @@
+"""What the displays say about the membership audit. A weak attack proves nothing, so no sentence is an all-clear."""
+
+from collections import Counter
+
+from gencallbacks._report import EXPOSED_FILE, OUTPUTS, Exposure, ModelReport, Privacy, Quantity, Report
+from gencallbacks._show.panel import Panel, Point
+
+NO_ALL_CLEAR = "A low rate does not show that a model is private: a stronger attack may find more."
+_FALSE_POSITIVES = 0.01
+
+
+def sentence(report: Report) -> str | None:
+    """How many of its training examples the user's model gives away, and to whom. None without an audit."""
+    if report.model is None or not (attacks := _attacks(report.model.privacy)):
+        return None
+    exposed = report.model.privacy.exposed
+    found = {source: rate.value for source, rate in attacks.items() if rate.value is not None and not rate.is_noise}
+    if not found:
+        flags = f" The flags in {EXPOSED_FILE} may all be chance." if exposed else ""
+        return (
+            f"This attack on the {' and the '.join(attacks)} recognises no more training examples than chance, which "
+            f"does not show that the model is private.{flags}"
+        )
+    source, share = next(iter(found.items()))
+    rates = f"{_in_100(share)} in 100 audited training examples from the {source}"
+    if source == "outputs":
+        rates += " alone"
+    elif "outputs" in found:
+        rates += f" and {_in_100(found['outputs'])} from the outputs alone"
+    elif "outputs" in attacks:
+        rates += " (from the outputs alone, no more than chance)"
+    rest = f"{EXPOSED_FILE} lists them; the rest" if exposed else "The rest"
+    return f"An attack recognises {rates}, while wrongly accusing 1 in 100 others. {rest} may be at risk too."
+
+
+def rates(privacy: Privacy) -> dict[str, Quantity]:
+    """The audit's rates that were measured, by what the attack sees and its share of false accusations."""
+    attacks = _attacks(privacy)
+    found: dict[str, Quantity] = {f"{source}, at 1%": rate for source, rate in attacks.items()}
+    found.update({f"{source}, at 0.1%": rate.at_one_in_1000 for source, rate in attacks.items()})
+    return {name: rate for name, rate in found.items() if rate.value is not None}
+
+
+def extent(privacy: Privacy) -> str:
+    """What the audit rests on."""
+    helped = f"{privacy.runs} retrained copies" if privacy.runs else "no retrained copies, which would strengthen it"
+    return f"The audit set {privacy.audited} training examples against {privacy.heldout} held-out ones, with {helped}."
+
+
+def rate_panel(model: ModelReport) -> Panel:
+    return Panel(
+        key="model_privacy",
+        kind="rows",
+        title="How many training examples does your model give away?",
+        reading="The share that an attack on its weights, or on its outputs alone, recognises while it wrongly accuses "
+        f"1% or 0.1% of the held-out examples. Crosses are chance. {extent(model.privacy)} {NO_ALL_CLEAR}",
+        unit="share of the audited training examples",
+        points=[Point("recognised", name, rate) for name, rate in rates(model.privacy).items()],
+        mark=0,
+    )
+
+
+def level_panel(model: ModelReport) -> Panel:
+    """The number of flagged examples at each level, from the outputs back. It names no example."""
+    privacy = model.privacy
+    counts = Counter(each.level for each in privacy.exposed)
+    levels = dict.fromkeys([OUTPUTS, *(layer.name for layer in reversed(model.layers)), *counts])
+    return Panel(
+        key="model_exposed_by_level",
+        kind="rows",
+        title="Where do the flagged examples first show?",
+        reading=f"Going back from the outputs, the level at which each of the {len(privacy.exposed)} examples in "
+        f"{EXPOSED_FILE} is first recognised. Chance alone would flag about {_FALSE_POSITIVES * privacy.audited:.0f} "
+        f"of the {privacy.audited}. An example without a flag may be at risk too.",
+        unit="examples",
+        points=[Point("flagged", name, Quantity(value=counts[name], status="ok")) for name in levels if counts[name]],
+        mark=0,
+    )
+
+
+def _attacks(privacy: Privacy) -> dict[str, Exposure]:
+    """The attacks that were made, the stronger first, by what each sees."""
+    both = {"weights": privacy.weights, "outputs": privacy.outputs}
+    return {source: rate for source, rate in both.items() if rate.value is not None}
+
+
+def _in_100(share: float) -> str:
+    """A share as a count in 100.
+
+    >>> _in_100(0.309), _in_100(0.0164)
+    ('31', '1.6')
+    """
+    return f"{100 * share:.{0 if share >= 0.0995 else 1}f}"
