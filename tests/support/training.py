@@ -136,7 +136,7 @@ class Spy(L.Callback):
 
 
 def seen_by_copies(look, module=None, train=None, val=None, *, others=(), **options):
-    """What `look` sees in the user's fit, and in the reference, the four runs and the twin."""
+    """What `look` sees in the user's fit, and in the four runs and the twin."""
     with heard() as fits:
         measure(module, train, val, others=[*others, Spy(look)], copy_callbacks=["Spy"], **options)
     user = [copy for copy, _ in fits].index(False)

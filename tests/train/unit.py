@@ -2,7 +2,7 @@
 
 import lightning.pytorch as L
 
-from gencallbacks._plan import REFERENCE, Design, Job
+from gencallbacks._plan import Design, Job
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.training_data import read_training_loader, training_data
@@ -36,6 +36,6 @@ def copies_of(module=None, train=None, val=None, *, others=(), match="epochs", v
 
 
 def two_fits(*args, **options):
-    """The trained reference and the first run."""
+    """The first two runs, trained."""
     copies = copies_of(*args, **options)
-    return [copies.fit(job) for job in (REFERENCE, RUN)]
+    return [copies.fit(job) for job in (RUN, Job("run", 2))]
