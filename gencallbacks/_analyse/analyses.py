@@ -103,10 +103,14 @@ def _margin(inputs: Inputs) -> Quantity:
 
 _GRADIENT_NORMS = Need(
     lambda inputs: transport.has_checked_gradients(inputs.runs),
-    "the score has no finite gradient at the trained weights.",
+    "the score has no finite gradient at the trained weights, or an earlier version stored the runs.",
     arrays=("gradient_norm",),
 )
-_PROJECTIONS = arrays("projection", reason="the score has no finite gradient at the initial weights.", unit="weights")
+_PROJECTIONS = arrays(
+    "projection",
+    reason="the score has no finite gradient at the initial weights, or an earlier version stored the runs.",
+    unit="weights",
+)
 _SIGNAL = Need(
     lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.chain.information.is_noise,
     "it needs a gap that is clearly above 0, a loss range, and information that is not noise.",
