@@ -32,7 +32,10 @@ def with_measured_eta(chain: Chain, loss: BoundedLoss, n: int, KR: float = 0.0) 
 def with_eta(eta: float, chain: Chain, loss: BoundedLoss, n: int, note: str, KR: float = 0.0) -> Bound:
     """The formula with a given eta. It is proven only as far as it leaves the information that the outputs show."""
     H, KR, nats = max(len(chain.etas), 1), max(KR, 2 * loss.B), estimate_of(chain.information)
-    proven = eta**H * nats.value >= (1 - 1e-9) * estimate_of(chain.in_outputs).value
+    # Where the outputs' information is noise, it may be anything up to its upper end.
+    outputs = estimate_of(chain.in_outputs)
+    shown = min(outputs.high if chain.in_outputs.is_noise else outputs.value, nats.value)
+    proven = eta**H * nats.value >= (1 - 1e-9) * shown
     used = {"H": H, "eta": eta, "KR": KR, "information": nats.value, "n": n}
     estimate = _formula(nats, H=H, eta=eta, KR=KR, n=n)
     return with_status(estimate, loss, used, note, proven=proven, basis=chain.information.status)
