@@ -19,6 +19,7 @@ LossRange = tuple[float, float]
 # The share of the first runs' losses that the default loss range leaves out at each end.
 _TAIL = 0.005
 _POOL = ("pool", "source", "labels", "labelled", "paths")
+_NO_POOL = "pool.safetensors is missing, so the stored runs are not used. The first run stores it when it is trained."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,8 @@ class Runs:
             )
         request, manifest, (pool, records) = store.read_request(), store.manifest, store.read_all()
         if pool is None:
-            return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None))
+            notes = [_NO_POOL] if store.lacks_pool() else []
+            return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None), notes=notes)
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
         stored = {record.job.name for record in records}

@@ -79,7 +79,7 @@ def _differences(study: Prepared, store: Store) -> list[str]:
         return ["manifest"]
     if differing := store.differences(fingerprint):
         return differing
-    pool = store.read_pool()
-    if pool is not None and pool.digest != study.found.recorder.pool.digest():
+    stored = store.pool_digest()
+    if stored is not None and stored != study.found.recorder.pool.digest():
         return ["data"]
     return []

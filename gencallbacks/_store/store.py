@@ -201,6 +201,17 @@ class Store:
             self._check_plan(pool)
         return pool
 
+    def pool_digest(self) -> str | None:
+        """The digest of the examples that stored runs were measured on. If the pool is lost, the runs still have it."""
+        if (pool := self.read_pool()) is not None:
+            return pool.digest
+        records = (self.read(name, None) for name in self._run_names())
+        return next((record.pool_digest for record in records if record is not None), None)
+
+    def lacks_pool(self) -> bool:
+        """Whether runs are stored, but the file that they share is not there."""
+        return not self.has_earlier_format() and bool(self._run_names()) and not self._file("pool").exists()
+
     def read(self, name: str, pool: Pool | None) -> Record | None:
         """A job's record, with large arrays on the disk. None if it is missing, damaged or of another pool."""
         record = self._read(f"runs/{name}", Record, lazy=True)
@@ -213,7 +224,7 @@ class Store:
         """The pool, and every sound record that was measured on it."""
         if (pool := self.read_pool()) is None:
             return None, []
-        names = sorted(file.stem for file in self.path.glob("runs/*.safetensors"))
+        names = self._run_names()
         if self.has_earlier_format():
             reference = self._read_lazily(format_1.FILE, format_1.Reference)
             found = (self.read(name, None) for name in names if f"runs/{name}" != format_1.FILE)
@@ -253,6 +264,9 @@ class Store:
             check_plan(self.manifest, pool)
         except SetupError as error:
             raise SetupError(f"{self.path / 'manifest.json'} was changed: {error} {_MEND_MANIFEST}") from error
+
+    def _run_names(self) -> list[str]:
+        return sorted(file.stem for file in self.path.glob("runs/*.safetensors"))
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"

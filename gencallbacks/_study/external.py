@@ -177,7 +177,7 @@ class _Measurer:
         store = self.study.store
         with store.claim("pool"):
             if (pool := store.read_pool()) is None:
-                yield (pool := local.call(self._describe_pool))
+                yield (pool := local.call(self._describe_pool, store.pool_digest()))
         with store.claim(job.name):
             if not self.study.is_done(job):
                 yield local.call(self._record, job, tracked, pool.digest)
@@ -200,8 +200,10 @@ class _Measurer:
         digest, reason = self._outside.describe()
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
 
-    def _describe_pool(self) -> Pool:
+    def _describe_pool(self, stored_digest: str | None) -> Pool:
         with self._evaluating() as (host, recorder):
+            if stored_digest is not None:
+                recorder.check_pool(stored_digest)
             return recorder.describe_pool(host, self.study.start())
 
     def _record(self, job: Job, tracked: dict[str, Any], pool_digest: str) -> Record:

@@ -134,9 +134,9 @@ def prepare(
         outside=found.outside,
     )
     spec.check()
-    if spec.store.exists() and (stored := spec.store.read_pool()) is not None:
+    if spec.store.exists() and (stored := spec.store.pool_digest()) is not None:
         with Isolation(found.recorder, around=preserving, fork=local.fork) as again:
-            again.call(found.recorder.check_pool, stored.digest)
+            again.call(found.recorder.check_pool, stored)
     return Prepared(spec, copies, found, local.fork)
 
 
