@@ -10,19 +10,23 @@ from scipy.stats import kendalltau
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._ranking import Ranking
-from gencallbacks._report import Report, quantities
+from gencallbacks._report import Quantity, Report, quantities
 
 Row = dict[str, Any]
-_BY_LAYER = ("information", "cumulative_information")
+_BY_LAYER = ("information", "eta")
 
 
 def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -> Row:
-    """One study as a row: each quantity's value and status. A bound that is noise is entered with its upper limit."""
+    """One study as a row: each quantity's value and status. A bound that is noise is entered with its upper limit.
+
+    A figure of the earlier method counts as unavailable, so that no column mixes the two.
+    """
     row: Row = {**setting, "pool": pool, "study": folder, "n": report.n, "runs": report.runs, "H": len(report.layers)}
     row.update({f"{check.name}_check_passed": check.passed for check in report.checks})
     numbered = list(enumerate(report.layers, 1))
     layers = [(f"{key}_layer_{number}", getattr(layer, key)) for key in _BY_LAYER for number, layer in numbered]
-    for key, quantity in [*quantities(report), *layers]:
+    for key, stored in [*quantities(report), *layers]:
+        quantity = Quantity() if stored.earlier_method else stored
         name, value = _column(key), quantity.shown_value
         row[name] = None if value is None else float(f"{value:.5g}")
         row[f"{name}_status"] = quantity.status
@@ -64,9 +68,9 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     Points at which it is noise in every pool are left out. It needs three points, and values that differ.
     """
     restates = {_column(key): entry.restates_gap for table in (ANALYSES, BOUNDS) for key, entry in table.items()}
-    restates.update(dict.fromkeys(("model_gap", "own_gap", "own_information", "own_certificate"), "partly"))
-    restates.update(own_contraction="partly", own_no_contraction="partly", own_eta="no")
-    restates.update(gain_from_data="partly", predicted_gain="partly", wrong_labels="partly")
+    restates.update(dict.fromkeys(("model_gap", "gain_from_data", "predicted_gain", "wrong_labels"), "partly"))
+    # Every figure of the user's own model is read from its outputs on training and held-out examples.
+    restates.update({name: "partly" for name in _quantity_columns(found) if name.startswith("own_")})
     rows = []
     for name in _quantity_columns(found):
         if name == "gap" or name.startswith(tuple(f"{key}_layer_" for key in _BY_LAYER)):

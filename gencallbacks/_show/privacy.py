@@ -43,8 +43,8 @@ def rates(privacy: Privacy) -> dict[str, Quantity]:
 
 def extent(privacy: Privacy) -> str:
     """What the audit rests on."""
-    helped = f"{privacy.runs} retrained copies" if privacy.runs else "no retrained copies, which would strengthen it"
-    return f"The audit set {privacy.audited} training examples against {privacy.heldout} held-out ones, with {helped}."
+    helped = f", with {privacy.runs} retrained copies." if privacy.runs else ". Retrained copies would strengthen it."
+    return f"The audit set {privacy.audited} training examples against {privacy.heldout} held-out ones{helped}"
 
 
 def rate_panel(model: ModelReport) -> Panel:

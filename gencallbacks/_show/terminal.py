@@ -119,6 +119,7 @@ def plain_table(*headers: str) -> Table:
 
 def _figures(rows: Iterable[_Row]) -> Table:
     table = plain_table("", "value", "95% interval", "status", "")
+    table.columns[0].no_wrap = True
     for name, quantity, remark in rows:
         status = line(quantity.status, _STYLES.get(quantity.status, "dim"))
         table.add_row(*map(line, (name, value_or_limit(quantity), interval_of_value(quantity))), status, line(remark))
@@ -134,7 +135,7 @@ def _first_rows(report: Report) -> list[_Row]:
         rows.append(("your model's gap", own, _sides(own.train_loss, own.heldout_loss, against)))
     if report.gap.value is None:
         figures = own_model.figures(report.model) if report.model else []
-        rows += [(name, each, "cannot fall below the gap") for name, each, _ in figures if name == "contraction"]
+        rows += [(name, each, "never below the gap") for name, each, _ in figures if name == "contraction"]
     if report.n:
         rows.append(
             ("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"))

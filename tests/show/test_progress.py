@@ -49,4 +49,4 @@ def test_a_notebook_gets_one_bar_that_goes_away_and_no_warning(monkeypatch, tmp_
         assert "report.html" in shown
         assert "Warning" not in shown
         assert "gencallbacks: retraining" not in shown
-    assert sum("6/6" in update for update in updates) == 2
+    assert sum("5/5" in update for update in updates) == 2

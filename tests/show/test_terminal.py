@@ -28,7 +28,7 @@ def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsy
 def test_a_study_says_what_it_will_cost_and_how_far_it_is_and_then_prints_its_report(capsys):
     measure(train=loader(40), engine="lightning")
     printed = capsys.readouterr()
-    assert all(text in printed.err for text in ("6 trainings on 20 examples each: about", " MB in ", "left"))
+    assert all(text in printed.err for text in ("5 trainings on 20 examples each: about", " MB in ", "left"))
     assert "observed gap" in printed.out
 
 
@@ -36,7 +36,7 @@ def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
     measure(val=loader(seed=1))
     lines = capsys.readouterr().out.strip().splitlines()[:-1]
     assert lines[1].startswith("Your model, trained on 64 examples")
-    assert len(lines) <= 35
+    assert len(lines) <= 34
 
 
 def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(study, capsys):
