@@ -13,7 +13,7 @@ from gencallbacks._show.text import printable
 _Show = Callable[[int, str], None]
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_UPDATES = 0.2
-# Of a stacked run's time, roughly. The rest goes to its probes.
+# Of a stacked run's time, roughly. The rest goes to measuring it.
 _TRAINING_SHARE = 0.6
 
 
