@@ -21,7 +21,7 @@ from gencallbacks._report import Quantity
 
 _LOWER = "A lower estimate, by nearest neighbours. The interval is that of the estimate, not of the truth."
 _NOTHING_TO_SHARE = "no information about the training set is detectable, so no layer keeps a share of it."
-_LITTLE_LEFT = "What is left cannot be told from noise, so only `high` counts."
+_LITTLE_LEFT = "It cannot be told from 0, so only `high` counts."
 
 
 @dataclass(frozen=True)
@@ -101,4 +101,4 @@ def _nats(level: Level, n: int, meaning: str) -> Quantity:
 
 def _share(estimate: Estimate, left: Quantity, note: str) -> Quantity:
     found = measured(estimate, "", note)
-    return replace(found, status="noise", note=f"{_LITTLE_LEFT} {note}") if left.is_noise else found
+    return replace(found, status="noise", note=f"{_LITTLE_LEFT} {note}") if left.is_noise or not found.low else found

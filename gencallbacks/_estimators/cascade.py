@@ -12,7 +12,9 @@ from scipy.special import expit
 _FOLDS = 4
 # One in so many of a fold's fitting examples decides which state of a stage is kept.
 _SET_ASIDE = 5
-_WIDTH, _STEPS, _BATCH, _CHECK_EVERY = 32, 200, 512, 20
+_WIDTH, _BATCH = 32, 512
+# A stage takes a step for so many of its rows, within these limits, and is judged so often on its way.
+_ROWS_PER_STEP, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 100, 200, 400, 10
 _RATE, _DECAY = 0.02, 0.1
 _MOST_JUDGING_ROWS = 2**14
 # Fewer leave some fold with nothing to fit on, or nothing to judge by.
@@ -55,6 +57,11 @@ def cascade(
     return found
 
 
+def _steps_for(rows: int) -> int:
+    """The steps of a stage that is fitted on so many rows."""
+    return min(max(rows // _ROWS_PER_STEP, _FEWEST_STEPS), _MOST_STEPS) // _CHECKS * _CHECKS
+
+
 def _standardised(features: np.ndarray) -> np.ndarray:
     spread = features.std(axis=0, dtype=np.float64)
     centred = features - features.mean(axis=0, dtype=np.float64)
@@ -73,16 +80,17 @@ class _Stage:
     def corrected(self, odds: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Each fold's log odds [folds, rows], with what the features add to them."""
         networks, folds = _Networks(features.shape[1] + 1, self._rng), np.arange(_FOLDS)[:, None]
-        size = min(_BATCH, *map(len, self._fitting))
-        batches = np.stack([self._rng.choice(rows, (_STEPS, size)) for rows in self._fitting], axis=1)
+        fewest = min(map(len, self._fitting))
+        size, steps = min(_BATCH, fewest), _steps_for(fewest)
+        batches = np.stack([self._rng.choice(rows, (steps, size)) for rows in self._fitting], axis=1)
         before = odds[folds, self._judged]
         judged = _inputs(before, features[self._judged])
         best, least = networks.weights.copy(), self._loss(before)
         for step, rows in enumerate(batches):
             offset = odds[folds, rows]
             guess = expit(offset + networks.forward(_inputs(offset, features[rows])))
-            networks.step(self._weight[rows] * (guess - self._member[rows]) / size, _RATE * (1 - step / _STEPS))
-            if (step + 1) % _CHECK_EVERY == 0:
+            networks.step(self._weight[rows] * (guess - self._member[rows]) / size, _RATE * (1 - step / steps))
+            if (step + 1) % (steps // _CHECKS) == 0:
                 loss = self._loss(before + networks.forward(judged))
                 best[loss < least], least = networks.weights[loss < least], np.minimum(loss, least)
         networks.weights[:] = best

@@ -12,7 +12,7 @@ from gencallbacks._estimators.knn import ascending, ross_coin_means, ross_coin_t
 NEIGHBOURS = 20
 _NULL_DRAWS = 64
 # A gap shows information too. Its test is the stricter one, so that the two together stay within the 5%.
-_MARGINS_OF_A_CLEAR_GAP = 1.5
+_MARGINS_OF_A_CLEAR_GAP = 1.25
 
 
 @dataclass(frozen=True)

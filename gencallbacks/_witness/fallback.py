@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from gencallbacks._train.weights import as_real
-from gencallbacks._witness.moments import GRADIENT_DAMPING, INPUT_DAMPING, Moment
+from gencallbacks._witness.moments import GRADIENT_DAMPING, INPUT_DAMPING, Moment, whitened_change
 
 # As a share of the weights' length.
 _STEP = 1e-3
@@ -37,17 +37,16 @@ class Untapped:
 
     def direction(self, start: torch.Tensor | None, examples: int) -> torch.Tensor:
         """Its whitened change since `start`, once the gradients of so many examples have been observed."""
-        change = as_real(self.weight.detach()).float()
+        change = as_real(self.weight.detach()).to(torch.float32, copy=True)
         if start is not None:
-            change = change - as_real(start).to(change)
+            change -= as_real(start).to(change)
         if not self._sides:
             squares = self._squares / examples
             return (change / (squares + GRADIENT_DAMPING * squares.mean())).nan_to_num(0, 0, 0)
         outputs, inputs = self._sides
-        trace = outputs.finish(examples, GRADIENT_DAMPING)
+        outputs.finish(examples, GRADIENT_DAMPING)
         inputs.finish(examples, INPUT_DAMPING)
-        solved = outputs.solve(inputs.solve(change.flatten(1)[:, None]).transpose(0, 2))
-        return trace * solved[:, 0].T.reshape(change.shape)
+        return outputs.diagonal.sum() * whitened_change(change.flatten(1)[None], outputs, inputs).reshape(change.shape)
 
 
 def is_matrix(weight: torch.Tensor) -> bool:

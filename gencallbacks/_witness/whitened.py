@@ -17,12 +17,13 @@ import torch
 import torch.nn.functional as F
 
 from gencallbacks._witness.layouts import Layout
-from gencallbacks._witness.moments import GRADIENT_DAMPING, INPUT_DAMPING, Moment
+from gencallbacks._witness.moments import GRADIENT_DAMPING, INPUT_DAMPING, Moment, whitened_change
 from gencallbacks._witness.products import Dense, Positions
 from gencallbacks._witness.taps import Site
 
 # `write` sums over all positions. The other two cost far more, and take those with the largest gradients.
 _STEEPEST_POSITIONS = 16
+_TABLE_DAMPING = 0.003
 
 
 class Whitened(ABC):
@@ -112,9 +113,7 @@ class _WhitenedDense(Whitened):
         self._inputs.finish(float(self._rows), INPUT_DAMPING)
         views = [view for view in (self.site.weight, self.site.bias) if view is not None]
         change = torch.cat([view.change(start.get(view.name)).reshape(view.size[0], -1) for view in views], dim=1)
-        # [outputs of a group, groups, inputs], and then the other way round.
-        change = self._inputs.solve(change.unflatten(0, (self._groups, -1)).transpose(0, 1))
-        change = self._gradients.solve(change.transpose(0, 2)).permute(1, 2, 0).flatten(0, 1)
+        change = whitened_change(change.unflatten(0, (self._groups, -1)), self._gradients, self._inputs).flatten(0, 1)
         weight = change[:, : self._width].reshape(self.site.weight.size).contiguous()
         return weight, None if self.site.bias is None else change[:, -1].clone()
 
@@ -142,7 +141,7 @@ class _Table(Whitened):
 
     def _whitened_change(self, start: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
         self._frequency /= self._frequency.sum().clamp(min=1)
-        self._frequency += INPUT_DAMPING / len(self._frequency)
+        self._frequency += _TABLE_DAMPING / len(self._frequency)
         change = self.site.weight.change(start.get(self.site.weight.name)).div_(self._frequency[:, None])
         return self._gradients.solve(change[:, None])[:, 0].contiguous(), None
 
