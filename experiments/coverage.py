@@ -5,15 +5,14 @@ from scipy.special import xlogy
 
 from experiments.learners import PLANTED, channel_capacity
 from experiments.tables import Row, curves, markdown, where
-from gencallbacks._analyse.gap import gap
-from gencallbacks._analyse.information import information
+from gencallbacks._analyse.inputs import Assumptions, Inputs
 from gencallbacks._analyse.runs import Runs, membership
 from gencallbacks._estimators.knn import distances
 from gencallbacks._plan import Job
 from gencallbacks._show.panel import Panel
 from gencallbacks._store.records import Record, Request
 
-N, RUNS, STUDIES = 200, 8, 200
+N, RUNS, STUDIES = 200, 8, 100
 LEARNERS = ("memoriser", "planted", "blind", "neighbour")
 CELLS = [{"learner": learner, "seed": seed} for learner in LEARNERS for seed in range(STUDIES)]
 # A memoriser errs on an unseen example with that example's hardness times the run's luck, and less often on a seen one.
@@ -40,18 +39,22 @@ def measure(learner: str, seed: int) -> list[Row]:
         tables[:, 1] += a * trained
         loss, ends = 8 - tables.sum(axis=1), (-8.0, 24.0)
         true_gap, true_nats = a, channel_capacity(a / np.sqrt(6))
-    arrays = [{"loss": each, "score": -each, "probes": probes} for each, probes in zip(loss, tables, strict=True)]
+    # The tables stand in for the three witnesses of one layer. Only the planted learner's tell of membership.
+    arrays = [{"loss": each, "score": -each, "witnesses/0": table} for each, table in zip(loss, tables, strict=True)]
     runs = [Record(job=Job("run", run), coins=coins[run], final=arrays[run]) for run in range(RUNS)]
     request = Request(runs=RUNS, loss="loss", classification=False)
-    study = Runs(request=request, n=N, runs=runs, clip_range=ends, layers=["0", "1", "2"])
-    found, known = gap(loss, coins, ends), information(study, rng)
+    study = Runs(request=request, n=N, runs=runs, clip_range=ends, layers=["0"], witnessed_pairs=N, seed=seed)
+    inputs = Inputs(study, Assumptions())
+    found, in_loss, in_weights = inputs.gap, inputs.in_loss, inputs.chain.information
+    planted = N * channel_capacity(PLANTED / 2)
     return [
         {
             "learner": learner,
             "seed": seed,
             "gap_covered": int(found.low <= true_gap <= found.high),
-            "information_covered": int(known.in_loss.low - 1e-9 <= N * true_nats <= known.in_loss.high),
-            "noise": int(known.network.status == "noise"),
+            "information_covered": int(in_loss.low - 1e-9 <= N * true_nats <= in_loss.high),
+            "noise": int(in_weights.is_noise),
+            "weights_covered": int(in_weights.low <= planted <= in_weights.high) if learner == "planted" else None,
         }
     ]
 
@@ -69,6 +72,8 @@ def summarise(rows: list[Row]) -> None:
         ["learner", *shares],
         ([name, *(float(np.mean([r[s] for r in where(rows, learner=name)])) for s in shares)] for name in LEARNERS),
     )
+    covered = np.mean([row["weights_covered"] for row in where(rows, learner="planted")])
+    print(f"The interval of the planted learner's I(S_n;W) covers the truth in {covered:.0%}.\n")
 
 
 def draw(rows: list[Row]) -> list[Panel]:
@@ -78,6 +83,6 @@ def draw(rows: list[Row]) -> list[Panel]:
         ("blind", "noise"),
     ]:
         hits = np.cumsum([row[column] for row in where(rows, learner=learner)])
-        shares = [{"studies": count, "share": hits[count - 1] / count} for count in range(40, len(hits) + 1, 40)]
+        shares = [{"studies": count, "share": hits[count - 1] / count} for count in range(20, len(hits) + 1, 20)]
         lines[f"{learner}: {column.replace('_', ' ')}"] = shares, "share"
     return [curves("coverage", lines, "studies", "share of the studies so far")]
