@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 
-from experiments import learners
-from experiments.learners import PLANTED, Blind, Funnel, Planted, bits, channel_capacity, indices, planted_loss
+from experiments.learners import PLANTED, Blind, Planted, channel_capacity, indices, planted_loss
+from experiments.planted import KNOWN, MOVE, Seesaw, js, numbers
+from gencallbacks import bounds
 from gencallbacks._plan import Job, Plan
 from gencallbacks.data import ThresholdData
 from gencallbacks.models import Threshold
@@ -20,18 +21,20 @@ def planted(size, a=PLANTED, **options):
 
 
 @pytest.mark.slow
-def test_planted_information_is_found_in_the_middle_layer():
-    report = planted(2000, runs=32, twins=4)
-    in_weights, in_loss = (1000 * channel_capacity(PLANTED / np.sqrt(variance)) for variance in (2, 6))
+def test_planted_information_is_lost_at_the_middle_layer():
+    report = planted(2000, runs=32, twins=4, probe_pairs=1000)
     first, middle, last = report.layers
+    # The score adds the noise of three tables. The last one's witness takes its own off, and the middle one's the rest.
+    in_weights, without_last, in_score = (1000 * js(PLANTED / np.sqrt(variance)) for variance in (1, 2, 3))
     for found, truth in [
-        (middle.information, in_weights),
         (report.information, in_weights),
-        (report.information_in_loss, in_loss),
+        (first.information, in_weights),
+        (middle.information, without_last),
+        (last.information, in_score),
+        (report.information_in_loss, 1000 * channel_capacity(PLANTED / np.sqrt(6))),
     ]:
         assert found.status == "ok"
-        assert 0.8 * truth <= found.value <= 1.1 * truth
-    assert max(abs(first.information.value), abs(last.information.value)) < 0.02 * in_weights
+        assert found.value == pytest.approx(truth, rel=0.15)
     assert report.gap.low < PLANTED < report.gap.high
 
     # A twin moves two entries by a. The witness sees one of them: along three tables, or along the middle one.
@@ -42,21 +45,37 @@ def test_planted_information_is_found_in_the_middle_layer():
     assert first.transport.upper.status == "unavailable"
     assert report.transport.R.value == pytest.approx(np.sqrt(2 * 6000 + 1000 * PLANTED**2), rel=0.05)
 
-    assert report.contraction.eta.status == "unavailable"
-    assert report.bounds["contraction"].inputs["eta"] == 1
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KNOWN)
+def test_the_information_after_each_layer_is_that_of_the_closed_form(name):
+    known = KNOWN[name]
+    report = measure(seeded(known.module), known.data(), runs=16, twins=0, probe_pairs=1000, trainer=ONE_EPOCH).report
+    found = [report.information, *(layer.information for layer in report.layers)]
+    assert [each.value / report.n for each in found] == pytest.approx(known.truth, rel=0.15)
+    assert [each.out_of_fold / report.n for each in found] == pytest.approx(known.truth, rel=0.15)
+    assert found[-1].value == report.information_in_outputs.value
+
+    etas = [layer.eta.value for layer in report.layers]
+    assert etas == pytest.approx(np.divide(known.truth[1:], known.truth[:-1]), rel=0.15)
+    assert max(etas) <= 1
+    assert np.prod(etas) == pytest.approx(report.contraction.eta.value ** len(etas))
+
+    bound, given = report.bounds["contraction"], dict(report.bounds["contraction"].inputs)
+    assert bound.value == pytest.approx(bounds.contraction(K=1, R=given.pop("KR"), **given))
+    assert bound.value == pytest.approx(np.sqrt(2 * report.information_in_outputs.value / report.n))
+    assert report.gap.value <= bound.value < report.bounds["no_contraction"].value
 
 
 @pytest.mark.slow
-def test_information_planted_in_a_chain_is_noise_before_its_layer_and_found_from_there_on():
-    options = {"loss_fn": learners.chain_loss, "loss_range": (0, 16), "trainer": ONE_EPOCH, "runs": 16}
-    report = measure(learners.PlantedChain(1000), learners.numbered(1000), **options).report
-    before, *after = (layer.cumulative_information for layer in report.layers)
-    truth = 500 * channel_capacity(PLANTED / np.sqrt(2))
-    assert before.status == "noise"
-    assert all(point.status == "ok" and 0.8 * truth <= point.value <= 1.1 * truth for point in after)
-    assert after[-1] == report.information
-    # Swapped in without a map, the layer shows far less.
-    assert report.layers[1].information.value < 0.3 * truth
+def test_the_transport_of_predictions_is_found_where_the_gap_is_0():
+    report = measure(Seesaw(1000), numbers(1000), runs=16, twins=32, trainer=ONE_EPOCH).report
+    cost, bound = report.transport.predictions, report.bounds["transport_predictions"]
+    assert [cost.lower.value, cost.plug_in.value] == pytest.approx([MOVE, MOVE], rel=0.05)
+    assert cost.twins.value == pytest.approx(MOVE, rel=1e-4)
+    assert bound.low <= MOVE <= bound.high < 1.1 * MOVE
+    assert (bound.status, bound.loss, abs(bound.gap) < 0.01) == ("ok", "soft error", True)
+    assert bound.inputs == {"K": 1, **{name: each.value for name, each in vars(cost).items()}}
 
 
 @pytest.mark.slow
@@ -68,21 +87,14 @@ def test_the_direct_estimate_saturates_where_the_training_set_is_plain_to_see():
 
 
 @pytest.mark.slow
-def test_the_funnels_layers_each_lose_one_bit():
-    report = measure(seeded(Funnel), bits(2000), trainer=ONE_EPOCH).report
-    assert [layer.eta.value for layer in report.layers] == pytest.approx([5 / 6, 4 / 5, 3 / 4], abs=0.03)
-    assert report.contraction.eta.value == pytest.approx(0.5 ** (1 / 3), abs=0.02)
-
-
-@pytest.mark.slow
 def test_a_blind_learner_is_noise(capsys):
     report = measure(seeded(Blind), loader(600, batch_size=100), runs=16, twins=2).report
     figures = [report.information, report.bounds["contraction"], report.bounds["transport_loss"]]
-    assert [figure.status for figure in figures] == ["noise"] * 3
-    assert [layer.cumulative_information.status for layer in report.layers] == ["noise"] * 2
+    figures += [report.transport.predictions.lower, *(layer.information for layer in report.layers)]
+    assert [figure.status for figure in figures] == ["noise"] * 6
+    assert [each.eta.value for each in (report.contraction, *report.layers)] == [None] * 3
     assert report.gap.low < 0 < report.gap.high
     assert report.bounds["contraction"].high > 0
-    assert report.contraction.safe_eta.value is None
     assert report.transport.upper.status == "unavailable"
     line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("contraction "))
     assert "at most" in line
