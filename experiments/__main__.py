@@ -29,7 +29,9 @@ NAMES = (
     "mislabelled",
     "linear",
     "local_k",
-    "stitching",
+    "audit",
+    "nulls",
+    "networks",
     "ranking",
     "sweeps",
 )

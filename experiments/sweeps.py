@@ -1,11 +1,12 @@
 """Runs the sweeps in configs/experiments, and joins their tables."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-from experiments.tables import ROOT, Row, markdown, read_csv, run_config, where
+from experiments.tables import ROOT, Row, curves, markdown, read_csv, run_config, where
 from gencallbacks._analyse.sweep import correlations, points
 from gencallbacks._show.panel import Panel
 from gencallbacks._show.sweep import sweep_panel
@@ -16,26 +17,38 @@ DATA = ("mnist", "cifar10")
 BOUNDS = ("contraction", "no_contraction", "loss_information", "f_cmi", "e_cmi", "variance", "binary_js")
 _LINES = ("gap", "train_loss", "contraction", "no_contraction", "loss_information", "f_cmi")
 _TRENDS = {"n": "data.size", "noise": "data.label_noise", "epochs": "trainer.max_epochs"}
-_LAYERS_KEPT = 4
+_REGULARISERS = ("model.dropout", "model.weight_decay", "model.shift")
+_INFORMATIONS = ("information", "information_in_outputs")
+# The depths whose layers are drawn, as (H, residual blocks).
+_DRAWN = {
+    "mnist": [(2, 0), (4, 0), (8, 0), (12, 0), (12, 8), (24, 20)],
+    "cifar10": [(2, 0), (3, 0), (4, 0), (6, 2), (10, 6), (14, 10)],
+}
 
 
 def measure(config: str, data: Path) -> list[Row]:
     run_config(f"experiments/{config}", data)
-    rows = [{"config": config, **row} for row in read_csv(Path("sweeps", config, "studies.csv"))]
-    for row in rows:
-        row["information_first_half"] = row.get(key := f"cumulative_information_layer_{row['H'] // 2}")
-        row["information_first_half_status"] = row.get(f"{key}_status")
-    deep = tuple(f"information_layer_{number}" for number in range(_LAYERS_KEPT + 1, 100))
-    deep += tuple(f"cumulative_{name}" for name in deep)
-    return [{key: value for key, value in row.items() if key.removesuffix("_status") not in deep} for row in rows]
+    return studies_of(config)
+
+
+def studies_of(config: str) -> list[Row]:
+    """A finished sweep's rows. The information after each layer goes into one column, `left`."""
+    rows = []
+    for row in read_csv(Path("sweeps", config, "studies.csv")):
+        left = ";".join(f"{row[f'information_layer_{number}']:.1f}" for number in range(1, row["H"] + 1))
+        rows.append({"config": config, "left": left, **{k: v for k, v in row.items() if "_layer_" not in k}})
+    return rows
 
 
 def summarise(rows: list[Row]) -> None:
-    published = _points(where(rows, config="f-cmi"))
-    markdown(
-        ["n", "gap", "sd", "f_cmi", "sd"],
-        ([p[k] for k in ("n", "gap", "gap_sd", "f_cmi", "f_cmi_sd")] for p in published),
-    )
+    _table(_points(where(rows, config="f-cmi")), ["n", "gap", "gap_sd", "f_cmi", "f_cmi_sd"])
+    for data in DATA:
+        columns = ["H", "model.blocks", "train_loss", "gap", "gap_sd", *_INFORMATIONS, "information_sd", "eta", "kept"]
+        columns += ["first_layer", "last_layer", "contraction", "no_contraction", "own_gap"]
+        _table(_points(where(rows, config=f"{data}-depth")), [*columns, *(f"own_{each}" for each in _INFORMATIONS)])
+        columns = ["heldout_loss", "gap", "information", "left", "contraction"]
+        _table(_points(where(rows, config=f"{data}-regularisers")), [*_REGULARISERS, *columns])
+        _table(_points(where(rows, config=f"{data}-trends")), [*_TRENDS.values(), *_LINES, *_INFORMATIONS])
     # The unchanged model is a point of three sweeps, and counts once.
     distinct = {data: _distinct(row for row in rows if row["config"].startswith(data)) for data in DATA}
     studies = [row for each in distinct.values() for row in each]
@@ -49,49 +62,6 @@ def summarise(rows: list[Row]) -> None:
     markdown(["bound", "median ratio", "statuses"], ([key, median(ratios[key]), statuses[key]] for key in BOUNDS))
     taus = zip(*(correlations(found[data]) for data in DATA), strict=True)
     markdown(["figure", *DATA, "restates"], ([a["figure"], a["tau"], b["tau"], a["restates_gap"]] for a, b in taus))
-    for data in DATA:
-        columns = [
-            "H",
-            "model.blocks",
-            "train_loss",
-            "gap",
-            "gap_sd",
-            "information",
-            *(f"{name}{end}" for name in ("information_first_half", "contraction") for end in ("", "_status")),
-            "eta",
-            *("own_gap", "own_information", "own_eta"),
-            *(f"own_{name}{end}" for name in ("contraction", "no_contraction") for end in ("", "_status")),
-        ]
-        markdown(columns, ([point[name] for name in columns] for point in _points(where(rows, config=f"{data}-depth"))))
-        layers = [
-            f"information_layer_{number}{end}" for number in range(1, _LAYERS_KEPT + 1) for end in ("", "_status")
-        ]
-        columns = [
-            "model.dropout",
-            "model.weight_decay",
-            "model.shift",
-            "heldout_loss",
-            "gap",
-            "information",
-            "information_sd",
-            *layers,
-        ]
-        markdown(
-            columns,
-            ([point[name] for name in columns] for point in _points(where(rows, config=f"{data}-regularisers"))),
-        )
-        columns = [
-            *_TRENDS.values(),
-            "train_loss",
-            "gap",
-            "contraction",
-            "contraction_status",
-            "loss_information",
-            "f_cmi",
-        ]
-        markdown(
-            columns, ([point[name] for name in columns] for point in _points(where(rows, config=f"{data}-trends")))
-        )
 
 
 def draw(rows: list[Row]) -> list[Panel]:
@@ -105,18 +75,51 @@ def draw(rows: list[Row]) -> list[Panel]:
                 for p in where(trends, **{k: v for k, v in usual.items() if k != key})
             ]
             found.append(sweep_panel(f"{data}-{name}", line, name, _LINES, "0-1 error"))
-        depth = _points(where(rows, config=f"{data}-depth"))
-        plain = where(depth, **{"model.blocks": 0})
-        residual = [p for p in depth if p["model.blocks"] or p["H"] == 4]
-        found.append(sweep_panel(f"{data}-depth", plain, "H", _LINES[:5], "0-1 error"))
-        found.append(sweep_panel(f"{data}-depth-residual", residual, "H", _LINES[:5], "0-1 error"))
+        found += _depth_panels(data, _points(where(rows, config=f"{data}-depth")))
     return found
 
 
+def _depth_panels(data: str, depth: list[Row]) -> list[Panel]:
+    plain = where(depth, **{"model.blocks": 0})
+    kinds = {"plain": plain, "residual": [point for point in depth if point["model.blocks"] or point["H"] == 4]}
+
+    def against_depth(name: str, columns: dict[str, str], unit: str) -> Panel:
+        panels = {kind: sweep_panel(name, each, "H", list(columns), unit) for kind, each in kinds.items()}
+        drawn = [replace(p, series=f"{columns[p.series]}, {kind}") for kind in kinds for p in panels[kind].points]
+        return replace(panels["plain"], points=drawn, x_title="layers, H", log=unit == "nats")
+
+    lines = {}
+    for H, blocks in _DRAWN[data]:
+        (point,) = where(depth, H=H, **{"model.blocks": blocks})
+        left = [{"layer": layer, "nats": nats} for layer, nats in enumerate([point["information"], *point["left"]])]
+        lines[f"H = {H}{', residual' * bool(blocks)}"] = left, "nats"
+    return [
+        against_depth(f"{data}-depth-information", dict(zip(_INFORMATIONS, ("I", "in outputs"), strict=True)), "nats"),
+        against_depth(
+            f"{data}-depth", {"gap": "gap", "train_loss": "training error", "contraction": "formula"}, "0-1 error"
+        ),
+        curves(f"{data}-depth-layers", lines, "layer", "nats left after the layer"),
+    ]
+
+
 def _points(rows: list[Row]) -> list[Row]:
-    return points(rows, ["config", *(key for key in rows[0] if "." in key)])
+    """The means over pools, with eta^H as `kept`, and the nats that the first and the last layer lose."""
+    keys = ["config", *(key for key in rows[0] if "." in key)]
+    found = points(rows, keys)
+    for point in found:
+        pools = [str(row["left"]).split(";") for row in where(rows, **{key: point[key] for key in keys}) if row["left"]]
+        if pools:
+            left = point["left"] = [round(fmean(map(float, layer)), 1) for layer in zip(*pools, strict=True)]
+            whole = point["information"]
+            point |= {"kept": left[-1] / whole, "first_layer": whole - left[0], "last_layer": left[-2] - left[-1]}
+    return found
+
+
+def _table(found: list[Row], columns: Sequence[str]) -> None:
+    markdown(columns, ([point[name] for name in columns] for point in found))
 
 
 def _distinct(rows: Iterable[Row]) -> list[Row]:
-    first: dict[str, Row] = {}
-    return [row for row in rows if first.setdefault(row["study"], row) is row]
+    """Each study once. Two sweeps that differ in their test set alone have the same runs."""
+    first: dict[tuple[object, ...], Row] = {}
+    return [row for row in rows if first.setdefault((row["n"], row["H"], row["gap"], row["train_loss"]), row) is row]

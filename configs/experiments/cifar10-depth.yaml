@@ -1,10 +1,10 @@
-# Does the gap shrink with depth? H is 2 to 4 without residual blocks, and 6 to 14 with them.
+# Do the information and the gap shrink with depth? H is 2 to 4 without residual blocks, and 6 to 14 with them.
 model: gencallbacks.models.CNN
 data:
   class_path: gencallbacks.data.Images
   init_args: {source: cifar10, size: 2000, test_size: 1000}
 trainer: {max_epochs: 20, enable_progress_bar: false, enable_model_summary: false}
-generalization: {runs: 8, twins: 2, checkpoints: 0, max_time: null}
+generalization: {runs: 8, twins: 0, checkpoints: 0, max_time: null}
 sweep:
   out: sweeps/cifar10-depth
   pools: 2
