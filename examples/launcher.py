@@ -1,6 +1,6 @@
 """A study with your own launcher, which starts this script once per run.
 
-Usage: for i in $(seq 0 8); do python examples/launcher.py $i; done; gencallbacks report digits-study
+Usage: for i in $(seq 0 7); do python examples/launcher.py $i; done; gencallbacks report digits-study
 """
 
 import sys

@@ -44,6 +44,12 @@ def Model(L):
     return Model
 
 
+def test_a_view_shows_the_tensor_that_it_is_of():
+    weight = nn.Parameter(torch.ones(4, 3))
+    assert all(private.base_of(view) is weight for view in (weight, weight.T, weight[1:], weight[1:].T.unsqueeze(0)))
+    assert private.base_of(product := 2 * weight) is product
+
+
 def test_batch_norm_is_the_base_of_all_batch_norms_and_of_no_other_norm():
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn.SyncBatchNorm)
     assert all(issubclass(kind, private.BatchNorm) for kind in kinds)

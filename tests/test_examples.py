@@ -16,7 +16,7 @@ from gencallbacks import load_report
 from gencallbacks._cli.main import main
 from gencallbacks._store.store import Store
 from tests.support.pretrained import skip_without_weights
-from tests.support.training import ROOT, same_weights
+from tests.support.training import ROOT, runs_of, same_weights
 from tests.support.witnessed import run_example
 
 pytestmark = pytest.mark.slow
@@ -44,20 +44,20 @@ def compare(run, monkeypatch):
     assert equal(torch.load(top / "plain" / checkpoint, weights_only=True), torch.load(checkpoint, weights_only=True))
 
     (out,) = Path("generalization").iterdir()
-    reference, records = Store(out).read_all()
+    pool, records = Store(out).read_all()
     logs = [json.loads(line) for file in Path().glob("witness-*.jsonl") for line in file.read_text().splitlines()]
     keys = np.array(next(log["everything"] for log in logs if log["whose"] == "user"))
     assert len(set(keys)) == len(keys)
-    assert len(np.unique(reference.final["pool"])) == reference.final["pool"].size
-    pairs = np.arange(len(reference.final["pool"]))
-    allowed = [set(keys[reference.final["pool"][pairs, record.coins]]) for record in [reference, *records]]
+    assert len(np.unique(pool.columns["pool"])) == pool.columns["pool"].size
+    pairs = np.arange(len(pool.columns["pool"]))
+    allowed = [set(keys[pool.columns["pool"][pairs, record.coins]]) for record in records]
     copies = [log for log in logs if log["whose"] == "copy"]
     # Each copy saw nothing but the training set of a stored run, and each stored run has a copy of its own.
     homes = [[index for index, own in enumerate(allowed) if set(log["seen"]) <= own] for log in copies]
     assert all(homes)
-    assert {index for home in homes for index in home} == set(range(6))
+    assert {index for home in homes for index in home} == set(range(5))
     copies = [log for log in copies if len(log["sizes"]) > 1]
-    assert len(copies) == 6
+    assert len(copies) == 5
     return load_report(out), copies
 
 
@@ -73,7 +73,7 @@ def test_a_resnet_with_augmentation(monkeypatch):
     images[:, 0, 4, 4] = 2 + torch.arange(140) / 140
     report, _ = compare(lambda m: run_example("resnet", m, images, labels, epochs=3, depth=1, width=8), monkeypatch)
     assert [layer.name for layer in report.layers] == ["stem.0", "blocks.0", "blocks.1", "blocks.2", "head"]
-    assert {layer.eta.status for layer in report.layers[:2]} == {"ok"}
+    assert None not in [layer.information.value for layer in report.layers]
     assert report.notes == []
 
 
@@ -93,11 +93,9 @@ def test_fine_tuning_a_hugging_face_model(monkeypatch, tmp_path):
     names = [layer.name.removeprefix("model.") for layer in report.layers]
     assert names == ["distilbert.transformer.layer.1", "distilbert.transformer.layer.2", "pre_classifier", "classifier"]
     assert (report.loss, report.model_gap.status, report.transport.K.status) == ("0-1 error", "ok", "ok")
-    # The activations were read: the pool has its cells, and each of the first runs a row of terms for every place.
-    reference, records = Store(next(Path("generalization").iterdir())).read_all()
-    assert reference.chain_note == ""
-    assert np.isfinite(records[0].final["chain"]).all()
-    assert records[0].final["chain"].shape == (5, len(reference.final["cells"]))
+    witnesses = runs_of(next(Path("generalization").iterdir()))[0].witnesses
+    assert witnesses.keys() == {layer.name for layer in report.layers}
+    assert all(np.isfinite(values).all() and values[0].all() for values in witnesses.values())
 
 
 def test_fine_tuning_a_pretrained_network_and_studying_its_head(tiny_images):
@@ -138,7 +136,7 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
 
 
 def test_the_launcher_example_feeds_the_report_command():
-    for i in (3, 0, 1, 2, 4, 4):
+    for i in (3, 0, 1, 2, 2):
         launcher.main(i, epochs=2)
     main(["report", "digits-study"])
     assert (load_report("digits-study").runs, load_report("digits-study").n) == (4, 898)

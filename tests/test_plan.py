@@ -10,7 +10,7 @@ from gencallbacks._plan import Job, Plan
 def test_each_job_trains_on_one_member_of_each_pair(n, spare, runs, seed):
     plan = Plan(2 * n + spare, n, runs, 11, 2, seed)
     assert len(np.unique(plan.pool())) == 2 * n
-    assert len({job.name for job in plan.jobs()}) == 1 + runs + 11 + 8
+    assert len({job.name for job in plan.jobs()}) == runs + 11 + 8
     for job in plan.jobs():
         assert ((plan.pool() == plan.subset(job)[:, None]).sum(axis=1) == 1).all()
         base = Job("run", job.run)
@@ -24,7 +24,7 @@ def test_each_job_trains_on_one_member_of_each_pair(n, spare, runs, seed):
 
 def test_coins_are_fair_and_not_balanced_across_runs():
     plan = Plan(8000, 4000, 16, 0, 0, 0)
-    heads = np.sum([plan.coins(job) for job in plan.jobs()[1:]], axis=0)
+    heads = np.sum([plan.coins(job) for job in plan.jobs()], axis=0)
     assert abs(heads.mean() - 8) < 0.1
     assert abs(heads.var() - 4) < 0.3
 

@@ -6,32 +6,19 @@ from gencallbacks import bounds
 from gencallbacks._analyse.analysis import Assumptions, analyse
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.gap import gap
-from gencallbacks._analyse.information import information, information_in_loss
+from gencallbacks._analyse.information import information_in_loss
+from gencallbacks._analyse.inputs import Inputs
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.transport import loss_transport
+from gencallbacks._estimators.intervals import NULLS
 from gencallbacks._plan import Job
 from gencallbacks._store.records import Record
-from tests.support.stores import errors, simulated
+from tests.support.stores import errors, simulated, witnessed
 
 
-def layered(shares):
-    """One layer that gives the training set away, and activations that keep these shares of J."""
-
-    def extra(trained, rng):
-        return {
-            "layers": [{"name": "only"}],
-            "weights": {"only": rng.normal(size=3)},
-            "probes": (3 * trained + rng.normal(size=trained.shape))[None],
-            "chain": np.array(shares)[:, None] + 0.001 * rng.normal(size=(2, 500)),
-        }
-
-    return extra
-
-
-def information_of(store):
+def chain_of(store):
     """The part of the analysis that the tests over many studies need."""
-    runs = Runs.read(store)
-    return information(runs, np.random.default_rng([runs.seed, 0]))
+    return Inputs(Runs.read(store), Assumptions()).chain
 
 
 def test_at_zero_training_error_the_information_in_the_loss_is_log_2_times_the_gap(tmp_path):
@@ -41,37 +28,47 @@ def test_at_zero_training_error_the_information_in_the_loss_is_log_2_times_the_g
     assert report.bounds["loss_information"].value == pytest.approx(np.sqrt(2 * np.log(2) * report.gap.value), rel=0.01)
 
 
-@pytest.mark.parametrize(("share", "status"), [(0.5, "ok"), (0.1, "unproven"), (0.01, "violated"), (1.0, "vacuous")])
-def test_the_contraction_bound_is_ok_only_at_or_above_the_loss_difference_bound(tmp_path, share, status):
-    report = analyse(simulated(tmp_path, errors(0.2), extra=layered([1, share])))
-    bound, contraction = report.bounds["contraction"], report.contraction
+@pytest.fixture(scope="module")
+def telling(tmp_path_factory):
+    """A study whose one layer gives the training set away. About a seventh of that reaches the outputs."""
+    return simulated(tmp_path_factory.mktemp("telling"), errors(0.2), extra=witnessed(3))
+
+
+@pytest.mark.parametrize(("eta", "status"), [(0.5, "ok"), (0.07, "unproven"), (0.01, "violated"), (1.0, "vacuous")])
+def test_an_assumed_eta_is_ok_only_if_it_leaves_what_the_outputs_show(telling, eta, status):
+    bound = analyse(telling, Assumptions(eta=eta)).bounds["contraction_assumed"]
     assert bound.status == status
-    assert contraction.eta.value == pytest.approx(share, abs=0.001)
-    assert ("does not refute" in bound.note) == (status == "violated")
-    assert ("below the loss-difference bound" in bound.note) == (status == "unproven")
+    assert ("below the observed gap" in bound.note) == (status == "violated")
+
+
+def test_the_formula_is_the_outputs_bound_at_the_measured_eta_and_the_gap_at_the_critical_one(telling):
+    report = analyse(telling)
+    bound, contraction = report.bounds["contraction"], report.contraction
 
     def formula(eta):
         return bounds.contraction(H=1, eta=eta, K=1, R=2, information=report.information.value, n=200)
 
-    assert formula(contraction.safe_eta.value) == pytest.approx(report.bounds["loss_information"].value)
+    assert bound.status == "ok"
+    assert formula(contraction.eta.value) == pytest.approx(bound.value)
+    assert bound.value == pytest.approx(np.sqrt(2 * report.information_in_outputs.value / 200))
     assert formula(contraction.critical_eta.value) == pytest.approx(report.gap.value)
 
 
 def test_an_output_that_holds_nothing_gives_no_bound_of_zero(tmp_path):
-    report = analyse(simulated(tmp_path, errors(0.2), extra=layered([1, 0])))
-    assert report.contraction.eta.status == "unavailable"
-    assert report.bounds["contraction"].value == report.bounds["no_contraction"].value
+    report = analyse(simulated(tmp_path, errors(0), extra=witnessed(3)))
+    assert report.information.status == "ok"
+    assert report.contraction.eta.status == report.bounds["contraction"].status == "noise"
+    assert report.bounds["contraction"].shown_value > 0.1
 
 
-def test_assumed_constants_are_used(tmp_path):
-    store = simulated(tmp_path, errors(0.2), extra=layered([1, 0.5]))
-    assert "contraction_assumed" not in analyse(store).bounds
-    report = analyse(store, Assumptions(eta=[0.25], K=3, R=5))
+def test_assumed_constants_are_used(telling):
+    assert "contraction_assumed" not in analyse(telling).bounds
+    report = analyse(telling, Assumptions(eta=[0.25], K=3, R=5))
     assert report.bounds["contraction_assumed"].value == pytest.approx(report.bounds["no_contraction"].value / 2)
     assert report.bounds["contraction_weights"].inputs["KR"] == 15
     assert report.bounds["contraction_weights"].loss == "ramp"
     with pytest.raises(ValueError, match="2 values but the model has 1"):
-        analyse(store, Assumptions(eta=[0.5, 0.5]))
+        analyse(telling, Assumptions(eta=[0.5, 0.5]))
 
 
 def test_without_any_error_the_bound_is_an_upper_limit_and_not_zero(tmp_path):
@@ -125,7 +122,7 @@ def test_a_blind_learner_is_rarely_called_informative(tmp_path):
         )
         for seed in range(40)
     )
-    assert sum(not information_of(store).network.is_noise for store in stores) <= 5
+    assert sum(not chain_of(store).information.is_noise for store in stores) <= 5
 
 
 def test_intervals_cover_the_gap_and_the_information_in_the_loss():
@@ -134,7 +131,7 @@ def test_intervals_cover_the_gap_and_the_information_in_the_loss():
         coins = rng.integers(2, size=(8, 200), dtype=np.uint8)
         hard = rng.random((200, 2)) < 0.2
         loss = hard & (rng.random((8, 200, 2)) < 0.5) & (np.arange(2) != coins[..., None])
-        found_gap, found = gap(loss.astype(float), coins, (0, 1)), information_in_loss(loss.astype(float), coins, rng)
+        found_gap, found = gap(1.0 * loss, coins, (0, 1)), information_in_loss(1.0 * loss, coins, 200, rng, NULLS)
         covered.append([found_gap.low <= 0.1 <= found_gap.high, found.low <= 200 * 0.1 * np.log(2) <= found.high])
     assert np.mean(covered, axis=0).min() >= 0.9
 
@@ -165,18 +162,14 @@ def test_the_direct_estimate_of_unrelated_weights_is_rarely_more_than_noise():
 
 @pytest.mark.slow
 def test_a_deep_model_without_information_in_its_layers_rarely_has_one_that_stands_out(tmp_path):
-    def unrelated(trained, rng):
-        names = list("abcdefghijkl")
-        layers = {"layers": [{"name": name} for name in names], "weights": dict.fromkeys(names, np.zeros(1))}
-        return {**layers, "probes": rng.normal(size=(12, *trained.shape))}
-
+    unrelated = witnessed(*[0] * 8)
     stores = (
-        simulated(tmp_path / str(seed), errors(0.3), n=30, runs=4, seed=seed, extra=unrelated) for seed in range(15)
+        simulated(tmp_path / str(seed), errors(0.3), n=30, runs=4, seed=seed, extra=unrelated) for seed in range(10)
     )
-    found = list(map(information_of, stores))
-    assert sum(any(not layer.is_noise for layer in each.layers) for each in found) <= 2
+    found = list(map(chain_of, stores))
+    assert sum(any((eta.high or 1) < 1 for eta in each.etas) for each in found) <= 1
     # The losses hold all that there is, and the luckiest layer must not add to it.
-    assert sum(each.network.value > 1.05 * each.in_loss.value for each in found) <= 3
+    assert sum(each.information.value > 1.05 * each.in_outputs.value for each in found) <= 2
 
 
 def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_path):
@@ -186,21 +179,20 @@ def test_a_small_gap_that_counting_can_see_is_not_lost_in_the_networks_null(tmp_
     assert report.information_in_loss.status == report.information.status == "ok"
 
 
-def test_a_loss_difference_bound_that_is_noise_must_be_reached_at_its_upper_end(tmp_path):
-    store = simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.1, extra=layered([1, 0.5]))
-    bounds = analyse(store, Assumptions(eta=0.01)).bounds
-    assert bounds["loss_information"].status == "noise"
-    assert bounds["loss_information"].value < bounds["contraction_assumed"].value < bounds["loss_information"].high
-    assert bounds["contraction_assumed"].status == "unproven"
+def test_information_in_the_outputs_that_is_noise_must_be_left_at_its_upper_end(tmp_path):
+    store = simulated(tmp_path, lambda trained, rng: rng.random(trained.shape) < 0.1, extra=witnessed(3))
+    report = analyse(store, Assumptions(eta=0.01))
+    outputs = report.information_in_outputs
+    assert outputs.status == "noise"
+    assert outputs.value < 0.01 * report.information.value < outputs.high
+    assert report.bounds["contraction_assumed"].status == "unproven"
 
 
 @pytest.mark.slow
-def test_a_layer_with_a_faint_signal_is_detected_and_measured_by_the_count(tmp_path):
-    def faint(trained, rng):
-        return {**layered([1, 1])(trained, rng), "probes": (0.1 * trained + rng.normal(size=trained.shape))[None]}
-
-    stores = [simulated(tmp_path / str(seed), errors(0.2), n=400, runs=16, seed=seed, extra=faint) for seed in range(9)]
-    found = [information_of(store).layers[0] for store in stores]
-    assert sum(each.status == "ok" for each in found) >= 6
-    truth = 400 * channel_capacity(0.1 / np.sqrt(2))
-    assert np.median([each.value for each in found]) == pytest.approx(truth, rel=0.5)
+def test_a_layer_with_a_faint_signal_is_detected_and_measured(tmp_path):
+    stores = [
+        simulated(tmp_path / str(seed), errors(0), n=400, runs=16, seed=seed, extra=witnessed(0.3)) for seed in range(5)
+    ]
+    found = [chain_of(store).information for store in stores]
+    assert sum(each.status == "ok" for each in found) >= 4
+    assert np.median([each.value for each in found]) == pytest.approx(400 * channel_capacity(0.3 / 2), rel=0.5)

@@ -15,7 +15,6 @@ from experiments.learners import Blind, Planted, channel_capacity, indices, plan
 from gencallbacks import Study
 from gencallbacks._plan import Plan
 from gencallbacks._shown_examples import probably_mislabelled, shown_examples
-from gencallbacks._store.store import Store
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 
@@ -32,19 +31,22 @@ def test_a_checkpoint_shows_what_a_study_of_that_length_shows():
 
 @pytest.mark.slow
 def test_the_curve_of_the_planted_learner_is_known_at_every_epoch():
-    """Each epoch adds a again. The curve's 400 pairs, and the probes' 600, stand for all 1000."""
+    """Each epoch adds a again. The curve's 400 pairs, and the witnesses' 600, stand for all 1000."""
+
+    def nats(shift, noisy_tables):
+        return 1000 * channel_capacity(shift / noisy_tables**0.5 / 2)
+
     options = {"loss_fn": planted_loss, "loss_range": (-4, 16), "runs": 24, "checkpoints": [1, 2], "probe_pairs": 600}
-    callback = measure(Planted(2000, 0.75), indices(2000), trainer={"max_epochs": 3}, **{"checkpoints": 4, **options})
-    assert runs_of(callback.out)[0].final["probes"].shape == (3, 600, 2)
-    assert callback.report.layers[1].information.value == pytest.approx(
-        1000 * channel_capacity(2.25 / 2**0.5), rel=0.12
-    )
+    callback = measure(Planted(2000, 0.75), indices(2000), trainer={"max_epochs": 3}, **options)
+    assert runs_of(callback.out)[0].witnesses["tables.1"].shape == (3, 600, 2)
+    assert callback.report.information.value == pytest.approx(nats(2.25, 1), rel=0.12)
     for point, epoch in zip(callback.report.curve, (1, 2, 3), strict=True):
-        first, middle, _ = point.layer_information
         assert point.pairs == 400
         assert point.gap.value == pytest.approx(0.75 * epoch, abs=0.08)
-        assert middle.value == pytest.approx(1000 * channel_capacity(0.75 * epoch / 2**0.5), rel=0.2)
-        assert abs(first.value) < 10
+        # Each table that is out of sight adds its noise.
+        left = [nats(0.75 * epoch, noisy_tables) for noisy_tables in (1, 2, 3)]
+        assert [each.value for each in point.layer_information] == pytest.approx(left, rel=0.2)
+        assert abs(point.information.value - point.layer_information[0].value) < 10
         assert point.transport.upper.value == pytest.approx(0.75 * epoch * 2**0.5, rel=1e-4)
 
 
@@ -124,12 +126,11 @@ def test_the_cheap_predictors_are_those_of_the_stored_weights():
 
 def test_the_analysis_leaves_the_weights_on_the_disk():
     out = measure().out
-    reference, records = Store(out).read_all()
-    assert records[0].weights["net.0"].shape == (144,)
+    weights = runs_of(out)[0].weights
+    assert weights["net.0"].shape == (144,)
     shutil.rmtree(out / "runs")
-    for arrays, name in [(records[0].weights, "net.0"), (reference.state, "net.0.weight")]:
-        with pytest.raises(FileNotFoundError):
-            arrays[name]
+    with pytest.raises(FileNotFoundError):
+        weights["net.0"]
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 
 from gencallbacks._analyse import duration
-from gencallbacks._analyse.duration import analysis_seconds
 
 SIZE = {"pairs": 5000, "runs": 16, "layers": 4, "probe_pairs": 2000, "checkpoints": 3, "curve_pairs": 400}
+analysis_seconds = partial(duration.analysis_seconds, has_model=False)
 
 
 @pytest.mark.parametrize("name", SIZE)
@@ -11,7 +13,7 @@ def test_a_larger_study_is_projected_to_take_longer(name):
     assert analysis_seconds(**{**SIZE, name: 2 * SIZE[name]}) > analysis_seconds(**SIZE) > 0
 
 
-def test_no_more_pairs_are_probed_than_there_are():
+def test_no_more_pairs_are_witnessed_than_there_are():
     few = {**SIZE, "pairs": 300}
     assert analysis_seconds(**few) == analysis_seconds(**{**few, "probe_pairs": 300, "curve_pairs": 300})
 
@@ -24,3 +26,7 @@ def test_the_projection_follows_the_machines_speed_and_cores(monkeypatch):
 
     assert on(3e-3, 1) == pytest.approx(3 * on(1e-3, 1))
     assert on(1e-3, 1) / 2 < on(1e-3, 2) < on(1e-3, 1)
+
+
+def test_the_users_own_model_adds_to_the_projection():
+    assert analysis_seconds(**SIZE, has_model=True) > analysis_seconds(**SIZE)

@@ -105,9 +105,9 @@ def test_a_regression_makes_no_claim_on_labels():
     assert not Path("out/suspects.csv").exists()
 
 
-def test_a_released_study_has_suspects_and_classes_but_no_count():
+def test_a_new_analysis_of_a_released_study_has_suspects_and_classes_but_no_count():
     assert load_report(FORMAT_1).wrong_labels.status == "unavailable"
-    report = publish(Store(shutil.copytree(FORMAT_1, "out")))
+    report = publish(Store(shutil.copytree(FORMAT_1, "out", ignore=shutil.ignore_patterns("report.json"))))
     assert "an earlier version stored" in report.wrong_labels.reason
     assert len(suspect_rows()) == sum((example.heldout_score or 0) < 0 for example in report.examples) > 0
     assert len(report.classes) == 3

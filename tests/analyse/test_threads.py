@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._analyse.threads import Once, run_all, threads_for
+from gencallbacks._analyse.threads import run_all, threads_for
 from gencallbacks._store.store import Store
 from tests.support.training import measure
 
@@ -17,7 +17,7 @@ def test_the_report_does_not_depend_on_the_number_of_threads(monkeypatch):
         monkeypatch.setattr("gencallbacks._analyse.analysis.threads_for", lambda samples, threads=threads: threads)
         reports.append(analyse(store))
     assert reports[0].curve
-    assert reports[0].layers[0].cumulative_information.value is not None
+    assert reports[0].layers[0].information.value is not None
     assert reports[0] == reports[1] == reports[2]
     assert warnings.filters == filters
 
@@ -35,15 +35,6 @@ def test_an_error_in_another_thread_reaches_the_caller_and_leaves_no_thread():
     assert threading.active_count() == before
 
 
-def test_a_result_that_several_threads_ask_for_is_computed_once():
-    once, calls, together = Once(), [], threading.Barrier(4, timeout=60)
-
-    def ask():
-        together.wait()
-        return once.get(lambda: calls.append(threading.Event().wait(0.05)))
-
-    run_all([ask] * 4, 4)
-    assert len(calls) == 1
 
 
 def test_threads_keep_to_the_cores_and_a_tiny_or_huge_study_gets_one(monkeypatch):

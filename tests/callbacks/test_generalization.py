@@ -71,8 +71,10 @@ def test_the_report_has_every_fixed_key_and_its_bounds_follow_from_their_inputs(
             stored[key]
             for key in ("gap", "train_loss", "heldout_loss", "model_gap", "information", "information_in_loss")
         ),
-        *(stored["contraction"][key] for key in ("eta", "safe_eta", "critical_eta")),
+        *(stored["contraction"][key] for key in ("eta", "critical_eta")),
+        stored["information_in_outputs"],
         *(stored["transport"][key] for key in ("lower", "upper", "K", "R")),
+        *stored["transport"]["predictions"].values(),
         *(layer[key] for layer in stored["layers"] for key in ("information", "direct", "eta")),
         *(layer["transport"][key] for layer in stored["layers"] for key in ("lower", "upper")),
         *stored["bounds"].values(),
@@ -256,7 +258,7 @@ def test_the_runs_that_fit_into_max_time_are_done(monkeypatch, unforked):
             clock[0] += 100
 
     report = measure(seeded(Slow), runs=16, max_time="25m").report
-    assert report.runs == 6
+    assert report.runs == 7
     assert any("stopped at `max_time`" in note for note in report.notes)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from gencallbacks._engines import jobs
 from gencallbacks._engines.backends import LoopBackend
+from gencallbacks._plan import Job
 from gencallbacks._record.scorers import Classifier
 from gencallbacks._store.store import Store
 from gencallbacks._study import copy_training, scheduler
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unforked")]
 
 
 def study(out, **options):
-    return trained(None, loader(72), trainer={"max_epochs": 8}, engine="stacked", runs=14, out=out, **options)
+    return trained(None, loader(72), trainer={"max_epochs": 8}, engine="stacked", runs=15, out=out, **options)
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_a_study_that_never_has_the_memory_fails_and_stores_no_run(monkeypatch):
     def never(*args):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr("gencallbacks._record.swap.Prober.probes", never)
+    monkeypatch.setattr("gencallbacks._record.measurements.witness_arrays", never)
     with pytest.raises(torch.OutOfMemoryError):
         measure(out="study")
     assert Store("study").read_all()[1] == []
@@ -111,5 +112,11 @@ def test_a_stack_keeps_to_max_time_though_it_is_slower_than_its_trial(clock, gro
     monkeypatch.setattr(copy_training, "GROUP_SECONDS", 1e9)
     found = study("study", max_time=1000)
     assert 800 < clock.seconds < 1000 * 1.25
-    assert 7 <= len(Store(found.out).read_all()[1]) == sum(groups.sizes) - 1
+    assert 7 <= len(Store(found.out).read_all()[1]) == sum(groups.sizes)
     assert any("stopped at `max_time`" in note for note in found.notes)
+
+
+def test_groups_that_train_at_once_get_as_many_runs_each():
+    planned = [*(Job("run", run) for run in range(1, 8)), Job("twin", 1), Job("twin", 2)]
+    kinds = [[job.kind for job in group] for group in scheduler._grouped(planned, 5, 2)]
+    assert kinds == [["run"] * 4 + ["twin"], ["run"] * 3 + ["twin"]]

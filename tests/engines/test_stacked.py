@@ -270,11 +270,11 @@ def test_a_study_that_was_cut_short_keeps_its_engine_and_its_figures():
     assert measure(seeded(Custom), loader(72), trainer={"max_epochs": 4}, out="stacked").report == whole
 
 
-@pytest.mark.parametrize("name", ["score", "loss", "probes", "witness", "chain", "earlier/1/probes"])
+@pytest.mark.parametrize("name", ["score", "loss", "projection", "witnesses/net.0", "earlier/1/witnesses/net.2"])
 def test_the_comparison_of_engines_notices_one_wrong_measurement(name, plain_study):
     assert_same_study(plain_study, other := SimpleNamespace(out=Path(shutil.copytree(plain_study.out, "other"))))
     arrays = load_file(file := other.out / "runs/run-001.safetensors")
-    save_file({**arrays, name: arrays[name] + 0.1}, file)
+    save_file({**arrays, name: 1.01 * arrays[name] + 0.1}, file)
     with pytest.raises(AssertionError, match=name):
         assert_same_study(plain_study, other)
 

@@ -6,7 +6,6 @@ from scipy.stats import wasserstein_distance
 from sklearn.metrics import mutual_info_score
 
 from gencallbacks._estimators import counting, knn
-from gencallbacks._estimators.density_ratio import Divergence
 from gencallbacks._estimators.redraws import Redraws, skip_draws
 from gencallbacks._estimators.transport import w1_on_line, witness_means, witness_terms
 
@@ -80,7 +79,3 @@ def test_the_witness_means_are_those_of_its_terms():
     assert witness_means(witness - witness.mean(axis=0), side) == pytest.approx(expected, nan_ok=True)
 
 
-def test_a_divergence_without_its_interval_has_the_same_value():
-    first = np.arange(900) < 400
-    divergence = Divergence(rng().normal(size=900) + first, rng(1))
-    assert divergence.value(first) == pytest.approx(divergence.estimate(first).value)

@@ -54,8 +54,8 @@ def test_a_study_is_the_same_with_a_sorting_collate_fn_even_from_a_head_of_zeros
         return runs_of(measure(module, train).out)[0].final
 
     plain, ordered = first_run(list), first_run(ORDERS["longest first"])
-    for name in ("score", "probes", "chain", "stitched"):
-        assert ordered[name] == pytest.approx(plain[name], abs=1e-3)
+    for name in ("score", "probabilities", "projection", "witnesses/net.0", "witnesses/net.2"):
+        assert ordered[name] == pytest.approx(plain[name], rel=1e-3, abs=1e-3), name
 
 
 def test_a_loss_that_reads_the_padding_is_scored_in_batches_of_the_trainings_size_with_a_note():

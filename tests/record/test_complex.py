@@ -9,7 +9,7 @@ from gencallbacks import WeightTracker
 from gencallbacks._store.codec import without_unsound_arrays
 from gencallbacks._store.files import read_record, write_record
 from gencallbacks._store.records import SharedStart
-from tests.support.training import around, fit, loader, measure
+from tests.support.training import around, fit, measure, runs_of
 
 
 class Mixing(nn.Module):
@@ -44,21 +44,22 @@ def model(native):
 
 
 def figures(report):
-    whole = [*vars(report.transport).values(), *report.predictors.values(), report.contraction.eta, report.gap]
-    layers = [
-        (layer.distance, layer.eta, layer.swapped_loss, *vars(layer.transport).values()) for layer in report.layers
-    ]
+    transport = {**vars(report.transport), "predictions": report.transport.predictions.plug_in}
+    whole = [*transport.values(), *report.predictors.values(), report.gap]
+    layers = [(layer.distance, *vars(layer.transport).values()) for layer in report.layers]
     return [each.value for group in (whole, *layers, vars(report.curve[0].transport).values()) for each in group]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lightning", "loop"])
 def test_a_complex_model_gives_the_figures_of_its_real_twin(engine):
-    found, expected = (
-        figures(measure(model(native), loader(400), engine=engine, checkpoints=[1]).report) for native in (True, False)
-    )
-    assert None not in expected
-    assert found == pytest.approx(expected, rel=2e-3)
+    found, expected = (measure(model(native), engine=engine, checkpoints=[1]) for native in (True, False))
+    assert None not in figures(expected.report)
+    assert figures(found.report) == pytest.approx(figures(expected.report), rel=2e-3)
+    # The real twin's weights pass for matrices, and are whitened in another way.
+    ours, theirs = (runs_of(each.out)[0].witnesses for each in (found, expected))
+    assert ours["net.head"] == pytest.approx(theirs["net.head"], rel=2e-3, abs=1e-3)
+    assert all(ours[name][0].all() for name in ("net.first", "net.second"))
 
 
 def test_the_tracker_keeps_both_parts_of_a_complex_weight():

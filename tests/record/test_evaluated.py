@@ -148,8 +148,9 @@ def test_the_users_model_has_the_loss_that_its_validation_logs_and_is_left_alone
 def test_runs_are_measured_as_if_they_ended_with_their_average(kind):
     found, expected = study(*AVERAGING[kind]()), study(seeded(EndsAsItsAverage), [])
     assert [layer.name for layer in found.report.layers] == ["net.0", "net.2"]
-    for name in ("loss", "probes", "weights/net.0"):
-        assert runs_of(found.out)[0].final[name] == pytest.approx(runs_of(expected.out)[0].final[name], abs=1e-4)
+    for name in ("loss", "witnesses/net.0", "projection", "weights/net.0"):
+        ours, theirs = (runs_of(each.out)[0].final[name] for each in (found, expected))
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4), name
     assert found.report.transport.upper.value == pytest.approx(expected.report.transport.upper.value, rel=1e-3)
 
 

@@ -52,21 +52,27 @@ def clipped(layer, x):
     return output
 
 
+@pytest.mark.parametrize("call", [reentrant, clipped])
+def test_wrong_gradients_cost_only_K(call):
+    """The other figures are lower estimates along any direction that knows no coin."""
+    report = study(call)
+    assert "gradient for net.first is not how the score changes" in report.transport.K.reason
+    assert report.bounds["transport_weights"].status == "unavailable"
+    assert report.transport.lower.value <= report.transport.upper.value
+    assert None not in (report.gap.value, report.layers[0].information.value)
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
-    [
-        (reentrant, "gradient for net.first is not how the score changes"),
-        (clipped, "gradient for net.first is not how the score changes"),
-        (reentrant_after_a_weight, "use_reentrant"),
-        (per_sample_hook, "IndexError: pop from empty list"),
-    ],
+    [(reentrant_after_a_weight, "use_reentrant"), (per_sample_hook, "IndexError: pop from empty list")],
 )
-def test_gradients_that_are_wrong_or_fail_cost_only_their_own_figures(call, reason):
+def test_gradients_that_fail_cost_only_their_own_figures(call, reason):
     report = study(call)
-    for figure in (report.transport.K, report.transport.lower, report.layers[0].transport.lower):
+    first = report.layers[0]
+    for figure in (report.transport.K, report.transport.lower, first.transport.lower, first.information, first.eta):
         assert (figure.status, reason in figure.note) == ("unavailable", True)
     assert report.bounds["transport_weights"].status == "unavailable"
-    assert None not in (report.gap.value, report.transport.upper.value, report.layers[0].information.value)
+    assert None not in (report.gap.value, report.transport.upper.value, report.information.value)
 
 
 def test_checkpointing_that_is_not_reentrant_gives_the_plain_figures():
@@ -82,7 +88,7 @@ def test_a_model_with_its_own_autocast_is_measured_with_the_weights_that_are_loa
 
     half, plain = study(in_half), study(nn.Module.__call__)
     assert half.transport.K.value == pytest.approx(plain.transport.K.value, rel=0.05)
-    assert half.layers[0].swapped_loss.value == pytest.approx(plain.layers[0].swapped_loss.value, abs=0.02)
+    assert half.transport.lower.value == pytest.approx(plain.transport.lower.value, rel=0.05)
 
 
 @pytest.mark.usefixtures("newer_tf32_settings")
@@ -121,7 +127,7 @@ def test_the_check_passes_true_gradients_of_deep_models_and_finds_one_layer_that
     module, x = seeded(build).eval(), inputs()
     layers, before = find_layers(module, None), state_of(module)
     weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
-    direction = random_direction(layers, weights)
+    direction = random_direction(module, weights)
 
     def scores(rows):
         return -F.cross_entropy(module(rows), torch.zeros(len(rows), dtype=torch.long), reduction="none")

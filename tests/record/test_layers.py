@@ -45,7 +45,6 @@ def test_layers_are_in_forward_order_with_norms_attached_and_tied_or_frozen_weig
     first, head = find_layers(module, None, order=order_of_use(module, lambda: module(torch.ones(2, 8))))
     assert (first.name, head.name) == ("first", "head")
     assert first.weights == ("norm.weight", "norm.bias", "first.weight", "first.bias")
-    assert "norm.running_mean" in first.buffers
 
 
 def test_deep_models_are_cut_between_blocks():
@@ -68,14 +67,17 @@ def test_patterns_choose_and_group_layers():
 
 
 @pytest.mark.slow
-def test_eta_is_withheld_where_a_path_bypasses_a_layer_and_grouping_keeps_the_prefactor():
-    single = measure(around(Skipping), loader(400)).report
-    assert [layer.eta.status for layer in single.layers] == ["ok", "unavailable", "unavailable", "ok"]
-    grouped = measure(
-        around(Skipping), loader(400), layers={"a": ["net.a"], "block": ["net.[bc]"], "d": ["net.d"]}
-    ).report
-    assert [layer.eta.status for layer in grouped.layers] == ["ok"] * 3
-    assert grouped.contraction.eta.value**3 == pytest.approx(single.contraction.eta.value**4)
+def test_layers_that_a_path_bypasses_have_an_eta_and_grouping_them_keeps_the_share_that_reaches_the_outputs():
+    def study(**options):
+        train = loader(400, batch_size=200)
+        return measure(around(Skipping), train, runs=8, twins=0, trainer={"max_epochs": 40}, **options).report
+
+    single, grouped = study(), study(layers={"a": ["net.a"], "block": ["net.[bc]"], "d": ["net.d"]})
+    for report, layers in [(single, 4), (grouped, 3)]:
+        etas = [layer.eta.value for layer in report.layers]
+        assert len(etas) == layers
+        assert np.prod(etas) == pytest.approx(report.contraction.eta.value**layers)
+    assert single.contraction.eta.low**4 <= grouped.contraction.eta.value**3 <= single.contraction.eta.high**4
 
 
 @pytest.mark.slow
@@ -96,45 +98,32 @@ def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_f
     assert small.report.transport.lower.value == pytest.approx(exact.report.transport.lower.value, rel=1e-4)
 
 
-def test_a_probe_depends_on_its_own_layer_alone():
+def test_a_layer_that_training_leaves_alone_has_nothing_written_in_it():
     class OnlyTheHeadLearns(Net):
         def configure_optimizers(self):
             return torch.optim.Adam(self.net[2].parameters(), lr=0.05)
 
-    first, second, *_ = runs_of(measure(seeded(OnlyTheHeadLearns)).out)
-    assert np.array_equal(first.final["probes"][0], second.final["probes"][0])
-    assert np.array_equal(first.final["probes"][1], first.final["score"])
-    assert not np.array_equal(first.final["score"], second.final["score"])
+    witnesses = runs_of(measure(seeded(OnlyTheHeadLearns)).out)[0].witnesses
+    assert not witnesses["net.0"][0].any()
+    assert witnesses["net.2"][0].all()
 
 
 @pytest.mark.slow
-def test_activations_that_are_not_batch_first_cost_only_their_own_eta():
+def test_layers_whose_activations_are_not_batch_first_have_witnesses_too():
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
             self.embed, self.gru, self.head = nn.Linear(4, 6), nn.GRU(6, 6), nn.Linear(6, 3)
 
         def forward(self, x):
-            return self.head(self.gru(self.embed(x.view(-1, 2, 4)).transpose(0, 1))[0][-1])
+            return self.head(self.gru(self.embed(x.view(-1, 2, 4).transpose(0, 1)))[0][-1])
 
-    report = measure(around(Recurrent), loader(400)).report
-    assert [layer.eta.status for layer in report.layers] == ["unavailable", "unavailable", "ok"]
-    assert report.contraction.eta.status == "ok"
+    callback = measure(around(Recurrent))
+    assert [layer.information.value is not None for layer in callback.report.layers] == [True] * 3
+    written = {name: np.mean(values[0] != 0) for name, values in runs_of(callback.out)[0].witnesses.items()}
+    assert min(written.values()) == 1, written
 
 
-def test_a_swap_is_scored_with_batch_norm_statistics_that_fit_it():
-    """The first layer's scale differs wildly between runs. BatchNorm undoes that, but only with fresh statistics."""
-
-    class Rescaled(Net):
-        def on_train_start(self):
-            self.net[0].weight.data *= 10 ** (3 * torch.rand(()))
-
-    def build():
-        return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 3))
-
-    runs = runs_of(measure(Rescaled(lr=0.0, net=seeded(build)), layers=["net.0", "net.2"]).out)
-    assert all(run.final["probes"] == pytest.approx(runs[0].final["probes"][[1, 1]], abs=1e-3) for run in runs)
-    assert runs[0].final["probes"].std() > 0.1
 
 
 def test_a_buffer_that_does_the_learning_is_a_layer_and_a_counter_is_not():

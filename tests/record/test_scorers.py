@@ -152,7 +152,8 @@ def test_a_language_model_gets_a_whole_report():
     ).report
     assert [layer.name.removeprefix("gpt.transformer.") for layer in report.layers] == ["wte", "wpe", "h.0", "h.1"]
     assert report.gap.low > 0
-    assert report.contraction.eta.status == report.layers[2].eta.status == "ok"
+    assert report.information.status == "ok"
+    assert None not in [report.contraction.eta.value, *(layer.eta.value for layer in report.layers)]
 
 
 @dataclass

@@ -26,9 +26,10 @@ def keys(content, path=""):
 
 def test_every_record_opens(study):
     store = Store(study)
-    reference, records = store.read_all()
+    pool, records = store.read_all()
     assert sorted(record.job.kind for record in records) == ["repeat"] * 4 + ["run"] * 4 + ["twin"] * 2
-    assert [layer["name"] for layer in reference.layers] == ["net.0", "net.2"]
+    assert {tuple(record.layers) for record in records} == {("net.0", "net.2")}
+    assert pool.columns["pool"].shape == (64, 2)
     assert len(store.read_model().train_loss) == 128
     assert store.problems == {}
 
@@ -60,15 +61,14 @@ def test_the_stored_report_shows_itself_in_a_notebook_without_torch(study):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(study):
+def test_without_its_report_a_new_analysis_gives_the_figures_that_the_records_still_allow(study):
     stored = strict_json(study / "report.json")
+    (study / "report.json").unlink()
     main(["report", str(study)])
     again = strict_json(study / "report.json")
-    assert keys(again) >= keys(stored)
+    assert again.keys() >= stored.keys()
     for figure in (
         lambda report: report["model_gap"],
-        lambda report: report["contraction"]["eta"],
-        lambda report: report["transport"]["lower"],
         lambda report: report["transport"]["upper"],
     ):
         assert figure(again)["value"] == pytest.approx(figure(stored)["value"], rel=1e-6)
@@ -78,4 +78,7 @@ def test_a_new_analysis_keeps_every_key_and_the_figures_that_need_no_estimator(s
     assert again["gap"]["value"] == pytest.approx(sum(paired) / len(paired), rel=1e-5)
     for old, new in zip(stored["curve"], again["curve"], strict=True):
         assert old["gap"]["low"] < new["gap"]["value"] < old["gap"]["high"]
-    assert stored["information"]["low"] <= again["information"]["value"] <= stored["information"]["high"]
+    in_loss = stored["information_in_loss"]
+    assert in_loss["low"] <= again["information_in_loss"]["value"] <= in_loss["high"]
+    for missing in (again["contraction"]["eta"], again["layers"][0]["information"], again["transport"]["lower"]):
+        assert (missing["status"], "an earlier version" in missing["reason"]) == ("unavailable", True)

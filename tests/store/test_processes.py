@@ -69,4 +69,4 @@ def test_two_processes_share_one_study(start):
         process.join()
     assert [process.exitcode for process in processes] == [0, 0, 0]
     assert report_in("shared") == report_in("alone")
-    assert len(stored("shared")) == 23
+    assert len(stored("shared")) == 22

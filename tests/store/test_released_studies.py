@@ -11,6 +11,8 @@ from gencallbacks._cli.main import main
 from tests.support.stores import RELEASED
 from tests.support.training import files_of, strict_json
 
+CUT_SHORT = "8f25220/cut-short"
+
 
 @pytest.fixture(params=RELEASED)
 def study(request):
@@ -63,12 +65,6 @@ def test_the_report_command_writes_the_page_and_leaves_the_records(study):
     assert before.items() <= files_of(study).items()
 
 
-RECOMPUTED = pytest.mark.xfail(strict=True, reason="the command computes its gap again, paired by example")
-
-
-@pytest.mark.parametrize(
-    "study", [pytest.param(name, marks=[RECOMPUTED] if name == "format-1" else []) for name in RELEASED], indirect=True
-)
 def test_the_report_command_keeps_every_stored_figure(study):
     stored = strict_json(study / "report.json")
     if not stored.get("finished", True):
@@ -79,10 +75,44 @@ def test_the_report_command_keeps_every_stored_figure(study):
     assert_kept(figures(stored), load_report(study).to_dict())
 
 
-def test_the_report_command_uses_the_runs_of_a_study_that_was_cut_short():
-    main(["report", shutil.copytree(RELEASED["8f25220/cut-short"], "study")])
+@pytest.mark.parametrize("study", [name for name in RELEASED if name != CUT_SHORT], indirect=True)
+def test_the_report_command_leaves_a_finished_report_byte_for_byte(study):
+    before = (study / "report.json").read_bytes()
+    main(["report", str(study)])
+    assert (study / "report.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["format-1", "8f25220/callback", "8f25220/study"])
+def test_figures_that_meant_something_else_are_marked_and_the_gap_is_not(name):
+    report = load_report(RELEASED[name])
+    changed = [report.information, report.contraction.eta, report.bounds["contraction"], report.layers[0].information]
+    assert [figure.earlier_method for figure in changed] == [figure.value is not None for figure in changed]
+    assert report.information.earlier_method
+    same = [report.gap, report.information_in_loss, report.transport.upper, report.bounds["loss_information"]]
+    assert not any(figure.earlier_method for figure in same)
+    assert sum("before 0.2.0" in note for note in report.notes) == 1
+
+
+def test_a_study_that_was_cut_short_gets_its_runs_analysed_and_keeps_its_models_figures():
+    model = load_report(shutil.copytree(RELEASED[CUT_SHORT], "study")).model
+    assert model.eta.earlier_method
+    main(["report", "study"])
     report = load_report("study")
     assert (report.runs, report.finished, report.gap.status) == (5, False, "ok")
+    assert report.model == model
+    assert not report.information.earlier_method
+    assert sum("before 0.2.0" in note for note in report.notes) == 1
+    main(["report", "study"])
+    assert load_report("study") == report
+
+
+@pytest.mark.parametrize("constant", ["--eta=0.5", "--K=2"])
+def test_new_constants_are_refused_and_change_nothing(study, constant, capsys):
+    before = files_of(study)
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", str(study), constant])
+    assert "take no new constants" in " ".join(capsys.readouterr().err.split())
+    assert files_of(study) == before
 
 
 def test_compare_ranks_a_study_and_leaves_it_as_it_is(study, capsys):

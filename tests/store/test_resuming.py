@@ -52,7 +52,7 @@ PLAN = Plan(64, 32, 6, 1, 0, 0)
 
 
 class Eventful(Net):
-    """Calls `EVENTS[0](module, number)` in each copy after the user's training. The reference is number 1."""
+    """Calls `EVENTS[0](module, number)` in each copy after the user's training. The first run is number 1."""
 
     def on_train_start(self):
         if is_copy(self.trainer) and len(EVENTS) > 1:
@@ -80,7 +80,7 @@ def trained_copies(**options):
 
 @pytest.mark.slow
 def test_the_same_script_trains_nothing_again_and_more_runs_extend_the_study():
-    assert trained_copies() == 6
+    assert trained_copies() == 5
     assert trained_copies() == 0
     assert trained_copies(runs=6) == 2
     (out,) = Path("generalization").iterdir()
@@ -231,20 +231,29 @@ def test_the_validation_data_counts_where_it_steers_the_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-5] + b"wrong", lambda b: b""])
-@pytest.mark.parametrize("name", ["run-002", "reference"])
-def test_a_damaged_file_is_named_and_redone(damage, name):
+@pytest.mark.parametrize("name", ["runs/run-002", "pool"])
+def test_a_damaged_file_is_named_and_redone(name):
+    whole, file = eventful(out="study").report, Path(f"study/{name}.safetensors")
+    sound = file.read_bytes()
+    for damaged in (sound[: len(sound) // 2], sound[:-5] + b"wrong", b""):
+        file.write_bytes(damaged)
+        with pytest.warns(UserWarning, match=f"{file.name} is not used"):
+            assert trained_copies(out="study") == 1
+        assert load_report("study") == whole
+
+
+@pytest.mark.slow
+def test_a_missing_pool_is_named_and_redone_with_the_first_run():
     whole = eventful(out="study").report
-    file = Path(f"study/runs/{name}.safetensors")
-    file.write_bytes(damage(file.read_bytes()))
-    with pytest.warns(UserWarning, match=f"{name}.safetensors is not used"):
-        assert trained_copies(out="study") == 1
+    Path("study/pool.safetensors").unlink()
+    assert any("pool.safetensors is missing" in note for note in analyse(Store("study")).notes)
+    assert trained_copies(out="study") == 1
     assert load_report("study") == whole
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "lost", ["runs", "runs/run-005", "runs/reference", "runs/twin-002-0", "runs/repeat-001-0", "model"]
+    "lost", ["runs", "runs/run-005", "pool", "runs/twin-002-0", "runs/repeat-001-0", "model"]
 )
 def test_a_report_is_not_replaced_when_files_behind_it_are_missing(lost, capsys):
     out = measure(val=loader(seed=1), runs=5, twins=2, repeats=1, out="study").out
@@ -256,7 +265,7 @@ def test_a_report_is_not_replaced_when_files_behind_it_are_missing(lost, capsys)
     assert files_of(out) == before
     (out / "report.json").unlink()
     main(["report", "study"])
-    assert load_report("study").runs == {"runs": 0, "runs/reference": 0, "runs/run-005": 4}.get(lost, 5)
+    assert load_report("study").runs == {"runs": 0, "pool": 0, "runs/run-005": 4}.get(lost, 5)
 
 
 def test_a_script_with_no_time_to_redo_lost_runs_keeps_the_report():
@@ -286,7 +295,7 @@ def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(mo
         patched.setattr(files.os, "fsync", fill)
         with pytest.warns(UserWarning, match="No space left.*finished runs are kept"):
             eventful(out="study", strict=False)
-    assert sorted(os.listdir("study/runs")) == ["reference.safetensors", "run-001.safetensors", "run-002.safetensors"]
+    assert sorted(os.listdir("study/runs")) == ["run-001.safetensors", "run-002.safetensors"]
     assert trained_copies(out="study") == 3
 
 
@@ -338,12 +347,11 @@ def test_too_many_diverged_runs_give_no_figures():
     assert (report.runs, report.diverged, report.gap.status) == (3, 1, "unavailable")
 
 
-def test_a_diverged_reference_costs_only_the_probes():
-    report = eventful(diverge(1)).report
-    assert report.gap.status == "ok"
-    assert {layer.information.status for layer in report.layers} == {"unavailable"}
-    assert any("reference run diverged" in note for note in report.notes)
-    assert "reference diverged" in report.wrong_labels.reason
+def test_a_first_run_that_diverges_still_stores_the_pool_and_costs_only_itself():
+    report = eventful(diverge(1), runs=5).report
+    assert (report.runs, report.diverged, report.gap.status) == (4, 1, "ok")
+    assert None not in [report.transport.K.value, *(layer.information.value for layer in report.layers)]
+    assert {example.label for example in report.examples} == {"0", "1", "2"}
 
 
 @pytest.mark.slow
@@ -376,4 +384,17 @@ def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkey
     x[Plan(200, 100, 4, 1, 0, 0).pool()[-1, 0]] += 1
     with pytest.raises(ValueError, match="other data"):
         measure(train=DataLoader(TensorDataset(x, y), 4), out="study")
+    assert (files_of("study/runs"), load_report("study")) == before
+
+
+@pytest.mark.slow
+def test_such_data_is_not_mixed_in_either_when_the_pool_is_lost(monkeypatch):
+    monkeypatch.setattr(loader_examples, "HASHED", 4)
+    x, y = blobs(200).tensors
+    measure(train=DataLoader(TensorDataset(x, y), 20), out="study")
+    Path("study/pool.safetensors").unlink()
+    before = files_of("study/runs"), load_report("study")
+    x[Plan(200, 100, 4, 1, 0, 0).pool()[-1, 0]] += 1
+    with pytest.raises(ValueError, match="other data"):
+        measure(train=DataLoader(TensorDataset(x, y), 20), out="study")
     assert (files_of("study/runs"), load_report("study")) == before

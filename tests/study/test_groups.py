@@ -86,7 +86,7 @@ def test_a_launcher_gets_whole_groups():
     report = study.finish(Net())
     assert (report.n, report.runs, len(report.examples)) == (8, 4, 64)
     assert report.layers[0].information.value is not None
-    assert report.layers[0].cumulative_information.value is not None
+    assert runs_of("out")[0].witnesses["net.0"].shape == (3, 8, 2)
 
 
 @pytest.mark.parametrize(

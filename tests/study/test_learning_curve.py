@@ -36,7 +36,7 @@ def test_smaller_trainings_take_a_part_of_a_run_and_together_cover_all_pairs():
         assert set(plan.subset(job)) < set(plan.subset(Job("run", job.run)))
     quarters = np.concatenate([plan.subset(job) for job in SMALLER if job.number == 2])
     assert np.isin(plan.pool(), quarters).sum(axis=1).tolist() == [1] * 40
-    assert len({plan.seed_of(job) for job in plan.jobs()}) == len(plan.jobs()) == 13
+    assert len({plan.seed_of(job) for job in plan.jobs()}) == len(plan.jobs()) == 12
 
 
 def test_it_extends_a_stored_study_whose_last_point_is_the_users_model():
@@ -89,7 +89,7 @@ def test_smaller_copies_take_as_many_epochs_or_steps_as_runs_do(options, seen, m
 
 def test_a_launcher_gets_the_smaller_trainings_last():
     study = Study("study", blobs(64), runs=4, learning_curve=True, checkpoints=0, strict=True)
-    assert [len(study.subset(i)) for i in range(len(study))] == [32] * 5 + [16] * 4 + [8] * 4
+    assert [len(study.subset(i)) for i in range(len(study))] == [32] * 4 + [16] * 4 + [8] * 4
     for i in reversed(range(len(study))):
         fit(seeded(), [study.recorder(i)], DataLoader(study.subset(i), 8))
     assert sizes(study.finish(seeded())) == [(8, False), (16, False), (32, False), (128, True)]

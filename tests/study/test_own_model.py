@@ -1,6 +1,7 @@
 """The report on the user's own model: with `runs=0`, before a study's copies, and from `measure_model`."""
 
 import threading
+from dataclasses import replace
 
 import lightning.pytorch as L
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from gencallbacks import GapMonitor, GeneralizationCallback, SetupError, Study, load_report, measure_model
 from gencallbacks._cli.main import main
+from gencallbacks._store.store import Store
 from gencallbacks._study import own_model
 from tests.support.reporting import heard, is_copy, tell
 from tests.support.scoring import WithLoss
@@ -42,6 +44,11 @@ def alone(module=None, train=None, validation=None, **options):
     return measure(module, train, val() if validation is None else validation, runs=0, **options)
 
 
+def without_audit(model):
+    """A study's runs help with the audit, and with nothing else about the user's model."""
+    return replace(model, privacy=None)
+
+
 def memoriser():
     return around(lambda: torch.nn.Sequential(torch.nn.Linear(8, 128), torch.nn.ReLU(), torch.nn.Linear(128, 3)))
 
@@ -61,12 +68,13 @@ def test_runs_0_reports_on_the_model_and_trains_no_copy(capsys):
     assert model.gap.value == callback.report.model_gap.value == pytest.approx(error - error_rate(module, blobs(128)))
     assert model.certificate.value == pytest.approx(beta.ppf(0.95, 200 * error + 1, 200 - 200 * error))
     assert model.information.low > 0
-    assert model.bounds["no_contraction"].value == pytest.approx(np.sqrt(model.information.value / 256))
+    assert model.bounds["no_contraction"].value == pytest.approx(np.sqrt(2 * model.information.value / 128))
     assert model.bounds["contraction"].value == pytest.approx(model.bounds["no_contraction"].value * model.eta.value)
     assert [layer.name for layer in model.layers] == ["net.0", "net.2"]
-    assert list(strict_json(callback.out / "report.json")["model"]) == [
-        *("n", "against", "weights", "gap", "information", "eta", "layers", "bounds", "certificate")
-    ]
+    assert strict_json(callback.out / "report.json")["model"].keys() == {
+        *("n", "against", "weights", "gap", "information", "information_in_outputs", "eta", "layers", "bounds"),
+        *("privacy", "certificate"),
+    }
     shown = capsys.readouterr().out
     assert all(word in shown for word in ("certificate", "exp(-(2/2) log(1/", "no retraining"))
     assert "observed gap" not in shown
@@ -85,15 +93,16 @@ def test_a_study_writes_and_shows_the_models_report_before_any_copy_ends(tmp_pat
 
     with heard() as seen:
         report = measure(val=val(), others=[Reader()], copy_callbacks=["Reader"], out=tmp_path / "out").report
-    assert seen == [report.model] * 6
+    assert list(map(without_audit, seen)) == [without_audit(report.model)] * 5
+    assert (seen[0].privacy.runs, report.model.privacy.runs) == (0, 4)
     shown = capsys.readouterr().err
-    assert shown.index("certificate") < shown.index("6 trainings")
+    assert shown.index("certificate") < shown.index("5 trainings")
 
 
 @pytest.mark.slow
 def test_a_study_may_follow_in_the_folder_but_is_never_replaced():
     first = alone(out="out").report.model
-    assert measure(val=val(), out="out").report.model == first
+    assert without_audit(measure(val=val(), out="out").report.model) == without_audit(first)
     before, module = files_of("out"), seeded()
     with pytest.raises(SetupError, match="holds a study"):
         alone(module, out="out")
@@ -140,7 +149,7 @@ def uncopyable():
 def test_what_cannot_be_retrained_or_resampled_is_measured(make, train):
     model = alone(module := make(), train()).report.model
     assert (model.n, model.gap.train_loss) == (64, pytest.approx(error_rate(module, blobs())))
-    assert model.eta.value is not None
+    assert [layer.information.value is not None for layer in model.layers] == [True, True]
 
 
 def test_a_trainer_that_goes_on_is_measured_again():
@@ -174,9 +183,10 @@ def test_only_the_callback_takes_0_runs():
 
 def test_a_large_set_is_scored_on_a_fixed_number_of_examples(monkeypatch):
     monkeypatch.setattr(own_model, "SCORED", 40)
-    model = alone(train=loader(640)).report.model
-    assert model.n == 640
-    assert "from 40 training and 40 held-out" in model.information.note
+    callback = alone(train=loader(640), probe_pairs=30)
+    model, record = callback.report.model, Store(callback.out).read_model()
+    assert (model.n, len(record.train_loss), len(record.heldout_loss)) == (640, 40, 40)
+    assert (model.privacy.audited, model.privacy.heldout) == (30, 30)
 
 
 def keeping(monitor="val_loss", **options):
@@ -359,16 +369,18 @@ def test_measure_model_gives_the_callbacks_figures_and_changes_nothing():
     expected, loaded = alone(module := memoriser()).report.model, memoriser()
     loaded.load_state_dict(module.state_dict())
     loaded.requires_grad_(False)
-    state = torch.get_rng_state()
-    found = measure_model(loaded, loader(), val()).model
+    start, state = memoriser().state_dict(), torch.get_rng_state()
+    found = measure_model(loaded, loader(), val(), initial_weights=start).model
     assert (found.weights, found.against) == ("given", "test")
-    for name in ("information", "eta", "layers", "bounds"):
+    for name in ("information", "eta", "layers", "bounds", "privacy"):
         assert getattr(found, name) == getattr(expected, name)
     assert (found.gap.value, found.certificate.value) == (expected.gap.value, expected.certificate.value)
     assert same_weights(loaded, module)
     assert loaded.training
     assert torch.equal(torch.get_rng_state(), state)
-    assert measure_model(module, loader(), val(), chosen_among=20).model.certificate.value > found.certificate.value
+    chosen = measure_model(loaded, loader(), val(), chosen_among=20).model
+    assert chosen.certificate.value > found.certificate.value
+    assert [layer.name for layer in chosen.layers] == ["net.0", "net.2"]
 
 
 @pytest.mark.parametrize(
@@ -384,8 +396,9 @@ def test_measure_model_names_a_wrong_argument(arguments, message):
         measure_model(*arguments)
 
 
-def test_the_monitor_logs_the_information_and_the_bound_of_the_final_report():
-    callback = alone(module := memoriser(), loader(128), others=[GapMonitor(20)], trainer={"max_epochs": 40})
-    logged, model = module.trainer.callback_metrics, callback.report.model
-    assert float(logged["generalization/monitor/information"]) == pytest.approx(model.information.value)
-    assert float(logged["generalization/monitor/no_contraction"]) == pytest.approx(model.bounds["no_contraction"].value)
+def test_the_monitor_logs_the_final_reports_information_in_the_outputs_and_the_bound_on_that():
+    module, validation = memoriser(), loader(128, seed=1, shuffle=False)
+    model = alone(module, loader(128), validation, others=[GapMonitor(20)], trainer={"max_epochs": 40}).report.model
+    logged = {name.rpartition("monitor/")[2]: float(value) for name, value in module.trainer.callback_metrics.items()}
+    assert logged["information"] == pytest.approx(model.information_in_outputs.value)
+    assert logged["no_contraction"] == pytest.approx(model.bounds["contraction"].value)

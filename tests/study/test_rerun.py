@@ -1,9 +1,12 @@
 """A twin's distance is told from the distance by which a training that is not deterministic strays by itself."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
+from gencallbacks._show.terminal import show_details
 from gencallbacks._store.store import Store
 from tests.support.recipes import Changed
 from tests.support.training import measure, seeded
@@ -34,7 +37,8 @@ def test_an_upper_cost_that_is_the_trainings_own_noise_is_flagged(capsys):
     assert upper.value == pytest.approx(upper.null, rel=0.3)
     assert report.curve[0].transport.upper.status == report.layers[0].transport.upper.status == "noise"
     assert (report.twins, report.finished) == (4, True)
-    assert "(noise)" in capsys.readouterr().out
+    show_details(report)
+    assert re.search(r"transport cost of the weights.{,60}\(noise\)", " ".join(capsys.readouterr().out.split()))
 
 
 def test_slight_noise_is_shown_beside_the_cost_and_not_flagged():

@@ -89,8 +89,8 @@ def test_the_logistic_models_K_is_as_documented_and_is_that_of_every_example(cla
 
 
 def test_a_given_K_is_stored_and_changes_only_the_analysis():
-    out = study_of_logistic().out
-    runs, callback = files_of(out / "runs"), study_of_logistic(K=2)
+    out = study_of_logistic(twins=30).out
+    runs, callback = files_of(out / "runs"), study_of_logistic(twins=30, K=2)
     assert (callback.out, files_of(out / "runs")) == (out, runs)
     main(["report", str(out)])
     report = load_report(out)
@@ -105,7 +105,7 @@ def test_a_given_K_is_stored_and_changes_only_the_analysis():
 
 
 def test_a_K_that_a_gradient_exceeds_proves_nothing():
-    bound = study_of_logistic(K=1).report.bounds["transport_weights"]
+    bound = study_of_logistic(twins=30, K=1).report.bounds["transport_weights"]
     assert bound.status == "unproven"
     assert "Your K is too low: the gradient of an example's score has the norm 1.41." in bound.note
 
@@ -130,3 +130,11 @@ def test_on_mnist_the_linear_learners_bracket_is_narrow_and_its_bound_is_small(r
     assert bound.status == "ok"
     assert bound.gap < cost.lower.value < cost.upper.value < 3 * cost.lower.value
     assert bound.high < 0.1
+
+
+def test_a_few_twins_give_no_interval_and_prove_nothing():
+    report = study_of_logistic(twins=4, K=2).report
+    bound = report.bounds["transport_weights"]
+    assert (bound.status, bound.value) == ("unproven", pytest.approx(2 * report.transport.upper.value))
+    assert (bound.low, bound.high, report.transport.upper.low, report.transport.upper.high) == (None,) * 4
+    assert "An interval needs 30 twins" in bound.note

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 from unittest.mock import DEFAULT, patch
 
 import numpy as np
-import pytest
 from safetensors.numpy import load_file
 
 from gencallbacks._store.store import Store
@@ -22,19 +21,16 @@ def arrays_of(out):
 
 
 def assert_same_study(first, second, tolerance=1e-4):
-    """Every training has the same coins and, to rounding error, the same weights, scores, losses and probes."""
+    """Every training has the same coins and, to rounding error, the same weights, scores, losses and witnesses."""
     ours, theirs = arrays_of(first.out), arrays_of(second.out)
     assert ours.keys() == theirs.keys()
-    assert len(ours) >= 5
+    assert len(ours) >= 4
     assert any({"score", "loss"} <= arrays.keys() for arrays in ours.values())
     for job, arrays in ours.items():
         assert arrays.keys() == theirs[job].keys(), job
         for name, array in arrays.items():
-            other, kind = theirs[job][name], name.rpartition("/")[2]
-            if kind == "chain" and tolerance:
-                # Each term counts neighbours, so rounding moves a few of them by a whole step.
-                other, array, margin = other.mean(axis=-1), array.mean(axis=-1), 0.02
-            else:
-                # Weights' errors add up in what is computed from them.
-                margin = tolerance if "weights" in name or "trajectory" in name else 10 * tolerance
-            assert other.astype(np.float64) == pytest.approx(array, abs=margin, nan_ok=True), (job, name)
+            # Weights' errors add up in what is computed from them.
+            margin = tolerance if "weights" in name or "trajectory" in name else 10 * tolerance
+            # Witnesses are whitened, so they have no scale of their own.
+            scale = max(np.abs(array).max(), 1) if "witnesses/" in name else 1
+            np.testing.assert_allclose(1.0 * theirs[job][name], array, 0, margin * scale, err_msg=f"{job}: {name}")

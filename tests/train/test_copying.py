@@ -207,8 +207,8 @@ def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
 
     copies = copies_of(seeded(Seeding))
     draws = [copies.fit(job).module.draw for job in copies.plan.jobs()]
-    assert len(set(draws[:5])) == 5
-    assert draws[5] == draws[1]
+    assert len(set(draws[:4])) == 4
+    assert draws[4] == draws[0]
 
 
 class NoOptimizer(Net):

@@ -36,7 +36,7 @@ class Remembering(Net):
 
 
 def examples_seen(train=None, **options):
-    """By the user, and by the reference, the four runs and the twin; and the reference's record."""
+    """By the user, and by the four runs and the twin; and the stored pool and records."""
     user, copies = seen_by_copies(
         lambda trainer, module: module.seen, seeded(Remembering), train, out="study", checkpoints=0, **options
     )
@@ -44,7 +44,7 @@ def examples_seen(train=None, **options):
 
 
 def drawn(train, **options):
-    """The examples that the reference and the first run draw, without a study."""
+    """The examples that the first two runs draw, without a study."""
     return [copy.module.seen for copy in two_fits(seeded(Remembering), train, **options)]
 
 
@@ -72,12 +72,12 @@ def backwards(dataset):
 
 
 def test_each_copy_trains_on_its_own_half_and_a_twin_in_its_runs_order():
-    _, copies, (reference, records) = examples_seen(DataLoader(numbered(), 16, shuffle=True))
-    stored = [reference, *sorted(records, key=lambda record: record.job.kind)]
+    _, copies, (pool, records) = examples_seen(DataLoader(numbered(), 16, shuffle=True))
+    stored = sorted(records, key=lambda record: record.job.kind)
     for seen, record in zip(copies, stored, strict=True):
-        assert sorted(seen) == sorted(2 * reference.final["pool"][np.arange(32), record.coins].tolist())
-    assert copies[1][:32] != copies[1][32:]
-    assert np.sum(np.array(copies[1]) != copies[5]) == 2
+        assert sorted(seen) == sorted(2 * pool.columns["pool"][np.arange(32), record.coins].tolist())
+    assert copies[0][:32] != copies[0][32:]
+    assert np.sum(np.array(copies[0]) != copies[4]) == 2
 
 
 def test_the_pool_is_what_the_sampler_can_draw():
@@ -155,8 +155,8 @@ def test_loaders_that_cannot_be_resampled_are_refused_before_training(build, cau
     ("factory", "indexed"), [(backwards, None), (lambda dataset: DataLoader(Stream(dataset), 16), numbered())]
 )
 def test_a_loader_factory_is_the_way_out(factory, indexed):
-    _, copies, (reference, _) = examples_seen(factory(numbered()), loader_factory=factory, unaugmented_dataset=indexed)
-    assert set(copies[0]) == set(reference.final["pool"][np.arange(32), reference.coins])
+    _, copies, (pool, records) = examples_seen(factory(numbered()), loader_factory=factory, unaugmented_dataset=indexed)
+    assert set(copies[0]) == set(pool.columns["pool"][np.arange(32), records[0].coins])
 
 
 @pytest.mark.slow

@@ -94,7 +94,8 @@ def test_the_replay_matches(kind, trainer, others):
     ).report
     assert (report.replay, report.loss, report.runs) == (True, "0-1 error", 4)
     assert [layer.name for layer in report.layers] == ["net.0", "net.2"]
-    assert report.model_gap.status == report.contraction.eta.status == "ok"
+    assert report.model_gap.status == "ok"
+    assert None not in [layer.information.value for layer in (*report.layers, *report.model.layers)]
 
 
 @pytest.mark.slow
