@@ -60,12 +60,15 @@ def two_nodes() -> Iterator[Callable[[], None]]:
 @contextmanager
 def killing_after(count: int, kill: Callable[[], None]) -> Iterator[list[str]]:
     """Kills a node once `count` runs are stored. Gives the list of all that are written."""
+    from gencallbacks._store.records import Record
     from gencallbacks._store.store import Store
 
     written, write = [], Store.write
 
     def watched(store: Store, record: Any) -> None:
         write(store, record)
+        if not isinstance(record, Record):
+            return
         written.append(record.job.name)
         if len(written) == count:
             kill()

@@ -43,7 +43,7 @@ def test_a_study_on_two_nodes_outlives_one_of_them(tmp_path, monkeypatch):
     assert killed
     assert not Path("nodes.guarded").exists()
     assert (found.report.engine, found.report.runs) == ("ray", 12)
-    assert len(written) == len(set(written)) == 14
+    assert len(written) == len(set(written)) == 13
     assert_same_study(measure(seeded(OnlyHere), runs=12, engine="lightning"), found, tolerance=0)
 
 
