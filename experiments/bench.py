@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from experiments.bench_analysis import large_pool
+from experiments.bench_memory import memory
 from experiments.bench_studies import device, engines, ordinary, study, whole_study
 from experiments.learners import QUIET
 from experiments.ross import ross
@@ -79,12 +80,8 @@ def large_model(data: Path, scratch: Path) -> Rows:
         "ResNet-18, n = 32, 2 epochs: peak memory at 4 and 16 runs",
         f"{few:.0f} and {many:.0f} MB, {many / few:.2f} times",
     )
-    sizes = {file.stem: file.stat().st_size / 1e6 for file in (scratch / "resnet16/runs").iterdir()}
-    mean, reference = sum(sizes.values()) / 16, sizes.pop("reference")
-    yield (
-        "ResNet-18: stored",
-        f"at most {max(sizes.values()):.2f} MB a run, {mean:.1f} MB with the reference's {reference:.0f} MB shared out",
-    )
+    sizes = [file.stat().st_size / 1e6 for file in (scratch / "resnet16/runs").iterdir()]
+    yield "ResNet-18: stored", f"at most {max(sizes):.2f} MB a run"
 
 
 def overhead(data: Path, size: int, epochs: int) -> tuple[float, float]:
@@ -133,14 +130,14 @@ def study_that_loses_a_node(data: Path, out: Path) -> str:
 
 
 def cluster(data: Path, scratch: Path) -> Rows:
-    yield "two Ray nodes, one killed after 6 of 21 trainings", fresh(study_that_loses_a_node, data, scratch / "ray")
+    yield "two Ray nodes, one killed after 6 of 20 trainings", fresh(study_that_loses_a_node, data, scratch / "ray")
 
 
 PARTS: dict[str, Callable[[Path, Path], Rows]] = {
     "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32, 3),
     "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16, 1),
     **{part.__name__: part for part in (ordinary, engines, estimators, analysis, large_pool, large_model, monitors)},
-    **{part.__name__: part for part in (own_model, cluster, device)},
+    **{part.__name__: part for part in (own_model, memory, cluster, device)},
 }
 
 if __name__ == "__main__":

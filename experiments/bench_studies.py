@@ -16,7 +16,7 @@ from experiments.timing import Rows, Timed, fresh, images, seconds_to_fit, timed
 from gencallbacks.models import CNN, MLP
 
 _MODELS = {"mnist": MLP, "cifar": CNN}
-_TWINS_AND_REFERENCE = 5
+_TWINS = 4
 _ENGINES = ("lightning", "loop", "lockstep", "stacked", "workers")
 # ResNet-9 on all of CIFAR-10.
 _LARGE = Recipe(
@@ -83,10 +83,10 @@ def _against_the_loop(name: str, plain: float, fits: int, found: Timed) -> Rows:
 
 def whole_study(data: Path, scratch: Path, kind: str, runs: int, tries: int) -> Rows:
     """A short study is timed several times, and the median counts."""
-    plain = fresh(plain_fits, data, kind, runs + _TWINS_AND_REFERENCE)
+    plain = fresh(plain_fits, data, kind, runs + _TWINS)
     found = [fresh(study, data, kind, scratch / f"{kind}-{count}", runs=runs) for count in range(tries)]
     middle = sorted(found, key=lambda each: each.seconds)[tries // 2]
-    yield from _against_the_loop(kind, plain, runs + _TWINS_AND_REFERENCE, middle)
+    yield from _against_the_loop(kind, plain, runs + _TWINS, middle)
 
 
 def ordinary(data: Path, scratch: Path) -> Rows:
@@ -135,12 +135,12 @@ def device(data: Path, scratch: Path) -> Rows:
     cuda = fresh(torch.cuda.is_available)
     where, name = ("cuda", fresh(torch.cuda.get_device_name)) if cuda else ("cpu", "the CPU, at small size")
     runs, sizes = (32, {}) if cuda else (4, {"size": 400, "epochs": 2})
-    fits = runs + _TWINS_AND_REFERENCE
+    fits = runs + _TWINS
     plain = fresh(plain_fits, data, "mnist", 5, device=where, **sizes) * fits / 5
     found = fresh(study, data, "mnist", scratch / "device-mlp", device=where, runs=runs, **sizes)
     yield from _against_the_loop(f"MLP on {name}", plain, fits, found)
     runs, recipe = (16, _LARGE) if cuda else (4, _TINY)
-    fits = runs + _TWINS_AND_REFERENCE
+    fits = runs + _TWINS
     plain = fresh(recipe_fits, data, recipe, 1, where) * fits
     found = fresh(recipe_study, data, recipe, scratch / "device-resnet", where, runs=runs)
     yield from _against_the_loop(f"ResNet-9 on {name}", plain, fits, found)

@@ -49,6 +49,7 @@ class Child:
 
     def __init__(self, shared: Sequence[Any], around: Callable[[], AbstractContextManager[Any]]) -> None:
         before_fork()
+        _return_freed_memory()
         ours, theirs = Pipe()
         # The child sees this pipe close when the parent dies, even by SIGKILL.
         lifeline, self._lifeline = Pipe(duplex=False)
@@ -140,6 +141,7 @@ def _serve(
                     channel.send("error", *portable(error))
                 else:
                     channel.send("done")
+                _return_freed_memory()
     except BaseException as error:
         channel.send("error", *portable(error))
     finally:
@@ -178,6 +180,12 @@ def reuse_freed_memory() -> None:
     with suppress(AttributeError, OSError, TypeError):
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed pages. They would count twice after a fork, and for nothing while the other process works."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _pass_on(child: int, parent: int, number: int, frame: Any) -> None:

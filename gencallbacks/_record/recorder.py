@@ -78,7 +78,7 @@ class Recorder:
         tracked, state = evaluated.tracked(tracked), state_of(host.module)
         epochs = tracked.get("epochs", [])
         record = Record(job=job, coins=self.plan.coins(job), pool_digest=self.pool.digest(), epochs=epochs)
-        if not is_finite(state, host.module):
+        if not is_finite(host.module):
             return self._diverged(record, host, start)
         scorer, final = self.scorer.fitted(host, self.pool), {}
         # Twins and repeats need no scores.

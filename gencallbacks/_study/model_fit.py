@@ -19,7 +19,7 @@ from gencallbacks._study.own_model import OwnModel
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.weights import state_of
+from gencallbacks._train.weights import as_array, changed, state_of, tensors
 
 
 class ModelFit:
@@ -79,10 +79,10 @@ class ModelFit:
 
     def hooks_end(self) -> None:
         """Take over what the user's last hooks have done to the weights, such as restoring the best ones."""
-        kept, now = self.own.weights, state_of(self.module)
+        kept, live = self.own.weights, tensors(self.module)
         if self.saved_weights is not None:
             self.save_weights()
-        kept.update({name: array for name, array in now.items() if name in kept and kept[name].shape == array.shape})
+        kept.update({n: as_array(live[n]) for n in changed(kept, self.module) if kept[n].shape == live[n].shape})
 
     @contextmanager
     def with_its_data(self) -> Iterator[None]:

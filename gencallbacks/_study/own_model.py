@@ -35,7 +35,7 @@ from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import as_far_as_trained, groups_of, share_examples
-from gencallbacks._train.weights import State, is_continuous, load_state, state_of
+from gencallbacks._train.weights import Emptied, State, is_continuous, load_state, state_of
 
 # The most examples that are scored on each side where there is no study, whose cost would dwarf theirs.
 SCORED = 5000
@@ -70,10 +70,13 @@ class OwnModel:
     trained: int | None = None
     weights: State = field(default_factory=dict)
     _kept: tuple[LightningModule, Holders] | None = None
+    _emptied: Emptied | None = None
 
     def keep(self) -> None:
         """Take a copy of the module as it is now. What is scored later is that copy."""
-        self._kept, self.weights = self._copy(), state_of(self.module)
+        self._kept = self._copy()
+        self._emptied = None if self._kept is None else Emptied(self._kept[0], self.module)
+        self.weights = state_of(self.module)
 
     def isolated(self) -> Isolation:
         """A place for the methods that run the user's code, where there is no study that has one."""
@@ -133,6 +136,8 @@ class OwnModel:
         module, holders = self._kept or (stand_in() if stand_in else self.module, Holders())
         with ExitStack() as stack:
             stack.callback(load_state, module, state_of(module) if module is self.module else {})
+            if self._emptied is not None:
+                stack.enter_context(self._emptied.allocated())
             load_state(module, self.weights)
             yield stack.enter_context(evaluating(module, self.trainer, holders))
 

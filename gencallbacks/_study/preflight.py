@@ -33,7 +33,7 @@ from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.training_data import groups_of, read_training_loader, training_data
-from gencallbacks._train.weights import State, changed, is_finite, load_state, state_of
+from gencallbacks._train.weights import State, changed, is_finite, load_state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +148,7 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
     tried = try_a_copy(copies)
     with evaluating(tried.fit.module, tried.fit.trainer) as host:
         moved = changed(learner.start, host.module)
-        load_state(host.module, {} if is_finite(state_of(host.module), host.module) else learner.start)
+        load_state(host.module, {} if is_finite(host.module) else learner.start)
         scorer = choose_scorer(host, pool, options.loss_fn)
         layout, audits = takes_channels_last(host, scorer, pool), pool.sizes is None
         recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits)

@@ -103,6 +103,33 @@ def load_fitting(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
     load_state(module, {name: array for name, array in state.items() if array.shape == shapes.get(name)})
 
 
+class Emptied:
+    """Frees the memory of a copy's parameters, whose values are kept elsewhere.
+
+    A parameter that the copy shares with the `original` is left alone.
+    """
+
+    def __init__(self, copied: nn.Module, original: nn.Module) -> None:
+        shared = set(map(id, original.parameters()))
+        own = [each for each in copied.parameters() if type(each) is nn.Parameter and id(each) not in shared]
+        self._forms = [(each, torch.empty_like(each, device="meta")) for each in own if each.layout == torch.strided]
+        self._empty()
+
+    @contextmanager
+    def allocated(self) -> Iterator[None]:
+        """Within the block the parameters have their shapes again, and undefined values."""
+        for parameter, form in self._forms:
+            parameter.data = torch.empty_like(form, device=parameter.device)
+        try:
+            yield
+        finally:
+            self._empty()
+
+    def _empty(self) -> None:
+        for parameter, _ in self._forms:
+            parameter.data = parameter.data.new_empty(0)
+
+
 def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:
     """Store the kernels of all 2D convolutions in this layout. Their outputs then come in it too."""
     for part in module.modules():
@@ -113,13 +140,18 @@ def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None
 def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
     """The names of the module's parameters and buffers whose values differ from `before`."""
     now = tensors(module)
-    return [name for name, array in before.items() if name in now and as_array(now[name]).tobytes() != array.tobytes()]
+    return [name for name, array in before.items() if name in now and not _is_same(now[name], array)]
 
 
-def is_finite(state: Mapping[str, np.ndarray], module: nn.Module) -> bool:
+def _is_same(tensor: torch.Tensor, array: np.ndarray) -> bool:
+    """Whether the two have the same bytes, so that NaN equals NaN."""
+    own = widened(tensor, "cpu").resolve_conj().contiguous().numpy()
+    return np.array_equal(*(np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (own, array)))
+
+
+def is_finite(module: nn.Module) -> bool:
     """Whether no parameter diverged. Buffers may hold infinity by design, as attention masks do."""
-    names = (uncompiled_name(name) for name, _ in module.named_parameters())
-    return all(np.isfinite(state[name]).all() for name in names if name in state)
+    return all(bool(each.isfinite().all()) for each in tensors(module).values() if isinstance(each, nn.Parameter))
 
 
 def _same_gradient(now: torch.Tensor | None, before: torch.Tensor | None) -> bool:
