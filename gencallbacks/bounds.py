@@ -19,8 +19,8 @@ def contraction(*, H: int, eta: float, K: float, R: float, information: float, n
 
     Args:
         H: The number of layers.
-        eta: The mean factor by which a layer shrinks information, in (0, 1]. A report's measured eta stands in for it,
-            but is another quantity.
+        eta: The mean factor by which a layer shrinks information, in (0, 1]. With a report's measured eta, the result
+            is a bound on the outputs alone, which cannot be below the report's gap.
         K: The Lipschitz constant of the loss in the weights.
         R: The diameter of the weight space.
         information: I(S_n;W) for the whole training set. Infinity gives infinity: no guarantee.
