@@ -122,7 +122,8 @@ def _transport_local(inputs: Inputs) -> Bound:
         "twin. It is a bound if scores are concave in the weights, as a linear model's are, which is not checked."
     )
     doubts = _doubts_on_distances(inputs.runs)
-    estimate = mean_of_skewed(terms)
+    # A term stands for a difference of two losses, which is at most B.
+    estimate = mean_of_skewed(terms, loss.B)
     basis = inputs.results["transport/upper"].status
     return with_status(estimate, loss, {"twins": len(terms)}, " ".join([note, *doubts]), proven=False, basis=basis)
 

@@ -64,9 +64,8 @@ def twins(inputs: Inputs) -> Quantity:
         return unavailable(f"it needs {TWINS_FOR_PREDICTIONS} finished twins. Raise `twins`.", "loss")
     if not any(changes):
         return unavailable("no twin changed a prediction, which does not show a cost of 0. Raise `twins`.", "loss")
-    estimate = mean_of_skewed(np.array(changes))
     note = f"The largest change of a prediction in the pool when one example is exchanged, over {len(changes)} twins."
-    return measured(estimate._replace(high=min(estimate.high, 1.0)), "loss", note)
+    return measured(mean_of_skewed(np.array(changes), 1.0), "loss", note)
 
 
 def bound(inputs: Inputs) -> Bound:

@@ -71,7 +71,9 @@ def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
     def distances(pairs: list[tuple[Arrays, Arrays]]) -> np.ndarray:
         return np.array([np.linalg.norm([coupling_costs(one[n], other[n]) for n in names]) for one, other in pairs])
 
-    cost = _mean_distance(distances(inputs.runs.twin_weights()))
+    pairs = inputs.runs.twin_weights()
+    # A twin differs from its run in one example, so it is taken to end no farther away than another run does.
+    cost = _mean_distance(distances(pairs), distances([(pairs[0][0], run) for run, _ in pairs]).max(initial=0))
     if cost.value is None or not len(strayed := distances(inputs.runs.twin_weights(reruns=True))):
         return cost
     cost = replace(cost, null=float(strayed.mean()))
@@ -82,14 +84,14 @@ def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
     return replace(cost, status="noise", note=f"{why} {remedy} {cost.note}")
 
 
-def _mean_distance(costs: np.ndarray) -> Quantity:
+def _mean_distance(costs: np.ndarray, farthest: float) -> Quantity:
     if not costs.any():
         return unavailable(f"none of {len(costs)} twins moved, which does not show a cost of 0. Raise `twins`.", _UNIT)
     note = f"The mean distance between a run and its twin, over {len(costs)}."
     if len(costs) < FEW_TWINS:
         why = f"A few twins move much farther than the rest, so this may well be low. An interval needs {FEW_TWINS}."
         return Quantity(value=float(costs.mean()), unit=_UNIT, status="ok", note=f"{note} {why}")
-    return measured(mean_of_skewed(costs), _UNIT, note)
+    return measured(mean_of_skewed(costs, farthest), _UNIT, note)
 
 
 def has_checked_gradients(runs: Runs) -> bool:

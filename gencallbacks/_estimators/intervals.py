@@ -10,6 +10,7 @@ NULLS = 99
 # The fewest that can give p = 0.05.
 FEW_NULLS = 19
 _RUN_BLOCKS = 8
+_DRAWS = 2000
 
 
 class Estimate(NamedTuple):
@@ -25,18 +26,16 @@ def mean_of_samples(samples: np.ndarray) -> Estimate:
     return around(float(samples.mean()), float(samples.var(ddof=1)) / len(samples), len(samples) - 1)
 
 
-def mean_of_skewed(samples: np.ndarray) -> Estimate:
-    """The mean of positive samples with a long upper tail, whose rare large values make Student's interval too low.
+def mean_of_skewed(samples: np.ndarray, most: float) -> Estimate:
+    """The mean of samples between 0 and `most`, whose rare large values make Student's interval too low.
 
-    The upper end is that of Hall's (1992) transformation, which removes the skewness from the t statistic.
+    The interval is that of Learned-Miller and Thomas (2019). The samples get random weights, and so does one more that
+    was not drawn: for the lower end it is 0, and for the upper end `most`.
     """
-    student, size, spread = mean_of_samples(samples), len(samples), float(samples.std(ddof=1))
-    skewness = float(np.mean(((samples - student.value) / spread) ** 3)) if spread else 0.0
-    if skewness <= 1e-6:
-        return student._replace(low=max(student.low, 0))
-    quantile = (student.value - student.high) / spread
-    margin = -3 / skewness * (np.cbrt(1 + skewness * (quantile - skewness / (6 * size))) - 1)
-    return Estimate(student.value, max(student.low, 0), student.value + float(margin) * spread)
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(samples) + 1), _DRAWS)
+    drawn, value = weights[:, 1:] @ samples, float(samples.mean())
+    high = np.quantile(drawn + weights[:, 0] * max(most, samples.max()), 1 - LEVEL / 2)
+    return Estimate(value, float(np.quantile(drawn, LEVEL / 2)), max(float(high), value))
 
 
 def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:

@@ -146,7 +146,8 @@ def changed(before: Mapping[str, np.ndarray], module: nn.Module) -> list[str]:
 def _is_same(tensor: torch.Tensor, array: np.ndarray) -> bool:
     """Whether the two have the same bytes, so that NaN equals NaN."""
     own = widened(tensor, "cpu").resolve_conj().contiguous().numpy()
-    return np.array_equal(*(np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (own, array)))
+    first, second = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (own, array))
+    return np.array_equal(first, second)
 
 
 def is_finite(module: nn.Module) -> bool:

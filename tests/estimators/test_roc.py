@@ -33,8 +33,11 @@ def test_the_rate_counts_the_members_above_the_threshold():
 
 
 def test_the_interval_of_a_skewed_mean_covers_where_students_is_too_low():
-    samples = np.random.default_rng(0).gamma(0.3, size=(2000, 32))
-    student, skewed = ([each(row) for row in samples] for each in (mean_of_samples, mean_of_skewed))
-    assert np.mean([each.low <= 0.3 <= each.high for each in student]) < 0.91
-    assert np.mean([each.low <= 0.3 <= each.high for each in skewed]) > 0.93
-    assert np.median([each.high for each in skewed]) < 0.7
+    # One sample in twenty is ten times the others, so a fifth of the sets of 32 have none of those.
+    rng = np.random.default_rng(0)
+    samples = rng.random((400, 32)) * np.where(rng.random((400, 32)) < 0.05, 1, 0.1)
+    truth = (0.05 + 0.95 * 0.1) / 2
+    student, skewed = [mean_of_samples(row) for row in samples], [mean_of_skewed(row, 1.0) for row in samples]
+    assert np.mean([each.low <= truth <= each.high for each in student]) < 0.85
+    assert np.mean([each.low <= truth <= each.high for each in skewed]) >= 0.95
+    assert np.median([each.high for each in skewed]) < 3 * truth

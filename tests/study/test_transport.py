@@ -63,7 +63,8 @@ def test_the_local_bound_of_a_mean_is_its_closed_form_and_lies_between_the_gap_a
     # The expected gap of a mean, given the pool.
     pairs = POINTS[plan.pool()]
     gap = float((pairs[:, 0] - pairs[:, 1]).square().sum(dim=1).mean()) / N
-    assert gap < bound.high < report.bounds["transport_weights"].value
+    assert gap < bound.value
+    assert bound.value < report.bounds["transport_weights"].value
 
 
 def test_a_blind_learner_gets_no_local_bound():
