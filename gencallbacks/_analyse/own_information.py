@@ -122,10 +122,13 @@ def _privacy(
     member = attack.member
     outputs = _exposure(attack.odds[0], member, "its outputs", rng)
     weights = _exposure(attack.odds[-1], member, "its weights", rng) if layers else _missing(why_no_witnesses)
-    if (weights.value or 0) < (outputs.value or 0) and layers:
+    if layers:
         # Whoever has the weights has the outputs too. On few examples the later stages can lose more than they gain.
-        note = f"The weights showed no more than the outputs. {outputs.note}"
-        attack, weights = replace(attack, odds=attack.odds[:1]), replace(outputs, note=note)
+        strict = max(weights.at_one_in_1000, outputs.at_one_in_1000, key=lambda found: found.value or 0)
+        if (weights.value or 0) < (outputs.value or 0):
+            note = f"The weights showed no more than the outputs. {outputs.note}"
+            attack, weights = replace(attack, odds=attack.odds[:1]), replace(outputs, note=note)
+        weights = replace(weights, at_one_in_1000=strict)
     listed = outputs.value is not None and "index" in train
     return Privacy(
         outputs=outputs,

@@ -21,7 +21,7 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
 from gencallbacks._record.holders import copy_to_score
 from gencallbacks._record.loader_examples import examples_of
-from gencallbacks._record.own_model import OwnData, record_scores
+from gencallbacks._record.own_model import OwnData, record_scores, without_padded_outputs
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, checked_loader
@@ -181,7 +181,7 @@ def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any
 def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
     with _evaluating_copy(trainer) as host:
         load_evaluated(host, scoring.scorer, scoring.data.train)
-        return record_scores(host, scoring.scorer, scoring.data)
+        return without_padded_outputs(record_scores(host, scoring.scorer, scoring.data), scoring.scorer)
 
 
 def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float]:

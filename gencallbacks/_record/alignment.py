@@ -32,7 +32,7 @@ def aligned(examples: Examples, size: int, read: Callable[[Batch], np.ndarray], 
             left += rows
         return left
 
-    left = unordered(chunks(range(len(examples)), size))
+    left = unordered(chunks(examples.batching_order(), size))
     left = unordered([batch for alike in examples.by_shape(left) for batch in chunks(alike, size)])
     # An example comes twice, since `.squeeze()` breaks a batch of one.
     layout += [[row, row] for row in left]

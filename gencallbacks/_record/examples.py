@@ -75,6 +75,7 @@ class Examples:
         collated_alone: Whether each example goes through `collate` on its own, as it must if that draws a mask, and is
             then stacked with others of its shape.
         sizes: If the rows come in groups that count as one example each, the number of rows in each.
+        shuffled: Whether batches are drawn at random. A dataset that is sorted then gets the same padding as any other.
         fetcher: Reads many examples in worker processes, if the user's loader has any.
         layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
@@ -86,6 +87,7 @@ class Examples:
     step_size: int = 0
     collated_alone: bool = False
     sizes: np.ndarray | None = None
+    shuffled: bool = False
     fetcher: Fetcher | None = None
     layout: Layout | None = field(default=None, init=False, repr=False)
     _cache: _Cache = field(default_factory=_Cache, init=False, repr=False)
@@ -189,9 +191,14 @@ class Examples:
         """Free the memory that the cached batches take."""
         vars(self._cache).update(vars(_Cache()))
 
+    def batching_order(self) -> Sequence[int]:
+        """All rows, in the order in which batches are filled."""
+        return np.random.default_rng(0).permutation(len(self)).tolist() if self.shuffled else range(len(self))
+
     @cached_property
     def _plain_layout(self) -> Layout:
-        return self.by_shape(range(len(self))) if self.collated_alone else chunks(range(len(self)), self.batch_size)
+        rows = self.batching_order()
+        return self.by_shape(rows) if self.collated_alone else chunks(rows, self.batch_size)
 
     def by_shape(self, rows: Iterable[int]) -> list[Sequence[int]]:
         """These rows in batches whose examples have one shape."""

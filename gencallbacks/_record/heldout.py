@@ -1,6 +1,7 @@
 """The user's held-out data: for the gap of their own model, and as the outside against which a study is checked."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -100,7 +101,9 @@ class Outside:
 
     def audited(self, pairs: int) -> Examples | None:
         """Those against which the audit sets the first so many pairs of the pool. None if there are none."""
-        return None if self._most_audited is None else some_of(self._most_audited, audited_beside(pairs))
+        if self._most_audited is None:
+            return None
+        return replace(some_of(self._most_audited, audited_beside(pairs)), shuffled=True)
 
     def describe(self) -> tuple[str, str]:
         """The examples' digest and the reason that there are none. One of the two is empty."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from gencallbacks._errors import SetupError, log
 from gencallbacks._record.examples import Examples, digest, leaves, shapes
@@ -146,19 +146,23 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
         kind = type(plain).__name__
         raise SetupError(f"`unaugmented_dataset` must be a dataset with a length and indices, not a {kind}.")
     # After `random_split` the user can only know the order of the data before the split.
-    dataset, indices = unwrap_subsets(augmented.dataset, augmented.indices, lambda inner: len(inner) == len(plain))
+    everything = np.arange(len(augmented.dataset))
+    dataset, places = unwrap_subsets(augmented.dataset, everything, lambda inner: len(inner) == len(plain))
     if len(dataset) != len(plain):
         raise SetupError(
             f"`unaugmented_dataset` has {len(plain)} examples and the training set has {len(augmented.dataset)}. "
             "Pass the same examples in the same order."
         )
-    examples = _as_fetched(replace(augmented, dataset=plain, indices=indices, collated_alone=False))
+    # The examples keep the indices that they have in the loader's dataset, since reports name them by those.
+    in_order: Any = plain if dataset is augmented.dataset else Subset(plain, places.tolist())
+    examples = _as_fetched(replace(augmented, dataset=in_order, collated_alone=False))
     rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
     first, second = ([_labels(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
     theirs = [_labels(examples.item(row)) for row in rows]
     if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
+        index = places[augmented.indices[wrong[0]]]
         raise SetupError(
-            f"`unaugmented_dataset` has another label than the training set at index {indices[wrong[0]]}. "
+            f"`unaugmented_dataset` has another label than the training set at index {index}. "
             "Pass the same examples in the same order."
         )
     return examples

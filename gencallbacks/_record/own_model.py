@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gencallbacks._errors import describe, log
+from gencallbacks._record.comparable import PADDED, other_classes, other_randomness
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
@@ -23,7 +24,6 @@ from gencallbacks._train.weights import load_state
 
 _GROUPED = "it needs independent held-out examples, and yours come in groups."
 _TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
-_AUGMENTED = "your training data is augmented, which would pass for information. Pass `unaugmented_dataset`."
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     )
     if heldout.loader is None:
         return replace(record, note=NO_HELDOUT)
-    # Masks that are drawn for both sides alike hide nothing and add nothing.
-    unlike = data.augmented and not (heldout.examples is not None and heldout.examples.is_random())
-    record = replace(record, against=heldout.against, note=heldout.note, incomparable=_AUGMENTED if unlike else "")
+    unlike = other_randomness(data.train, heldout.examples, data.augmented)
+    record = replace(record, against=heldout.against, note=heldout.note, incomparable=unlike)
+    labels = []
     found, paired, fitted = {}, {}, None
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
         try:
@@ -85,6 +85,10 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
             record = replace(record, labelled=share, notes=[*record.notes, note])
         found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
         paired.update({f"{key}/{name}": values for name, values in outputs_of(scores).items()})
+        if scorer.classification:
+            labels.append(scores["label"][scores["labelled"]])
+    if labels and not unlike:
+        record = replace(record, incomparable=other_classes(*labels))
     if heldout.examples is not None:
         found["heldout_index"] = heldout.examples.indices[scores["labelled"]]
     if data.indexed:
@@ -121,7 +125,14 @@ def record_model(
     record = replace(record, notes=[*record.notes, *evaluated.notes, *scorer.notes(host, data.train)])
     sides = data.train, data.heldout.examples
     record = with_witnesses(record, host, scorer, sides, patterns, evaluated, start, sample)
+    if record.why_no_witnesses:
+        record = without_padded_outputs(record, scorer)
     return _with_halfway(record, host, scorer, data, halfway)
+
+
+def without_padded_outputs(record: ModelRecord, scorer: Scorer) -> ModelRecord:
+    """A record that has only its scores. Unlike witnesses, those were taken in the order of each side's dataset."""
+    return replace(record, incomparable=record.incomparable or PADDED) if scorer.padded else record
 
 
 def _with_halfway(

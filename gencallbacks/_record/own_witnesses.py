@@ -65,13 +65,20 @@ def with_witnesses(
             return replace(record, why_no_witnesses=f"your {record.against} data cannot be indexed.")
         if not layers:
             return replace(record, why_no_witnesses="the model has no layer that training changes.")
-        return _witnessed(record, host, scorer.fitted(host, train), layers, start, (train, heldout), sample)
+        labelled = _labelled(train, record, "train"), _labelled(heldout, record, "heldout")
+        return _witnessed(record, host, scorer.fitted(host, train), layers, start, labelled, sample)
     except NoGradient:
         return replace(record, why_no_witnesses=NO_GRADIENT)
     except Exception as error:
         raise_if_out_of_memory(error)
         log.warning("The witnesses of your model could not be measured.", exc_info=True)
         return replace(record, why_no_witnesses=f"the layers' witnesses could not be measured ({describe(error)}).")
+
+
+def _labelled(examples: Examples, record: ModelRecord, side: str) -> Examples:
+    """The examples that have a label. Others would use up the sample, and take part in the whitening."""
+    labelled = record.paired[f"{side}/labelled"]
+    return examples if labelled.all() else examples.take(np.flatnonzero(labelled))
 
 
 def _layers(
@@ -96,7 +103,8 @@ def _witnessed(
     sample: Sample,
 ) -> ModelRecord:
     def arrays(sets: Sequence[Examples]) -> dict[str, np.ndarray]:
-        batched = with_batches_for_gradients(host, scorer, sets)
+        # An example's batch can affect its witnesses, so it must not tell which side the example is on.
+        batched = with_batches_for_gradients(host, scorer, [replace(each, shuffled=True) for each in sets])
         found = witness_arrays(host, scorer, layers, start, batched, write_only=True)
         for each in batched:
             each.forget_batches()

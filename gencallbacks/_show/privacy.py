@@ -6,6 +6,7 @@ from gencallbacks._report import EXPOSED_FILE, OUTPUTS, Exposure, ModelReport, P
 from gencallbacks._show.panel import Panel, Point
 
 NO_ALL_CLEAR = "A low rate does not show that a model is private: a stronger attack may find more."
+_UNCHECKED = "That assumes held-out data like the training data, which could not be checked."
 _FALSE_POSITIVES = 0.01
 
 
@@ -16,10 +17,12 @@ def sentence(report: Report) -> str | None:
     exposed = report.model.privacy.exposed
     found = {source: rate.value for source, rate in attacks.items() if rate.value is not None and not rate.is_noise}
     if not found:
-        flags = f" The flags in {EXPOSED_FILE} may all be chance." if exposed else ""
+        flags = f" The flags in {EXPOSED_FILE} may be chance." if exposed else ""
+        most = _in_100(max(rate.high or 0 for rate in attacks.values()))
         return (
-            f"This attack on the {' and the '.join(attacks)} recognises no more training examples than chance, which "
-            f"does not show that the model is private.{flags}"
+            f"While it wrongly accuses 1 in 100 others, this attack on the {' and the '.join(attacks)} is not clearly "
+            f"better than chance. It may recognise up to {most} in 100 training examples, so this does not show that "
+            f"the model is private.{flags}"
         )
     source, share = next(iter(found.items()))
     rates = f"{_in_100(share)} in 100 audited training examples from the {source}"
@@ -28,9 +31,11 @@ def sentence(report: Report) -> str | None:
     elif "outputs" in found:
         rates += f" and {_in_100(found['outputs'])} from the outputs alone"
     elif "outputs" in attacks:
-        rates += " (from the outputs alone, no more than chance)"
+        rates += " (from the outputs alone, not clearly more than chance)"
     rest = f"{EXPOSED_FILE} lists them; the rest" if exposed else "The rest"
-    return f"An attack recognises {rates}, while wrongly accusing 1 in 100 others. {rest} may be at risk too."
+    said = f"An attack recognises {rates}, while wrongly accusing 1 in 100 others. {rest} may be at risk too."
+    unchecked = any(check.name == "shift" and check.passed is None for check in report.checks)
+    return f"{said} {_UNCHECKED}" if unchecked else said
 
 
 def rates(privacy: Privacy) -> dict[str, Quantity]:

@@ -52,9 +52,12 @@ Listener = Callable[[Site, torch.Tensor, torch.Tensor], None]
 
 
 class Taps(TorchFunctionMode):
-    """A context in which each product with one of the `weights` is tapped. `backward` then visits them all."""
+    """A context in which each product with one of the `weights` is tapped. `backward` then visits them all.
 
-    def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
+    With `opens_attention`, that includes the products inside torch's attention.
+    """
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], opens_attention: bool = True) -> None:
         super().__init__()
         real = {name: weight for name, weight in weights.items() if weight.is_floating_point()}
         self._weights = {id(weight): (name, weight) for name, weight in real.items()}
@@ -64,12 +67,13 @@ class Taps(TorchFunctionMode):
         self._handlers: dict[Any, Callable[..., Any]] = {
             F.linear: self._linear,
             F.embedding: self._embedding,
-            F.multi_head_attention_forward: self._attention,
             **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), self._convolution),
             **dict.fromkeys((torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__), self._matmul),
             **dict.fromkeys((torch.mm, torch.Tensor.mm), self._matmul),
             torch.addmm: self._addmm,
         }
+        if opens_attention:
+            self._handlers[F.multi_head_attention_forward] = self._attention
 
     def backward(
         self, total: torch.Tensor, listener: Listener, weights: Sequence[torch.Tensor] = ()

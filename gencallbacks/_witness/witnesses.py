@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointError
 
 from gencallbacks._train.weights import as_array, is_continuous, tensors
 from gencallbacks._witness.autograd import NoGradient, differentiable, without_cudnn_for_recurrence
@@ -78,7 +79,12 @@ class _Passes:
     ) -> None:
         self._taps, self._layer_of, self._batches = Taps(weights), layer_of, batches
         largest = max(islice(batches(), _SEARCHED_BATCHES), key=lambda forward: forward.size)
-        layouts = find_layouts(self._taps, partial(self._tapped_scores, largest))
+        try:
+            layouts = find_layouts(self._taps, partial(self._tapped_scores, largest))
+        except CheckpointError:
+            # Gradient checkpointing repeats the forward pass outside of the taps, and must find the same operations.
+            self._taps = Taps(weights, opens_attention=False)
+            layouts = find_layouts(self._taps, partial(self._tapped_scores, largest))
         self._sites = {site: Whitened.of(site, layout) for site, layout in layouts.items() if layout is not None}
         tapped = {site.weight.name for site in self._sites}
         matrices = {name for name, weight in weights.items() if name not in tapped and is_matrix(weight)}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gencallbacks import Quantity
-from gencallbacks._report import Bound, Exposure, Privacy
+from gencallbacks._report import Bound, Check, Exposure, Privacy
 from gencallbacks._show.page import page
 from gencallbacks._show.privacy import level_panel, rate_panel
 from gencallbacks._show.tables import exposed_csv
@@ -22,7 +22,8 @@ from tests.support.reports import by_hand
         (
             0.31,
             0.01,
-            "31 in 100 audited training examples from the weights (from the outputs alone, no more than chance)",
+            "31 in 100 audited training examples from the weights "
+            "(from the outputs alone, not clearly more than chance)",
         ),
         (None, 0.14, "14 in 100 audited training examples from the outputs alone"),
         (0.015, 0.03, "3.0 in 100 audited training examples from the outputs alone"),
@@ -33,11 +34,16 @@ def test_the_verdict_quotes_the_rates_that_are_above_chance(weights, outputs, sa
     assert next_steps(by_hand(weights=weights, outputs=outputs))["Privacy"] == f"An attack recognises {said}, {rest}"
 
 
+def test_the_verdict_says_if_the_two_sides_were_not_checked_to_be_alike():
+    report = replace(by_hand(), checks=[Check("shift", None, "It was not made.")])
+    assert next_steps(report)["Privacy"].endswith("like the training data, which could not be checked.")
+
+
 @pytest.mark.parametrize("levels", [(), ("outputs",)])
 def test_an_attack_that_finds_nothing_is_no_all_clear(levels):
     said = next_steps(by_hand(weights=0.012, outputs=0.009, levels=levels))["Privacy"]
-    assert "no more training examples than chance, which does not show that the model is private." in said
-    assert said.endswith("exposed.csv may all be chance.") == bool(levels)
+    assert "in 100 training examples, so this does not show that the model is private." in said
+    assert said.endswith("exposed.csv may be chance.") == bool(levels)
 
 
 def test_a_report_without_runs_has_the_audit_in_the_terminal_and_on_the_page(capsys):

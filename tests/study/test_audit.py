@@ -162,3 +162,12 @@ def test_a_loss_without_a_gradient_is_audited_by_its_outputs_alone():
     assert model.privacy.outputs.value is not None
     assert model.information.value == model.information_in_outputs.value > 50
     assert "`loss_range`" in model.bounds["contraction"].reason
+
+
+def test_plain_examples_from_before_a_split_keep_the_indices_of_the_loaders_dataset():
+    source = noise(900, 0)
+    train, options = Subset(source, range(899, 499, -1)), {"runs": 0, "trainer": {"max_epochs": 20}}
+    report = measure(network(), batches(train), batches(noise(400, 1)), unaugmented_dataset=source, **options).report
+    flagged = report.model.privacy.exposed
+    assert len(flagged) > 40
+    assert all(each.source_index == 899 - each.index for each in flagged)

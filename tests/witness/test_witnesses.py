@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import mannwhitneyu
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gencallbacks._train.weights import state_of
 from gencallbacks._witness import moments, witnesses
@@ -199,6 +200,9 @@ BODIES = {
     "LSTM": lambda: Using(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(24, 24, batch_first=True)),
     "GRU": lambda: Using(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(24, 24, batch_first=True)),
     "encoder layer": lambda: nn.TransformerEncoderLayer(24, 2, 48, dropout=0, batch_first=True),
+    "checkpointed encoder layer": lambda: Using(
+        lambda self, x: checkpoint(self.layer, x, use_reentrant=False), layer=BODIES["encoder layer"]()
+    ),
     "LoRA": lambda: lora(lambda self, x: x @ self.down.T @ self.up.T),
     "merged LoRA": lambda: lora(lambda self, x: F.linear(x, self.up @ self.down)),
     "weight norm": lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(24, 24)), nn.Tanh()),
