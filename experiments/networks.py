@@ -17,16 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from examples.resnet import ResNet, load
 from experiments.learners import QUIET
-from experiments.recipes import ResNet9
 from experiments.tables import Row, cell, columns_of, curves, markdown, report_on, where
-from gencallbacks import GeneralizationCallback, Report, load_report
+from gencallbacks import GeneralizationCallback, Report
 from gencallbacks._show.panel import Panel
-from gencallbacks.data import Images
 
-SINGLE, STUDIED = ("resnet-18", "minilm", "lstm"), ("resnet-20", "small-resnet")
-CELLS = [{"network": name} for name in (*SINGLE, *STUDIED)]
+CELLS = [{"network": name} for name in ("resnet-18", "minilm", "lstm")]
 PACKAGES = ("scipy", "sklearn", "matplotlib", "pandas")
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _PAIRS, _TOKENS, _WIDTH = 1000, 20, 64
@@ -96,56 +92,37 @@ def texts() -> tuple[Tensor, Tensor]:
 
 def measure(network: str, data: Path, folder: Path) -> list[Row]:
     """A row for the whole network, whose `layer` is 0, and one for each layer."""
-    report = _report(network, data, folder / "out")
-    found = report if network in STUDIED else report.model
-    named = {name: getattr(found, name) for name in _TOTALS[:3]} | {name: found.bounds[name] for name in _TOTALS[4:]}
-    if network in STUDIED:
-        named["eta"] = report.contraction.eta
+    pl.seed_everything(0, verbose=False)
+    if network == "resnet-18":
+        model = report_on("finetune", data, folder / "out", f"--generalization.probe_pairs={_PAIRS}").model
     else:
-        named |= {"eta": found.eta, "outputs": found.privacy.outputs, "weights": found.privacy.weights}
-    error = report.heldout_loss.value if network in STUDIED else found.gap.heldout_loss
-    rows = [{"layer": 0, "name": None, "n": found.n, "runs": report.runs, "error": error, **columns_of(named)}]
-    for number, layer in enumerate(found.layers, 1):
-        rows += [
-            {"layer": number, "name": layer.name, **columns_of({"information": layer.information, "eta": layer.eta})}
-        ]
+        model = _on_texts(network, folder / "out").model
+    named = {"gap": model.gap, "information": model.information, "information_in_outputs": model.information_in_outputs}
+    named |= {"eta": model.eta, **model.bounds, "outputs": model.privacy.outputs, "weights": model.privacy.weights}
+    rows = [{"layer": 0, "name": None, "n": model.n, "error": model.gap.heldout_loss, **columns_of(named)}]
+    for number, layer in enumerate(model.layers, 1):
+        figures = columns_of({"information": layer.information, "eta": layer.eta})
+        rows.append({"layer": number, "name": layer.name, **figures})
     return [{"network": network, **row} for row in rows]
 
 
-def _report(network: str, data: Path, out: Path) -> Report:
-    pl.seed_everything(0, verbose=False)
-    if network == "resnet-18":
-        return report_on("finetune", data, out, f"--generalization.probe_pairs={_PAIRS}")
-    if network in SINGLE:
-        tokens, labels = texts()
-        if network == "lstm":
-            tokens = tokens.unique(return_inverse=True)[1]
-        module, epochs = (Recurrent(int(tokens.max()) + 1), 10) if network == "lstm" else (MiniLM(), 3)
-        train, test = (TensorDataset(*side) for side in zip(tokens.split(_PAIRS), labels.split(_PAIRS), strict=True))
-        options = {"runs": 0, "probe_pairs": _PAIRS, "test_loader": DataLoader(test, 32)}
-        return _fit(module, DataLoader(train, 32, shuffle=True), epochs, out, **options)
-    pictures = data / "cifar10-jpeg"
-    if network == "resnet-20":
-        examples = TensorDataset(*load(str(pictures / "train"), size=800, redrawn=0.3))
-        module, loader, epochs = ResNet(depth=3, width=8), DataLoader(examples, 50, shuffle=True), 20
-    else:
-        images = Images("folder", str(pictures), size=2000, test_size=2)
-        images.setup("fit")
-        module, loader, epochs = ResNet9(width=8), images.train_dataloader(), 14
-    options = {"runs": 8, "twins": 0, "repeats": 0, "checkpoints": 0, "engine": "lightning", "max_time": None}
-    return _fit(module.to(memory_format=torch.channels_last), loader, epochs, out, **options)
-
-
-def _fit(module: pl.LightningModule, loader: DataLoader, epochs: int, out: Path, **options: object) -> Report:
-    callback = GeneralizationCallback(out=out, strict=True, **options)
+def _on_texts(network: str, out: Path) -> Report:
+    tokens, labels = texts()
+    if network == "lstm":
+        tokens = tokens.unique(return_inverse=True)[1]
+    module, epochs = (Recurrent(int(tokens.max()) + 1), 10) if network == "lstm" else (MiniLM(), 3)
+    train, test = (TensorDataset(*side) for side in zip(tokens.split(_PAIRS), labels.split(_PAIRS), strict=True))
+    callback = GeneralizationCallback(
+        runs=0, probe_pairs=_PAIRS, test_loader=DataLoader(test, 32), out=out, strict=True
+    )
     with contextlib.redirect_stdout(io.StringIO()):
-        pl.Trainer(callbacks=[callback], max_epochs=epochs, **QUIET).fit(module, loader)
-    return load_report(out)
+        pl.Trainer(callbacks=[callback], max_epochs=epochs, **QUIET).fit(module, DataLoader(train, 32, shuffle=True))
+    return callback.report
 
 
 def summarise(rows: list[Row]) -> None:
     whole, audits = where(rows, layer=0), ("outputs", "weights")
-    lines = [[name, *(row[name] for row in whole)] for name in ("n", "runs", "error", "information_out_of_fold")]
+    lines = [[name, *(row[name] for row in whole)] for name in ("n", "error", "information_out_of_fold")]
     lines += [[name, *(cell(row, name) for row in whole)] for name in _TOTALS]
     lines += [[f"{name}, %", *(cell(row, name, scale=100) for row in whole)] for name in audits]
     markdown(["figure", *(row["network"] for row in whole)], lines)

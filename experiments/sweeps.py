@@ -65,17 +65,22 @@ def summarise(rows: list[Row]) -> None:
 
 
 def draw(rows: list[Row]) -> list[Panel]:
+    """The figures of those sweeps that are in the table."""
     found = []
     for data in DATA:
-        trends = _points(where(rows, config=f"{data}-trends"))
-        usual = {key: Counter(point[key] for point in trends).most_common(1)[0][0] for key in _TRENDS.values()}
-        for name, key in _TRENDS.items():
-            line = [
-                {**p, name: p["n" if name == "n" else key]}
-                for p in where(trends, **{k: v for k, v in usual.items() if k != key})
-            ]
-            found.append(sweep_panel(f"{data}-{name}", line, name, _LINES, "0-1 error"))
-        found += _depth_panels(data, _points(where(rows, config=f"{data}-depth")))
+        for name, panels in (("trends", _trend_panels), ("depth", _depth_panels)):
+            if own := where(rows, config=f"{data}-{name}"):
+                found += panels(data, _points(own))
+    return found
+
+
+def _trend_panels(data: str, trends: list[Row]) -> list[Panel]:
+    found = []
+    usual = {key: Counter(point[key] for point in trends).most_common(1)[0][0] for key in _TRENDS.values()}
+    for name, key in _TRENDS.items():
+        varied = where(trends, **{other: value for other, value in usual.items() if other != key})
+        line = [{**point, name: point["n" if name == "n" else key]} for point in varied]
+        found.append(sweep_panel(f"{data}-{name}", line, name, _LINES, "0-1 error"))
     return found
 
 
@@ -104,7 +109,7 @@ def _depth_panels(data: str, depth: list[Row]) -> list[Panel]:
 
 def _points(rows: list[Row]) -> list[Row]:
     """The means over pools, with eta^H as `kept`, and the nats that the first and the last layer lose."""
-    keys = ["config", *(key for key in rows[0] if "." in key)]
+    keys = ["config", *(key for row in rows[:1] for key in row if "." in key)]
     found = points(rows, keys)
     for point in found:
         pools = [str(row["left"]).split(";") for row in where(rows, **{key: point[key] for key in keys}) if row["left"]]
@@ -116,7 +121,8 @@ def _points(rows: list[Row]) -> list[Row]:
 
 
 def _table(found: list[Row], columns: Sequence[str]) -> None:
-    markdown(columns, ([point[name] for name in columns] for point in found))
+    if found:
+        markdown(columns, ([point[name] for name in columns] for point in found))
 
 
 def _distinct(rows: Iterable[Row]) -> list[Row]:

@@ -7,7 +7,6 @@ trainer: {max_epochs: 20, enable_progress_bar: false, enable_model_summary: fals
 generalization: {runs: 8, twins: 0, checkpoints: 0, max_time: null}
 sweep:
   out: sweeps/cifar10-depth
-  pools: 2
   grid:
     - model.widths: [[16], [16, 32], [16, 32, 32]]
     - model.blocks: [2, 6, 10]
