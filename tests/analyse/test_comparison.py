@@ -95,7 +95,8 @@ def rare_large_loss(if_unseen, if_seen):
 
 def test_binary_js_sees_a_rare_large_loss(tmp_path):
     report = analyse(simulated(tmp_path, **rare_large_loss(0.02, 0)))
-    assert report.gap.value == pytest.approx(0.02, abs=0.003)
+    # Three standard errors of a share of 0.02 among 8000 held-out losses.
+    assert report.gap.value == pytest.approx(0.02, abs=0.0047)
     assert report.bounds["binary_js"].status == "ok"
     assert report.gap.value <= report.bounds["binary_js"].value < 2 * report.gap.value
     assert "violated" not in {bound.status for bound in report.bounds.values()}

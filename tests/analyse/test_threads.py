@@ -35,8 +35,6 @@ def test_an_error_in_another_thread_reaches_the_caller_and_leaves_no_thread():
     assert threading.active_count() == before
 
 
-
-
 def test_threads_keep_to_the_cores_and_a_tiny_or_huge_study_gets_one(monkeypatch):
     monkeypatch.setattr("gencallbacks._analyse.threads.cpu_count", lambda: 3)
     for allowed, samples, expected in [(8, 10**5, 3), (2, 10**5, 2), (8, 100, 1), (8, 10**7, 1)]:

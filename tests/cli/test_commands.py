@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -7,8 +6,7 @@ import pytest
 
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
-from tests.support.stores import FORMAT_1
-from tests.support.training import files_of
+from tests.support.training import files_of, measure
 
 
 @pytest.mark.parametrize(
@@ -47,8 +45,7 @@ def test_the_demo_finds_a_real_signal():
 
 @pytest.mark.slow
 def test_report_analyses_again_with_the_users_constants():
-    main(["report", shutil.copytree(FORMAT_1, "study")])
-    first, runs = load_report("study"), files_of("study/runs")
+    first, runs = measure(out="study").report, files_of("study/runs")
     main(["report", "study", "--eta", "0.5,0.125", "--K", "2", "--R", "3"])
     bounds = load_report("study").bounds
     assert bounds["contraction_assumed"].inputs["eta"] == pytest.approx(0.25)

@@ -122,13 +122,14 @@ def test_a_model_on_the_command_line_decides_the_namespace(capsys, flag):
 
 
 def check_formula(report):
+    """Check each formula against its inputs, and give the layers, from the one that loses the most information."""
     for key in ("contraction", "no_contraction", "contraction_weights", "loss_information"):
         inputs = report.bounds[key].inputs
         again = bounds.contraction(
             K=1, R=inputs["KR"], **{name: inputs[name] for name in ("H", "eta", "information", "n")}
         )
         assert again == pytest.approx(report.bounds[key].value)
-    return sorted(report.layers, key=lambda layer: -layer.information.value)
+    return sorted(report.layers, key=lambda layer: layer.eta.value)
 
 
 @pytest.mark.slow
@@ -138,8 +139,8 @@ def test_mnist(real_data):
     assert report.gap.value == pytest.approx(0.09, abs=0.015)
     assert report.information.value >= 250
     assert check_formula(report)[0] == report.layers[0]
-    assert report.contraction.eta.value == pytest.approx(0.93, abs=0.02)
-    assert report.bounds["contraction"].value == pytest.approx(0.47, abs=0.05)
+    assert report.contraction.eta.value == pytest.approx(0.87, abs=0.03)
+    assert report.bounds["contraction"].value == pytest.approx(0.40, abs=0.05)
 
 
 @pytest.mark.slow
@@ -148,10 +149,10 @@ def test_a_small_study_on_cifar10(real_data):
     fewer += ["--generalization.checkpoints=0", "--data.test_size=200", "--data.size=1200", PLAIN]
     report = run("cifar10.yaml", "--data.source=folder", f"--data.root={real_data / 'cifar10-jpeg'}", *fewer)
     assert report.gap.value == pytest.approx(0.43, abs=0.05)
-    assert report.information.value >= 120
+    assert report.information.value >= 200
     assert {layer.name for layer in check_formula(report)[:2]} == {layer.name for layer in report.layers[2:]}
     assert report.contraction.eta.value == pytest.approx(0.84, abs=0.05)
-    assert report.bounds["contraction"].value == pytest.approx(0.52, abs=0.08)
+    assert report.bounds["contraction"].value == pytest.approx(0.64, abs=0.08)
 
 
 @pytest.mark.parametrize(

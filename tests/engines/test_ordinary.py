@@ -16,7 +16,7 @@ from gencallbacks._engines import choose, trial
 from gencallbacks._store.store import Store
 from gencallbacks._train import held_data
 from gencallbacks._train.trainee import Trainee
-from tests.support.engines import assert_same_study, trained
+from tests.support.engines import arrays_of, assert_same_study, trained
 from tests.support.recipes import Changed, Jittered, Logging, jittered
 from tests.support.reporting import heard, is_copy, tell
 from tests.support.training import Blobs, Net, around, blobs, loader, measure, seeded
@@ -154,7 +154,8 @@ def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch)
             draws.setdefault((epoch, int(number)), set()).add(tuple(each.tolist()))
     values = np.array([each.pop() for each in draws.values()])
     assert not any(draws.values())
-    assert len(np.unique(values, axis=0)) == len(values) > 200
+    trained_on = {member for arrays in arrays_of(found.out).values() for member in enumerate(arrays["coins"].tolist())}
+    assert len(np.unique(values, axis=0)) == len(values) == 3 * len(trained_on)
     assert values.std() == pytest.approx(0.3, rel=0.05)
 
 

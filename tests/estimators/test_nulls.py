@@ -77,5 +77,3 @@ def test_the_witness_means_are_those_of_its_terms():
     expected = witness_terms(witness, side).mean(axis=0)
     assert np.isnan(expected).any()
     assert witness_means(witness - witness.mean(axis=0), side) == pytest.approx(expected, nan_ok=True)
-
-

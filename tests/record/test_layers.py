@@ -120,10 +120,8 @@ def test_layers_whose_activations_are_not_batch_first_have_witnesses_too():
 
     callback = measure(around(Recurrent))
     assert [layer.information.value is not None for layer in callback.report.layers] == [True] * 3
-    written = {name: np.mean(values[0] != 0) for name, values in runs_of(callback.out)[0].witnesses.items()}
-    assert min(written.values()) == 1, written
-
-
+    # The GRU's are finite differences, of which a small one may round to 0.
+    assert all(np.mean(values[0] != 0) > 0.9 for values in runs_of(callback.out)[0].witnesses.values())
 
 
 def test_a_buffer_that_does_the_learning_is_a_layer_and_a_counter_is_not():

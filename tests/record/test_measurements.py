@@ -55,5 +55,3 @@ def test_a_measurement_that_fails_in_one_run_gives_no_figure_from_the_others(nam
     break_measurement(monkeypatch, name, lambda job: job.run == 1)
     report = measure(repeats=1, checkpoints=[1]).report
     assert all("out of luck" in figure.note for figure in FIGURES[name](report))
-
-

@@ -252,9 +252,7 @@ def test_a_missing_pool_is_named_and_redone_with_the_first_run():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "lost", ["runs", "runs/run-005", "pool", "runs/twin-002-0", "runs/repeat-001-0", "model"]
-)
+@pytest.mark.parametrize("lost", ["runs", "runs/run-005", "pool", "runs/twin-002-0", "runs/repeat-001-0", "model"])
 def test_a_report_is_not_replaced_when_files_behind_it_are_missing(lost, capsys):
     out = measure(val=loader(seed=1), runs=5, twins=2, repeats=1, out="study").out
     shutil.rmtree(out / lost) if lost == "runs" else (out / f"{lost}.safetensors").unlink()

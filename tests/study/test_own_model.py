@@ -82,7 +82,7 @@ def test_runs_0_reports_on_the_model_and_trains_no_copy(capsys):
     main(["report", str(callback.out), "--details"])
     assert load_report(callback.out) == before
     shown = capsys.readouterr().out
-    assert all(word in shown for word in ("no_contraction", "by layer: net.0"))
+    assert all(word in shown for word in ("no_contraction", "nats left after it", "net.0"))
 
 
 def test_a_study_writes_and_shows_the_models_report_before_any_copy_ends(tmp_path, capsys):
