@@ -7,17 +7,7 @@ from gencallbacks import load_report
 from gencallbacks._show.panel import Panel
 
 CELLS: list[dict] = [{}]
-COLUMNS = (
-    "n",
-    "weight_decay",
-    "heldout_error",
-    "ramp_gap",
-    "lower",
-    "upper",
-    "bound_low",
-    "bound_high",
-    "bound_status",
-)
+COLUMNS = ("n", "weight_decay", "heldout_error", "ramp_gap", "lower", "upper", "bound_status")
 
 
 def measure(data: Path) -> list[Row]:
@@ -39,8 +29,6 @@ def _row(study: Row, folder: Path) -> Row:
         "lower_status": cost.lower.status,
         "upper": cost.upper.value,
         "bound": bound.value,
-        "bound_low": bound.low,
-        "bound_high": bound.high,
         "bound_status": bound.status,
     }
 

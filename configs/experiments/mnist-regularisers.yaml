@@ -2,11 +2,12 @@
 model: gencallbacks.models.MLP
 data:
   class_path: gencallbacks.data.Images
-  init_args: {source: mnist, size: 4000, test_size: 10} # Only the runs matter here, and they need no test set.
+  init_args: {source: mnist, size: 4000, test_size: 1000}
 trainer: {max_epochs: 20, enable_progress_bar: false, enable_model_summary: false}
-generalization: {runs: 8, twins: 0, checkpoints: 0, max_time: null}
+generalization: {runs: 8, twins: 2, checkpoints: 0, max_time: null}
 sweep:
   out: sweeps/mnist-regularisers
+  pools: 2
   grid:
     - model.dropout: [0, 0.2, 0.5]
     - model.weight_decay: [1, 5]
