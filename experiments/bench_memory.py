@@ -71,7 +71,7 @@ def peak(network: str, out: Path, runs: int | None) -> float:
     samples, ended = [], threading.Event()
 
     def watch() -> None:
-        while not ended.wait(0.05):
+        while not ended.wait(0.2):
             samples.append(megabytes_in_use())
 
     threading.Thread(target=watch, daemon=True).start()

@@ -12,6 +12,7 @@ import torch
 
 from gencallbacks._engines.backends import Backend, Trained, TrainRequest
 from gencallbacks._errors import log
+from gencallbacks._isolation.child import return_freed_memory
 from gencallbacks._plan import FIRST_RUN, Job, is_essential
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.holders import Holders
@@ -144,14 +145,22 @@ class JobRunner:
 
     def _trained(self, backend: Backend, jobs: Sequence[Job], clock: "_Clock") -> Trained:
         manifest = self.manifest
-        if self.copies.learner.weight_bytes > _LARGE_BYTES:
-            # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
-            gc.collect()
+        self._free_memory()
         data = self.copies.data
         data = data if jobs[0].share == 1 else data.of_size(len(self.copies.plan.subset(jobs[0])))
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * data.ratio)
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
-        return backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
+        trained = backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
+        for fit in trained.fits:
+            torch.nn.Module.zero_grad(fit.module)
+        self._free_memory()
+        return trained
+
+    def _free_memory(self) -> None:
+        if self.copies.learner.weight_bytes > _LARGE_BYTES:
+            # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
+            gc.collect()
+            return_freed_memory()
 
     @contextmanager
     def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:

@@ -49,7 +49,7 @@ class Child:
 
     def __init__(self, shared: Sequence[Any], around: Callable[[], AbstractContextManager[Any]]) -> None:
         before_fork()
-        _return_freed_memory()
+        return_freed_memory()
         ours, theirs = Pipe()
         # The child sees this pipe close when the parent dies, even by SIGKILL.
         lifeline, self._lifeline = Pipe(duplex=False)
@@ -141,7 +141,7 @@ def _serve(
                     channel.send("error", *portable(error))
                 else:
                     channel.send("done")
-                _return_freed_memory()
+                return_freed_memory()
     except BaseException as error:
         channel.send("error", *portable(error))
     finally:
@@ -182,8 +182,8 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps freed pages. They would count twice after a fork, and for nothing while the other process works."""
+def return_freed_memory() -> None:
+    """Give the system the freed pages that glibc keeps. After a fork, the child would copy each that it used."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
