@@ -130,4 +130,5 @@ def _heldout_rows(runs: Runs) -> np.ndarray:
 
 
 def _not_made(reason: str) -> Check:
-    return Check(_NAME, None, f"The outside check, which finds duplicated or related training examples, was not made: {reason}")
+    note = f"The outside check, which finds duplicated or related training examples, was not made: {reason}"
+    return Check(_NAME, None, note)
