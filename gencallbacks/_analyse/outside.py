@@ -130,5 +130,4 @@ def _heldout_rows(runs: Runs) -> np.ndarray:
 
 
 def _not_made(reason: str) -> Check:
-    note = f"The outside check, which finds duplicated or related training examples, was not made: {reason}"
-    return Check(_NAME, None, note)
+    return Check(_NAME, None, f"The outside check for duplicated or related examples was not made: {reason}")

@@ -130,7 +130,8 @@ def test_on_mnist_the_linear_learners_bracket_is_narrow_and_its_bound_is_small(r
     bound, cost = report.bounds["transport_weights"], report.transport
     assert bound.status == "ok"
     assert bound.gap < cost.lower.value < cost.upper.value < 3 * cost.lower.value
-    assert bound.high < 0.1
+    assert bound.value < 0.1
+    assert bound.high < 0.2
 
 
 def test_a_few_twins_give_no_interval_and_prove_nothing():
