@@ -12,7 +12,7 @@ from gencallbacks._store.records import Manifest
 # In forward passes: a training step, and the witnesses of one example.
 _STEP, WITNESSES = 3, 6
 # What the witnesses may cost: as a share of one run's training, and without a study as one of the user's own.
-_SHARE_OF_A_RUN, _SHARE_OF_THE_FIT = 0.5, 0.04
+_SHARE_OF_A_RUN, _SHARE_OF_THE_FIT = 0.5, 0.02
 # However short the training is. Fewer would show next to nothing.
 FEWEST_PAIRS, FEWEST_OWN_PAIRS = 250, 500
 # About a second on one core, which is not worth saving.
