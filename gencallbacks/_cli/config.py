@@ -74,7 +74,7 @@ def _drop_empty(mapping: yaml.MappingNode, names: tuple[str, ...]) -> None:
 class _NoDuplicateKeys(yaml.SafeLoader):
     """Refuses a key that is set twice. PyYAML would drop the first value without a word."""
 
-    def compose_mapping_node(self, anchor: dict) -> yaml.MappingNode:
+    def compose_mapping_node(self, anchor: str | None) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if key.value != "<<" and str(key.value) in seen:
