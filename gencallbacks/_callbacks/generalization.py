@@ -78,6 +78,8 @@ class GeneralizationCallback(Callback):
             you know it. The transport bound then rests on it, and not on the largest gradient that was seen.
         learning_curve: Also train four copies each on n/2 and n/4 examples, and predict the held-out loss with twice
             your data. That costs as much as three runs, and extends a stored study.
+        share_examples: Also give W&B single examples: their pictures, labels and paths. By default it gets only figures
+            and charts.
 
     Raises:
         SetupError: If an argument is invalid. Before your first training step: if the module cannot be copied, the
@@ -129,6 +131,7 @@ class GeneralizationCallback(Callback):
         groups: Any = None,
         K: float | None = None,
         learning_curve: bool | None = None,
+        share_examples: bool = False,
     ) -> None:
         self._options = Options.of(locals())
         self._fit: ModelFit | None = None

@@ -54,13 +54,14 @@ class Options(Design):
     validate: bool | None = None
     groups: np.ndarray | None = None
     K: float | None = None
+    share_examples: bool = False
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         """Those of an entry point's arguments that are options, each brought into its one form."""
         forms: dict[str, Callable[[Any], Any]] = {
             **dict.fromkeys(("checkpoints", "defer", "replay", "strict", "validate", "match", "engine"), plain),
-            "learning_curve": plain,
+            **dict.fromkeys(("learning_curve", "share_examples"), plain),
             "out": lambda out: None if out is None else local_path("out", out).absolute(),
             "max_time": seconds_of,
             "loss_range": checked_loss_range,
@@ -79,7 +80,7 @@ class Options(Design):
         super().__post_init__()
         for name in ("loss_fn", "model_factory", "loader_factory"):
             check_callable(name, getattr(self, name))
-        for name in ("defer", "replay", "strict", *([] if self.validate is None else ["validate"])):
+        for name in ("defer", "replay", "strict", "share_examples", *([] if self.validate is None else ["validate"])):
             if not isinstance(getattr(self, name), bool):
                 raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.match not in ("epochs", "steps"):
