@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 FLOOR_PYTHON ?= python3.10
 FLOOR := .venv-floor
+NEWEST := .venv-newest
 
-.PHONY: bench demo figures floor gpu quick test
+.PHONY: bench demo figures floor gpu newest quick test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
@@ -24,6 +25,10 @@ test: .venv/installed-dev
 # One test reads a run with `wandb leet`, which the oldest wandb lacks. tests/show/test_wandb.py covers that version.
 floor: $(FLOOR)/installed
 	$(FLOOR)/bin/pytest -n 2 --dist worksteal -q -k "not (lost_or_moved and wandb_run)" $(PYTEST_ARGS)
+
+# The tests on the newest Python that pyproject.toml allows, with conda-forge's torch. It needs micromamba.
+newest: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest -n 2 --dist worksteal -q $(PYTEST_ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench
@@ -46,6 +51,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ .venv/installed
+
+$(NEWEST)/installed: pyproject.toml
+	micromamba create -y -p ./$(NEWEST) -c conda-forge python=3.13 pip pytorch-cpu "torchvision=*=cpu*"
+	$(NEWEST)/bin/python -m pip install -e '.[dev]'
+	touch $@
 
 # With --no-deps, lower bounds that contradict each other fail the install instead of being raised silently.
 # Test tools are the newest that fit, except `lightning`, which must equal `pytorch-lightning`.

@@ -2,7 +2,8 @@ import gc
 import logging
 import os
 import sys
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -23,12 +24,13 @@ os.environ.update(
     OPENBLAS_NUM_THREADS="1",
     COLUMNS="80",
 )
-UNFORKED = {"test_known_answers", "test_launcher", "test_monitor", "test_resuming", "test_stacked", "test_sweep"}
 
 
 def pytest_collection_finish():
     # The libraries' millions of objects would slow every garbage collection down.
     gc.freeze()
+    # Tests with several workers then start theirs only once.
+    import_module("gencallbacks._isolation.worker")._KEPT_WARM = 3
     # Each Trainer would search all installed packages for callbacks again.
     for name in ("lightning.fabric.utilities.registry", "lightning_fabric.utilities.registry"):
         if hasattr(registry := sys.modules.get(name), "entry_points"):
@@ -68,31 +70,15 @@ def engine_faults():
     assert not faults, faults[0]
 
 
-@pytest.fixture(autouse=True)
-def _fork_where_it_matters(request):
-    """A fork of the tests' large process is slow, so tests of other things than running copies go without."""
-    folder = request.path.parent.name
-    unconcerned = folder in ("analyse", "record", "show", "train") or request.path.stem in UNFORKED
-    if unconcerned and "isolation" not in request.fixturenames:
-        request.getfixturevalue("unforked")
-
-
 @pytest.fixture
-def unforked(monkeypatch):
-    """Copies run in the test's own process, as they do beside a GPU, on macOS and on Windows."""
-    monkeypatch.setattr("gencallbacks._isolation.isolate.can_fork", lambda: False)
+def in_workers(monkeypatch):
+    """Gives a function like `monkeypatch.setattr`, which acts in the workers of this test's studies."""
+    from gencallbacks._isolation import isolation
+    from tests.support.workers import begin_patched
 
-
-@pytest.fixture(params=["forked", "unforked"])
-def isolation(request):
-    """Runs a test under both kinds of isolation, and gives the name of the one in force."""
-    from gencallbacks._isolation.isolate import can_fork
-
-    if request.param == "unforked":
-        request.getfixturevalue("unforked")
-    elif not can_fork():
-        pytest.skip("torch does not work in a forked child here")
-    return request.param
+    patches = []
+    monkeypatch.setattr(isolation, "begin_study", partial(begin_patched, patches))
+    return lambda owner, name, value: patches.append((owner, name, value))
 
 
 @pytest.fixture

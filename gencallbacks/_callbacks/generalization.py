@@ -4,7 +4,7 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import lru_cache, partial
 from pathlib import Path
@@ -35,7 +35,7 @@ class GeneralizationCallback(Callback):
     """When the training ends, reports on your model, and then retrains copies to see how the learner generalizes.
 
     Each copy, or run, trains on a random half of your data and is scored on the other half. Your own training is not
-    changed: copies cannot reach your files, your W&B run or your model.
+    changed: copies run in another process, and cannot reach your files, servers, W&B run or model.
 
     Args:
         runs: The number of resampled trainings, at least 4. With 0 nothing is retrained, and the report is on your own
@@ -48,7 +48,7 @@ class GeneralizationCallback(Callback):
         seed: Fixes which examples each run trains on, and each run's own seed.
         out: The study's folder. By default `<default_root_dir>/generalization/<fingerprint>`.
         max_time: The most time to spend on runs, such as "30m" or a number of seconds. None for no limit. The first
-            four runs may overrun it by half, and runs on workers are given up at twice the time.
+            four runs may overrun it by half, and a copy that hangs is ended at twice the time.
         defer: Wait for `run()` instead of starting when the fit ends.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
         loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
@@ -57,7 +57,7 @@ class GeneralizationCallback(Callback):
             validation loader.
         eta: A contraction to assume, in (0, 1]: one number, or one per layer.
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
-        model_factory: Builds a new module, for one that `copy.deepcopy` cannot copy.
+        model_factory: Builds a new module, for one that needs an attribute which cannot be pickled.
         loader_factory: Turns a dataset into a training loader, for a loader that cannot be resampled.
         match: Whether copies take as many "epochs" or as many "steps" as your training.
         copy_callbacks: The class names of your own callbacks that copies need too.
@@ -159,14 +159,13 @@ class GeneralizationCallback(Callback):
 
     def run(self) -> Report | None:
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
-        if self._fit is None or not self._fit.ended:
+        fit = self._fit
+        if fit is None or fit.own is None:
             raise SetupError("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
-        with self._warning_on_error(self._fit), self._fit.interrupts.caught(), self._fit.with_its_data():
-            self._fit.save_weights()
-            self._fit.run()
-        if self._fit.trainer.world_size > 1:
-            # The other ranks wait here only for the analysis: they have shared the runs.
-            self._fit.trainer.strategy.barrier()
+        with self._warning_on_error(fit), fit.interrupts.caught(), fit.ranks.ending_together():
+            fit.save_weights()
+            self._remember_out(fit)
+            fit.run()
         return self.report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -203,9 +202,10 @@ class GeneralizationCallback(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._fit
-        if not self._active or fit is None or not batches_done(trainer):
+        if not self._active or fit is None or fit.given_up or not batches_done(trainer):
             return
-        with self._warning_on_error(fit):
+        with self._warning_on_error(fit), ExitStack() as on_failure:
+            on_failure.callback(fit.ranks.let_go)
             # A signal waits until the weights are safe.
             with fit.interrupts.caught(at_once=False):
                 wanted = fit.fit_ends()
@@ -214,6 +214,8 @@ class GeneralizationCallback(Callback):
             if now and trainer.received_sigterm:
                 raise KeyboardInterrupt
             fit.pending = after_the_fit(trainer, partial(self._after_the_hooks, fit, now))
+            fit.pending.enter_context(fit.interrupts.requeuing())
+            on_failure.pop_all()
             if not wanted and not self._options.defer and trainer.is_global_zero:
                 say("This fit had nothing left to train, so no study is started. `callback.run()` starts one.")
 

@@ -1,10 +1,8 @@
 """A callback that follows the gap, held-out loss minus training loss, through one training."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
@@ -13,31 +11,71 @@ from gencallbacks._analyse.own_model import outputs_and_bound
 from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
-from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._isolation.worker import warm_up
 from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.evaluated import load_evaluated
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, some_of
-from gencallbacks._record.holders import copy_to_score
+from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
+from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._record.loader_examples import examples_of
 from gencallbacks._record.own_model import OwnData, record_scores, without_padded_outputs
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, checked_loader
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.loaders import LoaderSpec
+from gencallbacks._train.memory import give_back
 from gencallbacks._train.training_data import indexed_training_data
+from gencallbacks._train.weights import left_on_cpu
 
 _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 
 
+@dataclass
+class _Sides:
+    """The two sides that are scored. They are read at their first use, in the place that scores them."""
+
+    training: LoaderSpec
+    heldout: HeldoutSource
+    unaugmented: Any
+    loss_fn: Callable[..., Any] | None
+    most: int
+
+    @cached_property
+    def _read(self) -> tuple[OwnData, list[str]]:
+        (train, notes), heldout = examples_of(self.training, self.unaugmented), Heldout(self.heldout, self.most)
+        if heldout.loader is None:
+            raise SetupError(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
+        if heldout.examples is None:
+            raise SetupError("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
+        return OwnData(some_of(train, self.most), len(train), heldout, augmented=train.is_random()), notes
+
+    def check(self, kept: KeptModule) -> tuple[Scorer, list[str]]:
+        """The way to score the module, and notes on the data."""
+        data, notes = self._read
+        with kept.evaluating() as host:
+            host.keeps_batches_on = None
+            return choose_scorer(host, data.train, self.loss_fn), notes
+
+    def score(self, kept: KeptModule, scorer: Scorer) -> ModelRecord:
+        data = self._read[0]
+        with kept.evaluating() as host:
+            # What is free on the device now is what the user's next step needs.
+            host.keeps_batches_on, device = None, host.device
+            load_evaluated(host, scorer, data.train)
+            record = without_padded_outputs(record_scores(host, scorer, data), scorer)
+        if device.type != "cpu":
+            del host
+            give_back(device)
+        return record
+
+
 @dataclass(frozen=True)
 class _Scoring:
-    """What each measurement needs. `fork` is False if it cannot run in a forked child."""
+    """What each measurement needs."""
 
+    place: ScoringPlace
+    sides: _Sides
     scorer: Scorer
-    data: OwnData
-    fork: bool
 
 
 class GapMonitor(KeepsHistory):
@@ -63,7 +101,7 @@ class GapMonitor(KeepsHistory):
 
     Raises:
         ValueError: If an argument is invalid. When the training starts: if there is no held-out data that can be
-            indexed, or the module cannot be copied or scored.
+            indexed, or the module cannot be scored.
 
     Example:
         >>> from pytorch_lightning import Trainer
@@ -95,24 +133,22 @@ class GapMonitor(KeepsHistory):
         self.train_losses: list[float] = []
         self.heldout_losses: list[float] = []
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            warm_up()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_new_fit(trainer):
             self._load_history(None)
-        with self._randomness(trainer).preserved():
-            train, notes = examples_of(indexed_training_data(trainer, self._unaugmented), self._unaugmented)
-            heldout = Heldout(trainer, self._test_loader, self.max_examples)
-            if heldout.loader is None:
-                raise SetupError(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
-            if heldout.examples is None:
-                raise SetupError("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
-            data = OwnData(some_of(train, self.max_examples), len(train), heldout, augmented=train.is_random())
-            train = data.train
-            # Decoded here, once, since each measurement has a new child.
-            deque(chain(train.batches(), heldout.examples.batches()), maxlen=0)
-        with self._isolated(trainer, train, train.dataset, self._loss_fn) as local:
-            local.check_dataset(train.dataset, int(train.indices[0]))
-            scorer = local.call(_choose_scorer, trainer, train, self._loss_fn)
-            self._scoring = _Scoring(scorer, data, local.fork)
+        heldout, device = HeldoutSource.of(trainer, self._test_loader), trainer.strategy.root_device
+        training = indexed_training_data(trainer, self._unaugmented)
+        sides = _Sides(training, heldout, self._unaugmented, self._loss_fn, self.max_examples)
+        data = trainer.train_dataloader, datamodule_of(trainer), *heldout.loaders, self._unaugmented, self._loss_fn
+        # The worker is given back: how much of a GPU the training needs is not known yet.
+        with ScoringPlace.of(pl_module, device, data, sides) as place:
+            scorer, notes = place.call(sides.check, _kept(place, trainer))
+        warm_up()
+        self._scoring = _Scoring(place, sides, scorer)
         for note in notes:
             warn(note)
         if self._missed_an_epoch(trainer, self.epochs):
@@ -122,17 +158,28 @@ class GapMonitor(KeepsHistory):
         if self._is_due(trainer, self.epochs):
             self._measure(trainer, pl_module, trainer.current_epoch + 1, late=False)
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        scoring, self._scoring = self._scoring, None
+        if scoring is not None:
+            scoring.place.close()
+
     def _measure(self, trainer: Trainer, pl_module: LightningModule, epoch: int, *, late: bool) -> None:
         """Score both sides, add them to the history and log them. A failure ends the monitor, not the training."""
         if (scoring := self._scoring) is None:
             return
         try:
-            with self._isolated(trainer, scoring, fork=scoring.fork) as local:
-                record = local.call(_score, trainer, scoring)
+            record = scoring.place.call(scoring.sides.score, _kept(scoring.place, trainer), scoring.scorer)
+            scoring.place.make_room()
         except Exception as error:
             log.error("GapMonitor failed.", exc_info=True)
             warn(f"GapMonitor failed and stops here ({describe(error)}). Your training goes on.")
-            self._scoring = None
+            self._stop()
             return
         if record.train_loss is None or record.heldout_loss is None:
             warn(f"GapMonitor has no gap for this epoch: {record.note}")
@@ -163,25 +210,10 @@ class GapMonitor(KeepsHistory):
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_scoring": None}
 
-    def _isolated(self, trainer: Trainer, *shared: Any, fork: bool = True) -> Isolation:
-        """A place to score in, from which the user's training cannot be changed."""
-        return Isolation(trainer, *shared, around=self._randomness(trainer).preserved, fork=fork)
 
-    def _randomness(self, trainer: Trainer) -> Randomness:
-        """Every generator that scoring might draw from."""
-        data = (trainer.train_dataloader, trainer.val_dataloaders, datamodule_of(trainer))
-        return Randomness(*data, trainer.lightning_module, self._unaugmented, self._test_loader)
-
-
-def _choose_scorer(trainer: Trainer, train: Examples, loss_fn: Callable[..., Any] | None) -> Scorer:
-    with _evaluating_copy(trainer) as host:
-        return choose_scorer(host, train, loss_fn)
-
-
-def _score(trainer: Trainer, scoring: _Scoring) -> ModelRecord:
-    with _evaluating_copy(trainer) as host:
-        load_evaluated(host, scoring.scorer, scoring.data.train)
-        return without_padded_outputs(record_scores(host, scoring.scorer, scoring.data), scoring.scorer)
+def _kept(place: ScoringPlace, trainer: Trainer) -> KeptModule:
+    module, device = trainer.lightning_module, trainer.strategy.root_device
+    return place.keep(module, TrainerView(trainer, module, device, left_on_cpu(module, device)), trainer)
 
 
 def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float]:
@@ -192,19 +224,3 @@ def _information_metrics(record: ModelRecord, scorer: Scorer) -> dict[str, float
     information, bound = found
     metrics = {"information": information.detected_value or 0.0}
     return metrics if bound.shown_value is None else {**metrics, "no_contraction": bound.shown_value}
-
-
-def _evaluating_copy(trainer: Trainer) -> AbstractContextManager[EvalModule]:
-    """A context with a copy of the training module, ready to be scored.
-
-    The module itself is never called, since even in eval mode a step may update metrics or counters.
-    """
-    module = trainer.lightning_module
-    try:
-        copied, holders = copy_to_score(module, trainer)
-        return evaluating(copied, trainer, holders)
-    except Exception as error:
-        raise SetupError(
-            f"GapMonitor scores a copy, and {type(module).__name__} cannot be copied ({describe(error)}). "
-            "Leave that attribute out in the module's `__getstate__`."
-        ) from error

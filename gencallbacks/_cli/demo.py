@@ -6,9 +6,8 @@ from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
-from gencallbacks._compat.namespaces import local_environment
+from gencallbacks._compat.namespaces import lightning_silenced, local_environment
 from gencallbacks._errors import local_path
-from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.progress import say
 from gencallbacks.models import MLP
 

@@ -22,9 +22,8 @@ from gencallbacks._cli.config import SECTIONS, config_choices, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.inspection import inspect_studies
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
-from gencallbacks._compat.namespaces import namespace_of
+from gencallbacks._compat.namespaces import lightning_silenced, namespace_of
 from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
-from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt

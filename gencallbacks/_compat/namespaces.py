@@ -4,6 +4,10 @@ Lightning is published twice, as `lightning.pytorch` and as `pytorch_lightning`.
 are unrelated, so an `isinstance` test against one misses the other's objects.
 """
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +18,7 @@ from lightning_utilities.core.overrides import is_overridden
 
 from gencallbacks._errors import SetupError
 
+_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 INSTALLED = [
     import_module(name) for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])
 ]
@@ -55,6 +60,17 @@ def overrides(owner: Any, hook: str) -> bool:
     except (AttributeError, ValueError):
         # It is a callable object without code to compare, or Lightning has no method of this name.
         return True
+
+
+@contextmanager
+def lightning_silenced() -> Iterator[None]:
+    """Hide Lightning's tips and announcements."""
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def local_environment(namespace: ModuleType) -> Any:

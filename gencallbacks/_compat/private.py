@@ -1,6 +1,10 @@
-"""Every use of Lightning's and torch's private API. tests/test_compat.py fails when one of them changes."""
+"""Every use of the libraries' private API. tests/test_compat.py fails when one of them changes."""
 
-from collections.abc import Callable
+import multiprocessing
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,12 +15,21 @@ from torch.utils.data import DataLoader
 
 from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._errors import log
+from gencallbacks._replaced import replaced
 
 BatchNorm = _BatchNorm
 # The attribute under which `torch.compile` keeps the module that it wraps.
 COMPILED = "_orig_mod"
-# The function through which every `torch.save` opens its file: its owner, its name and its argument.
-SAVE_OPENER = torch.serialization, "_open_zipfile_writer", "name_or_buffer"
+# The function through which every `torch.save` opens its file, and its argument.
+SAVE_OPENER = "torch.serialization:_open_zipfile_writer", "name_or_buffer"
+# The methods in which a DataLoader reads its dataset, or starts the processes that do.
+FETCHING = (
+    "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
+    "torch.utils.data._utils.fetch:_IterableDatasetFetcher.__init__",
+    "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__",
+)
+LRU_CACHE = type(lru_cache(print))
 # What Lightning and torch keep on a module for themselves, and where it runs. None of it is in a fingerprint.
 BOOKKEEPING = frozenset({
     "_trainer", "_fabric", "_fabric_optimizers", "_device", "_dtype", "_current_fx_name", "_compiler_ctx",
@@ -72,14 +85,6 @@ def validation_loaders(trainer: Trainer) -> Any:
         return None
 
 
-def data_of_the_fit(trainer: Trainer) -> list[tuple[Any, str, Any]]:
-    """Where a Trainer holds its fit's data, as (owner, attribute, value). A later `validate` or `test` replaces it."""
-    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
-    places: list[tuple[Any, str]] = [(trainer, "datamodule"), *((loop, "_combined_loader") for loop in loops)]
-    places += [(loop._data_source, "instance") for loop in loops]
-    return [(owner, name, getattr(owner, name)) for owner, name in places]
-
-
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the fit runs in other processes than the one that called it, as under ddp_spawn."""
     return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")
@@ -112,9 +117,26 @@ def compiled_attributes(module: LightningModule) -> list[str]:
     return [name for name in _COMPILED_METHODS if name in vars(module)] if module._compiler_ctx else []
 
 
+def state_of_uncompiled(module: Any) -> dict[str, Any] | None:
+    """What to pickle of a LightningModule that came from `torch.compile`. None for any other module."""
+    if not vars(module).get("_compiler_ctx"):
+        return None
+    state = {name: value for name, value in module.__getstate__().items() if name not in _COMPILED_METHODS}
+    return {**state, "_compiler_ctx": None}
+
+
 def mark_uncompiled(module: LightningModule) -> None:
     """Make Lightning treat a module as one that never went through `torch.compile`."""
     module._compiler_ctx = None
+
+
+def move_except(module: nn.Module, device: torch.device, staying: Collection[str]) -> None:
+    """`module.to(device)`, but for the submodules with these names."""
+    with ExitStack() as stack:
+        for name, part in module.named_modules():
+            if name in staying:
+                stack.enter_context(replaced(part, "_apply", lambda *_, **__: None))
+        module.to(device)
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
@@ -146,6 +168,28 @@ def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
     """Stop an optimiser from asking whether a CUDA graph is being recorded, which can outlast a small step."""
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
         setattr(optimizer, name, lambda: None)
+
+
+def launch(process: Any) -> Any:
+    """Start one of loky's processes, and return its `Popen`.
+
+    `start` would refuse inside a pool's worker, and list it in `active_children`, which a script may wait for.
+    """
+    return process._Popen(process)
+
+
+def set_socket_folder(folder: str) -> None:
+    """Have multiprocessing make its sockets in this folder."""
+    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def threads_of(pool: ThreadPoolExecutor) -> int:
+    return pool._max_workers
+
+
+def shared_store() -> Any:
+    """The key-value store through which DDP's ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

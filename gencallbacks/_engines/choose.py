@@ -21,6 +21,7 @@ from gencallbacks._engines.trial import PlainSteps, Trial
 from gencallbacks._engines.workers import Workers, default_worker_count
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line, log
+from gencallbacks._isolation.worker import OutOfTime
 from gencallbacks._train.memory import give_back, is_out_of_memory
 
 # `engine=` takes each one's name. "auto" tries only the workers, since a cluster is not ours to use unasked.
@@ -30,7 +31,7 @@ _EXECUTOR_NAMED = {kind.name: kind for kind in EXECUTORS}
 ENGINES = ("auto", *_BACKEND_NAMED, *_EXECUTOR_NAMED)
 # Below these a study is over before trials, or new Python processes, would have paid for themselves.
 _STEPS_FOR_TRIALS, _SECONDS_FOR_TRIALS = 1500, 30
-_SECONDS_FOR_PROCESSES = 90
+_SECONDS_FOR_PROCESSES = 20
 _FASTER = 1.15
 # A step on the CPU that takes longer, or that convolves, is arithmetic, of which a stack saves nothing.
 _STEP_FOR_A_STACK = 0.02
@@ -86,6 +87,8 @@ class Chooser:
     def _steps(self) -> PlainSteps:
         try:
             return self._judge.steps
+        except OutOfTime:
+            raise
         except Exception as error:
             log.warning("The trial of a plain fit failed.", exc_info=True)
             raise EngineNotSupported(f"a plain fit's trial failed ({first_line(error)})") from error
@@ -119,14 +122,14 @@ class Chooser:
         """The best local engine in workers, on the user's device alone."""
         if (self._workers or default_worker_count(self._copies, all_gpus=False)) < 2:
             raise EngineNotSupported("there is only one thread or core for them")
-        if not self._lightning.local.fork and self._seconds(best) < _SECONDS_FOR_PROCESSES:
+        if self._seconds(best) < _SECONDS_FOR_PROCESSES:
             raise EngineNotSupported("starting them would cost more than they save")
         return self._elsewhere(self._own_workers, best)
 
     def _local(self, kind: type[Backend]) -> Engine:
         """The first variant of a backend whose trial matches on the user's device."""
         workload, failures = replace(self._workload, activation_bytes=self._steps.activation_bytes), []
-        for backend in kind.variants(self._copies, workload):
+        for backend in self._lightning.local.call(kind.variants, self._copies, workload):
             try:
                 with _ruled_out_on_error(kind.name):
                     engine, trial = self._tried_with_fewer(replace(self._lightning, backend=backend))
@@ -146,18 +149,18 @@ class Chooser:
             except Exception as error:
                 if engine.members < 4 or not is_out_of_memory(error):
                     raise
-            give_back(self._device)
+            self._lightning.local.call(give_back, self._device)
             engine = replace(engine, backend=replace(engine.backend, members=engine.members // 2))
 
     def _elsewhere(self, make: Callable[..., Executor], local: Engine) -> Engine:
-        """A local engine's backend on a new executor. A fork is the same program, so it is only timed."""
+        """A local engine's backend on a new executor. One on this machine is the same program, so it is only timed."""
         executor = make(local.runner, local.local, self._steps.activation_bytes)
         backend = local.backend.for_slots(len(self._copies.plan.jobs_of_size_n()), executor.slots)
         engine = replace(local, backend=backend, executor=executor)
         try:
             with _ruled_out_on_error(engine.name):
                 trial = engine.trial()
-                if not executor.forks:
+                if not executor.is_local:
                     self._judge.verdict(trial, partial(engine.trial, calm=True))
         except BaseException:
             executor.close()
@@ -183,7 +186,7 @@ class Chooser:
 def _ruled_out_on_error(name: str) -> Iterator[None]:
     try:
         yield
-    except EngineNotSupported:
+    except (EngineNotSupported, OutOfTime):
         raise
     except Exception as error:
         warn_if_unexplained(name, error)

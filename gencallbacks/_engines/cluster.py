@@ -1,27 +1,38 @@
 """The executor for a Ray cluster. The data goes out once and the records come back, so no disk need be shared."""
 
+import logging
 import signal
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._engines.serialization import Outcome, pack, run_guarded, unpack
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._errors import EngineNotSupported
-from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._engines.workers import in_one_thread
+from gencallbacks._errors import EngineNotSupported, log
+from gencallbacks._isolation.isolation import Isolation, first_task
+from gencallbacks._isolation.parcel import Parcel, remove_with
+from gencallbacks._isolation.process_state import ProcessState
+from gencallbacks._isolation.worker import Worker
 
 T = TypeVar("T")
 _RETRIES = 5
 _TRIAL_SECONDS = 600
-_unpacked: dict[str, JobRunner] = {}
+_MOST_LOGGED = 10_000
+_nodes: "dict[str, _Node]" = {}
 
 
 class Cluster(Executor):
-    """One Ray task per job. Ray repeats a task whose worker or node is lost."""
+    """One Ray task per job, which hands it to a worker on its node. Ray repeats a task whose worker or node is lost."""
 
     name = "ray"
 
@@ -31,16 +42,24 @@ class Cluster(Executor):
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
             raise EngineNotSupported(f"the cluster has no {resource}")
         self.slots = min(slots or capacity, len(runner.copies.plan.jobs()))
+        # Ray shows each task one GPU.
+        self._local, self._runner, self._device = local, runner, torch.device("cuda:0" if gpus else "cpu")
+        state = local.data.taken[0]
+        study = _Study(state.torch, state.trackers, self._device, local.parcels, _contents(*local.parcels))
         # In a list, so that Ray hands over the reference and a worker that has the data does not read it again.
-        self._payload = uuid.uuid4().hex, [self._ray.put(local.call(pack, runner, True))]
+        self._payload = uuid.uuid4().hex, [self._ray.put(study)]
         # Without `max_calls=0`, Ray starts a new process for each task on a GPU.
         options = {"num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD", "max_calls": 0}
         self._remote = self._ray.remote(num_cpus=1, **options)(_run_on_node).remote
         self._tasks: dict[int, Any] = {}
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
-        self._tasks[slot] = self._remote(*self._payload, task, *args)
-        yield from self._ray.get(self._tasks[slot], timeout=timeout).received()
+        sent = self._local.task(in_one_thread, self._runner, self._device, task, *args)
+        self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent))
+        items, logged = self._ray.get(self._tasks[slot], timeout=timeout)
+        for record in logged:
+            log.handle(record)
+        yield from items
 
     def trial(self, backend: Backend, calm: bool) -> Trial:
         try:
@@ -72,10 +91,50 @@ def _connected_ray() -> Any:
     return ray
 
 
-def _run_on_node(key: str, payload: list[Any], task: Callable[..., Iterator[T]], *args: Any) -> Outcome[T]:
+def _contents(*parcels: Parcel) -> dict[str, bytes]:
+    """The files of these parcels, by their paths on this machine."""
+    return {part.path: Path(part.path).read_bytes() for parcel in parcels for part in parcel.parts}
+
+
+@dataclass(frozen=True)
+class _Study:
+    """What a node needs to begin. It keeps its own environment and folder."""
+
+    torch: dict[str, Any]
+    trackers: dict[str, Any]
+    device: Any
+    parcels: Sequence[Parcel]
+    files: Mapping[str, bytes]
+
+
+class _Node:
+    """A study's worker, as a Ray process holds it from one task to the next."""
+
+    def __init__(self, study: _Study) -> None:
+        self._folder, self.worker = tempfile.mkdtemp(prefix="gencallbacks-"), Worker.ready()
+        remove_with(self, self._folder, "folder")
+        state = replace(ProcessState(), torch=study.torch, trackers=study.trackers)
+        self.run(first_task(state, 0, study.device, study.parcels), study.files)
+
+    def run(self, task: Parcel, files: Mapping[str, bytes]) -> list[Any]:
+        moved = {path: Path(self._folder, uuid.uuid4().hex) for path in files}
+        for path, content in files.items():
+            moved[path].write_bytes(content)
+        return list(self.worker.run(task, moved={path: str(here) for path, here in moved.items()}))
+
+
+def _run_on_node(
+    key: str, study: list[Any], task: Parcel, files: Mapping[str, bytes]
+) -> tuple[list[Any], list[logging.LogRecord]]:
+    """What the task yields, and what the package has logged meanwhile."""
     import ray
 
-    if key not in _unpacked:
-        _unpacked.clear()
-        _unpacked[key] = unpack(ray.get(payload[0]), 0)
-    return run_guarded(_unpacked[key], task, *args)
+    log.addHandler(handler := BufferingHandler(_MOST_LOGGED))
+    try:
+        if key not in _nodes or not _nodes[key].worker.end.still_active():
+            while _nodes:
+                _nodes.popitem()[1].worker.release()
+            _nodes[key] = _Node(ray.get(study[0]))
+        return _nodes[key].run(task, files), handler.buffer
+    finally:
+        log.removeHandler(handler)

@@ -9,7 +9,7 @@ from gencallbacks._engines.backends import Backend, LightningBackend
 from gencallbacks._engines.jobs import Assignment, JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._engines.workload import Pace, Workload
-from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._isolation.isolation import Isolation
 from gencallbacks._plan import Job
 from gencallbacks._store.records import Pool, Record
 
@@ -21,17 +21,17 @@ class Executor(ABC):
 
     Args:
         runner: What each task gets as its first argument.
-        local: The user's own device, where `runner` may be worked on and pickled.
+        local: The worker on the user's own device.
         activation_bytes: What one step keeps for its backward pass.
         slots: The user's `workers`, if given.
 
     Attributes:
-        forks: Whether its processes are forks of the user's.
+        is_local: Whether its processes are on this machine, and so train just as the first one does.
     """
 
     name: ClassVar[str]
     slots: int
-    forks = False
+    is_local = False
 
     @abstractmethod
     def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None: ...
@@ -55,7 +55,7 @@ class Engine:
 
     Attributes:
         runner: What trains and measures, wherever it is sent.
-        local: The isolation on the user's own device.
+        local: The worker on the user's own device.
         pace: How fast it trains in one process: by its trial, or else by the user's own fit.
         note: In which sense it equals plain fits, and why other engines were not taken.
     """

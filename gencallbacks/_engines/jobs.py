@@ -1,6 +1,5 @@
 """Where a run is trained and measured. It does not touch the store, so it can work in any process."""
 
-import gc
 import math
 import sys
 import time
@@ -12,18 +11,16 @@ import torch
 
 from gencallbacks._engines.backends import Backend, Trained, TrainRequest
 from gencallbacks._errors import log
-from gencallbacks._isolation.child import return_freed_memory
 from gencallbacks._plan import FIRST_RUN, Job, is_essential
 from gencallbacks._record.eval_module import EvalModule, evaluating
 from gencallbacks._record.holders import Holders
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.records import Manifest, Pool, Record
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.memory import give_back, is_out_of_memory
+from gencallbacks._train.memory import free_if_large, give_back, is_out_of_memory
 from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import lay_out_convolutions, load_state
 
-_LARGE_BYTES = 2**22
 _SECONDS_BETWEEN_UPDATES = 0.5
 # A group's end is projected once it has trained for so many seconds, and may come later than allowed by this factor.
 _SECONDS_TO_PROJECT, _SLACK = 3, 1.25
@@ -157,16 +154,14 @@ class JobRunner:
         return trained
 
     def _free_memory(self) -> None:
-        if self.copies.learner.weight_bytes > _LARGE_BYTES:
-            # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
-            gc.collect()
-            return_freed_memory()
+        # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
+        free_if_large(self.copies.learner.weight_bytes)
 
     @contextmanager
     def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
         """A module with a member's weights, ready to be scored."""
         fit = trained.fits[member]
-        with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer)) as host:
+        with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer), self.copies.learner.on_cpu) as host:
             if backend.stacked:
                 load_state(host.module, trained.weights[member])
             if self.recorder.channels_last:

@@ -5,11 +5,9 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from gencallbacks._compat.namespaces import overrides
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.trial import PlainSteps, Trial, first_steps, plain_state
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train.loop_limits import IN_THE_STEP
 from gencallbacks._train.weights import State
 
 # Of a tensor's move.
@@ -35,8 +33,7 @@ class Judge:
         """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
         learner, shared = self._learner, ["the augmentation of the data"] * trial.shares_data
         shared += ["the step's random numbers, but for plain dropout's"] * trial.shares_draws
-        hooked = any(overrides(owner, IN_THE_STEP) for owner in (learner.template, learner.datamodule))
-        random, mixed = self.steps.random or hooked or bool(shared), learner.settings.precision.endswith("mixed")
+        random, mixed = self.steps.random or bool(shared), learner.settings.precision.endswith("mixed")
         # Half precision drifts so far that other draws would pass for rounding.
         name = "its draws" if shared else self._strays(trial, calm=False, drifts=not mixed)
         # Validation draws from the same stream, and a trial may end before the first.

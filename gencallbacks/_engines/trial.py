@@ -13,7 +13,7 @@ import torch
 from joblib import cpu_count
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import Callback
+from gencallbacks._compat.namespaces import Callback, overrides
 from gencallbacks._engines.backends import Backend, LightningBackend, Trained, TrainRequest
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.workload import Pace
@@ -21,6 +21,7 @@ from gencallbacks._plan import Job
 from gencallbacks._record.cost import seconds_to_score
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.learner import StopAfter
+from gencallbacks._train.loop_limits import IN_THE_STEP
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import State, as_array, state_of
 
@@ -62,7 +63,7 @@ class PlainSteps:
     Attributes:
         trial: Their trial.
         activation_bytes: What one step keeps for its backward pass.
-        random: Whether the steps or the data draw random numbers.
+        random: Whether the steps or the data draw random numbers, or a batch hook may.
     """
 
     trial: Trial
@@ -77,7 +78,9 @@ def first_steps(runner: JobRunner) -> PlainSteps:
     state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS)).module)
     loading, random_data = _loading(copies)
     pace = _pace(runner.copies, LightningBackend(), observer.clock, "streamed", loading)
-    return PlainSteps(Trial(1, state, pace, loading), observer.activation_bytes, observer.drew() or random_data)
+    hooked = any(overrides(owner, IN_THE_STEP) for owner in (copies.learner.template, copies.learner.datamodule))
+    random = observer.drew() or random_data or hooked
+    return PlainSteps(Trial(1, state, pace, loading), observer.activation_bytes, random)
 
 
 def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
@@ -173,6 +176,8 @@ class _Stopwatch:
         if not self._only or self._steps in self._only:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
+            elif self._device.type == "mps":
+                torch.mps.synchronize()
             self.ends.append(time.perf_counter())
 
 

@@ -1,4 +1,4 @@
-"""Runs copies of the user's module so that they cannot reach the user's files, trackers or process.
+"""Runs the user's code in a worker process, from which it cannot reach their files, servers or trackers.
 
-docs/safety.md says what is covered and what can still leak.
+`worker` is the user's side, and `serve` the worker's. docs/safety.md states the promise.
 """

@@ -1,25 +1,18 @@
-"""Sends a copy's file operations to its overlay, and refuses those that get past the redirection."""
+"""Sends a worker's file operations to its private view, and refuses those that get past the redirection."""
 
-import builtins
 import errno
-import io
 import os
-import pathlib
 import shutil
-import sqlite3
-import tempfile
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
-
-import numpy.lib._datasource
-import safetensors
-import torch
 
 from gencallbacks._compat.private import SAVE_OPENER
 from gencallbacks._isolation.listing import Listing
 from gencallbacks._isolation.overlay import Overlay
-from gencallbacks._isolation.switches import Guard, Replacement, guarded_again, unguarded
+from gencallbacks._isolation.patching import Substitutes, install
 
 Translation = Callable[[Overlay, str], str]
 _READ, _RELINK, _REPLACE, _CHANGE = Overlay.to_read, Overlay.to_relink, Overlay.to_replace, Overlay.to_change
@@ -27,147 +20,167 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Python's audit events that change a file, with the positions of the paths that they change.
 _AUDITED = {
     **{f"os.{name}": (0,) for name in ("chmod", "chown", "mkdir", "remove", "rmdir", "truncate", "utime")},
-    **{"open": (0,), "os.link": (0, 1), "os.rename": (0, 1), "os.symlink": (1,)},
+    **{"open": (0,), "os.link": (0, 1), "os.rename": (0, 1), "os.symlink": (1,), "_winapi.CopyFile2": (1,)},
 }
+_thread = threading.local()
+view: Overlay
 
 
-def file_replacements() -> list[Replacement]:
-    """The functions that take a path. Python's others, NumPy, pickle and Pillow all end up in these."""
-    by_name: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("access", "getxattr", "listxattr"), _paths(path=_READ)),
-        **dict.fromkeys(("lstat", "readlink"), _paths(path=Overlay.to_inspect)),
-        **dict.fromkeys(("remove", "unlink"), _paths(path=_RELINK)),
-        **dict.fromkeys(("chmod", "chown", "rmdir", "setxattr", "truncate", "utime"), _paths(path=_CHANGE)),
-        **dict.fromkeys(("rename", "replace"), _paths(src=_RELINK, dst=_RELINK)),
-        "stat": _stat,
-        "listdir": _list,
-        "scandir": _scan,
-        "mkdir": _make_directory,
-        "link": _paths(src=_CHANGE, dst=Overlay.to_create),
-        "symlink": _paths(src=None, dst=Overlay.to_create),
-        "chdir": _change_directory,
-        "open": _open_descriptor,
-    }
-    # Python 3.10's pathlib keeps its own references to these functions.
-    accessor = getattr(pathlib, "_NormalAccessor", None)
-    return [
-        *(Replacement(owner, name, substitute) for name, substitute in by_name.items() for owner in (os, accessor)
-          if (owner, name) != (accessor, "open")),
-        *(Replacement(owner, "open", _open) for owner in (builtins, io, accessor)),
-        *(Replacement(tempfile, name, _temporary) for name in ("mkdtemp", "mkstemp", "NamedTemporaryFile")),
-        # NumPy's text functions keep their own reference to `open`.
-        Replacement(numpy.lib._datasource, "open", _open),
-        Replacement(shutil, "rmtree", _paths(path=_CHANGE)),
-        # These open their files in compiled code.
-        Replacement(sqlite3, "connect", _connect),
-        Replacement(safetensors, "safe_open", _paths(filename=_READ)),
-        Replacement(safetensors, "serialize_file", _paths(tensor_dict=None, filename=_REPLACE)),
-        Replacement(torch, "load", _paths(f=_READ)),
-        Replacement(torch.jit, "load", _paths(f=_READ)),
-        Replacement(torch.ScriptModule, "save", _paths(self=None, filename=_REPLACE)),
-        Replacement(torch.ScriptFunction, "save", _paths(self=None, filename=_REPLACE)),
-        Replacement(*SAVE_OPENER[:2], _paths(**{SAVE_OPENER[2]: _REPLACE})),
-    ]  # fmt: skip
+def redirect(first: Overlay) -> None:
+    """From now on, this process sees the files through a view. NumPy, pickle and Pillow all end in these functions."""
+    global view
+    view = first
+    install(
+        {
+            **{f"os:{name}": _paths(path=_READ) for name in ("access", "getxattr", "listxattr", "chdir")},
+            **{f"os:{name}": _paths(path=Overlay.to_inspect) for name in ("lstat", "readlink")},
+            **{f"os:{name}": _paths(path=_RELINK) for name in ("remove", "unlink")},
+            **{f"os:{name}": _paths(path=_CHANGE) for name in ("chmod", "chown", "rmdir", "setxattr", "truncate")},
+            **{f"os:{name}": _paths(src=_RELINK, dst=_RELINK) for name in ("rename", "replace")},
+            "os:utime": _paths(path=_CHANGE),
+            "os:stat": _stat,
+            "os:listdir": _list,
+            "os:scandir": _scan,
+            "os:mkdir": _make_directory,
+            "os:link": _paths(src=_CHANGE, dst=Overlay.to_create),
+            "os:symlink": _paths(src=None, dst=Overlay.to_create),
+            "os:open": _open_descriptor,
+            "io:open": _open,
+            "shutil:rmtree": _paths(path=_CHANGE),
+            "numpy:memmap.__new__": _map,
+            # These open their files in compiled code.
+            "safetensors:safe_open": _paths(filename=_READ),
+            "safetensors:serialize_file": _paths(tensor_dict=None, filename=_REPLACE),
+            "torch:load": _paths(f=_READ),
+            "torch.jit:load": _paths(f=_READ),
+            "torch:ScriptModule.save": _paths(self=None, filename=_REPLACE),
+            "torch:ScriptFunction.save": _paths(self=None, filename=_REPLACE),
+            SAVE_OPENER[0]: _paths(**{SAVE_OPENER[1]: _REPLACE}),
+        }
+    )
+    sys.addaudithook(_refuse_change)
 
 
-def refuse_change(guard: Guard, event: str, arguments: tuple[Any, ...]) -> None:
+def optional_libraries() -> dict[str, Substitutes]:
+    """The same for libraries that are loaded only if the user's process has them."""
+    return {"h5py": {"h5py:File.__init__": _open_hdf5}}
+
+
+@contextmanager
+def new_view(unchanged_since: float | None = None) -> Iterator[None]:
+    """The block sees the user's files as they are, and what it changes is thrown away."""
+    global view
+    outer, view = view, view.another(unchanged_since)
+    try:
+        yield
+    finally:
+        with real_files():
+            shutil.rmtree(view.folder, ignore_errors=True)
+        view = outer
+
+
+@contextmanager
+def real_files(real: bool = True) -> Iterator[None]:
+    """Let the calling thread bypass the view, as the view's own work must."""
+    before, _thread.real = getattr(_thread, "real", False), real
+    try:
+        yield
+    finally:
+        _thread.real = before
+
+
+def _refuse_change(event: str, arguments: tuple[Any, ...]) -> None:
     """Raise if an audit event is about to change a real file. It sees calls however the function was imported."""
-    if event not in _AUDITED or (event == "open" and not arguments[2] & _WRITE_FLAGS):
+    if event not in _AUDITED or getattr(_thread, "real", False):
+        return
+    if event == "open" and not arguments[2] & _WRITE_FLAGS:
         return
     for path in (arguments[position] for position in _AUDITED[event]):
-        with unguarded():
-            if _is_path(path) and not guard.files.is_writable(os.fsdecode(path)):
+        with real_files():
+            if is_path(path) and not view.is_writable(os.fsdecode(path)):
                 raise PermissionError(errno.EACCES, "gencallbacks does not let a copy change this file", path)
 
 
 def _paths(**translations: Translation | None) -> Callable[..., Any]:
-    """A replacement that translates the function's first arguments, which are named here in their order."""
+    """A substitute that translates the function's first arguments, which are named here in their order."""
 
-    def substitute(guard: Guard, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items()):
-            # Such a path is relative to an open directory, so it is left to `refuse_change`.
+    def substitute(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A path that is relative to an open directory is left to `_refuse_change`.
+        relative = any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items())
+        if relative or getattr(_thread, "real", False):
             return real(*args, **kwargs)
         positional = list(args)
-        with unguarded():
+        with real_files():
             for position, (name, translate) in enumerate(translations.items()):
                 place: Any = positional if position < len(args) else kwargs
                 key = position if position < len(args) else name
-                if translate and (place is positional or name in kwargs) and _is_path(place[key]):
-                    translated = translate(guard.files, path := os.fsdecode(place[key]))
+                if translate and (place is positional or name in kwargs) and is_path(place[key]):
+                    translated = translate(view, path := os.fsdecode(place[key]))
                     place[key] = place[key] if translated == path else translated
             return real(*positional, **kwargs)
 
     return substitute
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | bytes | os.PathLike) and value not in ("", ":memory:")
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike) and os.fsdecode(value) not in ("", ":memory:")
 
 
-def _change_directory(guard: Guard, real: Callable[..., Any], /, path: Any) -> Any:
-    guard.undo.callback(real, os.getcwd())
-    return _paths(path=_READ)(guard, real, path)
+def _list(real: Callable[..., Any], /, path: Any = None) -> Any:
+    return _paths(path=_READ)(real, "." if path is None else path)
 
 
-def _connect(guard: Guard, real: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
-    """A database that may be written is copied first. One that is opened by a URI with `mode=ro` is not."""
-    if not kwargs.get("uri"):
-        return _paths(database=_CHANGE)(guard, real, database, *args, **kwargs)
-    uri = urlsplit(str(database))
-    if _is_path(uri.path) and "mode=memory" not in uri.query:
-        with unguarded():
-            path = (_READ if "mode=ro" in uri.query else _CHANGE)(guard.files, unquote(uri.path))
-        database = f"file:{quote(path)}?{uri.query}"
-    return real(database, *args, **kwargs)
-
-
-def _list(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:
-    return _paths(path=_READ)(guard, real, "." if path is None else path)
-
-
-def _scan(guard: Guard, real: Callable[..., Any], /, path: Any = None) -> Any:
+def _scan(real: Callable[..., Any], /, path: Any = None) -> Any:
     folder = "." if path is None else path
-    with unguarded():
-        mirrored = _is_path(folder) and guard.files.is_mirror(os.fsdecode(folder))
-    return Listing(folder) if mirrored else _list(guard, real, folder)
+    if getattr(_thread, "real", False):
+        return real(folder)
+    with real_files():
+        mirrored = is_path(folder) and view.is_mirror(os.fsdecode(folder))
+    return Listing(folder) if mirrored else _list(real, folder)
 
 
-def _stat(guard: Guard, real: Callable[..., Any], /, path: Any, **kwargs: Any) -> Any:
-    return _paths(path=_READ if kwargs.get("follow_symlinks", True) else Overlay.to_inspect)(
-        guard, real, path, **kwargs
-    )
+def _stat(real: Callable[..., Any], /, path: Any, **kwargs: Any) -> Any:
+    return _paths(path=_READ if kwargs.get("follow_symlinks", True) else Overlay.to_inspect)(real, path, **kwargs)
 
 
-def _make_directory(guard: Guard, real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> None:
+def _make_directory(real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> None:
     """Let a copy make, once, a directory that exists: the user's own fit has made it, with the same hook."""
-    key = "directory", os.path.abspath(path)
-    first, guard.stand_ins[key] = key not in guard.stand_ins, True
+    first = os.path.abspath(path) not in view.made
+    view.made.add(os.path.abspath(path))
     if not (first and os.path.isdir(path)):
-        _paths(path=Overlay.to_create)(guard, real, path, *args, **kwargs)
+        _paths(path=Overlay.to_create)(real, path, *args, **kwargs)
 
 
-def _open(guard: Guard, real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    if (opener := kwargs.get("opener")) is not None:
+def _open(real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if (opener := kwargs.get("opener")) is not None and not getattr(_thread, "real", False):
         # The opener calls `os.open`, which does the translation.
-        with unguarded():
-            return real(file, mode, *args, **{**kwargs, "opener": guarded_again()(opener)})
+        with real_files():
+            return real(file, mode, *args, **{**kwargs, "opener": real_files(False)(opener)})
     translate = _REPLACE if "w" in mode else _CHANGE if set(mode) & set("ax+") else _READ
-    return _paths(file=translate)(guard, real, file, mode, *args, **kwargs)
+    return _paths(file=translate)(real, file, mode, *args, **kwargs)
 
 
-def _open_descriptor(
-    guard: Guard, real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any
+def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    return _paths(path=_CHANGE if flags & _WRITE_FLAGS else _READ)(real, path, flags, *args, **kwargs)
+
+
+def _map(
+    real: Callable[..., Any],
+    /,
+    kind: type,
+    filename: Any,
+    dtype: Any = "uint8",
+    mode: str = "r+",
+    *args: Any,
+    **kw: Any,
 ) -> Any:
-    return _paths(path=_CHANGE if flags & _WRITE_FLAGS else _READ)(guard, real, path, flags, *args, **kwargs)
+    """A map is writable by default. If the user's training has not changed its file, writes stay in memory."""
+    with real_files():
+        if mode in ("r+", "readwrite") and is_path(filename) and view.is_only_read(os.fsdecode(filename)):
+            mode = "c"
+    return real(kind, filename, dtype, mode, *args, **kw)
 
 
-def _temporary(guard: Guard, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Temporary files are real ones in the scratch folder, so that compiled code and programs find them."""
-    names: tuple[str, ...] = ("suffix", "prefix", "dir")
-    names = names if real.__name__.startswith("mk") else ("mode", "buffering", "encoding", "newline", *names)
-    kwargs.update(zip(names, args, strict=False))
-    if kwargs.get("dir") is None:
-        with unguarded():
-            guard.temporary.mkdir(parents=True, exist_ok=True)
-        kwargs["dir"] = str(guard.temporary)
-    return real(**kwargs)
+def _open_hdf5(real: Callable[..., Any], /, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+    translate = {"r": _READ, "w": _REPLACE}.get(mode, _CHANGE)
+    _paths(file=None, name=translate)(real, file, name, mode, *args, **kwargs)

@@ -2,20 +2,11 @@
 
 import os
 import shutil
-import tempfile
+import uuid
 from pathlib import Path
 
 # The targets of a mirror's links begin with this, which tells them from links that a copy has made.
 _MARK = "/."
-
-
-def writable_folders() -> list[Path]:
-    """The caches that copies may really write to, since compilers and downloaders load what they put there."""
-    home, temporary = Path.home(), Path(tempfile.gettempdir())
-    named = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HOME", "TORCH_HOME")
-    folders = [home / ".cache", home / ".triton", *temporary.glob("torchinductor_*")]
-    folders += [Path(os.environ[name]) for name in named if os.environ.get(name)]
-    return [real for real in map(Path.resolve, folders) if not Path.cwd().is_relative_to(real)]
 
 
 class Overlay:
@@ -25,19 +16,36 @@ class Overlay:
     From then on, removing or renaming an entry acts on its link, and writing replaces the link by a private file.
 
     Args:
-        view: Where the mirrors are kept, each under its own absolute path. It is made when first needed.
-        writable: Folders whose paths are left as they are.
+        scratch: The only folder that is really changed.
+        unchanged_since: When the user's fit began. A file that is older has only been read by it.
+
+    Attributes:
+        folder: Where the mirrors are kept, each under its own absolute path. It is made when first needed.
+        made: The directories that the copy has asked to make.
     """
 
-    def __init__(self, view: Path, writable: list[Path]) -> None:
-        self._view, self._writable = view, writable
+    def __init__(self, scratch: Path, unchanged_since: float = 0) -> None:
+        self._scratch, self._unchanged_since = scratch, unchanged_since
+        self.folder = scratch / uuid.uuid4().hex[:8]
+        self.made: set[str] = set()
         self._mirrored: set[Path] = set()
 
+    def another(self, unchanged_since: float | None) -> "Overlay":
+        return Overlay(self._scratch, unchanged_since or self._unchanged_since)
+
+    def is_scratch(self, path: str) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self._scratch)
+
     def is_writable(self, path: str) -> bool:
-        """Whether a copy may change this path itself: a cache, its own scratch folder or a device."""
-        real = Path(os.path.realpath(path))
-        device = real.parts[1:2] in (("dev",), ("proc",)) and real.parts[1:3] != ("dev", "shm")
-        return device or any(map(real.is_relative_to, self._writable))
+        """Whether a copy may change this path itself: in the scratch folder, or a device."""
+        parts = Path(os.path.realpath(path)).parts
+        return self.is_scratch(path) or (parts[1:2] in (("dev",), ("proc",)) and parts[1:3] != ("dev", "shm"))
+
+    def is_only_read(self, path: str) -> bool:
+        """Whether this is a file of the user's that neither their fit nor this copy has changed."""
+        source = self.to_read(path)
+        is_users = os.path.isfile(source) and not self.is_writable(source)
+        return is_users and os.path.getmtime(source) < self._unchanged_since
 
     def to_read(self, path: str) -> str:
         """The file that holds what the copy expects at this path."""
@@ -55,7 +63,7 @@ class Overlay:
 
     def is_mirror(self, path: str) -> bool:
         """Whether a directory is one of the view's, whose entries may be links that the copy must not see."""
-        return Path(self.to_read(path)).is_relative_to(self._view)
+        return Path(self.to_read(path)).is_relative_to(self.folder)
 
     def to_create(self, path: str) -> str:
         """The place of a new directory or link. If the name is taken, the system refuses it without any mirror."""
@@ -97,12 +105,12 @@ class Overlay:
     def _real(self, path: str) -> Path:
         """The absolute path without links in its folder. Directory listings hand out paths inside the view."""
         whole = Path(os.path.abspath(path))
-        if whole.is_relative_to(self._view):
-            return Path(whole.anchor, whole.relative_to(self._view))
+        if whole.is_relative_to(self.folder):
+            return Path(whole.anchor, whole.relative_to(self.folder))
         return Path(os.path.realpath(whole.parent), whole.name)
 
     def _mirror_of(self, real: Path) -> Path:
-        return self._view / real.relative_to(real.anchor)
+        return self.folder / real.relative_to(real.anchor)
 
     def _root_of(self, real: Path) -> Path | None:
         """The outermost mirrored directory that holds the path. Without one, the view has not touched it."""
@@ -119,7 +127,7 @@ class Overlay:
         for name in folder.relative_to(root).parts:
             mirror /= name
             # Links that the copy has made itself stay links, unless they lead out of the view.
-            if mirror.is_symlink() and mirror.is_dir() and not mirror.resolve().is_relative_to(self._view):
+            if mirror.is_symlink() and mirror.is_dir() and not mirror.resolve().is_relative_to(self.folder):
                 target = mirror.resolve()
                 mirror.unlink()
                 self._fill(mirror, target)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,9 +13,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import classes, namespace_of, overrides
-from gencallbacks._compat.private import attached_trainer, datamodule_of
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._compat.private import attached_trainer, datamodule_of, move_except
 from gencallbacks._record.holders import Holders
+from gencallbacks._replaced import replaced
 from gencallbacks._train.learner import datamodule_with_loaders
 from gencallbacks._train.stubs import do_nothing, returning
 
@@ -71,11 +71,14 @@ class EvalModule:
 
 
 @contextmanager
-def evaluating(module: LightningModule, trainer: Trainer, holders: Holders | None = None) -> Iterator[EvalModule]:
+def evaluating(
+    module: LightningModule, trainer: Any, holders: Holders | None = None, on_cpu: Collection[str] = ()
+) -> Iterator[EvalModule]:
     """Make a module ready to be scored, for the length of the block.
 
     It is put in eval mode, on the Trainer's device, in at least float32, and its logging and optimisers do nothing.
-    Afterwards it has its own modes, device, precision and Trainer again.
+    Afterwards it has its own modes, device, precision and Trainer again. `trainer` is a Trainer or a `TrainerView`,
+    and the submodules that are named in `on_cpu` stay there.
     """
     eval_trainer = _EvalTrainer(trainer, module)
     with ExitStack() as undo:
@@ -88,9 +91,10 @@ def evaluating(module: LightningModule, trainer: Trainer, holders: Holders | Non
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         undo.callback(setattr, module, "trainer", attached_trainer(module))
-        undo.callback(module.to, next((p.device for p in module.parameters()), module.device))
+        places = [each.device for each in module.parameters()]
+        undo.callback(move_except, module, max(places, key=lambda d: d.type != "cpu", default=module.device), on_cpu)
         module.trainer = eval_trainer  # type: ignore[assignment]
-        module.to(trainer.strategy.root_device)
+        move_except(module, trainer.strategy.root_device, on_cpu)
         # Rounding in half precision would drown the differences between runs.
         dtypes = {parameter.dtype for parameter in module.parameters()}
         if dtypes in ({torch.float16}, {torch.bfloat16}):

@@ -15,6 +15,7 @@ from lightning_fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import TensorDataset, default_collate
 
+from gencallbacks._isolation.network import fetching
 from gencallbacks._plan import Plan
 from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import fetch, unwrap_subsets
@@ -148,6 +149,7 @@ class Examples:
     def _commonest_shape(self) -> "Examples":
         return self.take(np.array(max(self.by_shape(range(min(len(self), _SEARCHED))), key=len)))
 
+    @fetching
     def item(self, row: int, draw: int = 0) -> Any:
         """One example. Another `draw` gives another augmentation of it. Rows beyond the end wrap around."""
         index = int(self.indices[row % len(self)])
@@ -159,6 +161,7 @@ class Examples:
         batch = self.collate(fetch(self.dataset, [index]))
         return apply_to_collection(batch, torch.Tensor, lambda part: part.squeeze(0), allow_frozen=True)
 
+    @fetching
     def batch(self, rows: Iterable[int]) -> Batch:
         """The examples in these rows, collated."""
         rows = list(rows)

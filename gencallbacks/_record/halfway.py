@@ -18,7 +18,7 @@ from gencallbacks._record.examples import Batch, Examples, leaves
 from gencallbacks._record.heldout import some_of
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.weights import State, load_state, state_of
+from gencallbacks._train.weights import State, load_state, state_on_disk
 
 _EXAMPLES = 1000
 _BYTES = 2**28
@@ -69,7 +69,7 @@ class Halfway:
         if index not in self._batches_wanted or trainer.current_epoch or self._bytes > _BYTES:
             return
         try:
-            self._weights = self._weights or state_of(trainer.lightning_module)
+            self._weights = self._weights or state_on_disk(trainer.lightning_module)
             # Copied before it is moved, since some kinds of batch move themselves in place.
             data = move_data_to_device(copy.deepcopy(batch), torch.device("cpu"))
             self._batches.append(

@@ -1,7 +1,7 @@
 """The user's held-out data: for the gap of their own model, and as the outside against which a study is checked."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -21,34 +21,74 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.learner import local_loaders
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.memory import raise_if_out_of_memory
+from gencallbacks._train.randomness import Randomness
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
 _IDENTIFYING = 128
 _FEWEST_AUDITED = 1000
 
 
-class Heldout:
-    """The data that the user's model has not trained on: the test loader, or else the first validation loader.
+@dataclass(frozen=True)
+class HeldoutSource:
+    """Where the data comes from that the user's model has not trained on. Making one reads no example.
 
     Attributes:
-        against: Which it is, "test" or "validation".
-        loader: The loader, or None if there is none or it is empty.
-        examples: At most `limit` of its examples, or None if it can only be iterated.
+        against: Which data it is, "test" or "validation".
+        loader: The test loader, or else the first validation loader. None if there is neither.
+        validation: All validation loaders.
+        batches: The Trainer's limit on validation batches. A stream may be endless.
         note: What the report must say about the choice.
     """
 
-    def __init__(self, trainer: Trainer, test_loader: Any, limit: int | None = None) -> None:
-        self.against = "validation" if test_loader is None else "test"
-        loaders = validation_loaders(trainer) if test_loader is None else test_loader
+    against: str
+    loader: Any
+    validation: Any
+    batches: int | None
+    note: str
+
+    @classmethod
+    def of(cls, trainer: Trainer | None, test_loader: Any) -> "HeldoutSource":
+        with Randomness().preserved():
+            validation = None if trainer is None else validation_loaders(trainer)
+        most = trainer.limit_val_batches if trainer is not None and test_loader is None else None
+        return cls._first_of(test_loader, validation, (most or None) if isinstance(most, int) else None)
+
+    def of_validation(self) -> "HeldoutSource":
+        """The same without the test loader."""
+        return self._first_of(None, self.validation, self.batches)
+
+    @classmethod
+    def _first_of(cls, test_loader: Any, validation: Any, batches: int | None) -> "HeldoutSource":
+        loaders = validation if test_loader is None else test_loader
         loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
         several = isinstance(loaders, list | tuple) and all(hasattr(loader, "dataset") for loader in loaders)
-        self.note = f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else ""
-        self.loader: Any = next(iter(loaders), None) if several else loaders
+        return cls(
+            against="validation" if test_loader is None else "test",
+            loader=next(iter(loaders), None) if several else loaders,
+            validation=validation,
+            batches=batches,
+            note=f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else "",
+        )
+
+    @property
+    def loaders(self) -> tuple[Any, Any]:
+        """The user's objects in it."""
+        return self.loader, self.validation
+
+
+class Heldout:
+    """The held-out data, ready to be scored. Making one runs the user's code.
+
+    Attributes:
+        against: See `HeldoutSource`, as for `note`.
+        loader: The loader, or None if there is none or it is empty.
+        examples: At most `limit` of its examples, or None if it can only be iterated.
+    """
+
+    def __init__(self, source: HeldoutSource, limit: int | None = None) -> None:
+        self.against, self.loader, self.note, self._batches = source.against, source.loader, source.note, source.batches
         self.examples: Examples | None = None
         self._sample: Examples | None = None
-        # A stream may be endless, in which case the Trainer has a limit for it.
-        most = trainer.limit_val_batches
-        self._batches = (most or None) if test_loader is None and isinstance(most, int) else None
         try:
             if len((spec := read_loader(self.loader)).indices):
                 every = examples_of(spec)[0]
@@ -76,17 +116,14 @@ class Outside:
     They are read at their first use, since that runs the user's code and so must happen in isolation.
     """
 
-    def __init__(self, trainer: Trainer, test_loader: Any) -> None:
-        self._trainer, self._test_loader = trainer, test_loader
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_found": self._found, "_most_audited": self._most_audited}
+    def __init__(self, source: HeldoutSource) -> None:
+        self.source = source
 
     @cached_property
     def _found(self) -> tuple[Examples | None, str]:
         """The examples and their digest, or None and the reason."""
         try:
-            heldout = Heldout(self._trainer, self._test_loader, OUTSIDE_EXAMPLES)
+            heldout = Heldout(self.source, OUTSIDE_EXAMPLES)
             if heldout.examples is not None:
                 return heldout.examples, heldout.examples.digest()
         except Exception as error:
@@ -97,7 +134,7 @@ class Outside:
 
     @cached_property
     def _most_audited(self) -> Examples | None:
-        return None if self._found[0] is None else Heldout(self._trainer, self._test_loader, AUDITED_EXAMPLES).examples
+        return None if self._found[0] is None else Heldout(self.source, AUDITED_EXAMPLES).examples
 
     def audited(self, pairs: int) -> Examples | None:
         """Those against which the audit sets the first so many pairs of the pool. None if there are none."""

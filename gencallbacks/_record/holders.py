@@ -32,7 +32,7 @@ class Holders:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Holders":
-        """A Trainer's own objects. For the user's Trainer, take copies with `copy_to_score`."""
+        """A Trainer's own objects. Those of the user's Trainer must be copied before they are used."""
         plain = set(dir(torch.optim.Optimizer))
         optimizers = {
             place: optimizer
@@ -42,9 +42,8 @@ class Holders:
         return cls([each for each in callbacks_of(trainer) if _has_hook(each) and _holds_tensors(each)], optimizers)
 
 
-def copy_to_score(module: LightningModule, trainer: Trainer) -> tuple[LightningModule, Holders]:
-    """A copy of the user's module as it is now, with copies of what holds weights for it."""
-    theirs = Holders.of(trainer) if trainer.lightning_module is module else Holders()
+def copy_to_score(module: LightningModule, theirs: Holders) -> tuple[LightningModule, Holders]:
+    """A deep copy of the user's module, with copies of what holds weights for it."""
     # Copying an optimiser itself would lose all attributes but torch's own.
     parts: list[Any] = [*(SimpleNamespace(**vars(each)) for each in theirs.optimizers.values()), *theirs.callbacks]
     try:

@@ -1,6 +1,7 @@
 """The folder of one study."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -110,7 +111,10 @@ class Store:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise SetupError(f"A study cannot be stored in {self.path}: {nearest} is no writable folder. Change `out`.")
         try:
-            with tempfile.TemporaryDirectory(dir=nearest) as trial, FileLock(Path(trial, "lock")):
+            with (
+                tempfile.TemporaryDirectory(dir=nearest) as trial,
+                FileLock(Path(trial, "lock"), fallback_to_soft=False),
+            ):
                 pass
         except (NotImplementedError, OSError) as error:
             raise SetupError(
@@ -164,15 +168,15 @@ class Store:
         self.update_request(notes=list(dict.fromkeys([*self.read_request().notes, note])))
 
     @contextmanager
-    def claim(self, name: str, wait: bool = True) -> Iterator[bool]:
-        """Hold the right to write `name`; gives False if another process has it and `wait` is off.
+    def claim(self, name: str, seconds: float = math.inf) -> Iterator[bool]:
+        """Hold the right to write `name`; gives False if another process keeps it for so many seconds.
 
         The system drops the lock when its holder dies, so a killed process blocks nobody.
         """
         (self.path / ".locks").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".locks" / name)
+        lock = FileLock(self.path / ".locks" / name, fallback_to_soft=False)
         try:
-            lock.acquire(timeout=-1 if wait else 0)
+            lock.acquire(timeout=-1 if math.isinf(seconds) else max(seconds, 0))
         except Timeout:
             yield False
             return

@@ -12,6 +12,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
+from gencallbacks._isolation.network import fetching
 from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._store.records import SharedStart
 from gencallbacks._study.fingerprint import as_mapping, digest, optimiser_settings
@@ -91,6 +92,7 @@ def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> No
         )
 
 
+@fetching
 def _seeded(dataset: Any, index: int) -> str:
     """The digest of one example, with a fixed draw of its augmentation."""
     randomness = Randomness(dataset)

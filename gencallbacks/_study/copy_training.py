@@ -1,7 +1,7 @@
 """Gets a Lightning study's copies trained: picks the engine, says what it will cost, and falls back if it fails."""
 
+import math
 import time
-import traceback
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,17 +10,20 @@ from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.workload import GROUP_SECONDS, Pace, Workload
-from gencallbacks._errors import EngineNotSupported, SetupError
+from gencallbacks._errors import EngineNotSupported, SetupError, log
+from gencallbacks._isolation.worker import OutOfTime
 from gencallbacks._plan import Job, is_essential
 from gencallbacks._show.progress import Count, duration, progress, say
 from gencallbacks._study.options import Options
 from gencallbacks._study.pipeline import Records
 from gencallbacks._study.preflight import Prepared
-from gencallbacks._study.scheduler import Scheduler
+from gencallbacks._study.scheduler import PATIENCE, Scheduler
 
 # A study's time is not quite in proportion to n, so the n that is advised leaves some of `max_time` over.
 _MARGIN = 0.7
 _LEAST_N = 10
+# However short `max_time` is, the trials get so long, by which the report says what a study would take.
+_LEAST_SECONDS = 15
 _APART = (
     "Another engine trained the first runs. If it drew other random numbers, their twins do not share them, and the "
     "upper transport cost is too high."
@@ -73,9 +76,23 @@ class CopyTraining:
 
     def records(self) -> Records:
         """Yield the missing records, as far as they fit into `max_time`."""
-        limit, leader = self._options.max_time, self._trainer.is_global_zero
+        limit = self._options.max_time
         if not (jobs := self._scheduler.missing()):
             return
+        self._lightning.local.deadline = time.monotonic() + max(PATIENCE * (limit or math.inf), _LEAST_SECONDS)
+        try:
+            yield from self._within_the_limit(jobs)
+        except OutOfTime:
+            assert limit is not None
+            log.warning("A copy was ended.", exc_info=True)
+            if self._trainer.is_global_zero:
+                self._store.add_note(
+                    f"The study stopped at `max_time`, {duration(limit)}: a copy had not ended after twice that time. "
+                    "If a hook waits for something that only your own fit does, skip it in copies."
+                )
+
+    def _within_the_limit(self, jobs: list[Job]) -> Records:
+        limit, leader = self._options.max_time, self._trainer.is_global_zero
         with closing(self._choose()) as engine:
             needed, whole = (self._seconds(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
@@ -124,15 +141,13 @@ class CopyTraining:
         try:
             yield from self._scheduler.run(engine, count, longest, measuring)
         except Exception as error:
-            if engine.name == self._lightning.name or isinstance(error, SetupError):
+            if engine.name == self._lightning.name or isinstance(error, SetupError | OutOfTime):
                 raise
             engine.close()
             say(
                 note
                 := f"`{engine.name}` failed after its trial ({reason_for(engine.name, error)}), so plain fits go on."
             )
-            # Its frames hold the copies that failed.
-            traceback.clear_frames(error.__traceback__)
             yield from self._with_fallback(replace(self._lightning, note=note), count)
             warn_if_unexplained(engine.name, error)
 

@@ -9,21 +9,23 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
-from gencallbacks._errors import SetupError, checked_eta, log, warn
-from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._compat.private import datamodule_of
+from gencallbacks._errors import SetupError, checked_eta, warn
+from gencallbacks._isolation.worker import warm_up
 from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.eval_module import EvalModule, evaluating
+from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
-from gencallbacks._record.heldout import NO_HELDOUT, Outside
-from gencallbacks._record.holders import Holders, copy_to_score
+from gencallbacks._record.heldout import NO_HELDOUT, HeldoutSource, Outside
+from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._record.layers import sizes_of_layers
 from gencallbacks._record.loader_examples import examples_of, sample_digests
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.arrays import Arrays
-from gencallbacks._store.records import Pool, Record, SharedStart
+from gencallbacks._store.records import Manifest, Pool, Record, SharedStart
 from gencallbacks._store.store import Store
 from gencallbacks._study.consistency import check_loader, check_settings, comparable_attributes, learner_identity
 from gencallbacks._study.fingerprint import digest
@@ -36,7 +38,7 @@ from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
 from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
-from gencallbacks._train.weights import load_state, state_of, uncompiled_name
+from gencallbacks._train.weights import left_on_cpu, load_state, state_of, uncompiled_name
 
 
 @dataclass
@@ -91,6 +93,8 @@ class ExternalRun:
         self._number, self._attributes = study.plan.jobs().index(job), comparable_attributes(module)
         self._settings: dict[str, Scalar] = {}
         self._scorer: Scorer | None = None
+        self._on_cpu: list[str] = []
+        warm_up()
 
     def fit_starts(self) -> None:
         """Read the learner's settings, and seed the run before its loader draws anything."""
@@ -116,21 +120,46 @@ class ExternalRun:
     def record(self, tracked: dict[str, Any]) -> None:
         """Store this run, and the pool if no other run has. `tracked` is the run's trajectory."""
         store = self._study.store if self._scorer else self._join_study()
-        measurer = _Measurer(self._study, self._module, self._trainer, self._scorer)
-        with measurer.isolated() as local:
-            store_records(store, measurer.records(local, self._job, tracked))
-            store_pictures(store, partial(local.call, measurer.pictures))
+        with self._measuring() as (place, measurer, kept):
+            store_records(store, self._records(place, measurer, kept, tracked))
+            store_pictures(store, partial(place.call, measurer.pictures))
+
+    def _records(
+        self, place: ScoringPlace, measurer: "_Measurer", kept: KeptModule, tracked: dict[str, Any]
+    ) -> Records:
+        """Yield the pool and the record of the module as it is, unless they are stored."""
+        store, start = self._study.store, self._study.start()
+        with store.claim("pool"):
+            if (pool := store.read_pool()) is None:
+                yield (pool := place.call(measurer.describe_pool, kept, start, store.pool_digest()))
+        with store.claim(self._job.name):
+            if not self._study.is_done(self._job):
+                yield place.call(measurer.record, kept, self._job, tracked, start, store.manifest, pool.digest)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[tuple[ScoringPlace, "_Measurer", KeptModule]]:
+        """The place in which the module is measured as it is now."""
+        study, trainer, module = self._study, self._trainer, self._module
+        heldout, loader, device = (
+            HeldoutSource.of(trainer, None),
+            trainer.train_dataloader,
+            trainer.strategy.root_device,
+        )
+        batch_size = getattr(loader, "batch_size", None) or FALLBACK_BATCH_SIZE
+        measurer = _Measurer(study, loader, batch_size, Outside(heldout), self._scorer)
+        data = study.dataset, loader, datamodule_of(trainer), *heldout.loaders, *study.options.users_objects
+        self._on_cpu = self._on_cpu or left_on_cpu(module, device)
+        with ScoringPlace.of(module, device, data, measurer) as place:
+            yield place, measurer, place.keep(module, TrainerView(trainer, module, device, self._on_cpu), trainer)
 
     def _join_study(self) -> Store:
         """Check the run, choose its scorer, and start the study's folder or join it."""
         study, trainer, options = self._study, self._trainer, self._study.options
-        measurer, batch_size = (
-            _Measurer(study, self._module, trainer),
-            getattr(trainer.train_dataloader, "batch_size", None),
-        )
-        with measurer.isolated() as local:
-            scorer, notes, digests, layer_sizes = local.call(measurer.inspect, self._job)
-            outside = local.call(measurer.describe_outside)
+        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        with self._measuring() as (place, measurer, kept):
+            scorer, notes, digests, layer_sizes = place.call(measurer.inspect, kept, self._job)
+            outside = place.call(measurer.describe_outside)
+        warm_up()
         checked_eta(options.eta, list(layer_sizes))
         if scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
             warn("A classifier is measured by its 0-1 error, so `loss_range` is not used.")
@@ -156,36 +185,19 @@ class ExternalRun:
 
 @dataclass
 class _Measurer:
-    """Measures the module of one run."""
+    """Measures the module of one run. Its methods run the user's code, so call them through a `ScoringPlace`."""
 
     study: ExternalStudy
-    module: LightningModule
-    trainer: Trainer
+    loader: Any
+    batch_size: int
+    outside: Outside
     scorer: Scorer | None = None
     _recorder: Recorder | None = None
 
-    def isolated(self) -> Isolation:
-        """The isolation in which every method that runs the user's code must be called."""
-        dataset, options = self.study.dataset, self.study.options
-        randomness = Randomness(dataset, options.unaugmented_dataset, self.trainer.train_dataloader, self.module)
-        local = Isolation(self, dataset, options.loss_fn, around=randomness.preserved)
-        local.check_dataset(dataset)
-        return local
-
-    def records(self, local: Isolation, job: Job, tracked: dict[str, Any]) -> Records:
-        """Yield the pool and the record of the module as it is, unless they are stored."""
-        store = self.study.store
-        with store.claim("pool"):
-            if (pool := store.read_pool()) is None:
-                yield (pool := local.call(self._describe_pool, store.pool_digest()))
-        with store.claim(job.name):
-            if not self.study.is_done(job):
-                yield local.call(self._record, job, tracked, pool.digest)
-
-    def inspect(self, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
+    def inspect(self, kept: KeptModule, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
         """Check the run's data. Gives the scorer, the notes, the pool's digests and each layer's size."""
-        check_loader(self.trainer.train_dataloader, self.study.dataset, self.study.plan.subset(job), job.name)
-        with self._evaluating() as (host, recorder):
+        check_loader(self.loader, self.study.dataset, self.study.plan.subset(job), job.name)
+        with self._evaluating(kept) as (host, recorder):
             check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
             digests, repeated = sample_digests(recorder.pool)
             sizes = sizes_of_layers(host.module, recorder.layers_of(host, []))
@@ -197,19 +209,21 @@ class _Measurer:
             )
 
     def describe_outside(self) -> tuple[str, str]:
-        digest, reason = self._outside.describe()
+        digest, reason = self.outside.describe()
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
 
-    def _describe_pool(self, stored_digest: str | None) -> Pool:
-        with self._evaluating() as (host, recorder):
+    def describe_pool(self, kept: KeptModule, start: Arrays, stored_digest: str | None) -> Pool:
+        with self._evaluating(kept) as (host, recorder):
             if stored_digest is not None:
                 recorder.check_pool(stored_digest)
-            return recorder.describe_pool(host, self.study.start())
+            return recorder.describe_pool(host, start)
 
-    def _record(self, job: Job, tracked: dict[str, Any], pool_digest: str) -> Record:
-        with self._evaluating() as (host, recorder):
+    def record(
+        self, kept: KeptModule, job: Job, tracked: dict[str, Any], start: Arrays, manifest: Manifest, pool_digest: str
+    ) -> Record:
+        with self._evaluating(kept) as (host, recorder):
             recorder.check_pool(pool_digest)
-            return recorder.record(job, host, tracked, self.study.start(), self.study.store.manifest)
+            return recorder.record(job, host, tracked, start, manifest)
 
     def pictures(self, rows: list[int]) -> Arrays:
         return pictures_of(self._pool[0], rows)
@@ -217,36 +231,21 @@ class _Measurer:
     @cached_property
     def _pool(self) -> tuple[Examples, list[str]]:
         """The pool, collated as the run's loader collates, and notes on it."""
-        study, loader = self.study, self.trainer.train_dataloader
+        study, loader = self.study, self.loader
         spec = LoaderSpec(
             dataset=study.dataset,
             indices=study.plan.pool_positions(),
-            batch_size=getattr(loader, "batch_size", None) or FALLBACK_BATCH_SIZE,
+            batch_size=self.batch_size,
             draws=study.plan.n,
             options={"collate_fn": collate_of(loader)},
         )
         examples, notes = examples_of(spec, study.options.unaugmented_dataset)
         return replace(examples, sizes=study.plan.pool_sizes()), notes
 
-    @cached_property
-    def _outside(self) -> Outside:
-        return Outside(self.trainer, None)
-
     @contextmanager
-    def _evaluating(self) -> Iterator[tuple[EvalModule, Recorder]]:
-        """A copy of the module in eval mode, or failing that the module itself, which is then restored."""
-        module, holders, options = self.module, Holders(), self.study.options
-        try:
-            module, holders = copy_to_score(module, self.trainer)
-        except Exception:
-            log.debug("The module cannot be copied, so it is measured in place.", exc_info=True)
-        state = state_of(module)
-        try:
-            with evaluating(module, self.trainer, holders) as host:
-                self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
-                self._recorder = self._recorder or Recorder(
-                    self.study.plan, self.scorer, self._pool[0], options.layers, self._outside
-                )
-                yield host, self._recorder
-        finally:
-            load_state(module, state)
+    def _evaluating(self, kept: KeptModule) -> Iterator[tuple[EvalModule, Recorder]]:
+        plan, options = self.study.plan, self.study.options
+        with kept.evaluating() as host:
+            self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
+            self._recorder = self._recorder or Recorder(plan, self.scorer, self._pool[0], options.layers, self.outside)
+            yield host, self._recorder

@@ -22,9 +22,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._compat.namespaces import is_a
-from gencallbacks._compat.private import BOOKKEEPING
+from gencallbacks._compat.private import BOOKKEEPING, COMPILED, state_of_uncompiled
+from gencallbacks._isolation.users_code import is_users_file
 from gencallbacks._study.contents import contents, is_table, slots
-from gencallbacks._train.bytecode import codes, instructions, is_users_file, methods, outer_values, users_methods, words
+from gencallbacks._train.bytecode import codes, instructions, methods, outer_values, users_methods, words
 from gencallbacks._train.settings import TrainerSettings
 from gencallbacks._train.weights import as_array, tensors
 
@@ -141,6 +142,8 @@ class _Walk:
             yield from self.tokens((thing.__func__, thing.__self__), depth)
         elif isinstance(thing, partial):
             yield from self.tokens((thing.func, thing.args, thing.keywords), depth)
+        elif isinstance(thing, nn.Module) and COMPILED in dict(thing.named_children()):
+            yield from self.tokens(getattr(thing, COMPILED), depth)
         elif not _is_bookkeeping(thing) and (values := contents(thing)):
             yield from self.tokens((type(thing).__name__, values), depth - 1)
         else:
@@ -149,7 +152,7 @@ class _Walk:
             if isinstance(thing, nn.Module):
                 yield str([parameter.requires_grad for parameter in thing.parameters(recurse=False)])
             if not _is_bookkeeping(thing):
-                attributes = _attributes(thing)
+                attributes = (isinstance(thing, nn.Module) and state_of_uncompiled(thing)) or _attributes(thing)
                 settings = {name: value for name, value in sorted(attributes.items()) if name not in _IGNORED}
                 yield from self.tokens(settings, _DEPTH if isinstance(thing, nn.Module) else depth - 1)
 

@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from gencallbacks._compat.private import datamodule_of, last_call_of_fit
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._replaced import replaced
 
 
 def after_the_fit(trainer: Trainer, action: Callable[[], Any]) -> ExitStack:

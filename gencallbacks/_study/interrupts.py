@@ -11,6 +11,11 @@ from typing import Any
 _ECHO_SECONDS = 2
 
 
+def _in_main_thread() -> bool:
+    """Only that one can set a signal's handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
 class Interrupts:
     """Catches the signals that stop a study.
 
@@ -21,6 +26,14 @@ class Interrupts:
 
     def __init__(self, requeue: Mapping[int, Any]) -> None:
         self._requeue = {number: each for number, each in requeue.items() if signal.getsignal(number) == signal.SIG_DFL}
+
+    @contextmanager
+    def requeuing(self) -> Iterator[None]:
+        """Let Lightning's handler requeue the job during the block, as it would have during the fit."""
+        with ExitStack() as stack:
+            for number, handler in self._requeue.items() if _in_main_thread() else ():
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+            yield
 
     @contextmanager
     def caught(self, at_once: bool = True) -> Iterator[None]:
@@ -41,7 +54,7 @@ class Interrupts:
 
         try:
             with ExitStack() as stack:
-                for number in handlers if threading.current_thread() is threading.main_thread() else ():
+                for number in handlers if _in_main_thread() else ():
                     if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                         stack.callback(signal.signal, number, before)
                         signal.signal(number, interrupt)

@@ -1,5 +1,6 @@
 """Follows the user's own fit from `setup` to its end, and then reports on the model that it has trained."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -7,29 +8,37 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._compat.private import batches_done, data_of_the_fit, requeue_handlers
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._compat.private import batches_done, datamodule_of, requeue_handlers
+from gencallbacks._errors import first_line, log, warn
+from gencallbacks._isolation.worker import warm_up
 from gencallbacks._record.any_loader import rows_in
 from gencallbacks._record.halfway import Halfway
+from gencallbacks._record.heldout import HeldoutSource
+from gencallbacks._record.kept import KeptModule, ScoringPlace
+from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
-from gencallbacks._study.own_model import OwnModel
+from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
+from gencallbacks._study.ranks import Ranks
 from gencallbacks._study.readable import Scalar, readable_settings
+from gencallbacks._study.shipping import shipped_weights, steering
+from gencallbacks._train.memory import give_back, is_out_of_room
 from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.weights import as_array, changed, state_of, tensors
+from gencallbacks._train.weights import State, changed, left_on_cpu, on_disk, state_on_disk, tensors
 
 
 class ModelFit:
     """One fit with `GeneralizationCallback(runs=0)`. It is made in `setup`, and its methods follow the hooks in order.
 
     Attributes:
-        own: The user's model.
+        own: The user's model, once the fit has ended.
+        start: Its initial weights.
         folder: Where the report goes, once that is known.
         trained_now: Whether the fit has trained at all. One that resumed from a finished fit's checkpoint has not.
-        ended: Whether the fit has ended, so that `run` may be called.
+        given_up: Whether there was no room for what must be kept during the fit, so that there will be no report.
         saved_weights: The file with the user's trained weights, once it is written.
         pending: Closing it cancels a report that waits for the user's last hooks.
     """
@@ -40,76 +49,113 @@ class ModelFit:
             # Not left to the later checks: a fit with nothing to train skips them, and would log its failure there.
             Store(options.out).check_format()
         self.options, self.trainer, self.module = options, trainer, module
-        self.own = OwnModel(options, trainer, module, start=state_of(module))
-        self._settings: dict[str, Scalar] = {}
+        self.own: OwnModel | None = None
+        self.start: State = {}
         self.folder: Path | None = None
-        self.trained_now = self.ended = False
+        self.trained_now = self.given_up = False
         self.saved_weights: Path | None = None
-        self.interrupts, self.errors, self.pending = Interrupts({}), ErrorLog(), ExitStack()
-        self._batch_size = 0
-        self._data: list[tuple[Any, str, Any]] = []
+        self.interrupts, self.errors, self.pending, self.ranks = Interrupts({}), ErrorLog(), ExitStack(), Ranks(trainer)
+        self._device, self._halfway = trainer.strategy.root_device, Halfway()
+        self._settings: dict[str, Scalar] = {}
+        self._on_cpu: list[str] = []
+        self._batch_size, self._seen, self._resumed = 0, 0, False
+        with self._giving_up_without_room():
+            warm_up()
+            self.start = state_on_disk(module)
 
     def fit_starts(self) -> None:
         """Read the initial weights and the settings, before a checkpoint or a schedule changes them."""
         if self.trainer.ckpt_path is None:
             # The module's own `setup` has run now, and DDP has given every rank the same weights.
-            self.own.start = state_of(self.module)
-        self.own.resumed = self.trainer.ckpt_path is not None or self.trainer.global_step > 0
+            with self._giving_up_without_room():
+                self.start = state_on_disk(self.module)
+        self._resumed = self.trainer.ckpt_path is not None or self.trainer.global_step > 0
         self._settings = readable_settings(self.trainer, self.module)
         self.interrupts = Interrupts(requeue_handlers(self.trainer))
 
     def training_starts(self) -> None:
         """Raise `SetupError` now for whatever would fail after the training."""
-        self.own.loader = self.trainer.train_dataloader
-        self._check()
-        self.trained_now, self.own.halfway = True, Halfway.of(self.trainer)
+        self._on_cpu = left_on_cpu(self.module, self._device)
+        if not self.given_up:
+            with self._giving_up_without_room():
+                self._check()
+            # The worker of the check has ended if it held a GPU.
+            warm_up()
+        self.given_up = not self.ranks.all_agree(not self.given_up)
+        self.trained_now, self._halfway = True, Halfway.of(self.trainer)
 
     def batch_starts(self, batch: Any, index: int) -> None:
         """Keep what the shift check needs, and count the examples of a loader that has no length."""
-        if self.trainer.is_global_zero:
-            self.own.halfway.batch_starts(self.trainer, batch, index)
+        if self.trainer.is_global_zero and not self.given_up:
+            self._halfway.batch_starts(self.trainer, batch, index)
             self._batch_size = self._batch_size or rows_in(batch)
-            self.own.seen = max(self.own.seen, (index + 1) * self._batch_size * self.trainer.world_size)
+            self._seen = max(self._seen, (index + 1) * self._batch_size * self.trainer.world_size)
 
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is anything to report."""
-        self._keep()
-        self.folder = self.own.store(self.trainer.default_root_dir).path
+        heldout = HeldoutSource.of(self.trainer, self.options.test_loader)
+        self._place = self._new_place(heldout)
+        self.own = self._trained(self._place.keep(self.module, self._view(), self.trainer), heldout)
+        self.folder = model_store(self.options, self.trainer.default_root_dir, self.own.weights).path
         return True
 
     def hooks_end(self) -> None:
         """Take over what the user's last hooks have done to the weights, such as restoring the best ones."""
+        assert self.own is not None
         kept, live = self.own.weights, tensors(self.module)
         if self.saved_weights is not None:
             self.save_weights()
-        kept.update({n: as_array(live[n]) for n in changed(kept, self.module) if kept[n].shape == live[n].shape})
-
-    @contextmanager
-    def with_its_data(self) -> Iterator[None]:
-        """Give the Trainer the loaders and datamodule that it had when the fit ended, for the length of the block."""
-        with ExitStack() as stack:
-            for owner, name, value in self._data:
-                stack.enter_context(replaced(owner, name, value))
-            yield
-
-    def _keep(self) -> None:
-        self.own.loader, self._data = self.trainer.train_dataloader, data_of_the_fit(self.trainer)
-        self.own.keep()
-        self.own.trained = batches_done(self.trainer) * self._batch_size
-        self.ended = True
+        kept.update(on_disk({n: live[n] for n in changed(kept, self.module) if kept[n].shape == live[n].shape}))
 
     def save_weights(self) -> None:
         """Only a study is long enough to put the user's unsaved weights at risk."""
 
     def run(self) -> None:
         """Measure the model, and write and show its report. Under DDP that is rank 0's work."""
+        assert self.own is not None
+        assert self.folder is not None
         if self.trainer.is_global_zero:
-            with self.own.isolated() as local:
-                record, request = local.call(self.own.record_alone, self._settings)
-            assert self.folder is not None
+            give_back(self._device)
+            self.own.shipped = shipped_weights(self.trainer, self.module, self.own.weights)
+            with self._place:
+                record, request = self._place.call(self.own.record_alone, self._settings)
             report_on_model(Store(self.folder), record, request, self.trainer.loggers, self.trainer.global_step)
 
     def _check(self) -> None:
-        self.own.store(self.trainer.default_root_dir).check_for_model()
-        with self.own.isolated() as local:
-            local.call(self.own.check)
+        model_store(self.options, self.trainer.default_root_dir, {}).check_for_model()
+        heldout = HeldoutSource.of(self.trainer, self.options.test_loader)
+        with self._new_place(heldout) as place:
+            place.call(self._as_it_is(place.keep(self.module, self._view(), self.trainer), heldout).check)
+
+    def _new_place(self, heldout: HeldoutSource) -> ScoringPlace:
+        return ScoringPlace.of(self.module, self._device, self._users_objects(heldout))
+
+    def _users_objects(self, heldout: HeldoutSource) -> tuple[Any, ...]:
+        return self.trainer.train_dataloader, datamodule_of(self.trainer), *heldout.loaders, *self.options.users_objects
+
+    def _view(self) -> TrainerView:
+        return TrainerView(self.trainer, self.module, self._device, self._on_cpu)
+
+    def _as_it_is(self, kept: KeptModule, heldout: HeldoutSource) -> OwnModel:
+        loader, batches = self.trainer.train_dataloader, self.trainer.num_training_batches
+        return OwnModel(options=self.options, kept=kept, loader=loader, heldout=heldout, batches=batches)
+
+    def _trained(self, kept: KeptModule, heldout: HeldoutSource) -> OwnModel:
+        own = self._as_it_is(kept, heldout)
+        own.start, own.weights, own.halfway = self.start, state_on_disk(self.module), self._halfway
+        own.seen, own.trained = self._seen, batches_done(self.trainer) * self._batch_size
+        own.steering = steering(self.trainer, heldout, self._resumed)
+        return own
+
+    @contextmanager
+    def _giving_up_without_room(self) -> Iterator[None]:
+        """A lack of memory or disk space in the block ends the report, and not the user's fit."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_room(error):
+                raise
+            log.warning("There is no room for what a report needs.", exc_info=True)
+            traceback.clear_frames(error.__traceback__)
+            self.given_up = True
+            warn(f"There is no room for what a report needs ({first_line(error)}). Your training goes on without one.")

@@ -76,6 +76,11 @@ class Options(Design):
         given = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
         return cls(**{name: forms[name](value) if name in forms else value for name, value in given.items()})
 
+    @property
+    def users_objects(self) -> tuple[Any, ...]:
+        """Those that hold the user's data or code."""
+        return self.loss_fn, self.unaugmented_dataset, self.test_loader, self.loader_factory, self.model_factory
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("loss_fn", "model_factory", "loader_factory"):

@@ -20,8 +20,8 @@ from gencallbacks._study.pipeline import Records
 
 # The first runs may overrun `max_time` by this factor, since fewer of them give no report.
 _GRACE = 1.5
-# Runs that are at work elsewhere are given up at this multiple of it, since a cluster may never start them.
-_PATIENCE = 2
+# Runs are given up at this multiple of it: a copy may hang, and a cluster may never start one.
+PATIENCE = 2
 
 
 class RecordSource(Protocol):
@@ -92,7 +92,7 @@ class Scheduler:
                 # Waiting for the next group's claim while holding others could deadlock.
                 if elsewhere.busy and (not queue or not elsewhere.free_slots() or queue[0][1]):
                     heard = yield from elsewhere.collect()
-                    if not heard and self._elapsed() > _PATIENCE * self._limit:
+                    if not heard and self._elapsed() > PATIENCE * self._limit:
                         break
                     continue
                 group, blocking = queue.popleft()
@@ -101,7 +101,8 @@ class Scheduler:
                     queue.clear()
                     continue
                 claims, began = held.enter_context(ExitStack()), time.perf_counter()
-                if not all(claims.enter_context(self._store.claim(job.name, blocking)) for job in group):
+                patience = _GRACE * self._limit - self._elapsed() if blocking else 0
+                if not all(claims.enter_context(self._store.claim(job.name, patience)) for job in group):
                     # Another process has it. Come back last, to wait for it or to take over if it died.
                     claims.close()
                     queue.append((group, True))

@@ -10,13 +10,13 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import is_a
-from gencallbacks._compat.private import batches_done, callbacks_of, validation_loaders
+from gencallbacks._compat.private import batches_done, callbacks_of
 from gencallbacks._errors import describe, log
-from gencallbacks._record.heldout import Heldout
+from gencallbacks._record.heldout import HeldoutSource
 from gencallbacks._train.bytecode import custom_methods, words
 from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.settings import is_plateau
-from gencallbacks._train.weights import tensors, uncompiled_name
+from gencallbacks._train.weights import State, on_disk, tensors, uncompiled_name
 
 _STEERS = {"callback_metrics", "logged_metrics", "should_stop", "ReduceLROnPlateau"}
 _BEFORE_TRAINING = ("__init__", "setup", "configure_model", "on_fit_start", "on_load_checkpoint", "load_state_dict")
@@ -34,12 +34,12 @@ class Shipped:
     """
 
     weights: str = "last"
-    state: dict[str, Any] | None = None
+    state: State | None = None
     note: str = ""
 
 
-def shipped_weights(trainer: Trainer, module: LightningModule) -> Shipped:
-    """The checkpoint that the first monitoring `ModelCheckpoint` has kept. `module` is a copy of the trained one."""
+def shipped_weights(trainer: Trainer, module: LightningModule, last: State) -> Shipped:
+    """The checkpoint that the first monitoring `ModelCheckpoint` has kept. `last` has the final weights."""
     keeper = next((each for each in _monitoring(trainer, "callbacks.ModelCheckpoint") if each.best_model_path), None)
     if keeper is None:
         return Shipped()
@@ -59,17 +59,18 @@ def shipped_weights(trainer: Trainer, module: LightningModule) -> Shipped:
     renamed = state.keys() - known and known - state.keys()
     if renamed or not (state := {name: value for name, value in state.items() if name in live}):
         return Shipped(note="Your kept checkpoint names its weights in another way, so the last ones are measured.")
-    if all(torch.equal(value.to(live[name]), live[name]) for name, value in state.items()):
+    kept = on_disk({name: value.to(live[name].dtype) for name, value in state.items()})
+    if all(np.array_equal(array, last.get(name)) for name, array in kept.items()):  # type: ignore[arg-type]
         return Shipped("checkpoint")
     epoch = f"epoch {saved['epoch'] + 1} of {max(trainer.current_epoch, saved['epoch'] + 1)}"
     return Shipped(
-        "checkpoint", state, f"Your model is the checkpoint that was kept for `{keeper.monitor}`, from {epoch}."
+        "checkpoint", kept, f"Your model is the checkpoint that was kept for `{keeper.monitor}`, from {epoch}."
     )
 
 
-def steering(trainer: Trainer, heldout: Heldout, resumed: bool) -> tuple[str, int]:
+def steering(trainer: Trainer, heldout: HeldoutSource, resumed: bool) -> tuple[str, int]:
     """What the held-out data steered, if anything, and by what a certificate must divide its delta. 0 allows none."""
-    if heldout.against == "test" and not _overlaps_validation(trainer, heldout):
+    if heldout.against == "test" and not _overlaps_validation(heldout):
         return "", 1
     module, others = trainer.lightning_module, [each for each in callbacks_of(trainer) if not is_a(each, *_PASSIVE)]
     if any(is_plateau(each) and _is_validation(each.monitor) for each in trainer.lr_scheduler_configs):
@@ -115,9 +116,9 @@ def _validations(trainer: Trainer) -> int:
     return math.ceil(batches_done(trainer) / (every or 1))
 
 
-def _overlaps_validation(trainer: Trainer, heldout: Heldout) -> bool:
+def _overlaps_validation(heldout: HeldoutSource) -> bool:
     """Whether a test loader draws examples that the validation draws from the same dataset."""
-    loaders = validation_loaders(trainer)
+    loaders = heldout.validation
     loaders = (
         loaders.values() if isinstance(loaders, dict) else loaders if isinstance(loaders, list | tuple) else [loaders]
     )

@@ -6,23 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from pytorch_lightning import LightningDataModule, LightningModule
 
-from gencallbacks._compat.namespaces import local_environment, namespace_of, overrides
-from gencallbacks._compat.private import attached_trainer, datamodule_of
+from gencallbacks._compat.namespaces import overrides
+from gencallbacks._compat.private import attached_trainer
 from gencallbacks._errors import SetupError, whole_number
-from gencallbacks._isolation.guard import lightning_silenced
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._isolation.worker import warm_up
 from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.eval_module import BATCH_HOOKS
 from gencallbacks._record.halfway import Halfway
+from gencallbacks._record.heldout import HeldoutSource
+from gencallbacks._record.kept import ScoringPlace
+from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._report import Report
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.options import Options, checked_loader
-from gencallbacks._study.own_model import OwnModel
+from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import settings_of
-from gencallbacks._train.weights import State, as_array, changed, tensors, uncompiled_name
+from gencallbacks._train.weights import State, as_array, changed, left_on_cpu, state_on_disk, tensors, uncompiled_name
 
 _NO_START = (
     "Your model's initial weights are not known, so its information and its audit see less than they could. Pass "
@@ -92,17 +94,19 @@ def measure_model(
     design = {"runs": 0, "n": None, "twins": 0, "repeats": 0, "seed": 0}
     options = Options.of({**locals(), **design, "test_loader": heldout_loader})
     halfway = Halfway("your model was trained before it was measured.")
-    own = OwnModel(options, _trainer_for(module), module, train_loader, halfway, fitted_here=False)
-    own.start = {} if initial_weights is None else _start_of(module, initial_weights)
-    own.keep()
-    (store := own.store(".")).check_for_model()
-    hooked = datamodule_of(own.trainer) if datamodule is None else datamodule
-    with (
-        ErrorLog().collecting(lambda: store.path),
-        replaced(own.trainer, "datamodule", hooked),
-        own.isolated() as local,
-    ):
-        record, request = local.call(own.record_alone, settings_of("model", module))
+    start, weights = {} if initial_weights is None else _start_of(module, initial_weights), state_on_disk(module)
+    (store := model_store(options, ".", weights)).check_for_model()
+    warm_up()
+    device = _device_of(module)
+    view = TrainerView(attached_trainer(module), module, device, left_on_cpu(module, device))
+    hooked = view.datamodule = view.datamodule if datamodule is None else datamodule
+    heldout = HeldoutSource.of(None, options.test_loader)
+    data = train_loader, hooked, view.train_dataloader, view.val_dataloaders, *options.users_objects
+    with ErrorLog().collecting(lambda: store.path), ScoringPlace.of(module, device, data) as place:
+        # An earlier fit's average is not of the weights that were given.
+        kept = place.keep(module, view, None)
+        own = OwnModel(options=options, kept=kept, loader=train_loader, heldout=heldout, halfway=halfway, start=start)
+        record, request = place.call(own.record_alone, settings_of("model", module))
     if datamodule is None and any(overrides(hooked, hook) for hook in BATCH_HOOKS):
         note = f"Batches went through the hooks of {type(hooked).__name__}, the datamodule of the module's last fit."
         request = replace(request, notes=[*request.notes, note])
@@ -130,16 +134,7 @@ def _start_of(module: LightningModule, given: Any) -> State:
     return found
 
 
-def _trainer_for(module: LightningModule) -> Trainer:
-    """The Trainer that a step sees: the module's own, with its datamodule's hooks, or else one on its device."""
-    namespace = namespace_of(type(module))
-    if (trainer := attached_trainer(module)) is not None:
-        return trainer
-    device = module.device
-    with lightning_silenced():
-        return namespace.Trainer(
-            accelerator=device.type,
-            devices=[device.index or 0] if device.type == "cuda" else 1,
-            barebones=True,
-            plugins=[local_environment(namespace)],
-        )
+def _device_of(module: LightningModule) -> torch.device:
+    """Where the module's weights are, or the GPU if some of them are on one."""
+    devices = [tensor.device for tensor in tensors(module).values()]
+    return max(devices, key=lambda device: device.type != "cpu", default=module.device)

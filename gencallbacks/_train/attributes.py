@@ -1,4 +1,4 @@
-"""Finds and restores the state of objects that copies share with the user's training, such as datasets."""
+"""Finds and restores the state of objects that one training shares with the next, such as datasets."""
 
 import logging
 import sys
@@ -52,11 +52,12 @@ def _parts(thing: Any) -> list[Any]:
 class DataAttributes:
     """A snapshot of the numbers, flags and strings on datasets, transforms and datamodules.
 
-    A training may change them, as a curriculum does when it raises the strength of an augmentation. Copies share these
-    objects with the user, so each must start from the values of the snapshot.
+    A training may change them, as a curriculum does when it raises the strength of an augmentation. The copies in a
+    worker share these objects, so each must start from the values of the snapshot.
     """
 
     def __init__(self, *owners: Any) -> None:
+        self._owners = owners
         holders = [thing for thing in reachable(*owners) if isinstance(getattr(thing, "__dict__", None), dict)]
         # A dataset need not derive from `Dataset`: it is enough that it is an owner, or that something loads from it.
         data = [*owners, *(thing.dataset for thing in holders if isinstance(thing, DataLoader | Subset))]
@@ -69,6 +70,10 @@ class DataAttributes:
         self._whole = [(holder, dict(vars(holder))) for holder in restored if forks]
         small = [each for _, values in self._whole for each in values.values() if type(each) in (list, dict, set)]
         self._small = [(each, each.copy()) for each in small if len(each) <= _WIDTH]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker takes its own snapshot, of its own copy of the data."""
+        return DataAttributes, self._owners
 
     def changed(self) -> bool:
         """Whether any attribute has been set since the snapshot."""

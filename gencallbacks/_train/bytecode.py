@@ -2,21 +2,15 @@
 
 import dis
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+from gencallbacks._isolation.users_code import is_users_file
+
 FRAMEWORKS = {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
-
-
-def is_users_file(path: str | None) -> bool:
-    """Whether a source file is the user's own, as opposed to an installed library's."""
-    installed = ("site-packages", "dist-packages", _STANDARD_LIBRARY, "<frozen")
-    return path is not None and not any(part in path for part in installed)
 
 
 def methods(kind: type) -> dict[str, FunctionType]:

@@ -17,6 +17,7 @@ from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.held_data import PoolReader
 from gencallbacks._train.learner import Fit, Learner, StopAfter
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation
 from gencallbacks._train.training_data import TrainingData
@@ -111,7 +112,7 @@ def try_a_copy(copies: Copies) -> Tried:
         SetupError: If the copy fails, even with validation (unless that is forced off) and a whole epoch.
     """
     learner, forced = copies.learner, copies.learner.forced_validate
-    at_first = needs_validation(learner.parent, learner.template, learner.callbacks) if forced is None else forced
+    at_first = needs_validation(learner.has_plateau, learner.template, learner.callbacks) if forced is None else forced
     # A hook at the end of an epoch may need validation's metrics, or more than one step.
     may_validate = forced is not False
     for validate, whole_epoch in dict.fromkeys([(at_first, False), (may_validate, False), (may_validate, True)]):
@@ -119,13 +120,14 @@ def try_a_copy(copies: Copies) -> Tried:
         dry_run = _attempt(copies, whole_epoch)
         if dry_run.failure is None or dry_run.reached_train_end:
             break
-    if dry_run.fit is None or (dry_run.failure is not None and not dry_run.reached_train_end):
+    excused = dry_run.reached_train_end and not isinstance(dry_run.failure, PermissionError)
+    if dry_run.fit is None or (dry_run.failure is not None and not excused):
         cause = "it took no step" if dry_run.failure is None else describe(dry_run.failure)
         raise SetupError(
             f"A copy of {type(learner.template).__name__} failed in its first epoch ({cause}). "
             "If your own model trains on this data, the copy lacks something: a callback (`copy_callbacks`), or what "
-            "a copy loses (`model_factory`). A copy cannot change your files through compiled code or other programs, "
-            "or use your open connections. `Study` needs no copies."
+            "a copy loses (`model_factory`). Or a hook needs what copies may not do: reach a server, run a program, "
+            "or change your files by compiled code. docs/safety.md shows how to skip that. `Study` needs no copies."
         ) from dry_run.failure
     if dry_run.failure is not None:
         log.warning("A hook failed at the end of a short dry run.", exc_info=dry_run.failure)
@@ -147,6 +149,7 @@ def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
     except SetupError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         dry_run.failure = error
     return dry_run
 

@@ -1,4 +1,4 @@
-"""Deep copies of a LightningModule that share nothing trainable with it."""
+"""Deep copies of a LightningModule that share nothing trainable with it, for scoring in the user's process."""
 
 import copy
 import math
@@ -22,19 +22,15 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED = (Dataset, DataLoader, *_LOCKS, *classes("Trainer"), *classes("LightningDataModule"))
 
 
-def copy_module(
-    module: LightningModule, callbacks: Sequence[Callback] = (), instead: LightningModule | None = None
-) -> tuple[LightningModule, list[Callback]]:
+def copy_module(module: LightningModule, callbacks: Sequence[Callback] = ()) -> tuple[LightningModule, list[Callback]]:
     """Deep copies of a module and of callbacks that may refer to it.
 
     Unlike with `copy.deepcopy`, closures refer to the copy, loggers become dummies, `torch.compile` is undone, and
-    datasets, locks and the Trainer stay shared. If `instead` is given, only the callbacks are copied, and it is
-    returned as the module's copy.
+    datasets, locks and the Trainer stay shared.
     """
-    memo: dict[int, Any] = {} if instead is None else {id(module): instead}
     compiled = compiled_attributes(module)
-    memo.update({id(vars(module)[name]): None for name in compiled})
-    roots = [module, *callbacks] if instead is None else callbacks
+    memo: dict[int, Any] = {id(vars(module)[name]): None for name in compiled}
+    roots = [module, *callbacks]
     attributes = [value for root in roots for value in vars(root).values()]
     closures = []
     for part in walk(attributes, _parts, {*memo, *map(id, roots)}, math.inf):
@@ -58,12 +54,11 @@ def copy_module(
             rebound.__closure__[index].cell_contents = _copy_of(content, memo)
         if function.__defaults__:
             rebound.__defaults__ = tuple(_copy_of(value, memo) for value in function.__defaults__)
-    if instead is None:
-        for name, method in list(vars(copied).items()):
-            if name in compiled:
-                delattr(copied, name)
-            elif isinstance(method, MethodType):
-                setattr(copied, name, MethodType(_copy_of(method.__func__, memo), method.__self__))
+    for name, method in list(vars(copied).items()):
+        if name in compiled:
+            delattr(copied, name)
+        elif isinstance(method, MethodType):
+            setattr(copied, name, MethodType(_copy_of(method.__func__, memo), method.__self__))
     mark_uncompiled(copied)
     _uncompile_children(copied)
     return copied, copied_callbacks

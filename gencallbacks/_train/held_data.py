@@ -12,6 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import default_collate
 
 from gencallbacks._errors import EngineNotSupported
+from gencallbacks._isolation.network import fetching
 from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.memory import free_bytes
@@ -151,6 +152,7 @@ class PoolReader:
             raise _Random("the dataset is random")
         return self._stacked(items)
 
+    @fetching
     def drawn(self, key: tuple[np.ndarray, np.ndarray]) -> Any:
         """The examples at some positions, each drawn under its own seed."""
         items = []

@@ -3,8 +3,9 @@
 import copy
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,17 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader, Subset
 
 from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of
-from gencallbacks._compat.private import batches_done, datamodule_of, forget_workers, stop_now, validation_loaders
-from gencallbacks._errors import SetupError, describe
-from gencallbacks._isolation.guard import guarded
-from gencallbacks._isolation.trackers import stand_in_run
+from gencallbacks._compat.private import batches_done, datamodule_of, forget_workers, stop_now
+from gencallbacks._errors import SetupError
+from gencallbacks._isolation import trackers
+from gencallbacks._isolation.isolation import Snapshot
+from gencallbacks._isolation.serve import one_copy, opened
 from gencallbacks._train.attributes import DataAttributes
-from gencallbacks._train.copying import copy_module, remove_wandb_hooks, without_finalizer
+from gencallbacks._train.copying import remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.settings import TrainerSettings, is_plateau, split_callbacks
+from gencallbacks._train.settings import TrainerSettings, is_plateau
 from gencallbacks._train.stubs import do_nothing, returning
-from gencallbacks._train.weights import State, load_state
+from gencallbacks._train.weights import State, left_on_cpu, load_state
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,26 @@ class Fit:
 class Learner:
     """The user's module, Trainer settings and callbacks, from which fresh copies are trained on one device.
 
-    It is built in the `setup` hook, before anything has been trained. The last three attributes are not known that
-    early, so the study sets them later.
+    It is built in the `setup` hook, before anything has been trained. Its copies exist only in workers, each of which
+    unpickles the module, and the globals that its code uses, as they were then.
 
     Args:
         trainer: The user's Trainer.
         module: The user's module.
         factory: Builds a new module, in place of copying one.
-        callbacks: The class names of the user's own callbacks that copies need too.
+        callbacks: The user's callbacks that copies need too.
+        data: The snapshot that will hold the data.
         validate: Whether copies validate. With None they do if validation may shape the training.
 
     Attributes:
-        parent: The user's Trainer. None after pickling, as in a worker process.
-        template: An untrained copy of the module, which is copied again for each fit.
-        callbacks: Untouched copies of the callbacks that shape the training.
-        left_out: The names of the user's own callbacks that copies do not get.
+        parent: The user's Trainer. None in a worker.
         settings: The Trainer's arguments that shape the training.
         forced_validate: The `validate` argument.
         start: The initial weights of every copy. Read when the fit starts; `try_a_copy` adds those of lazy layers.
         validate: Whether copies validate. Settled by `try_a_copy`.
-        data_attributes: The state of the datasets that every copy starts from. Read when the training starts.
+        data_attributes: The state of the datasets that every copy starts from.
+        has_plateau: Whether a schedule reacts to a metric.
+        on_cpu: The submodules that the user's training keeps off its GPU.
     """
 
     def __init__(
@@ -63,34 +65,45 @@ class Learner:
         trainer: Trainer,
         module: LightningModule,
         factory: Callable[[], LightningModule] | None,
-        callbacks: Sequence[str],
+        callbacks: Sequence[Callback],
+        data: Snapshot,
         *,
         validate: bool | None = None,
     ) -> None:
-        self.parent, self.factory = trainer, factory
+        self.parent, self._parcel = trainer, data.parcel((module, list(callbacks), factory))
         self.device, self.datamodule = trainer.strategy.root_device, datamodule_of(trainer)
         self.namespace = namespace_of(type(module))
         self.settings = TrainerSettings.of(trainer)
-        copied, self.left_out = split_callbacks(trainer, module, callbacks)
-        try:
-            with nullcontext() if factory is None else guarded():
-                self.template, self.callbacks = copy_module(module, copied, self._from_factory(module))
-        except SetupError:
-            raise
-        except Exception as error:
-            raise SetupError(
-                f"{type(module).__name__} cannot be copied ({describe(error)}). Pass `model_factory`, a function "
-                "that builds a new one, or use `Study` with your own launcher."
-            ) from error
         self.start: State = {}
         self.forced_validate, self.validate = validate, bool(validate)
-        self.data_attributes = DataAttributes()
+        self.data_attributes, self.has_plateau = DataAttributes(), False
+        self.on_cpu: list[str] = []
         self._validation: Any = None
         self._rate: tuple[float, float] | None = None
 
+    def training_starts(self, training: Sequence[Any], validation: Any) -> None:
+        """Read what `setup` cannot know yet. `training` is the dataset and what loads it, `validation` the loaders."""
+        self.data_attributes, self._validation = DataAttributes(*training, self.datamodule), validation
+        self.has_plateau = any(map(is_plateau, self.parent.lr_scheduler_configs))
+        self.on_cpu = left_on_cpu(self.parent.lightning_module, self.device)
+
+    @property
+    def template(self) -> LightningModule:
+        """An untrained copy of the module, to look at."""
+        return self._untrained[0]
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        """Untouched copies of the callbacks that shape the training, to look at."""
+        return self._untrained[1]
+
+    @cached_property
+    def _untrained(self) -> tuple[LightningModule, list[Callback]]:
+        with one_copy():
+            return self._new_copy()
+
     def __getstate__(self) -> dict[str, Any]:
-        validation = self._validation_loaders() if self.validate else None
-        return {**vars(self), "parent": None, "_validation": validation, "_rate": self._users_rate()}
+        return {**vars(self), "parent": None, "_rate": self._users_rate()}
 
     def __copy__(self) -> "Learner":
         """A shallow copy that keeps the user's Trainer, which pickling drops."""
@@ -123,9 +136,11 @@ class Learner:
             start: Initial weights to use in place of the shared ones.
             validate: Validate even if this learner's copies do not.
         """
+        # Unpickling sets the user's globals, so the copy that is looked at must not be made in the midst of a fit.
+        _ = self.template
         with (
-            guarded() as guard,
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            one_copy(),
+            tempfile.TemporaryDirectory(prefix="gencallbacks-", ignore_cleanup_errors=True) as folder,
             ExitStack() as cleanup,
         ):
             self.data_attributes.restore()
@@ -133,24 +148,20 @@ class Learner:
             prepare(None)
             loader = make_loader()
             prepare(None)
-            module, callbacks = copy_module(self.template, self.callbacks, self._from_factory(self.template))
-            without_finalizer(remove_wandb_hooks(module))
+            module, callbacks = self._new_copy()
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             vars(module).update(configure_callbacks=returning([]), prepare_data=do_nothing)
-            validation = self._validation_loaders() if self.validate or validate else None
+            validation = local_loaders(self._validation) if self.validate or validate else None
             if validation is None:
                 arguments = {**arguments, "limit_val_batches": 0}
             starter = _LoadInitialState(self.start if start is None else start, prepare)
-            trainer = self._new_trainer(stand_in_run(guard), arguments, [starter, *callbacks, *extra], folder)
+            trainer = self._new_trainer(arguments, [starter, *callbacks, *extra], folder)
             try:
                 if self.datamodule is None:
                     trainer.fit(module, loader, validation)
                 else:
                     trainer.fit(module, datamodule=datamodule_with_loaders(self.datamodule, loader, validation))
             except SystemExit as exit_:
-                # Lightning turns Ctrl-C into exit(1). Any other exit must not end the user's script.
-                if isinstance(exit_.__context__, KeyboardInterrupt):
-                    raise exit_.__context__ from None
                 raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
 
@@ -175,23 +186,22 @@ class Learner:
         """The Trainer's arguments as the user set them, for a copy that trains on all the data."""
         return asdict(self.settings)
 
-    def _validation_loaders(self) -> Any:
-        return local_loaders(self._validation if self.parent is None else validation_loaders(self.parent))
-
-    def _from_factory(self, original: LightningModule) -> LightningModule | None:
-        """A new module from `model_factory`, checked to share no parameter with `original`. None without a factory."""
-        if self.factory is None:
-            return None
-        built = self.factory()
+    def _new_copy(self) -> tuple[LightningModule, list[Callback]]:
+        module, callbacks, factory = opened(self._parcel)
+        if factory is None:
+            return remove_wandb_hooks(module), callbacks
+        built = factory()
         if not isinstance(built, self.namespace.LightningModule):
             raise SetupError(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
-        if built is original or {id(p) for p in built.parameters()} & {id(p) for p in original.parameters()}:
+        if built is module or {id(p) for p in built.parameters()} & {id(p) for p in module.parameters()}:
             raise SetupError("`model_factory` returned parameters that are already in use. It must build new ones.")
-        return built
+        for attributes in map(vars, callbacks):
+            attributes.update({name: built for name, value in attributes.items() if value is module})
+        return built, callbacks
 
-    def _new_trainer(self, experiment: Any, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
+    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
         # These are read-only properties of a logger, so it takes a subclass to set them.
-        properties = {"save_dir": folder, "log_dir": folder, "experiment": experiment}
+        properties = {"save_dir": folder, "log_dir": folder, "experiment": trackers.run}
         silent = type("Silent", (self.namespace.loggers.logger.DummyLogger,), properties)
         # For hooks that join a logger's `save_dir`, `name` and `version` themselves. A dummy's last two are empty.
         Path(folder, "version_").mkdir()
@@ -237,7 +247,7 @@ class _LoadInitialState(Callback):
         held = {id(weight) for group in groups for weight in group["params"]}
         if held and held.isdisjoint(map(id, pl_module.parameters())):
             raise SetupError(
-                "A copy's optimiser holds none of the copy's parameters, so it would train your own model instead. "
+                "A copy's optimiser holds none of the copy's parameters, so it would not train. "
                 "Build the optimiser in `configure_optimizers`, from `self`'s parameters, or use `Study`."
             )
         load_state(pl_module, self._state)

@@ -24,6 +24,7 @@ from torch.utils.data import (
 from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._compat.private import wrapped_sampler
 from gencallbacks._errors import SetupError
+from gencallbacks._isolation.network import fetching
 
 _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
@@ -77,6 +78,7 @@ class LoaderSpec:
         """What the loader hands to its `collate_fn` for the examples at these positions."""
         return fetch(self.dataset, self.indices[positions].tolist())
 
+    @fetching
     def batch(self, positions: np.ndarray) -> Any:
         return self.options["collate_fn"](self.fetch(positions))
 
@@ -125,6 +127,7 @@ def is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
+@fetching
 def fetch(dataset: Any, indices: list[int]) -> Any:
     """What a DataLoader hands to its `collate_fn` for these examples."""
     together = getattr(dataset, "__getitems__", None)
@@ -179,19 +182,24 @@ def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
         spec = replace(spec, shuffle=True, replacement=sampler.replacement, draws=len(sampler))
         if kind is RandomSampler:
             return replace(spec, indices=np.arange(len(sampler.data_source)))
-        weights = sampler.weights.numpy()
+        weights = sampler.weights.cpu().numpy()
         return replace(spec, indices=np.flatnonzero(weights > 0), weights=weights[weights > 0])
     if kind is SubsetRandomSampler or isinstance(sampler, Sequence | np.ndarray):
-        listed = np.asarray(getattr(sampler, "indices", sampler), dtype=np.int64)
+        listed = _as_indices(getattr(sampler, "indices", sampler))
         if len(np.unique(listed)) < len(listed):
             raise SetupError("its sampler lists some examples more than once")
         return replace(spec, indices=listed, draws=len(listed), shuffle=kind is SubsetRandomSampler)
     raise SetupError(f"it has the sampler {kind.__name__}")
 
 
+def _as_indices(listed: Any) -> np.ndarray:
+    """A list, range, array or tensor of indices as an array. With the data on a GPU, they may be there too."""
+    return torch.as_tensor(listed, dtype=torch.int64, device="cpu").numpy()
+
+
 def unwrap_subsets(dataset: Any, indices: np.ndarray, until: Callable[[Any], bool]) -> tuple[Any, np.ndarray]:
     """The same examples as indices into what a Subset wraps, down to the first dataset for which `until` holds."""
     while not until(dataset) and isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices)[indices]
+        indices = _as_indices(dataset.indices)[indices]
         dataset = dataset.dataset
     return dataset, indices

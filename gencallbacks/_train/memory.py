@@ -1,5 +1,6 @@
 """How much memory a study may take, and what it does when that runs out."""
 
+import errno
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +10,19 @@ import psutil
 import torch
 from pytorch_lightning.utilities.memory import is_oom_error
 
+from gencallbacks._heap import return_freed_memory
+from gencallbacks._isolation.worker import WorkerDied
+
+_LARGE_BYTES = 2**22
+
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still get on a CUDA device, or else in the machine's main memory."""
+    """What this process could still get on a GPU, or else in the machine's main memory."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + unused)
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     free = int(psutil.virtual_memory().available)
     # A container's limit does not show in the machine's figures.
     with suppress(OSError, ValueError):
@@ -28,7 +36,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     own = isinstance(error, MemoryError | torch.OutOfMemoryError) or is_oom_error(error)
-    return own or is_out_of_memory(error.__cause__)
+    # torch gives an Apple GPU's lack of memory no class of its own.
+    on_mps = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
+    return own or on_mps or is_out_of_memory(error.__cause__)
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    """The same for any room: also a full disk, and a worker that the system has ended."""
+    refused = isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+    return refused or is_out_of_memory(error) or (isinstance(error, WorkerDied) and error.was_killed)
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
@@ -51,3 +67,12 @@ def give_back(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
+def free_if_large(size: int) -> None:
+    """Give back the main memory of what has just been dropped, if that had so many bytes that it is worth the time."""
+    if size > _LARGE_BYTES:
+        gc.collect()
+        return_freed_memory()

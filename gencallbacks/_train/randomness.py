@@ -36,7 +36,9 @@ class Randomness:
     def restore(self, state: list[Any]) -> None:
         """Put the generators back into a state that `state` returned."""
         for generator, value in zip(self._all(), state, strict=False):
-            _set_state(generator, value)
+            # Setting a GPU's generator, even to its own state, makes cuDNN seed a recurrent layer's dropout anew.
+            if not (torch.is_tensor(value) and torch.equal(value, _state_of(generator))):
+                _set_state(generator, value)
 
     def seed(self, seed: int) -> None:
         """Seed every generator, each with another number derived from `seed`."""

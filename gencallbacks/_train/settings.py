@@ -106,7 +106,7 @@ def is_plateau(config: LRSchedulerConfig) -> bool:
     return config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau)
 
 
-def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Sequence[Callback]) -> bool:
+def needs_validation(has_plateau: bool, module: LightningModule, callbacks: Sequence[Callback]) -> bool:
     """Whether validation may shape the training, so that copies must validate too.
 
     It may if a schedule or callback reacts to a metric, or if the module has a validation hook, stores something in
@@ -116,7 +116,7 @@ def needs_validation(trainer: Trainer, module: LightningModule, callbacks: Seque
     step = inspect.unwrap(type(module).validation_step)
     stores = inspect.isfunction(step) and (instructions(step, "STORE_ATTR", "STORE_SUBSCR") or "append" in words(step))
     return (
-        any(map(is_plateau, trainer.lr_scheduler_configs))
+        has_plateau
         or not all(is_a(c, "callbacks.GradientAccumulationScheduler", "callbacks.BaseFinetuning") for c in callbacks)
         or any(overrides(module, name) for name in hooks)
         or bool(stores)

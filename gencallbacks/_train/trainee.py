@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of, skip_capture_check
 from gencallbacks._errors import EngineNotSupported, first_line, log
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._replaced import replaced
 from gencallbacks._train.loop_limits import IN_THE_STEP
 from gencallbacks._train.memory import is_out_of_memory
 from gencallbacks._train.stack import Stack

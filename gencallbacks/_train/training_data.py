@@ -106,15 +106,15 @@ def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None,
             "Each rank draws from the whole training set, so the ranks do not share one batch. "
             "Use a DistributedSampler, or leave `use_distributed_sampler` on."
         )
-    return as_far_as_trained(trainer, spec)
+    return as_far_as_trained(loader, trainer.num_training_batches, spec)
 
 
-def as_far_as_trained(trainer: Trainer, spec: LoaderSpec) -> LoaderSpec:
-    """The training loader's description, cut to what an epoch of the Trainer draws."""
-    if trainer.num_training_batches >= (sized_len(trainer.train_dataloader) or 0):
+def as_far_as_trained(loader: Any, batches: float, spec: LoaderSpec) -> LoaderSpec:
+    """The training loader's description, cut to what an epoch of so many batches draws."""
+    if batches >= (sized_len(loader) or 0):
         return spec
     # `limit_train_batches` shortens the epoch, and in a fixed order the rest is never trained on.
-    seen = int(trainer.num_training_batches * spec.batch_size)
+    seen = int(batches * spec.batch_size)
     return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._isolation.switches import replaced
+from gencallbacks._replaced import replaced
 from gencallbacks._train.stubs import do_nothing, returning
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")

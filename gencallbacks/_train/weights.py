@@ -1,7 +1,8 @@
 """A module's parameters and buffers by their plain names, and moving them in and out."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import mmap
+import tempfile
+from collections.abc import Mapping
 from itertools import chain
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
+from gencallbacks._isolation.parcel import check_disk
 
 State = dict[str, np.ndarray]
 Weights = Mapping[str, torch.Tensor]
+_ALIGNMENT = 64
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
@@ -69,6 +72,35 @@ def state_of(module: nn.Module) -> State:
     return {name: as_array(tensor) for name, tensor in tensors(module).items()}
 
 
+def state_on_disk(module: nn.Module) -> State:
+    """The same, for copies that are kept for long. See `on_disk`."""
+    return on_disk(tensors(module))
+
+
+def on_disk(named: Weights) -> State:
+    """NumPy copies of tensors, mapped from a temporary file, so that they take no memory that a training needs."""
+    places = {}
+    with tempfile.TemporaryFile() as file:
+        for name, tensor in named.items():
+            array = widened(tensor, "cpu").resolve_conj().contiguous().numpy()
+            check_disk(array.nbytes)
+            places[name] = array.shape, array.dtype, file.tell()
+            file.write(array.reshape(-1).view(np.uint8).data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.write(bytes(_ALIGNMENT))
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0)
+    return {name: np.ndarray(shape, dtype, mapped, offset) for name, (shape, dtype, offset) in places.items()}
+
+
+def left_on_cpu(module: nn.Module, device: torch.device) -> list[str]:
+    """The submodules that a training on this device keeps on the CPU, as is done with a large embedding."""
+    places = {name: {each.device.type for each in part.parameters()} for name, part in module.named_modules()}
+    if places[""] <= {"cpu"} or device.type == "cpu":
+        return []
+    return [uncompiled_name(name) for name, kinds in places.items() if kinds == {"cpu"}]
+
+
 def load_state(module: nn.Module, state: Mapping[str, np.ndarray | torch.Tensor]) -> None:
     """Overwrite the named parameters and buffers in place, from arrays or from tensors on any device.
 
@@ -103,33 +135,6 @@ def load_fitting(module: nn.Module, state: Mapping[str, np.ndarray]) -> None:
     load_state(module, {name: array for name, array in state.items() if array.shape == shapes.get(name)})
 
 
-class Emptied:
-    """Frees the memory of a copy's parameters, whose values are kept elsewhere.
-
-    A parameter that the copy shares with the `original` is left alone.
-    """
-
-    def __init__(self, copied: nn.Module, original: nn.Module) -> None:
-        shared = set(map(id, original.parameters()))
-        own = [each for each in copied.parameters() if type(each) is nn.Parameter and id(each) not in shared]
-        self._forms = [(each, torch.empty_like(each, device="meta")) for each in own if each.layout == torch.strided]
-        self._empty()
-
-    @contextmanager
-    def allocated(self) -> Iterator[None]:
-        """Within the block the parameters have their shapes again, and undefined values."""
-        for parameter, form in self._forms:
-            parameter.data = torch.empty_like(form, device=parameter.device)
-        try:
-            yield
-        finally:
-            self._empty()
-
-    def _empty(self) -> None:
-        for parameter, _ in self._forms:
-            parameter.data = parameter.data.new_empty(0)
-
-
 def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:
     """Store the kernels of all 2D convolutions in this layout. Their outputs then come in it too."""
     for part in module.modules():
@@ -153,31 +158,3 @@ def _is_same(tensor: torch.Tensor, array: np.ndarray) -> bool:
 def is_finite(module: nn.Module) -> bool:
     """Whether no parameter diverged. Buffers may hold infinity by design, as attention masks do."""
     return all(bool(each.isfinite().all()) for each in tensors(module).values() if isinstance(each, nn.Parameter))
-
-
-def _same_gradient(now: torch.Tensor | None, before: torch.Tensor | None) -> bool:
-    if now is None or before is None:
-        return now is before
-    return torch.allclose(now.to_dense(), before.to_dense(), rtol=0, atol=0, equal_nan=True)
-
-
-@contextmanager
-def untouched(module: nn.Module) -> Iterator[None]:
-    """Check that the block leaves the user's module as it is. If not, restore it and raise `SetupError`."""
-    before = state_of(module)
-    gradients = [(p, None if p.grad is None else p.grad.clone()) for p in module.parameters() if not is_lazy(p)]
-    try:
-        yield
-    finally:
-        reached = changed(before, module)
-        load_state(module, {name: before[name] for name in reached})
-        if not all(_same_gradient(parameter.grad, gradient) for parameter, gradient in gradients):
-            reached.append("gradients")
-        for parameter, gradient in gradients if reached else ():
-            parameter.grad = gradient
-        if reached:
-            raise SetupError(
-                f"Training a copy reached your own model ({reached[0]}), so the copy still refers to it, for "
-                "example through a global variable. Your model was restored. Pass `model_factory`, a function that "
-                "builds an independent module, or use `Study` with your own launcher."
-            )

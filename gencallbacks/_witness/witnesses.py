@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
-from gencallbacks._isolation.child import return_freed_memory
+from gencallbacks._train.memory import free_if_large
 from gencallbacks._train.weights import as_array, is_continuous, tensors
 from gencallbacks._witness.autograd import NoGradient, differentiable, without_cudnn_for_recurrence
 from gencallbacks._witness.fallback import Untapped, derivative, is_matrix
@@ -26,8 +26,6 @@ from gencallbacks._witness.whitened import Whitened
 _POSITIONS = 2**14
 # A batch of one example shows no layout, so the largest of the first few is taken.
 _SEARCHED_BATCHES = 16
-# Whitening a larger weight leaves holes in the heap, which add up over the layers.
-_LARGE_BYTES = 2**22
 
 
 class Forward(NamedTuple):
@@ -123,8 +121,8 @@ class _Passes:
         """The second pass."""
         for whitened in self._sites.values():
             whitened.finish(start, write_only)
-            if whitened.site.weight.whole.nbytes > _LARGE_BYTES:
-                return_freed_memory()
+            # Whitening leaves holes in the heap, which add up over the layers.
+            free_if_large(whitened.site.weight.whole.nbytes)
         places, parts = {name: layers.index(layer) for name, layer in self._layer_of.items()}, []
 
         def listen(sums: torch.Tensor, site: Site, given: torch.Tensor, gradient: torch.Tensor) -> None:

@@ -29,7 +29,7 @@ from torch import save
 from gencallbacks import GapMonitor, WeightTracker
 from gencallbacks._isolation.confine import forbid_changes_outside
 from gencallbacks._isolation.guard import guarded
-from gencallbacks._isolation.isolate import Isolation
+from gencallbacks._isolation.isolation import Isolation
 from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
 
 LOG = logging.getLogger("the user's own")

@@ -1,0 +1,163 @@
+"""The way in: run a function on the user's objects, in a worker."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+
+from gencallbacks._compat.namespaces import classes
+from gencallbacks._errors import SetupError
+from gencallbacks._isolation.parcel import Parcel
+from gencallbacks._isolation.process_state import ProcessState
+from gencallbacks._isolation.reductions import NotSent
+from gencallbacks._isolation.serve import DeviceClosed, begin_study
+from gencallbacks._isolation.worker import Worker
+
+T = TypeVar("T")
+_DATA = (Dataset, DataLoader, *classes("LightningDataModule"))
+
+
+class CannotIsolate(SetupError):
+    """The user's code cannot run in a worker."""
+
+
+class Snapshot:
+    """The user's data and the state of their process, as they are when `take` is called.
+
+    Each worker unpickles them once. Other parcels, and results, refer to the `objects` without holding them.
+    """
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self.began = time.time()
+        self._taken: tuple[ProcessState, Parcel] | None = None
+
+    def parcel(self, thing: Any, instead: Mapping[int, Any] | None = None) -> Parcel:
+        """Something as it is now. Data that it holds is left to the snapshot, if that is still to be taken."""
+        return Parcel(thing, self.objects, _DATA if self._taken is None else (), instead)
+
+    def take(self, *things: Any) -> None:
+        """Pickle the data: these loaders, datasets and functions, and what earlier parcels have left out."""
+        found = {id(part): part for thing in (*self.objects, *things) for part in _with_parts(thing)}
+        known = set(map(id, self.objects))
+        self.objects += [part for key, part in found.items() if key not in known]
+        self._taken = ProcessState(), Parcel(self.objects, [])
+
+    @property
+    def taken(self) -> tuple[ProcessState, Parcel]:
+        assert self._taken is not None
+        return self._taken
+
+
+def _with_parts(thing: Any) -> Iterator[Any]:
+    """An object and the parts of it that the package keeps references to."""
+    parts: Any = ()
+    if isinstance(thing, DataLoader):
+        parts = thing.dataset, thing.collate_fn, thing.worker_init_fn
+    elif isinstance(thing, Subset):
+        parts = [thing.dataset]
+    elif isinstance(thing, ConcatDataset):
+        parts = thing.datasets
+    elif isinstance(thing, list | tuple | dict):
+        values = thing.values() if isinstance(thing, dict) else thing
+        parts = [part for part in values if isinstance(part, DataLoader)]
+    yield thing
+    for part in parts:
+        yield from _with_parts(part)
+
+
+class Isolation:
+    """Runs functions, one at a time, so that they change nothing of the user's. Use it in a `with` block.
+
+    One worker serves all calls, so what a function caches there stays. After a crash the next call starts another.
+
+    Args:
+        data: The user's data.
+        device: Where the work is done.
+        shared: Objects of the package's own that are sent once, at the first call. Other arguments go with each call.
+
+    Attributes:
+        deadline: When a call is given up with `OutOfTime`, by `time.monotonic`. Starting a worker postpones it.
+    """
+
+    def __init__(self, data: Snapshot, device: torch.device, *shared: Any) -> None:
+        self.data, self.device, self.shared, self.deadline = data, device, [*data.objects, *shared], math.inf
+        self._worker: Worker | None = None
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """The result of `function(*args)`."""
+        (result,) = self.stream(as_stream, function, *args)
+        return result
+
+    def stream(self, function: Callable[..., Iterator[T]], *args: Any, **callbacks: Callable[..., Any]) -> Iterator[T]:
+        """Yield what `function(*args, **callbacks)` yields. The callbacks run in the caller's process.
+
+        Raises:
+            CannotIsolate: If the function uses something that the worker lacks, or the worker cannot open the device.
+        """
+        task = self.task(function, *args)
+        try:
+            if self._worker is None or not self._worker.end.still_active():
+                self._begin()
+            assert self._worker is not None
+            yield from self._worker.run(task, self.shared, callbacks, self.deadline)
+        except NotSent as error:
+            raise CannotIsolate(
+                f"Copies run in another process, and your code uses {error}. Open a connection or handle when it is "
+                "first used, and leave it out in `__getstate__`. For an attribute of the module, `model_factory` will "
+                "do too. Or skip that code in copies, as docs/safety.md shows. `Study` and `runs=0` need no copies."
+            ) from error
+        except DeviceClosed as error:
+            raise CannotIsolate(
+                f"Copies run in another process, which cannot open {self.device} ({error}). If that GPU admits only "
+                "one process, start NVIDIA's MPS daemon or change its compute mode. `Study` and `runs=0` work as it is."
+            ) from error
+
+    def task(self, function: Callable[..., Iterator[Any]], *args: Any) -> Parcel:
+        return Parcel((function, args), self.shared)
+
+    @cached_property
+    def parcels(self) -> tuple[Parcel, Parcel]:
+        """What a worker holds: the data, and the shared objects."""
+        return self.data.taken[1], Parcel(self.shared[len(self.data.objects) :], self.data.objects)
+
+    def another(self, device: torch.device) -> "Isolation":
+        """The same, with a worker of its own."""
+        other = Isolation(self.data, device)
+        other.shared, other.parcels = self.shared, self.parcels
+        return other
+
+    def _begin(self) -> None:
+        task, waiting = first_task(self.data.taken[0], self.data.began, self.device, self.parcels), time.monotonic()
+        self._worker = Worker.ready()
+        self.deadline += time.monotonic() - waiting
+        try:
+            list(self._worker.run(task, deadline=self.deadline))
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Stop whatever is running, and give the worker back."""
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.release()
+
+    def __enter__(self) -> "Isolation":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def first_task(state: ProcessState, began: float, device: torch.device, parcels: Sequence[Parcel]) -> Parcel:
+    """The task that begins a study in a worker."""
+    return Parcel((as_stream, (begin_study, state, began, device, *parcels)), [])
+
+
+def as_stream(function: Callable[..., T], *args: Any) -> Iterator[T]:
+    yield function(*args)

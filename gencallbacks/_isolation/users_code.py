@@ -1,0 +1,79 @@
+"""The user's own modules in a worker.
+
+They are not imported there, which would lose what the script has set in them, and pick up files that were edited since.
+Their classes, functions and globals are pickled by value, and put into empty modules of the same names.
+"""
+
+import sys
+import sysconfig
+from collections.abc import Mapping
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from types import ModuleType
+from typing import Any
+
+_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "<frozen")
+_made: set[str] = set()
+
+
+def is_users_file(path: str | None) -> bool:
+    """Whether a source file is the user's own, as opposed to an installed library's."""
+    return path is not None and not any(part in path for part in _INSTALLED)
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """The script, and the modules that were loaded from the user's own source files."""
+    modules = {name: each for name, each in list(sys.modules.items()) if type(each) is ModuleType}
+    return {
+        name: module
+        for name, module in modules.items()
+        if name == module.__name__ and name.partition(".")[0] != "gencallbacks"
+        if name == "__main__" or (is_users_file(file := vars(module).get("__file__")) and str(file).endswith(".py"))
+    }
+
+
+def location(module: ModuleType) -> tuple[Any, ...]:
+    """The arguments with which `empty_module` makes this module's counterpart."""
+    parent = sys.modules.get(module.__name__.rpartition(".")[0])
+    names = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
+    if "__path__" in vars(module):
+        names["__path__"] = list(module.__path__)
+    return module.__name__, names, None if parent is None else location(parent)
+
+
+def empty_module(name: str, names: Mapping[str, Any], parent: tuple[Any, ...] | None) -> ModuleType:
+    """The worker's module of this name. Asking it for something that was not sent runs its file after all."""
+    if name in _made or (name in sys.modules and name != "__main__"):
+        return sys.modules[name]
+    _made.add(name)
+    module = ModuleType(name)
+    if name != "__main__" and (spec := spec_from_file_location(name, names.get("__file__") or "")):
+        module = module_from_spec(spec)
+        vars(module)["__getattr__"] = partial(_from_the_file, module)
+    vars(module).update(names)
+    sys.modules[name] = module
+    if parent is not None:
+        vars(empty_module(*parent)).setdefault(name.rpartition(".")[2], module)
+    return module
+
+
+def globals_of(*location: Any) -> dict[str, Any]:
+    return vars(empty_module(*location))
+
+
+def _from_the_file(module: ModuleType, name: str) -> Any:
+    if name.startswith("__") and name != "__all__":
+        raise AttributeError(name)
+    del vars(module)["__getattr__"]
+    sent = dict(vars(module))
+    SourceFileLoader(module.__name__, sent["__file__"]).exec_module(module)
+    vars(module).update(sent)
+    return getattr(module, name)
+
+
+def forget() -> None:
+    """Unload the user's modules from a worker, which goes on to serve another study."""
+    for name in {*_made, *users_modules()} - {"__main__"}:
+        sys.modules.pop(name, None)
+    _made.clear()
