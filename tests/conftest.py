@@ -37,12 +37,14 @@ def pytest_collection_finish():
             registry.entry_points = cache(registry.entry_points)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture
+def gpu():
+    """The name of this machine's GPU, real or simulated. Without one the test is skipped."""
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("there is no CUDA device")
+    if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        pytest.skip("there is no GPU")
+    return "cuda" if torch.cuda.is_available() else "mps"
 
 
 @pytest.fixture(autouse=True)

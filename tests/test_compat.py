@@ -79,7 +79,8 @@ def test_all_that_lightning_sets_on_a_compiled_module_is_known_and_can_be_undone
 
 
 def test_every_save_opens_its_file_through_the_known_function(monkeypatch):
-    owner, name, argument = private.SAVE_OPENER
+    (owner, name), argument = private.SAVE_OPENER[0].split(":"), private.SAVE_OPENER[1]
+    owner = import_module(owner)
     real, save = getattr(owner, name), torch.save
     assert list(inspect.signature(real).parameters) == [argument]
     monkeypatch.setattr(owner, name, lambda path: real("elsewhere.pt"))
@@ -246,10 +247,8 @@ def test_overrides_tells_a_hook_of_the_users_from_lightnings(L, Model):
 
 
 PACKAGE = Path(gencallbacks.__file__).parent
-# Public in spite of the underscore: scikit-learn's, `os._exit`, and those of a named tuple.
-DOCUMENTED = {"_safe_indexing", "_exit", "_replace", "_asdict", "_fields"}
-# They redirect the writes of wandb, NumPy and pathlib, which takes the internals of these.
-REDIRECTING = {"_isolation/trackers.py", "_isolation/process.py", "_isolation/files.py"}
+# Public in spite of the underscore: those of scikit-learn, of the standard library and of a named tuple.
+DOCUMENTED = {"_safe_indexing", "_exit", "_getframe", "_type_", "_replace", "_asdict", "_fields"}
 
 
 def defined_names(tree):
@@ -293,7 +292,7 @@ def test_only_compat_uses_the_private_names_of_other_packages():
         if not file.startswith("_compat/")
         for name, line in private_names(tree)
         if (name in foreign and f"self.{name}" not in (PACKAGE / file).read_text().splitlines()[line - 1])
-        or (name not in ours | DOCUMENTED and file not in REDIRECTING)
+        or name not in ours | DOCUMENTED
     ]
     assert uses == []
 

@@ -15,10 +15,14 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._errors import SetupError
 from gencallbacks._record.heldout import Heldout
+from gencallbacks._record.loader_examples import examples_of
+from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.files import write_json
 from gencallbacks._store.store import Store
+from gencallbacks._study.options import Options
 from gencallbacks._study.preflight import Prepared
 from gencallbacks._study.user_fit import UserFit
+from gencallbacks._train.loaders import LoaderSpec
 
 # Runs a config's fit with the callback that it gets from a function of the callback's arguments.
 Fit = Callable[[Callable[..., GeneralizationCallback]], None]
@@ -66,20 +70,26 @@ class _Inspector(GeneralizationCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(self._fit, UserFit)
         study = self._fit.ensure_prepared()
-        own = (study.found.examples, Heldout(trainer, self._options.test_loader).examples)
-        own_data = " ".join(examples.digest() for examples in own if examples is not None)
-        differences = [_differences(study, Store(folder)) for folder in self._folders]
+        with self._fit.worker() as local:
+            own_data, pool = local.call(_digests, study.copies.data.spec, study.found.recorder, self._options)
+        differences = [_differences(study, pool, Store(folder)) for folder in self._folders]
         write_json(self._answer, asdict(Inspection(differences, own_data)))
         raise _Inspected
 
 
-def _differences(study: Prepared, store: Store) -> list[str]:
+def _digests(loader: LoaderSpec, recorder: Recorder, options: Options) -> tuple[str, str]:
+    """The digests of all data of the config's own model, and of the pool."""
+    own = examples_of(loader, options.unaugmented_dataset)[0], Heldout(recorder.outside.source).examples
+    return " ".join(examples.digest() for examples in own if examples is not None), recorder.pool.digest()
+
+
+def _differences(study: Prepared, pool: str, store: Store) -> list[str]:
     fingerprint = study.spec.fingerprint
     if not store.exists():
         return ["manifest"]
     if differing := store.differences(fingerprint):
         return differing
     stored = store.pool_digest()
-    if stored is not None and stored != study.found.recorder.pool.digest():
+    if stored is not None and stored != pool:
         return ["data"]
     return []

@@ -55,7 +55,7 @@ class Cluster(Executor):
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
         sent = self._local.task(in_one_thread, self._runner, self._device, task, *args)
-        self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent))
+        self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent), log.getEffectiveLevel())
         items, logged = self._ray.get(self._tasks[slot], timeout=timeout)
         for record in logged:
             log.handle(record)
@@ -124,11 +124,12 @@ class _Node:
 
 
 def _run_on_node(
-    key: str, study: list[Any], task: Parcel, files: Mapping[str, bytes]
+    key: str, study: list[Any], task: Parcel, files: Mapping[str, bytes], level: int
 ) -> tuple[list[Any], list[logging.LogRecord]]:
     """What the task yields, and what the package has logged meanwhile."""
     import ray
 
+    log.setLevel(level)
     log.addHandler(handler := BufferingHandler(_MOST_LOGGED))
     try:
         if key not in _nodes or not _nodes[key].worker.end.still_active():

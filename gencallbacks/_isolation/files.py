@@ -58,6 +58,8 @@ def redirect(first: Overlay) -> None:
             SAVE_OPENER[0]: _paths(**{SAVE_OPENER[1]: _REPLACE}),
         }
     )
+    if sys.platform == "linux":
+        install({"_posixshmem:shm_open": _open_shared, "_posixshmem:shm_unlink": _remove_shared})
     sys.addaudithook(_refuse_change)
 
 
@@ -162,6 +164,14 @@ def _open(real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, *
 
 def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
     return _paths(path=_CHANGE if flags & _WRITE_FLAGS else _READ)(real, path, flags, *args, **kwargs)
+
+
+def _open_shared(real: Callable[..., Any], /, name: str, flags: int, mode: int = 0o777) -> int:
+    return os.open(f"/dev/shm/{name}", flags, mode)
+
+
+def _remove_shared(real: Callable[..., Any], /, name: str) -> None:
+    os.remove(f"/dev/shm/{name}")
 
 
 def _map(

@@ -24,7 +24,8 @@ from gencallbacks._compat.private import FETCHING
 from gencallbacks._isolation import files, landlock
 from gencallbacks._isolation.patching import install
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _MARK = "_gencallbacks_reads"
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 # These start compilers, or ask the system about itself.
@@ -86,13 +87,20 @@ def close_network() -> None:
     os.register_at_fork(after_in_child=lambda: globals().update(_reader=None))
 
 
-def _is_fetching() -> bool:
+def is_fetching() -> bool:
     """Whether the caller works for a dataset. A library's thread may serve hooks too, between two fetches."""
     if hasattr(threading.current_thread(), _MARK):
         return bool(_fetches)
     # Such as `len(dataset)`, or a hook that looks at an example.
     owners = (frame.f_locals.get("self") for frame in _callers() if frame.f_code.co_name.startswith("__"))
     return any(isinstance(owner, torch.utils.data.Dataset) for owner in owners)
+
+
+def to_nowhere(kind: int) -> socket.socket:
+    """A socket that is connected to the worker's own server."""
+    connection = socket.socket(socket.AF_INET, kind)
+    connection.connect(_sink)
+    return connection
 
 
 def _callers() -> Iterator[Any]:
@@ -130,7 +138,7 @@ def _stays_inside(connection: socket.socket) -> bool:
 def _connect(real: Callable[..., Any], connection: socket.socket, address: Any) -> Any:
     if _is_own(address) or connection.type == socket.SOCK_DGRAM:
         return real(connection, address)
-    if _is_fetching():
+    if is_fetching():
         return fetching(real)(connection, address)
     withheld.add("network")
     if connection.family not in _INTERNET:
@@ -140,12 +148,13 @@ def _connect(real: Callable[..., Any], connection: socket.socket, address: Any) 
 
 def _send(real: Callable[..., Any], connection: socket.socket, data: Any, *args: Any, **kwargs: Any) -> Any:
     """A hook may find a connection open, if it shares a client with the dataset."""
-    if _stays_inside(connection) or _is_fetching():
+    is_datagram = connection.type == socket.SOCK_DGRAM
+    if is_fetching() or (_stays_inside(connection) and not is_datagram):
         return real(connection, data, *args, **kwargs)
     withheld.add("network")
-    if connection.type == socket.SOCK_DGRAM:
+    if is_datagram:
         return len(data)
-    with socket.create_connection(_sink) as instead:
+    with to_nowhere(socket.SOCK_STREAM) as instead:
         instead.settimeout(connection.gettimeout())
         os.dup2(instead.fileno(), connection.fileno())
     return real(connection, data, *args, **kwargs)
@@ -159,12 +168,16 @@ class _Sink(socketserver.BaseRequestHandler):
     """Accepts any HTTP request. A request to read gets no content, and other protocols find the connection closed."""
 
     def handle(self) -> None:
-        self.request.settimeout(2)
         with suppress(OSError):
-            while (request := self.request.recv(2**16)).startswith(b"CONNECT "):
-                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            self.request.sendall(_NO_CONTENT if request.startswith((b"GET ", b"HEAD ")) else _ACCEPTED)
+            # In some protocols the client waits for the server to speak first.
+            self.request.settimeout(2)
+            with suppress(TimeoutError):
+                while (request := self.request.recv(2**16)).startswith(b"CONNECT "):
+                    self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                if b" HTTP/" in request:
+                    self.request.sendall(_NO_CONTENT if request.startswith((b"GET ", b"HEAD ")) else _ACCEPTED)
             self.request.shutdown(socket.SHUT_WR)
+            self.request.settimeout(None)
             while self.request.recv(2**16):
                 pass
 
@@ -176,7 +189,7 @@ def _start_program(real: Callable[..., Any], popen: Any, args: Any, *more: Any, 
     """
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in _callers())
     caller = next(name for name in packages if name not in ("gencallbacks", "subprocess", "os", "asyncio"))
-    if caller in _MAY_START_PROGRAMS or _is_fetching():
+    if caller in _MAY_START_PROGRAMS or is_fetching():
         return real(popen, args, *more, **options)
     if options.get("stdout") != subprocess.PIPE:
         withheld.add("program")

@@ -154,7 +154,7 @@ class _Pickler(cloudpickle.Pickler):
         if issubclass(kind, type | FunctionType):
             module = self.modules.get(thing.__module__)
             if module is not None and vars(module).get(thing.__name__) is thing:
-                self._wanted.add((thing.__module__, thing.__name__))
+                self._wanted.add((module.__name__, thing.__name__))
             return super().reducer_override(thing)
         if issubclass(kind, ModuleType):
             return self._module(thing)
@@ -176,7 +176,7 @@ class _Pickler(cloudpickle.Pickler):
         return found if isinstance(found, tuple) else NotImplemented
 
     def _module(self, module: ModuleType) -> Any:
-        if self.modules.get(module.__name__) is not module:
+        if module not in self.modules.values():
             return (resolve_name, (module.__name__,)) if type(module) is not ModuleType else NotImplemented
         self._reached.add(module.__name__)
         return users_code.empty_module, users_code.location(module)

@@ -5,6 +5,8 @@ import multiprocessing.managers
 import multiprocessing.sharedctypes
 import multiprocessing.synchronize
 import os
+import queue
+import socket
 import sqlite3
 import sys
 import threading
@@ -22,7 +24,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from gencallbacks._compat.namespaces import classes
 from gencallbacks._compat.private import COMPILED, LRU_CACHE, state_of_uncompiled, threads_of
-from gencallbacks._isolation import trackers
+from gencallbacks._isolation import network, trackers
 
 # What `__reduce__` returns, or None to leave the object to pickle.
 Reduction = tuple[Any, ...] | None
@@ -71,6 +73,10 @@ _register(classes("loggers.Logger"), lambda _: (classes("loggers.logger.DummyLog
 _register(type(threading.Lock()), lambda _: (threading.Lock, ()))
 _register(type(threading.RLock()), lambda _: (threading.RLock, ()))
 _register(threading.Condition, lambda _: (threading.Condition, ()))
+_register(threading.Thread, lambda _: (Missing, ("one of your threads",)))
+_register(queue.Queue, lambda waiting: (type(waiting), (waiting.maxsize,)))
+_register(queue.SimpleQueue, lambda _: (queue.SimpleQueue, ()))
+_register(socket.socket, lambda theirs: (_socket, (theirs.type,)))
 _register(threading.local, lambda local: (type(local), ()))
 _register(ThreadPoolExecutor, lambda pool: (ThreadPoolExecutor, (threads_of(pool),)))
 _register(multiprocessing.synchronize.SemLock, lambda _: (threading.RLock, ()))
@@ -125,7 +131,7 @@ def _array(array: np.ndarray) -> Reduction:
     is_map = isinstance(root, np.memmap) and root.mode != "c" and os.path.isfile(root.filename or "")
     if not is_map or (root.mode == "w+" and root.nbytes <= _SCRATCH_MAP_BYTES):
         return None
-    if root is array:
+    if root.base is array.base:
         mode, order = "r" if root.mode == "r" else "r+", "F" if np.isfortran(root) else "C"
         return np.memmap, (root.filename, root.dtype, mode, root.offset, root.shape, order)
     return np.ndarray, (array.shape, array.dtype, root, array.ctypes.data - root.ctypes.data, array.strides)
@@ -146,7 +152,7 @@ def _tensor(tensor: torch.Tensor) -> Reduction:
 @reduction.register
 def _storage(storage: torch.UntypedStorage) -> Reduction:
     content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return _load_storage, (PickleBuffer(content.cpu().numpy()), storage.device)
+    return _load_storage, (PickleBuffer(content.cpu().numpy().data), storage.device)
 
 
 @reduction.register
@@ -189,6 +195,13 @@ def _shared_value(content: tuple[Any, Any]) -> Any:
     return (multiprocessing.Array if isinstance(content[1], list | bytes) else multiprocessing.Value)(*content)
 
 
+def _socket(kind: int) -> Any:
+    """What a hook sends through it is dropped. A dataset needs answers, and a connection cannot be taken over."""
+    if network.is_fetching():
+        return Missing("an open connection of your data")
+    return network.to_nowhere(kind)
+
+
 def _load_script(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
 
@@ -200,7 +213,7 @@ def _reopen(path: str, mode: str, encoding: str | None, position: int) -> Any:
 
 
 def _connect(path: str, rows: str, row_factory: Any, isolation_level: Any) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, isolation_level=isolation_level, checksame_thread=False)
+    connection = sqlite3.connect(path, isolation_level=isolation_level, check_same_thread=False)
     connection.executescript(rows)
     connection.row_factory = row_factory
     return connection

@@ -49,7 +49,7 @@ def serve(connection: Any, scratch: str) -> None:
     to_parent: Any = SimpleNamespace(put_nowait=partial(send, "log"))
     log.handlers, log.propagate = [logging.handlers.QueueHandler(to_parent)], False
     warnings.simplefilter("always", GeneralizationWarning)
-    warnings.showwarning = lambda message, kind, *_, **__: kind is GeneralizationWarning and send("warning", message)
+    warnings.showwarning = partial(_show_warning, send)
     send("done", False)
     while True:
         task, moved, level, callbacks = pickle.loads(connection.recv_bytes())
@@ -60,6 +60,12 @@ def serve(connection: Any, scratch: str) -> None:
         except BaseException as error:
             send("error", *_portable(error))
         send("done", torch.cuda.is_initialized())
+
+
+def _show_warning(send: Callable[..., None], message: Any, kind: type, *_: Any, **__: Any) -> None:
+    """Only ours go home. The user gets all others from their own training."""
+    if kind is GeneralizationWarning:
+        send("warning", message)
 
 
 def _run(task: parcel.Parcel | None, callbacks: list[str], send: Callable[..., None]) -> None:

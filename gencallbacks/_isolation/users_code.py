@@ -36,7 +36,7 @@ def users_modules() -> dict[str, ModuleType]:
 def location(module: ModuleType) -> tuple[Any, ...]:
     """The arguments with which `empty_module` makes this module's counterpart."""
     parent = sys.modules.get(module.__name__.rpartition(".")[0])
-    names = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
+    names: dict[str, Any] = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
     if "__path__" in vars(module):
         names["__path__"] = list(module.__path__)
     return module.__name__, names, None if parent is None else location(parent)

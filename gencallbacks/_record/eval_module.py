@@ -14,6 +14,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import classes, namespace_of, overrides
 from gencallbacks._compat.private import attached_trainer, datamodule_of, move_except
+from gencallbacks._isolation.process_state import apply_torch_settings, torch_settings
 from gencallbacks._record.holders import Holders
 from gencallbacks._replaced import replaced
 from gencallbacks._train.learner import datamodule_with_loaders
@@ -84,6 +85,11 @@ def evaluating(
     with ExitStack() as undo:
         # A module's own autocast would keep its casts until this block ends, and so miss all weights loaded later.
         undo.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False, cache_enabled=False))
+        if trainer.strategy.root_device.type == "cuda":
+            # TF32 rounds to three digits, in a way that depends on the batch's size. A close fit's loss is smaller.
+            undo.callback(apply_torch_settings, torch_settings())
+            torch.set_float32_matmul_precision("highest")
+            torch.backends.cudnn.allow_tf32 = False
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
         # A step that reads gradients, as SAM does, must not find those of the last training step.

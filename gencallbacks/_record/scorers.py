@@ -7,20 +7,20 @@ loss.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, log
 from gencallbacks._record.alignment import aligned
 from gencallbacks._record.capture import LossCapture
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, in_order
 from gencallbacks._record.steps import LOSS_FN, Step
-from gencallbacks._train.memory import failure_ignored
+from gencallbacks._train.memory import failure_ignored, give_back, is_out_of_memory
 from gencallbacks._train.weights import as_array
 
 # A class that is masked out has a logit of minus infinity, which is no divergence.
@@ -124,6 +124,21 @@ class Scorer(ABC):
         self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
         """These attributes of each example's `Scores`. By default all that are one number."""
+        try:
+            return self._score(host, examples, names)
+        except Exception as error:
+            if not (is_out_of_memory(error) and isinstance(examples, Examples)):
+                raise
+            if examples.batch_size <= examples.step_size:
+                raise
+        log.warning("Scoring ran out of memory, so it takes batches as small as the training's.")
+        examples.forget_batches()
+        give_back(host.device)
+        return self._score(host, replace(examples, batch_size=examples.step_size), names)
+
+    def _score(
+        self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
         of_classes = ["predicted", "label", "lead", "log_odds"] if self.classification else []
         names = names or ["score", "loss", "labelled", *of_classes]
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}

@@ -18,7 +18,7 @@ def plugin_notes(learner: Learner) -> list[str]:
     plugin, standard = strategy.precision_plugin, _standard_precision(learner)
     if type(plugin) is not type(standard):
         lacking.append(f"your precision plugin {type(plugin).__name__}")
-    elif digest(plugin) != digest(standard):
+    elif digest(_settings(plugin)) != digest(_settings(standard)):
         lacking.append(f"the settings of your precision plugin {type(plugin).__name__}")
     if type(strategy) not in _STRATEGIES:
         lacking.append(f"your strategy {type(strategy).__name__}")
@@ -31,6 +31,16 @@ def plugin_notes(learner: Learner) -> list[str]:
         "learner than yours. `Study` trains with your own Trainer."
     )
     return [note] if lacking else []
+
+
+def _settings(plugin: Any) -> dict[str, Any]:
+    """A precision plugin's attributes. Its loss scale is left out, since a checkpoint restores that."""
+    scaler = getattr(plugin, "scaler", None)
+    scaling = {} if scaler is None else scaler.state_dict()
+    return {
+        **vars(plugin),
+        "scaler": [value for name, value in scaling.items() if "factor" in name or "interval" in name],
+    }
 
 
 def _standard_precision(learner: Learner) -> Any:

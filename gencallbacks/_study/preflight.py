@@ -24,6 +24,8 @@ from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Fingerprint
+from gencallbacks._store.store import Store
+from gencallbacks._study import first_step
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._study.plugins import plugin_notes
@@ -49,7 +51,7 @@ class Findings:
         lazy: The initial weights of lazy layers, which did not exist when the others were read.
         unfreezes: Whether a callback changes which layers train.
         validate: Whether copies need validation.
-        first_loss: The step's loss, rounded, for the fingerprint.
+        first_step: The fingerprint's part with that step's loss.
         data_digests: Of the pool, of its augmentation and of the validation data, for the fingerprint.
         deterministic: Whether a training can be expected to repeat bit for bit.
         operations: The arithmetic in one example's forward pass.
@@ -62,7 +64,7 @@ class Findings:
     lazy: State
     unfreezes: bool
     validate: bool
-    first_loss: str
+    first_step: str
     recorder: Recorder
     layer_sizes: dict[str, int]
     data_digests: tuple[list[str], str, str]
@@ -158,15 +160,19 @@ def _described(
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
     hooks = [getattr(type(datamodule), name, None) for name in BATCH_HOOKS]
-    fingerprint = {
+    fingerprint: Fingerprint = {
         "initial weights": checksum(learner.start)[:16],
         "data": digest(loader.indices, *found.data_digests, hooks),
-        "first step": digest(found.first_loss),
+        first_step.PART: found.first_step,
         **identity,
         "training": digest(learner.settings, draws, options.match, options.loader_factory),
         "measurement": digest(options.loss_fn, options.layers),
         "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()),
     }
+    own = store_for(options, fingerprint, trainer.default_root_dir)
+    if options.out or not own.exists():
+        beside = (Store(file.parent) for file in sorted(own.path.parent.glob("*/manifest.json")))
+        fingerprint = first_step.as_stored(fingerprint, [own] if options.out else beside)
     spec = StudySpec(
         options=options,
         plan=plan,
@@ -210,7 +216,7 @@ def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findin
         lazy={name: array for name, array in learner.start.items() if name not in known},
         unfreezes=any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks),
         validate=bool(learner.validate),
-        first_loss=tried.loss,
+        first_step=first_step.first_step(learner.device, tried.loss, tried.steady_loss),
         recorder=recorder,
         layer_sizes=layer_sizes,
         data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),

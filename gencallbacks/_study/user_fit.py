@@ -138,6 +138,10 @@ class UserFit(ModelFit):
             self.study, self.folder = study, study.spec.store.path
         return self.study
 
+    def worker(self, *shared: object) -> Isolation:
+        """A place that has the user's data, for a study that has been checked. See `Isolation` for `shared`."""
+        return Isolation(self._data, self._device, *shared)
+
     def _plan(self) -> Planned:
         """The plan and the data, which the first call reads."""
         if self._planned is None:
@@ -202,7 +206,7 @@ class UserFit(ModelFit):
         """The engine of plain Lightning fits, whose worker on the user's device every other engine uses too."""
         recorder = study.found.recorder
         runner = JobRunner(study.copies, recorder, manifest)
-        with Isolation(self._data, self._device, runner, study.copies, recorder, recorder.pool) as local:
+        with self.worker(runner, study.copies, recorder, recorder.pool) as local:
             yield Engine(runner, local)
 
     def _stopped_from_outside(self) -> int | None:

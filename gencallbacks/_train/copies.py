@@ -93,12 +93,14 @@ class Tried:
     Attributes:
         loss: That step's loss, rounded, as text. It goes into the fingerprint, where it tells apart learners whose code
             looks the same. It is empty if a second try gives another one.
+        steady_loss: The same without dropout, fresh augmentation and mixed precision.
         repeats: Whether the second try gave the very same weights and gradients.
         seconds: How long the second try took until its step.
     """
 
     fit: Fit
     loss: str
+    steady_loss: str
     repeats: bool
     seconds: float
 
@@ -136,7 +138,9 @@ def try_a_copy(copies: Copies) -> Tried:
         warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
     began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
     seconds = max(again.stepped_at - began, 0)
-    return Tried(dry_run.fit, dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest, seconds)
+    loss, repeats = dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest
+    del again
+    return Tried(dry_run.fit, loss, loss and _attempt(copies.calmed(), whole_epoch=False).loss, repeats, seconds)
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":

@@ -195,8 +195,8 @@ class Learner:
             raise SetupError(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
         if built is module or {id(p) for p in built.parameters()} & {id(p) for p in module.parameters()}:
             raise SetupError("`model_factory` returned parameters that are already in use. It must build new ones.")
-        for attributes in map(vars, callbacks):
-            attributes.update({name: built for name, value in attributes.items() if value is module})
+        for callback in callbacks:
+            vars(callback).update({name: built for name, value in vars(callback).items() if value is module})
         return built, callbacks
 
     def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:

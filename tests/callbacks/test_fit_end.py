@@ -16,16 +16,18 @@ from tests.support.reporting import heard, tell
 from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
 
 STORED = Path("study/runs/run-002.safetensors")
+JOB = os.getpid()
 
 
 class Signalling(Net):
-    """Sends itself a signal from a copy's step, once two runs are stored."""
+    """Signals the job, which is the user's process and the worker, from a copy's step once two runs are stored."""
 
     number = signal.SIGTERM
 
     def training_step(self, batch, batch_idx):
         if self.training and STORED.exists():
-            os.kill(os.getpid(), self.number)
+            for process in (os.getpid(), JOB) if not Path("quiet").exists() else ():
+                os.kill(process, self.number)
         return super().training_step(batch, batch_idx)
 
 
@@ -84,13 +86,11 @@ def test_the_weights_are_saved_even_if_the_users_own_hook_fails():
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lightning", "workers"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, isolation, capsys, request):
+def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, capsys, request):
     # A test run in the background starts with Ctrl-C ignored.
     request.addfinalizer(
         partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
     )
-    if (isolation, engine) == ("unforked", "workers"):
-        pytest.skip("experiments/signals.py covers new processes")
     model, handler = signalling(number), signal.getsignal(number)
     with pytest.warns(UserWarning, match="was interrupted"):
         callback = measure(model, out="study", runs=12, engine=engine, strict=False)
@@ -120,14 +120,14 @@ def test_a_signal_while_the_weights_are_saved_waits_for_them():
     model = seeded(Slow)
     with pytest.warns(UserWarning, match="was interrupted"):
         measure(model, out="study", strict=False)
-    assert os.listdir("study") == ["trained_model.pt"]
+    assert [file.name for file in Path("study").glob("[!.]*")] == ["trained_model.pt"]
     assert same_weights(torch.load("study/trained_model.pt"), Net.state_dict(model))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="SLURM")
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
-def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(number, isolation, monkeypatch):
+def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(number, monkeypatch):
     Path("scontrol").write_text(f'#!/bin/sh\necho "$@" >> {Path.cwd()}/requeued\n')
     Path("scontrol").chmod(0o755)
     variables = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job"}
@@ -138,5 +138,5 @@ def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(nu
         measure(model := signalling(number), strict=False, **options)
     assert Path("requeued").read_text() == "requeue 7\n"
     assert same_weights(torch.load("hpc_ckpt_1.ckpt")["state_dict"], model)
-    monkeypatch.setattr(os, "kill", lambda pid, sent, kill=os.kill: sent == number or kill(pid, sent))
+    Path("quiet").touch()
     assert measure(signalling(number), **options).report.runs == 8

@@ -140,17 +140,15 @@ def test_trainers_of_both_namespaces_give_the_same_figures():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:gencallbacks. The data is augmented")
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_users_weights_and_random_state_are_bit_identical(isolation, accelerator):
+def test_the_users_weights_and_random_state_are_bit_identical():
     def train(callbacks):
         L.seed_everything(5)
         data, generator = Noisy(), torch.Generator().manual_seed(1)
         model = Net(net=nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 3)))
         model.net[1].eval()
         train = DataLoader(data, 16, shuffle=True, generator=generator)
-        fit(model, callbacks, train, loader(seed=1), max_epochs=3, accelerator=accelerator, devices=1)
+        fit(model, callbacks, train, loader(seed=1), max_epochs=3)
         draws = [
-            torch.rand(1, device=accelerator),
             torch.rand(1),
             np.random.rand(),
             random.random(),
@@ -248,16 +246,16 @@ def test_when_four_runs_do_not_fit_none_starts_and_the_choices_are_shown(capsys)
     assert "raise `max_time`" in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_runs_that_fit_into_max_time_are_done(monkeypatch, unforked):
+def test_the_runs_that_fit_into_max_time_are_done(monkeypatch):
     """On a clock that only training moves: 100 s an epoch, for the user and for each copy."""
-    clock = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     class Slow(Net):
         def on_train_epoch_end(self):
-            clock[0] += 100
+            tell(100)
 
-    report = measure(seeded(Slow), runs=16, max_time="25m").report
+    with heard() as seconds:
+        monkeypatch.setattr(time, "perf_counter", lambda: 1.0 + sum(seconds))
+        report = measure(seeded(Slow), runs=16, max_time="25m").report
     assert report.runs == 7
     assert any("stopped at `max_time`" in note for note in report.notes)
 

@@ -24,7 +24,7 @@ def launch(i, kind=Net, out="study", **options):
 
 
 @pytest.mark.slow
-def test_runs_in_any_order_give_the_same_report(isolation):
+def test_runs_in_any_order_give_the_same_report():
     for out, order in [("forward", [0, 1, 2, 3, 4]), ("backward", [4, 2, 3, 0, 1])]:
         torch.manual_seed(0)
         for i in order:
@@ -100,7 +100,7 @@ def test_runs_that_trained_different_layers_keep_the_information_and_say_why_the
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_be_copied_is_measured_in_place_and_restored(isolation):
+def test_a_model_that_cannot_be_copied_is_measured_in_place_and_restored():
     class Uncopyable(Net):
         def __init__(self):
             super().__init__(net=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))

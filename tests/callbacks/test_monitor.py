@@ -15,7 +15,7 @@ from gencallbacks import GapMonitor
 from tests.support.training import QUIET, Net, blobs, error_rate, fit, loader, seeded
 
 
-def test_the_gap_is_that_of_both_sides_in_eval_mode(isolation):
+def test_the_gap_is_that_of_both_sides_in_eval_mode():
     model = seeded(
         net=nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.5), nn.ReLU(), nn.Linear(64, 3))
     )
@@ -44,7 +44,7 @@ def test_without_held_out_data_it_refuses_before_training():
         fit(Net(), [GapMonitor()])
 
 
-def test_a_failure_in_mid_training_does_not_end_the_training(isolation):
+def test_a_failure_in_mid_training_does_not_end_the_training():
     def fragile(module, batch):
         return batch[1] / (1 // (module.current_epoch != 1))
 

@@ -5,22 +5,21 @@ import pytest
 
 from experiments.cluster import killing_after, two_nodes
 from tests.support.engines import assert_same_study
+from tests.support.reporting import heard
 from tests.support.training import measure, seeded
 
 pytestmark = pytest.mark.slow
 
 MODULE = """
+import os, time, psutil
+from tests.support.reporting import tell
 from tests.support.training import Net
 
 class OnlyHere(Net):
     def on_train_end(self):
-        import os, time
         if "RAY_JOB_ID" in os.environ:
-            import ray
-            from gencallbacks._isolation.switches import unguarded
-            with unguarded():
-                print(ray.get_runtime_context().get_node_id(), file=open({log!r}, "a"))
-            open({log!r} + ".guarded", "w").close()
+            tell(psutil.Process().parent().ppid())
+            open({file!r}, "w").close()
             time.sleep(0.5)
 """
 
@@ -29,19 +28,19 @@ def test_a_study_on_two_nodes_outlives_one_of_them(tmp_path, monkeypatch):
     """The nodes cannot import the module's class: its file is on the driver's path alone."""
     with two_nodes() as kill:
         (folder := tmp_path / "driver").mkdir()
-        (folder / "only_here.py").write_text(MODULE.format(log=str(tmp_path / "nodes")))
+        (folder / "only_here.py").write_text(MODULE.format(file=str(tmp_path / "written by a copy")))
         monkeypatch.syspath_prepend(folder)
         from only_here import OnlyHere
 
         def once_both_work():
-            if len(set(Path("nodes").read_text().split())) == 2:
+            if len(set(nodes)) == 2:
                 killed.append(kill())
 
         killed = []
-        with killing_after(8, once_both_work) as written:
+        with heard() as nodes, killing_after(8, once_both_work) as written:
             found = measure(seeded(OnlyHere), runs=12, engine="ray", out="ray")
     assert killed
-    assert not Path("nodes.guarded").exists()
+    assert not Path("written by a copy").exists()
     assert (found.report.engine, found.report.runs) == ("ray", 12)
     assert len(written) == len(set(written)) == 13
     assert_same_study(measure(seeded(OnlyHere), runs=12, engine="lightning"), found, tolerance=0)

@@ -10,36 +10,36 @@ import torch
 from gencallbacks._engines import jobs
 from gencallbacks._engines.backends import LoopBackend
 from gencallbacks._plan import Job
+from gencallbacks._record import measurements
 from gencallbacks._record.scorers import Classifier
 from gencallbacks._store.store import Store
 from gencallbacks._study import copy_training, scheduler
 from tests.support.engines import assert_same_study, trained
+from tests.support.reporting import heard, tell
 from tests.support.training import loader, measure
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unforked")]
+pytestmark = pytest.mark.slow
 
 
 def study(out, **options):
     return trained(None, loader(72), trainer={"max_epochs": 8}, engine="stacked", runs=15, out=out, **options)
 
 
-@pytest.fixture
-def groups(monkeypatch):
-    """The sizes of the groups that were trained to their end. `before` is called as each one starts."""
-    seen, train = SimpleNamespace(sizes=[], before=lambda request: request), LoopBackend.train
+def watch_groups(in_workers, before=lambda request: request):
+    """Have workers tell the size of each group that was trained to its end. `before` is called as each one starts."""
+    train = LoopBackend.train
 
     def watched(backend, request):
         if request.steps is not None:
             return train(backend, request)
-        result = train(backend, seen.before(request))
-        seen.sizes.append(len(request.jobs))
+        result = train(backend, before(request))
+        tell(len(request.jobs))
         return result
 
-    monkeypatch.setattr(LoopBackend, "train", watched)
-    return seen
+    in_workers(LoopBackend, "train", watched)
 
 
-def test_a_stack_that_runs_out_of_memory_is_halved(groups):
+def test_a_stack_that_runs_out_of_memory_is_halved(in_workers):
     whole = study("whole")
 
     def too_large(request):
@@ -47,72 +47,81 @@ def test_a_stack_that_runs_out_of_memory_is_halved(groups):
             raise torch.OutOfMemoryError
         return request
 
-    groups.sizes, groups.before = [], too_large
-    parts = study("parts")
-    assert (parts.engine, groups.sizes) == ("stacked", [4, 4, 4, 4])
+    watch_groups(in_workers, too_large)
+    with heard() as sizes:
+        parts = study("parts")
+    assert (parts.engine, sizes) == ("stacked", [4, 4, 4, 4])
     assert_same_study(whole, parts)
 
 
-def test_a_lack_of_memory_while_measuring_is_never_stored(monkeypatch, groups):
-    calls, read = SimpleNamespace(made=0, failing=0), Classifier.read
+def test_a_lack_of_memory_while_measuring_is_never_stored(in_workers):
+    calls, read = SimpleNamespace(trained=False, made=0, failing=0), Classifier.read
 
     def short_once(*args):
-        calls.made += bool(groups.sizes)
+        calls.made += calls.trained
+        tell(("read", calls.made))
         if calls.made == calls.failing > 0:
             raise torch.OutOfMemoryError
         return read(*args)
 
-    monkeypatch.setattr(Classifier, "read", short_once)
-    whole = trained(val=loader(seed=1), engine="stacked", out="whole")
-    for failing in np.geomspace(1, calls.made, 16).round():
-        groups.sizes, calls.made, calls.failing = [], 0, failing
+    watch_groups(in_workers, lambda request: setattr(calls, "trained", True) or request)
+    in_workers(Classifier, "read", short_once)
+    with heard() as told:
+        whole = trained(val=loader(seed=1), engine="stacked", out="whole")
+    for calls.failing in np.geomspace(1, max(each[1] for each in told if isinstance(each, tuple)), 16).round():
         found = trained(val=loader(seed=1), engine="stacked", out=str(uuid4()))
-        assert "ran out of memory" in (found.out / "errors.log").read_text(), failing
+        assert "ran out of memory" in (found.out / "errors.log").read_text(), calls.failing
         assert not any(record.failures for record in Store(found.out).read_all()[1])
         assert_same_study(whole, found)
 
 
-def test_a_study_that_never_has_the_memory_fails_and_stores_no_run(monkeypatch):
+def test_a_study_that_never_has_the_memory_fails_and_stores_no_run(in_workers):
     def never(*args):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr("gencallbacks._record.measurements.witness_arrays", never)
+    in_workers(measurements, "witness_arrays", never)
     with pytest.raises(torch.OutOfMemoryError):
         measure(out="study")
     assert Store("study").read_all()[1] == []
 
 
 @pytest.fixture
-def clock(monkeypatch, groups):
-    """A clock on which each member of a stack takes 100 seconds."""
+def clock(monkeypatch, in_workers):
+    """A clock on which each member of a stack takes 100 seconds. Gives the time, and the sizes of the groups."""
     now = SimpleNamespace(seconds=1.0)
-    now.monotonic = now.perf_counter = lambda: now.seconds
-    monkeypatch.setattr(jobs, "time", now)
-    monkeypatch.setattr(scheduler, "time", now)
+    now.monotonic = lambda: now.seconds
 
     def slow(request):
         def on_step(share):
             now.seconds += 100 * len(request.jobs) / 24
+            tell(now.seconds)
             request.on_step(share)
 
         return type(request)(**{**vars(request), "on_step": on_step})
 
-    groups.before = slow
-    return now
+    watch_groups(in_workers, slow)
+    in_workers(jobs, "time", now)
+    with heard() as told:
+        clock = SimpleNamespace(
+            perf_counter=lambda: max([1.0, *(each for each in told if isinstance(each, float))]),
+            sizes=lambda: [each for each in told if isinstance(each, int)],
+        )
+        monkeypatch.setattr(scheduler, "time", clock)
+        yield clock
 
 
-def test_a_kill_would_lose_only_a_short_group(clock, groups, monkeypatch):
+def test_a_kill_would_lose_only_a_short_group(clock, monkeypatch):
     monkeypatch.setattr(copy_training, "GROUP_SECONDS", 450)
     study("study", max_time=None)
-    assert groups.sizes == [4, 4, 4, 4]
-    assert clock.seconds < 1600 * 1.1
+    assert clock.sizes() == [4, 4, 4, 4]
+    assert clock.perf_counter() < 1600 * 1.1
 
 
-def test_a_stack_keeps_to_max_time_though_it_is_slower_than_its_trial(clock, groups, monkeypatch):
+def test_a_stack_keeps_to_max_time_though_it_is_slower_than_its_trial(clock, monkeypatch):
     monkeypatch.setattr(copy_training, "GROUP_SECONDS", 1e9)
     found = study("study", max_time=1000)
-    assert 800 < clock.seconds < 1000 * 1.25
-    assert 7 <= len(Store(found.out).read_all()[1]) == sum(groups.sizes)
+    assert 800 < clock.perf_counter() < 1000 * 1.25
+    assert 7 <= len(Store(found.out).read_all()[1]) == sum(clock.sizes())
     assert any("stopped at `max_time`" in note for note in found.notes)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics.classification import MulticlassAccuracy
 
-from gencallbacks._engines import choose, trial
+from gencallbacks._engines import backends, choose, trial
 from gencallbacks._store.store import Store
 from gencallbacks._train import held_data
 from gencallbacks._train.trainee import Trainee
@@ -77,22 +77,23 @@ def test_bf16_autocast_is_kept(engine):
     assert np.abs(fast - single).max() > 1e-4
 
 
-def test_each_copy_scales_its_fp16_loss_as_a_plain_fit_does(monkeypatch):
+def test_each_copy_scales_its_fp16_loss_as_a_plain_fit_does(monkeypatch, in_workers):
     """Lightning would use bf16 on a CPU. The scale starts so high that the first steps overflow, and are skipped."""
 
     def fp16(connector):
         return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**20))
 
     monkeypatch.setattr(_AcceleratorConnector, "_check_and_init_precision", fp16)
+    in_workers(_AcceleratorConnector, "_check_and_init_precision", fp16)
     assert_same_study(study("lightning", gradient_clip_val=0.3), study("lockstep", gradient_clip_val=0.3))
     with pytest.raises(ValueError, match="a loss scale of its own"):
         study("stacked")
 
 
 @pytest.mark.parametrize("engine", FAST)
-def test_a_pool_that_does_not_fit_is_streamed(engine, monkeypatch):
-    monkeypatch.setattr(held_data, "free_bytes", lambda device: 100)
-    monkeypatch.setattr(held_data.Held, "batch", None)
+def test_a_pool_that_does_not_fit_is_streamed(engine, in_workers):
+    in_workers(held_data, "free_bytes", lambda device: 100)
+    in_workers(held_data.Held, "batch", None)
     assert_same_study(study("lightning"), study(engine))
 
 
@@ -135,11 +136,9 @@ def test_a_stack_draws_the_steps_random_numbers_once_for_all_runs():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch):
+def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, in_workers):
     step, numbered = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72))
-    monkeypatch.setattr(
-        Trainee, "step", lambda self, *args: tell((self.counters.current_epoch, args[0])) or step(self, *args)
-    )
+    in_workers(Trainee, "step", lambda self, *args: tell((self.counters.current_epoch, args[0])) or step(self, *args))
 
     class Numbered(Changed):
         def training_step(self, batch, batch_idx):
@@ -160,12 +159,12 @@ def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, monkeypatch)
 
 
 @pytest.mark.parametrize("engine", ["lockstep", "stacked"])
-def test_shared_draws_depend_on_neither_the_group_nor_the_free_memory(engine, monkeypatch):
+def test_shared_draws_depend_on_neither_the_group_nor_the_free_memory(engine, in_workers):
     case = {"make": lambda: Changed(noisy_step, 0.2), "train": jittered}
     together = study(engine, **case)
-    monkeypatch.setattr("gencallbacks._engines.backends._members_that_fit", lambda *_: 2)
+    in_workers(backends, "_members_that_fit", lambda *_: 2)
     assert_same_study(together, study(engine, out="apart", **case))
-    monkeypatch.setattr(held_data, "free_bytes", lambda device: 100)
+    in_workers(held_data, "free_bytes", lambda device: 100)
     assert_same_study(together, streamed := study(engine, out="streamed", **case))
     assert streamed.engine_note == together.engine_note
 
@@ -223,22 +222,24 @@ def test_rounding_that_adam_and_batch_norm_magnify_rules_no_engine_out(lr):
     assert trained(net, engine="stacked").engine == "stacked"
 
 
-def test_a_wrong_engine_is_caught_though_it_draws_otherwise(monkeypatch):
-    monkeypatch.setattr(Trainee, "_advance", lambda self, interval: None)
+def test_a_wrong_engine_is_caught_though_it_draws_otherwise(in_workers):
+    in_workers(Trainee, "_advance", lambda self, interval: None)
     with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
         study("stacked", lambda: Changed(noisy_step, 0.2), jittered, precision="bf16-mixed")
 
 
 @pytest.mark.parametrize("after_trial", [False, True])
-def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(after_trial, monkeypatch, engine_faults):
+def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(
+    after_trial, monkeypatch, engine_faults, in_workers
+):
     def broken(self):
         self.counters.current_epoch += 1
         return {}["our fault"] if self.counters.current_epoch > 2 * after_trial else None
 
-    monkeypatch.setattr(Trainee, "end_epoch", broken)
+    in_workers(Trainee, "end_epoch", broken)
     monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
     monkeypatch.setattr(choose, "_FASTER", 0)
-    monkeypatch.setattr(trial, "_pace", lambda copies, backend, *_: trial.Pace(1 if backend.name == "lightning" else 0))
+    in_workers(trial, "_pace", lambda copies, backend, *_: trial.Pace(1 if backend.name == "lightning" else 0))
     with pytest.warns(UserWarning, match="failed unexpectedly .KeyError: 'our fault'"):
         found = measure(train=DataLoader(blobs(72), 8), trainer={"max_epochs": 4}, out="study")
     assert (found.report.engine, found.report.runs) == ("lightning", 4)

@@ -240,8 +240,8 @@ def test_a_step_that_changes_the_dataset_after_the_trial_falls_back():
     assert_same_study(study("lightning", **case), stacked)
 
 
-def test_the_trial_catches_a_stack_that_is_wrong(monkeypatch):
-    monkeypatch.setattr(Stack, "clip_norm", lambda stack, limit: nn.utils.clip_grad_norm_(stack._leaves, limit))
+def test_the_trial_catches_a_stack_that_is_wrong(in_workers):
+    in_workers(Stack, "clip_norm", lambda stack, limit: nn.utils.clip_grad_norm_(stack._leaves, limit))
     with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
         study("stacked", trainer={"gradient_clip_val": 0.3})
 

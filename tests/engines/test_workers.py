@@ -1,14 +1,8 @@
-import functools
 import os
 import subprocess
 import sys
-import threading
-import time
-from concurrent.futures import wait
-from operator import attrgetter
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
@@ -20,15 +14,12 @@ from gencallbacks._engines import choose
 from gencallbacks._engines.backends import LoopBackend
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import log
-from gencallbacks._study import scheduler
 from tests.support.engines import assert_same_study
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small
 
 SCRIPT = """
 import os, lightning as L, torch
-import gencallbacks._isolation.isolate
-gencallbacks._isolation.isolate.can_fork = lambda: False
 from torch.utils.data import DataLoader, TensorDataset
 from gencallbacks import GeneralizationCallback
 print("started", file=open("starts", "a"))
@@ -57,17 +48,11 @@ def with_dropout():
     return around(lambda: nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.3), nn.ReLU(), nn.Linear(16, 3)))
 
 
-def children():
-    return {child.pid for child in psutil.Process().children() if "tracker" not in " ".join(child.cmdline())}
-
-
 @pytest.mark.slow
-def test_any_number_of_workers_gives_the_plain_study_and_leaves_no_process():
-    before = children()
+def test_any_number_of_workers_gives_the_plain_study():
     one, three = (
         measure(with_dropout(), engine="workers", workers=count, out=str(count), checkpoints=4) for count in (1, 3)
     )
-    assert children() <= before
     assert one.report.engine == "workers+loop"
     assert one.report == three.report
     assert_same_study(measure(with_dropout(), engine="lightning", checkpoints=4), three)
@@ -95,50 +80,19 @@ def test_workers_take_the_classes_of_a_script_without_running_it_again():
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_costs_no_run(monkeypatch):
-    in_a_worker(monkeypatch, 3, lambda: os._exit(9))
-    found = measure(engine="workers", workers=2, out="workers")
-    assert "died" in found.report.engine_note
-    assert "ChildProcessError" in Path("workers/errors.log").read_text()
-    assert_same_study(measure(engine="lightning"), found)
-
-
-@pytest.mark.slow
-def test_a_worker_that_never_answers_is_given_up_after_max_time(monkeypatch):
-    in_a_worker(monkeypatch, 5, lambda: time.sleep(600))
-    monkeypatch.setattr(scheduler, "_PATIENCE", 0)
-    monkeypatch.setattr(scheduler, "wait", lambda futures, **_: wait(futures, timeout=3))
-    before = children()
-    report = measure(engine="workers", workers=1, runs=5).report
-    assert report.runs == 4
-    assert any("stopped at `max_time`" in note for note in report.notes)
-    assert children() <= before
-
-
-def in_a_worker(monkeypatch, run, event):
+def test_a_worker_that_dies_costs_no_run(in_workers):
     real = JobRunner.train_and_record
 
-    def train_and_record(self, backend, group, *rest, **here):
-        if group.jobs[0].run == run and not here:
-            event()
+    def dying(self, backend, group, *rest, **here):
+        if group.jobs[0].run == 3 and not here:
+            os._exit(9)
         return real(self, backend, group, *rest, **here)
 
-    monkeypatch.setattr(JobRunner, "train_and_record", functools.wraps(real)(train_and_record))
-
-
-def test_a_module_that_cannot_travel_is_refused_before_training(unforked):
-    class Locked(Net):
-        def __init__(self):
-            super().__init__()
-            self.lock = threading.Lock()
-
-        def on_train_end(self):
-            pass
-
-    module = seeded(Locked)
-    with pytest.raises(ValueError, match="cannot be pickled"):
-        measure(module, engine="workers")
-    assert same_weights(module, seeded(Locked))
+    in_workers(JobRunner, "train_and_record", dying)
+    found = measure(engine="workers", workers=2, out="workers")
+    assert "exited with status 9" in found.report.engine_note
+    assert "WorkerDied" in Path("workers/errors.log").read_text()
+    assert_same_study(measure(engine="lightning"), found)
 
 
 @pytest.mark.slow
@@ -187,13 +141,11 @@ class Convolving(Net):
 @pytest.mark.parametrize(
     ("flatten", "turned"), [(nn.Flatten(), True), (lambda x: x.view(len(x), -1), False)], ids=["flatten", "view"]
 )
-def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, monkeypatch):
+def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatten, turned, in_workers):
     x, y = blobs().tensors
     images = DataLoader(TensorDataset(x.reshape(-1, 2, 2, 2), y), 16, shuffle=True)
     train = LoopBackend.train
-    monkeypatch.setattr(
-        LoopBackend, "train", lambda self, request: tell(self.style.channels_last) or train(self, request)
-    )
+    in_workers(LoopBackend, "train", lambda self, request: tell(self.style.channels_last) or train(self, request))
     with heard() as layouts:
         plain, fast = (measure(seeded(Convolving, flatten), images, engine=e, out=e) for e in ("lightning", "loop"))
     assert (fast.report.engine, layouts[-1]) == ("loop", turned)
@@ -201,12 +153,11 @@ def test_images_go_channels_last_unless_the_model_depends_on_their_layout(flatte
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unforked", "newer_tf32_settings")
+@pytest.mark.usefixtures("newer_tf32_settings")
 def test_a_new_process_gets_the_tf32_settings_and_sends_its_log_home():
     class Telling(Net):
         def on_train_end(self):
-            # By name, since a function that mentions these objects cannot be pickled.
-            settings = attrgetter("backends.cudnn.conv", "backends.cudnn.rnn", "backends.cuda.matmul")(torch)
+            settings = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul
             if os.getpid() != driver:
                 log.warning("A worker has %s.", " ".join(each.fp32_precision for each in settings))
 

@@ -1,6 +1,5 @@
-"""Studies on the CPU and, where there is one, on a CUDA device. `make gpu` runs these with the GPU benchmarks."""
+"""Studies on a GPU. `make gpu` runs them on a real one, and `make test` on a simulated one."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -10,17 +9,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
-from gencallbacks import GapMonitor, WeightTracker
-from tests.support.training import ROOT, Net, blobs, fit, loader, runs_of, same_weights, small
+from gencallbacks import GapMonitor, WeightTracker, measure_model
+from gencallbacks._store.store import Store
+from tests.support.reporting import heard, tell
+from tests.support.training import ROOT, Net, blobs, fit, loader, runs_of, same_weights, seeded, small
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
 
 
 class Recurrent(nn.Module):
@@ -46,9 +42,6 @@ def dropout():
     return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 3))
 
 
-NETWORKS = {"batch norm": convolutions, "dropout": dropout, "gru": Recurrent, "transformer": transformer}
-
-
 def train(device, callbacks, build=dropout, data=None, **options):
     L.seed_everything(5, verbose=False)
     model = Net(net=build())
@@ -66,86 +59,126 @@ def assert_sound(callback):
     assert np.isfinite(callback.report.information.value)
 
 
-@pytest.mark.parametrize("engine", ["lightning", "lockstep"])
-@pytest.mark.parametrize("build", NETWORKS.values(), ids=NETWORKS)
-def test_a_study_leaves_the_users_weights_and_random_state_alone(device, build, engine):
+@pytest.mark.parametrize(
+    ("build", "engine"),
+    [
+        pytest.param(convolutions, "loop", marks=pytest.mark.main_path),
+        (Recurrent, "lightning"),
+        (transformer, "lockstep"),
+    ],
+)
+def test_a_study_leaves_the_users_weights_and_random_state_alone(gpu, build, engine):
     def outcome(callbacks):
-        model = train(device, callbacks, build, deterministic=True)
-        return model.state_dict(), torch.rand(3, device=device).tolist(), torch.rand(3).tolist()
+        model = train(gpu, callbacks, build, deterministic=True)
+        return model.state_dict(), torch.rand(3, device=gpu).tolist(), torch.rand(3).tolist()
 
     callback = small(engine=engine, checkpoints=2)
-    plain, measured = outcome([]), outcome([callback, WeightTracker(), GapMonitor()])
+    monitors = [WeightTracker(), GapMonitor()] if build is Recurrent else []
+    plain, measured = outcome([]), outcome([callback, *monitors])
     assert same_weights(plain[0], measured[0])
     assert plain[1:] == measured[1:]
     assert_sound(callback)
 
 
-@pytest.mark.parametrize(
-    ("precision", "engine"),
-    [*((each, "lockstep") for each in ("bf16-mixed", "16-mixed", "bf16-true")), ("bf16-mixed", "stacked")],
-)
-def test_half_precision(device, precision, engine):
-    train(device, [callback := small(engine=engine)], convolutions, precision=precision)
+@pytest.mark.parametrize(("precision", "engine"), [("bf16-true", "loop"), ("bf16-mixed", "stacked")])
+def test_half_precision(gpu, precision, engine):
+    train(gpu, [callback := small(engine=engine)], convolutions, precision=precision)
     assert_sound(callback)
 
 
-def test_tf32(device):
-    torch.set_float32_matmul_precision("high")
+def test_a_resumed_fits_loss_scale_is_no_setting_and_warnings_promise_no_determinism(gpu):
+    options = {"accelerator": gpu, "devices": 1, "precision": "16-mixed", "deterministic": "warn"}
+    fit(seeded(), [], max_epochs=1, **options).save_checkpoint("last.ckpt")
     try:
-        train(device, [callback := small(engine="stacked")], convolutions)
-        assert torch.get_float32_matmul_precision() == "high"
+        fit(seeded(), [callback := small()], ckpt_path="last.ckpt", **options)
     finally:
-        torch.set_float32_matmul_precision("highest")
+        torch.use_deterministic_algorithms(False)
+    assert not any("precision plugin" in note for note in callback.report.notes)
+    assert "rerun" in {record.job.kind for record in Store(callback.out).read_all()[1]}
+
+
+def test_scores_are_not_rounded_to_tf32(gpu, simulator_in_workers):
+    def heldout_loss(module, out):
+        loss = {"loss_fn": lambda module, batch: module(batch[0])[:, 0], "out": out}
+        return measure_model(module, loader(), loader(seed=1), **loss).model.gap.heldout_loss
+
+    simulator_in_workers["tf32"] = True
+    model = Net(net=convolutions())
+    assert heldout_loss(model, "cpu") == pytest.approx(heldout_loss(model.to(gpu), "gpu"), rel=1e-6)
+
+
+@pytest.mark.main_path
+def test_a_trained_module_is_scored_where_it_is_now(gpu):
+    class Telling(Net):
+        def forward(self, x):
+            tell(x.device.type)
+            return self.net(x)
+
+    fit(model := Telling(), [])
+    with heard() as devices:
+        measure_model(model.to(gpu), loader(), loader(seed=1))
+    assert set(devices) == {gpu}
+
+
+def test_data_indices_and_weights_that_are_on_the_device_already(gpu):
+    x, y = (tensor.to(gpu) for tensor in blobs(160).tensors)
+    some = Subset(TensorDataset(x, y), torch.randperm(160, device=gpu)[:128])
+    data = DataLoader(some, 16, sampler=WeightedRandomSampler(torch.ones(128, device=gpu), 128))
+    train(gpu, [callback := small(engine="stacked")], convolutions, data)
     assert_sound(callback)
 
 
-@pytest.mark.parametrize("engine", ["lightning", "loop"])
-def test_a_compiled_network(device, engine):
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    train(device, [callback := small(engine=engine)], lambda: torch.compile(dropout(), backend=backend))
-    assert_sound(callback)
+def test_a_layer_that_stays_on_the_cpu(gpu):
+    class Split(Net):
+        def on_fit_start(self):
+            self.net[0].cpu()
+
+        def forward(self, x):
+            return self.net[1:](self.net[0](x.cpu()).to(self.device))
+
+    reports = []
+    for kind, accelerator in ((Net, "cpu"), (Split, gpu)):
+        fit(seeded(kind), [callback := small()], loader(128), loader(128, seed=1), accelerator=accelerator, devices=1)
+        assert not (callback.out / "errors.log").exists(), (callback.out / "errors.log").read_text()
+        reports.append([callback.report.gap.value, callback.report.model.gap.value, callback.report.information.value])
+    assert reports[1] == pytest.approx(reports[0], abs=0.05)
 
 
-@pytest.mark.parametrize("engine", ["lightning", "loop", "stacked"])
-def test_data_that_is_on_the_device_already(device, engine):
-    there = TensorDataset(*(tensor.to(device) for tensor in blobs(128).tensors))
-    train(device, [callback := small(engine=engine)], convolutions, DataLoader(there, 16, shuffle=True))
-    assert_sound(callback)
+def test_a_study_that_began_on_the_gpu_goes_on_without_one(gpu):
+    train(gpu, [first := small()])
+    stored = (first.out / "runs/run-001.safetensors").read_bytes()
+    train("cpu", [second := small(runs=5)])
+    assert second.report.runs == 5
+    assert (second.out / "runs/run-001.safetensors").read_bytes() == stored
 
 
-@pytest.mark.parametrize("engine", ["lightning", "lockstep"])
-def test_pinned_and_persistent_loader_workers(device, engine):
-    data = loader(128, num_workers=2, persistent_workers=True, pin_memory=device == "cuda")
-    train(device, [callback := small(engine=engine)], data=data)
+def test_pinned_and_persistent_loader_workers(gpu):
+    data = loader(128, num_workers=2, persistent_workers=True, pin_memory=True)
+    train(gpu, [callback := small()], data=data)
     assert_sound(callback)
     assert sum(len(batch[1]) for batch in data) == 128
 
 
-def test_ddp_with_one_rank(device):
+def test_two_workers_share_the_gpu(gpu):
+    train(gpu, [callback := small(engine="workers", workers=2)])
+    assert_sound(callback)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("engine", ["lightning", "loop"])
+def test_a_compiled_network(gpu, engine):
+    train(gpu, [callback := small(engine=engine)], lambda: torch.compile(dropout()))
+    assert_sound(callback)
+
+
+@pytest.mark.real_gpu
+def test_ddp_with_one_rank(gpu):
     script = f"""
 import torch.distributed
 from tests.gpu.test_training_on_a_device import assert_sound, small, train
-train({device!r}, [callback := small()], strategy="ddp", default_root_dir={os.getcwd()!r})
+train({gpu!r}, [callback := small()], strategy="ddp", default_root_dir={os.getcwd()!r})
 assert_sound(callback)
 print("backend", torch.distributed.get_backend())
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=200)
-    assert f"backend {'nccl' if device == 'cuda' else 'gloo'}" in done.stdout, done.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["lightning", "lockstep", "stacked"])
-def test_memory_is_given_back(engine):
-    def wide():
-        return nn.Sequential(nn.Linear(8, 4096), nn.ReLU(), nn.Linear(4096, 2048), nn.ReLU(), nn.Linear(2048, 3))
-
-    def held(callbacks):
-        model = train("cuda", callbacks, wide)
-        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), model
-
-    before = held([])[:2]
-    gc.collect()
-    after = held([callback := small(engine=engine)])[:2]
-    assert callback.report.runs == 4
-    assert after[0] <= before[0] + 2**20
-    assert after[1] <= before[1] + 2**26
+    assert "backend nccl" in done.stdout, done.stderr

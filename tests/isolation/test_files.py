@@ -20,6 +20,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gencallbacks._isolation.confine import forbid_changes_outside
+from gencallbacks._isolation.guard import guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -27,8 +29,6 @@ from safetensors.torch import load_file, save_file
 from torch import save
 
 from gencallbacks import GapMonitor, WeightTracker
-from gencallbacks._isolation.confine import forbid_changes_outside
-from gencallbacks._isolation.guard import guarded
 from gencallbacks._isolation.isolation import Isolation
 from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from gencallbacks._isolation.isolate import can_fork
 from lightning.pytorch.loggers import WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
@@ -25,7 +26,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gencallbacks import GapMonitor, WeightTracker
 from gencallbacks._isolation import child
-from gencallbacks._isolation.isolate import can_fork
 from tests.support.training import Net, blobs, fit, is_copy, loader, measure, same_weights, seeded, small
 
 HELD = {}

@@ -1,10 +1,10 @@
 import warnings
 
 import pytest
+from gencallbacks._isolation.guard import guarded
 
 from gencallbacks import GapMonitor
 from gencallbacks._errors import warn
-from gencallbacks._isolation.guard import guarded
 from tests.support.training import Net, fit, loader, small
 
 

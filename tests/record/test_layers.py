@@ -81,16 +81,16 @@ def test_layers_that_a_path_bypasses_have_an_eta_and_grouping_them_keeps_the_sha
 
 
 @pytest.mark.slow
-def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_figures(monkeypatch):
+def test_large_layers_are_sketched_and_gradients_not_kept_without_changing_the_figures(in_workers):
     def study(out):
         return measure(
             around(lambda: nn.Sequential(nn.Linear(8, 9000), nn.ReLU(), nn.Linear(9000, 3)), lr=1e-3), out=out
         )
 
-    monkeypatch.setattr(gradients, "_CACHED_FLOATS", 0)
+    in_workers(gradients, "_CACHED_FLOATS", 0)
     small = study("small")
-    monkeypatch.undo()
-    monkeypatch.setattr(measurements, "_EXACT_SIZE", 10**9)
+    in_workers(gradients, "_CACHED_FLOATS", gradients._CACHED_FLOATS)
+    in_workers(measurements, "_EXACT_SIZE", 10**9)
     exact = study(small.out.parent / "exact")
     assert [runs_of(each.out)[0].weights["net.0"].size for each in (small, exact)] == [2**14, 81_000]
     assert small.report.transport.R.value == pytest.approx(exact.report.transport.R.value, rel=0.02)

@@ -23,7 +23,7 @@ FIGURES = {
 }
 
 
-def break_measurement(monkeypatch, name, fails=lambda job: True):
+def break_measurement(in_workers, name, fails=lambda job: True):
     def broken(entry):
         def out_of_luck(model, host, context):
             if fails(model.job):
@@ -33,12 +33,12 @@ def break_measurement(monkeypatch, name, fails=lambda job: True):
         return replace(entry, measure=out_of_luck)
 
     table = [broken(entry) if entry.gives == name else entry for entry in measurements.MEASUREMENTS]
-    monkeypatch.setattr(measurements, "MEASUREMENTS", table)
+    in_workers(measurements, "MEASUREMENTS", table)
 
 
 @pytest.mark.parametrize("name", [entry.gives for entry in measurements.MEASUREMENTS])
-def test_a_failing_measurement_is_logged_and_only_its_figures_are_unavailable(name, monkeypatch):
-    break_measurement(monkeypatch, name)
+def test_a_failing_measurement_is_logged_and_only_its_figures_are_unavailable(name, in_workers):
+    break_measurement(in_workers, name)
     report = measure(out="study", repeats=1, checkpoints=[1]).report
     assert (report.finished, report.gap.status, bool(report.curve)) == (True, "ok", name != "score")
     report = replace(report, curve=report.curve or [report])
@@ -51,7 +51,7 @@ def test_a_failing_measurement_is_logged_and_only_its_figures_are_unavailable(na
 
 
 @pytest.mark.parametrize("name", ["weights", "gradient_norm", "projection", "witnesses", "probabilities"])
-def test_a_measurement_that_fails_in_one_run_gives_no_figure_from_the_others(name, monkeypatch):
-    break_measurement(monkeypatch, name, lambda job: job.run == 1)
+def test_a_measurement_that_fails_in_one_run_gives_no_figure_from_the_others(name, in_workers):
+    break_measurement(in_workers, name, lambda job: job.run == 1)
     report = measure(repeats=1, checkpoints=[1]).report
     assert all("out of luck" in figure.note for figure in FIGURES[name](report))

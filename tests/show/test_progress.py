@@ -9,13 +9,17 @@ from tests.support.training import ROOT
 
 SETUP = """
 import warnings
-from gencallbacks._isolation import isolate
 from gencallbacks._show import progress
-from tests.support.training import measure
+from tests.support.training import Net, measure
 
 progress._SECONDS_BETWEEN_UPDATES = 0
 # Lightning's own, which come without us too.
 warnings.filterwarnings("ignore", module="lightning")
+"""
+CLASS = """
+class InACell(Net):
+    def training_step(self, batch, index):
+        return 2 * super().training_step(batch, index)
 """
 
 
@@ -34,7 +38,7 @@ def test_a_notebook_gets_one_bar_that_goes_away_and_no_warning(monkeypatch, tmp_
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    sources = [SETUP, "measure(out='forked');", "isolate.can_fork = lambda: False\nmeasure(out='unforked');"]
+    sources = [SETUP, "measure(out='imported');", f"{CLASS}\nmeasure(InACell(), out='defined');"]
     notebook, updates = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), []
 
     class Client(nbclient.NotebookClient):

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +49,7 @@ from tests.support.training import (
 
 # A list would be part of the fingerprint.
 EVENTS = deque()
+ENDED = Path("the user's training has ended")
 PLAN = Plan(64, 32, 6, 1, 0, 0)
 
 
@@ -55,13 +57,13 @@ class Eventful(Net):
     """Calls `EVENTS[0](module, number)` in each copy after the user's training. The first run is number 1."""
 
     def on_train_start(self):
-        if is_copy(self.trainer) and len(EVENTS) > 1:
+        if is_copy(self.trainer) and EVENTS and ENDED.exists():
             tell("trained")
             EVENTS[0](self, 1 + [PLAN.seed_of(job) for job in PLAN.jobs()].index(torch.initial_seed()))
 
     def on_train_end(self):
-        if EVENTS and not is_copy(self.trainer):
-            EVENTS.append("the user's training has ended")
+        if not is_copy(self.trainer):
+            ENDED.touch()
 
 
 def eventful(event=None, **options):
@@ -70,6 +72,7 @@ def eventful(event=None, **options):
         return measure(seeded(Eventful), **options)
     finally:
         EVENTS.clear()
+        ENDED.unlink(missing_ok=True)
 
 
 def trained_copies(**options):
@@ -301,7 +304,8 @@ def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(mo
 def test_ctrl_c_ends_the_study_but_not_the_script():
     def interrupt(module, number):
         if number == 3:
-            raise KeyboardInterrupt
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(60)
 
     handler = signal.getsignal(signal.SIGINT)
     fit(seeded(Eventful), [])
@@ -320,7 +324,7 @@ def test_strict_raises_a_failure_after_the_training():
 
 
 @pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: sys.exit(3)], ids=["error", "exit"])
-def test_a_swallowed_failure_leaves_its_traceback_in_the_folder(failure, isolation, caplog):
+def test_a_swallowed_failure_leaves_its_traceback_in_the_folder(failure, caplog):
     def failing_hook(module, number):
         return failure() if number == 2 else None
 
@@ -374,8 +378,8 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 
 @pytest.mark.slow
-def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkeypatch):
-    monkeypatch.setattr(loader_examples, "HASHED", 4)
+def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(in_workers):
+    in_workers(loader_examples, "HASHED", 4)
     x, y = blobs(200).tensors
     measure(train=DataLoader(TensorDataset(x, y), 4), out="study", defer=True).run()
     before = files_of("study/runs"), load_report("study")
@@ -386,8 +390,8 @@ def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(monkey
 
 
 @pytest.mark.slow
-def test_such_data_is_not_mixed_in_either_when_the_pool_is_lost(monkeypatch):
-    monkeypatch.setattr(loader_examples, "HASHED", 4)
+def test_such_data_is_not_mixed_in_either_when_the_pool_is_lost(in_workers):
+    in_workers(loader_examples, "HASHED", 4)
     x, y = blobs(200).tensors
     measure(train=DataLoader(TensorDataset(x, y), 20), out="study")
     Path("study/pool.safetensors").unlink()

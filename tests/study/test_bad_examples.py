@@ -52,7 +52,7 @@ def test_an_example_whose_loss_alone_is_nan_is_named():
         measure(module, DataLoader(data, 16))
 
 
-def test_a_nan_that_the_first_search_misses_is_named_after_the_reference(monkeypatch):
-    monkeypatch.setattr(preflight, "check_finite", lambda *arguments: None)
+def test_a_nan_that_the_first_search_misses_is_named_after_the_reference(in_workers):
+    in_workers(preflight, "check_finite", lambda *arguments: None)
     with pytest.raises(SetupError, match="index 37 holds NaN"):
         measure(train=with_nan())

@@ -10,6 +10,7 @@ from gencallbacks._cli.main import main
 from gencallbacks._plan import SMALLER, Job, Plan
 from tests.support.engines import arrays_of, assert_same_study, trained
 from tests.support.labels import clusters, flipped
+from tests.support.reporting import heard, tell
 from tests.support.training import Net, blobs, files_of, fit, loader, measure, same_weights, seeded
 
 
@@ -79,12 +80,14 @@ def test_every_engine_trains_the_smaller_copies_as_lightning_does(engine):
 
 
 @pytest.mark.parametrize(("options", "seen"), [({}, [32, 64, 128]), ({"match": "steps"}, [256] * 3)])
-def test_smaller_copies_take_as_many_epochs_or_steps_as_runs_do(options, seen, monkeypatch):
-    monkeypatch.setattr("gencallbacks._isolation.isolate.can_fork", lambda: False)
-    found = set()
-    monkeypatch.setattr(Counts, "on_train_end", lambda self: found.add(int(self.seen)), raising=False)
-    trained(seeded(Counts), loader(128), learning_curve=True, engine="lightning", **options)
-    assert found - {16} == {*seen, 256}
+def test_smaller_copies_take_as_many_epochs_or_steps_as_runs_do(options, seen):
+    class Telling(Counts):
+        def on_train_end(self):
+            tell(int(self.seen))
+
+    with heard() as found:
+        trained(seeded(Telling), loader(128), learning_curve=True, engine="lightning", **options)
+    assert set(found) - {16} == {*seen, 256}
 
 
 def test_a_launcher_gets_the_smaller_trainings_last():

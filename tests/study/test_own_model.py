@@ -181,8 +181,8 @@ def test_only_the_callback_takes_0_runs():
         Study("out", blobs(), runs=0)
 
 
-def test_a_large_set_is_scored_on_a_fixed_number_of_examples(monkeypatch):
-    monkeypatch.setattr(own_model, "SCORED", 40)
+def test_a_large_set_is_scored_on_a_fixed_number_of_examples(in_workers):
+    in_workers(own_model, "SCORED", 40)
     callback = alone(train=loader(640), probe_pairs=30)
     model, record = callback.report.model, Store(callback.out).read_model()
     assert (model.n, len(record.train_loss), len(record.heldout_loss)) == (640, 40, 40)

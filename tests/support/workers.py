@@ -1,5 +1,7 @@
 """What tests do in a worker."""
 
+import torch
+
 from gencallbacks._isolation import serve
 from gencallbacks._replaced import replaced
 
@@ -7,4 +9,15 @@ from gencallbacks._replaced import replaced
 def begin_patched(patches, *args):
     for patch in patches:
         serve._study.enter_context(replaced(*patch))
+    serve.begin_study(*args)
+
+
+def set_simulator(settings):
+    for name, value in settings.items():
+        setattr(torch._second_device, name, value)
+
+
+def begin_on_simulator(settings, *args):
+    serve._study.callback(set_simulator, {name: getattr(torch._second_device, name) for name in settings})
+    set_simulator(settings)
     serve.begin_study(*args)

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from gencallbacks._plan import Job
 from gencallbacks._train.weights import state_of
 from tests.support.training import (
     QUIET,
@@ -25,7 +26,7 @@ from tests.support.training import (
     seeded,
     small,
 )
-from tests.train.unit import copies_of, two_fits
+from tests.train.unit import RUNS, in_copies
 
 ESCAPED = {}
 RNG = np.random.default_rng()
@@ -43,6 +44,12 @@ class WeightNorm(Net):
         nn.utils.weight_norm(self.net[0])
 
 
+class Parametrized(Net):
+    def __init__(self):
+        super().__init__()
+        nn.utils.parametrizations.spectral_norm(self.net[0])
+
+
 class Locked(Net):
     def __init__(self):
         super().__init__()
@@ -52,7 +59,13 @@ class Locked(Net):
 class Uncopyable(Net):
     def __init__(self):
         super().__init__()
-        self.stream = (step for step in range(3))
+        self.stream = (step for step in range(10**6))
+
+
+class Streaming(Uncopyable):
+    def training_step(self, batch, batch_idx):
+        next(self.stream)
+        return super().training_step(batch, batch_idx)
 
 
 class Lazy(Net):
@@ -97,7 +110,9 @@ COMPILED = [pytest.param(build, marks=pytest.mark.slow) for build in (compiled, 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
-@pytest.mark.parametrize("build", [Closure, WeightNorm, Locked, Lazy, BuiltInSetup, Attention, *COMPILED])
+@pytest.mark.parametrize(
+    "build", [Closure, WeightNorm, Parametrized, Locked, Uncopyable, Lazy, BuiltInSetup, Attention, *COMPILED]
+)
 def test_copies_train_as_the_original_and_leave_it_alone(build):
     plain = seeded(build)
     fit(plain, [])
@@ -112,7 +127,7 @@ def test_copies_train_as_the_original_and_leave_it_alone(build):
 @pytest.mark.parametrize("build", [Net, Lazy, BuiltInSetup, BuiltInConfigureModel, Attention])
 def test_all_copies_start_from_the_same_weights(build):
     module = seeded(build)
-    copies = [state_of(copy.module) for copy in two_fits(module, gradient_clip_val=1e-30)]
+    copies = in_copies(lambda trainer, copy: state_of(copy), module, gradient_clip_val=1e-30)
     user = state_of(module)
     weights = [name for name in user if "running" not in name and "tracked" not in name]
     start = copies[0] if build is Lazy else user
@@ -120,10 +135,10 @@ def test_all_copies_start_from_the_same_weights(build):
 
 
 @pytest.mark.slow
-def test_a_module_that_cannot_be_copied_asks_for_a_factory_and_works_with_one():
-    with pytest.raises(ValueError, match=r"cannot be copied.*generator.*`model_factory`"):
-        measure(Uncopyable())
-    ours = measure(seeded(Uncopyable), val=loader(seed=1), model_factory=Uncopyable).report
+def test_a_module_that_needs_what_cannot_be_pickled_asks_for_a_factory_and_works_with_one():
+    with pytest.raises(ValueError, match=r"a generator, which cannot be pickled.*`model_factory`"):
+        measure(Streaming())
+    ours = measure(seeded(Streaming), val=loader(seed=1), model_factory=Streaming).report
     plain = measure(val=loader(seed=1)).report
     assert (ours.gap, ours.layers, ours.model_gap) == (plain.gap, plain.layers, plain.model_gap)
 
@@ -134,22 +149,14 @@ def test_a_factory_that_returns_the_users_own_model_is_refused():
         measure(model, model_factory=lambda: model)
 
 
-def test_a_copy_that_reaches_the_users_model_is_refused_and_the_model_restored(isolation):
-    class Leaky(Net):
-        def configure_optimizers(self):
-            return torch.optim.SGD(
-                [*ESCAPED["net"].parameters(), *([] if self.logger is None else self.parameters())], lr=1
-            )
-
+def test_a_module_that_reaches_itself_through_a_global_is_its_copy_in_a_copy():
+    class Roundabout(Net):
         def forward(self, x):
             return ESCAPED["net"](x)
 
-    model = seeded(Leaky)
+    model = seeded(Roundabout)
     ESCAPED["net"] = model.net
-    with pytest.raises(ValueError, match="reached your own model"):
-        measure(model)
-    assert same_weights(model, seeded())
-    assert all(weight.grad is None for weight in model.parameters())
+    assert measure(model).report.gap == measure().report.gap
 
 
 @pytest.mark.slow
@@ -182,7 +189,7 @@ def test_copies_write_nothing_into_the_users_folder():
 
 
 def test_copies_have_a_logger_even_if_the_trainer_has_none():
-    assert all(copy.module.logger.experiment.log({}) is not None for copy in two_fits())
+    assert in_copies(lambda trainer, module: module.logger.experiment.log({}) is not None) == [True] * 2
 
 
 def test_a_slurm_allocation_does_not_reach_the_copies(monkeypatch):
@@ -194,7 +201,7 @@ def test_a_slurm_allocation_does_not_reach_the_copies(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     local = {"plugins": [LightningEnvironment()]}
-    assert [(copy.trainer.world_size, copy.trainer.global_step) for copy in two_fits(**local)] == [(1, 4)] * 2
+    assert in_copies(lambda trainer, module: (trainer.world_size, trainer.global_step), **local) == [(1, 4)] * 2
 
 
 def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
@@ -205,10 +212,8 @@ def test_a_module_that_seeds_itself_still_gives_each_run_its_own_seed():
         def on_train_end(self):
             self.draw = float(torch.rand(()))
 
-    copies = copies_of(seeded(Seeding))
-    draws = [copies.fit(job).module.draw for job in copies.plan.jobs()]
-    assert len(set(draws[:4])) == 4
-    assert draws[4] == draws[0]
+    first, second, twin = in_copies(lambda trainer, module: module.draw, seeded(Seeding), jobs=[*RUNS, Job("twin", 1)])
+    assert first == twin != second
 
 
 class NoOptimizer(Net):
@@ -246,7 +251,17 @@ def test_copies_get_their_own_version_of_lightning_clis_optimiser():
     assert callback.report.layers[0].distance.value > 0.1
 
 
-def test_an_optimiser_from_outside_the_module_is_refused():
+def test_each_copy_gets_its_own_version_of_an_optimiser_in_a_global():
+    class Outside(Net):
+        def configure_optimizers(self):
+            return ESCAPED["optimizer"]
+
+    model = seeded(Outside)
+    ESCAPED["optimizer"] = torch.optim.Adam(model.parameters(), model.lr)
+    assert measure(model).report.gap == measure().report.gap
+
+
+def test_a_factory_whose_modules_would_not_train_is_refused():
     class Outside(Net):
         def configure_optimizers(self):
             return ESCAPED["optimizer"]
@@ -254,7 +269,7 @@ def test_an_optimiser_from_outside_the_module_is_refused():
     model = Outside()
     ESCAPED["optimizer"] = torch.optim.Adam(model.parameters())
     with pytest.raises(ValueError, match="optimiser holds none of the copy's parameters"):
-        measure(model)
+        measure(model, model_factory=Outside)
     assert not ESCAPED["optimizer"].state
 
 

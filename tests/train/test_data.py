@@ -20,7 +20,7 @@ from torch.utils.data import (
 
 from gencallbacks._store.store import Store
 from tests.support.training import Net, blobs, loader, measure, seeded, seen_by_copies
-from tests.train.unit import two_fits
+from tests.train.unit import in_copies
 
 
 def numbered(size=64):
@@ -45,7 +45,7 @@ def examples_seen(train=None, **options):
 
 def drawn(train, **options):
     """The examples that the first two runs draw, without a study."""
-    return [copy.module.seen for copy in two_fits(seeded(Remembering), train, **options)]
+    return in_copies(lambda trainer, module: module.seen, seeded(Remembering), train, **options)
 
 
 class Stream(IterableDataset):

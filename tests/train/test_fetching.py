@@ -52,7 +52,7 @@ class Guarded(Lazy):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_remembers_its_open_file_in_other_attributes_keeps_working(isolation, workers):
+def test_a_dataset_that_remembers_its_open_file_in_other_attributes_keeps_working(workers):
     class Relabelling(Net):
         def on_train_end(self):
             dataset.names = dataset.names if is_copy(self.trainer) else ("set in training",)
@@ -76,7 +76,7 @@ def test_workers_read_the_same_examples_and_inherit_no_open_file(preset, monkeyp
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("engine", ["lightning", "stacked"])
-def test_a_study_leaves_no_file_open_for_the_users_workers_to_inherit(isolation, engine):
+def test_a_study_leaves_no_file_open_for_the_users_workers_to_inherit(engine):
     report = measure(train=DataLoader(Lazy(True), 50, num_workers=1), engine=engine).report
     assert (report.runs, report.engine) == (4, engine)
 

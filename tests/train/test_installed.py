@@ -14,7 +14,7 @@ from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation, split_callbacks
 from gencallbacks.models import Threshold
 from tests.support.training import QUIET, Net, loader, same_weights, seeded
-from tests.train.unit import two_fits
+from tests.train.unit import in_copies
 
 SOURCE = """
 import logging
@@ -130,9 +130,12 @@ def test_copies_get_checkpoints_only_if_the_module_reads_them(package):
 
 
 def test_copies_of_a_module_that_keeps_its_first_epoch_keep_theirs(package):
-    kept = two_fits(seeded(package.KeepsFirst), val=loader(seed=1), max_epochs=3)
-    for ours, plain in zip(kept, two_fits(max_epochs=1), strict=True):
-        assert same_weights(ours.module, plain.module)
+    def weights(trainer, module):
+        return module.state_dict()
+
+    kept = in_copies(weights, seeded(package.KeepsFirst), val=loader(seed=1), max_epochs=3)
+    for ours, plain in zip(kept, in_copies(weights, max_epochs=1), strict=True):
+        assert same_weights(ours, plain)
 
 
 @pytest.mark.parametrize("kind", ["Noisy", "Duck"])

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, is_copy, loader, measure, seeded, seen_by_copies
-from tests.train.unit import copies_of, two_fits
+from tests.train.unit import in_copies
 
 
 class Manual(Net):
@@ -119,7 +119,7 @@ def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
     ],
 )
 def test_copies_take_equal_epochs_or_equal_steps(match, trainer, expected):
-    assert {steps(copy.trainer, copy.module) for copy in two_fits(match=match, **trainer)} == {expected}
+    assert set(in_copies(steps, match=match, **trainer)) == {expected}
 
 
 def test_a_study_hands_match_on_to_its_copies():
@@ -134,8 +134,8 @@ def test_copies_stop_where_the_users_training_was_stopped():
 def test_copies_stop_early_by_their_own_validation():
     stopper = EarlyStopping("val_loss", min_delta=9, patience=2)
     options = {"max_epochs": 50, "val_check_interval": 4}
-    copies = two_fits(val=loader(seed=1), others=[stopper], **options)
-    assert {steps(copy.trainer, copy.module) for copy in copies} == {(3, 6)}
+    copies = in_copies(steps, val=loader(seed=1), others=[stopper], **options)
+    assert set(copies) == {(3, 6)}
 
 
 def test_validation_is_off_in_copies_when_nothing_needs_it():
@@ -150,6 +150,10 @@ def test_validation_is_off_in_copies_when_nothing_needs_it():
     assert set(validated_in_copies) == {False}
 
 
+def validated(trainer, module):
+    return "val_loss" in trainer.callback_metrics
+
+
 class CountsValidations(Net):
     validations = 0
 
@@ -162,8 +166,7 @@ class CountsValidations(Net):
     [(Net, None, False), (Net, True, True), (CountsValidations, None, True), (CountsValidations, False, False)],
 )
 def test_validate_overrules_what_the_module_seems_to_need(kind, validate, validates):
-    copies = two_fits(seeded(kind), val=loader(seed=1), validate=validate)
-    assert {"val_loss" in copy.trainer.callback_metrics for copy in copies} == {validates}
+    assert in_copies(validated, seeded(kind), val=loader(seed=1), validate=validate) == [validates] * 2
 
 
 def test_a_trial_that_fails_without_validation_turns_it_on_unless_it_is_forced_off():
@@ -171,9 +174,9 @@ def test_a_trial_that_fails_without_validation_turns_it_on_unless_it_is_forced_o
         def on_train_epoch_end(self):
             assert self.trainer.enable_validation
 
-    assert copies_of(NeedsValidation(), val=loader(seed=1)).learner.validate
+    assert all(in_copies(validated, NeedsValidation(), val=loader(seed=1)))
     with pytest.raises(ValueError, match="failed in its first epoch"):
-        copies_of(NeedsValidation(), val=loader(seed=1), validate=False)
+        in_copies(validated, NeedsValidation(), val=loader(seed=1), validate=False)
 
 
 @pytest.mark.slow

@@ -2,40 +2,44 @@
 
 import lightning.pytorch as L
 
-from gencallbacks._plan import Design, Job
-from gencallbacks._train.copies import Copies, try_a_copy
+from gencallbacks._isolation.isolation import Isolation, Snapshot
+from gencallbacks._plan import Job
+from gencallbacks._study.options import Options
+from gencallbacks._study.preflight import plan_copies
+from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.training_data import read_training_loader, training_data
+from gencallbacks._train.settings import split_callbacks
 from gencallbacks._train.weights import state_of
 from tests.support.training import fit, seeded
 
-RUN = Job("run", 1)
+RUNS = (Job("run", 1), Job("run", 2))
 
 
 class _Capture(L.Callback):
-    def __init__(self, validate):
-        self.validate = validate
+    def __init__(self, options):
+        self.options, self.data = options, Snapshot()
 
     def setup(self, trainer, module, stage):
-        self.learner = Learner(trainer, module, None, (), validate=self.validate)
+        copied = split_callbacks(trainer, module, ())[0]
+        self.learner = Learner(trainer, module, None, copied, self.data, validate=self.options.validate)
 
     def on_fit_start(self, trainer, module):
         self.learner.start = state_of(module)
 
+    def on_train_start(self, trainer, module):
+        self.copies = plan_copies(self.options, self.learner, self.data).copies
 
-def copies_of(module=None, train=None, val=None, *, others=(), match="epochs", validate=None, **options):
-    """Fit the module, and give its `Copies` after their trial."""
-    module, capture = seeded() if module is None else module, _Capture(validate)
-    spec = read_training_loader(fit(module, [*others, capture], train, val, **options), None, None)
-    plan = Design(runs=4, n=None, twins=1, repeats=0, seed=0).plan(len(spec.indices))
-    copies = Copies(
-        learner=capture.learner, plan=plan, data=training_data(spec, None, module, plan.n, match == "steps")
-    )
+
+def in_copies(
+    look, module=None, train=None, val=None, *, others=(), match="epochs", validate=None, jobs=RUNS, **options
+):
+    """Fit the module, and give what `look(trainer, module)` sees in each job's trained copy."""
+    capture = _Capture(Options(runs=4, n=None, twins=1, repeats=0, seed=0, match=match, validate=validate))
+    fit(seeded() if module is None else module, [*others, capture], train, val, **options)
+    with Isolation(capture.data, capture.learner.device) as local:
+        return local.call(_looks, look, capture.copies, jobs)
+
+
+def _looks(look, copies, jobs):
     try_a_copy(copies)
-    return copies
-
-
-def two_fits(*args, **options):
-    """The first two runs, trained."""
-    copies = copies_of(*args, **options)
-    return [copies.fit(job) for job in (RUN, Job("run", 2))]
+    return [look(trained.trainer, trained.module) for trained in map(copies.fit, jobs)]
