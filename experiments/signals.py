@@ -1,9 +1,10 @@
 """Sends signals to a training script at random moments of its study, and checks that nothing is lost.
 
-Usage: python -m experiments.signals [--signals 30] [--unforked]
+Usage: python -m experiments.signals [--signals 30]
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import multiprocessing
@@ -21,7 +22,6 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import GeneralizationCallback, load_report
-from gencallbacks._isolation import isolate
 from gencallbacks.models import MLP
 
 ENGINES = ("lightning", "loop", "stacked", "workers")
@@ -73,8 +73,11 @@ def faults(folder: Path, whole: Path, engine: str, number: signal.Signals, delay
     if (folder / "study/report.html").exists():
         process.join()
         return None
-    # A terminal signals the whole group.
+    # A terminal signals the whole group, and a scheduler may end each of the job's processes.
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    for child in children if number == signal.SIGTERM else ():
+        with contextlib.suppress(psutil.Error):
+            child.terminate()
     process.join(120)
     went_on = process.exitcode == 0 and same_weights(folder / "own.pt", whole / "own.pt")
     alive = [each for each in psutil.wait_procs(children, 5)[1] if each.status() != psutil.STATUS_ZOMBIE]
@@ -82,7 +85,7 @@ def faults(folder: Path, whole: Path, engine: str, number: signal.Signals, delay
         "the trained weights": same_weights(folder / "study/trained_model.pt", whole / "own.pt"),
         "the script's own save": went_on or number == signal.SIGKILL,
         "a process is left": not alive,
-        "a temporary folder is left": not list(folder.glob("tmp/gencallbacks-*")),
+        "a temporary file is left": not [*folder.glob("tmp/gencallbacks-*"), *folder.glob("tmp/gcb-*")],
     }
     start(folder, engine).join()
     checks["a finished run"] = before.items() <= stored(folder).items()
@@ -94,10 +97,7 @@ def faults(folder: Path, whole: Path, engine: str, number: signal.Signals, delay
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--signals", type=int, default=30)
-    parser.add_argument("--unforked", action="store_true", help="run copies in the script's process, as beside a GPU")
     arguments = parser.parse_args()
-    if arguments.unforked:
-        isolate.can_fork = lambda: False
     torch.set_num_threads(1)
     # What every script would import first.
     torch.optim.Adam([torch.zeros(1)])

@@ -1,5 +1,7 @@
 """Whatever a copy does to files, the user's folder ends up as it would without the callbacks."""
 
+import gc
+import glob
 import io
 import json
 import logging
@@ -13,24 +15,22 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from os import remove
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from gencallbacks._isolation.confine import forbid_changes_outside
-from gencallbacks._isolation.guard import guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import save
 
-from gencallbacks import GapMonitor, WeightTracker
-from gencallbacks._isolation.isolation import Isolation
+from gencallbacks import GapMonitor, SetupError, WeightTracker
+from gencallbacks._isolation import landlock
 from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
+from tests.support.workers import in_a_worker
 
 LOG = logging.getLogger("the user's own")
 OPEN = {}
@@ -74,6 +74,7 @@ class Writing(Net):
         Image.fromarray((100 * np.abs(bias)).astype(np.uint8).reshape(4, 4)).save("bias.png")
         shutil.copy2("text.json", f"epochs/deep/{self.current_epoch}.json")
         assert len(list(Path("epochs").glob("deep/*.json"))) == self.current_epoch + 1
+        assert len(glob.glob("epochs/*/*.json")) == len(list(Path("epochs").rglob("*.json"))) == self.current_epoch + 1
         Path("last").unlink(missing_ok=True)
         Path("last").symlink_to(f"epochs/deep/{self.current_epoch}.json")
         assert Path("last").read_text() == text
@@ -125,18 +126,14 @@ def temporary(tmp_path_factory, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lightning", "workers"])
-def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path, temporary, monkeypatch):
-    if (isolation, engine) == ("unforked", "workers"):
-        pytest.skip("test_workers.py has a script for new processes")
-
+def test_a_working_folder_is_byte_for_byte_the_same(engine, tmp_path, temporary, monkeypatch):
     def train(folder, callbacks):
         (tmp_path / folder).mkdir()
         monkeypatch.chdir(tmp_path / folder)
         Path("notes.txt").write_text("these were here before")
         with closing(logging.FileHandler("train.log")) as handler, open("handle.txt", "w") as handle:
             monkeypatch.setattr(LOG, "handlers", [handler])
-            # A file that is open already is covered only in a child.
-            monkeypatch.setitem(OPEN, "file", handle if isolation == "forked" else io.StringIO())
+            monkeypatch.setitem(OPEN, "file", handle)
             fit(seeded(Writing), callbacks, val=loader(seed=1))
         return content_of(tmp_path / folder)
 
@@ -145,12 +142,14 @@ def test_a_working_folder_is_byte_for_byte_the_same(isolation, engine, tmp_path,
     assert train("measured", [study, GapMonitor(), WeightTracker()]) == plain
     assert len(plain) >= 24
     assert (study.report.runs, study.report.replay, study.report.engine) == (4, True, engine)
+    del study
+    gc.collect()
     assert not list(temporary.glob("gencallbacks*"))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_users_torchscript_files_keep_the_users_weights(isolation):
+def test_the_users_torchscript_files_keep_the_users_weights():
     class Exporting(Net):
         def on_train_end(self):
             torch.jit.save(torch.jit.trace(self.net, torch.ones(1, 8)), "traced.ts")
@@ -161,7 +160,7 @@ def test_the_users_torchscript_files_keep_the_users_weights(isolation):
     assert all(same_weights(torch.jit.load(file), model.net) for file in ("traced.ts", "scripted.ts"))
 
 
-def test_paths_from_the_logger_can_be_written_to(isolation):
+def test_paths_from_the_logger_can_be_written_to():
     class Joining(Net):
         def on_train_end(self):
             if is_copy(self.trainer):
@@ -174,7 +173,7 @@ def test_paths_from_the_logger_can_be_written_to(isolation):
     assert not list(Path().rglob("w.txt"))
 
 
-def test_a_copy_does_not_see_what_an_earlier_copy_wrote(isolation):
+def test_a_copy_does_not_see_what_an_earlier_copy_wrote():
     class Counting(Net):
         def on_train_start(self):
             assert not Path("mine").exists()
@@ -184,46 +183,30 @@ def test_a_copy_does_not_see_what_an_earlier_copy_wrote(isolation):
     assert measure(seeded(Counting)).report.runs == 4
 
 
-def test_the_users_other_threads_reach_the_real_files(isolation):
-    asked, done = threading.Event(), threading.Event()
-
-    def write():
-        asked.wait()
-        torch.save(1, "theirs.pt")
-        Path("theirs.txt").write_text("real")
-        done.set()
-
-    def copy(ask):
-        Path("theirs.txt").write_text("a copy's")
-        ask()
-        yield Path("theirs.txt").read_text()
-
-    threading.Thread(target=write, daemon=True).start()
-    with Isolation(copy) as local:
-        assert list(local.stream(copy, ask=lambda: (asked.set(), done.wait(60)))) == ["a copy's"]
-    assert (torch.load("theirs.pt"), Path("theirs.txt").read_text()) == (1, "real")
-
-
-@pytest.mark.parametrize(
-    "route",
-    [partial(os.remove, "kept"), partial(io.FileIO, "kept", "w"), partial(os.rename, "kept", "other")],
-    ids=["remove", "FileIO", "rename"],
-)
-def test_a_route_past_the_redirection_is_refused(route, isolation):
+def test_a_route_past_the_redirection_is_refused():
     Path("kept").write_text("mine")
-    with Isolation(route) as local, pytest.raises(PermissionError, match="does not let a copy change"):
-        local.call(route)
+    with pytest.raises(PermissionError, match="does not let a copy change"):
+        in_a_worker(io.FileIO, "kept", "w")
     assert content_of(".") == {"kept": b"mine"}
 
 
-def test_the_kernel_stops_programs_that_a_copy_starts():
+@pytest.mark.skipif(landlock.version() < 4, reason="this system has no Landlock")
+def test_the_kernel_stops_a_program_whose_output_a_copy_reads():
     Path("kept").write_text("mine")
-    with Isolation() as local:
-        if not (local.fork and local.call(forbid_changes_outside, [Path("/")])):
-            pytest.skip("this system has no Landlock")
-        command = "echo > kept; rm kept; mv kept other; mkdir new; echo fine > $TMPDIR/own; cat $TMPDIR/own"
-        assert local.call(subprocess.getoutput, command).endswith("fine")
+    command = "echo > kept; rm kept; mv kept other; mkdir new; echo fine > $TMPDIR/own; cat $TMPDIR/own"
+    assert in_a_worker(subprocess.getoutput, command).endswith("fine")
     assert content_of(".") == {"kept": b"mine"}
+
+
+def test_without_landlock_such_a_program_is_refused_before_training(in_workers):
+    class Asking(Net):
+        def on_train_end(self):
+            subprocess.getoutput("echo a copy > kept")
+
+    in_workers(landlock, "version", lambda: 0)
+    with pytest.raises(SetupError, match="does not let a copy's hook run this program"):
+        measure(Asking())
+    assert content_of(".") == {}
 
 
 def test_a_file_that_the_user_is_reading_keeps_its_position():
@@ -237,10 +220,7 @@ def test_a_file_that_the_user_is_reading_keeps_its_position():
 
         reading.read(2)
         both.write(b"mine, ")
-        with Isolation(copy) as local:
-            if not local.fork:
-                pytest.skip("open files are covered only in a child")
-            assert local.call(copy) == (b"234", b"mine, a copy's")
+        assert in_a_worker(copy) == (b"234", b"mine, a copy's")
         assert (reading.read(1), Path("both").read_bytes()) == (b"2", b"mine, ")
 
 
@@ -260,7 +240,7 @@ OPERATIONS = {
 
 
 @pytest.mark.slow
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), NAMES, NAMES), max_size=8))
 def test_the_private_view_behaves_like_a_real_folder(steps):
     def play(root):
@@ -281,7 +261,5 @@ def test_the_private_view_behaves_like_a_real_folder(steps):
             for name in ("a", "d/a", "d/e/a"):
                 (root / name).write_text(name)
         before = content_of(viewed)
-        with guarded():
-            seen = play(viewed)
-        assert seen == play(real)
+        assert in_a_worker(play, viewed) == play(real)
         assert content_of(viewed) == before

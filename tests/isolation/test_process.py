@@ -8,32 +8,39 @@ import logging
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import pytest
 import torch
 import wandb
-from gencallbacks._isolation.isolate import can_fork
 from lightning.pytorch.loggers import WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
 from gencallbacks import GapMonitor, WeightTracker
-from gencallbacks._isolation import child
-from tests.support.training import Net, blobs, fit, is_copy, loader, measure, same_weights, seeded, small
+from tests.support.training import (
+    Net,
+    blobs,
+    fit,
+    is_copy,
+    loader,
+    measure,
+    same_weights,
+    seeded,
+    seen_by_copies,
+    small,
+)
 
 HELD = {}
-needs_fork = pytest.mark.skipif(not can_fork(), reason="torch does not work in a forked child here")
 
 
 @pytest.mark.slow
-def test_global_settings_that_a_copy_changes_are_put_back(isolation):
+def test_global_settings_that_a_copy_changes_reach_neither_the_user_nor_the_next_copy():
     class Meddling(Net):
         def on_train_end(self):
             if is_copy(self.trainer):
@@ -58,7 +65,7 @@ def test_global_settings_that_a_copy_changes_are_put_back(isolation):
 
 
 @pytest.mark.slow
-def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behind(isolation, monkeypatch):
+def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behind(monkeypatch):
     class Lingering(Net):
         def on_train_start(self):
             if is_copy(self.trainer):
@@ -85,8 +92,7 @@ def test_a_copy_leaves_no_exit_handler_finalizer_log_file_stream_or_thread_behin
 
 
 @pytest.mark.slow
-@needs_fork
-def test_globals_and_class_attributes_are_out_of_a_childs_reach():
+def test_globals_and_class_attributes_are_out_of_a_copys_reach():
     class Counting(Net):
         steps = 0
 
@@ -100,44 +106,32 @@ def test_globals_and_class_attributes_are_out_of_a_childs_reach():
     assert (Counting.steps, HELD["sizes"]) == (8, [16] * 8)
 
 
-@needs_fork
-def test_a_child_can_use_all_threads_after_the_user_has():
-    """OpenMP would hang in a child that was forked from a thread which has used it."""
+def test_each_copy_starts_from_the_globals_that_the_users_fit_started_from():
+    class Counting(Net):
+        steps = 0
 
-    class Wide(Net):
-        def on_train_start(self):
-            assert torch.get_num_threads() == 2
-            torch.ones(2**20).exp().sum()
+        def on_train_batch_end(self, *args):
+            Counting.steps += 1
+            HELD["steps"] += 1
+
+    HELD["steps"] = 0
+    assert seen_by_copies(lambda *_: (Counting.steps, HELD["steps"]), seeded(Counting)) == ((8, 8), [(4, 4)] * 5)
+
+
+def test_a_copy_has_the_scripts_settings_of_torch():
+    def settings(*_):
+        cudnn = torch.backends.cudnn
+        return cudnn.deterministic, cudnn.enabled, torch.backends.cuda.flash_sdp_enabled(), torch.get_num_threads()
 
     torch.set_num_threads(2)
-    torch.ones(2**20).exp().sum()
-    assert not (measure(seeded(Wide), engine="lightning").out / "errors.log").exists()
-
-
-class Served(TensorDataset):
-    def __getitem__(self, index):
-        HELD["ask"]()
-        return super().__getitem__(index)
+    with torch.backends.cudnn.flags(enabled=False, deterministic=True), sdpa_kernel(SDPBackend.MATH):
+        user, copies = seen_by_copies(settings)
+    assert {user, *copies} == {(True, False, False, 2)}
+    assert set(seen_by_copies(settings, out="other")[1]) == {(False, True, True, 2)}
 
 
 @pytest.mark.slow
-@needs_fork
-@pytest.mark.parametrize("needs", ["thread", "connection"])
-def test_a_dataset_that_a_child_cannot_read_is_studied_in_the_users_process(needs, monkeypatch):
-    monkeypatch.setattr(child, "_STALL_SECONDS", 1)
-    ours, theirs = socket.socketpair()
-    with ThreadPool(1) as pool, ours, theirs:
-        by_thread, by_connection = lambda: pool.apply(int), lambda: (ours.send(b"?"), theirs.recv(1))
-        HELD["ask"] = by_thread if needs == "thread" else by_connection
-        HELD["ask"]()
-        with pytest.warns(UserWarning, match="Copies run in your own process"):
-            served = measure(train=DataLoader(Served(*blobs().tensors), 16, shuffle=True))
-    assert served.report.gap == measure().report.gap
-    assert "A forked child does not work" in (served.out / "errors.log").read_text()
-
-
-@pytest.mark.slow
-def test_two_studies_in_two_threads_give_the_reports_that_they_give_alone(isolation):
+def test_two_studies_in_two_threads_give_the_reports_that_they_give_alone():
     def study(module, out):
         data = DataLoader(blobs(), 16, shuffle=True, generator=torch.Generator().manual_seed(0))
         return measure(module, data, out=out).report
@@ -154,7 +148,7 @@ def test_two_studies_in_two_threads_give_the_reports_that_they_give_alone(isolat
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:gencallbacks. The report is in")
 @pytest.mark.parametrize("finishes", [False, True], ids=["open", "finished"])
-def test_copies_do_not_reach_the_users_wandb_run(isolation, finishes, tmp_path):
+def test_copies_do_not_reach_the_users_wandb_run(finishes, tmp_path):
     class Logging(Net):
         def on_train_epoch_end(self):
             HELD["log"]({"through an alias": wandb.config.rate})
@@ -189,11 +183,11 @@ def test_copies_do_not_reach_the_users_wandb_run(isolation, finishes, tmp_path):
     plain = train([])
     seen = HELD["seen"]
     assert train([study, GapMonitor()]) == plain
-    assert isolation == "unforked" or HELD["seen"] == seen == (2, 8, "after 8")
+    assert HELD["seen"] == seen == (2, 8, "after 8")
     assert (plain[0]["through the run"], plain[1], study.report.runs) == (2, not finishes, 4)
 
 
-def test_copies_do_not_reach_the_users_tensorboard_writer(isolation):
+def test_copies_do_not_reach_the_users_tensorboard_writer():
     class Writing(Net):
         def on_train_batch_end(self, *args):
             HELD["writer"].add_scalar("mine", 1.0, self.global_step)
@@ -225,11 +219,16 @@ class Averaging(torch.optim.SGD):
         ),
     ],
 )
-def test_the_monitors_never_reach_the_real_optimiser_or_scheduler(meddle, unforked):
-    """Without a child, where nothing but the stand-ins protects them."""
+def test_the_monitors_never_reach_the_real_optimiser_or_scheduler(meddle):
+    """With a step that no worker can run, so that nothing but the stand-ins protects them."""
 
     class Meddling(Net):
+        def __init__(self):
+            super().__init__()
+            self.stream = (step for step in range(10**6))
+
         def training_step(self, batch, batch_idx):
+            next(self.stream)
             meddle(self)
             return super().training_step(batch, batch_idx)
 

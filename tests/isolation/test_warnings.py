@@ -1,11 +1,11 @@
 import warnings
 
 import pytest
-from gencallbacks._isolation.guard import guarded
 
-from gencallbacks import GapMonitor
+from gencallbacks import GapMonitor, GeneralizationWarning
 from gencallbacks._errors import warn
 from tests.support.training import Net, fit, loader, small
+from tests.support.workers import in_a_worker
 
 
 def complain():
@@ -20,7 +20,7 @@ class Complaining(Net):
 
 @pytest.mark.parametrize(("action", "times"), [("default", 1), ("always", 12), ("ignore", 0)])
 @pytest.mark.parametrize("callback", [GapMonitor, small])
-def test_the_users_warning_comes_as_often_as_without_us(isolation, callback, action, times):
+def test_the_users_warning_comes_as_often_as_without_us(callback, action, times):
     def count(*callbacks):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter(action)
@@ -30,21 +30,7 @@ def test_the_users_warning_comes_as_often_as_without_us(isolation, callback, act
     assert count(callback()) == count() == times
 
 
-def test_the_guard_lets_only_our_warnings_through():
-    with warnings.catch_warnings(record=True) as caught, guarded():
-        complain()
-        warn("ours")
-    assert [str(each.message) for each in caught] == ["gencallbacks: ours"]
-
-
-def test_filters_that_a_copy_sets_end_with_it_and_hide_no_later_warning():
+def test_only_our_warnings_come_from_a_worker():
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        before = list(warnings.filters)
-        with guarded():
-            warnings.simplefilter("default")
-            complain()
-        assert warnings.filters == before
-        caught.clear()
-        complain()
-    assert [str(each.message) for each in caught] == ["mine"]
+        in_a_worker(lambda: (complain(), warn("ours")))
+    assert [(each.category, str(each.message)) for each in caught] == [(GeneralizationWarning, "gencallbacks: ours")]

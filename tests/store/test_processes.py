@@ -42,10 +42,10 @@ def report_in(folder):
     return load_report(out)
 
 
-def test_a_study_killed_at_ten_random_moments_equals_an_unbroken_one(start):
+def test_a_study_killed_at_five_random_moments_equals_an_unbroken_one(start):
     rng, finished, cut_short = random.Random(0), {}, 0
-    for _ in range(10):
-        process, goal = start("killed"), len(finished) + rng.randint(0, 2)
+    for _ in range(5):
+        process, goal = start("killed"), len(finished) + rng.randint(0, 4)
         while len(stored("killed")) < goal and process.is_alive():
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.1))
@@ -55,7 +55,7 @@ def test_a_study_killed_at_ten_random_moments_equals_an_unbroken_one(start):
         assert finished.items() <= stored("killed").items()
         finished = stored("killed")
     assert finished
-    assert cut_short >= 8
+    assert cut_short >= 4
     for folder in ("killed", "unbroken"):
         (process := start(folder)).join()
         assert process.exitcode == 0

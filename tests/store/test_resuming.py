@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -301,7 +302,11 @@ def test_a_full_disk_warns_keeps_the_finished_runs_and_leaves_no_partial_file(mo
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_the_study_but_not_the_script():
+def test_ctrl_c_ends_the_study_but_not_the_script(request):
+    # A test run in the background starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+
     def interrupt(module, number):
         if number == 3:
             os.kill(os.getppid(), signal.SIGINT)

@@ -9,7 +9,7 @@ Its tensors are plain `torch.Tensor`s whose memory is the host's, so Lightning's
 vmap, pickling and autograd's device threads all take their real paths. One kernel stands in for all of the device's: it
 checks the arguments as the device would, and calls the CPU's kernel on the same memory.
 
-It needs Linux and a C++20 compiler, and is written against torch 2.14's headers. The first use compiles its C++ part into
+It needs Linux and a C++20 compiler, and is written against torch 2.14's headers. Its first use compiles the C++ into
 ~/.cache/second_device, or into SECOND_DEVICE_CACHE. It cannot be taken out of a process again, and Python processes
 that are started later get it too. It has no cuDNN, streams, sparse tensors, NCCL or Triton, and times mean nothing.
 """

@@ -3,6 +3,7 @@
 import torch
 
 from gencallbacks._isolation import serve
+from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._replaced import replaced
 
 
@@ -21,3 +22,10 @@ def begin_on_simulator(settings, *args):
     serve._study.callback(set_simulator, {name: getattr(torch._second_device, name) for name in settings})
     set_simulator(settings)
     serve.begin_study(*args)
+
+
+def in_a_worker(function, *args, data=()):
+    """What a function gives in the sandbox. `data` is sent as a study's data is."""
+    (snapshot := Snapshot()).take(*data)
+    with Isolation(snapshot, torch.device("cpu")) as local:
+        return local.call(function, *args)
