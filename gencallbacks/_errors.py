@@ -10,6 +10,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from gencallbacks._terminal import printable, unrecorded
+
 # Failures that the package goes on from are logged here, with their traceback. A study keeps them in errors.log.
 log = logging.getLogger("gencallbacks")
 log.addHandler(logging.NullHandler())
@@ -38,8 +40,9 @@ class GeneralizationWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `GeneralizationWarning`."""
-    warnings.warn(f"gencallbacks: {message}", GeneralizationWarning, stacklevel=2)
+    """Issue a `GeneralizationWarning`, with control characters spelled out."""
+    with unrecorded():
+        warnings.warn(f"gencallbacks: {printable(message)}", GeneralizationWarning, stacklevel=2)
 
 
 def describe(error: BaseException) -> str:

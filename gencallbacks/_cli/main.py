@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from gencallbacks._errors import SetupError
-from gencallbacks._show.text import printable
+from gencallbacks._terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> None:

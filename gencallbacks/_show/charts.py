@@ -17,7 +17,8 @@ from gencallbacks._show.placement import (
     x_places,
     x_ticks,
 )
-from gencallbacks._show.text import number, printable
+from gencallbacks._show.text import number
+from gencallbacks._terminal import printable
 
 Spec = dict[str, Any]
 _ERROR_BARS = {"type": "data", "symmetric": False, "width": 0, "color": GREY, "thickness": 1.5}

@@ -18,7 +18,8 @@ from gencallbacks._show.placement import (
     x_places,
     x_ticks,
 )
-from gencallbacks._show.text import number, printable
+from gencallbacks._show.text import number
+from gencallbacks._terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from gencallbacks._report import SUSPECTS_FILE, ClassReport, Report
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._show.text import printable
+from gencallbacks._terminal import printable
 
 _NAMED = 3
 _DRAWN = 20

@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from gencallbacks._show.charts import chart
 from gencallbacks._show.panel import Panel
-from gencallbacks._show.text import printable
+from gencallbacks._terminal import printable
 
 # The browser itself then refuses any request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"

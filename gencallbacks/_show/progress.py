@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 from rich.text import Text
 
-from gencallbacks._show.text import printable
+from gencallbacks._terminal import printable, unrecorded
 
 _Show = Callable[[int, str], None]
 _SECONDS_BETWEEN_LINES = 10
@@ -17,6 +17,7 @@ _SECONDS_BETWEEN_UPDATES = 0.2
 _TRAINING_SHARE = 0.6
 
 
+@unrecorded()
 def say(message: str) -> None:
     """Print a message on standard error."""
     Console(stderr=True, soft_wrap=True).print(Text(printable(f"gencallbacks: {message}")))

@@ -12,9 +12,10 @@ from gencallbacks._report import PAGE_FILE, Bound, Layer, ModelReport, Quantity,
 from gencallbacks._show import earlier, own_model, privacy, theory
 from gencallbacks._show.layers import Layers, falls, has_curve
 from gencallbacks._show.panels import other_loss
-from gencallbacks._show.text import in_full, interval_of_value, number, printable, value_or_limit
+from gencallbacks._show.text import in_full, interval_of_value, number, value_or_limit
 from gencallbacks._show.theory import bracket, estimate
 from gencallbacks._show.verdict import findings, headline, next_steps, notes
+from gencallbacks._terminal import printable, unrecorded
 
 _STYLES = {"ok": "green", "violated": "bold red", "unproven": "yellow", "saturated": "yellow"}
 _LAYER_ROWS = 8
@@ -25,6 +26,7 @@ _IN_WORDS = ("no_contraction", "transport_predictions")
 _Row = tuple[str, Quantity, str]
 
 
+@unrecorded()
 def show(report: Report, out: Path) -> None:
     """Print the verdict, and the formula beside the gap. `out` is the study's folder."""
     console, has_earlier = _console(stderr=False), bool(earlier.figures(report))
@@ -84,6 +86,7 @@ def _by_place(quantities: dict[str, Quantity]) -> str:
     return "; ".join(f"{place}: {in_full(each)}" if place else in_full(each) for place, each in quantities.items())
 
 
+@unrecorded()
 def show_own_model(report: Report, out: Path) -> None:
     """Print the findings on the user's own model, on standard error, where the study's progress follows them."""
     if report.model is None or report.model.gap.value is None:

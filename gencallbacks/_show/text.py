@@ -6,15 +6,6 @@ from gencallbacks._ranking import Ranking
 from gencallbacks._report import Quantity, Report
 
 
-def printable(text: str) -> str:
-    """A user's text with control characters spelled out, so that it cannot steer the terminal.
-
-    >>> printable("a\\x1b[2Jb")
-    'a\\\\x1b[2Jb'
-    """
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def number(value: float | None) -> str:
     """A number with three significant digits.
 

@@ -1,0 +1,32 @@
+"""What all printed text has in common: it cannot steer the terminal, and W&B does not record it."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+_PRINTING = threading.RLock()
+
+
+def printable(text: str) -> str:
+    """A user's text with control characters spelled out, so that it cannot steer the terminal.
+
+    >>> printable("a\\x1b[2Jb")
+    'a\\\\x1b[2Jb'
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keep what is printed out of the console log that W&B uploads, since it names paths, classes and errors.
+
+    W&B records a stream by giving the object a `write` of its own, which hides that of its class.
+    """
+    with _PRINTING, ExitStack() as afterwards:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            own = getattr(stream, "__dict__", {})
+            writer = getattr(own.get("write"), "__module__", None) or ""
+            if writer.startswith("wandb.") and hasattr(type(stream), "write"):
+                afterwards.callback(own.update, write=own.pop("write"))
+        yield
