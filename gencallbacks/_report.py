@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any, ClassVar, Literal, NamedTuple
 
 FORMAT = 2
-FILES = FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
+FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
 # It names the examples that a model gives away, so it is not among the files that are sent to a logger.
 EXPOSED_FILE = "exposed.csv"
 # The level of an example that shows in the model's outputs.
@@ -15,6 +15,8 @@ _OMITTED_IF_NONE = ("null", "ceiling", "reason", "out_of_fold", "earlier_method"
 _INFORMATIONS = ("information", "information_in_outputs")
 _NOT_COUNTED = "an earlier version wrote this report."
 _RETIRED = "only the earlier method measured it. See the changelog for what takes its place."
+# The reasons that the report's layout depends on. They quote nothing of the user's.
+FIXED_REASONS = (_NOT_COUNTED, _RETIRED)
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
 Role = Literal["headline", "curve", "listed", "comparison"]
@@ -478,7 +480,8 @@ class Report:
         repeats: The number of runs that were trained again with another seed.
         engine: The name of the engine that trained the runs.
         engine_note: Why no other engine was chosen.
-        settings: The hyperparameters and the study's own settings.
+        settings: The hyperparameters and the study's own settings. They may be private, and no logger gets them.
+        logged_settings: The hyperparameters that Lightning gives to a logger. No other setting is on the page.
         fingerprint: Digests of the model, data and training, which tell studies apart.
         ladder: Several distances between an example's losses in runs with it and without it. Each bounds the gap.
         predictors: Further numbers that may go with the gap, such as the norm of the weights, by name.
@@ -524,6 +527,7 @@ class Report:
     engine: str = ""
     engine_note: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
+    logged_settings: dict[str, Any] = field(default_factory=dict)
     fingerprint: dict[str, str] = field(default_factory=dict)
     ladder: dict[str, Quantity] = field(default_factory=dict)
     predictors: dict[str, Quantity] = field(default_factory=dict)

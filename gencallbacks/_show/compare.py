@@ -18,6 +18,7 @@ from gencallbacks._show.text import in_full, level
 
 Rows = list[list[str]]
 _SETTINGS_SHOWN = 8
+_LETTERS = "A letter stands for code, for data, or for a value that Lightning does not log. Equal letters mean equal."
 _AUDITS = ("model/privacy/weights", "model/privacy/outputs")
 
 
@@ -36,7 +37,7 @@ def show_comparison(ranking: Ranking, reports: Mapping[str, Report], folders: Ma
         # Whichever of the studies and the settings are fewer go across.
         console.print(_grid(shown if len(header) <= max(len(shown), 4) else list(map(list, zip(*shown, strict=True)))))
     if settings[_SETTINGS_SHOWN:]:
-        console.print(line(f"The page has all {len(settings)} settings that differ.", "dim"))
+        console.print(line(f"The page names all {len(settings)} settings that differ.", "dim"))
     for note in notes(ranking):
         console.print(line(f"Note: {note}", "yellow"))
 
@@ -45,12 +46,13 @@ def comparison_page(ranking: Ranking, reports: Mapping[str, Report], folders: Ma
     """The same as a page, with charts and each study's main figures."""
     found, differing = _panels(ranking, reports), [*_differences(reports), *_folder_row(reports, folders)]
     (header, *ranks), figures = _ranks(ranking, reports), table(["", *reports], _main_quantities(reports))
+    reading = _LETTERS if differing[1:] else "No setting does."
     body = [
         tag("h1", f"{len(reports)} studies side by side"),
         *(tag("section", tag("p", each), kind="verdict failed") for each in failures(reports)),
         tag("section", *(tag("p", each) for each in [verdict(ranking), *notes(ranking)]), kind="verdict"),
         section("The ranking", caption(ranking) if ranking.ranked else "", table(header, ranks)),
-        section("What differs", "" if differing[1:] else "No setting does.", table(["", *reports], differing[1:])),
+        section("What differs", reading, table(["", *reports], differing[1:])),
         tag("div", *map(chart_section, found), kind="panels"),
         section("The figures", " ".join(["With their 95% intervals.", *_cautions(reports)]), figures),
     ]

@@ -1,7 +1,8 @@
 """What tells studies apart: the settings in which they differ, and names for those whose folder is a digest."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import combinations
 
 from gencallbacks._report import Report
@@ -34,8 +35,8 @@ def differences(reports: Mapping[str, Report]) -> dict[str, list[str]]:
         related = [values for key, values in found.items() if key.partition(".")[0] in {*sections} - {*planned}]
         known = [index for index, digest in enumerate(digests) if digest]
         if any(digests[a] != digests[b] and all(x[a] == x[b] for x in related) for a, b in combinations(known, 2)):
-            kinds = list(dict.fromkeys(filter(None, digests)))
-            found[title] = [_letter(kinds.index(digest)) if digest else _MISSING for digest in digests]
+            kinds = letters(filter(None, digests))
+            found[title] = [kinds[digest] if digest else _MISSING for digest in digests]
     return found
 
 
@@ -53,6 +54,30 @@ def names_of(reports: Mapping[str, Report]) -> dict[str, str]:
         names = [f"study {number}" for number in range(1, len(reports) + 1)]
     pairs = zip(reports, names, strict=True)
     return {path: name if _DIGEST.fullmatch(path) and name not in reports else path for path, name in pairs}
+
+
+def with_letters(reports: Mapping[str, Report]) -> dict[str, Report]:
+    """The reports for a page that is passed on: a letter stands for each value that Lightning does not log."""
+    shown: dict[str, dict[str, str]] = {}
+    for key in {key for report in reports.values() for key in report.settings}:
+        having = [report for report in reports.values() if key in report.settings]
+        if any(report.logged_settings.get(key) != report.settings[key] for report in having):
+            shown[key] = letters(str(report.settings[key]) for report in having)
+    found = {}
+    for name, report in reports.items():
+        lettered = {key: shown[key][str(value)] for key, value in report.settings.items() if key in shown}
+        found[name] = replace(report, settings={**report.settings, **lettered})
+    return found
+
+
+def letters(values: Iterable[str]) -> dict[str, str]:
+    """A letter for each distinct value, in the order in which they first come. Numbers follow Z.
+
+    >>> letters(["0.1", "0.01", "0.1"])
+    {'0.1': 'A', '0.01': 'B'}
+    """
+    distinct = enumerate(dict.fromkeys(values))
+    return {value: chr(ord("A") + index) if index < 26 else f"#{index + 1}" for index, value in distinct}
 
 
 def short_keys(keys: list[str]) -> dict[str, str]:
@@ -85,7 +110,3 @@ def _compared(key: str, values: list[str]) -> set[str]:
     """
     optional = key in ("n", "seed", "batch_size", "scheduler") or key.startswith("self.")
     return set(values) - ({_MISSING} if optional and not key.endswith(_ABSENT_IF_UNSET) else set())
-
-
-def _letter(index: int) -> str:
-    return chr(ord("A") + index) if index < 26 else str(index + 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gencallbacks._report import (
     DOUBTS,
+    FILE,
     SUSPECTS_FILE,
     Bound,
     Example,
@@ -22,6 +23,7 @@ from gencallbacks._show.text import interval, interval_of_value, number, value_o
 from gencallbacks._show.verdict import findings, headline, next_steps, notes
 from gencallbacks._shown_examples import shown_examples, suspects
 
+_TITLE = "Generalization report"
 _OFTEN_WRONG = 0.25
 _BEHIND = (
     "The rest is for research on generalization: each layer's eta, the bounds, and the information that they "
@@ -37,7 +39,7 @@ def page(report: Report) -> str:
     examples = _examples(report)
     readings = filter(None, [theory.on_information(report), theory.when_the_gap_began(report)])
     body = [
-        tag("h1", f"Generalization of {report.settings.get('model', 'this learner')}"),
+        tag("h1", _TITLE),
         tag("p", headline(report), kind="faint"),
         _verdict(report),
         *_gap_and_formula(report),
@@ -52,7 +54,7 @@ def page(report: Report) -> str:
         of_earlier_method,
         _details(report),
     ]
-    return document("Generalization report", body, [*main, *decisions, *audit, *further])
+    return document(_TITLE, body, [*main, *decisions, *audit, *further])
 
 
 def notebook_view(report: Report) -> str:
@@ -189,7 +191,7 @@ def _as_stored(place: str, quantity: Quantity) -> str:
 
 
 def _details(report: Report) -> Html:
-    """Two folded tables: every quantity of today's method, and the settings."""
+    """Two folded tables: every quantity of today's method, and the settings that Lightning logs."""
     rows = [
         [name, value_or_limit(q), interval(q), number(q.null), number(q.out_of_fold), status(q.status), q.note]
         for name, q in quantities(report)
@@ -197,7 +199,10 @@ def _details(report: Report) -> Html:
     ]
     numbers = table(["figure", "value", "95% interval", "null", "out of fold", "status", "note"], rows)
     engine = {"engine": f"{report.engine}. {report.engine_note}"} if report.engine else {}
-    settings = table(["setting", "value"], ([key, str(value)] for key, value in {**report.settings, **engine}.items()))
+    listed = {**report.logged_settings, **engine}
+    settings = [table(["setting", "value"], ([key, str(value)] for key, value in listed.items()))]
+    if report.settings:
+        settings.append(tag("p", f"Settings that Lightning does not log are only in {FILE}.", kind="faint"))
     checks = [tag("p", check.note) for check in report.checks if check.passed]
     every = tag("details", tag("summary", "Every figure, with its note"), *checks, numbers)
-    return tag("section", every, tag("details", tag("summary", "Settings"), settings))
+    return tag("section", every, tag("details", tag("summary", "Settings"), *settings))

@@ -12,6 +12,8 @@ from gencallbacks._store.arrays import Arrays, under
 END = -1
 # Every earlier format opens, and only this one is written.
 FORMAT = 2
+# A setting that Lightning logs is in `Request.settings` twice: by its name, and with this before its name.
+LOGGED = "logged:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,16 @@ class Request:
     outside_repeats_rows: bool = False
     # The names of the trainings that the learning curve needs.
     other_sizes: list[str] = field(default_factory=list)
+
+    @property
+    def named_settings(self) -> dict[str, bool | int | float | str]:
+        """Every setting, once."""
+        return {name: value for name, value in self.settings.items() if not name.startswith(LOGGED)}
+
+    @property
+    def logged_settings(self) -> dict[str, bool | int | float | str]:
+        """The settings that Lightning logs, with the values that it logs."""
+        return {name.removeprefix(LOGGED): value for name, value in self.settings.items() if name.startswith(LOGGED)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,7 @@
 """A study's settings in readable form, by which `compare` and sweeps tell studies apart."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -11,14 +10,15 @@ import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
+from gencallbacks._compat.hyperparameters import logged_hyperparameters
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import as_utf8, plain
 from gencallbacks._plan import Plan
+from gencallbacks._store.records import LOGGED
 from gencallbacks._study.parts import settings_of_parts
 from gencallbacks._train.settings import TrainerSettings
 
 Scalar = bool | int | float | str
-_SECRET = re.compile("key|token|secret|password|credential", re.IGNORECASE)
 _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
 
 
@@ -27,6 +27,8 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
     settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
     for section, owner in (("model", module), ("data", datamodule_of(trainer))):
         settings.update({} if owner is None else settings_of(section, owner))
+    if not getattr(trainer, "enable_autolog_hparams", True):
+        settings = {name: value for name, value in settings.items() if not name.startswith(LOGGED)}
     for optimizer in [each for each in trainer.optimizers if each.param_groups][:1]:
         settings["optimizer"] = type(optimizer).__name__
         group = optimizer.param_groups[0]
@@ -36,17 +38,20 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
 
 
 def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
-    """The class, hyperparameters and numeric attributes of a module or datamodule, and a module's parts."""
+    """The class, hyperparameters and numeric attributes of a module or datamodule, and a module's parts.
+
+    The hyperparameters that Lightning logs are there once more, under `LOGGED`.
+    """
     numbers = {n: v for n, v in vars(owner).items() if isinstance(v, int | float) and n not in _LIGHTNINGS}
-    named = {f"{section}.{name}": value for name, value in {**numbers, **owner.hparams}.items() if str(name)[:1] != "_"}
+    named = _under(section, {**numbers, **owner.hparams}) | _under(LOGGED + section, logged_hyperparameters(owner))
     # The hyperparameters of this package's models say all.
     has_parts = isinstance(owner, nn.Module) and type(owner).__module__ != "gencallbacks.models"
     return scalar_values({section: type(owner).__name__, **named, **(settings_of_parts(owner) if has_parts else {})})
 
 
 def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
-    """Those settings that are numbers or short texts, and no secrets."""
-    return {name: scalar for name, value in settings.items() if (scalar := _scalar(name, value)) is not None}
+    """Those settings that are numbers or short texts."""
+    return {name: scalar for name, value in settings.items() if (scalar := _scalar(value)) is not None}
 
 
 def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
@@ -54,7 +59,11 @@ def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
     return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
 
 
-def _scalar(name: str, value: Any) -> Scalar | None:
+def _under(section: str, values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {f"{section}.{name}": value for name, value in values.items() if str(name)[:1] != "_"}
+
+
+def _scalar(value: Any) -> Scalar | None:
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
         value = value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -63,8 +72,7 @@ def _scalar(name: str, value: Any) -> Scalar | None:
             if all(isinstance(part, int | float | np.integer | np.floating) for part in value):
                 return str(plain(list(value)[:80]))[:80]
     if isinstance(value, str):
-        # A report is made to be passed on.
-        return None if _SECRET.search(name) else as_utf8(value)[:80]
+        return as_utf8(value)[:80]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     return value if isinstance(value, int) else None

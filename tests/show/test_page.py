@@ -110,14 +110,14 @@ def test_a_study_without_a_result_or_without_a_signal_has_a_page(opened, runs):
 def test_the_page_of_compare_has_the_verdict_the_settings_and_its_charts(opened, study):
     for name, lr in (("slow", 0.001), ("<b>", 0.05)):
         report = load_report(shutil.copytree(study, name))
-        changed = replace(report, settings={**report.settings, "optimizer.lr": lr})
+        changed = replace(report, settings={**report.settings, "model.lr": lr}, logged_settings={"model.lr": lr})
         Path(name, "report.json").write_text(json.dumps(changed.to_dict()))
     main(["compare", "slow", "<b>"])
     tab, problems = opened("compare.html")
     charts = ["behind", "heldout_curves", "curves", "gap", "bounds_contraction", "information"]
     assert_drawn(tab, [*charts, "information_in_outputs", "eta"])
     assert tab.inner_text(".verdict").startswith("Too close to call: slow has the lowest held-out error, but <b> may")
-    assert tab.locator("table").nth(1).inner_text().split() == ["slow", "<b>", "optimizer.lr", "0.001", "0.05"]
+    assert tab.locator("table").nth(1).inner_text().split() == ["slow", "<b>", "model.lr", "0.001", "0.05"]
     assert problems == []
 
 
