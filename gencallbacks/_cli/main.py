@@ -64,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--details", action="store_true", help="also print the layers and all other bounds")
     report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
     report.add_argument("--workspace", action="store_true", help="as --wandb, and save a layout for its project")
+    report.add_argument(
+        "--share-examples", action="store_true", help="also give W&B single examples: their pictures, labels and paths"
+    )
 
     compare = commands.add_parser("compare", help="rank studies by held-out loss, and name the settings that differ")
     compare.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders")

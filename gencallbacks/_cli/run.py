@@ -21,12 +21,11 @@ from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._cli.config import SECTIONS, config_choices, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.inspection import inspect_studies
-from gencallbacks._cli.sweep import PlannedStudy, Sweep, Tables, run_sweep
+from gencallbacks._cli.sweep import PlannedStudy, Sweep, run_sweep
 from gencallbacks._compat.namespaces import namespace_of
 from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
 from gencallbacks._isolation.guard import lightning_silenced
 from gencallbacks._show.scalars import is_logger, logger_classes
-from gencallbacks._show.wandb import log_tables
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
 
 _USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config] [--traceback]"
@@ -66,6 +65,8 @@ def run(argv: Sequence[str]) -> None:
         if isinstance(point.data.get("init_args.seed"), int):
             point.data.init_args.seed += pool
         point.sweep, point.trainer.logger = parser.get_defaults().sweep, False
+        # A study's folder is named by its config, and sharing a sweep must not train it again.
+        del point.generalization["share_examples"]
         GeneralizationCallback(**_instantiated(parser, point, "generalization"))
 
         def study(folder: Path) -> None:
@@ -81,7 +82,9 @@ def run(argv: Sequence[str]) -> None:
 
     if config.generalization.out is not None:
         raise SetupError("A sweep makes a folder per study, so `generalization.out` has no use. Set `sweep.out`.")
-    run_sweep(Sweep(**config.sweep), plan, partial(_log_sweep, parser, config))
+    run_sweep(
+        Sweep(**config.sweep), plan, partial(_wandb_loggers, parser, config), config.generalization.share_examples
+    )
 
 
 def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Namespace:
@@ -150,11 +153,10 @@ def _prevent_login_prompt(config: Namespace) -> None:
             logger.dict_kwargs = {**logger.get("dict_kwargs", {}), "mode": mode}
 
 
-def _log_sweep(parser: ArgumentParser, config: Namespace, tables: Tables, files: list[Path]) -> None:
+def _wandb_loggers(parser: ArgumentParser, config: Namespace) -> list[Any]:
     _prevent_login_prompt(config)
-    for logger in _as_list(_instantiated(parser, config, "trainer").logger):
-        if is_logger(logger, "WandbLogger"):
-            log_tables(logger, tables, files)
+    loggers = _as_list(_instantiated(parser, config, "trainer").logger)
+    return [logger for logger in loggers if is_logger(logger, "WandbLogger")]
 
 
 def _fit(parser: ArgumentParser, config: Namespace, namespace: ModuleType) -> None:

@@ -3,17 +3,19 @@
 import argparse
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from gencallbacks._analyse.analysis import Assumptions
-from gencallbacks._analyse.candidate import read_candidate
+from gencallbacks._analyse.candidate import Candidate, read_candidate
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._analyse.released import report_on
 from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
+from gencallbacks._ranking import Ranking
 from gencallbacks._report import FILE, Report, as_data
 from gencallbacks._report_file import load_report
 from gencallbacks._show.compare import comparison_page, failures, show_comparison
-from gencallbacks._show.differences import names_of
+from gencallbacks._show.differences import names_of, with_letters
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
@@ -26,6 +28,8 @@ from gencallbacks._study.publish import publish
 
 def report(arguments: argparse.Namespace) -> None:
     """Analyse a stored study again with the user's constants, and rewrite its report."""
+    if arguments.share_examples and not (arguments.wandb or arguments.workspace):
+        raise SetupError("`--share-examples` says what W&B gets, and nothing is logged. Add `--wandb`, or drop it.")
     for flag, value in (("--K", arguments.K), ("--R", arguments.R)):
         if value is not None and value > LARGEST_CONSTANT:
             raise SetupError(f"`{flag}` can be at most {LARGEST_CONSTANT:g}, or the bounds overflow, not {value:g}.")
@@ -39,7 +43,7 @@ def report(arguments: argparse.Namespace) -> None:
     if arguments.figures:
         say(f"{len(save_figures(panels(found), store.path / 'figures'))} files are in {store.path / 'figures'}")
     if arguments.wandb or arguments.workspace:
-        log_stored(found, store.path, arguments.workspace)
+        log_stored(found, store.path, with_workspace=arguments.workspace, share_examples=arguments.share_examples)
 
 
 def compare(arguments: argparse.Namespace) -> None:
@@ -54,13 +58,15 @@ def compare(arguments: argparse.Namespace) -> None:
     shared = os.path.commonpath([path.parent for path in typed])
     paths = {as_utf8(str(path.relative_to(shared))): path for path in typed}
     reports = {folder: _report_of(path) for folder, path in paths.items()}
-    folders = {name: folder for folder, name in names_of(reports).items()}
-    ranking = rank({name: [read_candidate(reports[each], _store_at(paths[each]))] for name, each in folders.items()})
-    in_order = {place.name: reports[folders[place.name]] for place in ranking.places}
-    renamed = {name: folder for name, folder in folders.items() if name != folder}
+    candidates = {folder: read_candidate(reports[folder], _store_at(path)) for folder, path in paths.items()}
+    ranking, in_order, renamed = _ranked(reports, candidates)
     if arguments.json:
         rows = [
-            {"path": typed[paths[folders[x.name]]], "heldout_loss": x.heldout_loss, "behind": as_data(x.behind)}
+            {
+                "path": typed[paths[renamed.get(x.name, x.name)]],
+                "heldout_loss": x.heldout_loss,
+                "behind": as_data(x.behind),
+            }
             for x in ranking.places
         ]
         print(json.dumps({"ranking": rows}, indent=1, allow_nan=False))
@@ -68,8 +74,19 @@ def compare(arguments: argparse.Namespace) -> None:
             say(warning)
     else:
         show_comparison(ranking, in_order, renamed)
-    write_atomically(page, comparison_page(ranking, in_order, renamed).encode())
+    # A study may be named after its settings, and the ranking's sentences quote the names.
+    write_atomically(page, comparison_page(*_ranked(with_letters(reports), candidates)).encode())
     say(f"The page is {page}")
+
+
+def _ranked(
+    reports: Mapping[str, Report], candidates: Mapping[str, Candidate]
+) -> tuple[Ranking, dict[str, Report], dict[str, str]]:
+    """The ranking of the studies in some folders, their reports in its order, and the folder of each renamed one."""
+    folders = {name: folder for folder, name in names_of(reports).items()}
+    ranking = rank({name: [candidates[folder]] for name, folder in folders.items()})
+    in_order = {place.name: reports[folders[place.name]] for place in ranking.places}
+    return ranking, in_order, {name: folder for name, folder in folders.items() if name != folder}
 
 
 def _study_at(path: Path) -> Path:

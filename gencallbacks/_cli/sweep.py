@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gencallbacks._analyse.candidate import Candidate, read_candidate
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._analyse.sweep import Row, correlations, points, ranking_rows, row_of
 from gencallbacks._cli.inspection import Inspection
+from gencallbacks._cli.sweep_logging import Logged, log_sweep, shared_tables
 from gencallbacks._errors import SetupError, local_path, whole_number
 from gencallbacks._report_file import load_report
 from gencallbacks._show.progress import say
@@ -23,6 +24,9 @@ from gencallbacks._show.tables import as_csv
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import try_to_log
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import WandbLogger
 
 _MOST_STUDIES = 10_000
 _OWN_DATA = "own_data.txt"
@@ -74,13 +78,12 @@ class PlannedStudy:
 
 
 Planner = Callable[[Sequence[str], int], PlannedStudy]
-Tables = dict[str, list[Row]]
 
 
-def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], None]) -> None:
+def run_sweep(sweep: Sweep, plan: Planner, loggers: Callable[[], list["WandbLogger"]], share_examples: bool) -> None:
     """Run the studies that are not finished, then write and show the tables and figures of all.
 
-    `plan(overrides, pool)` checks one study's config. `log(tables, figures)` sends the results to W&B.
+    `plan(overrides, pool)` checks one study's config. `loggers()` makes the W&B loggers that get the results.
     """
     out, settings = local_path("sweep.out", sweep.out), sweep.settings()
     keys = list(dict.fromkeys(key for setting in settings for key in setting))
@@ -94,11 +97,13 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []
     candidates: dict[str, list[Candidate]] = {}
+    logged: list[Logged] = []
     for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
         title = f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}"
         folder = _brought_up_to_date(study, out / "studies" / name, title)
         report = load_report(folder)
         rows.append(row_of(point, pool, folder.name, report))
+        logged.append((point, report.logged_settings))
         candidates.setdefault(point_name(point, keys), []).append(read_candidate(report, Store(folder)))
     ranking, means = rank(candidates), points(rows, keys)
     by_name = {point_name(point, keys): point for point in means}
@@ -106,9 +111,14 @@ def run_sweep(sweep: Sweep, plan: Planner, log: Callable[[Tables, list[Path]], N
     tables["ranking"] = ranking_rows(ranking, by_name, keys)
     for name, table in tables.items():
         write_atomically(out / f"{name}.csv", as_csv(table))
-    files = save_sweep_figures(out, tables["points"], keys, report)
+    save_sweep_figures(out, tables["points"], keys, report)
     show_sweep(out, ranking, by_name, tables["correlations"], report)
-    try_to_log("W&B", out, lambda: log(tables, files))
+
+    def log() -> None:
+        for logger in loggers():
+            log_sweep(logger, tables if share_examples else shared_tables(tables, keys, logged), keys, report)
+
+    try_to_log("W&B", out, log)
 
 
 def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:

@@ -8,7 +8,7 @@ from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._report import CurvePoint, Quantity, Report, quantities
 from gencallbacks._show.earlier import marked
 from gencallbacks._show.figures import pixels
-from gencallbacks._show.panels import panels
+from gencallbacks._show.sharing import shared_panels, shared_report
 from gencallbacks._show.verdict import verdict
 
 if TYPE_CHECKING:
@@ -31,8 +31,9 @@ def at_epoch(point: CurvePoint) -> dict[str, float]:
     return _flat(named, f"{PREFIX}curve/")
 
 
-def log_scalars(report: Report, logger: "Logger", step: int) -> None:
-    """Log the report at `step`, the last of the user's training, so that their own axis does not move."""
+def log_scalars(whole: Report, logger: "Logger", step: int, *, share_examples: bool = False) -> None:
+    """Log what may be shared of a report at `step`, the last of the user's training, so their axis does not move."""
+    report = shared_report(whole, share_examples)
     tensorboard = is_logger(logger, "TensorBoardLogger")
     if scalars := headline(report):
         logger.log_metrics(scalars, step)
@@ -43,7 +44,7 @@ def log_scalars(report: Report, logger: "Logger", step: int) -> None:
             logger.log_metrics({EPOCH: point.epoch, **at_epoch(point)}, step)
     if tensorboard:
         writer, folder = cast("TensorBoardLogger", logger).experiment, key_prefix(logger) + PREFIX
-        for panel in panels(report):
+        for panel in shared_panels(whole, share_examples):
             writer.add_image(f"{folder}charts/{panel.key}", pixels(panel), step, dataformats="HWC")
         statuses = "".join(f"|{name}|{quantity.status}|\n" for name, quantity in marked(quantities(report)))
         writer.add_text(f"{folder}statuses", f"|figure|status|\n|-|-|\n{statuses}", step)

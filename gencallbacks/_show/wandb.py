@@ -1,9 +1,8 @@
-"""The report in the user's own W&B run, which stays open and keeps its own step axis."""
+"""The report in the user's own W&B run, which stays open and stays at its step."""
 
 import base64
 import hashlib
 import io
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,12 +11,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from PIL import Image
 
 from gencallbacks._compat.loggers import key_prefix
-from gencallbacks._report import EXAMPLE_COLUMNS, FILE, FILES, Report, Status, quantities
+from gencallbacks._report import (
+    EXAMPLE_COLUMNS,
+    EXAMPLES_FILE,
+    FILE,
+    PAGE_FILE,
+    SUSPECTS_FILE,
+    Report,
+    Status,
+    quantities,
+)
+from gencallbacks._report_file import report_json
 from gencallbacks._show import earlier
 from gencallbacks._show.charts import titled_chart
+from gencallbacks._show.page import page
 from gencallbacks._show.panel import Panel
-from gencallbacks._show.panels import panels
-from gencallbacks._show.scalars import EPOCH, PREFIX, at_epoch, headline
+from gencallbacks._show.scalars import PREFIX, at_epoch, headline
+from gencallbacks._show.sharing import shared_panels, shared_report
+from gencallbacks._show.tables import examples_csv, suspects_csv
 from gencallbacks._show.verdict import verdict
 from gencallbacks._shown_examples import shown_examples
 
@@ -30,7 +41,7 @@ _RUNS = f"{PREFIX}runs"
 _ROWS = 10_000
 _ENDS = ("value", "low", "high", "null", "status")
 # Under `PREFIX`, the keys of a report that are neither a quantity nor pictures.
-_OTHER_KEYS = re.compile(r"(curve|charts|checks)/.*|epoch|(figures|layers|examples|earlier_method)(_\d+_of_\d+)?")
+_OTHER_KEYS = re.compile(r"(charts|checks)/.*|(figures|layers|curve|examples|earlier_method)(_\d+_of_\d+)?")
 _NOT_IN_ARTIFACT_NAME = re.compile(r"[^\w.-]", re.ASCII)
 _ARTIFACT_NAME_LENGTH = 128
 
@@ -40,38 +51,40 @@ class _Table(NamedTuple):
     rows: list[list[Any]]
 
 
-def log_report(report: Report, run: "wandb.Run", out: Path, *, prefix: str = "") -> None:
-    """Log the report's numbers, tables, pictures and charts, and its files in `out` as an artifact.
+def log_report(whole: Report, run: "wandb.Run", *, prefix: str = "", share_examples: bool = False) -> None:
+    """Log what may be shared of a report: its numbers, tables and charts, and its files as an artifact.
 
     The summary then holds nothing of an earlier report with the same `prefix`, which goes before every key.
     """
-    found = panels(report)
+    report, found = shared_report(whole, share_examples), shared_panels(whole, share_examples)
     tables = {**_tables(report), **{f"charts/{panel.key}_table": _numbers(panel) for panel in found}}
     media: dict[str, Any] = {PREFIX + key: each for key, each in _pictures(report).items()}
     media.update({f"{PREFIX}charts/{panel.key}": _chart(panel) for panel in found})
     media = _prefixed(prefix, media) | _wandb_tables(run, _prefixed(prefix + PREFIX, tables))
-    last: dict[str, float] = {}
-    for point in report.curve:
-        last = _log(run, prefix + EPOCH, point.epoch, _prefixed(prefix, at_epoch(point)), {})
-    _clear_summary(run, prefix + PREFIX, shown_examples(report), keep=last)
-    _log(run, prefix + _RUNS, report.runs, _prefixed(prefix, headline(report)), media)
-    run.summary.update(_prefixed(prefix + PREFIX, _texts(report)))
-    run.log_artifact(_files(report, out, _artifact_name(f"{prefix}generalization-{run.id}")))
+    scalars, axis = _prefixed(prefix, headline(report)), prefix + _RUNS
+    run.define_metric(axis)
+    for key in scalars:
+        # Each key by itself: a pattern loses to the "*" that Lightning's logger defines.
+        run.define_metric(key, step_metric=axis)
+    values, texts = {axis: report.runs, **scalars, **media}, _prefixed(prefix + PREFIX, _texts(report))
+    _clear(run, _keys_of_a_report(run, prefix + PREFIX, shown_examples(report)) - {*values, *texts})
+    _log(run, values)
+    run.summary.update(texts)
+    run.log_artifact(_files(report, _artifact_name(f"{prefix}generalization-{run.id}")))
 
 
-def _files(report: Report, out: Path, name: str) -> "wandb.Artifact":
-    """The report's files as an artifact. Which examples the audit flags stays on the user's disk."""
+def _files(report: Report, name: str) -> "wandb.Artifact":
+    """A shared report's files as an artifact. Those in the study's folder hold more, so they are never uploaded."""
     import wandb
 
     artifact = wandb.Artifact(name, type="generalization-report")
-    for file in (out / each for each in FILES if (out / each).exists()):
-        if file.name == FILE and report.model is not None and report.model.privacy.exposed:
-            content = report.to_dict()
-            content["model"]["privacy"]["exposed"] = []
-            with artifact.new_file(FILE, encoding="utf-8") as copy:
-                json.dump(content, copy, allow_nan=False)
-        else:
-            artifact.add_file(str(file))
+    files: dict[str, bytes | None] = {FILE: report_json(report), PAGE_FILE: page(report).encode()}
+    if report.examples:
+        files.update({EXAMPLES_FILE: examples_csv(report), SUSPECTS_FILE: suspects_csv(report)})
+    for file, content in files.items():
+        if content is not None:
+            with artifact.new_file(file, "wb") as written:
+                written.write(content)
     return artifact
 
 
@@ -79,40 +92,44 @@ def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str,
     """Log a sweep's tables and the PNG files among its figures."""
     import wandb
 
-    run, folder, found = logger.experiment, f"{key_prefix(logger)}{PREFIX}sweep/", {}
-    for name, rows in tables.items():
-        columns = list(dict.fromkeys(key for row in rows for key in row))
-        found[folder + name] = _Table(columns, [[row.get(key) for key in columns] for row in rows])
+    run, folder = logger.experiment, f"{key_prefix(logger)}{PREFIX}sweep/"
+    found = {folder + name: _from_rows(rows) for name, rows in tables.items()}
     figures = {f"{folder}figures/{f.stem[:60]}": wandb.Image(str(f)) for f in files if f.suffix == ".png"}
-    run.log({**figures, **_wandb_tables(run, found)})
+    _log(run, {**figures, **_wandb_tables(run, found)})
 
 
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix + key: value for key, value in values.items()}
 
 
-def _log(run: "wandb.Run", axis: str, place: int, scalars: dict[str, float], media: dict[str, Any]) -> dict[str, float]:
-    """Log at `place` on an axis of our own, which leaves the user's step axis alone. Returns the logged numbers."""
-    run.define_metric(axis)
-    for key in scalars:
-        # Each key by itself: a pattern loses to the "*" that Lightning's logger defines.
-        run.define_metric(key, step_metric=axis)
-    run.log({axis: place, **scalars, **media})
-    return {axis: place, **scalars}
+def _log(run: "wandb.Run", values: dict[str, Any]) -> None:
+    """Add to the row of the run's present step. Committing it would move the step, and W&B drops what comes too late.
+
+    The row is written with the user's next step or at the run's end, so the summary gets the values now.
+    """
+    run.log(values, commit=False)
+    run.summary.update(values)
 
 
-def _clear_summary(run: "wandb.Run", folder: str, pictures: Collection[str], keep: Collection[str]) -> None:
-    """Remove a report's keys in `folder` from the summary, which would keep a value that a later report lacks.
+def _keys_of_a_report(run: "wandb.Run", folder: str, pictures: Collection[str]) -> set[str]:
+    """The summary's keys in `folder`, less those of the other callbacks and of the user.
 
-    The keys of the other callbacks and of the user stay. An earlier report's quantities are known by their statuses.
+    An earlier report's quantities are known by their statuses.
     """
     # The summary of an older wandb has `keys`, but no `items` and no iterator.
     held = [key.removeprefix(folder) for key in run.summary.keys() if key.startswith(folder)]  # noqa: SIM118
     statuses = [key for key in held if key.endswith("_status") and run.summary.get(folder + key) in get_args(Status)]
     figures = {key.removesuffix("_status") + end for key in statuses for end in ("", "_low", "_high", "_status")}
-    for key in held:
-        if (key in figures or key in pictures or _OTHER_KEYS.fullmatch(key)) and folder + key not in keep:
-            del run.summary[folder + key]
+    return {folder + key for key in held if key in figures or key in pictures or _OTHER_KEYS.fullmatch(key)}
+
+
+def _clear(run: "wandb.Run", keys: Collection[str]) -> None:
+    """Remove an earlier report's values from the summary, and from a row that is still open and would restore them."""
+    logged = [key for key in keys if not isinstance(run.summary.get(key), str | None)]
+    if logged:
+        run.log(dict.fromkeys(logged), commit=False)
+    for key in keys:
+        del run.summary[key]
 
 
 def _texts(report: Report) -> dict[str, str]:
@@ -141,9 +158,24 @@ def _tables(report: Report) -> dict[str, _Table]:
     return {
         "figures": _Table(["figure", "value", "low", "high", "unit", "status", "note"], listed),
         "layers": _Table(by_layer, layers),
+        "curve": _curve(report),
         "examples": _Table(EXAMPLE_COLUMNS, examples),
         earlier.KEY: _Table(["figure", "place", *_ENDS], of_earlier_method),
     }
+
+
+def _curve(report: Report) -> _Table:
+    """A row for each checkpoint. In the run's history each would take a step."""
+    rows = []
+    for point in report.curve:
+        numbers = {key.removeprefix(f"{PREFIX}curve/"): value for key, value in at_epoch(point).items()}
+        rows.append({"epoch": point.epoch, **numbers})
+    return _from_rows(rows)
+
+
+def _from_rows(rows: Sequence[Mapping[str, Any]]) -> _Table:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return _Table(columns, [[row.get(key) for key in columns] for row in rows])
 
 
 def _wandb_tables(run: "wandb.Run", tables: Mapping[str, _Table]) -> dict[str, "wandb.Table"]:

@@ -10,15 +10,17 @@ from urllib.parse import urlsplit
 
 from gencallbacks._errors import SetupError, describe
 from gencallbacks._report import ON_CURVE, Report, bound_keys
-from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
-from gencallbacks._show.scalars import EPOCH, PREFIX
+from gencallbacks._show.scalars import PREFIX
+from gencallbacks._show.sharing import shared_panels
 from gencallbacks._show.wandb import log_report
+from gencallbacks._shown_examples import shown_examples
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
 
 OFFLINE_MODES = ("offline", "dryrun", "disabled")
+_CURVES = ("information", "information_in_outputs", "information_in_loss", "eta", "transport/lower", "transport/upper")
 
 
 def mode_without_prompt() -> Any:
@@ -31,7 +33,7 @@ def mode_without_prompt() -> Any:
     return "offline"
 
 
-def log_stored(report: Report, out: Path, with_workspace: bool) -> None:
+def log_stored(report: Report, out: Path, *, with_workspace: bool, share_examples: bool) -> None:
     """Log a stored study's report to a new run, and if asked save a workspace for its project."""
     import wandb
 
@@ -43,17 +45,24 @@ def log_stored(report: Report, out: Path, with_workspace: bool) -> None:
     if with_workspace:
         # If the extra is not installed, this refuses before a run is made.
         workspace(report, "", project)
-    config = _nested(report.settings)
+    config, name = _nested(report.logged_settings), out.name if share_examples else None
+    # W&B would record the command line, which names the study's folder, and the working folder's repository.
+    settings = wandb.Settings(
+        x_disable_meta=True, x_disable_machine_info=True, disable_git=True, disable_code=True, console="off"
+    )
     try:
-        with wandb.init(project=project, name=out.name, config=config, mode=mode_without_prompt()) as run:
-            log_report(report, run, out)
+        with wandb.init(
+            project=project, name=name, config=config, settings=settings, mode=mode_without_prompt()
+        ) as run:
+            log_report(report, run, share_examples=share_examples)
             if with_workspace:
-                say(f"The workspace is at {workspace(report, run.entity, run.project).save().url}")
+                layout = workspace(report, run.entity, run.project, share_examples=share_examples)
+                say(f"The workspace is at {layout.save().url}")
     except Exception as error:
         raise OSError(f"The report is in {out}, but W&B did not take it ({describe(error)})") from error
 
 
-def workspace(report: Report, entity: str, project: str) -> "Workspace":
+def workspace(report: Report, entity: str, project: str, *, share_examples: bool = False) -> "Workspace":
     """A layout of the report's keys for W&B's app. It is built without a server."""
     try:
         import wandb_workspaces.reports.v2 as panel
@@ -64,26 +73,28 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
     bars = ["gap", *headlines, "information", "information_in_outputs", "eta", "model_gap"]
     if report.model is not None:
         bars += [f"model/privacy/{source}" for source in ("weights", "outputs")]
-    curves = {
-        "Gap and bounds": ["gap", *(f"bounds/{key}" for key in bound_keys(report, *ON_CURVE))],
-        "Information, nats": ["information", "information_in_outputs", "information_in_loss"],
-        "eta": ["eta"],
-        "Transport cost": ["transport/lower", "transport/upper"],
-    }
+    curves = ["gap", *(f"bounds/{key}" for key in bound_keys(report, *ON_CURVE)), *_CURVES]
+    charts = [f"charts/{each.key}" for each in shared_panels(report, share_examples)]
+    pictures = list(shown_examples(report)) if share_examples else []
     sections: dict[str, list[Any]] = {
         "Generalization": [
             *(panel.BarPlot(title=name, metrics=[PREFIX + name]) for name in bars),
             *(panel.ScatterPlot(title="The bound against the gap", x=f"{PREFIX}gap", y=PREFIX + y) for y in headlines),
             panel.WeavePanelSummaryTable(table_name=f"{PREFIX}figures"),
         ],
-        "Charts": [panel.MediaBrowser(media_keys=[f"{PREFIX}charts/{each.key}"]) for each in panels(report)],
+        "Charts": [panel.MediaBrowser(media_keys=[PREFIX + key]) for key in charts],
         "Over epochs": [
-            panel.LinePlot(title=title, x=EPOCH, y=[f"{PREFIX}curve/{name}" for name in names])
-            for title, names in curves.items()
+            panel.CustomChart(
+                query={"summaryTable": {"tableKey": f"{PREFIX}curve"}},
+                chart_name="wandb/line/v0",
+                chart_fields={"x": "epoch", "y": name},
+                chart_strings={"title": name},
+            )
+            for name in curves
         ],
         "Layers and examples": [
             panel.WeavePanelSummaryTable(table_name=f"{PREFIX}layers"),
-            *(panel.MediaBrowser(media_keys=[PREFIX + key]) for key in ("most_memorised", "probably_mislabelled")),
+            *(panel.MediaBrowser(media_keys=[PREFIX + key]) for key in pictures),
         ],
     }
     built = [layout.Section(name=name, panels=panels, is_open=True) for name, panels in sections.items()]
@@ -91,19 +102,16 @@ def workspace(report: Report, entity: str, project: str) -> "Workspace":
 
 
 def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as dicts within dicts, since W&B reads a period in a key as a step into one.
+    """The settings in a dict for each section, since W&B reads a period in a key as a step into one.
 
-    >>> _nested({"model": "MLP", "model.lr": 0.1, "n": 8})
-    {'model': {'class': 'MLP', 'lr': 0.1}, 'n': 8}
+    >>> _nested({"model.lr": 0.1, "data.split.test": 8})
+    {'model': {'lr': 0.1}, 'data': {'split_test': 8}}
     """
     sections: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
-        name, _, rest = key.partition(".")
-        sections.setdefault(name, {})[rest] = value
-    return {
-        name: held[""] if list(held) == [""] else _nested({key or "class": value for key, value in held.items()})
-        for name, held in sections.items()
-    }
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name.replace(".", "_")] = value
+    return sections
 
 
 def _can_log_in() -> bool:

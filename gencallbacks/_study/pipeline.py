@@ -32,12 +32,18 @@ def run_study(
     store_records(store, records)
     report = analyse(store)
     save_report(store, report)
-    show_report(store, report, loggers, step)
+    show_report(store, report, loggers, step, share_examples=spec.options.share_examples)
     return report
 
 
 def report_on_model(
-    store: Store, record: ModelRecord, request: Request, loggers: Sequence[Logger] = (), step: int = 0
+    store: Store,
+    record: ModelRecord,
+    request: Request,
+    loggers: Sequence[Logger] = (),
+    step: int = 0,
+    *,
+    share_examples: bool = False,
 ) -> Report:
     """The same steps for the user's model alone, which needs no plan and no training."""
     store.check_for_model()
@@ -45,7 +51,7 @@ def report_on_model(
     store.write_model(record)
     report = analyse(store)
     save_report(store, report)
-    show_report(store, report, loggers, step)
+    show_report(store, report, loggers, step, share_examples=share_examples)
     return report
 
 

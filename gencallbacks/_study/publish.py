@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
 from gencallbacks._analyse.released import report_on
@@ -21,7 +21,7 @@ from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 
 if TYPE_CHECKING:
-    from pytorch_lightning.loggers import Logger
+    from pytorch_lightning.loggers import Logger, WandbLogger
 
 
 def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
@@ -55,12 +55,14 @@ def save_report(store: Store, report: Report) -> None:
     write_atomically(store.path / PAGE_FILE, page(report).encode())
 
 
-def show_report(store: Store, report: Report, loggers: Sequence["Logger"] = (), step: int = 0) -> None:
-    """Print the report, and log it at the user's last `step`."""
+def show_report(
+    store: Store, report: Report, loggers: Sequence["Logger"] = (), step: int = 0, *, share_examples: bool = False
+) -> None:
+    """Print the report, and log what may be shared of it at the user's last `step`."""
     show(report, store.path)
     for logger in loggers:
         whom = "W&B" if is_logger(logger, "WandbLogger") else type(logger).__name__
-        try_to_log(whom, store.path, partial(_log, report, logger, store.path, step))
+        try_to_log(whom, store.path, partial(_log, report, logger, step, share_examples))
 
 
 def try_to_log(whom: str, out: Path, send: Callable[[], None]) -> None:
@@ -104,10 +106,11 @@ def _sizes_below_n(report: Report) -> int:
     return sum(point.n < report.n for point in report.learning_curve)
 
 
-def _log(report: Report, logger: "Logger", out: Path, step: int) -> None:
+def _log(report: Report, logger: "Logger", step: int, share_examples: bool) -> None:
     if is_logger(logger, "WandbLogger"):
-        log_report(report, logger.experiment, out, prefix=key_prefix(logger))  # type: ignore[attr-defined]
+        run = cast("WandbLogger", logger).experiment
+        log_report(report, run, prefix=key_prefix(logger), share_examples=share_examples)
     else:
-        log_scalars(report, logger, step)
+        log_scalars(report, logger, step, share_examples=share_examples)
         # Lightning has finalised the logger already, and logging may have opened it again.
         logger.finalize("success")
