@@ -18,6 +18,7 @@ from gencallbacks._compat.private import launch
 from gencallbacks._errors import log
 from gencallbacks._isolation import life
 from gencallbacks._isolation.parcel import Parcel, Unpickler, remove_with
+from gencallbacks._terminal import unrecorded
 
 _KEPT_WARM = 1
 _SECONDS_TO_START = 600
@@ -121,7 +122,8 @@ class Worker:
                 elif kind == "callback":
                     callbacks[content[0]](*content[1:])
                 elif kind == "warning":
-                    warnings.warn(content[0], stacklevel=2)
+                    with unrecorded():
+                        warnings.warn(content[0], stacklevel=2)
                 elif kind == "log":
                     log.handle(content[0])
                 elif kind == "error":

@@ -119,7 +119,8 @@ class ModelFit:
             self.own.shipped = shipped_weights(self.trainer, self.module, self.own.weights)
             with self._place:
                 record, request = self._place.call(self.own.record_alone, self._settings)
-            report_on_model(Store(self.folder), record, request, self.trainer.loggers, self.trainer.global_step)
+            logged = self.trainer.loggers, self.trainer.global_step
+            report_on_model(Store(self.folder), record, request, *logged, share_examples=self.options.share_examples)
 
     def _check(self) -> None:
         model_store(self.options, self.trainer.default_root_dir, {}).check_for_model()
