@@ -33,7 +33,7 @@ newest: $(NEWEST)/installed
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench
 
-# On a CUDA device if there is one, and else on the CPU at small size.
+# On a real GPU. Without one the tests use a simulated one, and the benchmarks the CPU at small size.
 gpu: .venv/installed-dev
 	$(BIN)/pytest -q tests/gpu
 	$(BIN)/python -m experiments.bench device

@@ -6,6 +6,7 @@ import inspect
 import signal
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -301,6 +302,38 @@ def test_only_compat_uses_the_private_names_of_other_packages():
 def test_a_logger_shows_its_prefix(L, name):
     kind = getattr(L.loggers, name)
     assert (key_prefix(kind(save_dir=".", prefix="fold1")), key_prefix(kind(save_dir="."))) == ("fold1-", "")
+
+
+def test_a_loader_reads_its_dataset_only_inside_the_known_methods(monkeypatch):
+    inside, seen = [], []
+
+    def watched(real):
+        def method(*args):
+            inside.append(real)
+            try:
+                return real(*args)
+            finally:
+                inside.pop()
+
+        return method
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            seen.append(bool(inside))
+            return (seen.append(bool(inside)) or 0 for _ in range(1))
+
+    for path in private.FETCHING:
+        owner, _, name = path.rpartition(".")
+        monkeypatch.setattr(resolve_name(owner), name, watched(getattr(resolve_name(owner), name)))
+    list(torch.utils.data.DataLoader(Stream()))
+    list(torch.utils.data.DataLoader([0], collate_fn=lambda _: seen.append(bool(inside))))
+    assert seen == [True] * 3
+
+
+def test_a_submodule_can_stay_where_it_is():
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    private.move_except(module, torch.device("meta"), ["0"])
+    assert [part.weight.device.type for part in module] == ["cpu", "meta"]
 
 
 def test_a_strategy_shows_its_communication_hook(L):

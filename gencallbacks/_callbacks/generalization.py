@@ -160,6 +160,8 @@ class GeneralizationCallback(Callback):
     def run(self) -> Report | None:
         """Run the study now: after `defer=True`, or to go on with one that was interrupted."""
         fit = self._fit
+        if fit is not None and fit.given_up:
+            return None
         if fit is None or fit.own is None:
             raise SetupError("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
         with self._warning_on_error(fit), fit.interrupts.caught(), fit.ranks.ending_together():

@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from gencallbacks._compat.private import SAVE_OPENER
 from gencallbacks._isolation.listing import Listing
 from gencallbacks._isolation.overlay import Overlay
-from gencallbacks._isolation.patching import Substitutes, install
+from gencallbacks._isolation.patching import install
 
 Translation = Callable[[Overlay, str], str]
 _READ, _RELINK, _REPLACE, _CHANGE = Overlay.to_read, Overlay.to_relink, Overlay.to_replace, Overlay.to_change
@@ -46,6 +47,8 @@ def redirect(first: Overlay) -> None:
             "os:symlink": _paths(src=None, dst=Overlay.to_create),
             "os:open": _open_descriptor,
             "io:open": _open,
+            # NumPy's text functions keep their own reference to `open`.
+            "numpy.lib._datasource:open": _open,
             "shutil:rmtree": _paths(path=_CHANGE),
             "numpy:memmap.__new__": _map,
             # These open their files in compiled code.
@@ -58,14 +61,11 @@ def redirect(first: Overlay) -> None:
             SAVE_OPENER[0]: _paths(**{SAVE_OPENER[1]: _REPLACE}),
         }
     )
+    if find_spec("h5py"):
+        install({"h5py:File.__init__": _open_hdf5})
     if sys.platform == "linux":
         install({"_posixshmem:shm_open": _open_shared, "_posixshmem:shm_unlink": _remove_shared})
     sys.addaudithook(_refuse_change)
-
-
-def optional_libraries() -> dict[str, Substitutes]:
-    """The same for libraries that are loaded only if the user's process has them."""
-    return {"h5py": {"h5py:File.__init__": _open_hdf5}}
 
 
 @contextmanager

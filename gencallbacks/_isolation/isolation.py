@@ -1,8 +1,10 @@
 """The way in: run a function on the user's objects, in a worker."""
 
 import math
+import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -38,19 +40,32 @@ class Snapshot:
 
     def parcel(self, thing: Any, instead: Mapping[int, Any] | None = None) -> Parcel:
         """Something as it is now. Data that it holds is left to the snapshot, if that is still to be taken."""
-        return Parcel(thing, self.objects, _DATA if self._taken is None else (), instead)
+        with _refusing():
+            return Parcel(thing, self.objects, _DATA if self._taken is None else (), instead)
 
     def take(self, *things: Any) -> None:
         """Pickle the data: these loaders, datasets and functions, and what earlier parcels have left out."""
         found = {id(part): part for thing in (*self.objects, *things) for part in _with_parts(thing)}
         known = set(map(id, self.objects))
         self.objects += [part for key, part in found.items() if key not in known]
-        self._taken = ProcessState(), Parcel(self.objects, [])
+        with _refusing():
+            self._taken = ProcessState(), Parcel(self.objects, [])
 
     @property
     def taken(self) -> tuple[ProcessState, Parcel]:
         assert self._taken is not None
         return self._taken
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except pickle.PicklingError as error:
+        raise CannotIsolate(
+            f"Copies run in another process, and your module or data cannot be pickled ({error}). Leave that part out "
+            "in `__getstate__`. `Study` and `runs=0` need no copies."
+        ) from error
 
 
 def _with_parts(thing: Any) -> Iterator[Any]:

@@ -83,8 +83,14 @@ def close_network() -> None:
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
     _sink = server.socket.getsockname()
     landlock.forbid_connections_but_to(_sink[1])
-    # A process that a hook forks has no reader.
-    os.register_at_fork(after_in_child=lambda: globals().update(_reader=None))
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=_forget_reader)
+
+
+def _forget_reader() -> None:
+    """A fork has only the thread that made it."""
+    global _reader
+    _reader = None
 
 
 def is_fetching() -> bool:

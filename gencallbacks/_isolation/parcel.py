@@ -2,13 +2,14 @@
 
 import errno
 import io
+import marshal
 import mmap
 import os
 import pickle
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.util import Finalize
 from pkgutil import resolve_name
@@ -161,7 +162,9 @@ class _Pickler(cloudpickle.Pickler):
         if kind is _Definitions:
             return self._definitions()
         if kind is CodeType:
-            self._words.update(part for name in thing.co_names for part in name.split("."))
+            self._words.update(_words_in(thing))
+            # cloudpickle would drop the file's name, which tracebacks, TorchScript and Triton need.
+            return marshal.loads, (marshal.dumps(thing),)
         if kind is Parcel:
             self.parcels.append(thing)
         try:
@@ -192,6 +195,15 @@ class _Pickler(cloudpickle.Pickler):
         self._sent.update(new)
         definitions = [(_Globals(self.modules[name]), key, vars(self.modules[name])[key]) for name, key in new]
         return _define, (definitions, _Definitions() if new else None)
+
+
+def _words_in(code: CodeType) -> Iterator[str]:
+    """The names of the globals, attributes and imports in a function and in those inside it."""
+    for name in code.co_names:
+        yield from name.split(".")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words_in(constant)
 
 
 def _define(definitions: list[tuple[dict[str, Any], str, Any]], more: None) -> None:

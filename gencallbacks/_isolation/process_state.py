@@ -81,7 +81,6 @@ class ProcessState:
     path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
     start_method: str | None = field(default_factory=partial(multiprocessing.get_start_method, allow_none=True))
-    libraries: set[str] = field(default_factory=lambda: {name for name in list(sys.modules) if "." not in name})
     torch: dict[str, Any] = field(default_factory=torch_settings)
     trackers: dict[str, dict[str, Any]] = field(default_factory=trackers.describe_users)
 

@@ -151,8 +151,24 @@ def _tensor(tensor: torch.Tensor) -> Reduction:
 
 @reduction.register
 def _storage(storage: torch.UntypedStorage) -> Reduction:
+    if storage.device.type == "cpu" and not storage.resizable() and (place := _place_in_a_file(storage)):
+        return _map_storage, (*place, storage.nbytes())
     content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return _load_storage, (PickleBuffer(content.cpu().numpy().data), storage.device)
+
+
+def _place_in_a_file(storage: torch.UntypedStorage) -> tuple[str, int] | None:
+    """The file and offset of a large tensor that was made from a memory map. Only Linux tells."""
+    if sys.platform != "linux" or storage.nbytes() < _MAPPED_BYTES:
+        return None
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            span, rights, offset, *_, path = line.rstrip("\n").split(maxsplit=5)
+            start, end = (int(address, 16) for address in span.split("-"))
+            is_inside = start <= storage.data_ptr() <= end - storage.nbytes()
+            if is_inside and rights.endswith("s") and os.path.isfile(path):
+                return path, int(offset, 16) + storage.data_ptr() - start
+    return None
 
 
 @reduction.register
@@ -229,6 +245,10 @@ def _open_hdf5(path: str, name: str | None) -> Any:
 
 def _view(storage: torch.UntypedStorage, dtype: torch.dtype, place: Any, needs_grad: bool) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place).requires_grad_(needs_grad)
+
+
+def _map_storage(path: str, offset: int, size: int) -> torch.UntypedStorage:
+    return torch.from_numpy(np.memmap(path, np.uint8, "c", offset, (size,))).untyped_storage()
 
 
 def _load_storage(buffer: memoryview, device: torch.device) -> torch.UntypedStorage:

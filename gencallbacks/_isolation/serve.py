@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,9 +84,6 @@ def begin_study(state: ProcessState, began: float, device: torch.device, *parcel
     _study.enter_context(files.new_view(began))
     state.apply(_variables)
     network.fetching(apply_torch_settings)(state.torch)
-    for name, substitutes in files.optional_libraries().items():
-        if name in state.libraries:
-            patching.install(substitutes)
     if device.type == "cuda":
         _open_device(device)
     for each in parcels:
@@ -166,6 +163,8 @@ def _install_sandbox(scratch: Path) -> None:
     _redirect_files(Overlay(scratch))
     network.close_network()
     patching.install({"signal:signal": partial(_set_handler, os.getpid())})
+    # Each copy's Trainer would search all installed packages for callbacks again.
+    patching.install({"importlib.metadata:entry_points": cache(lambda real, **filters: real(**filters))})
 
 
 def _redirect_files(view: Overlay) -> None:

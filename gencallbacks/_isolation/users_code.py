@@ -7,7 +7,7 @@ Their classes, functions and globals are pickled by value, and put into empty mo
 import sys
 import sysconfig
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
@@ -17,6 +17,7 @@ _INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "<
 _made: set[str] = set()
 
 
+@cache
 def is_users_file(path: str | None) -> bool:
     """Whether a source file is the user's own, as opposed to an installed library's."""
     return path is not None and not any(part in path for part in _INSTALLED)
@@ -24,13 +25,19 @@ def is_users_file(path: str | None) -> bool:
 
 def users_modules() -> dict[str, ModuleType]:
     """The script, and the modules that were loaded from the user's own source files."""
-    modules = {name: each for name, each in list(sys.modules.items()) if type(each) is ModuleType}
-    return {
-        name: module
-        for name, module in modules.items()
-        if name == module.__name__ and name.partition(".")[0] != "gencallbacks"
-        if name == "__main__" or (is_users_file(file := vars(module).get("__file__")) and str(file).endswith(".py"))
-    }
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and (name == "__main__" or _is_users_source(vars(module).get("__file__"))):
+            found[name] = module
+    return {name: each for name, each in found.items() if name == each.__name__ and not _is_ours(name)}
+
+
+def _is_ours(name: str) -> bool:
+    return name.partition(".")[0] == "gencallbacks"
+
+
+def _is_users_source(path: str | None) -> bool:
+    return is_users_file(path) and str(path).endswith(".py")
 
 
 def location(module: ModuleType) -> tuple[Any, ...]:

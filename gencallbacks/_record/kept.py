@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -121,7 +121,12 @@ class ScoringPlace:
     def keep(self, module: LightningModule, view: TrainerView, trainer: Trainer | None) -> KeptModule:
         """The module as it is now. `trainer` is the one that has trained it, if any."""
         holders = Holders() if trainer is None else Holders.of(trainer)
-        return KeptModule(module, view, None if self._local is None else self._local.data, holders)
+        if self._local is not None:
+            try:
+                return KeptModule(module, view, self._local.data, holders)
+            except CannotIsolate:
+                self._go_on_here()
+        return KeptModule(module, view, None, holders)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """The result of `function(*args)`."""
@@ -133,23 +138,24 @@ class ScoringPlace:
                 crowded = self._local.device.type != "cpu" and is_out_of_room(error)
                 if not (crowded or isinstance(error, CannotIsolate)):
                     raise
-                log.warning("A worker cannot score the module, so this process does.", exc_info=True)
-            self.close()
-            self._local = None
+                self._go_on_here()
         with ExitStack() as stack, Randomness(*self._owners).preserved(), torch.inference_mode(False):
             stack.callback(DataAttributes(*self._owners[1:]).put_back)
-            with torch.enable_grad():
-                return function(*args)
+            stack.enter_context(torch.enable_grad())
+            return function(*args)
+
+    def _go_on_here(self) -> None:
+        log.warning("A worker cannot score the module, so this process does.", exc_info=True)
+        self.close()
+        self._local = None
 
     def make_room(self) -> None:
         """Give the worker up if it holds memory on a GPU that the user's training could come to need."""
         if self._local is not None and self._local.device.type == "cuda":
-            with suppress(RuntimeError):
-                device = self._local.device
-                if torch.cuda.mem_get_info(device)[0] > 2 * torch.cuda.memory_reserved(device):
-                    return
-            self.close()
-            warm_up()
+            device = self._local.device
+            if torch.cuda.mem_get_info(device)[0] < 2 * torch.cuda.memory_reserved(device):
+                self.close()
+                warm_up()
 
     def close(self) -> None:
         """Give the worker back. A later call takes one again."""

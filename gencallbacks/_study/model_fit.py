@@ -115,12 +115,17 @@ class ModelFit:
         assert self.own is not None
         assert self.folder is not None
         if self.trainer.is_global_zero:
-            give_back(self._device)
+            self._free_the_device()
             self.own.shipped = shipped_weights(self.trainer, self.module, self.own.weights)
             with self._place:
                 record, request = self._place.call(self.own.record_alone, self._settings)
             logged = self.trainer.loggers, self.trainer.global_step
             report_on_model(Store(self.folder), record, request, *logged, share_examples=self.options.share_examples)
+
+    def _free_the_device(self) -> None:
+        """A worker cannot use the memory of a GPU that this process has reserved."""
+        if self._device.type != "cpu":
+            give_back(self._device)
 
     def _check(self) -> None:
         model_store(self.options, self.trainer.default_root_dir, {}).check_for_model()

@@ -25,6 +25,7 @@ from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.files import replacing
 from gencallbacks._store.records import Manifest, ModelRecord
+from gencallbacks._store.store import Store
 from gencallbacks._store.trained_model import WEIGHTS_FILE, store_for_model
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
@@ -38,7 +39,7 @@ from gencallbacks._study.replay import Replay
 from gencallbacks._study.shipping import shipped_weights
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.memory import give_back, is_out_of_room
+from gencallbacks._train.memory import is_out_of_room
 from gencallbacks._train.settings import split_callbacks
 from gencallbacks._train.weights import changed, on_disk, tensors
 
@@ -65,7 +66,7 @@ class UserFit(ModelFit):
         self._own_record: ModelRecord | None = None
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self._planned: Planned | None = None
-        self._has_folder = False
+        self._has_folder, self._trains_copies = False, trainer.is_global_zero
         self.study: Prepared | None = None
 
     def fit_starts(self) -> None:
@@ -83,17 +84,29 @@ class UserFit(ModelFit):
         if self._replay is not None:
             self._replay.watch_data(self.trainer)
         super().training_starts()
-        if self.trainer.world_size > 1 and self.ranks.all_agree(self.study is not None):
-            data = self.ensure_prepared().spec.fingerprint["data"]
-            if not self.ranks.all_agree(self.trainer.strategy.broadcast(data) == data):
-                raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
+        self._join_rank_0()
         self._began, self._batches_before = time.perf_counter(), batches_done(self.trainer)
+
+    def _join_rank_0(self) -> None:
+        """Take its folder. A rank with another learner, as when a module holds its rank, then trains no copies."""
+        if self.trainer.world_size == 1 or not self.ranks.all_agree(self.study is not None):
+            return
+        study = self.ensure_prepared()
+        ours = study.spec.fingerprint
+        theirs, self.folder = self.trainer.strategy.broadcast((ours, study.spec.store.path))
+        if not self.ranks.all_agree(ours["data"] == theirs["data"]):
+            raise SetupError("The ranks have different training sets. Seed the split, with `seed_everything`.")
+        self.study = replace(study, spec=replace(study.spec, store=Store(self.folder)))
+        self._trains_copies = ours == theirs
 
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
         if self.trained_now:
             batches = max(batches_done(self.trainer) - self._batches_before, 1)
             self._seconds_per_batch = (time.perf_counter() - self._began) / batches
+        else:
+            self.ensure_prepared()
+            self._join_rank_0()
         wanted = self.trained_now or self.ensure_prepared().spec.store.exists()
         # Without the check, the folder is not known yet.
         if wanted and not self.options.defer and self.study is not None:
@@ -104,6 +117,8 @@ class UserFit(ModelFit):
 
     def save_weights(self) -> None:
         """Put the module's `state_dict` into the study's folder, unless it is there as it is now."""
+        if self.study is None and not self._trains_copies:
+            return
         self._take_folder()
         is_saved = (
             self.saved_weights is not None and self.own is not None and not changed(self.own.weights, self.module)
@@ -115,11 +130,13 @@ class UserFit(ModelFit):
 
     def run(self) -> None:
         """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
+        if not self._trains_copies:
+            return
         spec, trainer = self.ensure_prepared().spec, self.trainer
         notes = [*self._notes, *spec.notes]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
         spec = replace(spec, budget_pairs=self._pairs_in_budget(spec.manifest()))
-        give_back(self._device)
+        self._free_the_device()
         if trainer.is_global_zero:
             run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
         else:
@@ -130,7 +147,7 @@ class UserFit(ModelFit):
         """The study. The first call checks it, by trying a copy, and may raise `SetupError`."""
         if self.study is None:
             deadline = min(self._deadline(), time.monotonic() + most_seconds)
-            give_back(self._device)
+            self._free_the_device()
             study = prepare(self.options, self._plan(), self._identity, self._settings, self._left_out, deadline)
             with self._lightning_engine(study, study.spec.manifest()) as lightning:
                 lightning.local.deadline = deadline

@@ -94,9 +94,9 @@ def test_a_full_temporary_folder_ends_the_study_and_not_the_fit(monkeypatch):
     fit(plain := around(wide), [])
     monkeypatch.setattr(parcel.shutil, "disk_usage", lambda _: SimpleNamespace(free=2**21))
     with pytest.warns(UserWarning, match="no room.*TMPDIR.*Your training goes on"):
-        study = measure(model := around(wide))
+        study = measure(model := around(wide), defer=True)
     assert same_weights(model, plain)
-    assert study.report is None
+    assert study.run() is None
 
 
 def test_a_folder_whose_locks_would_outlive_their_holder_is_refused(monkeypatch):

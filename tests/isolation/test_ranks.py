@@ -22,7 +22,7 @@ Path(f"pid {RANK}").write_text(str(os.getpid()))
 
 class FailsOnRank1(Net):
     def on_train_start(self):
-        assert RANK == "0" or not Path("study/manifest.json").exists()
+        assert os.environ["SLURM_PROCID"] == "0" or not Path("study/manifest.json").exists()
 
 class Late(L.loggers.CSVLogger):
     def log_metrics(self, metrics, step=None):
@@ -38,7 +38,10 @@ class Impatient(L.Callback):
             torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
 
 study = small(out="study", strict=False)
-fit(seeded(FailsOnRank1), [Impatient(), study], strategy="ddp", devices=2, logger=Late("logs"))
+model = seeded(FailsOnRank1)
+if "requeue" in sys.argv:
+    model.rank = RANK
+fit(model, [Impatient(), study], strategy="ddp", devices=2, logger=Late("logs"))
 Path(f"went on {RANK}").write_text(str(study.report.runs))
 """
 
@@ -63,7 +66,7 @@ def test_a_rank_whose_copy_fails_waits_for_the_report_beyond_the_timeout_of_coll
     assert [Path(f"went on {rank}").read_text() for rank in "01"] == ["4", "4"]
 
 
-def test_slurms_signal_requeues_the_job_while_a_rank_waits():
+def test_slurms_signal_requeues_the_job_while_a_rank_with_another_learner_waits():
     assert two_tasks("requeue") == [0, 0]
     assert Path("requeued").exists()
     assert load_report("study").runs == 4

@@ -69,6 +69,7 @@ def mapped():
 READERS = {
     "a map that is opened each time": lambda: lambda index: mapped()[8 * index :][:8].tolist(),
     "a view of an open map": lambda: np.asarray(mapped())[8:].base.reshape(-1, 8)[:, :].__getitem__,
+    "a tensor of a map": lambda: lambda index, rows=torch.from_numpy(mapped()): rows[8 * index :][:8].tolist(),  # noqa: B008
     "a database that is opened each time": lambda: lambda index: select(sqlite3.connect("rows.db"), index),
     "an open database": lambda: lambda index, database=sqlite3.connect("rows.db"): select(database, index),  # noqa: B008
     "an open HDF5 file": lambda: lambda index, rows=h5py.File("rows.h5")["rows"]: rows[index],  # noqa: B008

@@ -335,7 +335,7 @@ def test_a_swallowed_failure_leaves_its_traceback_in_the_folder(failure, caplog)
 
     with pytest.warns(UserWarning, match="The study failed.*errors.log"):
         eventful(failing_hook, strict=False, out="study")
-    assert "in failing_hook" in Path("study/errors.log").read_text()
+    assert "in failing_hook\n    return failure()" in Path("study/errors.log").read_text()
     assert "The study failed" in caplog.text
 
 

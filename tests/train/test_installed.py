@@ -119,7 +119,7 @@ def package(request, install):
 
 def test_only_a_module_that_may_use_validation_needs_it(package):
     kinds = ("Logs", "LoadsBest", "KeepsFirst", "Stores", "Appends", "ReadsMetrics")
-    needing = [kind for kind in kinds if needs_validation(L.Trainer(**QUIET), getattr(package, kind)(), [])]
+    needing = [kind for kind in kinds if needs_validation(False, getattr(package, kind)(), [])]
     assert needing == ["KeepsFirst", "Stores", "Appends", "ReadsMetrics"]
 
 
