@@ -100,6 +100,7 @@ class LightningBackend(Backend):
     def train(self, request: TrainRequest) -> Trained:
         tracking = Tracking(checkpoints=request.checkpoints)
         fit = request.copies.fit(request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking)
+        tracking._end()
         return Trained([fit], [tensors(fit.module)], lambda _: tracking._recorded())
 
 

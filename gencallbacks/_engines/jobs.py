@@ -149,7 +149,7 @@ class JobRunner:
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
         trained = backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
         for fit in trained.fits:
-            torch.nn.Module.zero_grad(fit.module)
+            fit.forget_training()
         self._free_memory()
         return trained
 

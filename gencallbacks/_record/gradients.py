@@ -78,7 +78,7 @@ class Projector:
 
     def _all_gradients(self, host: EvalModule, scorer: Scorer) -> tuple[list[torch.Tensor], np.ndarray]:
         found = _gradients(host, scorer, self.layers, self._examples)
-        by_example = [[_flat(layer, gradient).cpu() for layer in self.layers] for gradient in found]
+        by_example = [[_flat(layer, gradient) for layer in self.layers] for gradient in found]
         by_layer = [torch.stack(rows) for rows in zip(*by_example, strict=True)]
         return by_layer, torch.stack([rows.norm(dim=1) for rows in by_layer]).numpy()
 
@@ -87,7 +87,8 @@ def _norms_and_products(
     host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples, direction: Weights
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each example's gradient's length in each layer, and its product with a direction, both [layers, examples]."""
-    along = {name: tensor.to(host.device, torch.float32) for name, tensor in direction.items()}
+    live = tensors(host.module)
+    along = {name: tensor.to(live[name].device, torch.float32) for name, tensor in direction.items()}
     found = torch.zeros(2, len(layers), len(examples), dtype=torch.float32, device=host.device)
     for column, gradient in enumerate(_gradients(host, scorer, layers, examples)):
         for row, layer in enumerate(layers):
@@ -119,4 +120,4 @@ def _gradients(
 
 
 def _flat(layer: LayerSpec, weights: Weights) -> torch.Tensor:
-    return torch.cat([weights[name].reshape(-1) for name in layer.weights])
+    return torch.cat([weights[name].reshape(-1).cpu() for name in layer.weights])

@@ -36,6 +36,10 @@ class Tracking(Callback):
         if self._trajectory is not None and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             self._snapshot(self._trajectory, trainer, pl_module, trainer.current_epoch + 1)
 
+    def _end(self) -> None:
+        if self._trajectory is not None:
+            self._trajectory.end()
+
     def _recorded(self) -> dict[str, Any]:
         """The fields that the trajectory adds to a run's record. Empty if nothing was trained."""
         return {} if self._trajectory is None else self._trajectory.recorded()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._train.weights import as_array, as_real, widened
+from gencallbacks._train.weights import as_array, as_real, on_disk, widened
 
 
 class Trajectory:
@@ -69,8 +69,12 @@ class Trajectory:
             self._kept.update({f"{past}/{name}": start for past in self.epochs if past in self._checkpoints})
         self._unmoved = unmoved
         if epoch in self._checkpoints:
-            self._kept.update({f"{epoch}/{n}": as_array(tensor) for n, tensor in live.items() if n not in unmoved})
+            self._kept.update(on_disk({f"{epoch}/{n}": tensor for n, tensor in live.items() if n not in unmoved}))
         self.epochs.append(epoch)
+
+    def end(self) -> None:
+        """Free the two copies of the weights that only a further snapshot would need."""
+        self._start, self.latest = {}, {}
 
     def recorded(self, member: int = 0) -> dict[str, Any]:
         """The `trajectory`, `epochs` and `snapshots` of one member's record."""

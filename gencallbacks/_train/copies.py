@@ -17,7 +17,7 @@ from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.held_data import PoolReader
 from gencallbacks._train.learner import Fit, Learner, StopAfter
-from gencallbacks._train.memory import raise_if_out_of_memory
+from gencallbacks._train.memory import free_if_large, raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import needs_validation
 from gencallbacks._train.training_data import TrainingData
@@ -136,6 +136,7 @@ def try_a_copy(copies: Copies) -> Tried:
         # It may only miss what later epochs would have done, so this is no reason to refuse.
         cause = describe(dry_run.failure)
         warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
+    dry_run.fit.forget_training()
     began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
     seconds = max(again.stepped_at - began, 0)
     loss, repeats = dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest
@@ -145,6 +146,7 @@ def try_a_copy(copies: Copies) -> Tried:
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
     """Train the first run's copy for one step or one epoch. A failure is returned in the observer, not raised."""
+    free_if_large(copies.learner.weight_bytes)
     dry_run = _DryRun(copies.learner.start, whole_epoch)
     shortened = not whole_epoch and copies.learner.settings.limit_val_batches
     shortcuts: dict[str, Any] = {"limit_val_batches": 2} if shortened else {}
@@ -195,7 +197,7 @@ class _DryRun(Callback):
         if self.fit is None:
             live = tensors(pl_module)
             live |= {f"{name}.grad": t.grad.to_dense() for name, t in live.items() if t.is_leaf and t.grad is not None}
-            self.digest = checksum({name: as_array(tensor) for name, tensor in live.items()})
+            self.digest = checksum({}, " ".join(checksum({name: as_array(tensor)}) for name, tensor in live.items()))
         self.fit = Fit(pl_module, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -34,6 +34,13 @@ class Fit:
     module: LightningModule
     trainer: Trainer
 
+    def forget_training(self) -> None:
+        """Free the gradients, and the moments of torch's optimisers. Any other may keep weights for evaluation."""
+        torch.nn.Module.zero_grad(self.module)
+        for optimizer in self.trainer.optimizers:
+            if type(optimizer).__module__.startswith("torch.optim"):
+                optimizer.state.clear()
+
 
 class Learner:
     """The user's module, Trainer settings and callbacks, from which fresh copies are trained on one device.

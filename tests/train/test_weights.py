@@ -1,10 +1,9 @@
-import copy
-
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from gencallbacks._train.weights import Emptied, changed, load_state, state_of, tensors
+from gencallbacks._train.weights import changed, load_state, state_of, state_on_disk, tensors
 from tests.support.training import same_weights
 
 
@@ -18,16 +17,13 @@ def test_a_state_is_loaded_as_a_copy(read):
     assert all(tensors(source)[name].data_ptr() != tensor.data_ptr() for name, tensor in tensors(target).items())
 
 
-def test_an_emptied_copy_holds_no_values_and_leaves_what_it_shares_with_the_original():
-    original = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
-    copied, before = nn.Sequential(copy.deepcopy(original[0]), original[1]), state_of(original)
-    emptied = Emptied(copied, original)
-    assert [each.numel() for each in copied.parameters()] == [0, 0, 3, 1]
-    with emptied.allocated():
-        load_state(copied, before)
-        assert same_weights(copied, original)
-    assert copied[0].weight.numel() == 0
-    assert changed(before, original) == []
+def test_a_state_on_disk_equals_one_in_memory_and_does_not_follow_the_module():
+    module = nn.Sequential(nn.Linear(2, 3).bfloat16(), nn.BatchNorm1d(3), nn.Linear(0, 1, dtype=torch.complex64))
+    in_memory, on_disk = state_of(module), state_on_disk(module)
+    nn.init.zeros_(module[0].weight)
+    np.testing.assert_equal(on_disk, in_memory)
+    assert [each.dtype for each in on_disk.values()] == [each.dtype for each in in_memory.values()]
+    assert changed(on_disk, module) == ["0.weight"]
 
 
 def test_a_weight_that_stays_nan_has_not_changed():
