@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule
 
-from gencallbacks._compat.namespaces import overrides
+from gencallbacks._compat.namespaces import namespace_of, overrides
 from gencallbacks._compat.private import attached_trainer
 from gencallbacks._errors import SetupError, whole_number
 from gencallbacks._isolation.worker import warm_up
@@ -87,6 +87,7 @@ def measure_model(
         >>> report.model.n, report.model.gap.status
         (20, 'ok')
     """
+    namespace_of(type(module))
     candidates = whole_number("chosen_among", chosen_among, 1)
     for name, loader in (("train_loader", train_loader), ("heldout_loader", heldout_loader)):
         if checked_loader(name, loader) is None:

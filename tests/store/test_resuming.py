@@ -68,6 +68,7 @@ class Eventful(Net):
 
 
 def eventful(event=None, **options):
+    ENDED.unlink(missing_ok=True)
     EVENTS.extend([event] if event else [])
     try:
         return measure(seeded(Eventful), **options)

@@ -8,6 +8,7 @@ from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
+from gencallbacks._isolation.isolation import Snapshot
 from gencallbacks._study.plugins import plugin_notes
 from gencallbacks._train.learner import Learner
 from tests.support.training import QUIET, Net, measure
@@ -32,7 +33,7 @@ def patched():
 
 
 def notes(**options):
-    return plugin_notes(Learner(Trainer(**{**QUIET, **options}), Net(), None, ()))
+    return plugin_notes(Learner(Trainer(**{**QUIET, **options}), Net(), None, (), Snapshot()))
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"])
