@@ -7,7 +7,7 @@ are unrelated, so an `isinstance` test against one misses the other's objects.
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -71,6 +71,17 @@ def lightning_silenced() -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
+
+
+def plain_attributes(trainer: Any) -> dict[str, Any]:
+    """A Trainer's public numbers, flags and texts."""
+    found = {}
+    for name in dir(trainer):
+        # Under DDP the first asks the other ranks. The second would build the training loader if there were none.
+        if not name.startswith("_") and name not in ("log_dir", "estimated_stepping_batches"):
+            with suppress(Exception):
+                found[name] = getattr(trainer, name)
+    return {name: value for name, value in found.items() if isinstance(value, bool | int | float | str | None)}
 
 
 def local_environment(namespace: ModuleType) -> Any:

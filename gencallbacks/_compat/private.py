@@ -187,6 +187,14 @@ def threads_of(pool: ThreadPoolExecutor) -> int:
     return pool._max_workers
 
 
+def resolved_interpolation(node: Any) -> dict[str, Any] | None:
+    """What to pickle of an OmegaConf value that calls a resolver, which a worker would lack. None for anything else."""
+    if not type(node).__module__.startswith("omegaconf") or not isinstance(text := vars(node).get("_val"), str):
+        return None
+    resolved = node._maybe_dereference_node() if "${" in text and ":" in text else None
+    return {**node.__getstate__(), "_val": resolved._val} if hasattr(resolved, "_val") else None  # type: ignore[union-attr]
+
+
 def shared_store() -> Any:
     """The key-value store through which DDP's ranks have found each other."""
     return torch.distributed.distributed_c10d._get_default_store()

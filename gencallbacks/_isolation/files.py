@@ -63,6 +63,9 @@ def redirect(first: Overlay) -> None:
     )
     if find_spec("h5py"):
         install({"h5py:File.__init__": _open_hdf5})
+    if find_spec("tokenizers"):
+        install({"tokenizers:Tokenizer.save": _paths(self=None, path=_REPLACE)})
+        install({"tokenizers:Tokenizer.from_file": _paths(path=_READ)})
     if sys.platform == "linux":
         install({"_posixshmem:shm_open": _open_shared, "_posixshmem:shm_unlink": _remove_shared})
     sys.addaudithook(_refuse_change)

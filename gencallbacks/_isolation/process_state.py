@@ -11,8 +11,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from PIL import Image, ImageFile, PngImagePlugin
+from torch.serialization import add_safe_globals, get_safe_globals
 
 from gencallbacks._isolation import trackers
+from gencallbacks._isolation.files import real_files
 
 # What has an `fp32_precision` since torch 2.9. A parent comes before the parts that inherit its value.
 _FP32_PRECISIONS = (
@@ -23,6 +26,11 @@ _FLAGS = (
     *("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "cudnn.allow_tf32", "mkldnn.enabled"),
     *(f"cuda.matmul.allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
 )
+_PILLOW = {
+    "truncated": (ImageFile, "LOAD_TRUNCATED_IMAGES"),
+    "pixels": (Image, "MAX_IMAGE_PIXELS"),
+    "text": (PngImagePlugin, "MAX_TEXT_CHUNK"),
+}
 Setting = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
@@ -81,6 +89,8 @@ class ProcessState:
     path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
     start_method: str | None = field(default_factory=partial(multiprocessing.get_start_method, allow_none=True))
+    pillow: dict[str, Any] = field(default_factory=lambda: {name: getattr(*place) for name, place in _PILLOW.items()})
+    safe_globals: list[Any] = field(default_factory=get_safe_globals)
     torch: dict[str, Any] = field(default_factory=torch_settings)
     trackers: dict[str, dict[str, Any]] = field(default_factory=trackers.describe_users)
 
@@ -88,9 +98,13 @@ class ProcessState:
         """Bring a worker into this state, but for these environment variables."""
         os.environ.clear()
         os.environ.update({**self.environment, **variables})
-        os.chdir(self.folder)
+        with real_files():
+            os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.arguments
         # loky's own start method cannot start a DataLoader's workers.
         multiprocessing.set_start_method(None if self.start_method == "loky" else self.start_method, force=True)
+        for name, value in self.pillow.items():
+            setattr(*_PILLOW[name], value)
+        add_safe_globals([each for each in self.safe_globals if each not in get_safe_globals()])
         apply_torch_settings(self.torch)
         trackers.stand_in(self.trackers)

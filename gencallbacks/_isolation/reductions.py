@@ -1,20 +1,24 @@
 """How things that pickle refuses, or would tie to the user's process, reach a worker."""
 
+import copy
 import io
 import multiprocessing.managers
+import multiprocessing.queues
 import multiprocessing.sharedctypes
 import multiprocessing.synchronize
 import os
 import queue
+import random
 import socket
 import sqlite3
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, singledispatch
 from pickle import PickleBuffer
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,8 +26,8 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from gencallbacks._compat.namespaces import classes
-from gencallbacks._compat.private import COMPILED, LRU_CACHE, state_of_uncompiled, threads_of
+from gencallbacks._compat.namespaces import classes, plain_attributes
+from gencallbacks._compat.private import COMPILED, LRU_CACHE, resolved_interpolation, state_of_uncompiled, threads_of
 from gencallbacks._isolation import network, trackers
 
 # What `__reduce__` returns, or None to leave the object to pickle.
@@ -60,6 +64,8 @@ def reduction(thing: Any) -> Reduction:
     kind = type(thing)
     if kind.__module__.startswith("h5py") and kind.__name__ in ("File", "Group", "Dataset") and thing:
         return _open_hdf5, (os.path.abspath(thing.file.filename), None if kind.__name__ == "File" else thing.name)
+    if (state := resolved_interpolation(thing)) is not None:
+        return object.__new__, (kind,), state
     return trackers.reduction(kind)
 
 
@@ -69,12 +75,14 @@ def _register(kinds: Any, function: Any) -> None:
 
 
 _register(classes("Trainer"), lambda _: (Missing, ("your own Trainer, where a copy's is `self.trainer`",)))
+_register(classes("LightningDataModule"), lambda data: _datamodule(data))
 _register(classes("loggers.Logger"), lambda _: (classes("loggers.logger.DummyLogger")[0], ()))
 _register(type(threading.Lock()), lambda _: (threading.Lock, ()))
 _register(type(threading.RLock()), lambda _: (threading.RLock, ()))
 _register(threading.Condition, lambda _: (threading.Condition, ()))
 _register(threading.Thread, lambda _: (Missing, ("one of your threads",)))
 _register(queue.Queue, lambda waiting: (type(waiting), (waiting.maxsize,)))
+_register(multiprocessing.queues.Queue, lambda _: (queue.Queue, ()))
 _register(queue.SimpleQueue, lambda _: (queue.SimpleQueue, ()))
 _register(socket.socket, lambda theirs: (_socket, (theirs.type,)))
 _register(threading.local, lambda local: (type(local), ()))
@@ -90,6 +98,31 @@ _register(sqlite3.Cursor, lambda cursor: (_call, (cursor.connection, "cursor")))
 _register(nn.UninitializedBuffer, lambda lazy: (nn.UninitializedBuffer, (False, lazy.device, lazy.dtype)))
 _register(torch.jit.ScriptFunction, lambda function: (_load_script, (function.save_to_buffer(),)))
 _register(torch.jit.ScriptModule, lambda module: (_load_script, (module.save_to_buffer(),)))
+
+
+def _datamodule(data: Any) -> Reduction:
+    """Its `collate_fn` may read `self.trainer`. Outside of a copy's fit, that has the numbers of the user's."""
+    make, arguments, state = data.__reduce_ex__(2)[:3]
+    if isinstance(state, dict) and state.get("trainer") is not None:
+        return make, arguments, {**state, "trainer": SimpleNamespace(**plain_attributes(state["trainer"]))}
+    return None
+
+
+def _global_generators() -> list[Any]:
+    return [random.random.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
+
+
+@reduction.register(random.Random)
+@reduction.register(np.random.RandomState)
+@reduction.register(torch.Generator)
+def _generator(generator: Any) -> Reduction:
+    """After `from random import random`, code holds the global generator, which must stay the one that is seeded."""
+    places = [place for place, each in enumerate(_global_generators()) if each is generator]
+    return (_global_generator, (places[0],)) if places else None
+
+
+def _global_generator(place: int) -> Any:
+    return _global_generators()[place]
 
 
 @reduction.register
@@ -146,7 +179,7 @@ def _tensor(tensor: torch.Tensor) -> Reduction:
     data = tensor.detach().resolve_conj().resolve_neg()
     place = data.storage_offset(), tuple(data.shape), data.stride()
     needs_grad = tensor.requires_grad and tensor.is_leaf
-    return _view, (data.untyped_storage(), data.dtype, place, needs_grad), vars(tensor) or None, None, None, _set_all
+    return _view, (data.untyped_storage(), data.dtype, place, needs_grad), vars(tensor) or None, None, None, set_all
 
 
 @reduction.register
@@ -176,18 +209,31 @@ def _module(module: nn.Module) -> Reduction:
     """Copies are not compiled."""
     if isinstance(original := dict(module.named_children()).get(COMPILED), nn.Module):
         return same, (original,)
+    if _base_in_transformers(module) is not None:
+        return object.__new__, (type(module),), module.__getstate__(), None, None, _set_up_pretrained
     state = dict(vars(module)) if is_parametrized(module) else state_of_uncompiled(module)
     return None if state is None else (object.__new__, (type(module),), state)
+
+
+def _base_in_transformers(module: nn.Module) -> Any:
+    return next((base for base in type(module).__mro__ if base.__name__ == "PreTrainedModel"), None)
+
+
+def _set_up_pretrained(module: Any, state: dict[str, Any]) -> None:
+    """Transformers learns which hidden states a class can give when one is built, which unpickling does not do."""
+    module.__setstate__(state)
+    with suppress(Exception):
+        _base_in_transformers(module).__init__(object.__new__(type(module)), copy.deepcopy(module.config))
 
 
 @reduction.register
 def _optimizer(optimizer: torch.optim.Optimizer) -> Reduction:
     """torch would keep only its own attributes. A schedule has wrapped `step` to count the calls."""
     state = {name: value for name, value in vars(optimizer).items() if name != "step"}
-    return object.__new__, (type(optimizer),), state, None, None, _set_all
+    return object.__new__, (type(optimizer),), state, None, None, set_all
 
 
-def _set_all(thing: Any, attributes: dict[str, Any]) -> None:
+def set_all(thing: Any, attributes: dict[str, Any]) -> None:
     vars(thing).update(attributes)
 
 

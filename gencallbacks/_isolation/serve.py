@@ -29,6 +29,7 @@ from gencallbacks._heap import return_freed_memory, reuse_freed_memory
 from gencallbacks._isolation import databases, files, landlock, network, parcel, patching, users_code
 from gencallbacks._isolation.life import STEERING_SIGNALS
 from gencallbacks._isolation.overlay import Overlay
+from gencallbacks._isolation.pickler import places_of
 from gencallbacks._isolation.process_state import ProcessState, apply_torch_settings
 from gencallbacks._isolation.reductions import NotSent
 
@@ -189,7 +190,7 @@ def _set_handler(worker: int, real: Callable[..., Any], number: int, handler: An
 
 def _send(connection: Any, *message: Any) -> None:
     """By plain pickle, in which a class of the user's is a name. In their process that is their own class again."""
-    places = parcel.places_of(parcel.held)
+    places = places_of(parcel.held)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> int | None:

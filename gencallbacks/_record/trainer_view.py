@@ -1,21 +1,17 @@
 """What a step that is scored may read of the user's Trainer, in a form that can go to a worker."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
-from types import NoneType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import lightning_silenced, local_environment, namespace_of
+from gencallbacks._compat.namespaces import lightning_silenced, local_environment, namespace_of, plain_attributes
 from gencallbacks._compat.private import datamodule_of
 
-_PLAIN = (bool, int, float, str, NoneType)
 _OBJECTS = ("optimizers", "lr_scheduler_configs", "state", "train_dataloader", "val_dataloaders")
-# Under DDP the first asks the other ranks. The second would build the training loader if there were none.
-_NOT_READ = ("log_dir", "estimated_stepping_batches")
 
 
 class TrainerView:
@@ -37,10 +33,7 @@ class TrainerView:
         self.train_dataloader = self.val_dataloaders = None
         if trainer is None:
             return
-        for name in dir(trainer):
-            with suppress(Exception):
-                if not name.startswith("_") and name not in _NOT_READ and isinstance(getattr(trainer, name), _PLAIN):
-                    setattr(self, name, getattr(trainer, name))
+        vars(self).update(plain_attributes(trainer))
         vars(self).update({name: getattr(trainer, name) for name in _OBJECTS})
         self.callback_metrics, self.logged_metrics = dict(trainer.callback_metrics), dict(trainer.logged_metrics)
         if trainer.train_dataloader is not None:

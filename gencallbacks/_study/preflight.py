@@ -106,7 +106,7 @@ def plan_copies(options: Options, learner: Learner, snapshot: Snapshot) -> Plann
     heldout = HeldoutSource.of(trainer, options.test_loader)
     learner.training_starts((loader.dataset, loader.options), heldout.validation)
     loaded = trainer.train_dataloader, loader.dataset, loader.options["collate_fn"], learner.datamodule
-    snapshot.take(*loaded, *heldout.loaders, *options.users_objects)
+    snapshot.take(*loaded, *learner.linked, *heldout.loaders, *options.users_objects)
     return Planned(Copies(learner=learner, plan=plan, data=data), Outside(heldout), snapshot)
 
 

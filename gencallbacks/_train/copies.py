@@ -1,6 +1,8 @@
 """Trains the copy for each job of a plan, and tries one beforehand to see that this works."""
 
 import copy
+import errno
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -122,7 +124,7 @@ def try_a_copy(copies: Copies) -> Tried:
         dry_run = _attempt(copies, whole_epoch)
         if dry_run.failure is None or dry_run.reached_train_end:
             break
-    excused = dry_run.reached_train_end and not isinstance(dry_run.failure, PermissionError)
+    excused = dry_run.reached_train_end and not _is_denied(dry_run.failure)
     if dry_run.fit is None or (dry_run.failure is not None and not excused):
         cause = "it took no step" if dry_run.failure is None else describe(dry_run.failure)
         raise SetupError(
@@ -142,6 +144,11 @@ def try_a_copy(copies: Copies) -> Tried:
     loss, repeats = dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest
     del again
     return Tried(dry_run.fit, loss, loss and _attempt(copies.calmed(), whole_epoch=False).loss, repeats, seconds)
+
+
+def _is_denied(failure: Exception | None) -> bool:
+    """Whether the sandbox has stopped a hook. Compiled code may pass on only the system's words for that."""
+    return isinstance(failure, PermissionError) or os.strerror(errno.EACCES) in str(failure)
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":

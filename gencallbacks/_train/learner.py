@@ -1,6 +1,7 @@
 """The user's learning algorithm, captured so that it can be run again on other examples."""
 
 import copy
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,7 +20,8 @@ from gencallbacks._errors import SetupError
 from gencallbacks._isolation import trackers
 from gencallbacks._isolation.isolation import Snapshot
 from gencallbacks._isolation.serve import one_copy, opened
-from gencallbacks._train.attributes import DataAttributes
+from gencallbacks._replaced import replaced
+from gencallbacks._train.attributes import DataAttributes, reachable
 from gencallbacks._train.copying import remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.settings import TrainerSettings, is_plateau
@@ -86,13 +88,26 @@ class Learner:
         self.data_attributes, self.has_plateau = DataAttributes(), False
         self.on_cpu: list[str] = []
         self._validation: Any = None
+        # Where the data holds a global that the module uses too, such as a config that a curriculum changes.
+        self._links: list[tuple[Any, str, tuple[str, str]]] = []
         self._rate: tuple[float, float] | None = None
 
     def training_starts(self, training: Sequence[Any], validation: Any) -> None:
         """Read what `setup` cannot know yet. `training` is the dataset and what loads it, `validation` the loaders."""
         self.data_attributes, self._validation = DataAttributes(*training, self.datamodule), validation
         self.has_plateau = any(map(is_plateau, self.parent.lr_scheduler_configs))
+        self._links = [
+            (holder, attribute, self._parcel.globals[id(value)][1])
+            for holder in reachable(*training, self.datamodule)
+            for attribute, value in getattr(holder, "__dict__", {}).items()
+            if id(value) in self._parcel.globals
+        ]
         self.on_cpu = left_on_cpu(self.parent.lightning_module, self.device)
+
+    @property
+    def linked(self) -> list[Any]:
+        """The parts of the data that hold one of the module's globals. The snapshot must list them."""
+        return [holder for holder, _, _ in self._links]
 
     @property
     def template(self) -> LightningModule:
@@ -167,7 +182,10 @@ class Learner:
                 if self.datamodule is None:
                     trainer.fit(module, loader, validation)
                 else:
-                    trainer.fit(module, datamodule=datamodule_with_loaders(self.datamodule, loader, validation))
+                    proxy = datamodule_with_loaders(self.datamodule, loader, validation)
+                    # A `collate_fn` is a method of the original.
+                    with replaced(self.datamodule, "trainer", _TrainerOf(proxy)):
+                        trainer.fit(module, datamodule=proxy)
             except SystemExit as exit_:
                 raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
@@ -195,6 +213,8 @@ class Learner:
 
     def _new_copy(self) -> tuple[LightningModule, list[Callback]]:
         module, callbacks, factory = opened(self._parcel)
+        for holder, attribute, (home, name) in self._links:
+            vars(holder)[attribute] = vars(sys.modules[home])[name]
         if factory is None:
             return remove_wandb_hooks(module), callbacks
         built = factory()
@@ -238,6 +258,18 @@ def _last_rate(trainer: Trainer) -> tuple[float, float] | None:
         return None
     group = configs[0].scheduler.optimizer.param_groups[0]
     return float(group["lr"]), max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
+
+
+class _TrainerOf:
+    """Whatever Trainer a datamodule has at the moment."""
+
+    def __init__(self, datamodule: LightningDataModule) -> None:
+        self._datamodule = datamodule
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._datamodule.trainer, name)
 
 
 class _LoadInitialState(Callback):
