@@ -127,7 +127,9 @@ def test_a_signal_while_the_weights_are_saved_waits_for_them():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="SLURM")
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
-def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(number, monkeypatch):
+def test_slurms_signal_requeues_the_job_and_its_next_start_finishes_the_study(number, monkeypatch, request):
+    # Under nohup, SIGHUP starts as ignored.
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
     Path("scontrol").write_text(f'#!/bin/sh\necho "$@" >> {Path.cwd()}/requeued\n')
     Path("scontrol").chmod(0o755)
     variables = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job"}

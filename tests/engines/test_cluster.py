@@ -1,49 +1,19 @@
+import os
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from experiments.cluster import killing_after, two_nodes
-from tests.support.engines import assert_same_study
-from tests.support.reporting import heard
-from tests.support.training import measure, seeded
+from tests.support.training import ROOT, measure
 
 pytestmark = pytest.mark.slow
 
-MODULE = """
-import os, time, psutil
-from tests.support.reporting import tell
-from tests.support.training import Net
 
-class OnlyHere(Net):
-    def on_train_end(self):
-        if "RAY_JOB_ID" in os.environ:
-            tell(psutil.Process().parent().ppid())
-            open({file!r}, "w").close()
-            time.sleep(0.5)
-"""
-
-
-def test_a_study_on_two_nodes_outlives_one_of_them(tmp_path, monkeypatch):
-    """The nodes cannot import the module's class: its file is on the driver's path alone."""
-    with two_nodes() as kill:
-        (folder := tmp_path / "driver").mkdir()
-        (folder / "only_here.py").write_text(MODULE.format(file=str(tmp_path / "written by a copy")))
-        monkeypatch.syspath_prepend(folder)
-        from only_here import OnlyHere
-
-        def once_both_work():
-            if len(set(nodes)) == 2:
-                killed.append(kill())
-
-        killed = []
-        with heard() as nodes, killing_after(8, once_both_work) as written:
-            found = measure(seeded(OnlyHere), runs=12, engine="ray", out="ray")
-    assert killed
-    assert not Path("written by a copy").exists()
-    assert (found.report.engine, found.report.runs) == ("ray", 12)
-    assert len(written) == len(set(written)) == 13
-    assert_same_study(measure(seeded(OnlyHere), runs=12, engine="lightning"), found, tolerance=0)
+def test_a_study_on_two_nodes_outlives_one_of_them():
+    """In a process of its own: with conda-forge's torch, a loader's workers crash in one that has run this cluster."""
+    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-m", "tests.support.on_two_nodes"], env=variables, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
