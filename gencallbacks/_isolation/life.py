@@ -1,5 +1,6 @@
 """How a worker begins and ends. It imports little, so that this is in force before torch is loaded."""
 
+import gc
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def live(connection: Any, parent: int, scratch: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     os.dup2(0, 1)
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (it stays open)
+    # Imports make millions of objects and no garbage. `serve` turns the collector on again.
+    gc.disable()
     try:
         import_module("gencallbacks._isolation.serve").serve(connection, scratch)
     except (EOFError, ConnectionError):

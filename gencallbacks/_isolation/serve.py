@@ -45,6 +45,7 @@ def serve(connection: Any, scratch: str) -> None:
     """Answer each task with its items, and then with "done" or "error". It ends only when the connection does."""
     import_module("gencallbacks._study.user_fit")
     gc.freeze()
+    gc.enable()
     _install_sandbox(Path(scratch))
     send = partial(_send, connection)
     to_parent: Any = SimpleNamespace(put_nowait=partial(send, "log"))

@@ -10,6 +10,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import batches_done, datamodule_of, requeue_handlers
 from gencallbacks._errors import first_line, log, warn
+from gencallbacks._heap import return_freed_memory
 from gencallbacks._isolation.worker import warm_up
 from gencallbacks._record.any_loader import rows_in
 from gencallbacks._record.halfway import Halfway
@@ -123,7 +124,8 @@ class ModelFit:
             report_on_model(Store(self.folder), record, request, *logged, share_examples=self.options.share_examples)
 
     def _free_the_device(self) -> None:
-        """A worker cannot use the memory of a GPU that this process has reserved."""
+        """A worker cannot use the memory that this process has freed but keeps, on a GPU or in main memory."""
+        return_freed_memory()
         if self._device.type != "cpu":
             give_back(self._device)
 
