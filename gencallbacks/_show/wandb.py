@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import re
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -81,10 +82,12 @@ def _files(report: Report, name: str) -> "wandb.Artifact":
     files: dict[str, bytes | None] = {FILE: report_json(report), PAGE_FILE: page(report).encode()}
     if report.examples:
         files.update({EXAMPLES_FILE: examples_csv(report), SUSPECTS_FILE: suspects_csv(report)})
-    for file, content in files.items():
-        if content is not None:
-            with artifact.new_file(file, "wb") as written:
-                written.write(content)
+    # `add_file` keeps a copy until an offline run is synced, which `new_file` of an older wandb does not.
+    with tempfile.TemporaryDirectory() as folder:
+        for file, content in files.items():
+            if content is not None:
+                Path(folder, file).write_bytes(content)
+                artifact.add_file(str(Path(folder, file)))
     return artifact
 
 
