@@ -15,6 +15,8 @@ from gencallbacks.models import MLP
 
 
 def main(i: int, epochs: int = 20) -> None:
+    # Every run must build the same initial weights. The recorder then gives each a seed of its own.
+    pl.seed_everything(0)
     x, y = load_digits(return_X_y=True)
     study = Study("digits-study", TensorDataset(torch.tensor(x / 8 - 1, dtype=torch.float32), torch.tensor(y)), runs=8)
     if not study.done(i):

@@ -17,7 +17,7 @@ from gencallbacks.models import CNN, MLP
 
 _MODELS = {"mnist": MLP, "cifar": CNN}
 _TWINS = 4
-_ENGINES = ("lightning", "loop", "lockstep", "stacked", "workers")
+_ENGINES = ("lightning", "loop", "stacked", "workers")
 # ResNet-9 on all of CIFAR-10.
 _LARGE = Recipe(
     width=64, size=50_000, held_out=10_000, epochs=8, batch_size=128, precision="bf16-mixed", loader_workers=8

@@ -21,7 +21,9 @@ from gencallbacks import GeneralizationCallback
 def report_of(module: Any, data: Any, epochs: int, runs: int = 4, **options: Any) -> Any:
     silence = io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
-        callback = GeneralizationCallback(**{"runs": runs, "twins": 1, "strict": True, "out": out, **options})
+        callback = GeneralizationCallback(
+            match="epochs", **{"runs": runs, "twins": 1, "strict": True, "out": out, **options}
+        )
         L.Trainer(callbacks=[callback], max_epochs=epochs, **learners.QUIET).fit(module, data)
         return callback.report
 

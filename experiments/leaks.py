@@ -63,7 +63,7 @@ def study(kind: str, seed: int, folder: Path, runs: int = 8) -> Report:
         L.Trainer(max_epochs=epochs, **QUIET).fit(model, loader)
         model.rate, epochs = 1e-3, 3
     options = {"groups": groups, "test_loader": DataLoader(outside, 200), "twins": 0, "checkpoints": 0, "strict": True}
-    callback = GeneralizationCallback(runs=runs, seed=seed, out=folder, **options)
+    callback = GeneralizationCallback(match="epochs", runs=runs, seed=seed, out=folder, **options)
     with contextlib.redirect_stdout(io.StringIO()):
         L.Trainer(max_epochs=epochs, callbacks=[callback], **QUIET).fit(model, loader)
     return callback.report

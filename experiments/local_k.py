@@ -43,7 +43,7 @@ def measure(learner: str, folder: Path) -> list[Row]:
         net: nn.Module = nn.Sequential(nn.Linear(x.shape[1], 32), nn.ReLU(), nn.Linear(32, 2))
     else:
         net = nn.Linear(x.shape[1], 1 if learner == "ridge" else 2)
-    callback = GeneralizationCallback(runs=16, twins=128, checkpoints=0, strict=True, out=folder)
+    callback = GeneralizationCallback(runs=16, twins=128, checkpoints=0, match="epochs", strict=True, out=folder)
     with contextlib.redirect_stdout(io.StringIO()):
         trainer = pl.Trainer(callbacks=[callback], max_epochs=50, **QUIET)
         trainer.fit(Learner(net), DataLoader(TensorDataset(x, y), len(x)))

@@ -40,7 +40,9 @@ def ours(
     dataset: str, images: torch.Tensor, labels: torch.Tensor, wrong: np.ndarray, folder: Path, runs: int, seed: int
 ) -> Row:
     """A study's count, and the average precision of its suspects.csv. Examples that are not in it tie for last."""
-    study = GeneralizationCallback(runs=runs, twins=0, checkpoints=0, probe_pairs=50, seed=seed, out=folder)
+    study = GeneralizationCallback(
+        runs=runs, twins=0, checkpoints=0, probe_pairs=50, match="epochs", seed=seed, out=folder
+    )
     with contextlib.redirect_stdout(io.StringIO()):
         _trained(dataset, images, labels, seed, study)
     count, listed = study.report.wrong_labels, [row["index"] for row in read_csv(folder / "suspects.csv")]

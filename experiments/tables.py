@@ -60,7 +60,16 @@ def run_config(config: str, data: Path, *overrides: str) -> None:
     )
     source = ["--data.source=folder", f"--data.root={data / 'cifar10-jpeg'}"] if jpeg else [f"--data.root={data}"]
     with contextlib.redirect_stdout(io.StringIO()):
-        main(["run", str(file), *source, "--trainer.enable_progress_bar=false", *overrides])
+        main(
+            [
+                "run",
+                str(file),
+                *source,
+                "--trainer.enable_progress_bar=false",
+                "--generalization.match=epochs",
+                *overrides,
+            ]
+        )
 
 
 def report_on(config: str, data: Path, out: Path, *overrides: str) -> Report:

@@ -53,7 +53,9 @@ def seconds_to_fit(model: Callable[[], Any], *loaders: Any, seed: int = 0, **tra
 
 def timed_study(fit: Callable[..., Any], out: Path, **options: Any) -> Timed:
     """`fit(callbacks=...)` is the user's training."""
-    spent = time_hooks([callback := GeneralizationCallback(out=out, strict=True, defer=True, **options)])
+    spent = time_hooks(
+        [callback := GeneralizationCallback(out=out, strict=True, defer=True, match="epochs", **options)]
+    )
     with patch("gencallbacks._study.copy_training.duration", wraps=duration) as said:
         fit(callbacks=[callback])
         callback.run()

@@ -1,13 +1,18 @@
 """Groups of examples that are not independent, such as the scans of one patient. A group is paired as a whole."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from gencallbacks._errors import SetupError, plain
 
 _WANTED = "Give one id per training example, such as a patient's number or name."
+_SAMPLED, _REPEATED_SHARE = 4096, 0.01
+# Data with fewer different rows is discrete by its nature, and could not be split by them.
+_FEWEST_DISTINCT = 16
 
 
 def checked_groups(groups: Any) -> np.ndarray | None:
@@ -18,7 +23,7 @@ def checked_groups(groups: Any) -> np.ndarray | None:
     """
     if groups is None:
         return None
-    if not isinstance(ids := plain(groups), list | tuple):
+    if not isinstance(ids := plain(groups), list | tuple | range):
         raise SetupError(f"`groups` must be a list or array, not a {type(groups).__name__}. {_WANTED}")
     numbers: dict[Hashable, int] = {}
     for index, name in enumerate(ids):
@@ -50,3 +55,41 @@ def by_pair(values: np.ndarray, labelled: np.ndarray, sizes: np.ndarray | None) 
     if sizes is not None:
         values = (sums(values * labelled, sizes) / np.maximum(sums(labelled, sizes), 1)).astype(values.dtype)
     return values.reshape(*values.shape[:-1], -1, 2)
+
+
+def repeated_rows(size: int, keys_of: Callable[[np.ndarray], Sequence[str]]) -> np.ndarray | None:
+    """A group for each distinct row, if at least 1% of the rows repeat another. `keys_of` gives some rows' digests.
+
+    All rows are read only if a sample of them shows repeats.
+
+    >>> repeated_rows(40, lambda rows: [str(row % 20) for row in rows])[18:22], repeated_rows(40, lambda rows: rows)
+    (array([18, 19,  0,  1]), None)
+    """
+    rows = np.sort(np.random.default_rng(0).permutation(size)[:_SAMPLED])
+    keys = keys_of(rows)
+    # Both rows of a pair must be in the sample.
+    if (1 - len(set(keys)) / max(len(rows), 1)) * size < _REPEATED_SHARE * len(rows):
+        return None
+    groups = checked_groups(list(keys if len(rows) == size else keys_of(np.arange(size))))
+    assert groups is not None
+    distinct = groups.max() + 1
+    return groups if _FEWEST_DISTINCT <= distinct <= (1 - _REPEATED_SHARE) * size else None
+
+
+def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The smallest groups that keep those of both groupings whole.
+
+    >>> joined(np.array([0, 0, 1, 2]), np.array([5, 6, 6, 7]))
+    array([0, 0, 0, 1])
+    """
+    first, second = (np.unique(ids, return_inverse=True)[1] for ids in (first, second))
+    size = len(first)
+    links = coo_matrix((np.ones(size), (first, size + second)), shape=(2 * size, 2 * size))
+    return np.unique(connected_components(links, directed=False)[1][first], return_inverse=True)[1]
+
+
+def repeats_note(groups: np.ndarray) -> str:
+    return (
+        f"Your {len(groups)} training examples are repeats of {groups.max() + 1} different ones. Equal ones stay on "
+        "one side, and n counts the different ones. If new data repeats them too, pass `groups=range(len(data))`."
+    )

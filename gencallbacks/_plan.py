@@ -124,18 +124,19 @@ class Design:
         span = max(8, 2 * count)
         return sorted({math.floor(last / span ** (step / count) + 1e-9) for step in range(1, count + 1)} - {0})
 
-    def plan(self, size: int, groups: np.ndarray | None = None) -> "Plan":
-        """The plan for `size` training examples, each in one of `groups` if those are given.
+    def plan(self, size: int, groups: np.ndarray | None = None, found: bool = False) -> "Plan":
+        """The plan for `size` training examples, each in one of `groups` if there are any.
 
+        If the user has not given the groups but they were `found`, their `n` is in examples.
         Raises `SetupError` if they are too few for n pairs.
         """
         self._check_runs()
-        unit = "example"
+        unit, examples = "example", size
         if groups is not None:
             check_length(groups, size)
             ids, groups = np.unique(groups, return_inverse=True)
             size, unit = len(ids), "group"
-        n = size // 2 if self.n is None else self.n
+        n = size // 2 if self.n is None else max(self.n * size // examples, 1) if found else self.n
         if size < 2:
             raise SetupError(
                 f"The training data has {size} {unit}(s), and a study needs at least 2. Give it more data."
@@ -256,7 +257,7 @@ class Plan:
 
     @property
     def shared_seed(self) -> int:
-        """The seed of the random numbers that an engine draws once for all jobs."""
+        """The seed of the random numbers in a trial whose copies must all draw alike."""
         return int(self._bits(1, _SHARED)[0]) >> 33
 
     def _bits(self, count: int, *purpose: int) -> np.ndarray:

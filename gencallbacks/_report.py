@@ -419,6 +419,7 @@ class ModelReport:
         privacy: How many of its training examples it gives away, and which.
         bounds: The paper's formula with that eta, "contraction", and with eta = 1, "no_contraction".
         certificate: An upper limit on its loss on data like the held-out data.
+        gain_from_epochs: How far the held-out loss of its last weights is below that after `since_epoch` epochs.
     """
 
     n: int
@@ -432,6 +433,8 @@ class ModelReport:
     privacy: Privacy = field(default_factory=Privacy)
     bounds: dict[str, Bound]
     certificate: Certificate
+    gain_from_epochs: Quantity = _NOT_STORED
+    since_epoch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -457,8 +460,9 @@ class Report:
         runs: The number of runs that the estimates rest on.
         diverged: The number of further runs, which ended in NaN or infinity.
         loss: The name of the loss.
-        loss_range: [low, high], to which the runs' losses are clipped. None if no range is known.
-        clipped: The share of losses that the clipping changed.
+        loss_range: [low, high], to which the bounds clip the runs' losses. None if no range is known.
+        clipped: The share of losses that lie outside of it.
+        loss_range_is_fixed: Whether it clips the reported losses and gaps too, as a range that you give does.
         gap: `heldout_loss` minus `train_loss`.
         train_loss: Each example's mean loss in the runs that trained on it, averaged over the examples that some runs
             trained on and some held out.
@@ -478,6 +482,7 @@ class Report:
         finished: Whether every planned training is stored. If not, running the study again goes on with it.
         twins: The number of runs that were trained again with one example swapped.
         repeats: The number of runs that were trained again with another seed.
+        match: Whether the runs took as many "epochs" as your fit, or as many "steps". None if you trained them.
         engine: The name of the engine that trained the runs.
         engine_note: Why no other engine was chosen.
         settings: The hyperparameters and the study's own settings. They may be private, and no logger gets them.
@@ -490,7 +495,7 @@ class Report:
         unit: What `n` counts: "examples", or "groups" if you gave those.
         checks: Tests of what the figures assume. "outside" fails if the runs do better or worse on your held-out data
             than on the examples that they held out; no bound is then "ok". "shift" fails if your held-out data is not
-            like your training data.
+            like your training data. "course" is there only if it fails: the copies are then another learner than yours.
         model: The report on your own model, as you ship it. None for a `Study` and for `measure_learner`.
         wrong_labels: For a classifier, an estimate of how many of the pool's labels are wrong.
         classes: For a classifier, the held-out error and the gap in each class that has at least five examples.
@@ -524,6 +529,8 @@ class Report:
     finished: bool
     twins: int | None = None
     repeats: int | None = None
+    match: str | None = None
+    loss_range_is_fixed: bool = True
     engine: str = ""
     engine_note: str = ""
     settings: dict[str, Any] = field(default_factory=dict)

@@ -336,6 +336,23 @@ def test_a_submodule_can_stay_where_it_is():
     assert [part.weight.device.type for part in module] == ["cpu", "meta"]
 
 
+def test_a_trainer_shows_how_it_combines_its_loaders_and_whether_it_validates_in_inference_mode(L, Model):
+    class First(Model):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[0], batch_idx)
+
+    both = L.utilities.CombinedLoader([loader(), loader(32)], "min_size")
+    trainer = fit(First(), [], both, namespace=L, inference_mode=False)
+    assert (private.combining_mode(trainer), private.uses_inference_mode(trainer)) == ("min_size", False)
+    assert not private.validates_by_time(trainer)
+
+
+def test_a_node_of_autograd_shows_its_constants():
+    x = torch.ones(2, requires_grad=True)
+    losses = x**3, nn.functional.huber_loss(x, 2 * x.detach(), delta=0.5), x.exp()
+    assert [private.constants_of(loss.grad_fn) for loss in losses] == [[3], [0.5], []]
+
+
 def test_a_strategy_shows_its_communication_hook(L):
     assert private.communication_hook(L.strategies.DDPStrategy(ddp_comm_hook=print)) is print
     assert private.communication_hook(L.strategies.DDPStrategy()) is None

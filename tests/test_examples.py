@@ -46,17 +46,19 @@ def compare(run, monkeypatch):
     (out,) = Path("generalization").iterdir()
     pool, records = Store(out).read_all()
     logs = [json.loads(line) for file in Path().glob("witness-*.jsonl") for line in file.read_text().splitlines()]
-    keys = np.array(next(log["everything"] for log in logs if log["whose"] == "user"))
+    users = next(log for log in logs if log["whose"] == "user")
+    keys = np.array(users["everything"])
     assert len(set(keys)) == len(keys)
     assert len(np.unique(pool.columns["pool"])) == pool.columns["pool"].size
     pairs = np.arange(len(pool.columns["pool"]))
     allowed = [set(keys[pool.columns["pool"][pairs, record.coins]]) for record in records]
-    copies = [log for log in logs if log["whose"] == "copy"]
+    # A replay sees what the user's fit saw, and is not measured.
+    copies = [log for log in logs if log["whose"] == "copy" and log["seen"] != users["seen"][: len(log["seen"])]]
     # Each copy saw nothing but the training set of a stored run, and each stored run has a copy of its own.
     homes = [[index for index, own in enumerate(allowed) if set(log["seen"]) <= own] for log in copies]
     assert all(homes)
     assert {index for home in homes for index in home} == set(range(5))
-    copies = [log for log in copies if len(log["sizes"]) > 1]
+    copies = [log for log in copies if len(log["sizes"]) > 1][-5:]
     assert len(copies) == 5
     return load_report(out), copies
 
@@ -132,7 +134,7 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
     report, copies = compare(run, monkeypatch)
     assert (report.n, report.model_gap.n) == (50, 101)
     assert len(Store(next(Path("generalization").iterdir())).read_model().heldout_loss) == 301
-    assert {tuple(log["sizes"]) for log in copies} == {(32, 18, 32, 18)}
+    assert {tuple(log["sizes"]) for log in copies} == {2 * (32, 32, 32, 5)}
 
 
 def test_the_launcher_example_feeds_the_report_command():

@@ -4,7 +4,7 @@ data:
   class_path: gencallbacks.data.Images
   init_args: {source: mnist, size: 150, test_size: 1000, classes: [4, 9], batch_size: 128}
 trainer: {max_epochs: 200, enable_progress_bar: false, enable_model_summary: false}
-generalization: {runs: 30, twins: 0, checkpoints: 0, max_time: null, engine: workers}
+generalization: {runs: 30, twins: 0, checkpoints: 0, match: epochs, max_time: null, engine: workers}
 sweep:
   out: sweeps/f-cmi
   pools: 3

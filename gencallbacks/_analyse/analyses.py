@@ -58,7 +58,7 @@ def _gap(inputs: Inputs) -> Quantity:
 
 
 def _heldout_loss(inputs: Inputs) -> Quantity:
-    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.coins, inputs.runs.loss_range)
+    return mean_loss(sides(inputs.runs.loss, inputs.runs.coins)[1], inputs.runs.coins, inputs.runs.reported_range)
 
 
 def _critical_eta(inputs: Inputs) -> Quantity:
@@ -112,7 +112,7 @@ _PROJECTIONS = arrays(
     unit="weights",
 )
 _SIGNAL = Need(
-    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.gap.low > 0 and not inputs.chain.information.is_noise,
+    lambda inputs: LOSS_RANGE.is_met(inputs) and inputs.bounded_gap.low > 0 and not inputs.chain.information.is_noise,
     "it needs a gap that is clearly above 0, a loss range, and information that is not noise.",
 )
 

@@ -22,7 +22,7 @@ from gencallbacks._analyse.learning_curve import learning_curve
 from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
-from gencallbacks._analyse.runs import Runs, clip, last_epoch
+from gencallbacks._analyse.runs import Runs, last_epoch
 from gencallbacks._analyse.shift import shift_check
 from gencallbacks._analyse.threads import run_all, threads_for
 from gencallbacks._errors import whole_number
@@ -31,6 +31,7 @@ from gencallbacks._report import (
     ON_CURVE,
     Bound,
     Bracket,
+    Check,
     Contraction,
     CurvePoint,
     Layer,
@@ -85,6 +86,7 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
     # The runs show how alike a group's losses are. Without them the worst is assumed.
     effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     failed = any(check.passed is False for check in checks)
+    checks += [Check("course", False, runs.withheld)] if runs.withheld else []
     size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
     by_size = learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks))
     diverged = Counter(job.kind for job in runs.diverged)
@@ -94,11 +96,11 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         diverged=diverged["run"],
         loss=request.loss,
         loss_range=None if runs.clip_range is None else list(runs.clip_range),
-        clipped=_clipped_share(runs) if runs.enough else None,
+        clipped=runs.clipped_share if runs.enough else None,
         gap=results["gap"],
         train_loss=results["train_loss"],
         heldout_loss=results["heldout_loss"],
-        model_gap=model_gap(record, runs.clip_range, effect),
+        model_gap=model_gap(record, runs.fixed_range, effect),
         model=None if record is None else model_report(record, runs, design_effect=effect, failed=failed),
         information=results["information"],
         information_in_outputs=results["information_in_outputs"],
@@ -115,6 +117,8 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         finished=runs.finished,
         twins=len(runs.twins) + diverged["twin"],
         repeats=len(runs.repeats) + diverged["repeat"],
+        match=None if not request.engine else "steps" if store.manifest.equal_steps else "epochs",
+        loss_range_is_fixed=runs.fixed_range is not None,
         engine=request.engine,
         engine_note=request.engine_note,
         settings=request.named_settings,
@@ -133,7 +137,7 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
 
 
 def _with_failures(report: Report) -> Report:
-    """The report with each failed check first among its notes, and with no bound "ok" if "outside" is one."""
+    """The report with each failed check first among its notes, and with no gap or bound "ok" if "outside" is one."""
     report = replace(report, notes=[*failed_checks(report), *report.notes])
     if report.checks[0].passed is not False:
         return report
@@ -143,12 +147,9 @@ def _with_failures(report: Report) -> Report:
         return {key: replace(b, status="unproven", note=note) if b.status == "ok" else b for key, b in bounds.items()}
 
     curve = [replace(point, bounds=doubted(point.bounds)) for point in report.curve]
-    return replace(report, bounds=doubted(report.bounds), curve=curve)
-
-
-def _clipped_share(runs: Runs) -> float:
-    loss = runs.stack("loss")
-    return float(np.mean((clip(loss, runs.clip_range) != loss) & (runs.weight > 0)))
+    note = "The outside check failed, so this is about the pool alone, and not about new data. See `checks`."
+    gap, heldout = (replace(each, status="unproven", note=note) for each in (report.gap, report.heldout_loss))
+    return replace(report, gap=gap, heldout_loss=heldout, bounds=doubted(report.bounds), curve=curve)
 
 
 def write_report(store: Store, report: Report) -> None:
@@ -235,7 +236,7 @@ def _notes(runs: Runs, store: Store) -> list[str]:
     if not runs.labelled_rows.all():
         share = 1 - runs.labelled_rows.mean()
         notes.append(f"{share:.0%} of the pool has no label that the loss counts. Losses are means over the rest.")
-    if finished < runs.request.runs:
+    if finished < runs.request.runs and not runs.withheld:
         notes.append(f"{finished} of {runs.request.runs} runs are finished.")
     if runs.diverged:
         notes.append(

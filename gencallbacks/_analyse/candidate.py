@@ -34,6 +34,7 @@ class Candidate:
         size: The number of examples that the pool was drawn from.
         limits: The range that the user fixed, to which the `losses` are clipped.
         first_release: Whether the first release read its losses, which left out their constants.
+        loss_form: What its loss computes, if that is known.
     """
 
     report: Report
@@ -44,6 +45,7 @@ class Candidate:
     size: int = 0
     limits: LossRange | None = None
     first_release: bool = False
+    loss_form: str = ""
 
     def loss_on(self, basis: Basis) -> float | None:
         if basis == "report":
@@ -103,7 +105,7 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
         found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=stored.drops_constants)
     usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}
-    return replace(found, limits=limits, losses=usable, digests=digests)
+    return replace(found, limits=limits, losses=usable, digests=digests, loss_form=runs.request.loss_form)
 
 
 def _of_pool(runs: Runs, pool: np.ndarray, limits: LossRange | None, layout: Hashable, start: Hashable) -> Losses:

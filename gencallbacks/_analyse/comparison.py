@@ -161,7 +161,7 @@ def _redraws(runs: Runs, turn: int) -> Redraws:
 def _unit_loss(runs: Runs, pairs: int | None = None) -> np.ndarray:
     """The losses of all pairs or of the first ones, scaled to [0, 1]."""
     low, high = runs.loss_range or (0.0, 1.0)
-    loss = runs.loss[:, :pairs]
+    loss = runs.bounded_loss[:, :pairs]
     return loss if (low, high) == (0, 1) else (loss - low) / (high - low)
 
 

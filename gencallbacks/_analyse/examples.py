@@ -57,7 +57,7 @@ def _mark_suspects(found: list[Example], guesses: np.ndarray, runs: Runs) -> Non
 
 
 def _numbers(runs: Runs) -> dict[str, np.ndarray]:
-    trained, loss, score = runs.trained_rows, clip(runs.rows("loss"), runs.clip_range), runs.rows("score")
+    trained, loss, score = runs.trained_rows, clip(runs.rows("loss"), runs.fixed_range), runs.rows("score")
     with_it, without_it = _mean(loss, trained), _mean(loss, ~trained)
     return {
         "loss_with": with_it,

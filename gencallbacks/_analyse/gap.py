@@ -56,8 +56,8 @@ def model_gap(record: ModelRecord | None, loss_range: LossRange | None, design_e
     """The gap of the user's own model as its training ended, whichever weights they ship."""
     if record is None:
         return ModelGap(**vars(unavailable("this study has no model that was trained on all of the data.", "loss")))
-    if record.last_losses is None:
-        return ModelGap(**vars(unavailable(record.note, "loss")), n=record.n, against=record.against)
+    if record.last_losses is None or record.no_gap:
+        return ModelGap(**vars(unavailable(record.no_gap or record.note, "loss")), n=record.n, against=record.against)
     kept = " `model` has the checkpoint that you kept." if record.weights == "checkpoint" else ""
     note = f"Your own model's last weights.{kept} The interval counts examples only. {record.note}".strip()
     return replace(

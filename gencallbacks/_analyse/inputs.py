@@ -93,18 +93,24 @@ class Inputs:
 
     @cached_property
     def gap(self) -> Estimate:
-        return gap(self.runs.loss, self.runs.coins, self.runs.loss_range)
+        return gap(self.runs.loss, self.runs.coins, self.runs.reported_range)
+
+    @cached_property
+    def bounded_gap(self) -> Estimate:
+        runs = self.runs
+        return self.gap if runs.fixed_range else gap(runs.bounded_loss, runs.coins, runs.loss_range)
 
     @property
     def train_loss(self) -> Quantity:
-        return mean_loss(sides(self.runs.loss, self.runs.coins)[0], self.runs.coins, self.runs.loss_range)
+        return mean_loss(sides(self.runs.loss, self.runs.coins)[0], self.runs.coins, self.runs.reported_range)
 
     @property
     def chain(self) -> Chain:
         # Not a `cached_property`: before Python 3.12 that has one lock, for which the threads of all epochs would wait.
         if self._chain is None:
             runs = self.runs
-            floor = information_in_gap(estimate_of(self.train_loss).value, self.gap, runs.loss_range)
+            train = mean_loss(sides(runs.bounded_loss, runs.coins)[0], runs.coins, runs.loss_range)
+            floor = information_in_gap(estimate_of(train).value, self.bounded_gap, runs.loss_range)
             reason = runs.failure("witnesses") or (_NO_WITNESSES if runs.layers else _NO_LAYERS)
             self._chain = chain_of_runs(runs, floor, self.stream(CASCADE), reason)
         return self._chain
@@ -112,14 +118,15 @@ class Inputs:
     @cached_property
     def in_loss(self) -> Quantity:
         runs = self.runs
-        return information_in_loss(runs.loss, runs.coins, runs.n, self.stream(INFORMATION), self.nulls)
+        return information_in_loss(runs.bounded_loss, runs.coins, runs.n, self.stream(INFORMATION), self.nulls)
 
     @cached_property
     def loss(self) -> BoundedLoss:
         """The study's loss, for an entry that needs `LOSS_RANGE`."""
         assert self.runs.loss_range is not None, "This entry must declare LOSS_RANGE among its needs."
         low, high = self.runs.loss_range
-        return BoundedLoss(self.runs.request.loss, high - low, self.gap)
+        name = self.runs.request.loss
+        return BoundedLoss(name if self.runs.fixed_range else f"clipped {name}", high - low, self.bounded_gap)
 
     @cached_property
     def lipschitz_loss(self) -> BoundedLoss:
@@ -178,6 +185,8 @@ def first_unmet(needs: Sequence[Need], inputs: Inputs, unit: str = "") -> Quanti
     """The unavailable quantity that explains what the study lacks, or None. Everything needs enough runs."""
     if not inputs.runs.request.runs:
         return unavailable("it needs retrained copies, and this report is on your own model alone.", unit)
+    if inputs.runs.withheld:
+        return unavailable("the copies are another learner than yours. See `checks`.", unit)
     if not inputs.runs.enough:
         count = len(inputs.runs.runs)
         return unavailable(f"it needs {MIN_RUNS} finished runs that did not diverge, and the study has {count}.", unit)

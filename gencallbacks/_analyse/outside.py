@@ -31,8 +31,8 @@ _LEAK = (
     "wrong labels that were corrected in the training data alone."
 )
 _EASIER = (
-    "So the study does not describe that data. Likely causes: it overlaps the training data, the training data is "
-    "scored with its augmentation (pass `unaugmented_dataset`), or it is easier or has fewer wrong labels."
+    "So the study does not describe that data. Likely causes: it overlaps the training data, or it is easier or has "
+    "fewer wrong labels."
 )
 
 
@@ -51,6 +51,8 @@ class _Comparison(NamedTuple):
 def outside_check(runs: Runs, gap: float | None) -> Check:
     """Whether the two held-out losses agree, or differ too little to matter."""
     name, request = f"outside/{runs.request.outside}", runs.request
+    if runs.withheld:
+        return _not_made("the runs' figures are withheld.")
     if not runs.enough:
         return _not_made("too few runs are finished." if request.runs else "it needs retrained copies.")
     if not request.outside:
@@ -68,6 +70,7 @@ def outside_check(runs: Runs, gap: float | None) -> Check:
         note = f"The runs do about as well on {outside.shape[1]} of your held-out examples as on those of the pool."
         return Check(_NAME, True, note)
     what, style = ("an error", ".1%") if request.classification else ("a loss", ".3g")
+    what = what if runs.fixed_range else "a clipped loss"
     found = (
         f"The study failed its outside check: the same runs have {what} of {losses.inside:{style}} on the examples "
         f"that they held out, and {losses.outside:{style}} on your held-out data"

@@ -12,11 +12,11 @@ from gencallbacks._analyse import contraction
 from gencallbacks._analyse.chain import Chain, information_in_gap
 from gencallbacks._analyse.gap import gap_of_losses
 from gencallbacks._analyse.own_information import information_and_audit, information_in_outputs, no_audit
-from gencallbacks._analyse.quantities import estimate_of, unavailable
+from gencallbacks._analyse.quantities import estimate_of, measured, unavailable
 from gencallbacks._analyse.runs import LossRange, Runs, clip, loss_range_of
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound
 from gencallbacks._estimators import certificates
-from gencallbacks._estimators.intervals import Estimate
+from gencallbacks._estimators.intervals import Estimate, mean_of_samples
 from gencallbacks._report import Bound, Certificate, ModelGap, ModelLayer, ModelReport, Quantity
 from gencallbacks._store.records import ModelRecord
 
@@ -35,8 +35,8 @@ def model_report(record: ModelRecord, runs: Runs, *, design_effect: float, faile
     fixed = loss_range_of(request, None)
     sides = _sides(record, "loss") or record.last_losses
     note = " ".join(filter(None, ["The interval counts examples only.", _steered(record), record.note]))
-    gap = ModelGap(**vars(unavailable(record.note, "loss")))
-    if sides is not None:
+    gap = ModelGap(**vars(unavailable(record.no_gap or record.note, "loss")))
+    if sides is not None and not record.no_gap:
         gap = gap_of_losses(*sides, fixed, design_effect, note)
     if reason := _AFTER_FAILURE if failed else _why_no_information(record):
         chain, privacy = Chain.missing(reason, len(record.layers)), no_audit(reason)
@@ -61,7 +61,22 @@ def model_report(record: ModelRecord, runs: Runs, *, design_effect: float, faile
             "no_contraction": replace(bounds[1], restates_gap="partly"),
         },
         certificate=_certificate(record, request.classification, fixed),
+        gain_from_epochs=_gain_from_epochs(record, fixed, design_effect),
+        since_epoch=record.midway_epoch or None,
     )
+
+
+def _gain_from_epochs(record: ModelRecord, fixed: LossRange | None, design_effect: float) -> Quantity:
+    """The fall of the held-out loss since an earlier epoch, on the same examples."""
+    name = next((name for name in record.midway_on_outside if name.startswith("outside/")), None)
+    if name is None or name not in record.on_outside:
+        return unavailable("it needs a study, held-out data and at least two epochs.", "loss")
+    then, last = (clip(each[name].astype(np.float64), fixed) for each in (record.midway_on_outside, record.on_outside))
+    if len(last) < 2 or not np.isfinite(then - last).all():
+        return unavailable("the held-out data gives too few finite losses.", "loss")
+    value, _, high = mean_of_samples(then - last)
+    margin = float(np.sqrt(design_effect)) * (high - value)
+    return measured(Estimate(value, value - margin, value + margin), "loss", "The interval counts examples only.")
 
 
 def outputs_and_bound(record: ModelRecord, loss_name: str, fixed: LossRange | None) -> tuple[Quantity, Bound] | None:

@@ -13,7 +13,7 @@ from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._estimators.difference import difference
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._ranking import Basis, Place, Ranking
-from gencallbacks._report import Quantity, Status
+from gencallbacks._report import Quantity, Report, Status
 
 # For each name its studies: one, or in a sweep one per pool.
 Entries = Mapping[str, Sequence[Candidate]]
@@ -126,14 +126,18 @@ def _same_loss(a: Candidate, b: Candidate) -> bool:
         return True
     if a.limits != b.limits:
         return False
+    if a.loss_form and b.loss_form and a.loss_form != b.loss_form:
+        return False
     if first.loss != "training loss":
-        return (
-            len({each.fingerprint["measurement"] for each in (first, second) if "measurement" in each.fingerprint}) < 2
-        )
+        return _same_loss_fn(first, second)
     named = [name for name, value in first.settings.items() if _NAMES_A_LOSS.search(f"{name} {value}")]
     named = [name for name in named if name != "model" and name in second.settings]
     differ = [name for name in _differing(a, b) if name in first.settings and name in second.settings]
     return a.first_release == b.first_release and not any(f"{x}.".startswith(f"{y}.") for x in differ for y in named)
+
+
+def _same_loss_fn(*reports: Report) -> bool:
+    return len({each.fingerprint["measurement"] for each in reports if "measurement" in each.fingerprint}) < 2
 
 
 def _differing(a: Candidate, b: Candidate) -> list[str]:
@@ -161,6 +165,8 @@ def _why_unranked(name: str, entries: Entries, ranked: Entries, loss: str, basis
     study = next((x for x in entries[name] if x.loss_on(basis) is None), entries[name][0])
     if (report := study.report).loss != loss:
         return f"it measures another loss: {report.loss}, not {loss}. Give them the same `loss_fn`."
+    if any(check.name == "course" for check in report.checks):
+        return "its copies are another learner than yours."
     if not study.digests:
         return "only its report is there. Name the study's folder, with its runs."
     if basis == "model" or not report.n:
@@ -179,8 +185,11 @@ def _notes(ranked: Entries, basis: Basis) -> list[str]:
             notes.append(f"{name}: {diverged} of its runs diverged, and its loss is that of the others.")
         if not all(study.report.finished for study in each):
             notes.append(f"{name} is not finished, and is ranked by the runs that it has.")
-    if studies and studies[0].report.loss == "training loss":
+    if studies and studies[0].report.loss == "training loss" and not all(study.loss_form for study in studies):
         notes.append(_OWN_LOSSES)
-    if basis == "report" and len({str(study.report.loss_range) for study in studies}) > 1:
+    if (
+        basis == "report"
+        and len({str(study.report.loss_range_is_fixed and study.report.loss_range) for study in studies}) > 1
+    ):
         notes.append("The reports clip their losses to different ranges, so the order may be wrong.")
     return notes

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gencallbacks._analyse.faithfulness import another_learner
 from gencallbacks._estimators.knn import distances
 from gencallbacks._groups import by_pair, sums
 from gencallbacks._plan import MIN_RUNS, Job, Plan
@@ -36,7 +37,8 @@ class Runs:
         other_sizes: The learning curve's trainings on fewer or more than n examples, also those that diverged.
         diverged: The runs, twins and repeats that ended in NaN or infinity, and are in none of those lists.
         finished: Whether every planned training is stored.
-        clip_range: (low, high), to which losses are clipped. None if it is unknown or has no width.
+        clip_range: (low, high), to which the bounds clip the losses. None if it is unknown or has no width.
+        withheld: Why there are no runs although some are stored, if they are another learner than the user's.
         epoch: The checkpoint that the arrays are from. None for the trained runs on all pairs.
         layers: The names of the layers.
         outside_distances: The names of the model's buffers, and of trained weights that are in no layer. Distances
@@ -60,6 +62,7 @@ class Runs:
     diverged: Sequence[Job] = ()
     finished: bool = False
     clip_range: LossRange | None = None
+    withheld: str = ""
     epoch: int | None = None
     layers: Sequence[str] = ()
     outside_distances: Sequence[str] = ()
@@ -83,6 +86,8 @@ class Runs:
         if pool is None:
             notes = [_NO_POOL] if store.lacks_pool() else []
             return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None), notes=notes)
+        if withheld := another_learner(manifest, request, records):
+            return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None), withheld=withheld)
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
         stored = {record.job.name for record in records}
@@ -179,12 +184,28 @@ class Runs:
 
     @cached_property
     def loss_range(self) -> LossRange | None:
-        """The range of `loss`: that of the clipping, stretched by `weight`."""
+        """The range of `bounded_loss`: that of the clipping, stretched by `weight`."""
         if self.clip_range is None or self.weight.all():
             return self.clip_range
         return min(self.clip_range[0], 0) * float(self.weight.max()), max(self.clip_range[1], 0) * float(
             self.weight.max()
         )
+
+    @property
+    def fixed_range(self) -> LossRange | None:
+        """The range that the user or the 0-1 error has fixed. Only that one clips the losses that are reported."""
+        return loss_range_of(self.request, None)
+
+    @property
+    def reported_range(self) -> LossRange | None:
+        """The range of `loss`, if it has one."""
+        return None if self.fixed_range is None else self.loss_range
+
+    @cached_property
+    def clipped_share(self) -> float:
+        """The share of the losses that lie outside of `clip_range`."""
+        loss = self.stack("loss")
+        return float(np.mean((clip(loss, self.clip_range) != loss) & (self.weight[: loss.shape[1]] > 0)))
 
     def twin_weights(self, reruns: bool = False) -> list[tuple[Arrays, Arrays]]:
         """Each twin's weights by layer, or each rerun's, with those of its run."""
@@ -214,14 +235,21 @@ class Runs:
 
     @cached_property
     def loss(self) -> np.ndarray:
-        """[runs, pairs, 2]: the loss, clipped and weighted."""
+        """[runs, pairs, 2]: the loss, weighted."""
+        return clip(self.stack("loss"), self.fixed_range) * self.weight[: self.coins.shape[1]]
+
+    @cached_property
+    def bounded_loss(self) -> np.ndarray:
+        """The same as the bounds need it: clipped to a range, even if nobody has fixed one."""
+        if self.fixed_range is not None:
+            return self.loss
         return clip(self.stack("loss"), self.clip_range) * self.weight[: self.coins.shape[1]]
 
     @cached_property
     def lipschitz_loss(self) -> np.ndarray:
         """[runs, pairs, 2]: the loss of the transport bounds. For a classifier it is the ramp loss, which is smooth."""
         if not self.request.classification:
-            return self.loss
+            return self.bounded_loss
         return by_pair(ramp(self.rows("score")), self.labelled_rows, self.sizes) * self.weight
 
 

@@ -51,27 +51,32 @@ class GeneralizationCallback(Callback):
             four runs may overrun it by half, and a copy that hangs is ended at twice the time.
         defer: Wait for `run()` instead of starting when the fit ends.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
-        loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
-        unaugmented_dataset: The training set, in the same order, without random transforms.
+        loss_range: (low, high), to which a loss other than the 0-1 error is clipped. By default nothing is, but for the
+            bounds, which need a range.
+        unaugmented_dataset: The training set, in the same order, without random transforms. By default it gets the
+            transforms of the held-out set.
         test_loader: Held-out data, for the gap of your own model and to check the study against. By default the
             validation loader.
         eta: A contraction to assume, in (0, 1]: one number, or one per layer.
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
         model_factory: Builds a new module, for one that needs an attribute which cannot be pickled.
         loader_factory: Turns a dataset into a training loader, for a loader that cannot be resampled.
-        match: Whether copies take as many "epochs" or as many "steps" as your training.
-        copy_callbacks: The class names of your own callbacks that copies need too.
+        match: Whether copies take as many "epochs" or as many "steps" as your training. "auto" takes the steps if a
+            schedule counts them, or if your fit is short and was still learning halfway.
+        copy_callbacks: The class names of callbacks that copies get although they are known only to log, show or save.
+            They get all others anyway.
         replay: Train one more copy on all the data, to check that copies train as the original does.
         strict: Raise, instead of warning, if the study fails or is interrupted after your training.
-        engine: How and where copies are trained: "lightning", "loop", "lockstep", "stacked", "workers" or "ray".
-            "auto" takes the fastest whose first steps match those of a plain Lightning fit.
+        engine: How and where copies are trained: "lightning", "loop", "stacked", "workers" or "ray". "auto" takes
+            a fast one if nothing but the step and the optimiser shapes your training.
         workers: The most worker processes or Ray tasks at a time. By default one per core, and up to four on a
             GPU. Other GPUs than yours are used only with `engine="workers"`, by one worker each.
         checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
         probe_pairs: The most pairs of examples on which the information is measured, and with `runs=0` the most
             training examples that are audited. At its default, a short training gets fewer, to keep measuring cheap.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
-        validate: Whether copies run your validation. By default they do if it may shape the training.
+        validate: Whether copies run your validation. By default only the fast engines leave it out, where it
+            changes nothing but metrics.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
             time. Whole groups are then trained on or held out, and `n` counts groups.
         K: The most that an example's margin, or else its loss, can change per unit of distance between weights, if
@@ -118,7 +123,7 @@ class GeneralizationCallback(Callback):
         layers: list[str] | dict[str, list[str]] | None = None,
         model_factory: Callable[..., Any] | None = None,
         loader_factory: Callable[..., Any] | None = None,
-        match: Literal["epochs", "steps"] = "epochs",
+        match: Literal["auto", "epochs", "steps"] = "auto",
         copy_callbacks: Sequence[str] = (),
         replay: bool = False,
         strict: bool = False,
@@ -188,6 +193,10 @@ class GeneralizationCallback(Callback):
         fitted = trainer.ckpt_path is None and any(weight.grad is not None for weight in pl_module.parameters())
         self._fit = UserFit(self._options, trainer, pl_module, [_FITTED_BEFORE] if fitted and not tuned else [])
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._active and self._fit is not None:
+            self._fit.checkpoint_loads(checkpoint)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._active and self._fit is not None:
             self._fit.fit_starts()
@@ -201,6 +210,24 @@ class GeneralizationCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._active and self._fit is not None:
             self._fit.batch_starts(batch, batch_idx)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._active and self._fit is not None:
+            self._fit.batch_ends(outputs)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._active and self._fit is not None:
+            self._fit.epoch_ends()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._active and self._fit is not None:
+            self._fit.validation_starts()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._active and self._fit is not None:
+            self._fit.validation_ends()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._fit

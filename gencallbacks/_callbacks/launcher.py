@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch.utils.data import Subset
 
 from gencallbacks._compat.private import batches_done
 from gencallbacks._errors import SetupError, describe, log, warn, whole_number
+from gencallbacks._groups import check_length
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Job
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.loader_examples import with_repeats_together
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._report import Report
 from gencallbacks._store.store import Store
@@ -19,8 +23,9 @@ from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.external import ExternalRun, ExternalStudy
 from gencallbacks._study.options import Options
 from gencallbacks._study.publish import publish
+from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.loaders import is_indexed
-from gencallbacks._train.training_data import check_distinct
+from gencallbacks._train.randomness import Randomness
 
 
 class Study:
@@ -38,7 +43,7 @@ class Study:
         twins: As for `GeneralizationCallback`. They come after the runs in `range(len(study))`.
         repeats: As for `GeneralizationCallback`. They come after the twins.
         loss_fn: `loss_fn(module, batch)` gives one loss per example. By default it is read from `training_step`.
-        loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
+        loss_range: (low, high), to which a loss other than the 0-1 error is clipped. By default only the bounds clip.
         unaugmented_dataset: `dataset`, in the same order, without random transforms.
         eta: A contraction to assume, in (0, 1]: one number, or one per layer.
         layers: Name patterns that choose the layers, or a dict from a name to the patterns that it groups.
@@ -54,11 +59,12 @@ class Study:
             data is not its subset, its learner differs from the other runs', or its loss cannot be read per example.
 
     Example:
-        >>> from pytorch_lightning import Trainer
+        >>> from pytorch_lightning import Trainer, seed_everything
         >>> from torch.utils.data import DataLoader
         >>> from gencallbacks import data, models
         >>> study = Study("study", data.ThresholdData().train_dataloader().dataset, runs=4, loss_range=(0, 1))
         >>> for i in range(len(study)):  # or one process for each i
+        ...     _ = seed_everything(0, verbose=False)  # the same initial weights for all
         ...     trainer = Trainer(max_epochs=1, callbacks=[study.recorder(i)], barebones=True)
         ...     trainer.fit(models.Threshold(), DataLoader(study.subset(i), batch_size=10))
         >>> report = study.finish(models.Threshold())  # doctest: +ELLIPSIS
@@ -92,8 +98,10 @@ class Study:
         options = Options.of({**locals(), "strict": bool(strict)})
         if not is_indexed(dataset):
             raise SetupError(f"`dataset` must have a length and indices, and a {type(dataset).__name__} does not.")
-        check_distinct(dataset, np.arange(len(dataset)))
-        self._study = ExternalStudy(options, Store(out), options.plan(len(dataset), options.groups), dataset)
+        groups, notes = _groups(dataset, options)
+        self._study = ExternalStudy(
+            options, Store(out), options.plan(len(dataset), groups, bool(notes)), dataset, notes
+        )
         self._study.store.check(self._study.identity())
 
     @property
@@ -109,7 +117,7 @@ class Study:
         return Subset(self._study.dataset, self._study.plan.subset(self._job(i)).tolist())
 
     def recorder(self, i: int) -> Callback:
-        """The callback for run i. It loads the study's initial weights, seeds the run, and stores the result."""
+        """The callback for run i. It seeds the run and stores the result. Each run must begin with the same weights."""
         return _RunCallback(self._study, self._job(i))
 
     def done(self, i: int) -> bool:
@@ -119,8 +127,8 @@ class Study:
     def finish(self, model: LightningModule) -> Report:
         """Write, show and return the report on the runs that are stored.
 
-        `model` is a module like those of the runs, trained or not. It is not changed. If its weights have other names
-        or shapes than theirs, the runs are another model's, and this raises `SetupError`.
+        `model` is a module like those of the runs, trained or not. It is not changed. If its code, its settings or
+        its weights' shapes are other ones, the runs are another model's, and this raises `SetupError`.
         """
         self._study.check_module(model)
         return publish(Store(self.out))
@@ -129,6 +137,17 @@ class Study:
         if whole_number("i", i, 0) >= len(self):
             raise SetupError(f"This study has the runs 0 to {len(self) - 1}, so there is no run {i}. Raise `runs`.")
         return self._study.plan.jobs()[i]
+
+
+def _groups(dataset: Any, options: Options) -> tuple[np.ndarray | None, list[str]]:
+    """The user's groups, or those of repeated examples with a note. Reading them leaves the dataset as it was."""
+    if options.groups is not None:
+        check_length(options.groups, len(dataset))
+    plain = options.unaugmented_dataset
+    read = plain if is_indexed(plain) and len(plain) == len(dataset) else dataset
+    with ExitStack() as undo, Randomness(read).preserved():
+        undo.callback(DataAttributes(read, {"num_workers": 1}).put_back)
+        return with_repeats_together(Examples(read, np.arange(len(read)), list, 1), options.groups)
 
 
 class _RunCallback(Tracking):

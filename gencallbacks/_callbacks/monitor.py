@@ -16,15 +16,14 @@ from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
 from gencallbacks._record.kept import KeptModule, ScoringPlace
-from gencallbacks._record.loader_examples import examples_of
+from gencallbacks._record.loader_examples import examples_of, overlap
 from gencallbacks._record.own_model import OwnData, record_scores, without_padded_outputs
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, checked_loader
-from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.memory import give_back
-from gencallbacks._train.training_data import indexed_training_data
+from gencallbacks._train.training_data import TrainingSource
 from gencallbacks._train.weights import left_on_cpu
 
 _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
@@ -34,7 +33,7 @@ _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 class _Sides:
     """The two sides that are scored. They are read at their first use, in the place that scores them."""
 
-    training: LoaderSpec
+    training: TrainingSource
     heldout: HeldoutSource
     unaugmented: Any
     loss_fn: Callable[..., Any] | None
@@ -42,19 +41,21 @@ class _Sides:
 
     @cached_property
     def _read(self) -> tuple[OwnData, list[str]]:
-        (train, notes), heldout = examples_of(self.training, self.unaugmented), Heldout(self.heldout, self.most)
+        spec, heldout = self.training.to_score(self.heldout.dataset, self.unaugmented), Heldout(self.heldout, self.most)
+        train, notes = examples_of(spec, self.unaugmented, self.heldout.dataset)
         if heldout.loader is None:
             raise SetupError(f"GapMonitor needs held-out data, and {NO_HELDOUT}")
         if heldout.examples is None:
             raise SetupError("GapMonitor cannot index the held-out data. Pass a plain DataLoader as `test_loader`.")
-        return OwnData(some_of(train, self.most), len(train), heldout, augmented=train.is_random()), notes
+        overlaps = overlap(train, heldout.examples)
+        return OwnData(some_of(train, self.most), len(train), heldout, train.is_random(), overlaps=overlaps), notes
 
     def check(self, kept: KeptModule) -> tuple[Scorer, list[str]]:
         """The way to score the module, and notes on the data."""
         data, notes = self._read
         with kept.evaluating() as host:
             host.keeps_batches_on = None
-            return choose_scorer(host, data.train, self.loss_fn), notes
+            return choose_scorer(host, data.train, self.loss_fn, data.overlaps), notes
 
     def score(self, kept: KeptModule, scorer: Scorer) -> ModelRecord:
         data = self._read[0]
@@ -141,7 +142,7 @@ class GapMonitor(KeepsHistory):
         if is_new_fit(trainer):
             self._load_history(None)
         heldout, device = HeldoutSource.of(trainer, self._test_loader), trainer.strategy.root_device
-        training = indexed_training_data(trainer, self._unaugmented)
+        training = TrainingSource.of(trainer)
         sides = _Sides(training, heldout, self._unaugmented, self._loss_fn, self.max_examples)
         data = trainer.train_dataloader, datamodule_of(trainer), *heldout.loaders, self._unaugmented, self._loss_fn
         # The worker is given back: how much of a GPU the training needs is not known yet.
@@ -186,6 +187,9 @@ class GapMonitor(KeepsHistory):
             train = heldout = float("nan")
         else:
             train, heldout = (float(side.mean(dtype=float)) for side in (record.train_loss, record.heldout_loss))
+        if record.no_gap:
+            warn(f"GapMonitor has no gap: {record.no_gap}")
+            train = float("nan")
         if epoch in self.epochs:
             # `max_steps` had cut this epoch short, and a resumed fit has finished it.
             self._load_history({name: values[:-1] for name, values in self._history().items()})

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gencallbacks._errors import SetupError, describe
-from gencallbacks._train.bytecode import is_users_file
+from gencallbacks._isolation.users_code import is_users_file
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST = 400

@@ -1,6 +1,7 @@
-"""Tells, without training, whether stored studies are those that a config describes today.
+"""Tells, without training any run, whether stored studies are those that a config describes today.
 
 A study's fingerprint is known only when its training starts. So a fit is started, and ended before its first step.
+If the fingerprint is the same, a replay shows whether the fit would take the same course.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
+from gencallbacks._course import Course
 from gencallbacks._errors import SetupError
 from gencallbacks._record.heldout import Heldout
 from gencallbacks._record.loader_examples import examples_of
@@ -20,7 +22,6 @@ from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.files import write_json
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
-from gencallbacks._study.preflight import Prepared
 from gencallbacks._study.user_fit import UserFit
 from gencallbacks._train.loaders import LoaderSpec
 
@@ -71,20 +72,21 @@ class _Inspector(GeneralizationCallback):
         assert isinstance(self._fit, UserFit)
         study = self._fit.ensure_prepared()
         with self._fit.worker() as local:
-            own_data, pool = local.call(_digests, study.copies.data.spec, study.found.recorder, self._options)
-        differences = [_differences(study, pool, Store(folder)) for folder in self._folders]
+            own_data, pool = local.call(_digests, study.copies.data.users, study.found.recorder, self._options)
+        differences = [_differences(self._fit, pool, Store(folder)) for folder in self._folders]
         write_json(self._answer, asdict(Inspection(differences, own_data)))
         raise _Inspected
 
 
 def _digests(loader: LoaderSpec, recorder: Recorder, options: Options) -> tuple[str, str]:
     """The digests of all data of the config's own model, and of the pool."""
-    own = examples_of(loader, options.unaugmented_dataset)[0], Heldout(recorder.outside.source).examples
+    heldout = recorder.outside.source
+    own = examples_of(loader, options.unaugmented_dataset, heldout.dataset)[0], Heldout(heldout).examples
     return " ".join(examples.digest() for examples in own if examples is not None), recorder.pool.digest()
 
 
-def _differences(study: Prepared, pool: str, store: Store) -> list[str]:
-    fingerprint = study.spec.fingerprint
+def _differences(fit: UserFit, pool: str, store: Store) -> list[str]:
+    fingerprint = fit.ensure_prepared().spec.fingerprint
     if not store.exists():
         return ["manifest"]
     if differing := store.differences(fingerprint):
@@ -92,4 +94,5 @@ def _differences(study: Prepared, pool: str, store: Store) -> list[str]:
     stored = store.pool_digest()
     if stored is not None and stored != pool:
         return ["data"]
-    return []
+    course = fit.foreseen_course(store.manifest.stop_after)
+    return [] if course is None or course.repeats(Course.of(store.manifest.course)) else ["course"]

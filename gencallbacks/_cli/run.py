@@ -22,7 +22,7 @@ from gencallbacks._cli.config import SECTIONS, config_choices, read_config
 from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.inspection import inspect_studies
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, run_sweep
-from gencallbacks._compat.namespaces import lightning_silenced, namespace_of
+from gencallbacks._compat.namespaces import adopt_datamodule, classes, lightning_silenced, namespace_of
 from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
@@ -36,12 +36,15 @@ def run(argv: Sequence[str]) -> None:
     if not argv or argv[0].startswith("-"):
         if not {"-h", "--help"} & set(argv):
             raise SetupError(f"Name the config first: {_USAGE}. {config_choices()}")
-        _parser(pytorch_lightning).parse_args(["--help"])
+        _parser(pytorch_lightning.LightningModule, pytorch_lightning.LightningDataModule).parse_args(["--help"])
     text = read_config(argv[0])
     overrides = [argument for argument in argv[1:] if argument not in ("--print_config", "--traceback")]
     with refusing("The config's `model` does not work"):
-        namespace = _namespace(text, overrides)
-    parser = _parser(namespace)
+        namespace = namespace_of(_named_class(text, overrides, "model") or pytorch_lightning.LightningModule)
+    with refusing("The config's `data` does not work"):
+        data = _named_class(text, overrides, "data") or object
+    bases = (base for base in classes("LightningDataModule") if issubclass(data, base))
+    parser = _parser(namespace.LightningModule, next(bases, namespace.LightningDataModule))
     config = _parsed(parser, text, overrides)
     if "--print_config" in argv:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -111,16 +114,16 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     return config
 
 
-def _parser(namespace: ModuleType) -> ArgumentParser:
+def _parser(module: type, datamodule: type) -> ArgumentParser:
     parser = ArgumentParser(
         prog="gencallbacks run", usage=_USAGE, description=config_choices(), exit_on_error=False, allow_abbrev=False
     )
     parser.add_argument("--config", action="config", help=SUPPRESS)
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the initial weights and your training.")
     # A default of None here would make them Optional, and every error would be reported for None too.
-    parser.add_subclass_arguments(namespace.LightningModule, "model", required=True, default=SUPPRESS)
-    parser.add_subclass_arguments(namespace.LightningDataModule, "data", required=True, default=SUPPRESS)
-    parser.add_class_arguments(namespace.Trainer, "trainer", instantiate=False)
+    parser.add_subclass_arguments(module, "model", required=True, default=SUPPRESS)
+    parser.add_subclass_arguments(datamodule, "data", required=True, default=SUPPRESS)
+    parser.add_class_arguments(namespace_of(module).Trainer, "trainer", instantiate=False)
     parser.add_class_arguments(GeneralizationCallback, "generalization", instantiate=False, skip=_NOT_IN_CONFIG)
     parser.add_class_arguments(Sweep, "sweep", instantiate=False)
     # Keys are printed in the order of their defaults, and a sweep names its folders by a digest of that text.
@@ -174,6 +177,7 @@ def _fit_with(
     # Nonsense arguments are refused before any data is read or downloaded.
     GeneralizationCallback(**built.generalization)
     test_loader = None
+    adopt_datamodule(namespace, built.data)
     if is_overridden("test_dataloader", built.data, namespace.LightningDataModule):
         with refusing("The `data` section does not work"):
             built.data.prepare_data()
@@ -187,21 +191,21 @@ def _fit_with(
         trainer.fit(built.model, datamodule=built.data)
 
 
-def _namespace(text: str, overrides: Sequence[str]) -> ModuleType:
-    """The Lightning package of the config's model, from which the Trainer and so the parser must come too."""
-    model = None
+def _named_class(text: str, overrides: Sequence[str], section: str) -> type | None:
+    """The class of a section. The parser can only be built once the Lightning package of that is known."""
+    named = None
     with suppress(yaml.YAMLError):
-        model = yaml.safe_load(text).get("model")
+        named = yaml.safe_load(text).get(section)
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--model", "--model.class_path", action="append", nargs="?", default=[])
-    paths = [model.get("class_path") if isinstance(model, dict) else model, *early.parse_known_args(overrides)[0].model]
+    early.add_argument(f"--{section}", f"--{section}.class_path", dest="paths", action="append", nargs="?", default=[])
+    paths = [named.get("class_path") if isinstance(named, dict) else named, *early.parse_known_args(overrides)[0].paths]
     for path in reversed(paths):
         try:
             if isinstance(path, str) and isinstance(kind := locate(path), type):
-                return namespace_of(kind)
+                return kind
         except ErrorDuringImport as error:
-            raise SetupError(f"`model.class_path` cannot be imported: {error}") from error
-    return pytorch_lightning
+            raise SetupError(f"`{section}.class_path` cannot be imported: {error}") from error
+    return None
 
 
 def _with_init_args(key: str) -> str:

@@ -39,6 +39,14 @@ def namespace_of(kind: type) -> ModuleType:
     raise SetupError(f"{kind.__name__} is not a LightningModule. Pass the module that you give to `Trainer.fit`.")
 
 
+def adopt_datamodule(namespace: ModuleType, datamodule: Any) -> None:
+    """Make a datamodule of the other namespace fit for this one's Trainer. It keeps its own hooks."""
+    if not isinstance(datamodule, ours := namespace.LightningDataModule):
+        # Our base must come before the other, since the Trainer looks for hooks that differ from it.
+        both = type("Both", (ours, *(base for base in classes("LightningDataModule") if base is not ours)), {})
+        datamodule.__class__ = type(type(datamodule).__name__, (type(datamodule), both), {})
+
+
 @cache
 def classes(path: str) -> tuple[type, ...]:
     """The class at a dotted path such as "callbacks.EarlyStopping", in every namespace that has it."""

@@ -85,6 +85,21 @@ def validation_loaders(trainer: Trainer) -> Any:
         return None
 
 
+def validates_by_time(trainer: Trainer) -> bool:
+    """Whether `val_check_interval` is a duration. The Trainer then has no attribute of that name."""
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def combining_mode(trainer: Trainer) -> str:
+    """The mode of the `CombinedLoader` into which Lightning has put the training loaders."""
+    return trainer.fit_loop._combined_loader._mode  # type: ignore[union-attr]
+
+
+def uses_inference_mode(trainer: Trainer) -> bool:
+    """The Trainer's argument `inference_mode`."""
+    return trainer.validate_loop.inference_mode
+
+
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the fit runs in other processes than the one that called it, as under ddp_spawn."""
     return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")
@@ -164,6 +179,16 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def constants_of(node: Any) -> list[float]:
+    """The numbers that a node of autograd's graph has kept: a power, a threshold, or a factor."""
+    saved = [getattr(node, f"_saved_{name}", None) for name in ("exponent", "beta", "delta", "other")]
+    return [
+        float(f"{float(each):.4g}")
+        for each in saved
+        if each is not None and not getattr(each, "ndim", 0) and not getattr(each, "requires_grad", False)
+    ]
+
+
 def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
     """Stop an optimiser from asking whether a CUDA graph is being recorded, which can outlast a small step."""
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
@@ -193,6 +218,13 @@ def resolved_interpolation(node: Any) -> dict[str, Any] | None:
         return None
     resolved = node._maybe_dereference_node() if "${" in text and ":" in text else None
     return {**node.__getstate__(), "_val": resolved._val} if hasattr(resolved, "_val") else None  # type: ignore[union-attr]
+
+
+def is_pairwise(estimator: Any) -> bool:
+    """Whether a scikit-learn estimator takes a precomputed kernel or distance. Its tags are public from version 1.6."""
+    if hasattr(estimator, "__sklearn_tags__"):
+        return bool(estimator.__sklearn_tags__().input_tags.pairwise)
+    return hasattr(estimator, "_get_tags") and bool(estimator._get_tags()["pairwise"])
 
 
 def shared_store() -> Any:

@@ -41,7 +41,7 @@ class Cluster(Executor):
         resource = "GPU" if gpus else "CPU"
         if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
             raise EngineNotSupported(f"the cluster has no {resource}")
-        self.slots = min(slots or capacity, len(runner.copies.plan.jobs()))
+        self.slots = self.width = min(slots or capacity, len(runner.copies.plan.jobs()))
         # Ray shows each task one GPU.
         self._local, self._runner, self._device = local, runner, torch.device("cuda:0" if gpus else "cpu")
         state = local.data.taken[0]

@@ -1,16 +1,14 @@
 """An engine is a backend, which trains copies, and an executor, which is the place where that happens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from gencallbacks._engines.backends import Backend, LightningBackend
 from gencallbacks._engines.jobs import Assignment, JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workload import Pace, Workload
 from gencallbacks._isolation.isolation import Isolation
-from gencallbacks._plan import Job
 from gencallbacks._store.records import Pool, Record
 
 T = TypeVar("T")
@@ -26,11 +24,13 @@ class Executor(ABC):
         slots: The user's `workers`, if given.
 
     Attributes:
+        width: The slots among which a stack's copies are divided. Unlike `slots`, it never depends on free memory.
         is_local: Whether its processes are on this machine, and so train just as the first one does.
     """
 
     name: ClassVar[str]
     slots: int
+    width: int
     is_local = False
 
     @abstractmethod
@@ -44,9 +44,10 @@ class Executor(ABC):
     def close(self) -> None:
         """Stop whatever is still at work."""
 
-    @abstractmethod
     def trial(self, backend: Backend, calm: bool) -> Trial:
         """The result of `run_trial` in one of its processes."""
+        (trial,) = self.run(0, run_trial, backend, calm)
+        return trial
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,6 @@ class Engine:
     Attributes:
         runner: What trains and measures, wherever it is sent.
         local: The worker on the user's own device.
-        pace: How fast it trains in one process: by its trial, or else by the user's own fit.
         note: In which sense it equals plain fits, and why other engines were not taken.
     """
 
@@ -64,7 +64,6 @@ class Engine:
     local: Isolation
     backend: Backend = field(default_factory=LightningBackend)
     executor: Executor | None = None
-    pace: Pace = field(default_factory=lambda: Pace(0))
     note: str = ""
 
     @property
@@ -83,10 +82,6 @@ class Engine:
     def slots(self) -> int:
         """How many groups can be at work elsewhere."""
         return 0 if self.executor is None else self.executor.slots
-
-    def seconds(self, workload: Workload, jobs: Sequence[Job]) -> float:
-        """The projected time of these jobs."""
-        return workload.seconds(jobs, self.pace, max(self.slots, 1), self.members if self.backend.stacked else 1)
 
     def trial(self, calm: bool = False) -> Trial:
         if self.executor is not None:

@@ -22,8 +22,6 @@ from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import lay_out_convolutions, load_state
 
 _SECONDS_BETWEEN_UPDATES = 0.5
-# A group's end is projected once it has trained for so many seconds, and may come later than allowed by this factor.
-_SECONDS_TO_PROJECT, _SLACK = 3, 1.25
 
 
 @dataclass(frozen=True)
@@ -34,19 +32,11 @@ class Assignment:
         jobs: All of them, stored or not, since a member's place in a stack decides its rounding.
         wanted: Those that need a record.
         seconds: What is left of `max_time`. No part of the group starts that would end later, unless it is essential.
-        longest: The most seconds that one part of the group may take.
-        measuring: The projected seconds of one run's measurements.
     """
 
     jobs: Sequence[Job]
     wanted: Collection[Job]
     seconds: float = math.inf
-    longest: float = math.inf
-    measuring: float = 0
-
-
-class _TooWide(Exception):
-    """A group would end too late. Its argument is the number of members that would not."""
 
 
 @dataclass
@@ -74,7 +64,7 @@ class JobRunner:
         """Yield the records of a group's wanted jobs, and before the first run's the pool.
 
         `on_progress` hears how many trainings' worth is done.
-        A group that runs out of memory, or would take too long, is trained in smaller parts.
+        A group that runs out of memory is trained in smaller parts.
         """
         left, wanted = list(group.jobs), set(group.wanted)
         deadline, seconds_per_job, short_of_memory = time.monotonic() + group.seconds, 0.0, False
@@ -85,7 +75,7 @@ class JobRunner:
             if not jobs:
                 return
             try:
-                for record in self._records(backend, jobs, wanted, group, deadline, on_progress):
+                for record in self._records(backend, jobs, wanted, on_progress):
                     if isinstance(record, Record):
                         wanted.discard(record.job)
                     yield record
@@ -107,28 +97,23 @@ class JobRunner:
 
     def _narrow(self, jobs: Sequence[Job], error: Exception) -> None:
         """Let later groups be narrower if that mends the error, and else raise it."""
-        if isinstance(error, _TooWide):
-            self._memory.width = error.args[0]
-        elif is_out_of_memory(error):
-            self._memory.width = max(len(jobs) // 2, 1)
-            log.warning("%d copies ran out of memory, so %d train at a time.", len(jobs), self._memory.width)
-            self.forget()
-        else:
+        if not is_out_of_memory(error):
             raise error
+        self._memory.width = max(len(jobs) // 2, 1)
+        log.warning("%d copies ran out of memory, so %d train at a time.", len(jobs), self._memory.width)
+        self.forget()
 
     def _records(
         self,
         backend: Backend,
         jobs: tuple[Job, ...],
         wanted: Collection[Job],
-        group: Assignment,
-        deadline: float,
         on_progress: Callable[[float], None],
     ) -> Iterator[Record | Pool]:
         if not any(job in wanted for job in jobs):
             return
         learner = self.copies.learner
-        trained = self._trained(backend, jobs, _Clock(group, jobs, deadline - time.monotonic(), on_progress))
+        trained = self._trained(backend, jobs, _Progress(len(jobs), on_progress))
         for member, job in enumerate(jobs):
             if job not in wanted:
                 continue
@@ -137,19 +122,19 @@ class JobRunner:
                 pool = self.recorder.describe_pool(host, learner.start) if job == FIRST_RUN else None
             if pool is not None:
                 yield pool
-                record = replace(record, notes=[*learner.schedule_notes(trained.fits[member].trainer), *record.notes])
+            if job.kind == "run" and not record.diverged:
+                record = replace(record, course=trained.course.rows())
             yield record
 
-    def _trained(self, backend: Backend, jobs: Sequence[Job], clock: "_Clock") -> Trained:
+    def _trained(self, backend: Backend, jobs: Sequence[Job], on_step: Callable[[float], None]) -> Trained:
         manifest = self.manifest
         self._free_memory()
         data = self.copies.data
         data = data if jobs[0].share == 1 else data.of_size(len(self.copies.plan.subset(jobs[0])))
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * data.ratio)
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
-        trained = backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, clock))
-        for fit in trained.fits:
-            fit.forget_training()
+        trained = backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, on_step))
+        trained.fit.forget_training()
         self._free_memory()
         return trained
 
@@ -160,7 +145,7 @@ class JobRunner:
     @contextmanager
     def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
         """A module with a member's weights, ready to be scored."""
-        fit = trained.fits[member]
+        fit = trained.fit
         with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer), self.copies.learner.on_cpu) as host:
             if backend.stacked:
                 load_state(host.module, trained.weights[member])
@@ -169,29 +154,13 @@ class JobRunner:
             yield host
 
 
-class _Clock:
-    """Hears of a group's steps. It passes its progress on, and raises `_TooWide` as soon as it is sure to be late."""
+class _Progress:
+    """Hears of a stack's steps, and now and then says how many trainings' worth is done."""
 
-    def __init__(
-        self, group: Assignment, jobs: Sequence[Job], seconds: float, on_progress: Callable[[float], None]
-    ) -> None:
-        self._group, self._jobs, self._seconds, self._on_progress = group, jobs, seconds, on_progress
-        self._first: tuple[float, float] | None = None
-        self._due = 0.0
+    def __init__(self, members: int, on_progress: Callable[[float], None]) -> None:
+        self._members, self._on_progress, self._due = members, on_progress, 0.0
 
     def __call__(self, share: float) -> None:
-        if len(self._jobs) == 1 or (now := time.monotonic()) < self._due:
-            return
-        self._due = now + _SECONDS_BETWEEN_UPDATES
-        self._on_progress(share * len(self._jobs))
-        began, before = self._first = self._first or (now, share)
-        # Beyond the middle, to start again would lose more than it saves.
-        if now - began >= _SECONDS_TO_PROJECT and before < share < 0.5:
-            self._judge((now - began) / (share - before))
-
-    def _judge(self, training: float) -> None:
-        count, group = len(self._jobs), self._group
-        seconds = training + group.measuring * sum(job.kind == "run" for job in self._jobs)
-        in_time = max(count * self._seconds / seconds, sum(map(is_essential, self._jobs)))
-        if (fitting := max(min(in_time, count * group.longest / seconds), 1)) * _SLACK < count:
-            raise _TooWide(int(fitting))
+        if self._members > 1 and time.monotonic() >= self._due:
+            self._due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            self._on_progress(share * self._members)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _TOLERANCE = 0.02
 # How many times further than a nudged plain fit an engine may stray.
 _DRIFTS = 3
 _DRAW_FOR_DRAW = "It trains as plain fits do, draw for draw."
-_IN_DISTRIBUTION = "It trains as plain fits do in distribution, not draw for draw"
+_IN_DISTRIBUTION = "It trains as plain fits do in distribution, not draw for draw."
 
 
 class Judge:
@@ -31,20 +32,16 @@ class Judge:
 
     def verdict(self, trial: Trial, calm_trial: Callable[[], Trial]) -> str:
         """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
-        learner, shared = self._learner, ["the augmentation of the data"] * trial.shares_data
-        shared += ["the step's random numbers, but for plain dropout's"] * trial.shares_draws
-        random, mixed = self.steps.random or bool(shared), learner.settings.precision.endswith("mixed")
+        random, mixed = self.steps.random, self._learner.settings.precision.endswith("mixed")
         # Half precision drifts so far that other draws would pass for rounding.
-        name = "its draws" if shared else self._strays(trial, calm=False, drifts=not mixed)
+        name = self._strays(trial, calm=False, drifts=not mixed)
         # Validation draws from the same stream, and a trial may end before the first.
-        alike = not random or not (name or learner.validate)
+        alike = not random or not (name or self._lightning.local.call(attrgetter("validates"), self._learner))
         if name and (random or mixed):
             name = self._strays(calm_trial(), calm=True, drifts=True)
         if name:
             raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
-        if alike:
-            return _DRAW_FOR_DRAW
-        return f"{_IN_DISTRIBUTION}: all runs share {' and '.join(shared)}." if shared else f"{_IN_DISTRIBUTION}."
+        return _DRAW_FOR_DRAW if alike else _IN_DISTRIBUTION
 
     def _strays(self, trial: Trial, calm: bool, drifts: bool) -> str:
         run, start = trial.run, self._learner.start

@@ -1,21 +1,14 @@
 """The executor for single-threaded worker processes on this machine."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from dataclasses import astuple, replace
-from statistics import fmean
 from typing import Any, TypeVar
 
 import psutil
 import torch
 from joblib import cpu_count
 
-from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workload import Pace
 from gencallbacks._isolation.isolation import Isolation
 from gencallbacks._isolation.serve import use_threads
 from gencallbacks._train.copies import Copies
@@ -53,26 +46,11 @@ class Workers(Executor):
         room = [free_bytes(torch.device("cpu")) // (local.call(_process_bytes) + needed)]
         if learner.device.type == "cuda":
             room.append(gpus * free_bytes(learner.device) // (_CUDA_CONTEXT_BYTES + needed))
-        self.slots = max(min(wanted, min(room) // 2), 1)
+        self.slots, self.width = max(min(wanted, min(room) // 2), 1), wanted
         devices = [learner.device] * self.slots
         if gpus > 1:
             devices = [torch.device("cuda", ((learner.device.index or 0) + slot) % gpus) for slot in range(self.slots)]
         self._places = [local, *map(local.another, devices[1:])]
-
-    def trial(self, backend: Backend, calm: bool) -> Trial:
-        """In all workers at once, since they slow each other down."""
-        threads = ThreadPoolExecutor(self.slots)
-
-        def in_slot(slot: int) -> Trial:
-            (trial,) = self.run(slot, run_trial, backend, calm)
-            return trial
-
-        try:
-            futures = [threads.submit(copy_context().run, in_slot, slot) for slot in range(1 if calm else self.slots)]
-            trials = [future.result() for future in futures]
-        finally:
-            threads.shutdown(wait=False)
-        return replace(trials[0], pace=Pace(*map(fmean, zip(*(astuple(each.pace) for each in trials), strict=True))))
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
         place = self._places[slot]

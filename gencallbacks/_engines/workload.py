@@ -1,4 +1,4 @@
-"""The size of a study, and how long an engine will take for it."""
+"""The size of a study. Engines are chosen by its nominal time, which is counted and not measured."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,10 @@ from dataclasses import dataclass, field
 from gencallbacks._plan import Job
 from gencallbacks._record.cost import MeasuringTime
 
-# A kill loses the group in training, so that may take this long, or else as long as one plain fit.
-GROUP_SECONDS = 240
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How fast an engine trains, in seconds for one copy.
-
-    Attributes:
-        step: One step, with the loading that it waits for.
-        epoch: What each epoch takes beyond its steps.
-        scoring: Scoring one batch, by which the time of all measuring is scaled. 0 if it was not timed.
-    """
-
-    step: float
-    epoch: float = 0
-    scoring: float = 0
+# Of an ordinary core, and of a GPU.
+_OPERATIONS_PER_SECOND, _ON_A_GPU = 3e10, 3e12
+# A kill loses the stack in training, so that should take no longer.
+_STACK_SECONDS = 240
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,41 +19,50 @@ class Workload:
 
     Attributes:
         steps: The steps of one copy.
-        epochs: Its epochs.
+        operations: The arithmetic in one of them.
+        on_cpu: Whether copies train on the CPU.
         setup: The seconds that it takes to make a copy and its Trainer.
         measuring: The seconds that measuring takes.
         checkpoints: The number of earlier epochs at which each copy's weights are kept.
         channels_last: Whether the module's convolutions work in that layout.
         activation_bytes: What one step keeps for its backward pass.
+        augmented: Whether an example differs from one fetch to the next.
         equal_steps: Whether a copy takes as many steps on less data.
     """
 
     steps: float = 0
-    epochs: float = 0
+    operations: float = 0
+    on_cpu: bool = True
     setup: float = 0
     measuring: MeasuringTime = field(default_factory=MeasuringTime)
     checkpoints: int = 0
     channels_last: bool = False
     activation_bytes: int = 0
+    augmented: bool = False
     equal_steps: bool = False
+
+    @property
+    def arithmetic(self) -> float:
+        """The nominal seconds of one step's arithmetic."""
+        return self.operations / (_OPERATIONS_PER_SECOND if self.on_cpu else _ON_A_GPU)
 
     def trainings(self, jobs: Sequence[Job]) -> float:
         """How many trainings on n examples these jobs are worth."""
         return len(jobs) if self.equal_steps else sum(job.share for job in jobs)
 
-    def training(self, pace: Pace) -> float:
-        """The seconds of one copy's training."""
-        return self.steps * pace.step + self.epochs * pace.epoch
+    def nominal(self, jobs: Sequence[Job], overhead: float) -> float:
+        """The nominal seconds of training these jobs, with a backend that has this `overhead`."""
+        return self.trainings(jobs) * self.steps * (overhead + self.arithmetic)
 
-    def slowness(self, pace: Pace) -> float:
-        """How many times longer an engine takes to measure than was projected."""
-        return pace.scoring / self.measuring.batch if pace.scoring and self.measuring.batch else 1
+    def members_in_time(self, overhead: float) -> int:
+        """How many copies a stack can have, and still end within a few minutes."""
+        return int(_STACK_SECONDS / (max(self.steps, 1) * (overhead + self.arithmetic)))
 
-    def seconds(self, jobs: Sequence[Job], pace: Pace, slots: int = 1, copies: int = 1) -> float:
-        """The time of these jobs, spread over `slots` processes. One Trainer serves so many `copies`."""
+    def seconds(self, jobs: Sequence[Job], step: float, slots: int = 1, copies: int = 1) -> float:
+        """The projected time of these jobs in `slots` processes, at `step` seconds. One Trainer serves `copies`."""
         if not jobs:
             return 0
         runs, measuring = sum(job.kind == "run" for job in jobs), self.measuring
-        training = self.trainings(jobs) * self.training(pace) + math.ceil(len(jobs) / copies) * self.setup
-        shared = training + (runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)) * self.slowness(pace)
-        return shared / min(slots, len(jobs)) + measuring.per_process * self.slowness(pace)
+        training = self.trainings(jobs) * self.steps * step + math.ceil(len(jobs) / copies) * self.setup
+        shared = training + runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)
+        return shared / min(slots, len(jobs)) + measuring.per_process

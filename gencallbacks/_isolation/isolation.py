@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from gencallbacks._compat.namespaces import classes
+from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._errors import SetupError
 from gencallbacks._isolation.parcel import Parcel
 from gencallbacks._isolation.process_state import ProcessState
@@ -36,7 +36,7 @@ class Snapshot:
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.began = time.time()
-        self._taken: tuple[ProcessState, Parcel] | None = None
+        self._taken: tuple[ProcessState, list[Parcel]] | None = None
 
     def parcel(self, thing: Any, instead: Mapping[int, Any] | None = None) -> Parcel:
         """Something as it is now. Data that it holds is left to the snapshot, if that is still to be taken."""
@@ -44,15 +44,20 @@ class Snapshot:
             return Parcel(thing, self.objects, _DATA if self._taken is None else (), instead)
 
     def take(self, *things: Any) -> None:
-        """Pickle the data: these loaders, datasets and functions, and what earlier parcels have left out."""
+        """Pickle the data: these loaders, datasets and functions, and what earlier parcels have left out.
+
+        A later call adds what is new. What an earlier one has taken stays as it was then.
+        """
+        before = 0 if self._taken is None else len(self.objects)
         found = {id(part): part for thing in (*self.objects, *things) for part in _with_parts(thing)}
         known = set(map(id, self.objects))
         self.objects += [part for key, part in found.items() if key not in known]
         with _refusing():
-            self._taken = ProcessState(), Parcel(self.objects, [])
+            state, parcels = self._taken or (ProcessState(), [])
+            self._taken = state, [*parcels, Parcel(self.objects[before:], self.objects[:before])]
 
     @property
-    def taken(self) -> tuple[ProcessState, Parcel]:
+    def taken(self) -> tuple[ProcessState, list[Parcel]]:
         assert self._taken is not None
         return self._taken
 
@@ -79,10 +84,19 @@ def _with_parts(thing: Any) -> Iterator[Any]:
         parts = thing.datasets
     elif isinstance(thing, list | tuple | dict):
         values = thing.values() if isinstance(thing, dict) else thing
-        parts = [part for part in values if isinstance(part, DataLoader)]
+        parts = [part for part in values if _holds_loaders(part)]
+    elif is_a(thing, "utilities.CombinedLoader"):
+        parts = [thing.iterables]
     yield thing
     for part in parts:
         yield from _with_parts(part)
+
+
+def _holds_loaders(thing: Any) -> bool:
+    """Whether it is a loader, or a list or dict that begins with one."""
+    if isinstance(thing, list | tuple | dict):
+        return _holds_loaders(next(iter(thing.values() if isinstance(thing, dict) else thing), None))
+    return isinstance(thing, DataLoader)
 
 
 class Isolation:
@@ -136,9 +150,9 @@ class Isolation:
         return Parcel((function, args), self.shared)
 
     @cached_property
-    def parcels(self) -> tuple[Parcel, Parcel]:
+    def parcels(self) -> tuple[Parcel, ...]:
         """What a worker holds: the data, and the shared objects."""
-        return self.data.taken[1], Parcel(self.shared[len(self.data.objects) :], self.data.objects)
+        return *self.data.taken[1], Parcel(self.shared[len(self.data.objects) :], self.data.objects)
 
     def another(self, device: torch.device) -> "Isolation":
         """The same, with a worker of its own."""

@@ -48,7 +48,7 @@ class Parcel:
         descriptor, self.path = tempfile.mkstemp(prefix="gencallbacks-")
         remove_with(self, self.path, "file")
         self._spans: list[tuple[int, int]] = []
-        with open(descriptor, "wb") as file, _one_at_a_time, ExitStack() as stack:
+        with open(descriptor, "wb") as file:
 
             def write(buffer: pickle.PickleBuffer) -> None:
                 check_disk(buffer.raw().nbytes)
@@ -56,10 +56,7 @@ class Parcel:
                 self._spans.append((file.tell(), file.write(buffer.raw())))
 
             pickler = _Pickler(pickled := io.BytesIO(), write, shared, adds, instead or {})
-            for name in pickler.modules.keys() - cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(pickler.modules[name])
-                stack.callback(cloudpickle.unregister_pickle_by_value, pickler.modules[name])
-            pickler.dump((thing, Definitions()))
+            dump(pickler, (thing, Definitions()))
             write(pickle.PickleBuffer(pickled.getbuffer()))
         self._inner, self.is_whole = pickler.parcels, pickler.is_whole
         self.globals = pickler.globals
@@ -77,6 +74,15 @@ class Parcel:
             whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         *buffers, pickled = (whole[start : start + size] for start, size in self._spans)
         return Unpickler(pickled, held, buffers).load()[0]
+
+
+def dump(pickler: Pickler, thing: Any) -> None:
+    """Pickle something, with the user's own code by value."""
+    with _one_at_a_time, ExitStack() as stack:
+        for name in pickler.modules.keys() - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(pickler.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, pickler.modules[name])
+        pickler.dump(thing)
 
 
 def check_disk(size: int) -> None:

@@ -31,12 +31,14 @@ class Definitions:
     """Ends a pickle with what the user's modules must hold. That can need more of them, so it may end in another."""
 
 
-class _Globals:
+class Globals:
+    """Stands for the globals of one of the user's modules."""
+
     def __init__(self, module: ModuleType) -> None:
-        self._module = module
+        self.module = module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return users_code.globals_of, users_code.location(self._module)
+        return users_code.globals_of, users_code.location(self.module)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -55,7 +57,7 @@ class Pickler(cloudpickle.Pickler):
         self._shared, self._places, self._adds, self._instead = shared, places_of(shared), adds, instead
         self.modules, self.is_whole = users_code.users_modules(), True
         self.globals: dict[int, tuple[Any, Name]] = {}
-        self.globals_ref.update({id(vars(module)): _Globals(module) for module in self.modules.values()})
+        self.globals_ref.update({id(vars(module)): Globals(module) for module in self.modules.values()})
         self._names: dict[int, list[Name]] = defaultdict(list)
         for name, module in self.modules.items():
             for key, value in list(vars(module).items()):
@@ -68,7 +70,7 @@ class Pickler(cloudpickle.Pickler):
         self._wanted: set[Name] = set()
         self._sent: set[Name] = set()
 
-    def persistent_id(self, thing: Any) -> int | None:
+    def persistent_id(self, thing: Any) -> Any:
         if self._adds and issubclass(type(thing), self._adds) and id(thing) not in self._places:
             self._places[id(thing)] = len(self._shared)
             self._shared.append(thing)
@@ -90,9 +92,7 @@ class Pickler(cloudpickle.Pickler):
         if kind is Definitions:
             return self._definitions()
         if kind is CodeType:
-            self._words.update(_words_in(thing))
-            # cloudpickle would drop the file's name, which tracebacks, TorchScript and Triton need.
-            return marshal.loads, (marshal.dumps(thing),)
+            return self._code(thing)
         try:
             found = reduction.dispatch(kind)(thing)
             if found is None and kind not in self.dispatch_table:
@@ -103,6 +103,11 @@ class Pickler(cloudpickle.Pickler):
             self.is_whole = False
             return Missing, (f"a {kind.__name__}, which cannot be pickled ({first_line(error)})",)
         return found if isinstance(found, tuple) else NotImplemented
+
+    def _code(self, code: CodeType) -> Any:
+        self._words.update(_words_in(code))
+        # cloudpickle would drop the file's name, which tracebacks, TorchScript and Triton need.
+        return marshal.loads, (marshal.dumps(code),)
 
     def _definition(self, thing: Any) -> Any:
         """A class or function."""
@@ -120,7 +125,7 @@ class Pickler(cloudpickle.Pickler):
             return found
         # A library's closure, such as a forward hook, must see the state that the library has in the worker.
         make, (code, _, *arguments), (attributes, slots), *rest = found
-        return make, (code, _LibraryGlobals(library), *arguments), (attributes, {**slots, "__globals__": {}}), *rest
+        return make, (code, LibraryGlobals(library), *arguments), (attributes, {**slots, "__globals__": {}}), *rest
 
     def _module(self, module: ModuleType) -> Any:
         name = module.__name__
@@ -139,7 +144,7 @@ class Pickler(cloudpickle.Pickler):
             self._want({"__main__"} & self.modules.keys(), lambda _, value: issubclass(type(value), type))
         new = sorted(self._wanted - self._sent)
         self._sent.update(new)
-        definitions = [(_Globals(self.modules[name]), key, vars(self.modules[name])[key]) for name, key in new]
+        definitions = [(Globals(self.modules[name]), key, vars(self.modules[name])[key]) for name, key in new]
         return _define, (definitions, Definitions() if new else None)
 
     def _want(self, modules: set[str], is_wanted: Any) -> None:
@@ -148,9 +153,9 @@ class Pickler(cloudpickle.Pickler):
             self._wanted.update((name, key) for key in keys if key.isidentifier() and not key.startswith("__"))
 
 
-class _LibraryGlobals(_Globals):
+class LibraryGlobals(Globals):
     def __reduce__(self) -> tuple[Any, ...]:
-        return vars, (self._module,)
+        return vars, (self.module,)
 
 
 def _is_definition(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """Some examples of any loader, for scoring alone. Unlike a study, that needs no way to resample them."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,41 +9,12 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import SetupError
-from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._record.examples import Examples
 from gencallbacks._train.learner import local_loaders
-from gencallbacks._train.loaders import LoaderSpec, is_indexed, read_loader
 from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
+from gencallbacks._train.values import leaves
 
 _STREAM_BYTES = 2**30
-
-
-def indexed_spec(loader: Any) -> LoaderSpec | None:
-    """The examples that a loader draws from an indexed dataset, whatever its sampler. None for any other loader."""
-    try:
-        return read_loader(loader)
-    except SetupError:
-        if not isinstance(loader, DataLoader) or not is_indexed(loader.dataset) or loader.batch_sampler is None:
-            return None
-    if type(loader).__iter__ is not DataLoader.__iter__:
-        return None
-    # A sampler may be endless, and may well leave out part of its dataset.
-    size, drawn = len(loader.dataset), []  # type: ignore[arg-type]
-    for batch in loader.batch_sampler:
-        drawn.append(batch)
-        if (size := size - len(batch)) <= -len(loader.dataset):  # type: ignore[arg-type]
-            break
-    indices = np.unique(list(chain.from_iterable(drawn)))
-    if indices.dtype.kind != "i":
-        return None
-    options, batch_size = {"collate_fn": loader.collate_fn}, int(np.median([len(batch) for batch in drawn]))
-    return LoaderSpec(
-        dataset=loader.dataset,
-        indices=indices,
-        batch_size=batch_size,
-        draws=len(indices),
-        options=options,
-        from_one_pass=len(indices) < len(loader.dataset),  # type: ignore[arg-type]
-    )
 
 
 def first_of_stream(loader: Any, limit: int) -> Examples:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from itertools import combinations
+from dataclasses import replace
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.reductions import read_reductions
 from gencallbacks._record.scorers import Classifier, GivenLoss, OneByOne, Scorer
-from gencallbacks._record.selftest import agree, self_test
+from gencallbacks._record.selftest import RandomLoss, agree, self_test
 from gencallbacks._record.steps import LOSS_FN, Step
 from gencallbacks._train.memory import failure_ignored, raise_if_out_of_memory
 from gencallbacks._train.weights import load_state, state_of
 
 _COMPARED = 16
 _ROWS = (3, 2, 4, 5, 0)
+_SEARCHED = 64
+# A loss that samples is averaged over so many draws, and may be off by so many standard errors.
+_DRAWS, _ERRORS = 16, 6
 _NO_MEAN = (
     "a batch's loss is no mean or sum of its examples' own losses: it is pooled over the batch, as a correlation or "
     "a smoothed Dice is, or it compares each example with the other examples in its batch"
@@ -30,38 +34,49 @@ _NO_MEAN = (
 _TRAIN_MODE = "it gives its loss only in train mode, as a detector does, and examples are scored in eval mode"
 
 
-def choose_scorer(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None) -> Scorer:
+def choose_scorer(
+    host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None, validates_on_these: bool = False
+) -> Scorer:
     """The first scorer that can read this module's loss and passes `self_test`.
 
     With a `loss_fn`, only that is tried. Raises `SetupError`, with each step's reason, if none works.
+
+    A validation step may have the plain loss where the training step mixes, noises or attacks its batch. But if the
+    fit `validates_on_these` examples too, as a forecaster does, it scores another part of each, and so comes last.
     """
     if loss_fn is not None:
         return _given(host, examples, loss_fn)
     module, batch = host.module, examples.sample.batch(_ROWS)
-    # A training step may mix or noise its batch even in eval mode; the validation step then has the plain loss.
-    steps = [Step.of(host, name, batch) for name in ("training_step", "validation_step") if overrides(module, name)]
+    steps = [Step.of(host, "training_step", batch, examples.among)]
+    if overrides(module, "validation_step"):
+        steps.append(Step.of(host, "validation_step", batch))
     ways = [*((_classifier, s) for s in steps), *((way, s) for s in steps for way in (read_reductions, _one_by_one))]
-    # A step that differentiates may attack its own input, and then the other step has the plain loss too.
-    ways.sort(key=lambda way: way[1].differentiates)
-    failures: dict[Step, Exception] = {}
-    unsound: set[Step] = set()
+    tries = [(way, step, may_draw) for may_draw in (False, True) for way, step in ways if step.draws or not may_draw]
+    tries.sort(key=lambda each: (validates_on_these and each[1] is not steps[0], each[2], _is_not_plain(each[1])))
+    failures: dict[str, Exception] = {}
+    unsound: set[str] = set()
     before = state_of(module)
-    for way, step in ways:
+    for way, step, may_draw in tries:
         try:
-            if step not in unsound and (scorer := way(host, step, examples)) is not None:
+            if step.name not in unsound and (scorer := way(host, step, examples)) is not None:
                 load_state(module, before)
-                scorer = self_test(scorer, host, examples)
-                return _as_validated(scorer, steps[-1], host, examples) if isinstance(scorer, Classifier) else scorer
+                scorer = self_test(scorer, host, examples, may_draw or not step.draws)
+                if isinstance(scorer, Classifier) and not validates_on_these:
+                    return _as_validated(scorer, steps[-1], host, examples)
+                return scorer
+        except RandomLoss:
+            log.debug("%s draws random numbers.", step)
         except Exception as error:
             raise_if_out_of_memory(error)
             log.debug("%s cannot be read by %s.", step, way.__name__, exc_info=True)
-            failures.setdefault(step, error)
+            failures.setdefault(step.name, error)
             # Logits that fail the self-test are not saved by reading their loss in another way.
             if way is _classifier:
-                unsound.add(step)
+                unsound.add(step.name)
         finally:
             load_state(module, before)
-    reasons = "; ".join(f"in {step}, {_reason(host, step, examples, error)}" for step, error in failures.items())
+    failed = [step for step in steps if step.name in failures]
+    reasons = "; ".join(f"in {step}, {_reason(host, step, examples, failures[step.name])}" for step in failed)
     load_state(module, before)
     raise SetupError(
         f"No loss per example can be read from {type(module).__name__}: {reasons}. Pass {LOSS_FN} and "
@@ -69,11 +84,17 @@ def choose_scorer(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, 
     ) from next(iter(failures.values()), None)
 
 
+def _is_not_plain(step: Step) -> bool:
+    """Whether a step may attack its own input, or mixes in the batches of other loaders."""
+    return step.differentiates or step.among is not None
+
+
 def _given(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any]) -> Scorer:
     try:
-        with torch.enable_grad(), LossCapture() as capture:
-            loss_fn(host.module, host.feed(examples.sample.batch(_ROWS).data))
-        return self_test(GivenLoss(loss_fn, capture.differentiates), host, examples)
+        data = host.feed(examples.sample.batch(_ROWS).data)
+        with torch.enable_grad(), host.randomness.watched() as drew, LossCapture() as capture:
+            loss_fn(host.module, data)
+        return self_test(GivenLoss(loss_fn, capture.differentiates, drew()), host, examples)
     except Exception as error:
         raise SetupError(f"`loss_fn` cannot be used: {describe(error)}") from error
 
@@ -130,7 +151,7 @@ def _as_validated(scorer: Classifier, validation: Step, host: EvalModule, exampl
         # A temperature changes no prediction.
         if agree(ours * (np.abs(theirs).sum() or 1), theirs * (np.abs(ours).sum() or 1), host):
             return scorer
-        return self_test(other, host, examples)
+        return self_test(other, host, examples, may_draw=False)
     except Exception as error:
         raise_if_out_of_memory(error)
         log.debug("%s cannot be compared with the training step.", validation, exc_info=True)
@@ -148,20 +169,33 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
 def _one_by_one(host: EvalModule, step: Step, examples: Examples) -> Scorer:
     """`OneByOne`, if the loss of a batch behaves like a mean or a sum of its examples' own losses."""
 
-    def loss(*rows: int) -> float:
-        with torch.no_grad():
-            return float(step.value(host, examples.sample.batch(rows)))
-
     scorer = self_test(OneByOne(step), host, examples)
-    twos, threes = (np.array([loss(*[row] * count) for row in _ROWS]) for count in (2, 3))
-    pairs = np.array(list(combinations(range(len(_ROWS)), 2)))
-    together = np.array([loss(_ROWS[first], _ROWS[second]) for first, second in pairs])
+    draws = range(_DRAWS if scorer.random else 1)
+    errors = [0.0]
+
+    def loss(*rows: int) -> float:
+        """Its mean over the draws."""
+        batch = examples.sample.batch(rows)
+        with torch.no_grad():
+            values = [float(step.value(host, replace(batch, draw=draw))) for draw in draws]
+        errors.append(float(np.std(values) / np.sqrt(len(values))))
+        return float(np.mean(values))
+
+    def same(first: np.ndarray, second: np.ndarray) -> bool:
+        return agree(first, second, host) or bool((np.abs(first - second) < _ERRORS * max(errors)).all())
+
+    # Dice leaves out an example whose mask is empty, and says nothing of the others by that.
+    counted = list(islice((row for row in (*_ROWS, *range(6, _SEARCHED)) if loss(row, row) != 0), len(_ROWS)))
+    rows = counted if len(counted) > 1 else _ROWS
+    twos, threes = (np.array([loss(*[row] * count) for row in rows]) for count in (2, 3))
+    pairs = np.array(list(combinations(range(len(rows)), 2)))
+    together = np.array([loss(rows[first], rows[second]) for first, second in pairs])
     # A weighted mean, or the root of a mean, lies between its two parts.
     between = together.clip(twos[pairs].min(axis=1), twos[pairs].max(axis=1))
-    if agree(twos, threes, host) and agree(together, between, host):
+    if same(twos, threes) and same(together, between):
         return scorer
-    if agree(1.5 * twos, threes, host) and agree(together, twos[pairs].mean(axis=1), host):
-        return OneByOne(step, summed=True)
+    if same(1.5 * twos, threes) and same(together, twos[pairs].mean(axis=1)):
+        return replace(scorer, summed=True)  # type: ignore[call-arg]
     if np.isnan(twos).any():
         raise SetupError("some examples have a loss of NaN in a batch of their own, as one without a label has")
     raise SetupError(_NO_MEAN)

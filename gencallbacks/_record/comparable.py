@@ -7,13 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from gencallbacks._record.examples import Examples, digest
+from gencallbacks._record.borrowed import Borrowed
+from gencallbacks._record.examples import Examples
 from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.memory import failure_ignored
+from gencallbacks._train.values import digest
 
 PADDED = "an example's score depends on the padding of its batch, which would pass for information. Mask the padding."
-_AUGMENTED = "your training data is augmented, which would pass for information. Pass `unaugmented_dataset`."
-_HELDOUT_AUGMENTED = "your held-out data is augmented, which would pass for information. Pass a plain `test_loader`."
+_AUGMENTED = "your training data is augmented in a way that your held-out data is not. Pass `unaugmented_dataset`."
+_HELDOUT_AUGMENTED = (
+    "your held-out data is augmented in a way that your training data is not. Pass a plain `test_loader`."
+)
 _OTHER_CLASSES = (
     "your held-out data has another mix of classes than your training data, which would pass for information. Pass a "
     "`test_loader` with the same mix."
@@ -48,10 +52,10 @@ def other_classes(train: np.ndarray, heldout: np.ndarray) -> str:
 
 
 def _is_drawn_alike(train: Examples, heldout: Examples) -> bool:
-    """Whether the two are parts of one dataset or of two plain ones, and their collate functions do the same."""
+    """Whether the two are of one dataset or of two that are prepared alike, and are collated in the same way."""
     first, second = (unwrap_subsets(each.dataset, each.indices, lambda _: False)[0] for each in (train, heldout))
     uncollated = (replace(each, collate=lambda items: items, collated_alone=True) for each in (train, heldout))
-    if first is not second and any(each.is_random() for each in uncollated):
+    if first is not second and not isinstance(first, Borrowed) and any(each.is_random() for each in uncollated):
         return False
     theirs = replace(train, collate=heldout.collate, collated_alone=heldout.collated_alone)
     with failure_ignored():

@@ -24,15 +24,11 @@ _SHORT = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class MeasuringTime:
-    """Seconds for each run, for each process that measures, and once for the study.
-
-    They hold where scoring one batch takes `batch` seconds.
-    """
+    """Seconds for each run, for each process that measures, and once for the study."""
 
     per_run: float = 0
     per_process: float = 0
     once: float = 0
-    batch: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +55,7 @@ class Speeds:
     @classmethod
     def of(cls, host: EvalModule, scorer: Scorer, pool: Examples, layers: int, weights: int) -> "Speeds":
         few, batch = scorer.alone(pool, 0), next(scorer.batches(host, pool))
-        call, whole = _timed(lambda: scorer.scores_of(host, few)), seconds_to_score(host, scorer, pool)
+        call, whole = _timed(lambda: scorer.scores_of(host, few)), _timed(lambda: scorer.scores_of(host, batch))
         matrix = torch.ones(256, 256, dtype=torch.float32, device=host.device)
         workers = pool.fetcher.workers if pool.fetcher is not None else 0
         return cls(
@@ -86,7 +82,6 @@ class Speeds:
         return MeasuringTime(
             per_run=scored + witnesses,
             per_process=_GRADIENT * gradients * self.call + (self.pool + outside) * self.fetch,
-            batch=self._passes(self.batch),
             once=_GRADIENT * gradients * self.call + 16 * self.layers * self._passes(gradients / 4),
         )
 
@@ -95,12 +90,6 @@ class Speeds:
 
     def _passes(self, examples: float) -> float:
         return self._calls(examples) * self.call + examples * self.example
-
-
-def seconds_to_score(host: EvalModule, scorer: Scorer, pool: Examples) -> float:
-    """The time of the pool's first batch."""
-    batch = next(scorer.batches(host, pool))
-    return _timed(lambda: scorer.scores_of(host, batch))
 
 
 def _timed(function: Callable[[], object]) -> float:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from gencallbacks._isolation.process_state import apply_torch_settings, torch_se
 from gencallbacks._record.holders import Holders
 from gencallbacks._replaced import replaced
 from gencallbacks._train.learner import datamodule_with_loaders
+from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.stubs import do_nothing, returning
 
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -46,6 +48,15 @@ class EvalModule:
         self.keeps_batches_on = device if device.type != "cpu" and not hooked else None
         floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
         self._dtype = floats.pop() if len(floats) == 1 and floats != {torch.float32} else None
+
+    @cached_property
+    def randomness(self) -> Randomness:
+        """The generators that the module may draw from."""
+        return Randomness(self.module)
+
+    def seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.randomness.seed(seed)
 
     def feed(self, data: Any) -> Any:
         """A batch as Lightning would hand it to a step. It is copied first, since steps may change it in place."""
@@ -129,12 +140,16 @@ class _EvalTrainer:
     Its optimisers, schedules, strategy and metrics are stand-ins, so that the step cannot change the real training.
     """
 
-    training = sanity_checking = False
+    training = sanity_checking = testing = predicting = False
     validating = evaluating = True
     save_checkpoint = staticmethod(do_nothing)
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._real, self.lightning_module, self.model = trainer, module, module
+        states = namespace_of(type(module)).trainer.states
+        self.state = states.TrainerState(
+            states.TrainerStatus.RUNNING, states.TrainerFn.FITTING, states.RunningStage.VALIDATING
+        )
         self.optimizers = [_NoOpOptimizer(optimizer) for optimizer in trainer.optimizers]
         configs: list[Any] = trainer.lr_scheduler_configs
         self.lr_scheduler_configs = [replace(config, scheduler=_NoOpOptimizer(config.scheduler)) for config in configs]

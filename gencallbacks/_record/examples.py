@@ -1,10 +1,8 @@
 """Examples to be scored: the same tensors for every run, however random the dataset is."""
 
 import copy
-import dataclasses
-import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +19,8 @@ from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import fetch, unwrap_subsets
 from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import as_array
+from gencallbacks._train.several import Several
+from gencallbacks._train.values import bytes_in, digest, shapes
 
 _CACHE_BYTES = 2**31
 _CHECKED = 32
@@ -33,11 +32,19 @@ Layout = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Batch:
-    """A collated batch, the number of examples in it, and their rows if those are known."""
+    """A collated batch, the number of examples in it, and their rows if those are known.
+
+    `draw` is the seed for a loss that draws random numbers. By default that follows from the rows.
+    """
 
     data: Any
     size: int
     rows: Sequence[int] | None = None
+    draw: int | None = None
+
+    @property
+    def seed(self) -> int | None:
+        return self.draw if self.draw is not None or self.rows is None else hash(tuple(map(int, self.rows))) % 2**31
 
 
 class _Cache:
@@ -78,6 +85,7 @@ class Examples:
         sizes: If the rows come in groups that count as one example each, the number of rows in each.
         shuffled: Whether batches are drawn at random. A dataset that is sorted then gets the same padding as any other.
         fetcher: Reads many examples in worker processes, if the user's loader has any.
+        among: The loaders beside theirs, if the training has several.
         layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
 
@@ -90,6 +98,7 @@ class Examples:
     sizes: np.ndarray | None = None
     shuffled: bool = False
     fetcher: Fetcher | None = None
+    among: Several | None = None
     layout: Layout | None = field(default=None, init=False, repr=False)
     _cache: _Cache = field(default_factory=_Cache, init=False, repr=False)
     _digest: str = field(default="", init=False)
@@ -239,44 +248,3 @@ def in_order(parts: Sequence[np.ndarray], rows: Sequence[Sequence[int] | None]) 
     if not known or np.array_equal(order := np.concatenate(known), np.arange(len(values))):
         return values
     return values[np.unique(order, return_index=True)[1]]
-
-
-def shapes(thing: Any) -> tuple[Any, ...]:
-    """The shapes of the values in an example or batch. A text's length counts as its shape."""
-    return tuple((leaf.shape, leaf.itemsize) for leaf in leaves(thing))
-
-
-def leaves(thing: Any) -> Iterator[np.ndarray]:
-    """The values in an example or batch of any structure, as arrays."""
-    if isinstance(thing, torch.Tensor):
-        yield as_array(thing.to_dense())
-    elif isinstance(thing, Mapping):
-        yield from leaves(list(thing.values()))
-    elif isinstance(thing, Sequence) and not isinstance(thing, str | bytes):
-        for part in thing:
-            yield from leaves(part)
-    elif np.isscalar(thing) or hasattr(thing, "__array_interface__"):
-        array = np.asarray(thing)
-        yield array.astype(str) if array.dtype == object else array
-    elif dataclasses.is_dataclass(thing):
-        yield from leaves([getattr(thing, each.name) for each in dataclasses.fields(thing)])
-    elif hasattr(thing, "to_dict"):
-        yield from leaves(thing.to_dict())
-    elif hasattr(thing, "__dict__"):
-        yield from leaves([value for value in vars(thing).values() if isinstance(value, torch.Tensor | np.ndarray)])
-
-
-def bytes_in(batch: Any) -> int:
-    """The size of the values in a batch."""
-    if type(batch) is list and all(type(part) is torch.Tensor and not part.is_sparse for part in batch):
-        return sum(part.nbytes for part in batch)
-    return sum(leaf.nbytes for leaf in leaves(batch))
-
-
-def digest(things: Iterable[Any]) -> str:
-    """A short hash of the values in some examples or batches."""
-    hasher = hashlib.sha256()
-    for thing in things:
-        for leaf in leaves(thing):
-            hasher.update(np.ascontiguousarray(leaf).tobytes())
-    return hasher.hexdigest()[:16]

@@ -7,8 +7,9 @@ import numpy as np
 
 from gencallbacks._errors import SetupError
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._record.examples import Examples
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.values import leaves
 
 # A NaN that is not met in this time before training is named when the first run has been trained.
 SECONDS_TO_FIND_NAN = 30

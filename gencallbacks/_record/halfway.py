@@ -14,10 +14,11 @@ from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.eval_module import BATCH_HOOKS, EvalModule
-from gencallbacks._record.examples import Batch, Examples, leaves
+from gencallbacks._record.examples import Batch, Examples
 from gencallbacks._record.heldout import some_of
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.values import leaves
 from gencallbacks._train.weights import State, load_state, state_on_disk
 
 _EXAMPLES = 1000

@@ -10,20 +10,24 @@ import numpy as np
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.data import extract_batch_size
 
+from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import validation_loaders
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES
+from gencallbacks._record.comparable import other_randomness
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples, digest
-from gencallbacks._record.loader_examples import examples_of
+from gencallbacks._record.examples import Batch, Examples
+from gencallbacks._record.loader_examples import examples_of, overlap
 from gencallbacks._record.pool_arrays import outside_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.learner import local_loaders
-from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.loaders import is_indexed, read_any_loader
 from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.values import digest
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
+TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
 _IDENTIFYING = 128
 _FEWEST_AUDITED = 1000
 
@@ -60,6 +64,7 @@ class HeldoutSource:
     @classmethod
     def _first_of(cls, test_loader: Any, validation: Any, batches: int | None) -> "HeldoutSource":
         loaders = validation if test_loader is None else test_loader
+        loaders = loaders.iterables if is_a(loaders, "utilities.CombinedLoader") else loaders
         loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
         several = isinstance(loaders, list | tuple) and all(hasattr(loader, "dataset") for loader in loaders)
         return cls(
@@ -69,6 +74,12 @@ class HeldoutSource:
             batches=batches,
             note=f"It uses the first of {len(loaders)} loaders." if several and len(loaders) > 1 else "",
         )
+
+    @property
+    def dataset(self) -> Any:
+        """The loader's dataset, if it can be indexed."""
+        dataset = getattr(self.loader, "dataset", None)
+        return dataset if is_indexed(dataset) else None
 
     @property
     def loaders(self) -> tuple[Any, Any]:
@@ -90,7 +101,7 @@ class Heldout:
         self.examples: Examples | None = None
         self._sample: Examples | None = None
         try:
-            if len((spec := read_loader(self.loader)).indices):
+            if len((spec := read_any_loader(self.loader)).indices):
                 every = examples_of(spec)[0]
                 self.examples, self._sample = some_of(every, limit), some_of(every, _IDENTIFYING)
             else:
@@ -118,6 +129,15 @@ class Outside:
 
     def __init__(self, source: HeldoutSource) -> None:
         self.source = source
+
+    def compare_with(self, train: Examples) -> bool:
+        """Give the examples up unless they are new, and prepared as these are. Returns whether some are among these."""
+        if (examples := self._found[0]) is None:
+            return False
+        overlaps = overlap(train, examples)
+        if reason := TRAINED_ON if overlaps else other_randomness(train, examples, train.is_random()):
+            vars(self)["_found"] = None, reason
+        return overlaps
 
     @cached_property
     def _found(self) -> tuple[Examples | None, str]:

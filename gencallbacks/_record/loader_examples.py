@@ -10,13 +10,19 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from gencallbacks._errors import SetupError, log
-from gencallbacks._record.examples import Examples, digest, leaves, shapes
+from gencallbacks._groups import joined, repeated_rows, repeats_note
+from gencallbacks._record.borrowed import ALL_SETTINGS, FLAGS, Borrowed
+from gencallbacks._record.examples import Examples
 from gencallbacks._train.fetching import Fetcher
-from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, unwrap_subsets
+from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, sources, unwrap_subsets
+from gencallbacks._train.memory import failure_ignored
+from gencallbacks._train.values import digest, labels_in, leaves, shapes
 
 _SMALL_BATCH_BYTES = 2**22
 _CHECKED = 32
 HASHED = 4096
+# The share of other examples that must be less like an example than its own augmented draws are. By chance it is half.
+_LIKENESS = 0.7
 
 
 def as_loaded(spec: LoaderSpec) -> Examples:
@@ -24,7 +30,7 @@ def as_loaded(spec: LoaderSpec) -> Examples:
     # Scoring keeps no graph, so it can afford larger batches than training.
     batch_size = max(spec.batch_size, min(4 * spec.batch_size, 512))
     examples = Examples(spec.dataset, spec.indices, spec.options["collate_fn"], batch_size, spec.batch_size)
-    examples = _as_fetched(replace(examples, fetcher=_fetcher(spec.dataset, spec)))
+    examples = _as_fetched(replace(examples, fetcher=_fetcher(spec.dataset, spec), among=spec.among))
     # With small inputs, and a training batch that is large already, each call's overhead is what takes the time.
     small = 1024 * sum(leaf.nbytes for leaf in leaves(examples.item(0))) <= _SMALL_BATCH_BYTES
     if spec.batch_size >= 64 and small and examples.collate is default_collate:
@@ -32,15 +38,20 @@ def as_loaded(spec: LoaderSpec) -> Examples:
     return examples
 
 
-def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, list[str]]:
+def examples_of(spec: LoaderSpec, unaugmented: Any = None, heldout: Any = None) -> tuple[Examples, list[str]]:
     """The examples that a loader can draw, ready for scoring, and notes for the report.
 
-    They come from `unaugmented` if it is given. Raises `SetupError` if they cannot be made the same on each fetch.
+    They come from `unaugmented` if it is given. Else random ones get the transforms of the `heldout` dataset, if that
+    can be done. Raises `SetupError` if they cannot be made the same on each fetch.
     """
     fetcher = None if unaugmented is None else _fetcher(unaugmented, spec)
     examples, notes = as_loaded(spec), []
     if unaugmented is not None:
         examples = replace(_unaugmented(examples, unaugmented), fetcher=fetcher)
+    elif heldout is not None and examples.is_random():
+        examples = _as_heldout(examples, spec, heldout) or examples
+    if spec.among is not None:
+        notes.append(f"You train on several loaders. The figures are about the examples of {spec.among.name}.")
     if examples.is_random():
         if unaugmented is not None:
             raise SetupError("`unaugmented_dataset` gives other values on each fetch. Take its random transforms out.")
@@ -50,8 +61,8 @@ def examples_of(spec: LoaderSpec, unaugmented: Any = None) -> tuple[Examples, li
                 "Pass `unaugmented_dataset`: the same examples without random transforms."
             )
         notes.append(
-            "The data is augmented, so each example is scored on one fixed draw, which can hide part of the gap. "
-            "Pass `unaugmented_dataset` to score the plain examples."
+            "The data is augmented, and no held-out data shows its plain form. So the losses are those on augmented "
+            "examples, one fixed draw of each. Pass `unaugmented_dataset` to score the plain ones."
         )
     if examples.is_stacked or not _collates_at_random(examples):
         return examples, notes
@@ -73,18 +84,81 @@ def is_as_loaded(examples: Examples, spec: LoaderSpec) -> bool:
     )
 
 
-def sample_digests(pool: Examples) -> tuple[list[str], list[str]]:
-    """The digests of the first examples of a pool, for its fingerprint, and a note if many are equal."""
-    digests = [digest([pool.item(row)]) for row in range(min(len(pool), HASHED))]
-    return digests, duplicate_notes(digests, pool.sizes)
+def sample_digests(pool: Examples) -> list[str]:
+    """The digests of the first examples of a pool, for its fingerprint."""
+    return [digest([pool.item(row)]) for row in range(min(len(pool), HASHED))]
 
 
-def duplicate_notes(digests: list[str], sizes: np.ndarray | None) -> list[str]:
-    """A note if many of these digests of a pool's first rows are equal. Within a group that does no harm."""
-    groups = range(len(digests)) if sizes is None else np.repeat(np.arange(len(sizes)), sizes)
-    share = 1 - len(set(digests)) / len(set(zip(digests, groups, strict=False)))
-    note = f"At least {share:.0%} of the pool repeats another example. If by duplication, every figure is too low."
-    return [note] if share >= 0.01 else []
+def with_repeats_together(examples: Examples, given: np.ndarray | None) -> tuple[np.ndarray | None, list[str]]:
+    """The user's groups, or else groups of equal examples, with a note. An example that is listed twice is in one."""
+    listed = np.unique(sources(*_underneath(examples)), return_inverse=True)[1]
+    is_listed_twice = listed.max(initial=0) + 1 < len(listed)
+    if given is not None:
+        return joined(given, listed) if is_listed_twice else given, []
+    equal = repeated_rows(len(examples), lambda rows: [digest([examples.item(row)]) for row in rows])
+    if equal is None and not is_listed_twice:
+        return None, []
+    found = listed if equal is None else joined(equal, listed)
+    return found, [repeats_note(found)]
+
+
+def _underneath(examples: Examples) -> tuple[Any, np.ndarray]:
+    """Their dataset and indices. For borrowed transforms that is the training set itself."""
+    dataset, indices = unwrap_subsets(examples.dataset, examples.indices, lambda _: False)
+    return dataset.original if isinstance(dataset, Borrowed) else dataset, indices
+
+
+def overlap(train: Examples, heldout: Examples) -> bool:
+    """Whether some held-out examples are training examples: they are listed in both, or nearly all are equal to one."""
+    if np.isin(sources(*_underneath(heldout)), sources(*_underneath(train))).any():
+        return True
+    if len(train) > HASHED:
+        return False
+    theirs = {digest([heldout.item(row)]) for row in range(min(len(heldout), _CHECKED))}
+    return len(theirs) >= _CHECKED / 2 and theirs <= set(sample_digests(train))
+
+
+def _as_heldout(augmented: Examples, spec: LoaderSpec, heldout: Any) -> Examples | None:
+    """The same examples, prepared as the held-out ones are. None if no way to do that holds on the data."""
+    everything = np.arange(len(augmented.dataset))
+    dataset, places = unwrap_subsets(augmented.dataset, everything, lambda _: False)
+    if dataset is unwrap_subsets(heldout, everything[:0], lambda _: False)[0] or not len(heldout):
+        return None
+    theirs = replace(augmented, dataset=heldout, indices=np.arange(len(heldout)), fetcher=None)
+    stays_random = theirs.is_random()
+    # That no randomness is left can be seen. That it is the same on both sides follows only from equal settings.
+    for switches in [ALL_SETTINGS] if stays_random else [(), FLAGS, ALL_SETTINGS]:
+        borrowed: Any = Borrowed(dataset, heldout, switches)
+        in_order = borrowed if dataset is augmented.dataset else Subset(borrowed, places.tolist())
+        with failure_ignored():
+            found = replace(augmented, dataset=in_order, fetcher=_fetcher(in_order, spec))
+            has_form = [len(shape) for shape, _ in shapes(found.item(0))] == [len(s) for s, _ in shapes(theirs.item(0))]
+            if (
+                len(borrowed) == len(dataset)
+                and has_form
+                and found.is_random() == stays_random
+                and _are_the_same(found, augmented)
+            ):
+                return found
+    return None
+
+
+def _are_the_same(plain: Examples, augmented: Examples) -> bool:
+    """Whether each example has the label of its augmented draws. Without labels it must resemble them most."""
+    rows = np.unique(np.linspace(0, len(plain) - 1, _CHECKED).astype(int))
+    first, second = ([labels_in(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
+    if first == second and len(set(map(str, first))) > 1:
+        return first == [labels_in(plain.item(row)) for row in rows]
+    ours = np.array([_outline(plain.item(row)) for row in rows])
+    theirs = np.array([np.mean([_outline(augmented.item(row, draw)) for draw in range(4)], axis=0) for row in rows])
+    likeness = (ours - ours.mean(axis=0)) @ (theirs - theirs.mean(axis=0)).T
+    return bool(np.mean(np.diag(likeness)[:, None] >= likeness) > _LIKENESS)
+
+
+def _outline(item: Any) -> np.ndarray:
+    """An example's largest part in a few means, which do not depend on its size."""
+    values = max(leaves(item), key=np.size).astype(np.float64).ravel()
+    return np.array([part.mean() for part in np.array_split(values, min(len(values), 24))])
 
 
 def _fetcher(dataset: Any, spec: LoaderSpec) -> Fetcher:
@@ -157,8 +231,8 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
     in_order: Any = plain if dataset is augmented.dataset else Subset(plain, places.tolist())
     examples = _as_fetched(replace(augmented, dataset=in_order, collated_alone=False))
     rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
-    first, second = ([_labels(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
-    theirs = [_labels(examples.item(row)) for row in rows]
+    first, second = ([labels_in(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
+    theirs = [labels_in(examples.item(row)) for row in rows]
     if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
         index = places[augmented.indices[wrong[0]]]
         raise SetupError(
@@ -166,8 +240,3 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
             "Pass the same examples in the same order."
         )
     return examples
-
-
-def _labels(item: Any) -> list[Any]:
-    """The single values of an example: its class or target, as opposed to its input."""
-    return [leaf.item() for leaf in leaves(item) if leaf.size == 1]

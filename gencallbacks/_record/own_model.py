@@ -12,7 +12,7 @@ from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, Outside
+from gencallbacks._record.heldout import NO_HELDOUT, TRAINED_ON, Heldout, Outside
 from gencallbacks._record.layers import Patterns
 from gencallbacks._record.own_witnesses import Sample, with_witnesses
 from gencallbacks._record.scorers import Scorer
@@ -20,10 +20,9 @@ from gencallbacks._record.witnessing import outputs_of
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import load_state
+from gencallbacks._train.weights import load_fitting, load_state
 
 _GROUPED = "it needs independent held-out examples, and yours come in groups."
-_TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,14 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     heldout, sizes = data.heldout, np.ones(1) if data.groups is None else np.bincount(data.groups)
     record = ModelRecord(
         n=data.n,
-        dependent=_TRAINED_ON if data.overlaps else _GROUPED if sizes.max() > 1 else "",
-        notes=[f"Your model's gap is too small: {_TRAINED_ON}"] if data.overlaps else [],
+        dependent=TRAINED_ON if data.overlaps else _GROUPED if sizes.max() > 1 else "",
         design_effect=float((sizes**2).sum() / sizes.sum()),
     )
     if heldout.loader is None:
         return replace(record, note=NO_HELDOUT)
     unlike = other_randomness(data.train, heldout.examples, data.augmented)
     record = replace(record, against=heldout.against, note=heldout.note, incomparable=unlike)
+    record = replace(record, no_gap=TRAINED_ON if data.overlaps else unlike)
     labels = []
     found, paired, fitted = {}, {}, None
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
@@ -106,11 +105,12 @@ def record_model(
     halfway: Halfway,
     start: Arrays,
     sample: Sample,
+    midway: tuple[int, Arrays] | None = None,
 ) -> ModelRecord:
     """All that the report on the user's model needs. This overwrites the host's weights.
 
     The host holds the last weights. If the user ships other ones, those are the `checkpoint`. `start` has the initial
-    ones, as far as they are known.
+    ones, as far as they are known, and `midway` those after an earlier epoch, with its number.
     """
     evaluated = load_evaluated(host, scorer, data.train)
     record = record_scores(host, scorer, data)
@@ -127,6 +127,11 @@ def record_model(
     record = with_witnesses(record, host, scorer, sides, patterns, evaluated, start, sample)
     if record.why_no_witnesses:
         record = without_padded_outputs(record, scorer)
+    if midway is not None and data.outside is not None and record.on_outside and not evaluated.in_place:
+        load_fitting(host.module, midway[1])
+        load_evaluated(host, scorer, data.train, swaps=False)
+        losses = data.outside.losses(host, scorer.fitted(host, data.train))
+        record = replace(record, midway_epoch=midway[0], midway_on_outside=losses)
     return _with_halfway(record, host, scorer, data, halfway)
 
 

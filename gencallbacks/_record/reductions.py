@@ -55,7 +55,7 @@ class Reductions(Scorer):
 
     def fitted(self, host: EvalModule, examples: Examples) -> "Reductions":
         found = read_reductions(host, self.step, examples)
-        return self if found is None else replace(found, padded=self.padded)
+        return self if found is None else replace(found, padded=self.padded, random=self.random)
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
         own = self.fitted(host, examples)

@@ -38,6 +38,7 @@ _PADDED = (
     "An example's loss changes with the padding of its batch. All runs are scored on the same batches, no larger than "
     "yours, so your own logged losses may differ a little. Masking the padding removes this."
 )
+_RANDOM = "Your loss draws random numbers, so each example is scored on one fixed draw, the same in every run."
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,13 @@ class Scorer(ABC):
 
     Attributes:
         padded: Whether scores depend on how their batch is padded, so that batches must be no larger than in training.
+        random: Whether the loss draws random numbers. Each batch then has one fixed draw.
         loss_name: What the report calls the loss.
         classification: Whether the loss is the 0-1 error, and predictions and labels are read too.
     """
 
     padded: bool = field(default=False, kw_only=True)
+    random: bool = field(default=False, kw_only=True)
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
 
@@ -104,7 +107,7 @@ class Scorer(ABC):
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
         """What the report must say about how this model's loss is read."""
-        return [_PADDED] if self.padded else []
+        return [note for note, applies in ((_PADDED, self.padded), (_RANDOM, self.random)) if applies]
 
     def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
         """The examples, in batches for which `read` gives each score in its example's place."""
@@ -154,14 +157,16 @@ class Scorer(ABC):
 
 @dataclass(frozen=True)
 class GivenLoss(Scorer):
-    """Scores with the user's `loss_fn`, which gets a graph if it `differentiates`."""
+    """Scores with the user's `loss_fn`, which gets a graph if it `differentiates`, and a seed if it `draws`."""
 
     loss_fn: Callable[[LightningModule, Any], Any]
     differentiates: bool = False
+    draws: bool = False
     loss_name = "loss_fn"
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         data = host.feed(batch.data)
+        host.seed(batch.seed if self.draws else None)
         with torch.enable_grad() if self.differentiates else nullcontext(), LossCapture():
             loss = torch.as_tensor(self.loss_fn(host.module, data))
         if loss.numel() != batch.size:
@@ -235,7 +240,8 @@ class OneByOne(Scorer):
         return Scores.of_loss(self.step.value(host, batch).reshape(1) / (2 if self.summed else 1))
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
-        return [*([SUMMED] if self.summed else []), *against_the_step(self, self.step, host, examples, self.summed)]
+        compared = [_RANDOM] if self.random else against_the_step(self, self.step, host, examples, self.summed)
+        return [*([SUMMED] if self.summed else []), *compared]
 
     def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
         return (self.alone(examples, row) for row in range(len(examples)))

@@ -8,8 +8,9 @@ from gencallbacks._compat.private import BatchNorm
 from gencallbacks._errors import SetupError
 from gencallbacks._record.alignment import close
 from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples, shapes
+from gencallbacks._record.examples import Examples
 from gencallbacks._record.scorers import OneByOne, Scorer
+from gencallbacks._train.values import shapes
 from gencallbacks._train.weights import changed, state_of
 
 # Two batches of different sizes that share examples 0 and 2, in other places and beside other examples.
@@ -17,34 +18,49 @@ _FIRST, _SECOND = (0, 1, 2), (3, 2, 4, 5, 0)
 # The examples of both, and then with some again: other company for each example, but the same padding.
 _ALL = (0, 1, 2, 3, 4, 5)
 _REPEATED = (*_ALL, 1, 1, 3)
+_OTHER_COMPANY = (0, 3, 4)
 _SEARCHED = 256
 
 
-def self_test(scorer: Scorer, host: EvalModule, examples: Examples) -> Scorer:
-    """Return the scorer, marked as `padded` if it is, or raise `SetupError` if it is unsound.
+class RandomLoss(SetupError):
+    """A loss draws random numbers, where one that does not is wanted."""
+
+
+def self_test(scorer: Scorer, host: EvalModule, examples: Examples, may_draw: bool = True) -> Scorer:
+    """Return the scorer, marked as `padded` or `random` if it is, or raise `SetupError` if it is unsound.
 
     An example must get the same score twice, and in another batch, and scoring must not train the model.
     """
-    before, sample = state_of(host.module), _of_several_shapes(examples.sample)
+    sample = _of_several_shapes(examples.sample)
 
     def read(rows: tuple[int, ...], seed: int) -> np.ndarray:
         one_by_one = isinstance(scorer, OneByOne)
         batches = [scorer.alone(sample, row) for row in rows] if one_by_one else [sample.batch(rows)]
         sample.randomness.seed(seed)
-        return np.concatenate([scorer.scores_of(host, batch) for batch in batches])
+        return np.concatenate([scorer.scores_of(host, replace(batch, draw=seed)) for batch in batches])
 
     def among(some: np.ndarray, others: np.ndarray) -> bool:
         """Whether each score is one of the others. A `collate_fn` may put them in any order."""
         return bool(close(others[None], some[:, None], host.tolerance).any(axis=1).all())
 
+    # An embedding with `max_norm` shortens the rows that it reads, once.
+    read(_ALL, 0)
+    before = state_of(host.module)
     first, again, second = read(_FIRST, 0), read(_FIRST, 1), read(_SECOND, 2)
     if moved := changed(before, host.module):
         parameters = {name for name, _ in host.module.named_parameters()}
         if parameters & set(moved) or not agree(first, again, host):
             raise SetupError(f"computing the loss changes {moved[0]}")
     if not agree(first, again, host):
-        raise SetupError("the same example gets another loss each time, so something is random even in eval mode")
-    if sample.is_stacked or isinstance(scorer, OneByOne):
+        if not may_draw:
+            raise RandomLoss("it draws random numbers")
+        if not agree(first, read(_FIRST, 0), host):
+            raise SetupError("the same example gets another loss each time, from randomness that cannot be seeded")
+        # In the same place of a batch of the same shape, an example gets the same draws.
+        others = _OTHER_COMPANY if sample.is_stacked else (0, 2, 1)
+        if among(first[:1], read(others, 0)[: 1 if sample.is_stacked else None]):
+            return replace(scorer, random=True)
+    elif sample.is_stacked or isinstance(scorer, OneByOne):
         if agree(first[[0, 2]], second[[4, 1]], host):
             return scorer
     else:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -12,7 +12,9 @@ from gencallbacks._errors import SetupError, log
 from gencallbacks._record.capture import Call, LossCapture, StopStep
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch
+from gencallbacks._replaced import replaced
 from gencallbacks._train.memory import raise_if_out_of_memory
+from gencallbacks._train.several import Several
 from gencallbacks._train.weights import changed, load_state, state_of
 
 LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
@@ -24,40 +26,53 @@ class Step:
 
     Attributes:
         name: The method's name.
-        loss: Which is its loss: the one "returned", the "sum" of those that it calls backward on, or the "first" one.
+        loss: Which is its loss: the one "returned", the "sum" of those that it calls backward on, the "first" of
+            those, or the first that is "logged" and depends on the weights.
         differentiates: Whether it calls `torch.autograd.grad`, and so needs a graph even when it is only scored.
+        draws: Whether it draws random numbers even in eval mode, and so is seeded for each batch.
+        among: The loaders whose batches it gets together, if there are several.
     """
 
     name: str
-    loss: Literal["returned", "sum", "first"] = "returned"
+    loss: Literal["returned", "sum", "first", "logged"] = "returned"
     differentiates: bool = False
+    draws: bool = False
+    among: Several | None = None
 
     @classmethod
-    def of(cls, host: EvalModule, name: str, batch: Batch) -> "Step":
+    def of(cls, host: EvalModule, name: str, batch: Batch, among: Several | None = None) -> "Step":
         """The step as it behaves on this batch. The module is left as it was."""
         before, capture, returned, failed = state_of(host.module), LossCapture(), None, False
-        try:
-            with torch.enable_grad():
-                returned = cls(name).run(host, batch, capture)
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            log.debug("`%s` fails when it is scored.", name, exc_info=True)
-            failed = True
+        with host.randomness.watched() as drew:
+            try:
+                with torch.enable_grad():
+                    returned = cls(name, among=among).run(host, batch, capture)
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                log.debug("`%s` fails when it is scored.", name, exc_info=True)
+                failed = True
+        step = cls(name, "returned", capture.differentiates, drew(), among)
         trains = not {name for name, _ in host.module.named_parameters()}.isdisjoint(changed(before, host.module))
         load_state(host.module, before)
         losses = [loss.detach() for loss in capture.backward]
         # What follows the first backward pass is then an update, such as SAM's second pass, and no part of the loss.
         if losses and (failed or trains or any(torch.equal(losses[0], later) for later in losses[1:])):
-            return cls(name, "first", capture.differentiates)
+            return replace(step, loss="first")
         summed = len(losses) > 1 or (losses and (returned is None or not returned.requires_grad))
-        return cls(name, "sum" if summed else "returned", capture.differentiates)
+        if summed:
+            return replace(step, loss="sum")
+        return replace(step, loss="logged") if returned is None and not failed and name == "validation_step" else step
 
     def __str__(self) -> str:
         return f"`{self.name}`"
 
     def run(self, host: EvalModule, batch: Batch, capture: LossCapture) -> torch.Tensor | None:
         """Run it under a capture. Returns its loss, or None if it gave none."""
-        method, data = getattr(host.module, self.name), host.feed(batch.data)
+        method = getattr(host.module, self.name)
+        data = host.feed(batch.data) if self.among is None else self.among.with_batch(batch.data, host.feed)
+        host.seed(batch.seed if self.draws else None)
+        if self.loss == "logged":
+            return _first_logged(host, lambda: method(*_arguments(method, data)), capture)
         capture.until_backward = self.loss == "first"
         output: Any = None
         with suppress(StopStep), torch.enable_grad() if self.differentiates else nullcontext(), capture:
@@ -82,6 +97,21 @@ class Step:
 
     def varies(self) -> SetupError:
         return SetupError(f"{self} computes its loss in another way for some batches. Pass {LOSS_FN}.")
+
+
+def _first_logged(host: EvalModule, run: Callable[[], Any], capture: LossCapture) -> torch.Tensor | None:
+    """The first number with a gradient that a step logs, as a validation step does that returns nothing."""
+    logged: list[Any] = []
+    with (
+        suppress(StopStep),
+        replaced(host.module, "log", lambda name, value, *_, **__: logged.append(value)),
+        replaced(host.module, "log_dict", lambda dictionary, *_, **__: logged.extend(dictionary.values())),
+        torch.enable_grad(),
+        capture,
+    ):
+        run()
+    losses = (each for each in logged if isinstance(each, torch.Tensor) and each.numel() == 1 and each.requires_grad)
+    return next((loss.reshape(()) if torch.is_grad_enabled() else loss.detach().reshape(()) for loss in losses), None)
 
 
 def _arguments(method: Callable[..., Any], data: Any) -> list[Any]:

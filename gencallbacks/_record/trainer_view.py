@@ -11,7 +11,7 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import lightning_silenced, local_environment, namespace_of, plain_attributes
 from gencallbacks._compat.private import datamodule_of
 
-_OBJECTS = ("optimizers", "lr_scheduler_configs", "state", "train_dataloader", "val_dataloaders")
+_OBJECTS = ("optimizers", "lr_scheduler_configs", "train_dataloader", "val_dataloaders")
 
 
 class TrainerView:

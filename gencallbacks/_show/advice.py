@@ -12,14 +12,15 @@ def on_data(report: Report) -> str | None:
         return None
     (smaller, larger), gain, last = known[-2:], report.gain_from_data, report.learning_curve[-1]
     whose = "last weights' " if report.model is not None and report.model.weights == "checkpoint" else ""
+    clips = bool(report.clipped and report.loss_range_is_fixed)
     step = f"Going from {smaller.n} to {larger.n} {report.unit}"
-    what = f"the {whose}{'unclipped ' * bool(report.clipped)}held-out {loss_word(report)}"
+    what = f"the {whose}{'unclipped ' * clips}held-out {loss_word(report)}"
     if gain.is_clearly_positive:
         found = f"{step} lowered {what} by {amount(report, gain)}."
     elif (gain.high or 0) < 0:
         found = f"{step} raised {what} by {amount(report, _negated(gain))}."
     else:
-        found = f"{step} gained {amount(report, gain)}{' unclipped' * bool(report.clipped)}, which may be chance."
+        found = f"{step} gained {amount(report, gain)}{' unclipped' * clips}, which may be chance."
     if not last.predicted:
         return f"{found}{'' if known[0].n < report.n else ' `learning_curve=True` looks ahead.'}"
     if (predicted := last.heldout_loss).value is None:
@@ -35,11 +36,15 @@ def on_epochs(report: Report) -> str | None:
     if not earlier:
         return None
     what, end = f"the runs' held-out {loss_word(report)}", report.curve[-1]
+    own = Quantity() if report.model is None else report.model.gain_from_epochs
+    own_since = f"since epoch {report.model and report.model.since_epoch}"
     if better := [point for point in earlier if (point.above_last.high or 0) < 0]:
         best = min(better, key=lambda point: point.above_last.value or 0)
         kept = report.model is not None and report.model.weights == "checkpoint"
         rise = f"{what} rose by {amount(report, _negated(best.above_last))} from epoch {best.epoch} to {end.epoch}"
         stop = "Go on keeping the best checkpoint" if kept else "Stop earlier"
+        if own.is_clearly_positive:
+            return f"On half of your data, {rise}. But your own model's fell by {amount(report, own)} {own_since}."
         if (end.train_loss.value or 0) - (best.train_loss.value or 0) > -(best.above_last.value or 0) / 2:
             return f"It gets worse even on its own examples: {rise}. {stop}, or lower the learning rate."
         return f"It overfits: {rise}. {stop}, or regularise."
@@ -48,6 +53,10 @@ def on_epochs(report: Report) -> str | None:
         return None
     fall, since = amount(report, earlier[-1].above_last), f"from epoch {earlier[-1].epoch} to {end.epoch}"
     if earlier[-1].above_last.is_clearly_positive:
+        if own.value is not None and not own.is_clearly_positive:
+            return (
+                f"Your own model has not clearly improved {own_since}, though the runs, on half of the data, still did."
+            )
         return f"Longer may help: {what} still fell by {fall} {since}."
     return f"No clear change in {what} {since}, and no earlier epoch was clearly better."
 

@@ -156,7 +156,7 @@ def _is_measured(reports: Mapping[str, Report], key: str) -> bool:
 def _cautions(reports: Mapping[str, Report]) -> list[str]:
     """What limits a comparison of the studies' own figures."""
     cautions = []
-    if len({(report.loss, str(report.loss_range)) for report in reports.values()}) > 1:
+    if len({(report.loss, str(report.loss_range_is_fixed and report.loss_range)) for report in reports.values()}) > 1:
         cautions.append("The studies measure or clip their losses differently, so these figures are not on one scale.")
     if len({report.runs for report in reports.values()}) > 1:
         cautions.append("Information rises with `runs`, and the studies have different numbers of them.")

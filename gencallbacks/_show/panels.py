@@ -62,7 +62,7 @@ def other_loss(bound: Bound, report: Report) -> str:
     """A remark for a bound that is about another loss than the report's, and so has another gap."""
     if bound.loss == report.loss or bound.gap is None:
         return ""
-    name = bound.loss if bound.loss.endswith("error") else f"{bound.loss} loss"
+    name = bound.loss if bound.loss.endswith(("error", "loss", "loss_fn")) else f"{bound.loss} loss"
     return f"{name}, gap {number(bound.gap)}"
 
 

@@ -38,12 +38,12 @@ class Count:
     """Counts finished trainings, and estimates the time that is left.
 
     The trainings in a stack all end together, so those under way count for a share of their time. The first
-    ones that end say little about those at work beside them, so until halfway the `expected` seconds count.
+    ones that end say little about those at work beside them, so until `width` have, the `expected` seconds count.
     """
 
-    def __init__(self, total: int, show: _Show, expected: float = 0) -> None:
+    def __init__(self, total: int, show: _Show, expected: float = 0, width: int = 1) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
-        self._stored, self._ahead, self._expected = 0, 0.0, expected
+        self._stored, self._ahead, self._expected, self._width = 0, 0.0, expected, width
 
     def advance(self) -> None:
         """One more training is stored."""
@@ -58,18 +58,18 @@ class Count:
     def _update(self) -> None:
         if done := self._stored + _TRAINING_SHARE * self._ahead:
             passed = time.perf_counter() - self._began
-            early = passed < self._expected and 2 * done < self._total
+            early = passed < self._expected and self._stored < self._width
             left = self._expected - passed if early else passed / done * (self._total - done)
             self._show(int(done), f"about {duration(left)} left")
 
 
 @contextmanager
-def progress(total: int, visible: bool, expected: float = 0) -> Iterator[Count]:
+def progress(total: int, visible: bool, expected: float = 0, width: int = 1) -> Iterator[Count]:
     """A counter of `total` trainings. A terminal and a notebook show it as a bar, and a log file as plain lines."""
     console = Console(stderr=True)
     display = _in_notebook if console.is_jupyter else _in_terminal if console.is_terminal else _in_log
     with display(console, total) if visible else nullcontext(lambda done, left: None) as show:
-        yield Count(total, show, expected)
+        yield Count(total, show, expected, width)
 
 
 @contextmanager

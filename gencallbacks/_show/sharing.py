@@ -27,7 +27,7 @@ _WITHHELD = "see the report in the study's folder."
 # Each holds figures, this package's own words, the names of layers, or what Lightning logs too.
 _ALWAYS: dict[type, set[str]] = {
     Report: {
-        *("loss", "loss_range", "unit", "engine", "logged_settings", "checks"),
+        *("loss", "loss_range", "unit", "match", "engine", "logged_settings", "checks"),
         *("layers", "bounds", "ladder", "predictors", "curve", "classes", "learning_curve"),
     },
     Quantity: {"unit", "status"},

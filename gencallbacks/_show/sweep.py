@@ -66,7 +66,7 @@ def save_sweep_figures(out: Path, points: Sequence[Row], keys: Sequence[str], st
     has on its curve, and those for comparison that are about the same loss and do not just restate the gap.
     """
     compared = [key for key in bound_keys(study, "comparison") if study.bounds[key].restates_gap != "yes"]
-    compared = [key for key in compared if study.bounds[key].loss == study.loss]
+    compared = [key for key in compared if study.bounds[key].loss.removeprefix("clipped ") == study.loss]
     found, bounds = [], ["gap", "train_loss", *bound_keys(study, *ON_CURVE), *compared]
     for key in keys:
         slices: dict[tuple[str, ...], list[Row]] = {}

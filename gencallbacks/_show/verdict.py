@@ -55,7 +55,8 @@ def notes(report: Report) -> list[str]:
     found += [check.note for check in report.checks if check.passed is None and _has_figures_for(check, report)]
     if report.clipped and report.loss_range is not None:
         low, high = map(number, report.loss_range)
-        found.append(f"The runs' losses are clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
+        whose = "The runs' losses are" if report.loss_range_is_fixed else "The bounds are about the runs' losses"
+        found.append(f"{whose} clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
     if report.model is None and report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
     return found + ([] if report.model is None else own_model.missing(report.model))
@@ -76,8 +77,9 @@ def _runs(report: Report, unseen: str) -> str:
     train, heldout = (level(report, side.value) for side in (report.train_loss, report.heldout_loss))
     sides = f"gets {heldout} of {unseen} wrong" if report.classification else f"has a loss of {heldout} on {unseen}"
     own = f"{train} {'of' if report.classification else 'on'} its own"
+    clips = report.clipped and report.loss_range_is_fixed
     # Even a few clipped losses can hold most of the mean.
-    clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if report.clipped else ""
+    clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if clips else ""
     return f"Trained on {report.n} {report.unit}, this learner {sides} and {own}{clipped}."
 
 

@@ -35,6 +35,8 @@ def check_fields(content: Manifest | Request) -> None:
         raise SetupError(f"`curve_pairs` must be {pairs} with this `probe_pairs`, not {content.curve_pairs}.")
     if content.budget_pairs is not None:
         whole_number("budget_pairs", content.budget_pairs, 2, most=content.probe_pairs)
+    if any(len(row) != 6 for row in content.course):
+        raise SetupError("each row of `course` must have six numbers.")
     for epoch in content.checkpoints:
         whole_number("checkpoints", epoch, 1)
 

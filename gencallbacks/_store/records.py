@@ -33,6 +33,12 @@ class Manifest:
     checkpoints: list[int] = field(default_factory=list)
     # The fewer pairs that get witnesses, if `probe_pairs` would be over the budget.
     budget_pairs: int | None = None
+    # Whether copies take as many steps as the user's fit, and not as many epochs.
+    equal_steps: bool = False
+    # The batches between two validations of a fit that validates by time. 0 if it never did.
+    validate_every: int | None = None
+    # The `Course.rows` of the fit that began the study.
+    course: list[list[float]] = field(default_factory=list)
 
     @property
     def witnessed_pairs(self) -> int:
@@ -64,6 +70,11 @@ class Request:
     outside_repeats_rows: bool = False
     # The names of the trainings that the learning curve needs.
     other_sizes: list[str] = field(default_factory=list)
+    # What the loss computes; see `_record/loss_form.py`.
+    loss_form: str = ""
+    # What the user's fit had and copies lack, and the kinds of difference from that fit which were found harmless.
+    left_out: str = ""
+    excused: list[str] = field(default_factory=list)
 
     @property
     def named_settings(self) -> dict[str, bool | int | float | str]:
@@ -94,6 +105,8 @@ class Record:
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
         failures: For each measurement that failed, the name of its main array and the reason, as a sentence.
+        course: The `Course.rows` of a run of the callback.
+        changed_settings: The attributes that changed while a run of a `Study` trained.
     """
 
     job: Job
@@ -108,6 +121,8 @@ class Record:
     by_epoch: Mapping[int, Arrays] = field(default_factory=dict)
     epochs: list[int] = field(default_factory=list)
     failures: list[list[str]] = field(default_factory=list)
+    course: list[list[float]] = field(default_factory=list)
+    changed_settings: list[str] = field(default_factory=list)
 
     @property
     def weights(self) -> Arrays:
@@ -171,6 +186,8 @@ class ModelRecord:
         why_no_halfway: Why there are none, if there are none.
         notes: What the report must say about the model.
         on_outside: The `outside_arrays` of its last weights: their losses on the examples that runs are scored on too.
+        midway_on_outside: The same after `midway_epoch` epochs.
+        no_gap: Why the two sides' losses cannot be subtracted, if they cannot.
     """
 
     n: int
@@ -197,6 +214,9 @@ class ModelRecord:
     why_no_halfway: str = "an earlier version stored this study."
     notes: list[str] = field(default_factory=list)
     on_outside: Arrays = field(default_factory=dict)
+    midway_epoch: int = 0
+    midway_on_outside: Arrays = field(default_factory=dict)
+    no_gap: str = ""
 
     @property
     def last_losses(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import PurePath
@@ -13,11 +14,11 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
 from gencallbacks._isolation.network import fetching
-from gencallbacks._record.examples import digest as digest_of_values
 from gencallbacks._store.records import SharedStart
-from gencallbacks._study.fingerprint import as_mapping, digest, optimiser_settings
+from gencallbacks._study.fingerprint import digest, optimiser_settings
 from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.values import digest as digest_of_values
 from gencallbacks._train.weights import tensors, uncompiled_name
 
 _COMPARED = 64
@@ -32,10 +33,22 @@ def learner_identity(trainer: Trainer, module: LightningModule) -> dict[str, str
         uncompiled_name(name): weight.detach() for name, weight in module.named_parameters() if not weight.requires_grad
     }
     return {
-        "module": digest(tuple(map(type, parts)), shapes, leaves),
+        "code": code_of(module),
+        "module": digest(tuple(map(type, parts)), shapes, leaves, changeable_globals=False),
         "frozen weights": digest(frozen),
-        "optimiser": digest(optimiser_settings(trainer)),
+        "optimiser": digest(optimiser_settings(trainer), changeable_globals=False),
     }
+
+
+def code_of(module: LightningModule) -> str:
+    return digest(type(getattr(module, COMPILED, module)), changeable_globals=False)
+
+
+def _as_mapping(thing: Any) -> Mapping[Any, Any] | None:
+    """A mapping or a `wandb.config` as a mapping, and None for anything else."""
+    if type(thing).__module__.startswith("wandb") and type(thing).__name__ == "Config":
+        return dict(thing)
+    return thing if isinstance(thing, Mapping) else None
 
 
 def comparable_attributes(module: LightningModule) -> list[list[Any]]:
@@ -43,7 +56,7 @@ def comparable_attributes(module: LightningModule) -> list[list[Any]]:
     settings = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
     settings.update({f"hparams.{name}": value for name, value in module.hparams.items()})
     for name, value in list(settings.items()):
-        inner = as_mapping(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
+        inner = _as_mapping(value) or (vars(value) if isinstance(value, Namespace) or is_dataclass(value) else {})
         settings.update({f"{name}.{key}": part for key, part in inner.items()})
     plain = {name: value for name, value in settings.items() if isinstance(value, bool | int | float | str | PurePath)}
     return [[name, _comparable(value)] for name, value in plain.items()]
@@ -66,6 +79,17 @@ def check_settings(first: SharedStart, settings: list[list[Any]], number: int) -
                 f"This run's module differs from the study's first in `{name}`. All runs must be the same learner: "
                 "give each setting its own `out`, and keep what differs by run out of the module's attributes."
             )
+
+
+def differing_setting(first: SharedStart, settings: list[list[Any]], runs: int, changing: Collection[str]) -> str:
+    """The name of a setting in which a module is none of a study's so many runs. Empty if there is none."""
+    theirs = {name: value for name, value in first.settings if name not in changing}
+    for name, value in settings:
+        other = theirs.get(name, value)
+        counts = type(value) is int and type(other) is int and 0 <= first.number + value - other < runs
+        if value != other and not counts:
+            return name
+    return ""
 
 
 def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> None:

@@ -6,13 +6,14 @@ from contextlib import closing
 from dataclasses import replace
 
 from gencallbacks._analyse.duration import analysis_seconds
+from gencallbacks._engines.backends import LightningBackend
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
-from gencallbacks._engines.workload import GROUP_SECONDS, Pace, Workload
+from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, SetupError, log
 from gencallbacks._isolation.worker import OutOfTime
-from gencallbacks._plan import Job, is_essential
+from gencallbacks._plan import MIN_RUNS, Job, is_essential
 from gencallbacks._show.progress import Count, duration, progress, say
 from gencallbacks._study.options import Options
 from gencallbacks._study.pipeline import Records
@@ -57,18 +58,21 @@ class CopyTraining:
     """
 
     def __init__(self, study: Prepared, lightning: Engine, batches: int, seconds: float, began: float) -> None:
-        self._study, self._lightning, self._began = study, replace(lightning, pace=Pace(seconds)), began
+        self._study, self._lightning, self._began = study, lightning, began
+        self._step_seconds = seconds
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
         found, manifest = study.found, lightning.runner.manifest
         self._workload = Workload(
             steps=batches * study.copies.data.ratio,
-            epochs=self._trainer.current_epoch,
+            operations=3 * found.operations * study.copies.data.spec.batch_size,
+            on_cpu=study.copies.learner.device.type == "cpu",
             setup=found.setup_seconds,
             measuring=found.speeds.seconds(manifest, found.outside_examples),
             checkpoints=len(manifest.checkpoints),
             channels_last=found.recorder.channels_last,
-            equal_steps=self._options.match == "steps",
+            augmented=found.augmented,
+            equal_steps=manifest.equal_steps,
         )
 
     def is_needed(self) -> bool:
@@ -93,7 +97,7 @@ class CopyTraining:
 
     def _within_the_limit(self, jobs: list[Job]) -> Records:
         limit, leader = self._options.max_time, self._trainer.is_global_zero
-        with closing(self._choose()) as engine:
+        with closing(engine := self._choose()):
             needed, whole = (self._seconds(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
                 f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
@@ -104,9 +108,12 @@ class CopyTraining:
                 if leader:
                     self._store.add_note(f"No run was started: {cost}. {choices}")
                 return
+            if limit is not None and whole > limit and engine.members > MIN_RUNS:
+                # The copies of a stack end together, so a wide one could end with none.
+                engine = replace(engine, backend=replace(engine.backend, members=MIN_RUNS))
             if leader:
                 self._announce(jobs, whole, engine)
-            with progress(len(jobs), visible=leader, expected=whole) as count:
+            with progress(len(jobs), leader, whole, max(engine.slots, 1) * engine.members) as count:
                 yield from self._with_fallback(engine, count)
         if leader and limit is not None and self._scheduler.out_of_time:
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
@@ -114,7 +121,7 @@ class CopyTraining:
     def _smaller_study(self, engine: Engine) -> str:
         """The advice to lower n, with an n whose whole study would fit into `max_time`."""
         plan, limit = self._study.spec.plan, self._options.max_time
-        if limit is None or self._options.match == "steps" or not (seconds := self._seconds(plan.jobs(), engine)):
+        if limit is None or self._workload.equal_steps or not (seconds := self._seconds(plan.jobs(), engine)):
             return "lower `n`"
         n = int(plan.n * min(_MARGIN * limit / seconds, _MARGIN))
         return f"start a smaller study (`n={n}` would fit)" if n >= _LEAST_N else "lower `n`"
@@ -136,10 +143,8 @@ class CopyTraining:
         if self._trainer.is_global_zero and engine.name != (before := self._store.read_request()).engine:
             apart = f" {_APART}" if before.engine and self._twins_are_apart() else ""
             self._store.update_request(engine=engine.name, engine_note=engine.note + apart)
-        longest = max(GROUP_SECONDS, self._workload.training(self._lightning.pace))
-        measuring = self._workload.measuring.per_run * self._workload.slowness(engine.pace)
         try:
-            yield from self._scheduler.run(engine, count, longest, measuring)
+            yield from self._scheduler.run(engine, count)
         except Exception as error:
             if engine.name == self._lightning.name or isinstance(error, SetupError | OutOfTime):
                 raise
@@ -164,18 +169,23 @@ class CopyTraining:
         count = f"1 training on {data}" if trainings == 1 else f"{trainings} trainings on {data} each"
         count += f" ({stored} more {'is' if stored == 1 else 'are'} stored)" if stored else ""
         whole = time.perf_counter() - self._began + seconds + self._analysis_seconds()
-        cost = f"about {duration(whole)}" if engine.pace.step else "time unknown"
+        cost = f"about {duration(whole)}" if self._step_seconds else "time unknown"
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"
         say(f"{count}: {cost}, {spec.disk_bytes() / 1e6:,.1f} MB in {spec.store.path}")
         width = min(max(engine.slots, 1) * engine.members, trainings)
+        say(f"Each takes as many {'steps' if self._workload.equal_steps else 'epochs'} as your fit.")
         say(f"Engine: {engine.name}{f', {width} at a time' if width > 1 else ''}. {engine.note}".strip())
 
     def _seconds(self, jobs: list[Job], engine: Engine) -> float:
-        """The jobs' projected time. Under DDP a copy's step is that of all ranks, which share the jobs."""
-        if (ranks := self._trainer.world_size) > 1:
-            return self._workload.seconds(jobs, Pace(engine.pace.step * ranks), ranks)
-        return engine.seconds(self._workload, jobs)
+        """The jobs' projected time, from the user's own steps. Under DDP a copy's step is that of all ranks."""
+        workload, ranks = self._workload, self._trainer.world_size
+        faster = (engine.backend.overhead + workload.arithmetic) / (LightningBackend.overhead + workload.arithmetic)
+        step = self._step_seconds * faster * ranks
+        if engine.slots and workload.on_cpu:
+            # Each worker has one thread for the arithmetic that the user's fit did with several.
+            step *= 1 + (engine.slots - 1) * workload.arithmetic / (engine.backend.overhead + workload.arithmetic) / 2
+        return workload.seconds(jobs, step, max(engine.slots, ranks), engine.members)
 
     def _analysis_seconds(self) -> float:
         manifest, spec = self._lightning.runner.manifest, self._study.spec

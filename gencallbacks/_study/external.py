@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,13 +21,21 @@ from gencallbacks._record.heldout import NO_HELDOUT, HeldoutSource, Outside
 from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._record.layers import sizes_of_layers
 from gencallbacks._record.loader_examples import examples_of, sample_digests
+from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import Manifest, Pool, Record, SharedStart
 from gencallbacks._store.store import Store
-from gencallbacks._study.consistency import check_loader, check_settings, comparable_attributes, learner_identity
+from gencallbacks._study.consistency import (
+    check_loader,
+    check_settings,
+    code_of,
+    comparable_attributes,
+    differing_setting,
+    learner_identity,
+)
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
@@ -38,7 +46,7 @@ from gencallbacks._train.loaders import LoaderSpec, collate_of
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
 from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
-from gencallbacks._train.weights import left_on_cpu, load_state, state_of, uncompiled_name
+from gencallbacks._train.weights import changed, left_on_cpu, state_of, uncompiled_name
 
 
 @dataclass
@@ -49,6 +57,7 @@ class ExternalStudy:
     store: Store
     plan: Plan
     dataset: Any
+    notes: list[str]
 
     def identity(self) -> dict[str, str]:
         """The parts of the fingerprint that are known without a model."""
@@ -57,7 +66,7 @@ class ExternalStudy:
             "plan": digest(
                 plan.size, plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()
             ),
-            "measurement": digest(options.loss_fn, options.layers),
+            "measurement": digest(options.loss_fn, options.layers, changeable_globals=False),
         }
 
     def is_done(self, job: Job) -> bool:
@@ -72,8 +81,11 @@ class ExternalStudy:
         return (self.store.read_start() or SharedStart()).state
 
     def check_module(self, module: LightningModule) -> None:
-        """Refuse a module that does not have the weights of the stored runs, by their names and shapes."""
-        start = self.start() if self.store.exists() else {}
+        """Refuse a module that differs from that of the stored runs in its weights' shapes, its code or a setting."""
+        if not self.store.exists():
+            return
+        first = self.store.read_start() or SharedStart()
+        start = first.state
         for name, weight in module.named_parameters():
             stored = start.get(uncompiled_name(name))
             if start and not is_lazy(weight) and (stored is None or stored.shape != weight.shape):
@@ -81,6 +93,14 @@ class ExternalStudy:
                     f"This module has the weight {name} of the shape {tuple(weight.shape)}, and the runs in "
                     f"{self.store.path} have not. Use the same model, or another `out` for this one."
                 )
+        changing = {name for record in self.store.read_all()[1] for name in record.changed_settings}
+        setting = differing_setting(first, comparable_attributes(module), len(self.plan.jobs()), changing)
+        if setting or self.store.differences({"code": code_of(module)}):
+            what = f"`{setting}`" if setting else "its code"
+            raise SetupError(
+                f"This module differs from that of the runs in {self.store.path} in {what}. "
+                "Use another `out` for it. `gencallbacks report` still opens the stored runs."
+            )
 
 
 class ExternalRun:
@@ -89,7 +109,7 @@ class ExternalRun:
     def __init__(self, study: ExternalStudy, job: Job, trainer: Trainer, module: LightningModule) -> None:
         check_strategy(trainer)
         self._study, self._job, self._trainer, self._module = study, job, trainer, module
-        self._identity = {**study.identity(), "training": digest(TrainerSettings.of(trainer))}
+        self._identity = {**study.identity(), "training": digest(asdict(TrainerSettings.of(trainer)))}
         self._number, self._attributes = study.plan.jobs().index(job), comparable_attributes(module)
         self._settings: dict[str, Scalar] = {}
         self._scorer: Scorer | None = None
@@ -106,7 +126,7 @@ class ExternalRun:
         Randomness(self._study.dataset, self._module).seed(seed)
 
     def training_starts(self) -> None:
-        """Join the study, and load its initial weights. The first run to get here gives its own."""
+        """Join the study, whose runs must all begin with the same weights. The first to get here stores its own."""
         store, resumed = self._join_study(), self._trainer.ckpt_path is not None
         with store.claim("start"):
             if (start := store.read_start()) is None:
@@ -114,8 +134,12 @@ class ExternalRun:
                     raise SetupError("A resumed fit has lost its initial weights, so it cannot begin a study.")
                 store.write_start(start := SharedStart(state_of(self._module), self._number, self._attributes))
         check_settings(start, self._attributes, self._number)
-        if not resumed:
-            load_state(self._module, start.state)
+        if not resumed and (differing := changed(start.state, self._module)):
+            raise SetupError(
+                f"This run begins with other weights than the study's first, such as {differing[0]}. All runs need the "
+                "same: call `seed_everything` with one fixed seed before you build the model. The recorder then gives "
+                "each run a seed of its own. For other pretrained weights, use another `out`."
+            )
 
     def record(self, tracked: dict[str, Any]) -> None:
         """Store this run, and the pool if no other run has. `tracked` is the run's trajectory."""
@@ -134,7 +158,11 @@ class ExternalRun:
                 yield (pool := place.call(measurer.describe_pool, kept, start, store.pool_digest()))
         with store.claim(self._job.name):
             if not self._study.is_done(self._job):
-                yield place.call(measurer.record, kept, self._job, tracked, start, store.manifest, pool.digest)
+                record = place.call(measurer.record, kept, self._job, tracked, start, store.manifest, pool.digest)
+                moved = [
+                    name for name, value in comparable_attributes(self._module) if [name, value] not in self._attributes
+                ]
+                yield replace(record, changed_settings=moved)
 
     @contextmanager
     def _measuring(self) -> Iterator[tuple[ScoringPlace, "_Measurer", KeptModule]]:
@@ -157,7 +185,7 @@ class ExternalRun:
         study, trainer, options = self._study, self._trainer, self._study.options
         batch_size = getattr(trainer.train_dataloader, "batch_size", None)
         with self._measuring() as (place, measurer, kept):
-            scorer, notes, digests, layer_sizes = place.call(measurer.inspect, kept, self._job)
+            scorer, form, notes, digests, layer_sizes = place.call(measurer.inspect, kept, self._job)
             outside = place.call(measurer.describe_outside)
         warm_up()
         checked_eta(options.eta, list(layer_sizes))
@@ -173,7 +201,8 @@ class ExternalRun:
             loss=scorer.loss_name,
             classification=scorer.classification,
             settings={**self._settings, **plan_settings(study.plan, batch_size)},
-            notes=notes,
+            loss_form=form,
+            notes=[*study.notes, *notes],
             layer_sizes=layer_sizes,
             outside=outside,
             epochs=int(min((count for count in (trainer.max_epochs or 0, by_steps) if count > 0), default=0)),
@@ -194,21 +223,17 @@ class _Measurer:
     scorer: Scorer | None = None
     _recorder: Recorder | None = None
 
-    def inspect(self, kept: KeptModule, job: Job) -> tuple[Scorer, list[str], list[str], dict[str, int]]:
-        """Check the run's data. Gives the scorer, the notes, the pool's digests and each layer's size."""
+    def inspect(self, kept: KeptModule, job: Job) -> tuple[Scorer, str, list[str], list[str], dict[str, int]]:
+        """Check the run's data. Gives the scorer, the loss's form, notes, the pool's digests and the layers' sizes."""
         check_loader(self.loader, self.study.dataset, self.study.plan.subset(job), job.name)
         with self._evaluating(kept) as (host, recorder):
             check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
-            digests, repeated = sample_digests(recorder.pool)
-            sizes = sizes_of_layers(host.module, recorder.layers_of(host, []))
-            return (
-                recorder.scorer,
-                [*self._pool[1], *repeated, *recorder.scorer.notes(host, recorder.pool)],
-                digests,
-                sizes,
-            )
+            scorer, pool = recorder.scorer, recorder.pool
+            sizes, notes = sizes_of_layers(host.module, recorder.layers_of(host, [])), scorer.notes(host, pool)
+            return scorer, loss_form(host, scorer, pool), [*self._pool[1], *notes], sample_digests(pool), sizes
 
     def describe_outside(self) -> tuple[str, str]:
+        _ = self._pool
         digest, reason = self.outside.describe()
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
 
@@ -239,7 +264,8 @@ class _Measurer:
             draws=study.plan.n,
             options={"collate_fn": collate_of(loader)},
         )
-        examples, notes = examples_of(spec, study.options.unaugmented_dataset)
+        examples, notes = examples_of(spec, study.options.unaugmented_dataset, self.outside.source.dataset)
+        self.outside.compare_with(examples)
         return replace(examples, sizes=study.plan.pool_sizes()), notes
 
     @contextmanager

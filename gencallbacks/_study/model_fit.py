@@ -1,7 +1,7 @@
 """Follows the user's own fit from `setup` to its end, and then reports on the model that it has trained."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from gencallbacks._study.readable import Scalar, readable_settings
 from gencallbacks._study.shipping import shipped_weights, steering
 from gencallbacks._train.memory import give_back, is_out_of_room
 from gencallbacks._train.settings import check_strategy
+from gencallbacks._train.training_data import TrainingSource
+from gencallbacks._train.watch import ValidationWatch
 from gencallbacks._train.weights import State, changed, left_on_cpu, on_disk, state_on_disk, tensors
 
 
@@ -59,18 +61,24 @@ class ModelFit:
         self._device, self._halfway = trainer.strategy.root_device, Halfway()
         self._settings: dict[str, Scalar] = {}
         self._on_cpu: list[str] = []
-        self._batch_size, self._seen, self._resumed = 0, 0, False
+        self._batch_size, self._seen = 0, 0
+        self._has_checkpoint, self._resumed = False, trainer.global_step > 0
+        self._watch = ValidationWatch(trainer, module)
         with self._giving_up_without_room():
             warm_up()
             self.start = state_on_disk(module)
 
+    def checkpoint_loads(self, checkpoint: Mapping[str, Any]) -> None:
+        """Note whether the fit resumes. A learning-rate finder loads a checkpoint too, but one from before any step."""
+        if self.own is None and not self.trained_now and (checkpoint.get("global_step") or checkpoint.get("epoch")):
+            self._has_checkpoint = self._resumed = True
+
     def fit_starts(self) -> None:
         """Read the initial weights and the settings, before a checkpoint or a schedule changes them."""
-        if self.trainer.ckpt_path is None:
+        if not self._has_checkpoint:
             # The module's own `setup` has run now, and DDP has given every rank the same weights.
             with self._giving_up_without_room():
                 self.start = state_on_disk(self.module)
-        self._resumed = self.trainer.ckpt_path is not None or self.trainer.global_step > 0
         self._settings = readable_settings(self.trainer, self.module)
         self.interrupts = Interrupts(requeue_handlers(self.trainer))
 
@@ -87,13 +95,27 @@ class ModelFit:
 
     def batch_starts(self, batch: Any, index: int) -> None:
         """Keep what the shift check needs, and count the examples of a loader that has no length."""
+        self._watch.training_goes_on()
         if self.trainer.is_global_zero and not self.given_up:
             self._halfway.batch_starts(self.trainer, batch, index)
             self._batch_size = self._batch_size or rows_in(batch)
             self._seen = max(self._seen, (index + 1) * self._batch_size * self.trainer.world_size)
 
+    def batch_ends(self, outputs: Any) -> None:
+        """Only a study follows the fit's course."""
+
+    def epoch_ends(self) -> None:
+        """Only a study follows the fit's course."""
+
+    def validation_starts(self) -> None:
+        self._watch.validation_starts()
+
+    def validation_ends(self) -> None:
+        """Only a study follows the fit's course."""
+
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is anything to report."""
+        self._watch.training_goes_on()
         heldout = HeldoutSource.of(self.trainer, self.options.test_loader)
         self._place = self._new_place(heldout)
         self.own = self._trained(self._place.keep(self.module, self._view(), self.trainer), heldout)
@@ -106,7 +128,15 @@ class ModelFit:
         kept, live = self.own.weights, tensors(self.module)
         if self.saved_weights is not None:
             self.save_weights()
+        if changed(kept, self.module):
+            self._hooks_have_changed_weights()
         kept.update(on_disk({n: live[n] for n in changed(kept, self.module) if kept[n].shape == live[n].shape}))
+
+    def _hooks_have_changed_weights(self) -> None:
+        """They may have restored the best ones by the validation."""
+        assert self.own is not None
+        self._watch.acted = self._watch.validations > 0
+        self.own.steering = steering(self.trainer, self.own.heldout, self._watch, self._resumed)
 
     def save_weights(self) -> None:
         """Only a study is long enough to put the user's unsaved weights at risk."""
@@ -145,14 +175,13 @@ class ModelFit:
         return TrainerView(self.trainer, self.module, self._device, self._on_cpu)
 
     def _as_it_is(self, kept: KeptModule, heldout: HeldoutSource) -> OwnModel:
-        loader, batches = self.trainer.train_dataloader, self.trainer.num_training_batches
-        return OwnModel(options=self.options, kept=kept, loader=loader, heldout=heldout, batches=batches)
+        return OwnModel(options=self.options, kept=kept, source=TrainingSource.of(self.trainer), heldout=heldout)
 
     def _trained(self, kept: KeptModule, heldout: HeldoutSource) -> OwnModel:
         own = self._as_it_is(kept, heldout)
         own.start, own.weights, own.halfway = self.start, state_on_disk(self.module), self._halfway
         own.seen, own.trained = self._seen, batches_done(self.trainer) * self._batch_size
-        own.steering = steering(self.trainer, heldout, self._resumed)
+        own.steering = steering(self.trainer, heldout, self._watch, self._resumed)
         return own
 
     @contextmanager

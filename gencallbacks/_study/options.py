@@ -44,7 +44,7 @@ class Options(Design):
     layers: Patterns = None
     model_factory: Callable[[], Any] | None = None
     loader_factory: Callable[[Any], Any] | None = None
-    match: str = "epochs"
+    match: str = "auto"
     copy_callbacks: tuple[str, ...] = ()
     replay: bool = False
     strict: bool = False
@@ -88,8 +88,8 @@ class Options(Design):
         for name in ("defer", "replay", "strict", "share_examples", *([] if self.validate is None else ["validate"])):
             if not isinstance(getattr(self, name), bool):
                 raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
-        if self.match not in ("epochs", "steps"):
-            raise SetupError(f'`match` must be "epochs" or "steps", not {self.match!r}.')
+        if self.match not in ("auto", "epochs", "steps"):
+            raise SetupError(f'`match` must be "auto", "epochs" or "steps", not {self.match!r}.')
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise SetupError(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
         if self.workers is not None:

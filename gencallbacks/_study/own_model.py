@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import LightningModule
 
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import PROBE_PAIRS
-from gencallbacks._record.any_loader import first_of_stream, indexed_spec
+from gencallbacks._record.any_loader import first_of_stream
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.halfway import Halfway
 from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
 from gencallbacks._record.kept import KeptModule
 from gencallbacks._record.layers import find_layers
-from gencallbacks._record.loader_examples import examples_of, is_as_loaded
+from gencallbacks._record.loader_examples import examples_of, is_as_loaded, overlap
+from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.own_model import OwnData, record_model
 from gencallbacks._record.own_witnesses import Sample
 from gencallbacks._record.recorder import Recorder
@@ -30,12 +30,11 @@ from gencallbacks._study.readable import Scalar
 from gencallbacks._study.shipping import Shipped
 from gencallbacks._study.spec import check_loss_range
 from gencallbacks._train.loaders import LoaderSpec
-from gencallbacks._train.training_data import as_far_as_trained, groups_of, share_examples
+from gencallbacks._train.training_data import TrainingSource, groups_of
 from gencallbacks._train.weights import State, is_continuous
 
 # The most examples that are scored on each side where there is no study, whose cost would dwarf theirs.
 SCORED = 5000
-_ONE_PASS = "Your model's n counts the examples that one pass of your sampler draws on one device."
 _STREAM = "Your training data has no index, so the first examples of a new pass stand for those that were trained on."
 
 
@@ -53,27 +52,27 @@ class OwnModel:
 
     Attributes:
         kept: The module.
-        loader: The training loader.
-        batches: How many of its batches an epoch took. None if the module was trained elsewhere.
+        source: The training data.
         halfway: What was kept from its first epoch.
         seen: The number of examples in an epoch, for a loader that cannot tell.
         start: The initial weights, as far as they are known.
         trained: The examples in all steps of its fit on one device, if it was fitted here.
         weights: The trained weights.
+        midway: The number of an earlier epoch, and the weights after it.
         shipped: The weights that the user goes on with.
         steering: What the held-out data has steered, and among how many candidates it chose.
     """
 
     options: Options
     kept: KeptModule
-    loader: Any
+    source: TrainingSource
     heldout: HeldoutSource
-    batches: float | None = None
     halfway: Halfway = field(default_factory=Halfway)
     seen: int = 0
     start: State = field(default_factory=dict)
     trained: int | None = None
     weights: State = field(default_factory=dict)
+    midway: tuple[int, State] | None = None
     shipped: Shipped = field(default_factory=lambda: Shipped("given"))
     steering: tuple[str, int] = ("", 1)
 
@@ -82,11 +81,13 @@ class OwnModel:
         if (heldout := Heldout(self.heldout, SCORED)).loader is None:
             raise SetupError(f"With `runs=0` your model is compared with held-out data, and {NO_HELDOUT}")
         # A pass over a stream could use it up.
-        examples = heldout.examples if (spec := self._spec()) is None else self._data(spec, SCORED)[0].train
+        data = None if (spec := self._spec()) is None else self._data(spec, SCORED)[0]
+        examples, overlaps = (heldout.examples, False) if data is None else (data.train, data.overlaps)
         with self._evaluating() as host:
             find_layers(host.module, self.options.layers)
             if examples is not None:
-                check_loss_range(self.options, choose_scorer(host, examples, self.options.loss_fn).classification)
+                scorer = choose_scorer(host, examples, self.options.loss_fn, overlaps)
+                check_loss_range(self.options, scorer.classification)
 
     def record(
         self, recorder: Recorder, manifest: Manifest, spec: LoaderSpec, stand_in: Callable[[], LightningModule] | None
@@ -104,13 +105,15 @@ class OwnModel:
         most = self.options.probe_pairs
         data, notes = self._data(self._spec(), max(SCORED, most))
         with self._evaluating() as host:
-            scorer = choose_scorer(host, data.train, self.options.loss_fn)
+            scorer = choose_scorer(host, data.train, self.options.loss_fn, data.overlaps)
+            form = loss_form(host, scorer, data.train)
             check_loss_range(self.options, scorer.classification)
             record = self._record(host, scorer, data, Sample(most, self.trained if most == PROBE_PAIRS else None))
         request = Request(
             runs=0,
             loss=scorer.loss_name,
             classification=scorer.classification,
+            loss_form=form,
             loss_range=self.options.loss_range and list(self.options.loss_range),
             settings={**settings, "examples": data.n},
             notes=notes,
@@ -122,21 +125,25 @@ class OwnModel:
         """A copy of the module with the trained weights, ready to be scored."""
         with self.kept.evaluating(stand_in, self.weights) as host:
             # The weights of a loss's terms are read by autograd, also from a model that was frozen for inference.
-            if self.batches is None and not any(weight.requires_grad for weight in host.module.parameters()):
+            if self.source.batches is None and not any(weight.requires_grad for weight in host.module.parameters()):
                 for weight in filter(is_continuous, host.module.parameters()):
                     weight.requires_grad_()
             yield host
 
     def _record(self, host: EvalModule, scorer: Scorer, data: OwnData, sample: Sample) -> ModelRecord:
         shipped, (steered, candidates) = self.shipped, self.steering
-        record = record_model(host, scorer, data, self.options.layers, shipped.state, self.halfway, self.start, sample)
+        record = record_model(
+            host, scorer, data, self.options.layers, shipped.state, self.halfway, self.start, sample, self.midway
+        )
         notes = [*record.notes, *filter(None, [shipped.note])]
         record = replace(record, heldout_digest=data.heldout.digest() if record.last_losses else "")
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
 
     def _spec(self) -> LoaderSpec | None:
-        spec = indexed_spec(self.loader)
-        return spec if spec is None or self.batches is None else as_far_as_trained(self.loader, self.batches, spec)
+        try:
+            return self.source.read(self.heldout.dataset)
+        except SetupError:
+            return None
 
     def _data(self, spec: LoaderSpec | None, limit: int | None) -> tuple[OwnData, list[str]]:
         """The examples to score, and notes on them."""
@@ -144,9 +151,9 @@ class OwnModel:
         if spec is None:
             if self.options.groups is not None:
                 raise SetupError("`groups` needs a training loader over a dataset that can be indexed.")
-            train = first_of_stream(self.loader, limit or SCORED)
+            train = first_of_stream(self.source.loader, limit or SCORED)
             return OwnData(train, max(self.seen, len(train)), heldout, as_trained=False, indexed=False), [_STREAM]
-        (examples, notes), held = examples_of(spec, plain), heldout.examples
+        (examples, notes), held = examples_of(spec, plain, self.heldout.dataset), heldout.examples
         data = OwnData(
             train=some_of(examples, limit),
             n=len(examples),
@@ -154,9 +161,6 @@ class OwnModel:
             augmented=examples.is_random(),
             as_trained=is_as_loaded(examples, spec),
             groups=groups_of(spec, self.options.groups),
-            overlaps=held is not None
-            and any(
-                share_examples((each.dataset, each.indices), (held.dataset, held.indices)) for each in (spec, examples)
-            ),
+            overlaps=held is not None and overlap(examples, held),
         )
-        return data, [*notes, *([_ONE_PASS] if spec.from_one_pass else [])]
+        return data, notes

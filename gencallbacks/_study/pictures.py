@@ -6,10 +6,11 @@ import numpy as np
 from PIL import Image
 
 from gencallbacks._analyse.analysis import rows_to_picture
-from gencallbacks._record.examples import Examples, leaves
+from gencallbacks._record.examples import Examples
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import Pictures
 from gencallbacks._store.store import Store
+from gencallbacks._train.values import leaves
 
 _SMALLEST, _LARGEST = 8, 96
 

@@ -56,12 +56,12 @@ def report_on_model(
 
 
 def plan_study(spec: StudySpec) -> Store:
-    """Start the study's folder or join it, and store the settings of the analysis. A study keeps its engine."""
+    """Start the study's folder or join it, and store the analysis's settings. It keeps its engine and checks."""
     spec.store.create(spec.manifest(), spec.fingerprint)
     request = spec.request()
     with suppress(SetupError):
         earlier = spec.store.read_request()
-        request = replace(request, engine=earlier.engine, engine_note=earlier.engine_note)
+        request = replace(request, engine=earlier.engine, engine_note=earlier.engine_note, excused=earlier.excused)
     spec.store.write_request(request)
     return spec.store
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,26 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.utils import _safe_indexing
 
+from gencallbacks._compat.private import is_pairwise
 from gencallbacks._engines.jobs import Assignment
 from gencallbacks._errors import SetupError
+from gencallbacks._groups import repeated_rows, repeats_note
 from gencallbacks._plan import FIRST_RUN, OUTSIDE_EXAMPLES, WHOLE, Job, Plan
-from gencallbacks._record.examples import digest as digest_of_values
-from gencallbacks._record.loader_examples import HASHED, duplicate_notes
+from gencallbacks._record.loader_examples import HASHED
 from gencallbacks._record.pool_arrays import outside_arrays, pairs_with_probabilities, pool_columns, run_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
 from gencallbacks._store.records import Pool, Record
-from gencallbacks._study.fingerprint import digest, with_labels
+from gencallbacks._store.store import Store
+from gencallbacks._store.trained_model import set_aside
+from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
 from gencallbacks._study.readable import plan_settings, scalar_values
 from gencallbacks._study.scheduler import Scheduler
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.values import digest as digest_of_values
 from gencallbacks._train.weights import as_array
 
 _NO_CLASS = -1e30
@@ -66,7 +71,7 @@ def measure_learner(
         n: The size of each one's training set. By default half of the data.
         seed: Fixes the pool, the coins and each run's own seed.
         out: The study's folder. By default `generalization/<fingerprint>`.
-        loss_range: (low, high), to which a loss other than the 0-1 error is clipped.
+        loss_range: (low, high), to which a loss other than the 0-1 error is clipped. By default only the bounds clip.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         groups: One id per training example, for examples that are not independent: a patient, a speaker, a block of
             time. Whole groups are then trained on or held out, and `n` counts groups.
@@ -104,20 +109,39 @@ def measure_learner(
         loss="0-1 error" if classifies else "squared error" if loss is None else "loss",
         classification=classifies,
         settings={**learner.settings(), **plan_settings(plan, None)},
-        notes=learner.notes(),
+        notes=learner.notes,
         outside=(learner.outside_digest, "" if X_test is not None else "pass `X_test` and `y_test` for it."),
         outside_repeats_rows=learner.outside_repeats_rows(),
     )
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
-    learner.first = None if spec.store.exists() else learner.record(FIRST_RUN)
+    learner.first = learner.record(FIRST_RUN)
+    spec = replace(spec, store=_store_for_run(spec.store, learner.first, may_move=options.out is None))
 
     def train_and_record() -> Records:
         scheduler = Scheduler(spec.store, plan)
-        with progress(len(scheduler.missing()), visible=True) as count:
-            yield from scheduler.run(learner, count)
+        with progress(len(scheduler.missing()), visible=True) as counter:
+            yield from scheduler.run(learner, counter)
 
     return run_study(spec, train_and_record)
+
+
+def _store_for_run(store: Store, first: Record, may_move: bool) -> Store:
+    """The folder whose stored first run, if it has one, is this one. A learner may read its settings from anywhere."""
+    for number in count(2):
+        stored = store.read(FIRST_RUN.name, None) if store.exists() else None
+        if stored is None or _same_scores(stored, first):
+            break
+        if not may_move:
+            return set_aside(store, "The learner's first run gives other scores than it did in the study")
+        store = Store(store.path.with_name(f"{store.path.name.partition('-')[0]}-{number}"))
+    return store
+
+
+def _same_scores(first: Record, second: Record) -> bool:
+    if first.diverged or second.diverged:
+        return first.diverged == second.diverged
+    return np.allclose(first.final["score"], second.final["score"], rtol=1e-5, atol=1e-8)
 
 
 class _PlainLearner:
@@ -137,7 +161,16 @@ class _PlainLearner:
         self._classifies = loss is None and is_classifier(fit)
         self._data = self._checked(X, y, "")
         self.classes = np.unique(self._data[1]) if self._classifies else None
-        self.plan: Plan = options.plan(_length(X), options.groups)
+        self._pairwise = self._estimator and is_pairwise(fit)
+        if self._pairwise and np.shape(X)[1:] != (_length(X),):
+            raise SetupError(f"This estimator takes a square matrix of all examples' pairs, and `X` is {np.shape(X)}.")
+        repeats = (
+            None
+            if options.groups is not None
+            else repeated_rows(_length(X), lambda rows: _row_digests(self._rows(rows)))
+        )
+        self.plan: Plan = options.plan(_length(X), options.groups if repeats is None else repeats, repeats is not None)
+        self.notes = [] if repeats is None else [repeats_note(repeats)]
         self.first: Record | None = None
         self._outside: list[Any] = []
         if any(part is not None for part in test):
@@ -162,11 +195,10 @@ class _PlainLearner:
         return [part.tocsr() if sparse.issparse(part) else part for part in (X, y) if part is not None]
 
     def identity(self) -> dict[str, str]:
-        return {"module": digest(self._fit), "data": _digest_of_data(self._data), "measurement": digest(self._loss)}
-
-    def notes(self) -> list[str]:
-        """A note if many of the pool's examples are equal."""
-        return duplicate_notes(self._pool_digests, self.plan.pool_sizes())
+        # An array's layout in memory is no part of the data.
+        names = [part for part in self._data if not _has_only_values(part)]
+        data = digest(_digest_of_data(self._data), names)
+        return {"module": digest(self._fit), "data": data, "measurement": digest(self._loss)}
 
     def outside_repeats_rows(self) -> bool:
         return not set(self._pool_digests).isdisjoint(_row_digests(self._outside))
@@ -198,12 +230,12 @@ class _PlainLearner:
         plan, sizes = self.plan, self.plan.pool_sizes()
         with Randomness().preserved():
             Randomness().seed(plan.seed_of(job))
-            model = self._trained(self._rows(plan.subset(job)), plan.seed_of(job))
-            pool = self._rows(plan.pool_positions())
+            model = self._trained(self._against(self._rows(plan.subset(job)), job), plan.seed_of(job))
+            pool = self._against(self._rows(plan.pool_positions()), job)
             found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
-            more = outside_arrays(self._outside_scores(model), self.outside_digest) if self._outside else {}
+            more = outside_arrays(self._outside_scores(model, job), self.outside_digest) if self._outside else {}
             if self.classes is not None and job.kind == "run":
-                more["probabilities"] = self._probabilities(model, self.classes)
+                more["probabilities"] = self._probabilities(model, self.classes, job)
         found = {
             **{name: values.ravel() for name, values in found.items()},
             "labelled": np.ones(_length(pool[0]), bool),
@@ -212,11 +244,11 @@ class _PlainLearner:
         final = {} if diverged else {**run_arrays(found, sizes), **more}
         return Record(job=job, coins=plan.coins(job), diverged=diverged, final=final)
 
-    def _probabilities(self, model: Any, classes: np.ndarray) -> np.ndarray:
+    def _probabilities(self, model: Any, classes: np.ndarray, job: Job) -> np.ndarray:
         """[rows, classes] for the pool's first rows. A classifier without probabilities is sure of its prediction."""
         plan, positions, sizes = self.plan, self.plan.pool_positions(), self.plan.pool_sizes()
         members = 2 * pairs_with_probabilities(plan.n, len(positions), len(classes), whole=False)
-        X = self._rows(positions[: members if sizes is None else sizes[:members].sum()])[0]
+        X = self._against(self._rows(positions[: members if sizes is None else sizes[:members].sum()]), job)[0]
         found = np.zeros((_length(X), len(classes)), dtype=np.float32)
         if hasattr(model, "predict_proba"):
             found[:, np.searchsorted(classes, model.classes_)] = model.predict_proba(X)
@@ -224,11 +256,16 @@ class _PlainLearner:
             found[np.arange(len(found)), np.searchsorted(classes, model.predict(X))] = 1
         return found
 
-    def _outside_scores(self, model: Any) -> dict[str, Any]:
+    def _outside_scores(self, model: Any, job: Job) -> dict[str, Any]:
+        outside = self._against(self._outside, job)
         if self.classes is None:
-            return self._losses(model, self._outside)
+            return self._losses(model, outside)
         # The outside may have a class that the study's data has not.
-        return _classified(model, self._outside, np.union1d(self.classes, self._outside[1]))
+        return _classified(model, outside, np.union1d(self.classes, outside[1]))
+
+    def _against(self, data: list[Any], job: Job) -> list[Any]:
+        """Of a precomputed kernel or distance, only the columns of the job's training examples."""
+        return [_safe_indexing(data[0], self.plan.subset(job), axis=1), *data[1:]] if self._pairwise else data
 
     def _rows(self, rows: np.ndarray) -> list[Any]:
         return [_safe_indexing(part, rows) for part in self._data]
@@ -277,8 +314,17 @@ def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, A
 
 
 def _digest_of_data(data: list[Any]) -> str:
-    parts: list[Any] = [(p.data, p.indices, p.indptr) if sparse.issparse(p) else p for p in data]
-    return with_labels(digest_of_values(map(_values, parts)), parts)
+    """Of the values alone, by which `compare` knows two studies' data to be the same."""
+    return digest_of_values(_values(p) if not sparse.issparse(p) else (p.data, p.indices, p.indptr) for p in data)
+
+
+def _has_only_values(data: Any) -> bool:
+    """Whether data has nothing like a table's column names, a dict's keys or an object's attributes."""
+    if isinstance(data, list | tuple):
+        return all(map(_has_only_values, data))
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is None
+    return np.isscalar(data) or isinstance(data, torch.Tensor) or sparse.issparse(data)
 
 
 def _row_digests(data: list[Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Everything that can be checked before the user's training starts, so that a refusal costs them nothing."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -11,6 +11,7 @@ from gencallbacks._errors import SetupError, checked_eta
 from gencallbacks._isolation import network
 from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._isolation.worker import WorkerDied
+from gencallbacks._plan import Plan
 from gencallbacks._record.budget import operations_per_example
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.cost import Speeds
@@ -20,40 +21,38 @@ from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
 from gencallbacks._record.heldout import Heldout, HeldoutSource, Outside
 from gencallbacks._record.layers import sizes_of_layers
 from gencallbacks._record.layout import takes_channels_last
-from gencallbacks._record.loader_examples import as_loaded, examples_of, sample_digests
+from gencallbacks._record.loader_examples import as_loaded, examples_of, overlap, sample_digests, with_repeats_together
+from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Fingerprint
-from gencallbacks._store.store import Store
-from gencallbacks._study import first_step
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
-from gencallbacks._study.plugins import plugin_notes
 from gencallbacks._study.readable import Scalar, plan_settings
 from gencallbacks._study.spec import StudySpec, store_for
+from gencallbacks._study.strategies import strategy_notes, strategy_parts
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.training_data import groups_of, read_training_loader, training_data
+from gencallbacks._train.reloading import Reloading
+from gencallbacks._train.training_data import TrainingData, TrainingSource, groups_of
 from gencallbacks._train.weights import State, changed, is_finite, load_state
 
 _WITHHELD = {
     "network": "Your code sends something to a server. What copies send is dropped, and they get an empty answer.",
-    "program": "Your code starts a program, which copies leave out. If it shapes training, they are another learner.",
+    "program": "Your code starts a program, which copies leave out.",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """What training a copy for one step, and scoring it, has shown.
+    """What reading the data, training a copy for one step, and scoring it have shown.
 
     Attributes:
         lazy: The initial weights of lazy layers, which did not exist when the others were read.
-        unfreezes: Whether a callback changes which layers train.
-        validate: Whether copies need validation.
-        first_step: The fingerprint's part with that step's loss.
+        left_out: The callbacks that fail in a copy, by their places.
+        may_unfreeze: Whether a callback may change which layers train.
+        augmented: Whether the loader gives other values on each fetch.
         data_digests: Of the pool, of its augmentation and of the validation data, for the fingerprint.
-        deterministic: Whether a training can be expected to repeat bit for bit.
         operations: The arithmetic in one example's forward pass.
         speeds: How fast the parts of measuring are.
         setup_seconds: The time that it takes to make a copy and its Trainer.
@@ -61,14 +60,16 @@ class Findings:
         outside: See `Outside.describe`.
     """
 
+    plan: Plan
+    data: TrainingData
     lazy: State
-    unfreezes: bool
-    validate: bool
-    first_step: str
+    left_out: dict[int, str]
+    may_unfreeze: bool
     recorder: Recorder
+    loss_form: str
     layer_sizes: dict[str, int]
+    augmented: bool
     data_digests: tuple[list[str], str, str]
-    deterministic: bool
     operations: float
     speeds: Speeds
     setup_seconds: float
@@ -79,10 +80,15 @@ class Findings:
 
 @dataclass(frozen=True)
 class Planned:
-    """The copies that a study will train, and its data, before any of the user's code has been tried."""
+    """The learner and its data, before any of the user's code has been tried.
 
-    copies: Copies
-    outside: Outside
+    Attributes:
+        source: The training data that the pool is drawn from. If the fit reloads its data, that is the last.
+    """
+
+    learner: Learner
+    source: TrainingSource
+    heldout: HeldoutSource
     data: Snapshot
 
 
@@ -96,40 +102,37 @@ class Prepared:
 
 
 def plan_copies(options: Options, learner: Learner, snapshot: Snapshot) -> Planned:
-    """Read the user's loaders, plan the study, and take the snapshot of the data. It may raise `SetupError`."""
-    trainer = learner.parent
-    with Randomness(trainer.train_dataloader, options.loader_factory).preserved():
-        loader = read_training_loader(trainer, options.loader_factory, options.unaugmented_dataset)
-    plan = options.plan(len(loader.indices), groups_of(loader, options.groups))
-    size = len(plan.pool_positions()) // 2
-    data = training_data(loader, options.loader_factory, trainer.lightning_module, size, options.match == "steps")
-    heldout = HeldoutSource.of(trainer, options.test_loader)
-    learner.training_starts((loader.dataset, loader.options), heldout.validation)
-    loaded = trainer.train_dataloader, loader.dataset, loader.options["collate_fn"], learner.datamodule
-    snapshot.take(*loaded, *learner.linked, *heldout.loaders, *options.users_objects)
-    return Planned(Copies(learner=learner, plan=plan, data=data), Outside(heldout), snapshot)
+    """Take the snapshot of the data, as the training starts."""
+    source, heldout = TrainingSource.of(learner.parent), HeldoutSource.of(learner.parent, options.test_loader)
+    learner.training_starts(source, heldout.validation)
+    snapshot.take(source.loader, learner.datamodule, *learner.linked, *heldout.loaders, *options.users_objects)
+    return Planned(learner, source, heldout, snapshot)
+
+
+def with_last_loaders(planned: Planned, options: Options) -> Planned:
+    """The same with the loaders on which the fit has ended."""
+    trainer = planned.learner.parent
+    source, heldout = TrainingSource.of(trainer), HeldoutSource.of(trainer, options.test_loader)
+    if source.loader is planned.source.loader:
+        return planned
+    planned.data.take(source.loader, *heldout.loaders)
+    return replace(planned, source=source, heldout=heldout)
 
 
 def prepare(
-    options: Options,
-    planned: Planned,
-    identity: Fingerprint,
-    settings: Mapping[str, Scalar],
-    left_out: Sequence[str],
-    deadline: float,
+    options: Options, planned: Planned, identity: Fingerprint, settings: Mapping[str, Scalar], deadline: float
 ) -> Prepared:
     """Try a copy and describe the study, or raise `SetupError`.
 
     Args:
         identity: The parts of the fingerprint that had to be read earlier in the fit.
         settings: The learner's readable settings, which were read then too.
-        left_out: The names of the user's own callbacks that copies do not get.
         deadline: See `Isolation`.
     """
-    with Isolation(planned.data, planned.copies.learner.device) as local:
+    with Isolation(planned.data, planned.learner.device) as local:
         local.deadline = deadline
         try:
-            found = local.call(_try_and_score, options, planned.copies, planned.outside)
+            found = local.call(_try_and_score, options, planned.learner, planned.source, planned.heldout)
         except WorkerDied as error:
             if error.was_killed:
                 raise
@@ -137,42 +140,30 @@ def prepare(
                 f"A copy crashed in its first steps: {error}. Compiled code that may not write its file can do that. "
                 "docs/safety.md shows how to skip it in copies. `Study` needs no copies."
             ) from error
-        prepared = _described(options, planned.copies, found, identity, settings, left_out)
+        prepared = _described(options, planned.learner, found, identity, settings)
         if prepared.spec.store.exists() and (stored := prepared.spec.store.pool_digest()) is not None:
             local.call(found.recorder.check_pool, stored)
     return prepared
 
 
 def _described(
-    options: Options,
-    copies: Copies,
-    found: Findings,
-    identity: Fingerprint,
-    settings: Mapping[str, Scalar],
-    left_out: Sequence[str],
+    options: Options, learner: Learner, found: Findings, identity: Fingerprint, settings: Mapping[str, Scalar]
 ) -> Prepared:
-    learner, data, loader = copies.learner, copies.data, copies.data.spec
-    trainer, datamodule = learner.parent, learner.datamodule
+    plan, loader, trainer = found.plan, found.data.users, learner.parent
     learner.start.update(found.lazy)
-    learner.validate = found.validate
-    copies = replace(copies, plan=(plan := replace(copies.plan, rerun=not found.deterministic)))
-    if not found.unfreezes:
+    learner.left_out = list(found.left_out)
+    if not found.may_unfreeze:
         checked_eta(options.eta, list(found.layer_sizes))
     draws = (loader.batch_size, loader.drop_last, loader.shuffle, loader.replacement, loader.weights, loader.draws)
-    hooks = [getattr(type(datamodule), name, None) for name in BATCH_HOOKS]
+    hooks = [getattr(type(learner.datamodule), name, None) for name in BATCH_HOOKS]
     fingerprint: Fingerprint = {
         "initial weights": checksum(learner.start)[:16],
         "data": digest(loader.indices, *found.data_digests, hooks),
-        first_step.PART: found.first_step,
         **identity,
-        "training": digest(learner.settings, draws, options.match, options.loader_factory),
-        "measurement": digest(options.loss_fn, options.layers),
+        "training": digest(identity["training"], asdict(learner.settings), draws, options.match, options.validate),
         "plan": digest(plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()),
     }
-    own = store_for(options, fingerprint, trainer.default_root_dir)
-    if options.out or not own.exists():
-        beside = (Store(file.parent) for file in sorted(own.path.parent.glob("*/manifest.json")))
-        fingerprint = first_step.as_stored(fingerprint, [own] if options.out else beside)
+    lacking = [*(f"your callback {name}" for name in found.left_out.values()), *strategy_parts(trainer)]
     spec = StudySpec(
         options=options,
         plan=plan,
@@ -180,53 +171,79 @@ def _described(
         store=store_for(options, fingerprint, trainer.default_root_dir),
         loss=found.recorder.scorer.loss_name,
         classification=found.recorder.scorer.classification,
+        loss_form=found.loss_form,
+        left_out=" and ".join(lacking),
         settings={**settings, **plan_settings(plan, loader.batch_size)},
-        notes=[*found.notes, *data.notes, *_learner_notes(learner, ", ".join(left_out))],
+        notes=[*found.notes, *found.data.notes(), *strategy_notes(trainer)],
         layer_sizes=found.layer_sizes,
         outside=found.outside,
     )
     spec.check()
-    return Prepared(spec, copies, found)
+    return Prepared(spec, Copies(learner=learner, plan=plan, data=found.data), found)
 
 
-def _try_and_score(options: Options, copies: Copies, outside: Outside) -> Findings:
-    """Train a copy for a step, find its loss per example and its layers, and read the data."""
-    learner, loader, plan = copies.learner, copies.data.spec, copies.plan
-    examples, notes = examples_of(loader, options.unaugmented_dataset)
+def read_data(
+    options: Options, learner: Learner, source: TrainingSource, heldout: HeldoutSource
+) -> tuple[Copies, Examples, list[str]]:
+    """The copies of the study, the examples to score, and notes on those."""
+    factory, plain = options.loader_factory, options.unaugmented_dataset
+    loader = source.to_resample(heldout.dataset, factory, plain)
+    examples, notes = examples_of(loader, plain, heldout.dataset)
+    groups, repeats = with_repeats_together(examples, groups_of(loader, options.groups))
+    plan = options.plan(len(loader.indices), groups, found=bool(repeats))
+    data = TrainingData(
+        users=loader,
+        size=len(plan.pool_positions()) // 2,
+        equal_steps=options.match == "steps",
+        factory=factory,
+        reloading=None if source.loader is learner.source.loader else Reloading(loader),
+        needs_two=loader.batch_size > 1 and any(isinstance(part, BatchNorm) for part in learner.template.modules()),
+    )
+    return Copies(learner=learner, plan=plan, data=data), examples, [*notes, *repeats]
+
+
+def _try_and_score(options: Options, learner: Learner, source: TrainingSource, heldout: HeldoutSource) -> Findings:
+    """Read the data, train a copy for a step, and find its loss per example and its layers."""
+    copies, examples, notes = read_data(options, learner, source, heldout)
+    plan, outside, known = copies.plan, Outside(heldout), set(learner.start)
     pool = examples.pool_of(plan)
-    known = set(learner.start)
+    outside.compare_with(examples)
+    validation = Heldout(heldout.of_validation(), 1024).examples if learner.validates else None
     tried = try_a_copy(copies)
+    # An accelerator's kernels may add in any order, which one step need not show.
+    deterministic = tried.repeats and (learner.device.type == "cpu" or torch.get_deterministic_debug_mode() == 2)
     with evaluating(tried.fit.module, tried.fit.trainer, on_cpu=learner.on_cpu) as host:
         moved = changed(learner.start, host.module)
         load_state(host.module, {} if is_finite(host.module) else learner.start)
-        scorer = choose_scorer(host, pool, options.loss_fn)
+        scorer = choose_scorer(host, pool, options.loss_fn, validation is not None and overlap(examples, validation))
         layout, audits = takes_channels_last(host, scorer, pool), pool.sizes is None
         recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits)
         layers = recorder.layers_of(host, moved)
         layer_sizes = sizes_of_layers(host.module, layers)
         speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
-        operations = operations_per_example(host, scorer, pool)
+        operations, form = operations_per_example(host, scorer, pool), loss_form(host, scorer, pool)
         notes += scorer.notes(host, pool)
         load_state(host.module, learner.start)
         check_finite(host, scorer, pool, SECONDS_TO_FIND_NAN)
-    digests, repeated = sample_digests(pool)
-    augmented = replace(as_loaded(loader), indices=pool.indices[:32])
-    validation = Heldout(outside.source.of_validation(), 1024).examples if learner.validate else None
+    augmented = replace(as_loaded(copies.data.users), indices=pool.indices[:32])
     return Findings(
+        plan=replace(plan, rerun=not deterministic),
+        data=copies.data,
         lazy={name: array for name, array in learner.start.items() if name not in known},
-        unfreezes=any(is_a(callback, "callbacks.BaseFinetuning") for callback in learner.callbacks),
-        validate=bool(learner.validate),
-        first_step=first_step.first_step(learner.device, tried.loss, tried.steady_loss),
+        left_out={place: type(learner.callbacks[place]).__name__ for place in learner.left_out},
+        may_unfreeze=not all(
+            is_a(each, "callbacks.EarlyStopping", "callbacks.Checkpoint") for each in learner.callbacks
+        ),
         recorder=recorder,
+        loss_form=form,
         layer_sizes=layer_sizes,
-        data_digests=(digests, _stable_digest(augmented), _stable_digest(validation)),
-        # An accelerator's kernels may add in any order, which one step need not show.
-        deterministic=tried.repeats and (learner.device.type == "cpu" or torch.get_deterministic_debug_mode() == 2),
+        augmented=augmented.is_random(),
+        data_digests=(sample_digests(pool), _stable_digest(augmented), _stable_digest(validation)),
         operations=operations,
         speeds=speeds,
         setup_seconds=tried.seconds,
         outside_examples=len(outside),
-        notes=[*notes, *repeated, *(_WITHHELD[each] for each in sorted(network.withheld))],
+        notes=[*notes, *(_WITHHELD[each] for each in sorted(network.withheld))],
         outside=outside.describe(),
     )
 
@@ -235,21 +252,3 @@ def _stable_digest(examples: Examples | None) -> str:
     """The digest of examples that may be augmented. Empty if there are none, or their randomness cannot be seeded."""
     digests = {"" if examples is None else examples.take(slice(None)).digest() for _ in range(2)}
     return digests.pop() if len(digests) == 1 else ""
-
-
-def _learner_notes(learner: Learner, left_out: str) -> list[str]:
-    """The ways in which copies train differently from the user's own fit."""
-    trainer = learner.parent
-    has_batch_norm = any(isinstance(part, BatchNorm) for part in trainer.lightning_module.modules())
-    notes = plugin_notes(learner)
-    if left_out:
-        notes.append(f"Copies train without {left_out}. Name in `copy_callbacks` any that shapes training.")
-    if trainer.ckpt_path is not None:
-        notes.append(
-            "Your fit resumed from a checkpoint. Copies start from the weights that the module had before that."
-        )
-    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-        notes.append("Your Trainer reloads its data; copies keep the examples and the batch size of the first epoch.")
-    if trainer.world_size > 1 and has_batch_norm:
-        notes.append("Copies train on one device, so BatchNorm sees the batches of all ranks together.")
-    return notes

@@ -28,6 +28,7 @@ _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloade
 def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Scalar]:
     """The Trainer's, module's, datamodule's and optimiser's settings. Read them before a schedule changes any."""
     settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
+    del settings["trainer.num_sanity_val_steps"]
     for section, owner in (("model", module), ("data", datamodule_of(trainer))):
         settings.update({} if owner is None else settings_of(section, owner))
     if not getattr(trainer, "enable_autolog_hparams", True):

@@ -1,50 +1,106 @@
 """The replay: a copy that is given the user's own data and random state must end with the user's own weights."""
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import count, islice
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
+from lightning_fabric.utilities import move_data_to_device
+from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._train.copies import Copies
-from gencallbacks._train.learner import StopAfter, local_loaders
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._compat.namespaces import Callback
+from gencallbacks._compat.private import batches_done
+from gencallbacks._course import Course
+from gencallbacks._train.course import CourseLog
+from gencallbacks._train.learner import Learner, StopAfter, local_loaders
+from gencallbacks._train.loop import Loop
+from gencallbacks._train.randomness import Randomness, RandomState
+from gencallbacks._train.trainee import Style
 from gencallbacks._train.weights import State, changed
 
 
-class Replay:
-    """Repeats the user's own training in a copy. Make it in `on_fit_start`, before any weight has changed."""
+@dataclass(frozen=True)
+class Replayed:
+    """The course that a replay took, and the weights in which it differs from the user's fit."""
 
-    def __init__(self, trainer: Trainer, start: State) -> None:
-        self._possible = trainer.world_size == 1 and trainer.ckpt_path is None
-        self._random = Randomness().state()
+    course: Course
+    differing: list[str]
+
+
+class Replay(Callback):
+    """Keeps the random states of the user's fit, and sets them in a copy. Its methods follow the hooks.
+
+    Args:
+        follows_validations: Whether to keep the state after each validation, which the bare loop leaves out.
+    """
+
+    def __init__(self, follows_validations: bool) -> None:
+        self._follows_validations, self._at_setup = follows_validations, Randomness().state()
+        self._at_fit_start: RandomState = {}
+        self._start: State = {}
+        # By the number of batches that were done.
+        self._later: dict[int, RandomState] = {}
+        self._of_data: RandomState = {}
+
+    def fit_starts(self, module: LightningModule, start: State) -> None:
         # Lazy layers are left out: the random state makes them again.
-        self._start = dict(start)
-        self._loader: Any = None
-        self._loaders_random: list[Any] = []
+        self._at_fit_start, self._start = Randomness(module).state(), dict(start)
 
-    def watch_data(self, trainer: Trainer) -> None:
-        """Keep the state of the loader's own generators. `on_train_start` is the first hook that can see them."""
-        self._loader = trainer.train_dataloader
-        self._loaders_random = Randomness(self._loader, include_global=False).state()
+    def training_starts(self, trainer: Trainer) -> None:
+        """`on_train_start` is the first hook that can see the loader."""
+        self._later[0] = Randomness().state()
+        self._of_data = Randomness(trainer.train_dataloader, include_global=False).state()
 
-    def check(self, copies: Copies, final: State, stop_after: int | None) -> tuple[bool | None, str]:
-        """Whether the replay ends with these weights, or None if none can be made; and a note that says so."""
-        if not self._possible or self._loader is None:
-            return None, "No replay was made: it needs one device and a fit that was not resumed."
+    def validation_ends(self, trainer: Trainer) -> None:
+        if self._follows_validations and not trainer.sanity_checking:
+            self._later[batches_done(trainer)] = Randomness().state()
 
-        def prepare(module: Any) -> None:
-            Randomness().restore(self._random)
-            Randomness(self._loader, include_global=False).restore(self._loaders_random)
-            # Lightning has already drawn from the loader's generator by `on_train_start`.
-            if isinstance(generator := getattr(self._loader, "generator", None), torch.Generator):
-                generator.manual_seed(generator.initial_seed())
+    def run(self, learner: Learner, final: State, steps: int | None, bare: bool) -> Replayed:
+        """Repeat the fit in a worker, for at most so many steps: as a Lightning fit, or in the `bare` loop."""
+        log = CourseLog()
+        callbacks: list[Callback] = [StopAfter(steps), log]
+        if bare and self._follows_validations:
+            feed = _AsInTheFit(learner, self._later)
+            callbacks = [Loop(feed=feed, style=Style(fused=False), steps=steps, course_log=log)]
 
-        learner, loader = copies.learner, partial(local_loaders, self._loader)
-        fit = learner.fit(loader, learner.unscaled(), prepare, StopAfter(stop_after), start=self._start, validate=True)
-        if differing := changed(final, fit.module):
-            return False, (
-                f"The replay differs from your training, first in {differing[0]}, so copies may be another learner. "
-                "Look for a callback that is not in `copy_callbacks`, or operations that are not deterministic."
-            )
-        return True, "The replay matched your training bit for bit."
+        def prepare(module: LightningModule | None) -> None:
+            """For the callbacks that come before the study's, such as a learning-rate finder."""
+            Randomness().restore(self._at_setup)
+
+        def rewound(users: Any) -> Any:
+            if users is learner.source.loader:
+                Randomness(users, include_global=False).restore(self._of_data)
+                # Lightning has already drawn from the loader's generator by `on_train_start`.
+                if isinstance(generator := getattr(users, "generator", None), torch.Generator):
+                    generator.manual_seed(generator.initial_seed())
+            return local_loaders(users)
+
+        fit = learner.fit(
+            rewound, asdict(learner.settings), prepare, *callbacks, start=self._start, in_our_place=[self]
+        )
+        return Replayed(log.course(), changed(final, fit.module))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        Randomness(pl_module).restore(self._at_fit_start)
+
+
+class _AsInTheFit:
+    """The user's own batches for the bare loop, with the random state that each validation left behind."""
+
+    def __init__(self, learner: Learner, states: dict[int, RandomState]) -> None:
+        self._loader, self._device, self._states = local_loaders(learner.source.loader), learner.device, states
+        self.batches = int(learner.source.batches or 0)
+
+    def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]:
+        return (self._epoch(epoch) for epoch in islice(count(), epochs))
+
+    def _epoch(self, epoch: int) -> Iterator[Any]:
+        done, batches = epoch * self.batches, iter(self._loader)
+        # Lightning opens the first epoch before the training starts.
+        if not epoch:
+            Randomness().restore(self._states[0])
+        for batch in islice(batches, self.batches):
+            yield move_data_to_device(batch, self._device)
+            done += 1
+            Randomness().restore(self._states.get(done, {}))

@@ -76,11 +76,8 @@ class Scheduler:
             if self._store.read(job.name, pool) is None or (job == FIRST_RUN and pool is None)
         ]
 
-    def run(self, engine: RecordSource, count: Count, longest: float = math.inf, measuring: float = 0) -> Records:
-        """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed.
-
-        `longest` and `measuring` are those of each `Assignment`.
-        """
+    def run(self, engine: RecordSource, count: Count) -> Records:
+        """Yield each missing job's record. The caller stores it before asking for the next, while it is claimed."""
         self._began = self._began or time.perf_counter()
         missing = set(self.missing())
         groups = _grouped(self._jobs, engine.members, max(engine.slots, 1))
@@ -110,7 +107,7 @@ class Scheduler:
                 wanted = self.missing(group)
                 for _ in missing.intersection(group).difference(wanted):
                     count.advance()
-                assignment = Assignment(group, wanted, self._limit - self._elapsed(), longest, measuring)
+                assignment = Assignment(group, wanted, self._limit - self._elapsed())
                 if wanted and engine.slots:
                     elsewhere.start(assignment, claims)
                     continue

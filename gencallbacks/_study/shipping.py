@@ -1,6 +1,5 @@
 """Which weights the user ships, and how far their validation data had a say in them."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +12,10 @@ from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import batches_done, callbacks_of
 from gencallbacks._errors import describe, log
 from gencallbacks._record.heldout import HeldoutSource
-from gencallbacks._train.bytecode import custom_methods, words
 from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.settings import is_plateau
+from gencallbacks._train.watch import ValidationWatch
 from gencallbacks._train.weights import State, on_disk, tensors, uncompiled_name
-
-_STEERS = {"callback_metrics", "logged_metrics", "should_stop", "ReduceLROnPlateau"}
-_BEFORE_TRAINING = ("__init__", "setup", "configure_model", "on_fit_start", "on_load_checkpoint", "load_state_dict")
-_PASSIVE = ("callbacks.ProgressBar", "callbacks.ModelCheckpoint", "callbacks.EarlyStopping")
 
 
 @dataclass(frozen=True)
@@ -68,35 +63,33 @@ def shipped_weights(trainer: Trainer, module: LightningModule, last: State) -> S
     )
 
 
-def steering(trainer: Trainer, heldout: HeldoutSource, resumed: bool) -> tuple[str, int]:
+def steering(trainer: Trainer, heldout: HeldoutSource, watch: ValidationWatch, resumed: bool) -> tuple[str, int]:
     """What the held-out data steered, if anything, and by what a certificate must divide its delta. 0 allows none."""
     if heldout.against == "test" and not _overlaps_validation(heldout):
         return "", 1
-    module, others = trainer.lightning_module, [each for each in callbacks_of(trainer) if not is_a(each, *_PASSIVE)]
     if any(is_plateau(each) and _is_validation(each.monitor) for each in trainer.lr_scheduler_configs):
         return "a plateau schedule", 0
-    if _may_steer(module):
-        return "your module, which may act on its metrics", 0
-    if reader := next((each for each in others if _may_steer(each)), None):
-        return f"{type(reader).__name__}, which may act on the metrics", 0
+    if watch.acted:
+        return "your own code, which changes a weight, a learning rate or an attribute after validating", 0
+    if watch.validations and trainer.should_stop and not stopped_early(trainer) and not ran_out_of_time(trainer):
+        return "your own code, which stopped the fit", 0
     stops, keeps = (
         any(_is_validation(each.monitor) for each in _monitoring(trainer, f"callbacks.{kind}"))
         for kind in ("EarlyStopping", "ModelCheckpoint")
     )
     # Before a resumption, validation may have come after every batch.
-    count = batches_done(trainer) if resumed else _validations(trainer)
+    count = batches_done(trainer) if resumed else max(watch.validations, 1)
     # Early stopping has no fixed number of candidates. Giving the k-th the share 1 / (k (k + 1)) covers any number.
     return ("early stopping", count * (count + 1)) if stops else ("the checkpointing", count) if keeps else ("", 1)
 
 
-def _may_steer(owner: Any) -> bool:
-    """Whether a module's or callback's code reads metrics, stops the fit, or keeps and reloads weights during it."""
-    for method in custom_methods(type(owner)):
-        named, name = set(words(method)), method.__name__
-        reloads = "load_state_dict" in named and name not in _BEFORE_TRAINING
-        if named & _STEERS or reloads or ("deepcopy" in named and name.startswith("on_validation")):
-            return True
-    return False
+def stopped_early(trainer: Trainer) -> bool:
+    return any(each.stopped_epoch for each in callbacks_of(trainer) if is_a(each, "callbacks.EarlyStopping"))
+
+
+def ran_out_of_time(trainer: Trainer) -> bool:
+    timers = [each for each in callbacks_of(trainer) if is_a(each, "callbacks.Timer")]
+    return any(left is not None and left <= 0 for left in (timer.time_remaining() for timer in timers))
 
 
 def _monitoring(trainer: Trainer, kind: str) -> list[Any]:
@@ -106,14 +99,6 @@ def _monitoring(trainer: Trainer, kind: str) -> list[Any]:
 def _is_validation(metric: str | None) -> bool:
     """Whether a metric may come from the validation data. Lightning does not record where one was logged."""
     return metric not in ("step", "global_step", "epoch") and not (metric or "").lower().startswith("train")
-
-
-def _validations(trainer: Trainer) -> int:
-    """At least as many as the validations that a fit has had."""
-    every = trainer.val_check_batch
-    if every is not None and math.isinf(every):
-        return max(trainer.current_epoch, 1)
-    return math.ceil(batches_done(trainer) / (every or 1))
 
 
 def _overlaps_validation(heldout: HeldoutSource) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gencallbacks._course import Course
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES, TWINS_FOR_PREDICTIONS, Plan
 from gencallbacks._record.measurements import stored_size
@@ -47,6 +48,8 @@ class StudySpec:
         epochs: How long a training is. The checkpoints are spread over it.
         stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
         budget_pairs: See `Manifest.budget_pairs`.
+        equal_steps: See `Manifest`, as for `validate_every` and `course`.
+        loss_form: See `Request`, as for `left_out`.
         outside: The digest of the held-out examples that runs are checked against, and why there are none.
         outside_repeats_rows: Whether some of those are known to equal examples of the pool.
     """
@@ -63,6 +66,11 @@ class StudySpec:
     epochs: int = 1000
     stop_after: int | None = None
     budget_pairs: int | None = None
+    equal_steps: bool = False
+    validate_every: int | None = None
+    course: Course = field(default_factory=Course)
+    loss_form: str = ""
+    left_out: str = ""
     outside: tuple[str, str] = ("", "")
     outside_repeats_rows: bool = False
 
@@ -81,6 +89,9 @@ class StudySpec:
             curve_pairs=min(Manifest.curve_pairs, probed),
             checkpoints=self.options.epochs(self.epochs),
             budget_pairs=self.budget_pairs,
+            equal_steps=self.equal_steps,
+            validate_every=self.validate_every,
+            course=self.course.rows(),
         )
 
     def request(self) -> Request:
@@ -100,6 +111,8 @@ class StudySpec:
             why_no_outside=self.outside[1],
             outside_repeats_rows=self.outside_repeats_rows,
             other_sizes=[job.name for job in self.plan.other_sizes],
+            loss_form=self.loss_form,
+            left_out=self.left_out,
         )
 
     def disk_bytes(self) -> int:

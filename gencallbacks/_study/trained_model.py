@@ -24,6 +24,7 @@ from gencallbacks._study.options import Options, checked_loader
 from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import settings_of
+from gencallbacks._train.training_data import TrainingSource
 from gencallbacks._train.weights import State, as_array, changed, left_on_cpu, state_on_disk, tensors, uncompiled_name
 
 _NO_START = (
@@ -106,7 +107,14 @@ def measure_model(
     with ErrorLog().collecting(lambda: store.path), ScoringPlace.of(module, device, data) as place:
         # An earlier fit's average is not of the weights that were given.
         kept = place.keep(module, view, None)
-        own = OwnModel(options=options, kept=kept, loader=train_loader, heldout=heldout, halfway=halfway, start=start)
+        own = OwnModel(
+            options=options,
+            kept=kept,
+            source=TrainingSource(train_loader),
+            heldout=heldout,
+            halfway=halfway,
+            start=start,
+        )
         record, request = place.call(own.record_alone, settings_of("model", module))
     if datamodule is None and any(overrides(hooked, hook) for hook in BATCH_HOOKS):
         note = f"Batches went through the hooks of {type(hooked).__name__}, the datamodule of the module's last fit."

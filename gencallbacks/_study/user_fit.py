@@ -3,16 +3,19 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from gencallbacks._compat.namespaces import is_a
-from gencallbacks._compat.private import batches_done, callbacks_of
+from gencallbacks._compat.private import batches_done, validates_by_time
+from gencallbacks._course import Course
+from gencallbacks._engines.backends import FAST_BACKENDS
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, log, warn
@@ -26,25 +29,30 @@ from gencallbacks._store.arrays import checksum
 from gencallbacks._store.files import replacing
 from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._store.store import Store
-from gencallbacks._store.trained_model import WEIGHTS_FILE, store_for_model
+from gencallbacks._store.trained_model import WEIGHTS_FILE, add_owner, store_for_model
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
+from gencallbacks._study.course_check import check_course
+from gencallbacks._study.matching import first_rates, why_as_many_steps
 from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
 from gencallbacks._study.pipeline import Records, run_study, store_records
-from gencallbacks._study.preflight import Planned, Prepared, plan_copies, prepare
+from gencallbacks._study.preflight import Planned, Prepared, plan_copies, prepare, with_last_loaders
 from gencallbacks._study.publish import publish_own_model
-from gencallbacks._study.replay import Replay
-from gencallbacks._study.shipping import shipped_weights
+from gencallbacks._study.replay import Replay, Replayed
+from gencallbacks._study.shipping import ran_out_of_time, shipped_weights, stopped_early
+from gencallbacks._study.spec import StudySpec
 from gencallbacks._train.copies import Copies, try_a_copy
+from gencallbacks._train.course import CourseLog
+from gencallbacks._train.hooks import callbacks_for_copies, is_lightnings, own_hooks
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.memory import is_out_of_room
-from gencallbacks._train.settings import split_callbacks
-from gencallbacks._train.weights import changed, on_disk, tensors
+from gencallbacks._train.weights import State, changed, on_disk, state_on_disk, tensors
 
 # However short `max_time` is, a check or a scoring gets the first. The user's training waits at most the second.
 _LEAST_SECONDS, _SECONDS_BEFORE_TRAINING = 30, 300
+_RESUMED = "Your fit resumed from a checkpoint. Copies start from the weights that the module had before that."
 
 
 class UserFit(ModelFit):
@@ -57,12 +65,19 @@ class UserFit(ModelFit):
     def __init__(self, options: Options, trainer: Trainer, module: LightningModule, notes: list[str]) -> None:
         super().__init__(options, trainer, module)
         self._notes, self._data = notes, Snapshot()
-        self._copied, self._left_out = split_callbacks(trainer, module, options.copy_callbacks)
+        self._copied = callbacks_for_copies(trainer, module, options.copy_callbacks)
         with self._giving_up_without_room():
             factory, validate = options.model_factory, options.validate
             self._learner = Learner(trainer, module, factory, self._copied, self._data, validate=validate)
-            self._identity = {"module": fingerprint.digest(module), "callbacks": fingerprint.digest(self._copied)}
-        self._replay: Replay | None = None
+            self._identity = {
+                "module": fingerprint.digest(module),
+                "callbacks": fingerprint.digest(self._copied),
+                "training": fingerprint.digest(trainer.precision_plugin, options.loader_factory),
+                "measurement": fingerprint.digest(options.loss_fn, options.layers),
+            }
+        self._log, self._course = CourseLog(), Course()
+        self._earlier: list[tuple[int, State]] = []
+        self._replay = Replay(options.replay) if trainer.world_size == 1 else None
         self._own_record: ModelRecord | None = None
         self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
         self._planned: Planned | None = None
@@ -72,20 +87,48 @@ class UserFit(ModelFit):
     def fit_starts(self) -> None:
         """Read the initial weights and the optimiser's settings, before a checkpoint or a schedule changes them."""
         super().fit_starts()
-        if self.trainer.ckpt_path is not None and self.trainer.world_size > 1:
+        self._replay = None if self._resumed else self._replay
+        if self._has_checkpoint and self.trainer.world_size > 1:
             self.start = self.trainer.strategy.broadcast(self.start)
         if not self.given_up:
             self._learner.start = self.start
             self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
-            self._replay = Replay(self.trainer, self.start) if self.options.replay else None
+            if self._replay is not None:
+                self._replay.fit_starts(self.module, self.start)
 
     def training_starts(self) -> None:
         """Check the study, and start timing the user's training."""
         if self._replay is not None:
-            self._replay.watch_data(self.trainer)
+            self._replay.training_starts(self.trainer)
         super().training_starts()
         self._join_rank_0()
         self._began, self._batches_before = time.perf_counter(), batches_done(self.trainer)
+
+    def batch_starts(self, batch: Any, index: int) -> None:
+        super().batch_starts(batch, index)
+        self._log.on_train_batch_start(self.trainer)
+
+    def batch_ends(self, outputs: Any) -> None:
+        self._log.on_train_batch_end(self.trainer, self.module, outputs)
+
+    def epoch_ends(self) -> None:
+        """Keep the weights after the last two epochs whose number is a power of 2, to see what the later ones bring."""
+        self._log.end_epoch(self.module)
+        epoch, last = self.trainer.current_epoch + 1, self.trainer.max_epochs
+        is_of_use = last in (None, -1) or last / 8 < epoch < last or self.trainer.early_stopping_callbacks  # type: ignore[operator]
+        if (
+            epoch.bit_count() == 1
+            and is_of_use
+            and self.options.checkpoints
+            and self.trainer.is_global_zero
+            and not self.given_up
+        ):
+            with suppress(OSError, MemoryError):
+                self._earlier = [*self._earlier[-1:], (epoch, state_on_disk(self.module))]
+
+    def validation_ends(self) -> None:
+        if self._replay is not None:
+            self._replay.validation_ends(self.trainer)
 
     def _join_rank_0(self) -> None:
         """Take its folder. A rank with another learner, as when a module holds its rank, then trains no copies."""
@@ -101,6 +144,12 @@ class UserFit(ModelFit):
 
     def fit_ends(self) -> bool:
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
+        self._watch.training_goes_on()
+        self._learner.validation_acts = self._watch.acted
+        self._course = Course() if self._resumed else self._log.course()
+        if self.trainer.world_size > 1:
+            self._course = self.trainer.strategy.broadcast(self._course)
+        self._planned = with_last_loaders(self._plan(), self.options)
         if self.trained_now:
             batches = max(batches_done(self.trainer) - self._batches_before, 1)
             self._seconds_per_batch = (time.perf_counter() - self._began) / batches
@@ -112,7 +161,10 @@ class UserFit(ModelFit):
         if wanted and not self.options.defer and self.study is not None:
             self.save_weights()
         kept = KeptModule(self.module, self._view(), self._data, Holders.of(self.trainer))
-        self.own = self._trained(kept, self._plan().outside.source)
+        self.own = self._trained(kept, self._plan().heldout)
+        self.own.midway = max(
+            (each for each in self._earlier if each[0] <= 0.6 * self.trainer.current_epoch), default=None
+        )
         return wanted
 
     def save_weights(self) -> None:
@@ -127,16 +179,18 @@ class UserFit(ModelFit):
             with replacing(path := self.ensure_prepared().spec.store.path / WEIGHTS_FILE) as file:
                 torch.save(self.module.state_dict(), file)
             self.saved_weights = path
+            add_owner(Store(path.parent), self._digest_of_weights())
 
     def run(self) -> None:
         """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
         if not self._trains_copies:
             return
         spec, trainer = self.ensure_prepared().spec, self.trainer
-        notes = [*self._notes, *spec.notes]
+        notes = [*self._notes, *spec.notes, *([_RESUMED] if self._has_checkpoint else [])]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
-        spec = replace(spec, budget_pairs=self._pairs_in_budget(spec.manifest()))
         self._free_the_device()
+        spec = self._with_steps(replace(spec, course=self._course, validate_every=self._validated_every()))
+        spec = replace(spec, budget_pairs=self._pairs_in_budget(spec.manifest()))
         if trainer.is_global_zero:
             run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
         else:
@@ -148,7 +202,7 @@ class UserFit(ModelFit):
         if self.study is None:
             deadline = min(self._deadline(), time.monotonic() + most_seconds)
             self._free_the_device()
-            study = prepare(self.options, self._plan(), self._identity, self._settings, self._left_out, deadline)
+            study = prepare(self.options, self._plan(), self._identity, self._settings, deadline)
             with self._lightning_engine(study, study.spec.manifest()) as lightning:
                 lightning.local.deadline = deadline
                 check_engine(self.options, lightning)
@@ -158,6 +212,14 @@ class UserFit(ModelFit):
     def worker(self, *shared: object) -> Isolation:
         """A place that has the user's data, for a study that has been checked. See `Isolation` for `shared`."""
         return Isolation(self._data, self._device, *shared)
+
+    def foreseen_course(self, steps: int | None) -> Course | None:
+        """The course that the fit is about to take for at most so many steps, by a replay. None if there can be none."""
+        if self._replay is None:
+            return None
+        self._replay.training_starts(self.trainer)
+        with self.worker() as local:
+            return local.call(self._replay.run, self._learner, {}, steps, False).course
 
     def _plan(self) -> Planned:
         """The plan and the data, which the first call reads."""
@@ -173,11 +235,41 @@ class UserFit(ModelFit):
         """Settle the folder, now that the trained model is known. Under DDP all ranks have the same parameters."""
         study = self.ensure_prepared()
         if not self._has_folder:
-            live = tensors(self.module)
-            model = checksum(on_disk({name: live[name] for name in live if isinstance(live[name], nn.Parameter)}))[:8]
-            store = store_for_model(study.spec.store, model, may_move=self.options.out is None)
+            store = store_for_model(study.spec.store, self._digest_of_weights(), self._course, self.options.out is None)
             self.study = replace(study, spec=replace(study.spec, store=store))
             self.folder, self._has_folder = store.path, True
+
+    def _digest_of_weights(self) -> str:
+        live = tensors(self.module)
+        return checksum(on_disk({name: live[name] for name in live if isinstance(live[name], nn.Parameter)}))[:8]
+
+    def _validated_every(self) -> int | None:
+        """The batches from one validation by time to the next, so that copies do not depend on the machine's speed."""
+        if not validates_by_time(self.trainer):
+            return None
+        batches = batches_done(self.trainer) - self._batches_before
+        return self._watch.validations and max(batches // self._watch.validations, 1)
+
+    def _with_steps(self, spec: StudySpec) -> StudySpec:
+        """Settle how many steps copies take, and when they validate. A stored study stays as it began."""
+        study, stored = self.ensure_prepared(), spec.store.manifest if spec.store.exists() else None
+        every = spec.validate_every if stored is None else stored.validate_every
+        if every is not None:
+            self._learner.settings = self._learner.settings.validating_every(every)
+        why, equal_steps = "", self.options.match == "steps"
+        if self.options.match == "auto" and study.copies.data.ratio < 1 and (stored is None or stored.equal_steps):
+            why = why_as_many_steps(self._log, batches_done(self.trainer), not self._resumed, self._first_rates)
+        equal_steps = equal_steps or bool(why) if stored is None else stored.equal_steps
+        self.study = replace(
+            study, copies=replace(study.copies, data=replace(study.copies.data, equal_steps=equal_steps))
+        )
+        notes = [f"Copies take as many steps as your fit, and so see each example more often: {why}."] if why else []
+        return replace(spec, equal_steps=equal_steps, notes=[*spec.notes, *notes])
+
+    def _first_rates(self) -> list[float]:
+        with self.worker() as local:
+            local.deadline = self._deadline()
+            return local.call(first_rates, self.ensure_prepared().copies)
 
     def _pairs_in_budget(self, manifest: Manifest) -> int | None:
         """The fewer pairs that a short training affords, unless the user has chosen `probe_pairs`."""
@@ -190,6 +282,9 @@ class UserFit(ModelFit):
 
     def _check(self) -> None:
         self._plan()
+        if self._learner.settings.reload_dataloaders_every_n_epochs:
+            # The pool is drawn from the data of the last epoch.
+            return
         try:
             self.ensure_prepared(_SECONDS_BEFORE_TRAINING)
         except Exception as error:
@@ -211,9 +306,11 @@ class UserFit(ModelFit):
                 store.write_model(self._own_record)
                 if training.is_needed():
                     publish_own_model(store)
-                local.deadline = self._deadline()
-                self._add_notes(study, lightning)
+                self._add_notes(study.spec.store)
             yield from training.records()
+            if leader:
+                local.deadline = self._deadline()
+                self._check_the_copies(study, lightning)
             if leader and store.read_pool() is not None:
                 local.deadline = self._deadline()
                 store_pictures(store, partial(local.call, pictures_of, study.found.recorder.pool))
@@ -227,26 +324,44 @@ class UserFit(ModelFit):
             yield Engine(runner, local)
 
     def _stopped_from_outside(self) -> int | None:
-        """The batches after which a timer or callback ended the fit, if copies would not end by the same rule."""
-        stoppers = [callback for callback in callbacks_of(self.trainer) if is_a(callback, "callbacks.EarlyStopping")]
-        stopped = self.trainer.should_stop and not any(stopper.stopped_epoch for stopper in stoppers)
-        return batches_done(self.trainer) if stopped else None
+        """The batches after which the fit was stopped, if that was by nothing that would stop a copy too."""
+        trainer = self.trainer
+        has_own_code = own_hooks(self.module, self._learner.datamodule) or not all(map(is_lightnings, self._copied))
+        is_theirs_too = stopped_early(trainer) or (has_own_code and not self._learner.left_out)
+        stopped = trainer.should_stop and (ran_out_of_time(trainer) or not is_theirs_too)
+        return batches_done(trainer) if stopped else None
 
-    def _add_notes(self, study: Prepared, lightning: Engine) -> None:
-        """Tell the report if witnesses are cut or copies stopped early, and what the replay shows."""
-        store = study.spec.store
+    def _add_notes(self, store: Store) -> None:
+        """Tell the report if witnesses are cut, or copies stopped early."""
         if store.manifest.budget_pairs is not None:
             store.add_note(budget_note(store.manifest))
         if (batches := store.manifest.stop_after) is not None:
             store.add_note(f"The fit that began this study was stopped after {batches} batches, and so are copies.")
-        if self._replay is not None:
-            assert self.own is not None
-            arguments = study.copies, self.own.weights, self._stopped_from_outside()
-            matches, verdict = lightning.local.call(self._replay.check, *arguments)
-            store.update_request(replay=matches)
-            store.add_note(verdict)
-            if matches is False:
-                warn(verdict)
+
+    def _check_the_copies(self, study: Prepared, lightning: Engine) -> None:
+        """Compare their course with the user's. A replay settles a doubt, and is also made if the user asks for one."""
+        assert self.own is not None
+        store, learner, replay, final = study.spec.store, self._learner, self._replay, self.own.weights
+        is_bare = store.read_request().engine.endswith(tuple(kind.name for kind in FAST_BACKENDS))
+
+        @cache
+        def replayed(steps: int | None) -> Replayed:
+            assert replay is not None
+            return lightning.local.call(replay.run, learner, final, steps or self._stopped_from_outside(), is_bare)
+
+        finds_rate = any(is_a(each, "callbacks.LearningRateFinder") for each in self._copied)
+        reacts = learner.validation_acts or learner.has_plateau or self.trainer.should_stop or finds_rate
+        try:
+            check_course(
+                store,
+                None if replay is None else replayed,
+                depends_on_data=reacts or store.manifest.equal_steps,
+                asked_for_epochs=self.options.match == "epochs",
+            )
+            if self.options.replay:
+                _report_replay(store, None if replay is None else replayed(None))
+        except OutOfTime:
+            log.warning("The replay did not end in time.", exc_info=True)
 
     def _score_own_model(self, lightning: Engine) -> ModelRecord:
         assert self.own is not None
@@ -254,7 +369,23 @@ class UserFit(ModelFit):
         own.shipped = shipped_weights(self.trainer, self.module, own.weights)
         stand_in = None if self.options.model_factory is None else partial(_trained_for_a_step, runner.copies)
         place = ScoringPlace(lightning.local, [self.module, *self._data.objects])
-        return place.call(own.record, runner.recorder, runner.manifest, runner.copies.data.spec, stand_in)
+        return place.call(own.record, runner.recorder, runner.manifest, runner.copies.data.users, stand_in)
+
+
+def _report_replay(store: Store, replayed: Replayed | None) -> None:
+    if replayed is None:
+        store.add_note("No replay was made: it needs one device and a fit that was not resumed.")
+        return
+    store.update_request(replay=not replayed.differing)
+    if not replayed.differing:
+        store.add_note("The replay matched your training bit for bit.")
+        return
+    verdict = (
+        f"The replay differs from your training, first in {replayed.differing[0]}. Look for operations that are not "
+        "deterministic, or a library that your script has changed."
+    )
+    store.add_note(verdict)
+    warn(verdict)
 
 
 def _trained_for_a_step(copies: Copies) -> LightningModule:

@@ -3,19 +3,23 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from gencallbacks._compat.namespaces import classes
-from gencallbacks._train.bytecode import FRAMEWORKS, filled_cells, users_methods
+from gencallbacks._isolation.users_code import is_users_file
 
+FRAMEWORKS = {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
 _DEPTH = 8
 _WIDTH = 64
+_SMALL_BYTES = 2**24
 _PLAIN = (bool, int, float, str)
 _OPAQUE: tuple[type, ...] = (*_PLAIN, NoneType, type, ModuleType, torch.Tensor, *classes("Trainer"))
 _DATA = (Dataset, *classes("LightningDataModule"))
@@ -32,9 +36,26 @@ def walk(things: Iterable[Any], parts: Callable[[Any], Iterable[Any]], seen: set
             yield from walk(parts(thing), parts, seen, depth - 1)
 
 
-def reachable(*owners: Any) -> Iterator[Any]:
+def reachable(*owners: Any, without: tuple[type, ...] = ()) -> Iterator[Any]:
     """The owners and what they hold, in a fixed order. Long collections are data, so only their start is read."""
-    return walk([owners], lambda thing: [p for p in _parts(thing) if not isinstance(p, _OPAQUE)], set(), _DEPTH)
+    opaque = (*_OPAQUE, *without)
+    return walk([owners], lambda thing: [p for p in _parts(thing) if not isinstance(p, opaque)], set(), _DEPTH)
+
+
+def filled_cells(function: FunctionType) -> dict[int, Any]:
+    """What a function closes over, by the position of the cell."""
+    contents = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with suppress(ValueError):
+            contents[index] = cell.cell_contents
+    return contents
+
+
+def homes_of(kind: type) -> list[ModuleType]:
+    """The modules that define a class and its bases, less the frameworks, this package and the standard library."""
+    names = dict.fromkeys(base.__module__ for base in kind.__mro__)
+    foreign = FRAMEWORKS | sys.stdlib_module_names | {"gencallbacks"}
+    return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] not in foreign]
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -53,10 +74,11 @@ class DataAttributes:
     """A snapshot of the numbers, flags and strings on datasets, transforms and datamodules.
 
     A training may change them, as a curriculum does when it raises the strength of an augmentation. The copies in a
-    worker share these objects, so each must start from the values of the snapshot.
+    worker share these objects, so each must start from the values of the snapshot. A `thorough` one also has
+    transforms, lists and small arrays, such as labels that a hook corrects.
     """
 
-    def __init__(self, *owners: Any) -> None:
+    def __init__(self, *owners: Any, thorough: bool = False) -> None:
         self._owners = owners
         holders = [thing for thing in reachable(*owners) if isinstance(getattr(thing, "__dict__", None), dict)]
         # A dataset need not derive from `Dataset`: it is enough that it is an owner, or that something loads from it.
@@ -68,12 +90,15 @@ class DataAttributes:
         loaders = [vars(each) for each in holders if isinstance(each, DataLoader)]
         forks = any(isinstance(each, dict) and each.get("num_workers") for each in (*owners, *loaders))
         self._whole = [(holder, dict(vars(holder))) for holder in restored if forks]
+        self._bound = [(holder, _transforms_and_arrays(holder)) for holder in restored if thorough]
+        parts = [part for _, values in self._bound for value in values.values() for part in _as_tuple(value)]
+        self._contents = [(part, _copy_of(part)) for part in parts if _is_small(part)]
         small = [each for _, values in self._whole for each in values.values() if type(each) in (list, dict, set)]
         self._small = [(each, each.copy()) for each in small if len(each) <= _WIDTH]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker takes its own snapshot, of its own copy of the data."""
-        return DataAttributes, self._owners
+        return partial(DataAttributes, thorough=True), self._owners
 
     def changed(self) -> bool:
         """Whether any attribute has been set since the snapshot."""
@@ -83,6 +108,11 @@ class DataAttributes:
         """Put the values back. An attribute that was deleted, or now holds another kind of object, is left alone."""
         for holder, values in self._values:
             vars(holder).update({name: values[name] for name in _plain_attributes(holder) if name in values})
+        for holder, values in self._bound:
+            vars(holder).update(values)
+        for part, before in self._contents:
+            if isinstance(part, list) or not (part == before).all():
+                part[:] = before
         self.forget_opened_files()
 
     def forget_opened_files(self) -> None:
@@ -121,6 +151,34 @@ def _open_files(attributes: dict[str, Any]) -> list[int]:
     ]
 
 
+def _transforms_and_arrays(holder: Any) -> dict[str, Any]:
+    kinds = (list, tuple, np.ndarray, torch.Tensor)
+    named = vars(holder).items()
+    return {name: v for name, v in named if isinstance(v, kinds) or callable(v) or (v is None and "transform" in name)}
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value[:_WIDTH] if isinstance(value, tuple) else (value,)
+
+
+def _is_small(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.ndim > 0 and value.flags.writeable and value.dtype.kind in "biuf" and value.nbytes <= _SMALL_BYTES
+    if type(value) is torch.Tensor:
+        return (
+            value.ndim > 0
+            and value.layout == torch.strided
+            and value.is_contiguous()
+            and not value.requires_grad
+            and value.nbytes <= _SMALL_BYTES
+        )
+    return type(value) is list and 8 * len(value) <= _SMALL_BYTES
+
+
+def _copy_of(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
 def _plain_attributes(holder: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(holder).items() if isinstance(value, _PLAIN)}
 
@@ -133,7 +191,10 @@ def _packages_of(thing: Any) -> set[str]:
 def _is_data(thing: Any, data_packages: set[str]) -> bool:
     """Whether an object is of the user's own class, comes from a dataset's package, or is a callable transform."""
     packages = _packages_of(thing)
-    return bool(packages & data_packages or (packages and callable(thing)) or users_methods(type(thing)))
+    own = any(
+        home.__name__ == "__main__" or is_users_file(vars(home).get("__file__")) for home in homes_of(type(thing))
+    )
+    return bool(packages & data_packages or (packages and callable(thing)) or own)
 
 
 def _is_resource(thing: Any, data: list[Any]) -> bool:

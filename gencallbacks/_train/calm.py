@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._train.loaders import LoaderSpec, fetch
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.randomness import Randomness, RandomState
 
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
 
@@ -44,13 +44,15 @@ class ValidationDrawsNothing(Callback):
     """Puts the random state back after each validation, which the bare loop leaves out."""
 
     def __init__(self) -> None:
-        self._state: list[Any] = []
+        self._state: RandomState = {}
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._state = Randomness().state()
 
     def on_validation_end(self, *args: Any, **kwargs: Any) -> None:
         Randomness().restore(self._state)
+
+    on_sanity_check_start = on_train_batch_end
 
 
 def _seeded(randomness: Randomness, seed: int, function: Callable[..., Any], *args: Any) -> Any:

@@ -2,26 +2,30 @@
 
 import copy
 import errno
+import math
 import os
 import time
-from collections.abc import Mapping
+import traceback
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._compat.namespaces import Callback
+from gencallbacks._compat.namespaces import Callback, classes
 from gencallbacks._compat.private import stop_now
 from gencallbacks._errors import SetupError, describe, log, warn
+from gencallbacks._isolation.reductions import NotSent
+from gencallbacks._isolation.users_code import is_users_file
 from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.held_data import PoolReader
+from gencallbacks._train.hooks import is_lightnings
 from gencallbacks._train.learner import Fit, Learner, StopAfter
 from gencallbacks._train.memory import free_if_large, raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.settings import needs_validation
 from gencallbacks._train.training_data import TrainingData
 from gencallbacks._train.weights import State, as_array, tensors
 
@@ -46,15 +50,17 @@ class Copies:
         An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers.
         """
         seed, data = self.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
-        data = replace(data, spec=data.spec.without_workers()) if idle_loader else data
+        data = replace(data, users=data.users.without_workers()) if idle_loader else data
 
         def prepare(module: LightningModule | None) -> None:
             self.randomness(module).seed(seed)
             if self.is_calm and module is not None:
                 turn_dropout_off(module)
 
-        batches = None if data.factory else data.spec.batches(data.draws)
-        arguments = {**self.learner.settings.scaled(data.ratio, batches), **overrides}
+        arguments = {**self.learner.settings.scaled(data.ratio, data.batches), **overrides}
+        if data.users.among is not None:
+            # The other loaders are whole, and may be what decides the length of an epoch.
+            arguments["limit_train_batches"] = math.ceil(data.ratio * (self.learner.source.batches or 1))
         callbacks += (ValidationDrawsNothing(),) if self.is_calm else ()
         return self.learner.fit(partial(data.loader, subset, self.plan.seed_of(job)), arguments, prepare, *callbacks)
 
@@ -70,8 +76,8 @@ class Copies:
         """These copies without dropout, fresh augmentation or mixed precision, and with one stream for all steps."""
         learner, settings = copy.copy(self.learner), self.learner.settings
         precision = "32-true" if settings.precision.endswith("mixed") else settings.precision
-        learner.settings = replace(settings, precision=precision)
-        data = replace(self.data, spec=with_fixed_draws(self.data.spec).without_workers())
+        learner.settings, learner.own_precision = replace(settings, precision=precision), False
+        data = replace(self.data, users=with_fixed_draws(self.data.users).without_workers())
         return Copies(learner=learner, plan=self.plan, data=data, is_calm=True)
 
     def pool_reader(self) -> PoolReader:
@@ -93,16 +99,11 @@ class Tried:
     """A copy that has been trained for one step.
 
     Attributes:
-        loss: That step's loss, rounded, as text. It goes into the fingerprint, where it tells apart learners whose code
-            looks the same. It is empty if a second try gives another one.
-        steady_loss: The same without dropout, fresh augmentation and mixed precision.
         repeats: Whether the second try gave the very same weights and gradients.
         seconds: How long the second try took until its step.
     """
 
     fit: Fit
-    loss: str
-    steady_loss: str
     repeats: bool
     seconds: float
 
@@ -110,28 +111,25 @@ class Tried:
 def try_a_copy(copies: Copies) -> Tried:
     """Train a copy for one step, twice.
 
-    That also settles `learner.validate`, and adds the weights of lazy layers to `learner.start`.
+    That also adds the weights of lazy layers to `learner.start`, and callbacks that fail to `learner.left_out`.
 
     Raises:
-        SetupError: If the copy fails, even with validation (unless that is forced off) and a whole epoch.
+        SetupError: If the copy fails, even with a whole epoch.
     """
-    learner, forced = copies.learner, copies.learner.forced_validate
-    at_first = needs_validation(learner.has_plateau, learner.template, learner.callbacks) if forced is None else forced
-    # A hook at the end of an epoch may need validation's metrics, or more than one step.
-    may_validate = forced is not False
-    for validate, whole_epoch in dict.fromkeys([(at_first, False), (may_validate, False), (may_validate, True)]):
-        learner.validate = validate
-        dry_run = _attempt(copies, whole_epoch)
-        if dry_run.failure is None or dry_run.reached_train_end:
-            break
+    learner = copies.learner
+    dry_run = _shortest_attempt(copies)
+    while (place := _failed_callback(dry_run, learner)) is not None:
+        log.warning("A callback fails in a copy, which is tried without it.", exc_info=dry_run.failure)
+        learner.left_out.append(place)
+        dry_run = _shortest_attempt(copies)
+    if isinstance(dry_run.failure, NotSent):
+        raise dry_run.failure
     excused = dry_run.reached_train_end and not _is_denied(dry_run.failure)
     if dry_run.fit is None or (dry_run.failure is not None and not excused):
         cause = "it took no step" if dry_run.failure is None else describe(dry_run.failure)
         raise SetupError(
             f"A copy of {type(learner.template).__name__} failed in its first epoch ({cause}). "
-            "If your own model trains on this data, the copy lacks something: a callback (`copy_callbacks`), or what "
-            "a copy loses (`model_factory`). Or a hook needs what copies may not do: reach a server, run a program, "
-            "or change your files by compiled code. docs/safety.md shows how to skip that. `Study` needs no copies."
+            f"{_remedy(dry_run.failure)} `Study` and `runs=0` need no copies."
         ) from dry_run.failure
     if dry_run.failure is not None:
         log.warning("A hook failed at the end of a short dry run.", exc_info=dry_run.failure)
@@ -141,14 +139,43 @@ def try_a_copy(copies: Copies) -> Tried:
     dry_run.fit.forget_training()
     began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
     seconds = max(again.stepped_at - began, 0)
-    loss, repeats = dry_run.loss * (again.loss == dry_run.loss), again.digest == dry_run.digest
-    del again
-    return Tried(dry_run.fit, loss, loss and _attempt(copies.calmed(), whole_epoch=False).loss, repeats, seconds)
+    return Tried(dry_run.fit, again.digest == dry_run.digest, seconds)
 
 
-def _is_denied(failure: Exception | None) -> bool:
+def _shortest_attempt(copies: Copies) -> "_DryRun":
+    """One step, or else a whole epoch: a hook at its end may need more than one."""
+    dry_run = _attempt(copies, whole_epoch=False)
+    return dry_run if dry_run.failure is None else _attempt(copies, whole_epoch=True)
+
+
+def _failed_callback(dry_run: "_DryRun", learner: Learner) -> int | None:
+    """The place of the user's own callback in whose hook a dry run has failed, if it has."""
+    if dry_run.failure is None or (dry_run.reached_train_end and not _is_denied(dry_run.failure)):
+        return None
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(dry_run.failure.__traceback__)]
+    kinds = [type(owner).__qualname__ for owner in owners if isinstance(owner, classes("Callback"))]
+    for place, callback in enumerate(learner.callbacks):
+        if type(callback).__qualname__ in kinds and not is_lightnings(callback) and place not in learner.left_out:
+            return place
+    return None
+
+
+def _remedy(failure: BaseException | None) -> str:
+    """What to do about a copy's failure, by where it has arisen."""
+    frames = [] if failure is None else traceback.extract_tb(failure.__traceback__)
+    own = [
+        frame for frame in frames if is_users_file(frame.filename) and "gencallbacks" not in Path(frame.filename).parts
+    ]
+    where = f"That was in `{own[-1].name}`, line {own[-1].lineno} of {Path(own[-1].filename).name}. " if own else ""
+    return (
+        f"{where}A copy has half of your data, and may not reach a server, run a program or change your files by "
+        "compiled code. docs/safety.md shows how to skip such code in copies."
+    )
+
+
+def _is_denied(failure: BaseException | None) -> bool:
     """Whether the sandbox has stopped a hook. Compiled code may pass on only the system's words for that."""
-    return isinstance(failure, PermissionError) or os.strerror(errno.EACCES) in str(failure)
+    return isinstance(failure, PermissionError | NotSent) or os.strerror(errno.EACCES) in str(failure)
 
 
 def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
@@ -161,6 +188,8 @@ def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
         copies.fit(FIRST_RUN, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
     except SetupError:
         raise
+    except NotSent as error:
+        dry_run.failure = error
     except Exception as error:
         raise_if_out_of_memory(error)
         dry_run.failure = error
@@ -173,7 +202,6 @@ class _DryRun(Callback):
     Attributes:
         fit: The copy, once it has taken a step.
         failure: The error that ended the dry run, if any.
-        loss: The first step's loss, rounded.
         digest: Of the weights and gradients after the first step.
         stepped_at: When its last step began, by `time.perf_counter`.
         reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
@@ -182,8 +210,8 @@ class _DryRun(Callback):
     def __init__(self, start: State, whole_epoch: bool) -> None:
         self._start, self._whole_epoch = start, whole_epoch
         self.fit: Fit | None = None
-        self.failure: Exception | None = None
-        self.loss, self.digest, self.reached_train_end = "", "", False
+        self.failure: BaseException | None = None
+        self.digest, self.reached_train_end = "", False
         self.stepped_at = 0.0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -199,8 +227,6 @@ class _DryRun(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self.fit is None and isinstance(outputs, Mapping) and "loss" in outputs:
-            self.loss = f"{float(outputs['loss'].sum()):.4g}"
         if self.fit is None:
             live = tensors(pl_module)
             live |= {f"{name}.grad": t.grad.to_dense() for name, t in live.items() if t.is_leaf and t.grad is not None}

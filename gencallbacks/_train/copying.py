@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._compat.namespaces import Callback, classes
 from gencallbacks._compat.private import COMPILED, compiled_attributes, forward_hooks, mark_uncompiled
-from gencallbacks._train.attributes import walk
-from gencallbacks._train.bytecode import filled_cells
+from gencallbacks._train.attributes import filled_cells, walk
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED = (Dataset, DataLoader, *_LOCKS, *classes("Trainer"), *classes("LightningDataModule"))

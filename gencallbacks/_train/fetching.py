@@ -38,7 +38,7 @@ class _Calls:
     """A function as a dataset. It has the real dataset's attributes, which a `worker_init_fn` may ask for."""
 
     def __init__(self, function: Callable[[Any], Any], dataset: Any) -> None:
-        vars(self).update(_function=function, _dataset=dataset)
+        self._function, self._dataset = function, dataset
 
     def __getitem__(self, key: Any) -> Any:
         return self._function(key)

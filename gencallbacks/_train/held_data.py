@@ -1,7 +1,7 @@
 """Training examples as whole tensors, from which a batch is one lookup."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,14 +12,13 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import default_collate
 
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._isolation.network import fetching
 from gencallbacks._train.fetching import Fetcher
 from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.randomness import Randomness
 
 _TRIED = 8
-# Of the free memory. An augmented pool is there twice while the next epoch's is drawn.
+# Of the free memory.
 _SHARE = 1 / 4
 
 
@@ -89,21 +88,6 @@ class PoolReader:
                 self.can_hold = False
         return self._fixed
 
-    def draws(self, needed: Callable[[], Iterator[np.ndarray]], seed: int) -> Iterator[Held]:
-        """For each epoch, a draw of the examples that it needs, which depends on seed, epoch and example alone."""
-
-        def keys() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for epoch, positions in enumerate(needed()):
-                seeds = self.seeds(seed, epoch)
-                yield from ((chunk, seeds[chunk]) for chunk in self._chunks(positions))
-
-        parts = self.fetcher.map(self.drawn, keys())
-        return (self._joined(positions, parts) for positions in needed())
-
-    def seeds(self, seed: int, epoch: int) -> np.ndarray:
-        """The seed of each position's draw."""
-        return np.random.SeedSequence([seed, epoch]).generate_state(len(self._spec.indices))
-
     def batch(self, key: tuple[np.ndarray, int | None]) -> Any:
         """The loader's batch of the examples at some positions, under a seed of its own unless that is None."""
         positions, seed = key
@@ -150,16 +134,6 @@ class PoolReader:
             items = self._spec.fetch(positions)
         if drew():
             raise _Random("the dataset is random")
-        return self._stacked(items)
-
-    @fetching
-    def drawn(self, key: tuple[np.ndarray, np.ndarray]) -> Any:
-        """The examples at some positions, each drawn under its own seed."""
-        items = []
-        with self._randomness.preserved():
-            for position, seed in zip(*key, strict=True):
-                self._randomness.seed(int(seed))
-                items += self._spec.fetch(position[None])
         return self._stacked(items)
 
     def _stacked(self, items: list[Any]) -> Any:

@@ -5,27 +5,35 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader, Subset
 
-from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of
-from gencallbacks._compat.private import batches_done, datamodule_of, forget_workers, stop_now
+from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of, overrides
+from gencallbacks._compat.private import (
+    batches_done,
+    callbacks_of,
+    datamodule_of,
+    forget_workers,
+    stop_now,
+    uses_inference_mode,
+)
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation import trackers
 from gencallbacks._isolation.isolation import Snapshot
 from gencallbacks._isolation.serve import one_copy, opened
 from gencallbacks._replaced import replaced
 from gencallbacks._train.attributes import DataAttributes, reachable
 from gencallbacks._train.copying import remove_wandb_hooks
 from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.loggers import silent_loggers
 from gencallbacks._train.settings import TrainerSettings, is_plateau
 from gencallbacks._train.stubs import do_nothing, returning
+from gencallbacks._train.training_data import TrainingSource
 from gencallbacks._train.weights import State, left_on_cpu, load_state
 
 
@@ -54,16 +62,18 @@ class Learner:
         trainer: The user's Trainer.
         module: The user's module.
         factory: Builds a new module, in place of copying one.
-        callbacks: The user's callbacks that copies need too.
+        callbacks: The user's callbacks that copies get.
         data: The snapshot that will hold the data.
-        validate: Whether copies validate. With None they do if validation may shape the training.
+        validate: The user's argument. Copies validate unless it is False.
 
     Attributes:
         parent: The user's Trainer. None in a worker.
         settings: The Trainer's arguments that shape the training.
-        forced_validate: The `validate` argument.
         start: The initial weights of every copy. Read when the fit starts; `try_a_copy` adds those of lazy layers.
-        validate: Whether copies validate. Settled by `try_a_copy`.
+        left_out: The places of callbacks that fail in a copy, which then trains without them.
+        validation_acts: Whether the user's fit was seen to act on its validation.
+        source: The user's first training loader.
+        own_precision: Whether copies get the user's precision plugin, and not one that is made from `settings`.
         data_attributes: The state of the datasets that every copy starts from.
         has_plateau: Whether a schedule reacts to a metric.
         on_cpu: The submodules that the user's training keeps off its GPU.
@@ -79,26 +89,34 @@ class Learner:
         *,
         validate: bool | None = None,
     ) -> None:
-        self.parent, self._parcel = trainer, data.parcel((module, list(callbacks), factory))
+        self.parent = trainer
+        self._parcel = data.parcel((module, list(callbacks), factory, trainer.precision_plugin))
+        self._loggers, self._inference_mode = list(map(type, trainer.loggers)), uses_inference_mode(trainer)
+        before_ours = takewhile(
+            lambda each: not type(each).__module__.startswith("gencallbacks"), callbacks_of(trainer)
+        )
+        self._our_place = sum(any(each is copied for copied in callbacks) for each in before_ours)
         self.device, self.datamodule = trainer.strategy.root_device, datamodule_of(trainer)
         self.namespace = namespace_of(type(module))
         self.settings = TrainerSettings.of(trainer)
         self.start: State = {}
-        self.forced_validate, self.validate = validate, bool(validate)
+        self.validate, self.validation_acts, self.own_precision = validate, False, True
+        self.left_out: list[int] = []
+        self.source = TrainingSource(None)
         self.data_attributes, self.has_plateau = DataAttributes(), False
         self.on_cpu: list[str] = []
         self._validation: Any = None
         # Where the data holds a global that the module uses too, such as a config that a curriculum changes.
         self._links: list[tuple[Any, str, tuple[str, str]]] = []
-        self._rate: tuple[float, float] | None = None
 
-    def training_starts(self, training: Sequence[Any], validation: Any) -> None:
-        """Read what `setup` cannot know yet. `training` is the dataset and what loads it, `validation` the loaders."""
-        self.data_attributes, self._validation = DataAttributes(*training, self.datamodule), validation
+    def training_starts(self, source: TrainingSource, validation: Any) -> None:
+        """Read what `setup` cannot know yet: the training data, and the validation loaders."""
+        self.source, self._validation = source, validation
+        self.data_attributes = DataAttributes(source.loader, self.datamodule)
         self.has_plateau = any(map(is_plateau, self.parent.lr_scheduler_configs))
         self._links = [
             (holder, attribute, self._parcel.globals[id(value)][1])
-            for holder in reachable(*training, self.datamodule)
+            for holder in reachable(source.loader, self.datamodule)
             for attribute, value in getattr(holder, "__dict__", {}).items()
             if id(value) in self._parcel.globals
         ]
@@ -119,13 +137,24 @@ class Learner:
         """Untouched copies of the callbacks that shape the training, to look at."""
         return self._untrained[1]
 
+    @property
+    def precision_plugin(self) -> Any:
+        """An untouched copy of the Trainer's, to look at."""
+        return self._untrained[2]
+
+    @property
+    def validates(self) -> bool:
+        """Whether a copy's Lightning fit runs the user's validation."""
+        has_data = self._validation is not None and bool(self.settings.limit_val_batches)
+        return self.validate is not False and has_data and overrides(self.template, "validation_step")
+
     @cached_property
-    def _untrained(self) -> tuple[LightningModule, list[Callback]]:
+    def _untrained(self) -> tuple[LightningModule, list[Callback], Any]:
         with one_copy():
             return self._new_copy()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "parent": None, "_rate": self._users_rate()}
+        return {**vars(self), "parent": None}
 
     def __copy__(self) -> "Learner":
         """A shallow copy that keeps the user's Trainer, which pickling drops."""
@@ -140,23 +169,23 @@ class Learner:
 
     def fit(
         self,
-        make_loader: Callable[[], Any],
+        make_loader: Callable[[Any], Any],
         arguments: dict[str, Any],
         prepare: Callable[[LightningModule | None], None],
         *extra: Callback,
         start: State | None = None,
-        validate: bool = False,
+        in_our_place: Sequence[Callback] = (),
     ) -> Fit:
         """Train a copy with a Trainer of its own, which writes only to a temporary folder.
 
         Args:
-            make_loader: Builds the training loader.
+            make_loader: Builds the training loader that takes the place of the user's, which it is given.
             arguments: The Trainer's arguments.
             prepare: Sets the random state. It is called with None before the loader and before the copy are
                 built, and with the copy just before it trains.
-            extra: Callbacks to add to the learner's own.
+            extra: Callbacks to add after the learner's own.
             start: Initial weights to use in place of the shared ones.
-            validate: Validate even if this learner's copies do not.
+            in_our_place: Callbacks to add among those, where the user has put the study's.
         """
         # Unpickling sets the user's globals, so the copy that is looked at must not be made in the midst of a fit.
         _ = self.template
@@ -168,55 +197,65 @@ class Learner:
             self.data_attributes.restore()
             cleanup.callback(self.data_attributes.restore)
             prepare(None)
-            loader = make_loader()
+            loader = make_loader(self.source.loader)
             prepare(None)
-            module, callbacks = self._new_copy()
+            module, callbacks, plugin = self._new_copy()
             # The Trainer's list already holds what `configure_callbacks` returned, less what copies must not have.
             vars(module).update(configure_callbacks=returning([]), prepare_data=do_nothing)
-            validation = local_loaders(self._validation) if self.validate or validate else None
-            if validation is None:
-                arguments = {**arguments, "limit_val_batches": 0}
+            kept = [each if place not in self.left_out else Callback() for place, each in enumerate(callbacks)]
+            kept[self._our_place : self._our_place] = in_our_place
             starter = _LoadInitialState(self.start if start is None else start, prepare)
-            trainer = self._new_trainer(arguments, [starter, *callbacks, *extra], folder)
+            arguments = arguments if self.validates else {**arguments, "limit_val_batches": 0}
+            trainer = self._new_trainer(arguments, [starter, *kept, *extra], plugin, folder)
             try:
-                if self.datamodule is None:
-                    trainer.fit(module, loader, validation)
-                else:
-                    proxy = datamodule_with_loaders(self.datamodule, loader, validation)
-                    # A `collate_fn` is a method of the original.
-                    with replaced(self.datamodule, "trainer", _TrainerOf(proxy)):
-                        trainer.fit(module, datamodule=proxy)
+                self._fit_on(trainer, module, callbacks, loader, make_loader)
             except SystemExit as exit_:
                 raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
 
-    def schedule_notes(self, copy_trainer: Trainer) -> list[str]:
-        """A note for the report if a copy ended at another learning rate than the user's training.
+    def _fit_on(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        callbacks: Sequence[Callback],
+        loader: Any,
+        make_loader: Callable[[Any], Any],
+    ) -> None:
+        """Fit on the copy's data, which also takes the place of the user's wherever their code could look for it."""
+        validation = local_loaders(self._validation) if self.validates else None
+        owner: Any = module if self.datamodule is None else self.datamodule
+        reloads = bool(self.settings.reload_dataloaders_every_n_epochs) and overrides(owner, "train_dataloader")
+        users, ask_user = self.source.loader, owner.train_dataloader
 
-        That happens when a schedule's number of steps is written into the module, since copies take fewer.
-        """
-        if (theirs := self._users_rate()) is None or (ours := _last_rate(copy_trainer)) is None:
-            return []
-        if abs(theirs[0] - ours[0]) <= 0.1 * theirs[1]:
-            return []
-        return [
-            f"Copies end at a learning rate of {ours[0]:.2g} and your training at {theirs[0]:.2g}: "
-            'the schedule counts steps, and copies take fewer. `match="steps"` gives them as many.'
-        ]
+        def train_dataloader() -> Any:
+            current = make_loader(ask_user()) if reloads and trainer.current_epoch else loader
+            combines = self.source.mode != "max_size_cycle" and isinstance(current, list | tuple | dict)
+            return self.namespace.utilities.CombinedLoader(current, self.source.mode) if combines else current
 
-    def _users_rate(self) -> tuple[float, float] | None:
-        return self._rate if self.parent is None else _last_rate(self.parent)
+        proxy = None if self.datamodule is None else datamodule_with_loaders(self.datamodule, loader, validation)
+        cut = {id(users): loader, id(getattr(users, "dataset", users)): getattr(loader, "dataset", loader)}
+        for holder in (proxy, *([] if reloads and proxy is None else [module]), *callbacks):
+            attributes = getattr(holder, "__dict__", {})
+            attributes.update({name: cut[id(value)] for name, value in attributes.items() if id(value) in cut})
+        if proxy is None:
+            with replaced(module, "train_dataloader", train_dataloader):
+                trainer.fit(module, val_dataloaders=validation)
+            return
+        proxy.train_dataloader = train_dataloader
+        if reloads and validation is not None:
+            proxy.val_dataloader = lambda: (
+                local_loaders(owner.val_dataloader()) if trainer.current_epoch else validation
+            )
+        # A `collate_fn` is a method of the original.
+        with replaced(self.datamodule, "trainer", _TrainerOf(proxy)):
+            trainer.fit(module, datamodule=proxy)
 
-    def unscaled(self) -> dict[str, Any]:
-        """The Trainer's arguments as the user set them, for a copy that trains on all the data."""
-        return asdict(self.settings)
-
-    def _new_copy(self) -> tuple[LightningModule, list[Callback]]:
-        module, callbacks, factory = opened(self._parcel)
+    def _new_copy(self) -> tuple[LightningModule, list[Callback], Any]:
+        module, callbacks, factory, plugin = opened(self._parcel)
         for holder, attribute, (home, name) in self._links:
             vars(holder)[attribute] = vars(sys.modules[home])[name]
         if factory is None:
-            return remove_wandb_hooks(module), callbacks
+            return remove_wandb_hooks(module), callbacks, plugin
         built = factory()
         if not isinstance(built, self.namespace.LightningModule):
             raise SetupError(f"`model_factory` must return a LightningModule like yours, not a {type(built).__name__}.")
@@ -224,40 +263,28 @@ class Learner:
             raise SetupError("`model_factory` returned parameters that are already in use. It must build new ones.")
         for callback in callbacks:
             vars(callback).update({name: built for name, value in vars(callback).items() if value is module})
-        return built, callbacks
+        return built, callbacks, plugin
 
-    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], folder: str) -> Trainer:
-        # These are read-only properties of a logger, so it takes a subclass to set them.
-        properties = {"save_dir": folder, "log_dir": folder, "experiment": trackers.run}
-        silent = type("Silent", (self.namespace.loggers.logger.DummyLogger,), properties)
-        # For hooks that join a logger's `save_dir`, `name` and `version` themselves. A dummy's last two are empty.
-        Path(folder, "version_").mkdir()
+    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], plugin: Any, folder: str) -> Trainer:
         checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
         for checkpointer in checkpointers:
-            checkpointer.dirpath = folder
+            # A hook may read from a folder that it knows. What a copy writes there stays in its own view.
+            if checkpointer.dirpath is None or "://" in str(checkpointer.dirpath):
+                checkpointer.dirpath = folder
         return self.namespace.Trainer(
-            **arguments,
+            **{**arguments, **({"precision": None} if self.own_precision else {})},
             accelerator=self.device.type,
             devices=[self.device.index or 0] if self.device.type == "cuda" else 1,
             callbacks=callbacks,
-            logger=silent(),
+            logger=silent_loggers(self.namespace, self._loggers, folder),
             default_root_dir=folder,
             benchmark=torch.backends.cudnn.benchmark,
-            plugins=[local_environment(self.namespace)],
-            enable_checkpointing=bool(checkpointers),
+            inference_mode=self._inference_mode,
+            plugins=[local_environment(self.namespace), *([plugin] if self.own_precision else [])],
+            enable_checkpointing=any(is_a(callback, "callbacks.Checkpoint") for callback in callbacks),
             enable_model_summary=False,
-            enable_progress_bar=False,
-            num_sanity_val_steps=0,
+            enable_progress_bar=any(is_a(callback, "callbacks.ProgressBar") for callback in callbacks),
         )
-
-
-def _last_rate(trainer: Trainer) -> tuple[float, float] | None:
-    """The learning rate at which a fixed schedule has ended, and its scale. None after an early stop."""
-    configs = trainer.lr_scheduler_configs
-    if not configs or trainer.should_stop or any(map(is_plateau, configs)):
-        return None
-    group = configs[0].scheduler.optimizer.param_groups[0]
-    return float(group["lr"]), max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
 
 
 class _TrainerOf:

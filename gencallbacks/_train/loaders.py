@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -25,6 +26,7 @@ from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._compat.private import wrapped_sampler
 from gencallbacks._errors import SetupError
 from gencallbacks._isolation.network import fetching
+from gencallbacks._train.own_order import OwnOrder
 
 _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
@@ -45,7 +47,8 @@ class LoaderSpec:
         weights: The sampling weight at each position, if the sampler has any.
         draws: The number of examples drawn in one epoch.
         options: The loader's other arguments, such as `collate_fn` and `num_workers`.
-        from_one_pass: Whether `indices` are only those that one pass of an unknown sampler drew.
+        own_order: The user's sampler or batch sampler, if it is of no kind that the attributes above describe.
+        among: The loaders beside this one, if the training has several.
     """
 
     dataset: Any
@@ -57,7 +60,8 @@ class LoaderSpec:
     weights: np.ndarray | None = None
     draws: int
     options: dict[str, Any]
-    from_one_pass: bool = False
+    own_order: OwnOrder | None = None
+    among: Any = None
 
     def batches(self, draws: int) -> int:
         """The number of batches in an epoch of `draws` examples."""
@@ -65,6 +69,8 @@ class LoaderSpec:
 
     def loader(self, dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
         """A loader over `dataset`, which holds `indices[positions]`. Its order depends on the seed alone."""
+        if self.own_order is not None:
+            return self.own_order.loader(self, dataset, positions, draws, seed)
         return DataLoader(
             dataset,
             batch_size=self.batch_size,
@@ -88,17 +94,27 @@ class LoaderSpec:
     def sampler(self, positions: np.ndarray, draws: int, seed: int) -> "_EpochSampler":
         """A sampler that draws from the examples at `positions` as the user's does from all of them."""
         weights = None if self.weights is None else torch.as_tensor(self.weights[positions])
-        return _EpochSampler(len(positions), draws, self.shuffle, self.replacement, weights, seed)
+        in_order = None if self.shuffle else torch.from_numpy(np.argsort(positions, kind="stable"))
+        return _EpochSampler(len(positions), draws, in_order, self.replacement, weights, seed)
 
 
 class _EpochSampler(Sampler[int]):
-    """A sampler of `draws` positions per epoch, in as many passes over `size` examples as that takes."""
+    """A sampler of `draws` positions per epoch, in as many passes over `size` examples as that takes.
+
+    `in_order` is the order of the user's loader, if that does not shuffle.
+    """
 
     def __init__(
-        self, size: int, draws: int, shuffle: bool, replacement: bool, weights: torch.Tensor | None, seed: int
+        self,
+        size: int,
+        draws: int,
+        in_order: torch.Tensor | None,
+        replacement: bool,
+        weights: torch.Tensor | None,
+        seed: int,
     ) -> None:
-        self.size, self.draws, self.shuffle, self.replacement, self.weights = size, draws, shuffle, replacement, weights
-        self.seed, self.epoch = seed, 0
+        self.size, self.draws, self.in_order, self.replacement = size, draws, in_order, replacement
+        self.weights, self.seed, self.epoch = weights, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -119,7 +135,7 @@ class _EpochSampler(Sampler[int]):
             return torch.multinomial(self.weights, self.size, self.replacement, generator=generator)
         if self.replacement:
             return torch.randint(self.size, (self.size,), generator=generator)
-        return torch.randperm(self.size, generator=generator) if self.shuffle else torch.arange(self.size)
+        return torch.randperm(self.size, generator=generator) if self.in_order is None else self.in_order
 
 
 def is_indexed(dataset: Any) -> bool:
@@ -165,6 +181,29 @@ def read_loader(loader: Any) -> LoaderSpec:
     return _with_sampler(spec, batches.sampler)
 
 
+def read_any_loader(loader: Any, epochs: int = 1) -> LoaderSpec:
+    """As `read_loader`, but any sampler will do. That runs a copy of it, for so many epochs."""
+    try:
+        return read_loader(loader)
+    except SetupError:
+        plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+        if not (plain and is_indexed(loader.dataset) and loader.batch_sampler is not None):
+            raise
+    order = OwnOrder(loader)
+    indices, draws, batch_size = order.explore(epochs)
+    options = {name: getattr(loader, name) for name in _OPTIONS}
+    drop_last = not order.gives_batches and loader.batch_sampler.drop_last
+    return LoaderSpec(
+        dataset=loader.dataset,
+        indices=indices,
+        batch_size=batch_size,
+        drop_last=drop_last,
+        draws=draws,
+        options=options,
+        own_order=order,
+    )
+
+
 def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
     """The spec with the order and the examples that a sampler gives it. Raises `SetupError` for an unknown one."""
     kind, wrapped = type(sampler), wrapped_sampler(sampler)
@@ -203,3 +242,41 @@ def unwrap_subsets(dataset: Any, indices: np.ndarray, until: Callable[[Any], boo
         indices = _as_indices(dataset.indices)[indices]
         dataset = dataset.dataset
     return dataset, indices
+
+
+def sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
+    """A number for each example, which stands for the innermost dataset and its index there."""
+    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
+    if not isinstance(dataset, ConcatDataset):
+        return (np.asarray(indices, dtype=np.uint64) << np.uint64(32)) + np.uint64(id(dataset) // 16 % 2**32)
+    found = np.zeros(len(indices), dtype=np.uint64)
+    for part, start, end in zip(
+        dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
+    ):
+        inside = (start <= indices) & (indices < end)
+        found[inside] = sources(part, indices[inside] - start)
+    return found
+
+
+class TransparentSubset(Subset[Any]):
+    """A Subset that also has its dataset's attributes. Those with one entry per example are cut down to match."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "dataset" not in vars(self):
+            raise AttributeError(name)
+        value, size = getattr(self.dataset, name), len(self.dataset)  # type: ignore[arg-type]
+        if isinstance(value, list) and len(value) == size:
+            return [value[index] for index in self.indices]
+        return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (size,) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hook that sets a loader's `dataset.transform` means the dataset itself."""
+        if name in ("dataset", "indices"):
+            vars(self)[name] = value
+        else:
+            setattr(self.dataset, name, value)
+
+
+def loader_on(spec: LoaderSpec, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
+    """A loader like the user's, over the examples at these positions."""
+    return spec.loader(TransparentSubset(spec.dataset, spec.indices[positions].tolist()), positions, draws, seed)

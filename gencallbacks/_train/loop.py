@@ -1,136 +1,85 @@
-"""A bare training loop. Lightning sets each copy up as usual, and then this runs in place of its own loop."""
+"""A bare training loop. Lightning sets a copy up as usual, and then this runs in place of its own loop."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import replace_fit_loop
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._plan import Job
-from gencallbacks._train.copies import Copies
-from gencallbacks._train.feeds import Feed, Take
-from gencallbacks._train.learner import Fit
-from gencallbacks._train.loop_limits import skipped_notes
+from gencallbacks._train.course import CourseLog, mean_rate
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.trainee import Style, Trainee
 from gencallbacks._train.weights import Weights
 
 
-@dataclass(kw_only=True)
-class Loop:
-    """Trains one copy for each job, all in step with each other.
+class Batches(Protocol):
+    """Where the loop's batches come from. An epoch has `batches` of them."""
+
+    batches: int
+
+    def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]: ...
+
+
+@dataclass(kw_only=True, eq=False)
+class Loop(Callback):
+    """A callback that trains its Trainer's module, or a stack of copies of it.
 
     Attributes:
-        together: Whether they are one of several such groups, as opposed to one copy after another.
-        stacked: Whether they train in one `Stack`. Otherwise each has its own module.
+        feed: The batches.
+        stack_seeds: The seeds of the members, if it trains a `Stack`.
         steps: The most batches to take, or None for the whole training.
         on_step: Gets the share of the training that is done, after each step.
-        on_epoch: Gets the number of finished epochs, and each module's weights, [members, ...]. It is called before
-            the training and after each epoch.
-        weights: After `train`, each module's weights.
-        feed: How the data came.
-        shares_draws: After `train`, whether a stack's step has drawn random numbers that all members share.
+        on_epoch: Gets the number of finished epochs, and the weights, [members, ...]. It is called before the training
+            and after each epoch.
+        weights: After the fit, the weights.
+        course_log: The course of the training. That of a stack has no losses.
     """
 
-    copies: Copies
-    jobs: Sequence[Job]
-    together: bool
-    stacked: bool
+    feed: Batches
     style: Style
-    steps: int | None
-    on_step: Callable[[float], None]
-    on_epoch: Callable[[int, Sequence[Weights]], None]
-    weights: Sequence[Weights] = ()
-    shares_draws: bool = False
+    stack_seeds: Sequence[int] | None = None
+    steps: int | None = None
+    on_step: Callable[[float], None] = do_nothing
+    on_epoch: Callable[[int, Weights], None] = do_nothing
+    weights: Weights = field(default_factory=dict)
+    course_log: CourseLog = field(default_factory=CourseLog)
 
-    def __post_init__(self) -> None:
-        self.copies.learner.data_attributes.restore()
-        self.feed = Feed(self.copies, self.jobs, self.together)
-        self._seats: list[_Seat] = []
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        replace_fit_loop(trainer, lambda: self._run(trainer, pl_module))
 
-    def train(self, place: int = 0) -> list[Fit]:
-        """Train them, and return each module with its Trainer. Each Trainer's fit holds those of the later jobs."""
-        later: list[Fit] = []
-
-        def in_place_of_lightnings(trainer: Trainer, module: LightningModule) -> None:
-            self._seats.append(self._seat(place, trainer, module))
-            if self.stacked or place + 1 == len(self.jobs):
-                self._run(trainer)
-            else:
-                later.extend(self.train(place + 1))
-
-        return [self.copies.fit(self.jobs[place], _Replace(in_place_of_lightnings), idle_loader=True), *later]
-
-    def _seat(self, place: int, trainer: Trainer, module: LightningModule) -> "_Seat":
-        seeds = [self.copies.seed_of(job) for job in self.jobs] if self.stacked else None
-        trainee = Trainee(trainer, module, self.feed.batches, self.style, seeds)
-        if self.stacked:
-            self.copies.randomness(module).seed(self.copies.plan.shared_seed)
-        shared = Randomness(module) if not self.stacked and len(self.jobs) > 1 else None
-        return _Seat(trainee, None if self.stacked else place, shared)
-
-    def _run(self, trainer: Trainer) -> None:
-        counters, batches = self._seats[0].trainee.counters, self.feed.batches
+    def _run(self, trainer: Trainer, module: LightningModule) -> None:
+        batches, is_stack = self.feed.batches, self.stack_seeds is not None
+        trainee = Trainee(trainer, module, batches, self.style, self.stack_seeds)
         epochs = None if trainer.max_epochs in (None, -1) else trainer.max_epochs
         most_steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
         by_steps = most_steps / math.ceil(batches / trainer.accumulate_grad_batches) * batches
         total, done = min(self.steps or math.inf, by_steps, math.inf if epochs is None else epochs * batches), 0
-        with ExitStack() as stack:
-            for seat in self._seats:
-                stack.enter_context(seat.trainee.running(skipped_notes(self.copies.learner)))
-            drew = stack.enter_context(Randomness(self._seats[0].trainee.module).watched())
-            self._end_epoch(0)
-            needed = epochs if math.isinf(total) else math.ceil(total / batches)
-            for epoch, steps in enumerate(stack.enter_context(closing(self.feed.epochs(needed))), 1):  # type: ignore[type-var]
-                for batch_idx, take in enumerate(steps):
-                    for seat in self._seats:
-                        seat.step(take, batch_idx)
+        feed: Any = self.feed.epochs(epochs if math.isinf(total) else math.ceil(total / batches))
+        with trainee.running(), Randomness(module).watched() as drew, closing(feed):
+            self._end_epoch(0, trainee)
+            for epoch, steps in enumerate(feed, 1):
+                for batch_idx, batch in enumerate(steps):
+                    rate = mean_rate(trainer.optimizers)
+                    loss = trainee.step(batch, batch_idx)
+                    self.course_log.step(rate, None if is_stack else loss)
                     done += 1
                     self.on_step(min(done / total, 1))
-                    if ended := done == self.steps or counters.global_step == most_steps:
+                    if ended := done == self.steps or trainee.counters.global_step == most_steps:
                         break
-                for seat in self._seats:
-                    seat.trainee.end_epoch()
-                self._end_epoch(epoch)
+                trainee.end_epoch()
+                self.course_log.end_epoch(module)
+                self._end_epoch(epoch, trainee)
                 if ended:
                     break
-        self.shares_draws = self.stacked and drew()
-        self._seats = []
-        if self.copies.learner.data_attributes.changed():
-            raise EngineNotSupported("the step changes the dataset")
+        if is_stack and drew():
+            raise EngineNotSupported("the step draws random numbers, which all copies of a stack would share")
 
-    def _end_epoch(self, epoch: int) -> None:
-        self.weights = [seat.trainee.weights() for seat in self._seats]
+    def _end_epoch(self, epoch: int, trainee: Trainee) -> None:
+        self.weights = trainee.weights()
         self.on_epoch(epoch, self.weights)
-
-
-class _Seat:
-    """A trainee's place in the loop. It is made when the generators have just been seeded for its job.
-
-    Args:
-        member: Whose batches it takes. None for a stack, which takes all.
-        shared: The generators that it uses in turn with others, each of which has a state of its own.
-    """
-
-    def __init__(self, trainee: Trainee, member: int | None, shared: Randomness | None) -> None:
-        self.trainee, self._member, self._shared = trainee, member, shared
-        self._state = [] if shared is None else shared.state()
-
-    def step(self, take: Take, batch_idx: int) -> None:
-        if self._shared is not None:
-            self._shared.restore(self._state)
-        self.trainee.step(take(self._member), batch_idx)
-        if self._shared is not None:
-            self._state = self._shared.state()
-
-
-class _Replace(Callback):
-    def __init__(self, run: Callable[[Trainer, LightningModule], None]) -> None:
-        self._run = run
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        replace_fit_loop(trainer, lambda: self._run(trainer, pl_module))

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -11,16 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._train.attributes import reachable
-from gencallbacks._train.bytecode import custom_methods
+from gencallbacks._train.attributes import homes_of, reachable
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # `seed_everything` sets them.
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+RandomState = dict[str, Any]
+# By name: what sets a generator's seed apart from the others', and the generator.
+_Generators = dict[str, tuple[int, Any]]
+_GLOBAL: _Generators = {"torch": (0, torch.default_generator), "numpy": (1, np.random), "python": (2, random)}
 
 
 class Randomness:
-    """A set of random number generators: the global ones, and any that the `owners` hold or name in their code.
+    """A set of random number generators: the global ones, and any that the `owners` hold or have among their globals.
 
     Owners are modules, datasets, loaders and the like.
     """
@@ -29,22 +33,23 @@ class Randomness:
         self._include_global = include_global
         self._own = _generators_in(owners)
 
-    def state(self) -> list[Any]:
+    def state(self) -> RandomState:
         """The state of each generator, for `restore`."""
-        return [_state_of(generator) for generator in self._all()]
+        return {name: _state_of(generator) for name, (_, generator) in self._all().items()}
 
-    def restore(self, state: list[Any]) -> None:
-        """Put the generators back into a state that `state` returned."""
-        for generator, value in zip(self._all(), state, strict=False):
+    def restore(self, state: RandomState) -> None:
+        """Put the generators back into a state that `state` returned, in this process or another."""
+        for name, (_, generator) in self._all().items():
+            if name not in state:
+                continue
             # Setting a GPU's generator, even to its own state, makes cuDNN seed a recurrent layer's dropout anew.
-            if not (torch.is_tensor(value) and torch.equal(value, _state_of(generator))):
-                _set_state(generator, value)
+            if not (torch.is_tensor(state[name]) and torch.equal(state[name], _state_of(generator))):
+                _set_state(generator, state[name])
 
     def seed(self, seed: int) -> None:
         """Seed every generator, each with another number derived from `seed`."""
-        for offset, generator in enumerate(self._all()):
-            # All devices get the same seed, since a twin may train on another GPU than its run.
-            _seed(generator, (seed + 7919 * min(offset, 3 + len(self._own))) % 2**32)
+        for offset, generator in self._all().values():
+            _seed(generator, (seed + 7919 * offset) % 2**32)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -62,32 +67,41 @@ class Randomness:
     def watched(self) -> Iterator[Callable[[], bool]]:
         """Gives a function that tells, after the block, whether it has drawn from any of the generators."""
         before = self._comparable()
-        after: list[bytes] = []
-        yield lambda: after[: len(before)] != before
-        after += self._comparable()
+        after: dict[str, bytes] = {}
+        yield lambda: any(after.get(name) != state for name, state in before.items())
+        after.update(self._comparable())
 
-    def _comparable(self) -> list[bytes]:
-        return [each.numpy().tobytes() if torch.is_tensor(each) else pickle.dumps(each) for each in self.state()]
+    def _comparable(self) -> dict[str, bytes]:
+        states = self.state().items()
+        return {name: each.numpy().tobytes() if torch.is_tensor(each) else pickle.dumps(each) for name, each in states}
 
-    def _all(self) -> list[Any]:
+    def _all(self) -> _Generators:
         if not self._include_global:
             return self._own
-        # Devices come last: one can be initialised between `state` and `restore`.
         devices: list[Any] = list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
         if torch.backends.mps.is_available():
             devices.append(torch.mps)
-        return [torch.default_generator, np.random, random, *self._own, *devices]
+        # All devices get the same seed, since a twin may train on another GPU than its run.
+        on_devices = {f"device {index}": (3, generator) for index, generator in enumerate(devices)}
+        return {**_GLOBAL, **self._own, **on_devices}
 
 
-def _generators_in(owners: Any) -> list[Any]:
-    """The generators that the owners hold, and those that their code reads from a global variable."""
+def _generators_in(owners: Any) -> _Generators:
+    """The generators that the owners hold, and those among the globals of their classes and functions."""
     found = list(reachable(*owners))
-    functions = [thing for thing in found if isinstance(thing, FunctionType)]
-    functions += [method for kind in dict.fromkeys(map(type, found)) for method in custom_methods(kind)]
-    found += [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
-    generators = {id(thing): thing for thing in found if isinstance(thing, _GENERATORS)}
-    generators.pop(id(torch.default_generator), None)
-    return [generator for generator in generators.values() if not isinstance(generator, random.SystemRandom)]
+    held = [thing for thing in found if isinstance(thing, _GENERATORS)]
+    scopes = [vars(home) for kind in dict.fromkeys(map(type, found)) for home in homes_of(kind)]
+    scopes += [thing.__globals__ for thing in found if isinstance(thing, FunctionType)]
+    named = {f"held {index}": generator for index, generator in enumerate(held)}
+    for scope in {id(scope): scope for scope in scopes}.values():
+        for name, value in list(scope.items()):
+            if issubclass(type(value), _GENERATORS) and not any(value is each for each in named.values()):
+                named[f"{scope.get('__name__')}.{name}"] = value
+    return {
+        name: (zlib.crc32(name.encode()), generator)
+        for name, generator in named.items()
+        if generator is not torch.default_generator and not isinstance(generator, random.SystemRandom)
+    }
 
 
 def _state_of(generator: Any) -> Any:

@@ -27,7 +27,7 @@ class Stack:
     """The weights of several copies, its *members*, as tensors [members, ...] that one `vmap`ped step trains.
 
     It puts these tensors into the module's optimiser, whose groups and schedules then drive all members. There is one
-    member for each of the `seeds`, which fix their dropout masks. Any other random number is drawn once for all.
+    member for each of the `seeds`, which fix their dropout masks. The step must draw no other random number.
     """
 
     def __init__(

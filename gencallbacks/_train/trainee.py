@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of, skip_capture_check
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._replaced import replaced
-from gencallbacks._train.loop_limits import IN_THE_STEP
+from gencallbacks._train.hooks import IN_THE_STEP
 from gencallbacks._train.memory import is_out_of_memory
 from gencallbacks._train.stack import Stack
 from gencallbacks._train.stubs import do_nothing
@@ -38,10 +38,12 @@ class Style:
     Attributes:
         channels_last: Whether convolutions use that layout. It is faster, but breaks `.view`.
         metrics: Whether torchmetrics are computed, for a step that acts on them.
+        fused: Whether Adam is fused, which is faster and rounds in another way.
     """
 
     channels_last: bool = False
     metrics: bool = False
+    fused: bool = True
 
 
 class Trainee:
@@ -63,22 +65,20 @@ class Trainee:
         self._trainer, self.module, self._style = trainer, module, style
         if style.channels_last:
             lay_out_convolutions(module, torch.channels_last)
-        self._optimizer, self.counters = _optimiser_of(trainer), TrainerStub(trainer, batches)
+        self._optimizer, self.counters = _optimiser_of(trainer, style.fused), TrainerStub(trainer, batches)
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         step = _step_of(trainer, module)
         self._stack = None if stack_seeds is None else Stack(module, self._optimizer, step, stack_seeds)
         self._loss = step if self._stack is None else self._stack.loss
 
     @contextmanager
-    def running(self, notes: Collection[str]) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Give the module the stub as its Trainer, and turn off what only serves its logs."""
         module = self.module
         with ExitStack() as undo:
             undo.callback(setattr, module, "trainer", module.trainer)
             for name in ("log", "log_dict", "print"):
                 undo.enter_context(replaced(module, name, do_nothing))
-            for name in notes:
-                undo.enter_context(replaced(module, name, Unread(f"`{name}`, which a hook or validation changes")))
             undo.enter_context(nullcontext() if self._style.metrics else metrics_unread(module))
             module.trainer, known = self.counters, set(vars(self.counters))  # type: ignore[assignment]
             if (datamodule := datamodule_of(self._trainer)) is not None:
@@ -92,26 +92,29 @@ class Trainee:
         """The weights by name, each [members, ...]."""
         return as_one_member(self.module) if self._stack is None else self._stack.weights()
 
-    def step(self, batch: Any, batch_idx: int) -> None:
+    def step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        """Train on a batch, and return its loss."""
         batch = self._trainer.precision_plugin.convert_input(batch)
         if self._style.channels_last:
             batch = apply_to_collection(batch, torch.Tensor, _as_channels_last)
-        self._backward(batch, batch_idx)
+        loss = self._backward(batch, batch_idx)
         done = batch_idx + 1
         if done % self._trainer.accumulate_grad_batches == 0 or done == self.counters.num_training_batches:
             self._optimise()
+        return loss
 
     def end_epoch(self) -> None:
         self._advance("epoch")
         self.counters.current_epoch += 1
 
-    def _backward(self, batch: Any, batch_idx: int) -> None:
+    def _backward(self, batch: Any, batch_idx: int) -> torch.Tensor:
         with _users_failure_rules_out():
             with self._trainer.precision_plugin.train_step_context():
                 loss = self._loss(batch, batch_idx)
             if (count := self._trainer.accumulate_grad_batches) > 1:
                 loss = loss / count
             (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        return loss
 
     def _optimise(self) -> None:
         if self._stack is not None:
@@ -180,8 +183,8 @@ def _users_failure_rules_out() -> Iterator[None]:
         raise EngineNotSupported(f"the step fails there ({first_line(error)})") from error
 
 
-def _optimiser_of(trainer: Trainer) -> Optimizer:
-    """The Trainer's one optimiser, if it and its schedules work without Lightning. Adam is made fused, for speed."""
+def _optimiser_of(trainer: Trainer, fused: bool) -> Optimizer:
+    """The Trainer's one optimiser, if it and its schedules work without Lightning."""
     if len(trainer.optimizers) != 1:
         raise EngineNotSupported("the module has no optimiser")
     (optimizer,) = trainer.optimizers
@@ -190,7 +193,7 @@ def _optimiser_of(trainer: Trainer) -> Optimizer:
         raise EngineNotSupported(f"{type(optimizer).__name__} may need Lightning's closure")
     if any(config.frequency != 1 or config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
         raise EngineNotSupported("a schedule has a `frequency` or reacts to a metric")
-    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+    for group in optimizer.param_groups if fused and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
         if all(map(_can_be_fused, group["params"])) and group["fused"] is None and group["foreach"] is None:
             group["fused"] = True
     skip_capture_check(optimizer)

@@ -8,84 +8,105 @@ from typing import Any
 import numpy as np
 from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Trainer
-from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import DataLoader, Subset
 
-from gencallbacks._compat.private import BatchNorm
+from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.private import combining_mode
 from gencallbacks._errors import SetupError
 from gencallbacks._groups import check_length
-from gencallbacks._train.loaders import LoaderSpec, collate_of, is_indexed, read_loader, unwrap_subsets
+from gencallbacks._train.loaders import (
+    LoaderSpec,
+    TransparentSubset,
+    collate_of,
+    is_indexed,
+    loader_on,
+    read_any_loader,
+    sources,
+    unwrap_subsets,
+)
+from gencallbacks._train.reloading import Reloading
+from gencallbacks._train.several import Several
 
 FALLBACK_BATCH_SIZE = 32
-
-
-class _TransparentSubset(Subset[Any]):
-    """A Subset that also has its dataset's attributes. Those with one entry per example are cut down to match."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "dataset" not in vars(self):
-            raise AttributeError(name)
-        value, size = getattr(self.dataset, name), len(self.dataset)  # type: ignore[arg-type]
-        if isinstance(value, list) and len(value) == size:
-            return [value[index] for index in self.indices]
-        return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (size,) else value
+# For a fit whose length is not known.
+_MANY_EPOCHS = 50
 
 
 @dataclass(frozen=True)
-class TrainingData:
-    """The user's training data, and how much of it a copy draws.
+class TrainingSource:
+    """Where the user's training data comes from. Making one reads no example, and its methods run the user's code.
 
     Attributes:
-        spec: How the user's loader draws batches.
-        factory: The user's `loader_factory`, if any.
-        draws: The number of examples in one epoch of a copy.
-        ratio: The number of batches in a copy's epoch, over that in the user's.
-        notes: What the report must say about how copies draw their data.
-        size: The number of a copy's examples for which `draws` and `ratio` hold. None if they hold for any.
-        needs_two: Whether a batch needs two examples, as under BatchNorm.
+        loader: The training loader, or the lists and dicts that hold several.
+        batches: How many batches an epoch takes. None if the module was trained elsewhere.
+        epochs: The most epochs of the fit.
+        ranks: The number of its processes.
+        mode: How several loaders are combined.
     """
 
-    spec: LoaderSpec
-    factory: Callable[[Any], Any] | None
-    draws: int
-    ratio: float
-    notes: tuple[str, ...]
-    size: int | None = None
-    needs_two: bool = False
+    loader: Any
+    batches: float | None = None
+    epochs: int = _MANY_EPOCHS
+    ranks: int = 1
+    mode: str = "max_size_cycle"
 
-    def of_size(self, size: int) -> "TrainingData":
-        """The same for a copy with this many examples, where groups make that differ from run to run."""
-        if self.size in (None, size):
-            return self
-        assert self.size is not None
-        if self.factory is not None:
-            return replace(self, draws=size, ratio=self.ratio * size / self.size)
-        draws, spec = math.ceil(self.draws * size / self.size), self.spec
-        if self.needs_two and draws % spec.batch_size == 1:
-            spec = replace(spec, drop_last=True)
-        # A run with small groups must still take a step.
-        draws = draws if spec.batches(draws) else spec.batch_size
-        return replace(
-            self, spec=spec, draws=draws, ratio=self.ratio * spec.batches(draws) / self.spec.batches(self.draws)
-        )
+    @classmethod
+    def of(cls, trainer: Trainer) -> "TrainingSource":
+        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
+        loader, batches = trainer.train_dataloader, trainer.num_training_batches
+        return cls(loader, batches, epochs or _MANY_EPOCHS, trainer.world_size, combining_mode(trainer))
 
-    def loader(self, positions: np.ndarray, seed: int) -> Any:
-        """The training loader of a copy, over the examples at these positions."""
-        subset = _TransparentSubset(self.spec.dataset, self.spec.indices[positions].tolist())
-        return self.factory(subset) if self.factory else self.spec.loader(subset, positions, self.draws, seed)
+    def read(self, heldout: Any = None) -> LoaderSpec:
+        """The loader's description. Of several, that of the one whose examples are like the `heldout` dataset's.
 
+        Raises `SetupError` with the cause, to which callers add a remedy.
+        """
+        tree = self.loader.iterables if is_a(self.loader, "utilities.CombinedLoader") else self.loader
+        several = Several.of(tree, self.mode, heldout)
+        loader = self.loader if several is None else several.studied
+        spec = replace(read_any_loader(loader, self.epochs), among=several)
+        if self.batches is None or self.batches >= (sized_len(loader) or math.inf):
+            return spec
+        # `limit_train_batches` shortens the epoch, and in a fixed order the rest is never trained on.
+        seen = min(int(self.batches * spec.batch_size), spec.draws) if math.isfinite(self.batches) else spec.draws
+        return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
 
-def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
-    """The description of the Trainer's training loader. Raises `SetupError` if it cannot be resampled.
+    def to_resample(self, heldout: Any, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
+        """The same for a study. Raises `SetupError` if the data cannot be resampled.
 
-    With a `factory` any loader will do, since only its examples and their collation are needed. `fallback` gives the
-    examples if the loader has no indexed dataset.
-    """
-    loader: Any = trainer.train_dataloader
-    try:
-        spec = read_loader(loader)
-    except SetupError as cause:
-        dataset = getattr(loader, "dataset", None)
+        With a `factory` any loader will do, since only its examples and their collation are needed. `fallback` gives
+        the examples if the loader has no indexed dataset.
+        """
+        try:
+            spec = self.read(heldout)
+        except SetupError as cause:
+            return self._by_factory(factory, fallback, cause)
+        if factory is not None and (spec.among is not None or spec.own_order is not None):
+            return self._by_factory(factory, fallback, SetupError("`loader_factory` stands for several loaders"))
+        loader = self.loader if spec.among is None else spec.among.studied
+        if self.ranks > 1 and spec.batch_size == getattr(loader.batch_sampler, "batch_size", spec.batch_size):
+            raise SetupError(
+                "Each rank draws its batches on its own, so the batch of all ranks together cannot be rebuilt. Use a "
+                "DistributedSampler, or leave `use_distributed_sampler` on. With a sampler of your own, pass "
+                "`loader_factory`."
+            )
+        return spec
+
+    def to_score(self, heldout: Any, fallback: Any) -> LoaderSpec:
+        """The same for scoring alone: however the loader draws its examples, only their collation matters."""
+        try:
+            return self.read(heldout)
+        except SetupError as cause:
+            if fallback is None and not is_indexed(getattr(self.loader, "dataset", None)):
+                remedy = "Pass `unaugmented_dataset`: the same examples, indexed."
+                raise SetupError(f"The training data cannot be indexed. {remedy}") from None
+            collate = collate_of(self.loader)
+            return self._by_factory(
+                lambda data: DataLoader(data, FALLBACK_BATCH_SIZE, collate_fn=collate), fallback, cause
+            )
+
+    def _by_factory(self, factory: Callable[[Any], Any] | None, fallback: Any, cause: SetupError) -> LoaderSpec:
+        dataset = getattr(self.loader, "dataset", None)
         dataset = dataset if is_indexed(dataset) else fallback
         if factory is None or dataset is None:
             also = "" if dataset is not None else ", and `unaugmented_dataset`, the same examples as an indexed dataset"
@@ -101,57 +122,87 @@ def read_training_loader(trainer: Trainer, factory: Callable[[Any], Any] | None,
             draws=len(dataset),
             options={"collate_fn": collate_of(made)},
         )
-    if trainer.world_size > 1 and spec.batch_size == loader.batch_sampler.batch_size:
-        raise SetupError(
-            "Each rank draws from the whole training set, so the ranks do not share one batch. "
-            "Use a DistributedSampler, or leave `use_distributed_sampler` on."
-        )
-    return as_far_as_trained(loader, trainer.num_training_batches, spec)
 
 
-def as_far_as_trained(loader: Any, batches: float, spec: LoaderSpec) -> LoaderSpec:
-    """The training loader's description, cut to what an epoch of so many batches draws."""
-    if batches >= (sized_len(loader) or 0):
-        return spec
-    # `limit_train_batches` shortens the epoch, and in a fixed order the rest is never trained on.
-    seen = int(batches * spec.batch_size)
-    return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    """The user's training data, and how much of it a copy draws.
 
-
-def training_data(
-    spec: LoaderSpec, factory: Callable[[Any], Any] | None, module: nn.Module, n: int, equal_steps: bool
-) -> TrainingData:
-    """The data of copies that train on n examples. Raises `SetupError` now for what would fail in a copy later.
-
-    With `equal_steps` a copy's epoch is as long as the user's, and so passes over its examples several times.
+    Attributes:
+        users: How the user's loader draws batches.
+        size: The number of a copy's examples.
+        equal_steps: Whether a copy's epoch is as long as the user's, and so passes over its examples several times.
+        factory: The user's `loader_factory`, if any.
+        reloading: Set if the user's fit builds its loader anew.
+        needs_two: Whether a batch needs two examples, as under BatchNorm.
+        most_draws: A limit on the examples in an epoch, for a trial.
     """
-    check_distinct(spec.dataset, spec.indices)
-    share = n / len(spec.indices)
-    if factory is not None:
-        if equal_steps:
-            raise SetupError(
-                '`match="steps"` lengthens each epoch, which only your `loader_factory` can do. Use one of them.'
-            )
-        return TrainingData(spec, factory, n, share, (), n)
-    draws = spec.draws if equal_steps else math.ceil(spec.draws * n / len(spec.indices))
-    users_batches, notes = max(spec.batches(spec.draws), 1), []
-    if spec.batches(draws) == 0:
-        raise SetupError(
-            f"With `drop_last` and batches of {spec.batch_size}, a copy that sees {draws} examples per epoch "
-            'would take no step. Raise `n`, lower the batch size, or pass `match="steps"`.'
-        )
-    has_batch_norm = any(isinstance(part, BatchNorm) for part in module.modules())
-    if has_batch_norm and not spec.drop_last and spec.batch_size > 1 and draws % spec.batch_size == 1:
-        if draws == 1:
-            raise SetupError("BatchNorm cannot train on a single example. Raise `n`.")
-        spec = replace(spec, drop_last=True)
-        notes.append("Copies drop each epoch's last batch: it has one example, on which BatchNorm cannot train.")
-    if spec.weights is not None:
-        notes.append("Copies draw with your sampler's weights, and the losses are plain means over examples.")
-    if not spec.shuffle:
-        notes.append("Your loader does not shuffle, so copies use one fixed order too: the random order of the pairs.")
-    size, needs_two = None if equal_steps else n, has_batch_norm and spec.batch_size > 1
-    return TrainingData(spec, None, draws, spec.batches(draws) / users_batches, tuple(notes), size, needs_two)
+
+    users: LoaderSpec
+    size: int
+    equal_steps: bool = False
+    factory: Callable[[Any], Any] | None = None
+    reloading: Reloading | None = None
+    needs_two: bool = False
+    most_draws: int | None = None
+
+    @property
+    def share(self) -> float:
+        """The length of a copy's epoch in examples, over the user's."""
+        return 1.0 if self.equal_steps else self.size / len(self.users.indices)
+
+    @property
+    def draws(self) -> int:
+        """The number of examples in one epoch of a copy. Even a very small training set gives one step."""
+        draws = self.users.draws if self.equal_steps else -(-self.users.draws * self.size // len(self.users.indices))
+        least = self.users.batch_size if self.users.drop_last else 1 + self.needs_two
+        return max(min(draws, self.most_draws or draws), least)
+
+    @property
+    def spec(self) -> LoaderSpec:
+        """How a copy's loader draws batches. It drops a last batch of one example, if that cannot train."""
+        drops = self.needs_two and self.draws % self.users.batch_size == 1
+        return replace(self.users, drop_last=True) if drops else self.users
+
+    @property
+    def batches(self) -> int | None:
+        """The number of batches in a copy's epoch, if that is known and always the same."""
+        is_plain = self.factory is None and self.reloading is None and self.users.among is None
+        return self.spec.batches(self.draws) if is_plain else None
+
+    @property
+    def ratio(self) -> float:
+        """The number of batches in a copy's epoch, over that in the user's."""
+        whole = replace(self, most_draws=None)
+        return self.share if whole.batches is None else whole.batches / max(self.users.batches(self.users.draws), 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a copy's batches follow from `spec.sampler` alone."""
+        return self.batches is not None and self.users.own_order is None
+
+    def of_size(self, size: int) -> "TrainingData":
+        """The same for a copy with this many examples, where groups make that differ from run to run."""
+        return replace(self, size=size)
+
+    def loader(self, positions: np.ndarray, seed: int, users: Any) -> Any:
+        """The training loader of a copy, over the examples at these positions. `users` is the one that it replaces."""
+        spec = self.spec
+        if self.factory is not None:
+            listed = np.resize(positions, len(spec.indices)) if self.equal_steps else positions
+            return self.factory(TransparentSubset(spec.dataset, spec.indices[listed].tolist()))
+        if self.reloading is not None:
+            return self.reloading.loader(users, positions, seed, self.equal_steps)
+        loader = loader_on(spec, positions, self.draws, seed)
+        if spec.among is None:
+            return loader
+        return spec.among.with_loader(loader, np.delete(sources(spec.dataset, spec.indices), positions), seed)
+
+    def notes(self) -> list[str]:
+        """What the report must say about how copies draw their data."""
+        if self.factory is None and self.users.weights is not None:
+            return ["Copies draw with your sampler's weights, and the losses are plain means over examples."]
+        return []
 
 
 def groups_of(spec: LoaderSpec, groups: np.ndarray | None) -> np.ndarray | None:
@@ -161,41 +212,3 @@ def groups_of(spec: LoaderSpec, groups: np.ndarray | None) -> np.ndarray | None:
     dataset, indices = unwrap_subsets(spec.dataset, spec.indices, lambda inner: len(inner) == len(groups))
     check_length(groups, len(dataset if len(dataset) == len(groups) else spec.dataset))
     return groups[indices]
-
-
-def indexed_training_data(trainer: Trainer, fallback: Any) -> LoaderSpec:
-    """The training examples, for scoring alone: however the loader draws them, only their collation matters."""
-    loader = trainer.train_dataloader
-    if fallback is None and not is_indexed(getattr(loader, "dataset", None)):
-        raise SetupError("The training data cannot be indexed. Pass `unaugmented_dataset`: the same examples, indexed.")
-    collate = collate_of(loader)
-    return read_training_loader(
-        trainer, lambda dataset: DataLoader(dataset, FALLBACK_BATCH_SIZE, collate_fn=collate), fallback
-    )
-
-
-def check_distinct(dataset: Any, indices: np.ndarray) -> None:
-    """Raise `SetupError` if Subsets or ConcatDatasets list one example more than once."""
-    sources = _sources(dataset, indices)
-    if len(np.unique(sources, axis=0)) < len(sources):
-        raise SetupError(
-            "The training set lists some examples more than once, so a run would train on its own held-out examples. "
-            "List each once, and oversample with a WeightedRandomSampler."
-        )
-
-
-def share_examples(first: tuple[Any, np.ndarray], second: tuple[Any, np.ndarray]) -> bool:
-    """Whether two datasets, each with some of its indices, list one example of what their Subsets wrap."""
-    ours, theirs = _sources(*first), _sources(*second)
-    shared = np.intersect1d(ours[:, 0], theirs[:, 0])
-    return any(np.isin(theirs[theirs[:, 0] == each, 1], ours[ours[:, 0] == each, 1]).any() for each in shared)
-
-
-def _sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
-    """For each example, the id of the innermost dataset and its index there, [examples, 2]."""
-    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
-    if not isinstance(dataset, ConcatDataset):
-        return np.stack([np.full(len(indices), id(dataset)), indices], axis=1)
-    spans = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)
-    parts = [_sources(part, indices[(start <= indices) & (indices < end)] - start) for part, start, end in spans]
-    return np.concatenate(parts)

@@ -267,7 +267,7 @@ def test_losses_are_clipped_only_to_a_range_that_the_user_gave():
         return np.where(np.arange(2000).reshape(-1, 2) % 250 == 0, 500, rng.random(trained.shape))
 
     spiky, even = candidate("spiky", rare), candidate("even", lambda trained, rng: 0.5 + rng.random(trained.shape))
-    assert spiky.report.heldout_loss.value < even.report.heldout_loss.value
+    assert spiky.report.heldout_loss.value == pytest.approx(0.5 + 500 / 250, abs=0.05)
     assert [place.name for place in ranking_of(spiky=spiky, even=even).places] == ["even", "spiky"]
     fixed = candidate("fixed", rare, loss_range=[0, 1])
     assert fixed.loss_on("pool") == pytest.approx(0.5, abs=0.02)

@@ -65,7 +65,12 @@ def test_the_users_hooks_and_loggers_come_first_and_the_data_is_closed_last():
     with heard() as told:
         trainer = fit(model, [small(out="study"), later], datamodule=data, logger=Finalizing("logs"))
     first = ["callback", "on_fit_end", "teardown", "finalize"]
-    assert told[told.index("training") + 1 :] == [*first, *["copy"] * 5, "finalize", "data closed after fit"]
+    assert told[told.index("training") + 1 :] == [
+        *first,
+        *["copy", "callback"] * 5,
+        "finalize",
+        "data closed after fit",
+    ]
     assert same_weights(torch.load("study/trained_model.pt"), model)
     assert "teardown" not in vars(data)
     assert "describe" not in vars(trainer.profiler)

@@ -117,8 +117,9 @@ def test_the_report_the_error_and_the_warning_can_be_imported():
     with pytest.raises(gencallbacks.SetupError) as raised:
         small(runs=1)
     assert isinstance(raised.value, ValueError)
-    with pytest.warns(gencallbacks.GeneralizationWarning, match="replay differs"):
-        measure(others=[L.callbacks.LambdaCallback(on_train_end=lambda _, m: m.net[0].bias.data.zero_())], replay=True)
+    (trainer := fit(seeded(), [])).callbacks.append(small())
+    with pytest.warns(gencallbacks.GeneralizationWarning, match="goes on from an earlier fit"):
+        trainer.fit(trainer.lightning_module, loader())
 
 
 def test_a_test_loader_takes_the_place_of_validation():
@@ -206,8 +207,8 @@ def test_an_out_that_holds_another_study_is_refused_and_untouched():
     measure(out="study")
     before = files_of("study")
     with pytest.raises(ValueError, match=r"holds another study, which differs in its .*plan"):
-        fit(seeded(), [small(out="study", seed=1), L.callbacks.LambdaCallback(on_train_batch_start=lambda *_: 1 / 0)])
-    assert files_of("study") == before
+        measure(module := seeded(), out="study", seed=1)
+    assert (files_of("study"), module.trainer.global_step) == (before, 0)
 
 
 def test_an_out_that_holds_other_results_is_refused():
@@ -270,7 +271,7 @@ def test_the_callback_survives_pickling_before_and_after_a_fit():
 @pytest.mark.slow
 def test_checkpoints_load_safely_and_a_resumed_fit_makes_the_same_study():
     whole = measure(out="whole", trainer={"max_epochs": 4})
-    fit(seeded(), [small(defer=True), WeightTracker(), GapMonitor()], val=loader()).save_checkpoint("half.ckpt")
+    fit(seeded(), [small(defer=True), WeightTracker(), GapMonitor()], val=loader(seed=1)).save_checkpoint("half.ckpt")
     assert torch.load("half.ckpt", weights_only=True)["callbacks"] == {}
     resumed = measure(out="resumed", trainer={"max_epochs": 4, "ckpt_path": "half.ckpt"})
     assert (resumed.report.gap, resumed.report.layers) == (whole.report.gap, whole.report.layers)

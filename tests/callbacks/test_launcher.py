@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader
@@ -17,8 +16,8 @@ def study(out="study", **options):
 
 
 def launch(i, kind=Net, out="study", **options):
-    """As a process of its own would: with its own Study, and its own random initialisation."""
-    mine, model = study(out, **options), kind()
+    """As a process of its own would: with its own Study."""
+    mine, model = study(out, **options), seeded(kind)
     fit(model, [mine.recorder(i)], DataLoader(mine.subset(i), 16, shuffle=True))
     return model
 
@@ -26,7 +25,6 @@ def launch(i, kind=Net, out="study", **options):
 @pytest.mark.slow
 def test_runs_in_any_order_give_the_same_report():
     for out, order in [("forward", [0, 1, 2, 3, 4]), ("backward", [4, 2, 3, 0, 1])]:
-        torch.manual_seed(0)
         for i in order:
             launch(i, out=out, twins=1, checkpoints=[1])
         main(["report", out])
@@ -149,6 +147,28 @@ def test_runs_of_another_learner_or_plan_are_refused():
     with pytest.raises(ValueError, match="no run 4"):
         study().subset(4)
     assert files_of("study") == before
+
+
+def test_weights_that_the_user_gave_are_never_replaced():
+    launch(0)
+    given, mine = Net(), study()
+    before = {name: tensor.clone() for name, tensor in given.state_dict().items()}
+    with pytest.raises(SetupError, match=r"other weights.*seed_everything"):
+        fit(given, [mine.recorder(1)], DataLoader(mine.subset(1), 16))
+    assert same_weights(given, before)
+
+
+@pytest.mark.slow
+def test_finish_refuses_a_module_whose_settings_or_code_have_changed():
+    class Rewritten(Net):
+        def forward(self, x):
+            return -self.net(x)
+
+    for i in range(4):
+        launch(i)
+    for other, named in [(Net(lr=0.5), "`lr`"), (Rewritten(), "its code")]:
+        with pytest.raises(SetupError, match=named):
+            study().finish(other)
 
 
 def test_settings_may_carry_the_runs_number_but_not_differ_otherwise():

@@ -34,7 +34,7 @@ def test_max_examples_are_drawn_at_random_from_sorted_data():
         TensorDataset(x[y.argsort()], y.sort().values),
         GapMonitor(max_examples=150, loss_fn=lambda m, b: b[1]),
     )
-    fit(Net(), [monitor], DataLoader(ordered, 100), DataLoader(ordered, 100), max_epochs=1)
+    fit(Net(), [monitor], DataLoader(ordered, 100), loader(seed=1), max_epochs=1)
     assert monitor.train_losses[0] == pytest.approx(1, abs=0.2)
     assert (150 * monitor.train_losses[0]) == pytest.approx(round(150 * monitor.train_losses[0]))
 
@@ -50,7 +50,7 @@ def test_a_failure_in_mid_training_does_not_end_the_training():
 
     monitor = GapMonitor(loss_fn=fragile)
     with pytest.warns(UserWarning, match="no gap for this epoch.*ZeroDivisionError"):
-        trainer = fit(Net(), [monitor], val=loader(), max_epochs=3)
+        trainer = fit(Net(), [monitor], val=loader(seed=1), max_epochs=3)
     assert trainer.current_epoch == 3
     assert [math.isnan(gap) for gap in monitor.gaps] == [False, True, False]
 
@@ -114,8 +114,16 @@ def test_a_resumed_fit_has_the_history_and_the_logs_of_an_unbroken_one(moment, l
 def test_an_epoch_that_max_steps_cut_short_is_in_the_history_once():
     first, second = GapMonitor(), GapMonitor()
     saving = ModelCheckpoint("saved", "short")
-    fit(seeded(), [first, saving], ordered(), ordered(), max_steps=4, enable_checkpointing=True)
-    fit(Net(), [second], ordered(), ordered(), max_epochs=-1, max_steps=9, ckpt_path="saved/short.ckpt")
+    fit(seeded(), [first, saving], ordered(), loader(seed=1, shuffle=False), max_steps=4, enable_checkpointing=True)
+    fit(
+        Net(),
+        [second],
+        ordered(),
+        loader(seed=1, shuffle=False),
+        max_epochs=-1,
+        max_steps=9,
+        ckpt_path="saved/short.ckpt",
+    )
     assert (first.epochs[-1], second.epochs) == (2, [*first.epochs, 3])
 
 
@@ -125,24 +133,24 @@ def test_a_second_fit_goes_on_and_a_new_one_starts_anew():
             return torch.optim.SGD(self.parameters(), lr=0.5)
 
     whole, callback, model = GapMonitor(), GapMonitor(), seeded(Stateless)
-    fit(seeded(Stateless), [whole], ordered(), ordered(), max_epochs=3)
-    trainer = fit(model, [callback], ordered(), ordered())
+    fit(seeded(Stateless), [whole], ordered(), loader(seed=1, shuffle=False), max_epochs=3)
+    trainer = fit(model, [callback], ordered(), loader(seed=1, shuffle=False))
     trainer.fit_loop.max_epochs = 3
-    trainer.fit(model, ordered(), ordered())
+    trainer.fit(model, ordered(), loader(seed=1, shuffle=False))
     assert history(callback) == history(whole)
     new = GapMonitor()
-    fit(model, [callback, new], ordered(), ordered(), max_epochs=1)
+    fit(model, [callback, new], ordered(), loader(seed=1, shuffle=False), max_epochs=1)
     assert history(callback) == history(new)
 
 
 def test_validating_an_earlier_checkpoint_and_tuning_leave_the_history_alone():
     callback, model = GapMonitor(), seeded()
     saving = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
-    trainer = fit(model, [callback, saving], val=loader(), max_epochs=3, enable_checkpointing=True)
+    trainer = fit(model, [callback, saving], val=loader(seed=1), max_epochs=3, enable_checkpointing=True)
     before = history(callback)
     trainer.validate(model, loader(), ckpt_path="saved/epoch=0.ckpt", verbose=False)
     assert history(callback) == before
-    Tuner(trainer).lr_find(model, loader(), loader(), num_training=5, update_attr=False)
+    Tuner(trainer).lr_find(model, loader(), loader(seed=1), num_training=5, update_attr=False)
     Tuner(L.Trainer(callbacks=[callback], max_epochs=1, **QUIET)).lr_find(
         model, loader(), num_training=5, update_attr=False
     )
@@ -152,11 +160,11 @@ def test_validating_an_earlier_checkpoint_and_tuning_leave_the_history_alone():
 @pytest.mark.filterwarnings("error:.*(gencallbacks|provided during)")
 def test_checkpoints_work_without_the_callback_and_the_callback_without_a_history():
     callback = GapMonitor()
-    fit(seeded(), [callback], val=loader()).save_checkpoint("with.ckpt")
+    fit(seeded(), [callback], val=loader(seed=1)).save_checkpoint("with.ckpt")
     assert torch.load("with.ckpt", weights_only=True)["gencallbacks"]
     Net.load_from_checkpoint("with.ckpt")
     fit(Net(), [], max_epochs=3, ckpt_path="with.ckpt").save_checkpoint("without.ckpt")
-    fit(Net(), [callback], val=loader(), max_epochs=4, ckpt_path="without.ckpt")
+    fit(Net(), [callback], val=loader(seed=1), max_epochs=4, ckpt_path="without.ckpt")
     assert callback.epochs == [4]
 
 

@@ -21,7 +21,7 @@ from gencallbacks._show.differences import differences, names_of
 from gencallbacks._study import own_model
 from tests.support.labels import clusters
 from tests.support.stores import FORMAT_1
-from tests.support.training import around, blobs, loader, measure, seeded
+from tests.support.training import Net, around, blobs, loader, measure, seeded
 
 X, Y = (part[:600] for part in load_digits(return_X_y=True))
 
@@ -178,6 +178,22 @@ def test_a_lead_that_comes_from_near_copies_is_no_pick(compare):
         printed, ranking = compare("leaky", honest)
         assert printed.startswith("No pick")
         assert ranking[1]["behind"]["status"] == "unproven"
+
+
+@pytest.mark.slow
+def test_no_winner_is_picked_between_losses_that_mean_different_things(compare):
+    class Squared(Net):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.mse_loss(self(batch[0])[:, 0], 5.0 * batch[1])
+
+    class Huber(Net):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.smooth_l1_loss(self(batch[0])[:, 0], 5.0 * batch[1])
+
+    for name, module in {"fast": seeded(Squared, 0.1), "slow": seeded(Squared, 0), "huber": seeded(Huber, 0)}.items():
+        measure(module, loader(256), out=name, twins=0)
+    assert compare("fast", "slow")[0].startswith("Best")
+    assert compare("slow", "huber")[0].startswith("No pick")
 
 
 def test_other_features_under_another_seed_are_a_setting(compare):

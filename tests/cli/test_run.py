@@ -78,7 +78,8 @@ def test_a_folder_of_images_with_a_tilde_and_spaces_in_its_path(monkeypatch, tmp
         for shade, name in enumerate(["dark", "light"]):
             (folder := tmp_path / "my images" / split / name).mkdir(parents=True)
             for index in range(20):
-                Image.fromarray(np.full((12, 9 + index), 200 * shade + index, np.uint8)).save(folder / f"{index}.png")
+                value = 200 * shade + 2 * index + (split == "test")
+                Image.fromarray(np.full((12, 9 + index), value, np.uint8)).save(folder / f"{index}.png")
     where = ["--data.source=folder", "--data.root=~/my images", "--data.size=null", "--generalization.out=~/study"]
     report = run("cifar10.yaml", *TINY, *where, "--model.classes=2", "--trainer.max_epochs=8")
     assert (report.n, report.model_gap.against, report.model_gap.heldout_loss) == (20, "test", 0)
@@ -115,6 +116,13 @@ def test_a_model_from_the_other_namespace_gets_its_own_trainer():
     assert load_report("study").runs == 4
 
 
+def test_a_datamodule_from_the_other_namespace_works_with_a_bundled_model():
+    model = "{class_path: gencallbacks.models.MLP, init_args: {inputs: 8, classes: 3}}"
+    Path("config.yaml").write_text(f"model: {model}\ndata: tests.support.training.Blobs\n")
+    main(["run", "config.yaml", *TINY, "--generalization.out=study"])
+    assert (load_report("study").runs, load_report("study").n) == (4, 32)
+
+
 @pytest.mark.parametrize("flag", ["--model", "--model.class_path"])
 def test_a_model_on_the_command_line_decides_the_namespace(capsys, flag):
     content = "data: tests.support.training.Blobs"
@@ -147,6 +155,7 @@ def test_mnist(real_data):
 def test_a_small_study_on_cifar10(real_data):
     fewer = ["--generalization.runs=4", "--generalization.twins=0", "--generalization.repeats=0"]
     fewer += ["--generalization.checkpoints=0", "--data.test_size=200", "--data.size=1200", PLAIN]
+    fewer += ["--generalization.match=epochs"]
     report = run("cifar10.yaml", "--data.source=folder", f"--data.root={real_data / 'cifar10-jpeg'}", *fewer)
     assert report.gap.value == pytest.approx(0.43, abs=0.05)
     assert report.information.value >= 200

@@ -81,7 +81,7 @@ class Model(Net):
     def __init__(self):
         super().__init__()
     def on_train_epoch_start(self):
-        self.net[0].bias.data *= {decay}
+        self.net[0].bias.data *= {decay} * torch.load("factor.pt")
         print(file=open("epochs", "a")) if not is_copy(self.trainer) else None
 
 class Data(L.LightningDataModule):
@@ -106,7 +106,8 @@ def sweep(monkeypatch, capsys):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("config.yaml").write_text(CONFIG)
 
-    def run(train=None, test=None, decay=0.5):
+    def run(train=None, test=None, decay=0.5, in_a_file=1.0):
+        torch.save(in_a_file, "factor.pt")
         torch.save((train or blobs()).tensors, "train.pt")
         torch.save((test or blobs(50, seed=1)).tensors, "test.pt")
         Path("swept.py").write_text(SCRIPT.format(decay=decay))
@@ -130,8 +131,13 @@ def changed_late():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "part"),
-    [({"train": blobs(seed=2)}, "data"), ({"train": changed_late()}, "data"), ({"decay": 0.0}, "first step, module")],
-    ids=["data", "beyond the sample", "code"],
+    [
+        ({"train": blobs(seed=2)}, "data"),
+        ({"train": changed_late()}, "data"),
+        ({"decay": 0.0}, "module"),
+        ({"in_a_file": 0.0}, "course"),
+    ],
+    ids=["data", "beyond the sample", "code", "a setting in a file"],
 )
 def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(change, part, sweep, monkeypatch):
     monkeypatch.setattr(loader_examples, "HASHED", 4)
@@ -149,10 +155,10 @@ def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(chan
 def test_other_test_data_gives_a_new_gap_of_the_own_model_and_keeps_the_runs(sweep):
     first, *_ = sweep()
     before = files_of(f"sweep/studies/{first['study']}/runs")
-    second, epochs, _ = sweep(test=blobs())
-    assert (float(second["model_gap"]), epochs, files_of(f"sweep/studies/{second['study']}/runs")) == (0, 2, before)
-    assert float(first["model_gap"]) != 0
-    assert sweep(test=blobs())[:2] == (second, 2)
+    second, epochs, _ = sweep(test=blobs(seed=3))
+    assert (epochs, files_of(f"sweep/studies/{second['study']}/runs")) == (2, before)
+    assert float(first["model_gap"]) != float(second["model_gap"])
+    assert sweep(test=blobs(seed=3))[:2] == (second, 2)
 
 
 @pytest.mark.slow

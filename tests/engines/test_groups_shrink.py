@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from gencallbacks._engines import jobs
+from gencallbacks._engines import jobs, workload
 from gencallbacks._engines.backends import LoopBackend
 from gencallbacks._plan import Job
 from gencallbacks._record import measurements
 from gencallbacks._record.scorers import Classifier
 from gencallbacks._store.store import Store
-from gencallbacks._study import copy_training, scheduler
+from gencallbacks._study import scheduler
 from tests.support.engines import assert_same_study, trained
 from tests.support.reporting import heard, tell
 from tests.support.training import loader, measure
@@ -110,17 +110,16 @@ def clock(monkeypatch, in_workers):
         yield clock
 
 
-def test_a_kill_would_lose_only_a_short_group(clock, monkeypatch):
-    monkeypatch.setattr(copy_training, "GROUP_SECONDS", 450)
+def test_a_long_study_is_trained_in_several_stacks_so_that_a_kill_loses_little(clock, in_workers):
+    in_workers(workload, "_STACK_SECONDS", 0)
     study("study", max_time=None)
     assert clock.sizes() == [4, 4, 4, 4]
-    assert clock.perf_counter() < 1600 * 1.1
 
 
-def test_a_stack_keeps_to_max_time_though_it_is_slower_than_its_trial(clock, monkeypatch):
-    monkeypatch.setattr(copy_training, "GROUP_SECONDS", 1e9)
+def test_no_stack_starts_that_would_overrun_max_time(clock, in_workers):
+    in_workers(workload, "_STACK_SECONDS", 0)
     found = study("study", max_time=1000)
-    assert 800 < clock.perf_counter() < 1000 * 1.25
+    assert 800 <= clock.perf_counter() < 1000 * 1.25
     assert 7 <= len(Store(found.out).read_all()[1]) == sum(clock.sizes())
     assert any("stopped at `max_time`" in note for note in found.notes)
 

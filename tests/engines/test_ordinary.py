@@ -12,17 +12,17 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics.classification import MulticlassAccuracy
 
-from gencallbacks._engines import backends, choose, trial
+from gencallbacks._engines import choose
 from gencallbacks._store.store import Store
 from gencallbacks._train import held_data
 from gencallbacks._train.trainee import Trainee
-from tests.support.engines import arrays_of, assert_same_study, trained
+from tests.support.engines import assert_same_study, trained
 from tests.support.recipes import Changed, Jittered, Logging, jittered
 from tests.support.reporting import heard, is_copy, tell
 from tests.support.training import Blobs, Net, around, blobs, loader, measure, seeded
 
 pytestmark = pytest.mark.slow
-FAST = ["loop", "lockstep", "stacked"]
+FAST = ["loop", "stacked"]
 
 
 def study(engine, make=Changed, train=lambda: loader(72), val=None, out=None, **trainer):
@@ -51,7 +51,7 @@ class Normalising(Changed):
 
 
 EXACT = {
-    "metrics and hooks that log": {"make": Logging, "val": loader(seed=1)},
+    "metrics and validation": {"make": Logging, "val": loader(seed=1)},
     "accumulation": {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3},
     "accumulation up to max_steps": {"accumulate_grad_batches": 2, "max_steps": 7, "max_epochs": -1},
     "collate_fn": {"make": FromDict, "train": lambda: loader(72, collate_fn=doubled)},
@@ -85,7 +85,7 @@ def test_each_copy_scales_its_fp16_loss_as_a_plain_fit_does(monkeypatch, in_work
 
     monkeypatch.setattr(_AcceleratorConnector, "_check_and_init_precision", fp16)
     in_workers(_AcceleratorConnector, "_check_and_init_precision", fp16)
-    assert_same_study(study("lightning", gradient_clip_val=0.3), study("lockstep", gradient_clip_val=0.3))
+    assert_same_study(study("lightning", gradient_clip_val=0.3), study("loop", gradient_clip_val=0.3))
     with pytest.raises(ValueError, match="a loss scale of its own"):
         study("stacked")
 
@@ -117,56 +117,35 @@ def noisy_step(module, loss, batch, _):
     return loss * np.random.uniform(0.5, 1) + module(batch[0] + torch.randn_like(batch[0])).square().mean() / 10
 
 
-@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
+@pytest.mark.parametrize("engine", FAST)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_twin_shares_the_draws_of_a_random_collate_fn_and_other_runs_do_not(engine, workers):
     found = study(engine, train=lambda: alike(collate_fn=noisy_batches, num_workers=workers))
     weights = weights_of(found)
-    assert found.engine_note.endswith("in distribution, not draw for draw.")
     assert weights["twin-001-0"] == pytest.approx(weights["run-001"], abs=1e-6)
     assert np.abs(weights["run-002"] - weights["run-001"]).max() > 1e-2
 
 
-def test_a_stack_draws_the_steps_random_numbers_once_for_all_runs():
-    found = study("stacked", lambda: Changed(noisy_step), alike)
-    weights = weights_of(found)
-    assert "all runs share the step's random numbers" in found.engine_note
-    assert weights["run-002"] == pytest.approx(weights["run-001"], abs=1e-6)
-    assert np.abs(weights_of(study("stacked", train=alike, out="quiet"))["run-001"] - weights["run-001"]).max() > 1e-2
+def test_no_stack_takes_a_random_step_since_its_runs_would_share_the_draws():
+    with pytest.raises(ValueError, match="the step draws random numbers"):
+        study("stacked", lambda: Changed(noisy_step))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_each_example_is_drawn_once_per_epoch_for_all_runs(workers, in_workers):
-    step, numbered = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72))
-    in_workers(Trainee, "step", lambda self, *args: tell((self.counters.current_epoch, args[0])) or step(self, *args))
-
-    class Numbered(Changed):
-        def training_step(self, batch, batch_idx):
-            return super().training_step((batch[0], batch[1] % 3), batch_idx)
-
+def test_each_member_of_a_stack_gets_an_augmentation_of_its_own(in_workers):
+    step, zeros = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72) % 3)
+    in_workers(Trainee, "step", lambda self, batch, index: tell(batch[0]) or step(self, batch, index))
     with heard() as steps:
-        found = study("stacked", Numbered, lambda: DataLoader(Jittered(numbered), 12, True, num_workers=workers))
-    assert "all runs share the augmentation of the data" in found.engine_note
-    draws = {}
-    for epoch, (x, index) in steps[-9:]:
-        for each, number in zip(x.flatten(0, 1), index.flatten(), strict=True):
-            draws.setdefault((epoch, int(number)), set()).add(tuple(each.tolist()))
-    values = np.array([each.pop() for each in draws.values()])
-    assert not any(draws.values())
-    trained_on = {member for arrays in arrays_of(found.out).values() for member in enumerate(arrays["coins"].tolist())}
-    assert len(np.unique(values, axis=0)) == len(values) == 3 * len(trained_on)
-    assert values.std() == pytest.approx(0.3, rel=0.05)
+        study("stacked", train=lambda: DataLoader(Jittered(zeros), 12, shuffle=True))
+    drawn = torch.cat([x[:4].flatten(0, 1) for x in steps[-9:]])
+    assert len(drawn.unique(dim=0)) == len(drawn) == 4 * 36 * 3
+    assert float(drawn.std()) == pytest.approx(0.3, rel=0.05)
 
 
-@pytest.mark.parametrize("engine", ["lockstep", "stacked"])
-def test_shared_draws_depend_on_neither_the_group_nor_the_free_memory(engine, in_workers):
+def test_the_loops_draws_do_not_depend_on_the_free_memory(in_workers):
     case = {"make": lambda: Changed(noisy_step, 0.2), "train": jittered}
-    together = study(engine, **case)
-    in_workers(backends, "_members_that_fit", lambda *_: 2)
-    assert_same_study(together, study(engine, out="apart", **case))
+    held = study("loop", **case)
     in_workers(held_data, "free_bytes", lambda device: 100)
-    assert_same_study(together, streamed := study(engine, out="streamed", **case))
-    assert streamed.engine_note == together.engine_note
+    assert_same_study(held, study("loop", out="streamed", **case))
 
 
 class Weighing(Net):
@@ -212,7 +191,7 @@ def test_a_step_that_acts_on_what_a_hook_sets_is_refused():
             self.scale = 1.0 if self.current_epoch < 10 else 0.1
 
     module = seeded(Annealed, lambda m, loss, *_: loss * m.scale)
-    with pytest.raises(ValueError, match="the step acts on `scale`, which a hook"):
+    with pytest.raises(ValueError, match="its own `on_train_epoch_start`"):
         measure(module, engine="loop")
 
 
@@ -225,7 +204,7 @@ def test_rounding_that_adam_and_batch_norm_magnify_rules_no_engine_out(lr):
 def test_a_wrong_engine_is_caught_though_it_draws_otherwise(in_workers):
     in_workers(Trainee, "_advance", lambda self, interval: None)
     with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
-        study("stacked", lambda: Changed(noisy_step, 0.2), jittered, precision="bf16-mixed")
+        study("stacked", lambda: Changed(dropout=0.2), jittered, precision="bf16-mixed")
 
 
 @pytest.mark.parametrize("after_trial", [False, True])
@@ -237,9 +216,7 @@ def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(
         return {}["our fault"] if self.counters.current_epoch > 2 * after_trial else None
 
     in_workers(Trainee, "end_epoch", broken)
-    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
-    monkeypatch.setattr(choose, "_FASTER", 0)
-    in_workers(trial, "_pace", lambda copies, backend, *_: trial.Pace(1 if backend.name == "lightning" else 0))
+    monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     with pytest.warns(UserWarning, match="failed unexpectedly .KeyError: 'our fault'"):
         found = measure(train=DataLoader(blobs(72), 8), trainer={"max_epochs": 4}, out="study")
     assert (found.report.engine, found.report.runs) == ("lightning", 4)

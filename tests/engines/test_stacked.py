@@ -18,6 +18,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from gencallbacks._engines import choose
 from gencallbacks._store.store import Store
+from gencallbacks._train import held_data
 from gencallbacks._train.stack import Stack
 from tests.support.engines import assert_same_study, trained
 from tests.support.training import Net, blobs, loader, measure, runs_of, seeded
@@ -147,8 +148,9 @@ class Rare(Dataset):
 
 
 @pytest.mark.slow
-def test_an_augmentation_that_a_few_fetches_do_not_show_is_not_held():
-    assert "share the augmentation" in study("stacked", train=lambda: DataLoader(Rare(), 16, shuffle=True)).engine_note
+def test_an_augmentation_that_a_few_fetches_do_not_show_is_not_held(in_workers):
+    in_workers(held_data.Held, "batch", None)
+    assert study("stacked", train=lambda: DataLoader(Rare(), 16, shuffle=True)).engine == "stacked"
 
 
 class Listed(nn.Sequential):
@@ -187,10 +189,7 @@ def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, 
     case = {**case, "checkpoints": 0}
     with pytest.raises(ValueError, match=f"engine=.stacked.. cannot be used.*{reason}"):
         study("stacked", **case)
-    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
-    monkeypatch.setattr(choose, "_FASTER", 0)
-    monkeypatch.setattr(choose, "_STEP_FOR_A_STACK", 1)
-    monkeypatch.setattr(choose.Chooser, "_seconds", lambda _, engine: float(engine.name == "lightning"))
+    monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     automatic = study("auto", **case)
     assert reason in automatic.engine_note
     assert automatic.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")
@@ -212,7 +211,7 @@ def test_a_step_that_turns_random_after_the_trial_falls_back():
     case = {"module": {"change": lambda m, loss, _: loss * (random.random() if m.current_epoch == 3 else 1)}}
     stacked = study("stacked", **case)
     assert stacked.engine == "lightning"
-    assert "failed after its trial (the step draws random numbers)" in stacked.engine_note
+    assert "failed after its trial (the step draws random numbers" in stacked.engine_note
     assert_same_study(study("lightning", **case), stacked)
 
 

@@ -15,6 +15,7 @@ from gencallbacks._engines.backends import LoopBackend
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import log
 from tests.support.engines import assert_same_study
+from tests.support.recipes import jittered
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, around, blobs, fit, loader, measure, same_weights, seeded, small
 
@@ -98,7 +99,7 @@ def test_a_worker_that_dies_costs_no_run(in_workers):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["auto", "stacked", "workers"])
 def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch):
-    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
+    monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     ends = []
     for callbacks in ([], [small(engine=engine, workers=2)]):
         fit(module := with_dropout(), callbacks)
@@ -109,15 +110,15 @@ def test_no_engine_changes_the_users_weights_or_random_state(engine, monkeypatch
 
 
 @pytest.mark.slow
-def test_auto_takes_no_fast_path_that_is_slower_and_says_why(monkeypatch, capsys):
+def test_auto_follows_its_rule_and_says_why(monkeypatch, capsys):
     assert "too short" in measure(out="short").report.engine_note
-    monkeypatch.setattr(choose, "_STEPS_FOR_TRIALS", 0)
-    seconds = {"lightning": 100, "loop": 90}
-    monkeypatch.setattr(choose.Chooser, "_seconds", lambda _, engine: seconds.get(engine.name, 95))
-    assert measure(out="slow").report.engine == "lightning"
-    assert "its trial was not clearly faster" in capsys.readouterr().err
-    seconds["loop"] = 80
-    assert measure(out="fast").report.engine == "loop"
+    monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
+    assert measure(out="small").report.engine == "stacked"
+    assert measure(around(lambda: nn.Sequential(nn.Linear(8, 3), nn.RReLU())), out="random").report.engine == "loop"
+    assert "Not `stacked`" in capsys.readouterr().err
+    assert measure(train=jittered(), out="augmented").report.engine == "loop"
+    monkeypatch.setattr(choose, "_SECONDS_FOR_PROCESSES", 0)
+    assert measure(workers=2, out="long").report.engine == "workers+stacked"
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def assert_sound(callback):
     [
         pytest.param(convolutions, "loop", marks=pytest.mark.main_path),
         (Recurrent, "lightning"),
-        (transformer, "lockstep"),
+        (transformer, "loop"),
     ],
 )
 def test_a_study_leaves_the_users_weights_and_random_state_alone(gpu, build, engine):

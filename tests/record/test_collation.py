@@ -101,9 +101,9 @@ def test_masked_language_modelling_scores_every_run_on_the_same_masks():
     torch.manual_seed(0)
     module = WithLoss(lambda m, b: F.cross_entropy(m(b["input_ids"]).transpose(1, 2), b["labels"]))
     module.net, module.lr = nn.Embedding.from_pretrained(torch.zeros(12, 12), freeze=False), 0.0
-    texts = [{"input_ids": torch.randint(3, 12, (4 + index % 5,)).tolist()} for index in range(64)]
-    train = DataLoader(texts, 16, True, collate_fn=DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.2))
-    callback = measure(module, train, test_loader=train, twins=0)
+    texts = [{"input_ids": torch.randint(3, 12, (4 + index % 5,)).tolist()} for index in range(128)]
+    train = DataLoader(texts[64:], 16, True, collate_fn=DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.2))
+    callback = measure(module, train, test_loader=DataLoader(texts[:64], 16, collate_fn=train.collate_fn), twins=0)
     first, *others = (run.final["loss"] for run in runs_of(callback.out))
     # A uniform guess costs log 12 at each masked token. Some of these short texts have none.
     assert np.unique(first.round(4)) == pytest.approx([0, np.log(12)], abs=1e-4)

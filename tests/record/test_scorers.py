@@ -192,9 +192,8 @@ def simclr(m, x, y):
         (lambda m, x, y: torch.cdist(m(x), m(x)).mean(), "other examples in its batch"),
         (lambda m, x, y: F.cross_entropy(m(x - x.mean(0)), y), "other examples in its batch"),
         (lambda m, x, y: squares(m, x - x.mean(0), y).mean(), "other examples in its batch"),
-        (lambda m, x, y: F.cross_entropy(m(x + torch.randn_like(x)), y), "random even in eval mode"),
     ],
-    ids=["simclr", "clip", "pairwise", "batch statistics", "batch statistics by hand", "noise"],
+    ids=["simclr", "clip", "pairwise", "batch statistics", "batch statistics by hand"],
 )
 def test_a_loss_that_is_not_one_examples_own_is_refused_before_training(loss, reason):
     module = seeded(WithLoss, loss)

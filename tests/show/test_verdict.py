@@ -114,8 +114,11 @@ def test_losses_that_are_clipped_and_those_that_are_not_are_told_apart():
     y = X.sum(axis=1) + rng.normal(size=1000) * np.where(np.arange(1000) % 400, 1, 40)
     report = measure_learner(LinearRegression(), X, y, runs=4, learning_curve=True)
     assert 0 < report.clipped < 0.05
-    assert "were clipped" in findings(report)[0]
-    assert "unclipped" in next_steps(report)["More data"]
+    assert "clipped" not in findings(report)[0] + next_steps(report)["More data"]
+    fixed = measure_learner(LinearRegression(), X, y, runs=4, learning_curve=True, loss_range=report.loss_range)
+    assert fixed.heldout_loss.value < report.heldout_loss.value / 2
+    assert "were clipped" in findings(fixed)[0]
+    assert "unclipped" in next_steps(fixed)["More data"]
 
 
 def test_only_checks_that_passed_are_said_to_have_and_none_after_a_failure():

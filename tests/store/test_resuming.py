@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import time
-from collections import deque
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,11 +15,10 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
@@ -48,19 +46,20 @@ from tests.support.training import (
     small,
 )
 
-# A list would be part of the fingerprint.
-EVENTS = deque()
+# What a dataset holds is no part of the fingerprint.
+HIDDEN = Dataset()
+HIDDEN.event = None
 ENDED = Path("the user's training has ended")
 PLAN = Plan(64, 32, 6, 1, 0, 0)
 
 
 class Eventful(Net):
-    """Calls `EVENTS[0](module, number)` in each copy after the user's training. The first run is number 1."""
+    """Calls `HIDDEN.event(module, number)` in each copy after the user's training. The first run is number 1."""
 
     def on_train_start(self):
-        if is_copy(self.trainer) and EVENTS and ENDED.exists():
+        if is_copy(self.trainer) and HIDDEN.event and ENDED.exists():
             tell("trained")
-            EVENTS[0](self, 1 + [PLAN.seed_of(job) for job in PLAN.jobs()].index(torch.initial_seed()))
+            HIDDEN.event(self, 1 + [PLAN.seed_of(job) for job in PLAN.jobs()].index(torch.initial_seed()))
 
     def on_train_end(self):
         if not is_copy(self.trainer):
@@ -69,11 +68,11 @@ class Eventful(Net):
 
 def eventful(event=None, **options):
     ENDED.unlink(missing_ok=True)
-    EVENTS.extend([event] if event else [])
+    HIDDEN.event = event
     try:
         return measure(seeded(Eventful), **options)
     finally:
-        EVENTS.clear()
+        HIDDEN.event = None
         ENDED.unlink(missing_ok=True)
 
 
@@ -164,7 +163,7 @@ class Model(Net):
         exec(compile(source, "script.py", "exec"), script)
         return measure(seeded(script["Model"]), defer=True).out
 
-    assert out("") == out("'One wording.'") == out("'Another.'") != out("", factor=3)
+    assert out("'One wording.'") == out("'Another.'") != out("'Another.'", factor=3)
 
 
 def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch):
@@ -177,7 +176,7 @@ def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch
     assert parts(max_epochs=3) == before
     assert parts(max_epochs=4)[0] != before[0]
     assert digest(MLP(8, [4], 3, blocks=1, lr=0.5)) != before[1]
-    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}) == "f7fcdecc865ea600"
+    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}) == "d37dbf29f9a11014"
 
 
 def test_fields_that_a_later_version_adds_are_skipped():
@@ -199,40 +198,36 @@ from tests.support.training import Net
 {settings}
 class Model(Net):
     def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self(batch[0]), batch[1]) * (1 + (batch_idx > 0 or {at_once}) * {use})
+        return F.cross_entropy(self(batch[0]), batch[1]) * (1 + (batch_idx > 0) * {use})
 """
 
 
 @pytest.mark.parametrize(
-    ("settings", "use", "at_once"),
+    ("settings", "use"),
     [
-        ("S = {}", "S", False),
-        ("args = SimpleNamespace(s={}, other=os.urandom(4))", "args.s", False),
-        ("cfg = dict(loss=dict(s={}), other=os.urandom(4))", "cfg['loss']['s']", False),
-        ("weights = torch.tensor([{}])", "weights[0]", False),
-        ("criterion = torch.nn.Softplus(beta={})", "criterion(torch.ones(()))", False),
-        ("def helper(): return {}", "helper()", False),
-        ("os.environ['GENCALLBACKS_TEST'] = '{}'", "float(os.getenv('GENCALLBACKS_TEST'))", True),
+        ("S, unused = {}, os.urandom(4)", "S"),
+        ("args = SimpleNamespace(s={})", "args.s"),
+        ("cfg = dict(loss=dict(s={}))", "cfg['loss']['s']"),
+        ("weights = torch.tensor([{}])", "weights[0]"),
+        ("criterion = torch.nn.Softplus(beta={})", "criterion(torch.ones(()))"),
+        ("def helper(): return {}", "helper()"),
     ],
 )
-def test_settings_outside_the_module_count_and_unused_ones_do_not(settings, use, at_once):
+def test_globals_count_if_the_module_uses_them(settings, use):
     def out(value):
         script = {"__name__": "script"}
-        exec(
-            compile(SCRIPT.format(settings=settings.format(value), use=use, at_once=at_once), "script.py", "exec"),
-            script,
-        )
+        exec(compile(SCRIPT.format(settings=settings.format(value), use=use), "script.py", "exec"), script)
         return measure(seeded(script["Model"]), defer=True).out
 
     assert out(0.1) == out(0.1) != out(0.2)
 
 
-def test_the_validation_data_counts_where_it_steers_the_training():
-    def out(seed, *others):
-        return measure(val=loader(seed=seed), others=others, defer=True).out
+def test_the_validation_data_counts_unless_copies_leave_it_out():
+    def out(seed, **options):
+        return measure(val=loader(seed=seed), defer=True, **options).out
 
-    assert out(1) == out(2)
-    assert out(1, EarlyStopping("val_loss")) != out(2, EarlyStopping("val_loss"))
+    assert out(1) != out(2)
+    assert out(1, validate=False) == out(2, validate=False)
 
 
 @pytest.mark.slow

@@ -102,10 +102,14 @@ def test_another_mix_of_classes_gives_no_audit():
     assert (model.information.value, model.gap.status) == (None, "ok")
 
 
-@pytest.mark.parametrize("spread", [0, 1])
-def test_held_out_data_with_transforms_of_its_own_gives_no_audit(spread):
-    model = on_tables(Jittered(table(300, 1), spread), Jittered(table(300, 2), 0.1))
+def test_held_out_data_that_is_augmented_alone_gives_no_audit():
+    model = on_tables(Jittered(table(300, 1), 0), Jittered(table(300, 2), 0.1))
     assert "held-out data is augmented" in model.privacy.weights.reason
+
+
+def test_training_data_is_audited_with_the_held_out_datas_noise():
+    model = on_tables(Jittered(table(300, 1), 1), Jittered(table(300, 2), 0.1))
+    assert (model.privacy.weights.status, model.information.status) == ("noise", "noise")
 
 
 def test_two_parts_of_one_augmented_dataset_are_audited():

@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from gencallbacks import SetupError
 from gencallbacks._study import preflight
 from tests.support.scoring import WithLoss
-from tests.support.training import blobs, error_rate, measure, seeded
+from tests.support.training import blobs, error_rate, loader, measure, seeded
 
 
 @pytest.mark.slow
 def test_losses_are_means_over_the_labelled_examples():
     (x, y), labelled = blobs(128).tensors, torch.arange(128) % 2 == 0
     train, module = DataLoader(TensorDataset(x, y.masked_fill(~labelled, -100)), 32, shuffle=True), seeded(lr=0.0)
-    report = measure(module, train, test_loader=train, runs=14, twins=0).report
+    report = measure(module, train, test_loader=loader(seed=1), runs=14, twins=0).report
     error = error_rate(module, TensorDataset(x[labelled], y[labelled]))
     assert (report.heldout_loss.value, report.model_gap.train_loss) == pytest.approx((error, error))
     assert report.loss_range == [0, 1]

@@ -1,6 +1,5 @@
 """What the fingerprint sees of values that are not in an object's `__dict__`."""
 
-import itertools
 import re
 import threading
 import uuid
@@ -20,7 +19,6 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 from gencallbacks import measure_learner
-from gencallbacks._study import fingerprint
 from gencallbacks._study.fingerprint import digest
 from tests.support.training import Net
 
@@ -82,32 +80,29 @@ def test_it_counts_as_a_closure_and_as_an_attribute_of_a_class(name):
         assert part(SETTINGS[name](1)) == part(SETTINGS[name](1)) != part(SETTINGS[name](2))
 
 
-def test_of_a_global_with_slots_only_the_named_ones_count():
-    def named(config):
-        return digest(lambda: config.value)
+def test_a_setting_counts_at_any_depth():
+    def nested(value):
+        for _ in range(40):
+            value = {"inner": Slotted(value)}
+        return digest(holding(value))
 
-    def unnamed(config):
-        return digest(lambda: config.other)
-
-    assert named(Slotted(1)) != named(Slotted(2))
-    assert unnamed(Slotted(1)) == unnamed(Slotted(2))
+    assert nested(1) == nested(1) != nested(2)
 
 
 def test_what_is_no_setting_does_not_count():
     def part(k):
         incidental = [uuid.uuid4(), datetime(2020, 1, k, microsecond=1), np.random.default_rng(k)]
         incidental += [np.random.RandomState(k), torch.Generator().manual_seed(k), torch.device("cpu", k)]
-        incidental += [threading.Lock(), itertools.count(k), object(), ...]
+        incidental += [threading.Lock(), object(), ...]
         return digest(holding([*incidental, torch.relu, np.exp, {1}, Net()]))
 
     assert part(1) == part(2)
 
 
 @pytest.mark.parametrize("make", [lambda k: [{f"a{k}": 0}], lambda k: [Private(k)], SETTINGS["fields"]])
-def test_the_names_and_slots_in_a_plain_learners_examples_count(make):
-    first, again, other = (fingerprint.with_labels("values", [make(k)]) for k in (1, 1, 2))
+def test_the_names_and_slots_in_examples_count(make):
+    first, again, other = (digest(make(k)) for k in (1, 1, 2))
     assert first == again != other
-    assert fingerprint.with_labels("values", [X, [1, 2]]) == "values"
 
 
 def by_name(columns=("id", "age"), **options):

@@ -68,7 +68,7 @@ def test_a_report_is_not_replaced_by_one_that_has_lost_its_smaller_trainings(cap
     assert "smaller trainings" in f"{stopped.value}{capsys.readouterr().err}"
 
 
-@pytest.mark.parametrize("engine", ["loop", "lockstep", "stacked", "workers"])
+@pytest.mark.parametrize("engine", ["loop", "stacked", "workers"])
 def test_every_engine_trains_the_smaller_copies_as_lightning_does(engine):
     plain, fast = (
         trained(seeded(), loader(128), loader(seed=1), learning_curve=True, engine=name, out=name)

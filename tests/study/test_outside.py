@@ -84,8 +84,8 @@ def test_without_held_out_data_the_check_is_said_not_to_be_made(capsys):
 
 @pytest.mark.slow
 def test_runs_that_were_scored_on_other_held_out_data_do_not_count():
-    assert measure(val=loader(seed=1), out="out").report.checks[0].passed
-    check = measure(val=loader(seed=2), out="out").report.checks[0]
+    assert measure(test_loader=loader(seed=1), out="out").report.checks[0].passed
+    check = measure(test_loader=loader(seed=2), out="out").report.checks[0]
     assert check.passed is None
     assert "there are 0" in check.note
 
@@ -96,13 +96,17 @@ def test_a_launchers_runs_are_checked_against_their_validation_data():
     for i in range(len(study)):
         relabelled = DataLoader(list(zip(x, (y + 1) % 3, strict=True)), 64)
         fit(seeded(), [study.recorder(i)], DataLoader(study.subset(i), 16), relabelled, namespace=L)
-    assert study.finish(Net()).checks[0].passed is False
+    report = study.finish(Net())
+    assert (report.checks[0].passed, report.gap.status, report.heldout_loss.status) == (False, "unproven", "unproven")
 
 
-def test_a_plain_learner_gets_the_note_on_duplicates():
+def test_a_plain_learner_keeps_repeated_rows_together():
     X, y = np.tile(np.arange(20.0), 2)[:, None], np.tile(np.arange(20) % 2, 2)
-    assert "50% of the pool repeats" in measure_learner(KNeighborsClassifier(1), X, y, runs=4).notes[0]
-    assert measure_learner(KNeighborsClassifier(1), X, y, runs=4, groups=X[:, 0]).notes == []
+    found, given, apart = (
+        measure_learner(KNeighborsClassifier(1), X, y, runs=4, groups=groups) for groups in (None, X[:, 0], range(40))
+    )
+    assert found.heldout_loss == given.heldout_loss
+    assert found.heldout_loss.value > apart.heldout_loss.value + 0.2
 
 
 def test_test_data_must_have_targets_if_the_data_has():

@@ -73,7 +73,7 @@ def test_runs_0_reports_on_the_model_and_trains_no_copy(capsys):
     assert [layer.name for layer in model.layers] == ["net.0", "net.2"]
     assert strict_json(callback.out / "report.json")["model"].keys() == {
         *("n", "against", "weights", "gap", "information", "information_in_outputs", "eta", "layers", "bounds"),
-        *("privacy", "certificate"),
+        *("privacy", "certificate", "gain_from_epochs", "since_epoch"),
     }
     shown = capsys.readouterr().out
     assert all(word in shown for word in ("certificate", "exp(-(2/2) log(1/", "no retraining"))
@@ -276,10 +276,10 @@ def test_augmented_data_gives_no_information_until_the_plain_data_is_passed():
         (lambda data: {"validation": DataLoader(Subset(data, range(30, 64)), 16)}, "are training examples"),
     ],
 )
-def test_held_out_examples_that_are_not_new_and_independent_give_only_a_gap(options, reason):
+def test_held_out_examples_that_are_not_new_and_independent_give_at_most_a_gap(options, reason):
     data = blobs()
     model = alone(train=DataLoader(data, 16, shuffle=True), **options(data)).report.model
-    assert model.gap.value is not None
+    assert (model.gap.value is not None) == ("groups" in reason)
     assert reason in model.certificate.reason
     assert reason in model.information.reason
 
@@ -332,7 +332,7 @@ def test_loading_pretrained_weights_is_no_steering_but_stopping_the_fit_is():
             self.trainer.should_stop = self.current_epoch > 0
 
     assert alone(seeded(Pretrained)).report.model.certificate.value is not None
-    assert "may act on its metrics" in alone(seeded(Stops)).report.model.certificate.reason
+    assert "stopped the fit" in alone(seeded(Stops)).report.model.certificate.reason
 
 
 def test_measure_model_takes_a_datamodules_batch_hooks():

@@ -1,7 +1,5 @@
 """Small trainings with what ordinary recipes have: augmentation, metrics, and hooks that log."""
 
-import time
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -43,35 +41,17 @@ class Changed(Net):
 
 
 class Logging(Changed):
-    """It keeps metrics and outputs, and logs them from hooks."""
+    """It keeps metrics, and logs them from its steps."""
 
     def __init__(self):
         super().__init__()
-        self.accuracy, self.losses, self.outputs = MulticlassAccuracy(3), [], []
+        self.accuracy = MulticlassAccuracy(3)
 
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(logits := self(batch[0]), batch[1])
         self.log("accuracy", 100 * self.accuracy(logits, batch[1]))
         self.log("loss", loss.item())
-        self.losses.append(loss.detach())
         return {"loss": loss, "logits": logits}
 
     def validation_step(self, batch, batch_idx):
-        self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
-
-    def on_train_epoch_start(self):
-        self.began = time.time()
-
-    def on_train_epoch_end(self):
-        self.log_dict({"epoch_accuracy": self.accuracy.compute(), "seconds": time.time() - self.began})
-        self.log("norm", sum(weight.norm() for weight in self.net.parameters()))
-        self.accuracy.reset()
-        self._log_mean()
-
-    def _log_mean(self):
-        self.log("mean_loss", torch.stack(self.losses).mean())
-        self.losses.clear()
-
-    def on_validation_epoch_end(self):
-        self.log("val_loss", torch.stack(self.outputs).mean())
-        self.outputs = []
+        self.log("val_accuracy", self.accuracy(self(batch[0]), batch[1]))

@@ -67,7 +67,9 @@ def around(build, **kwargs):
 
 
 def small(**options):
-    return GeneralizationCallback(**{"runs": 4, "twins": 1, "checkpoints": 0, "strict": True, **options})
+    return GeneralizationCallback(
+        **{"runs": 4, "twins": 1, "checkpoints": 0, "strict": True, "match": "epochs", **options}
+    )
 
 
 def fit(module, callbacks, train=None, val=None, *, datamodule=None, ckpt_path=None, namespace=L, **options):
@@ -126,7 +128,7 @@ def error_rate(module, dataset):
 
 
 class Spy(L.Callback):
-    """Goes into every copy by `copy_callbacks`, and tells what `look` sees when each fit ends."""
+    """Tells what `look` sees when each fit ends."""
 
     def __init__(self, look):
         self.look = look
@@ -138,6 +140,6 @@ class Spy(L.Callback):
 def seen_by_copies(look, module=None, train=None, val=None, *, others=(), **options):
     """What `look` sees in the user's fit, and in the four runs and the twin."""
     with heard() as fits:
-        measure(module, train, val, others=[*others, Spy(look)], copy_callbacks=["Spy"], **options)
+        measure(module, train, val, others=[*others, Spy(look)], **options)
     user = [copy for copy, _ in fits].index(False)
-    return fits[user][1], [seen for _, seen in fits[user + 1 :]]
+    return fits[user][1], [seen for _, seen in fits[user + 1 :][-5:]]

@@ -25,7 +25,7 @@ KEYS = {
 
 
 class Witness(Callback):
-    """Writes down what one training saw. Copies get it through `copy_callbacks`."""
+    """Writes down what one training saw."""
 
     def __init__(self, name):
         self.name = name

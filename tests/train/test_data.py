@@ -1,5 +1,7 @@
 """Copies get the user's data pipeline, on their own examples only."""
 
+from collections import Counter
+
 import lightning.pytorch as L
 import numpy as np
 import pytest
@@ -8,9 +10,8 @@ from torch import nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
-    RandomSampler,
+    Sampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
@@ -18,8 +19,9 @@ from torch.utils.data import (
     random_split,
 )
 
+from gencallbacks import load_report
 from gencallbacks._store.store import Store
-from tests.support.training import Net, blobs, loader, measure, seeded, seen_by_copies
+from tests.support.training import Net, blobs, error_rate, loader, measure, seeded, seen_by_copies
 from tests.train.unit import in_copies
 
 
@@ -61,10 +63,12 @@ class Backwards(BatchSampler):
         return reversed(list(super().__iter__()))
 
 
-class UnknownWrapper(DistributedSampler):
-    """As if a later Lightning wrapped the user's sampler in another way."""
+class EvenFirst(Sampler):
+    def __len__(self):
+        return 64
 
-    __module__ = "lightning.pytorch.overrides.distributed"
+    def __iter__(self):
+        return iter(sorted(torch.randperm(64).tolist(), key=lambda index: index % 2))
 
 
 def backwards(dataset):
@@ -78,6 +82,11 @@ def test_each_copy_trains_on_its_own_half_and_a_twin_in_its_runs_order():
         assert sorted(seen) == sorted(2 * pool.columns["pool"][np.arange(32), record.coins].tolist())
     assert copies[0][:32] != copies[0][32:]
     assert np.sum(np.array(copies[0]) != copies[4]) == 2
+
+
+def test_copies_keep_the_order_of_a_loader_that_does_not_shuffle():
+    first, second = drawn(DataLoader(numbered(), 16), max_epochs=1)
+    assert sorted(first) == first != second == sorted(second)
 
 
 def test_the_pool_is_what_the_sampler_can_draw():
@@ -95,6 +104,57 @@ def test_sampler_weights_follow_their_examples():
     _, copies, _ = examples_seen(DataLoader(numbered(), 16, sampler=sampler))
     assert np.mean(np.concatenate(copies) % 2) > 0.97
     assert any("sampler's weights" in note for note in Store("study").read_request().notes)
+
+
+def test_a_copy_runs_the_users_own_sampler_on_its_half():
+    for seen in drawn(DataLoader(numbered(), 8, sampler=EvenFirst()), max_epochs=1):
+        assert len(set(seen)) == len(seen) == 32
+        assert sorted(seen, key=lambda index: index % 2) == seen != sorted(seen, key=lambda index: (index % 2, index))
+
+
+def test_a_copy_runs_the_users_own_batch_sampler_on_its_half():
+    for seen in drawn(backwards(numbered()), max_epochs=1):
+        blocks = [index // 16 for index in seen]
+        assert len(set(seen)) == len(seen) == 32
+        assert blocks == sorted(blocks, reverse=True)
+
+
+def test_half_of_the_data_that_is_less_than_a_batch_still_gives_a_step():
+    assert in_copies(lambda trainer, _: trainer.global_step, train=loader(batch_size=48, drop_last=True)) == [2, 2]
+
+
+@pytest.mark.slow
+def test_copies_follow_a_curriculum_of_reloaded_loaders():
+    class Curriculum(L.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.all = numbered()
+
+        def train_dataloader(self):
+            return DataLoader(Subset(self.all, range(64 if self.trainer.current_epoch else 16)), 8, shuffle=True)
+
+    user, copies, _ = examples_seen(datamodule=Curriculum(), trainer={"reload_dataloaders_every_n_epochs": 1})
+    assert (len(user), load_report("study").model.n) == (16 + 64, 64)
+    for seen in copies:
+        first, last = set(seen[:-32]), set(seen[-32:])
+        assert len(last) == 32
+        assert first == {index for index in last if index < 16}
+
+
+@pytest.mark.slow
+def test_of_several_loaders_the_one_like_the_held_out_data_is_studied():
+    class Both(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["labelled"], 0) + 0 * self(batch["extra"][0]).mean()
+
+    def both():
+        extra = DataLoader(TensorDataset(torch.ones(16, 8)), 16)
+        return L.utilities.CombinedLoader({"extra": extra, "labelled": loader()}, "max_size_cycle")
+
+    report = measure(module := seeded(Both), both(), loader(seed=1)).report
+    assert report.gap == measure(val=loader(seed=1)).report.gap
+    assert report.model.gap.train_loss == pytest.approx(error_rate(module, blobs()))
+    assert measure(seeded(Both), both(), loader(seed=1), runs=0).report.model.gap.status == "ok"
 
 
 def test_a_datamodule_keeps_its_split_and_its_batch_hooks():
@@ -137,11 +197,7 @@ def test_the_datamodules_hooks_also_shape_what_is_scored():
     ("build", "cause"),
     [
         (lambda: DataLoader(Stream(blobs()), 16), "IterableDataset.*`loader_factory`.*`unaugmented_dataset`"),
-        (lambda: backwards(blobs()), "batch sampler Backwards.*`loader_factory`"),
-        (lambda: {0: loader(), 1: loader()}, "several loaders.*`loader_factory`"),
-        (lambda: DataLoader(blobs(), 16, sampler=type("Mine", (RandomSampler,), {})(blobs())), "sampler Mine"),
-        (lambda: DataLoader(blobs(), 16, sampler=UnknownWrapper([3, 1], 1, 0)), "sampler UnknownWrapper"),
-        (lambda: loader(batch_size=48, drop_last=True), "would take no step"),
+        (lambda: list(loader()), "cannot be resampled.*`loader_factory`"),
     ],
 )
 def test_loaders_that_cannot_be_resampled_are_refused_before_training(build, cause):
@@ -179,15 +235,21 @@ def test_a_last_batch_of_one_does_not_crash_batch_norm():
     model = seeded(net=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))
     report = measure(model, loader(66), twins=0, checkpoints=0).report
     assert report.runs == 4
-    assert any("last batch" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("repeat", [lambda data: Subset(data, [*range(64), 3]), lambda data: data + Subset(data, [3])])
-def test_oversampling_by_repeating_examples_is_refused(repeat):
-    with pytest.raises(ValueError, match="more than once"):
-        measure(train=DataLoader(repeat(blobs()), 16, shuffle=True))
-
-
-def test_equal_examples_get_a_note():
-    notes = measure(train=DataLoader(blobs() + blobs(), 16, shuffle=True), twins=0, checkpoints=0).report.notes
-    assert any("50% of the pool repeats" in note for note in notes)
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda data: Subset(data, [*range(64), *range(32)]),
+        lambda data: data + Subset(data, range(32)),
+        lambda data: TensorDataset(*(torch.cat([each, each[:32]]) for each in data.tensors)),
+    ],
+    ids=["listed twice", "concatenated", "equal rows"],
+)
+def test_repeated_examples_stay_on_one_side(repeat):
+    _, copies, _ = examples_seen(DataLoader(repeat(numbered()), 16, shuffle=True))
+    for seen in copies:
+        times = Counter(seen)
+        assert len(times) == 32
+        assert all(count == (4 if index < 32 else 2) for index, count in times.items())
+    assert (load_report("study").n, load_report("study").unit) == (32, "groups")

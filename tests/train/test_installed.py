@@ -9,11 +9,9 @@ import pytest
 from torch.utils.data import DataLoader
 
 from gencallbacks._train.attributes import DataAttributes
-from gencallbacks._train.bytecode import custom_methods, users_methods
+from gencallbacks._train.hooks import callbacks_for_copies
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.settings import needs_validation, split_callbacks
-from gencallbacks.models import Threshold
-from tests.support.training import QUIET, Net, loader, same_weights, seeded
+from tests.support.training import QUIET, loader, same_weights, seeded
 from tests.train.unit import in_copies
 
 SOURCE = """
@@ -36,30 +34,11 @@ class KeepsFirst(Net):
     first = None
 
     def on_validation_epoch_end(self):
-        self.first = self.first or {name: tensor.clone() for name, tensor in self.state_dict().items()}
+        if not self.trainer.sanity_checking:
+            self.first = self.first or {name: tensor.clone() for name, tensor in self.state_dict().items()}
 
     def on_train_end(self):
         self.load_state_dict(self.first or self.state_dict())
-
-
-class Stores(Net):
-    def validation_step(self, batch, batch_idx):
-        self.last = batch
-
-
-class Appends(Net):
-    def validation_step(self, batch, batch_idx):
-        self.seen.append(batch)
-
-
-class ReadsMetrics(Net):
-    def latest(self):
-        return self.trainer.callback_metrics
-
-
-class LoadsBest(Net):
-    def best(self):
-        return self.trainer.checkpoint_callback.best_model_path
 
 
 class Counter:
@@ -112,21 +91,13 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["checkout", "site-packages"], ids=["checkout", "installed"])
 def package(request, install):
-    package = install(request.param)
-    assert bool(users_methods(package.Counter)) == (request.param == "checkout")
-    return package
+    return install(request.param)
 
 
-def test_only_a_module_that_may_use_validation_needs_it(package):
-    kinds = ("Logs", "LoadsBest", "KeepsFirst", "Stores", "Appends", "ReadsMetrics")
-    needing = [kind for kind in kinds if needs_validation(False, getattr(package, kind)(), [])]
-    assert needing == ["KeepsFirst", "Stores", "Appends", "ReadsMetrics"]
-
-
-def test_copies_get_checkpoints_only_if_the_module_reads_them(package):
+def test_copies_get_checkpoints_only_if_a_hook_could_read_them(package):
     trainer = L.Trainer(**{**QUIET, "enable_checkpointing": True})
-    assert split_callbacks(trainer, package.LoadsBest(), ())[0] == [trainer.checkpoint_callback]
-    assert split_callbacks(trainer, package.Logs(), ())[0] == []
+    assert callbacks_for_copies(trainer, package.KeepsFirst(), ()) == [trainer.checkpoint_callback]
+    assert callbacks_for_copies(trainer, package.Logs(), ()) == []
 
 
 def test_copies_of_a_module_that_keeps_its_first_epoch_keep_theirs(package):
@@ -159,10 +130,3 @@ def test_a_datasets_global_generator_is_seeded(package):
         Randomness(dataset).seed(0)
         draws.append(dataset[0])
     assert draws[0] == draws[1]
-
-
-def test_the_code_of_the_frameworks_and_of_this_package_is_not_read():
-    # transformers adds a method of its own to every torch module.
-    own = lambda kind: [each for each in custom_methods(kind) if not each.__module__.startswith("transformers")]  # noqa: E731
-    assert own(Threshold) == []
-    assert {method.__qualname__.split(".")[0] for method in own(Net)} == {"Net"}

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
 
-from tests.support.reporting import heard, tell
-from tests.support.training import Net, is_copy, loader, measure, seeded, seen_by_copies
+from tests.support.training import QUIET, Net, loader, measure, seeded, seen_by_copies
 from tests.train.unit import in_copies
 
 
@@ -37,19 +36,6 @@ class Plateau(Net):
 class ReadsValidation(Net):
     def on_train_epoch_end(self):
         self.optimizers().param_groups[0]["lr"] = 0.01 * float(self.trainer.callback_metrics["val_loss"])
-
-
-class FixedLength(Net):
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8), "interval": "step"}
-        ]
-
-
-class Shrink(L.Callback):
-    def on_train_epoch_end(self, trainer, module):
-        module.net[0].weight.data *= 0.5
 
 
 class StopAtOnce(L.Callback):
@@ -98,15 +84,6 @@ def test_the_replay_matches(kind, trainer, others):
     assert None not in [layer.information.value for layer in (*report.layers, *report.model.layers)]
 
 
-@pytest.mark.slow
-def test_a_callback_that_is_left_out_is_named_and_fails_the_replay():
-    with pytest.warns(UserWarning, match="replay differs"):
-        report = measure(others=[Shrink()], replay=True).report
-    assert report.replay is False
-    assert any("without Shrink" in note for note in report.notes)
-    assert measure(others=[Shrink()], replay=True, copy_callbacks=["Shrink"]).report.replay is True
-
-
 @pytest.mark.parametrize(
     ("match", "trainer", "expected"),
     [
@@ -138,45 +115,19 @@ def test_copies_stop_early_by_their_own_validation():
     assert set(copies) == {(3, 6)}
 
 
-def test_validation_is_off_in_copies_when_nothing_needs_it():
-    class Telling(Net):
-        def validation_step(self, batch, batch_idx):
-            # Scoring calls it too, to see which weights it uses, but not from a Trainer.
-            if isinstance(self.trainer, L.Trainer):
-                tell(is_copy(self.trainer))
+@pytest.mark.parametrize(("validate", "validates"), [(None, True), (True, True), (False, False)])
+def test_copies_validate_unless_that_is_turned_off(validate, validates):
+    def validated(trainer, module):
+        return "val_loss" in trainer.callback_metrics
 
-    with heard() as validated_in_copies:
-        measure(Telling(), val=loader(seed=1), loss_fn=lambda module, batch: module(batch[0])[:, 0])
-    assert set(validated_in_copies) == {False}
+    assert in_copies(validated, val=loader(seed=1), validate=validate) == [validates] * 2
 
 
-def validated(trainer, module):
-    return "val_loss" in trainer.callback_metrics
-
-
-class CountsValidations(Net):
-    validations = 0
-
-    def on_validation_end(self):
-        self.validations += 1
-
-
-@pytest.mark.parametrize(
-    ("kind", "validate", "validates"),
-    [(Net, None, False), (Net, True, True), (CountsValidations, None, True), (CountsValidations, False, False)],
-)
-def test_validate_overrules_what_the_module_seems_to_need(kind, validate, validates):
-    assert in_copies(validated, seeded(kind), val=loader(seed=1), validate=validate) == [validates] * 2
-
-
-def test_a_trial_that_fails_without_validation_turns_it_on_unless_it_is_forced_off():
-    class NeedsValidation(Net):
-        def on_train_epoch_end(self):
-            assert self.trainer.enable_validation
-
-    assert all(in_copies(validated, NeedsValidation(), val=loader(seed=1)))
-    with pytest.raises(ValueError, match="failed in its first epoch"):
-        in_copies(validated, NeedsValidation(), val=loader(seed=1), validate=False)
+def test_a_timed_validation_comes_after_as_many_steps_as_in_the_users_fit():
+    if not hasattr(L.Trainer(**QUIET), "_val_check_time_interval"):
+        pytest.skip("Lightning validates by time from version 2.6 on.")
+    options = {"val": loader(seed=1), "trainer": {"val_check_interval": "00:00:30:00"}}
+    assert measure(**options).report.gap == measure(val=loader(seed=1)).report.gap
 
 
 @pytest.mark.slow
@@ -203,16 +154,11 @@ def test_a_module_that_keeps_its_best_epoch_gets_validation_and_checkpoints():
     assert os.listdir("checkpoints") == ["epoch=0-step=4.ckpt"]
 
 
-def test_a_hook_that_fails_in_copies_is_refused_before_training():
-    class NeedsCallback(Net):
+def test_a_hook_that_fails_in_copies_is_refused_before_training_with_its_line():
+    class NeedsAll(Net):
         def on_train_epoch_end(self):
-            assert any(isinstance(callback, Shrink) for callback in self.trainer.callbacks)
+            assert len(self.trainer.train_dataloader) == 4
 
-    with pytest.raises(ValueError, match=r"(?s)failed in its first epoch.*`copy_callbacks`"):
-        measure(NeedsCallback(), others=[Shrink()])
-
-
-@pytest.mark.slow
-def test_a_schedule_of_fixed_length_is_noticed_and_equal_steps_mend_it():
-    assert any('match="steps"' in note for note in measure(seeded(FixedLength)).report.notes)
-    assert measure(seeded(FixedLength), match="steps").report.notes == []
+    with pytest.raises(ValueError, match=r"(?s)failed in its first epoch.*`on_train_epoch_end`, line \d+"):
+        measure(module := NeedsAll())
+    assert module.trainer.global_step == 0

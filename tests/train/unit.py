@@ -5,10 +5,10 @@ import lightning.pytorch as L
 from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._plan import Job
 from gencallbacks._study.options import Options
-from gencallbacks._study.preflight import plan_copies
+from gencallbacks._study.preflight import plan_copies, read_data
 from gencallbacks._train.copies import try_a_copy
+from gencallbacks._train.hooks import callbacks_for_copies
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.settings import split_callbacks
 from gencallbacks._train.weights import state_of
 from tests.support.training import fit, seeded
 
@@ -20,14 +20,14 @@ class _Capture(L.Callback):
         self.options, self.data = options, Snapshot()
 
     def setup(self, trainer, module, stage):
-        copied = split_callbacks(trainer, module, ())[0]
+        copied = callbacks_for_copies(trainer, module, ())
         self.learner = Learner(trainer, module, None, copied, self.data, validate=self.options.validate)
 
     def on_fit_start(self, trainer, module):
         self.learner.start = state_of(module)
 
     def on_train_start(self, trainer, module):
-        self.copies = plan_copies(self.options, self.learner, self.data).copies
+        self.planned = plan_copies(self.options, self.learner, self.data)
 
 
 def in_copies(
@@ -37,9 +37,11 @@ def in_copies(
     capture = _Capture(Options(runs=4, n=None, twins=1, repeats=0, seed=0, match=match, validate=validate))
     fit(seeded() if module is None else module, [*others, capture], train, val, **options)
     with Isolation(capture.data, capture.learner.device) as local:
-        return local.call(_looks, look, capture.copies, jobs)
+        planned = capture.planned
+        return local.call(_looks, look, jobs, capture.options, planned.learner, planned.source, planned.heldout)
 
 
-def _looks(look, copies, jobs):
+def _looks(look, jobs, *planned):
+    copies = read_data(*planned)[0]
     try_a_copy(copies)
     return [look(trained.trainer, trained.module) for trained in map(copies.fit, jobs)]

@@ -1,0 +1,49 @@
+"""What a loss computes, by which `compare` knows whether two studies' losses mean the same."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from gencallbacks._compat.private import constants_of
+from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.examples import Examples
+from gencallbacks._record.scorers import Scorer
+from gencallbacks._train.memory import failure_ignored
+
+# These only move values around.
+_ARRANGING = (
+    *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Expand", "Stack", "Cat", "Clone"),
+    *("TBackward", "Transpose", "Permute", "ToCopy", "Alias", "Split", "Unbind"),
+)
+
+
+def loss_form(host: EvalModule, scorer: Scorer, examples: Examples) -> str:
+    """The operations between the last weights and an example's loss, as autograd has recorded them.
+
+    It is empty for a classifier, whose loss is always the 0-1 error, and if there is no gradient.
+    """
+    if scorer.classification:
+        return ""
+    with failure_ignored(), torch.enable_grad():
+        waiting, seen = [scorer.read(host, scorer.alone(examples.sample, 0)).loss.grad_fn], set()
+        found: Counter[str] = Counter()
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen or _is_weight(node) or any(map(_is_weight, _inputs(node))):
+                continue
+            seen.add(node)
+            if not node.name().startswith(_ARRANGING):
+                found[f"{node.name().partition('Backward')[0]}{constants_of(node) or ''}"] += 1
+            waiting += _inputs(node)
+        return " ".join(sorted(found.elements()))
+    return ""
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def _is_weight(node: Any) -> bool:
+    """Whether a node is a weight, perhaps transposed or reshaped."""
+    return hasattr(node, "variable") or (node.name().startswith(_ARRANGING) and all(map(_is_weight, _inputs(node))))

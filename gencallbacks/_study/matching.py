@@ -1,0 +1,50 @@
+"""Chooses whether copies take as many epochs as the user's fit, or as many steps. They have half of its data."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from gencallbacks._plan import FIRST_RUN
+from gencallbacks._train.copies import Copies
+from gencallbacks._train.course import FIRST_STEPS, CourseLog
+from gencallbacks._train.learner import StopAfter
+
+_COMPARED_STEPS = 7
+_FEWEST_STEPS = 4
+# Of the whole fall of the training loss.
+_STILL_TO_FALL = 0.1
+
+
+def why_as_many_steps(log: CourseLog, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]) -> str:
+    """The reason that half of the steps would make another learner. Empty if there is none.
+
+    Args:
+        log: Of the user's fit, which took so many `steps`. It `is_whole` unless the fit was resumed.
+        rates_of_a_copy: Gives the learning rates in the first steps of a copy that takes as many epochs.
+    """
+    if log.course().rate_changes_within_epochs and not (is_whole and _differ(log.rates, rates_of_a_copy())):
+        return "your learning rate follows a schedule in steps, which they would leave midway"
+    if is_whole and _FEWEST_STEPS <= steps < FIRST_STEPS and _was_still_learning(log.losses()):
+        return "your fit is short, and was still learning after half of its steps"
+    return ""
+
+
+def first_rates(copies: Copies) -> list[float]:
+    copies.fit(FIRST_RUN, log := CourseLog(), StopAfter(_COMPARED_STEPS))
+    return log.rates
+
+
+def _differ(users: Sequence[float], copys: Sequence[float]) -> bool:
+    """Whether the schedule has adapted to the copy's fewer steps, as one from `estimated_stepping_batches` does."""
+    return not all(math.isclose(ours, theirs, rel_tol=1e-9) for ours, theirs in zip(users, copys, strict=False))
+
+
+def _was_still_learning(losses: Sequence[float]) -> bool:
+    """
+    >>> _was_still_learning([10, 9, 8, 7, 6, 5, 4, 3]), _was_still_learning([10, 3, 1, 1, 1, 1, 1, 1])
+    (True, False)
+    """
+    width = math.ceil(len(losses) / 5)
+    middle = (len(losses) - width) // 2
+    first, halfway, last = fmean(losses[: math.ceil(width / 5)]), fmean(losses[middle:][:width]), fmean(losses[-width:])
+    return first > last and halfway - last > _STILL_TO_FALL * (first - last)

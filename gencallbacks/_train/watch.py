@@ -1,0 +1,81 @@
+"""Watches whether a fit acts on its validation: whether anything but metrics changes from there to the next step."""
+
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+
+from gencallbacks._compat.namespaces import classes
+from gencallbacks._compat.private import BOOKKEEPING, datamodule_of
+from gencallbacks._train.attributes import homes_of, reachable
+from gencallbacks._train.course import mean_rate
+
+_PLAIN = (bool, int, float, str, np.generic)
+_CONTAINERS = (list, dict, set)
+_ELSEWHERE = (Metric, Dataset, DataLoader, torch.optim.Optimizer, *classes("loggers.Logger"))
+_FIRST_ITEMS = 64
+_SMALL = 10_000
+
+
+class ValidationWatch:
+    """Its methods follow the hooks of the user's fit. It only reads.
+
+    Attributes:
+        validations: How many the fit has had, without the sanity check.
+        acted: Whether a weight, a learning rate or an attribute has changed during one, or in the hooks that followed.
+    """
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._trainer, self._module = trainer, module
+        self.validations, self.acted = 0, False
+        self._before: str | None = None
+
+    def validation_starts(self) -> None:
+        if self._trainer.sanity_checking:
+            return
+        self.validations += 1
+        if not self.acted and self._before is None:
+            self._before = self._signature()
+
+    def training_goes_on(self) -> None:
+        """Call it before each step, and when the fit has ended."""
+        before, self._before = self._before, None
+        self.acted = self.acted or (before is not None and before != self._signature())
+
+    def _signature(self) -> str:
+        module, trainer = self._module, self._trainer
+        values = [value for holder in reachable(module, without=_ELSEWHERE) for value in _summaries(holder)]
+        for home in homes_of(type(module)):
+            values += [_summary(value) for value in list(vars(home).values()) if type(value) in (*_PLAIN, *_CONTAINERS)]
+        # Reading examples may fill a dataset's cache, so only its plain settings count.
+        for holder in reachable(trainer.train_dataloader, datamodule_of(trainer)):
+            if isinstance(holder, (Dataset, *classes("LightningDataModule"))) or callable(holder):
+                values += [value for value in getattr(holder, "__dict__", {}).values() if isinstance(value, _PLAIN)]
+        # As text, in which NaN equals NaN.
+        return repr([mean_rate(trainer.optimizers), *values])
+
+
+def _summaries(holder: Any) -> Iterator[Any]:
+    """What an object holds directly, in short."""
+    if isinstance(holder, list | tuple | dict):
+        yield len(holder)
+        yield from map(_summary, islice(holder.values() if isinstance(holder, dict) else holder, _FIRST_ITEMS))
+    elif isinstance(attributes := getattr(holder, "__dict__", None), dict):
+        yield from (_summary(v) for name, v in attributes.items() if name not in BOOKKEEPING and name != "training")
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_dense = not is_lazy(value) and not value.is_meta and value.layout == torch.strided and not value.is_quantized
+        return (value.requires_grad, value.detach().sum().item()) if is_dense else None
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes()) if value.size <= _SMALL else None
+    if isinstance(value, _PLAIN):
+        return value
+    return len(value) if isinstance(value, Sized) and type(value).__module__ in ("builtins", "collections") else None
