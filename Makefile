@@ -3,8 +3,9 @@ BIN := .venv/bin
 FLOOR_PYTHON ?= python3.10
 FLOOR := .venv-floor
 NEWEST := .venv-newest
+LIBRARIES := .venv-libraries
 
-.PHONY: bench demo figures floor gpu newest quick test
+.PHONY: bench demo figures floor gpu libraries newest quick test
 
 demo: .venv/installed
 	$(BIN)/gencallbacks demo
@@ -29,6 +30,10 @@ floor: $(FLOOR)/installed
 # The tests on the newest Python that pyproject.toml allows, with conda-forge's torch. It needs micromamba.
 newest: $(NEWEST)/installed
 	$(NEWEST)/bin/pytest -n 2 --dist worksteal -q $(PYTEST_ARGS)
+
+# The callback in other people's libraries. Their pins must not reach the tests' environment.
+libraries: $(LIBRARIES)/installed
+	$(LIBRARIES)/bin/python -m experiments.libraries
 
 bench: .venv/installed-dev
 	$(BIN)/python -m experiments.bench
@@ -55,6 +60,12 @@ $(BIN)/pip:
 $(NEWEST)/installed: pyproject.toml
 	micromamba create -y -p ./$(NEWEST) -c conda-forge python=3.13 pip pytorch-cpu "torchvision=*=cpu*"
 	$(NEWEST)/bin/python -m pip install -e '.[dev]'
+	touch $@
+
+$(LIBRARIES)/installed: pyproject.toml
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip install -e . lightning transformers chemprop 'darts[torch]' neuralforecast \
+		pytorch-forecasting pytorch-tabular segmentation-models-pytorch
 	touch $@
 
 # With --no-deps, lower bounds that contradict each other fail the install instead of being raised silently.
