@@ -214,7 +214,7 @@ class UserFit(ModelFit):
         return Isolation(self._data, self._device, *shared)
 
     def foreseen_course(self, steps: int | None) -> Course | None:
-        """The course that the fit is about to take for at most so many steps, by a replay. None if there can be none."""
+        """The course that the fit is about to take in at most so many steps. None if it cannot be replayed."""
         if self._replay is None:
             return None
         self._replay.training_starts(self.trainer)
