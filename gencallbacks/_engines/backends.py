@@ -97,7 +97,9 @@ class LightningBackend(Backend):
 
     def train(self, request: TrainRequest) -> Trained:
         tracking, log = Tracking(checkpoints=request.checkpoints), CourseLog()
-        fit = request.copies.fit(request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking, log)
+        fit = request.copies.fit(
+            request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking, log=log
+        )
         tracking._end()
         return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded(), log.course())
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, local_path, warn, whole_number
+from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, PAGE_FILE, SUSPECTS_FILE
 from gencallbacks._store import format_1
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
@@ -33,6 +34,12 @@ from gencallbacks._store.records import (
 
 T = TypeVar("T")
 JsonFile = TypeVar("JsonFile", Manifest, Request)
+WEIGHTS_FILE, OWNER_FILE = "trained_model.pt", ".model"
+# What a study writes after its manifest. Anything else in its folder may be the user's.
+STUDY_FILES = (
+    *("runs", "request.json", FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE, EXPOSED_FILE),
+    *(f"{name}.safetensors" for name in ("pool", "model", "pictures", "start")),
+)
 _MEND_MANIFEST = "Restore it, or train the study again in another `out`."
 
 
@@ -120,9 +127,9 @@ class Store:
             raise SetupError(
                 f"Files in {nearest} cannot be written and locked ({error}). Put `out` on another disk."
             ) from error
-        taken = [
-            name for name in ("runs", "pool.safetensors", "report.json", "request.json") if (self.path / name).exists()
-        ]
+        # The trained weights are saved before the manifest, but after their owner.
+        names = STUDY_FILES if (self.path / OWNER_FILE).exists() else (*STUDY_FILES, WEIGHTS_FILE)
+        taken = [name for name in names if (self.path / name).exists()]
         if self.exists():
             if differing := self.differences(fingerprint):
                 raise SetupError(

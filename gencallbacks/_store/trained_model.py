@@ -8,10 +8,8 @@ from pathlib import Path
 from gencallbacks._course import Course
 from gencallbacks._errors import SetupError, warn
 from gencallbacks._store.files import write_atomically
-from gencallbacks._store.store import Store
+from gencallbacks._store.store import OWNER_FILE, STUDY_FILES, WEIGHTS_FILE, Store
 
-WEIGHTS_FILE = "trained_model.pt"
-_OWNER_FILE = ".model"
 _EARLIER = "earlier-"
 
 
@@ -37,20 +35,20 @@ def store_for_model(store: Store, model: str, course: Course, may_move: bool) ->
             store = set_aside(store, "Your fit took another course than the one that began the study")
         elif owners and (weights := store.path / WEIGHTS_FILE).exists():
             weights.replace(weights.with_stem(f"{weights.stem}-{owners[0]}"))
-        write_atomically(store.path / _OWNER_FILE, model.encode())
+        write_atomically(store.path / OWNER_FILE, model.encode())
     return store
 
 
 def add_owner(store: Store, model: str) -> None:
     """Note another digest of the folder's model, whose weights the user's last hooks have changed."""
     if model not in (owners := _owners(store.path)):
-        write_atomically(store.path / _OWNER_FILE, " ".join([*owners, model]).encode())
+        write_atomically(store.path / OWNER_FILE, " ".join([*owners, model]).encode())
 
 
 def set_aside(store: Store, why: str) -> Store:
     """Move a study into a folder inside its own, and return the store of the emptied one."""
-    names = ("runs", "manifest.json", "request.json", "report.*", "*.safetensors", "trained_model*.pt", _OWNER_FILE)
-    files = [file for name in (*names, "examples.csv", "suspects.csv", "exposed.csv") for file in store.path.glob(name)]
+    names = ("manifest.json", *STUDY_FILES, WEIGHTS_FILE, f"trained_model-{8 * '[0-9a-f]'}.pt", OWNER_FILE)
+    files = [file for name in names for file in store.path.glob(name)]
     with ExitStack() as held:
         for lock in store.path.glob(".locks/*-*"):
             if not held.enter_context(store.claim(lock.name, 0)):
@@ -58,14 +56,14 @@ def set_aside(store: Store, why: str) -> Store:
         folders = (store.path / f"{_EARLIER}{number}" for number in count(1))
         (earlier := next(folder for folder in folders if not folder.exists())).mkdir()
         # Without its manifest, what is left after a kill is refused and not mixed with new runs.
-        for file in sorted(files, key=lambda file: file.name != "manifest.json"):
+        for file in files:
             file.rename(earlier / file.name)
     warn(f"{why} in {store.path}, so a new one starts there. The earlier study is now in {earlier}.")
     return Store(store.path)
 
 
 def _owners(folder: Path) -> list[str]:
-    file = folder / _OWNER_FILE
+    file = folder / OWNER_FILE
     return file.read_text(encoding="utf-8").split() if file.exists() else []
 
 

@@ -1,7 +1,7 @@
 """Decides whether what sets the copies apart from the user's fit is harmless. What is not keeps their figures back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gencallbacks._analyse.faithfulness import LEFT_OUT, differences_in
 from gencallbacks._course import Course
@@ -13,19 +13,18 @@ Replaying = Callable[[int | None], Replayed]
 _SAME_LOSS = 0.01
 
 
-def check_course(store: Store, replay: Replaying | None, *, depends_on_data: bool, asked_for_epochs: bool) -> None:
+def check_course(store: Store, replay: Replaying | None, by_data: Collection[str]) -> None:
     """Store which differences are excused.
 
     Args:
         replay: None if the fit cannot be repeated.
-        depends_on_data: Whether the fit reacts to what it sees, as early stopping does, or copies take as many steps.
-            Half of the data may then rightly give another course.
-        asked_for_epochs: Whether the user has chosen that copies take fewer steps.
+        by_data: The kinds of difference that half of the data may rightly make, as it does to the "epochs" of a fit
+            that stops early.
     """
     found, users = differences_in(store), Course.of(store.manifest.course)
     if not found:
         return
-    by_size = found.keys() - {LEFT_OUT, "loss"} if depends_on_data or asked_for_epochs else set()
+    by_size = found.keys() & by_data
     excused = {"loss", *by_size}
     if replay is not None:
         replayed = replay(None if by_size or LEFT_OUT in found else 1)

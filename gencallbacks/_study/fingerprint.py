@@ -6,6 +6,7 @@ Only what says where, when or in which process a learner runs is left out. Any o
 import hashlib
 import random
 from datetime import datetime
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -74,7 +75,7 @@ class _Hasher(Pickler):
         if kind is str:
             return thing.encode(errors="surrogatepass")
         if kind in (set, frozenset):
-            return sorted(map(digest, thing))
+            return sorted(repr(each) if _is_plain(each) else digest(each) for each in thing)
         return None
 
     def reducer_override(self, thing: Any) -> Any:
@@ -141,6 +142,14 @@ class _Hasher(Pickler):
 def _described(*parts: Any) -> tuple[Any, ...]:
     """As the state of an empty object, so that the parts may refer to what they describe."""
     return object, (), parts
+
+
+def _is_plain(thing: Any) -> bool:
+    return (
+        all(map(_is_plain, thing))
+        if type(thing) is tuple
+        else isinstance(thing, bool | int | float | str | bytes | np.generic | PurePath | None)
+    )
 
 
 def _is_wandbs(hook: Any) -> bool:

@@ -23,14 +23,15 @@ def why_as_many_steps(log: CourseLog, steps: int, is_whole: bool, rates_of_a_cop
         rates_of_a_copy: Gives the learning rates in the first steps of a copy that takes as many epochs.
     """
     if log.course().rate_changes_within_epochs and not (is_whole and _differ(log.rates, rates_of_a_copy())):
-        return "your learning rate follows a schedule in steps, which they would leave midway"
+        return "your learning rate follows a schedule in steps, which they could leave midway"
     if is_whole and _FEWEST_STEPS <= steps < FIRST_STEPS and _was_still_learning(log.losses()):
         return "your fit is short, and was still learning after half of its steps"
     return ""
 
 
 def first_rates(copies: Copies) -> list[float]:
-    copies.fit(FIRST_RUN, log := CourseLog(), StopAfter(_COMPARED_STEPS))
+    log, batches = CourseLog(), _COMPARED_STEPS * copies.learner.settings.accumulate_grad_batches
+    copies.fit(FIRST_RUN, StopAfter(batches), log=log)
     return log.rates
 
 

@@ -59,7 +59,7 @@ class Replay(Callback):
     def run(self, learner: Learner, final: State, steps: int | None, bare: bool) -> Replayed:
         """Repeat the fit in a worker, for at most so many steps: as a Lightning fit, or in the `bare` loop."""
         log = CourseLog()
-        callbacks: list[Callback] = [StopAfter(steps), log]
+        callbacks: list[Callback] = [StopAfter(steps)]
         if bare and self._follows_validations:
             feed = _AsInTheFit(learner, self._later)
             callbacks = [Loop(feed=feed, style=Style(fused=False), steps=steps, course_log=log)]
@@ -77,7 +77,7 @@ class Replay(Callback):
             return local_loaders(users)
 
         fit = learner.fit(
-            rewound, asdict(learner.settings), prepare, *callbacks, start=self._start, in_our_place=[self]
+            rewound, asdict(learner.settings), prepare, *callbacks, start=self._start, in_our_place=[self, log]
         )
         return Replayed(log.course(), changed(final, fit.module))
 

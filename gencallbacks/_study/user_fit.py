@@ -28,8 +28,8 @@ from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.files import replacing
 from gencallbacks._store.records import Manifest, ModelRecord
-from gencallbacks._store.store import Store
-from gencallbacks._store.trained_model import WEIGHTS_FILE, add_owner, store_for_model
+from gencallbacks._store.store import WEIGHTS_FILE, Store
+from gencallbacks._store.trained_model import add_owner, store_for_model
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.course_check import check_course
@@ -349,19 +349,20 @@ class UserFit(ModelFit):
             assert replay is not None
             return lightning.local.call(replay.run, learner, final, steps or self._stopped_from_outside(), is_bare)
 
-        finds_rate = any(is_a(each, "callbacks.LearningRateFinder") for each in self._copied)
-        reacts = learner.validation_acts or learner.has_plateau or self.trainer.should_stop or finds_rate
         try:
-            check_course(
-                store,
-                None if replay is None else replayed,
-                depends_on_data=reacts or store.manifest.equal_steps,
-                asked_for_epochs=self.options.match == "epochs",
-            )
+            check_course(store, None if replay is None else replayed, self._depending_on_data(store.manifest))
             if self.options.replay:
                 _report_replay(store, None if replay is None else replayed(None))
         except OutOfTime:
             log.warning("The replay did not end in time.", exc_info=True)
+
+    def _depending_on_data(self, manifest: Manifest) -> set[str]:
+        """The parts of the course in which the fit has reacted to its data, or that the user lets differ."""
+        if manifest.equal_steps or self.options.match == "epochs":
+            return {"epochs", "rates", "weights"}
+        finds_rate = any(is_a(each, "callbacks.LearningRateFinder") for each in self._copied)
+        reacts = {"epochs": self.trainer.should_stop, "rates": self._learner.has_plateau or finds_rate}
+        return {kind for kind, does in reacts.items() if does} | self._watch.changed
 
     def _score_own_model(self, lightning: Engine) -> ModelRecord:
         assert self.own is not None

@@ -9,7 +9,7 @@ import traceback
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytorch_lightning import LightningModule, Trainer
 
@@ -21,6 +21,7 @@ from gencallbacks._isolation.users_code import is_users_file
 from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
+from gencallbacks._train.course import CourseLog
 from gencallbacks._train.held_data import PoolReader
 from gencallbacks._train.hooks import is_lightnings
 from gencallbacks._train.learner import Fit, Learner, StopAfter
@@ -28,6 +29,8 @@ from gencallbacks._train.memory import free_if_large, raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import TrainingData
 from gencallbacks._train.weights import State, as_array, tensors
+
+_Length = Literal["step", "epoch", "training"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +47,12 @@ class Copies:
     # A list, so that what `dataclasses.replace` makes from this object shares what has been fetched.
     _fetched: list[PoolReader] = field(default_factory=list)
 
-    def fit(self, job: Job, *callbacks: Callback, idle_loader: bool = False, **overrides: Any) -> Fit:
+    def fit(
+        self, job: Job, *callbacks: Callback, log: CourseLog | None = None, idle_loader: bool = False, **overrides: Any
+    ) -> Fit:
         """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer.
 
+        The `log` stands where the user has put the study's callback, and so sees what that saw of their fit.
         An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers.
         """
         seed, data = self.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
@@ -62,7 +68,8 @@ class Copies:
             # The other loaders are whole, and may be what decides the length of an epoch.
             arguments["limit_train_batches"] = math.ceil(data.ratio * (self.learner.source.batches or 1))
         callbacks += (ValidationDrawsNothing(),) if self.is_calm else ()
-        return self.learner.fit(partial(data.loader, subset, self.plan.seed_of(job)), arguments, prepare, *callbacks)
+        make_loader = partial(data.loader, subset, self.plan.seed_of(job))
+        return self.learner.fit(make_loader, arguments, prepare, *callbacks, in_our_place=[log] if log else [])
 
     def seed_of(self, job: Job) -> int:
         """The seed of the random numbers that the job's step draws."""
@@ -137,20 +144,25 @@ def try_a_copy(copies: Copies) -> Tried:
         cause = describe(dry_run.failure)
         warn(f"A hook failed at the end of a short dry run ({cause}), and the study may fail there too.")
     dry_run.fit.forget_training()
-    began, again = time.perf_counter(), _attempt(copies, whole_epoch=False)
+    began, again = time.perf_counter(), _attempt(copies, "step")
     seconds = max(again.stepped_at - began, 0)
     return Tried(dry_run.fit, again.digest == dry_run.digest, seconds)
 
 
 def _shortest_attempt(copies: Copies) -> "_DryRun":
-    """One step, or else a whole epoch: a hook at its end may need more than one."""
-    dry_run = _attempt(copies, whole_epoch=False)
-    return dry_run if dry_run.failure is None else _attempt(copies, whole_epoch=True)
+    """One step, or else a whole epoch: a hook at its end may need more than one.
+
+    A callback that fails at the end of that gets the whole training, since it is left out if it fails there too.
+    """
+    dry_run = _attempt(copies, "step")
+    dry_run = dry_run if dry_run.failure is None else _attempt(copies, "epoch")
+    in_doubt = dry_run.trained_an_epoch and _failed_callback(dry_run, copies.learner) is not None
+    return _attempt(copies, "training") if in_doubt else dry_run
 
 
 def _failed_callback(dry_run: "_DryRun", learner: Learner) -> int | None:
     """The place of the user's own callback in whose hook a dry run has failed, if it has."""
-    if dry_run.failure is None or (dry_run.reached_train_end and not _is_denied(dry_run.failure)):
+    if dry_run.failure is None:
         return None
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(dry_run.failure.__traceback__)]
     kinds = [type(owner).__qualname__ for owner in owners if isinstance(owner, classes("Callback"))]
@@ -178,14 +190,14 @@ def _is_denied(failure: BaseException | None) -> bool:
     return isinstance(failure, PermissionError | NotSent) or os.strerror(errno.EACCES) in str(failure)
 
 
-def _attempt(copies: Copies, whole_epoch: bool) -> "_DryRun":
-    """Train the first run's copy for one step or one epoch. A failure is returned in the observer, not raised."""
+def _attempt(copies: Copies, length: _Length) -> "_DryRun":
+    """Train the first run's copy for so long. A failure is returned in the observer, not raised."""
     free_if_large(copies.learner.weight_bytes)
-    dry_run = _DryRun(copies.learner.start, whole_epoch)
-    shortened = not whole_epoch and copies.learner.settings.limit_val_batches
+    dry_run = _DryRun(copies.learner.start, length)
+    shortened = length == "step" and copies.learner.settings.limit_val_batches
     shortcuts: dict[str, Any] = {"limit_val_batches": 2} if shortened else {}
     try:
-        copies.fit(FIRST_RUN, dry_run, *([] if whole_epoch else [StopAfter(1)]), **shortcuts)
+        copies.fit(FIRST_RUN, dry_run, StopAfter(1 if length == "step" else None), **shortcuts)
     except SetupError:
         raise
     except NotSent as error:
@@ -204,14 +216,15 @@ class _DryRun(Callback):
         failure: The error that ended the dry run, if any.
         digest: Of the weights and gradients after the first step.
         stepped_at: When its last step began, by `time.perf_counter`.
-        reached_train_end: Whether a whole epoch was trained, so that any failure comes from a closing hook.
+        trained_an_epoch: Whether its one epoch has ended, whatever the hooks after it did.
+        reached_train_end: Whether just one whole epoch was trained, so that any failure comes from a closing hook.
     """
 
-    def __init__(self, start: State, whole_epoch: bool) -> None:
-        self._start, self._whole_epoch = start, whole_epoch
+    def __init__(self, start: State, length: _Length) -> None:
+        self._start, self._length = start, length
         self.fit: Fit | None = None
         self.failure: BaseException | None = None
-        self.digest, self.reached_train_end = "", False
+        self.digest, self.trained_an_epoch, self.reached_train_end = "", False, False
         self.stepped_at = 0.0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -234,10 +247,12 @@ class _DryRun(Callback):
         self.fit = Fit(pl_module, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stop_now(trainer)
+        self.trained_an_epoch = self._length == "epoch"
+        if self._length != "training":
+            stop_now(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.reached_train_end = self._whole_epoch
+        self.reached_train_end = self._length == "epoch"
 
     def _add_new_weights(self, module: LightningModule) -> None:
         self._start.update({n: as_array(tensor) for n, tensor in tensors(module).items() if n not in self._start})

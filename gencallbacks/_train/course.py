@@ -59,9 +59,8 @@ class CourseLog(Callback):
         self._epochs += 1
         if not self._in_epoch:
             return
-        weights = [weight for weight in module.parameters() if not is_lazy(weight)]
-        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-        self._on_cpu = all(weight.device.type == "cpu" for weight in weights)
+        trained = trained_weights(module)
+        self._on_cpu = all(weight.device.type == "cpu" for weight in module.parameters())
         self._last = [self._epochs, self._steps, self._lowest, self._highest, trained, self._sum / self._in_epoch]
         if len(self._rows) == _MOST_EPOCHS:
             self._rows, self._every = self._rows[::2], 2 * self._every
@@ -82,6 +81,10 @@ def mean_rate(optimizers: Iterable[Any]) -> float:
     """The mean learning rate of the optimisers' groups."""
     rates = [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
     return sum(rates) / max(len(rates), 1)
+
+
+def trained_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad and not is_lazy(weight))
 
 
 def _finite(values: Iterable[Any]) -> list[float]:

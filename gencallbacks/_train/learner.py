@@ -246,7 +246,8 @@ class Learner:
             proxy.val_dataloader = lambda: (
                 local_loaders(owner.val_dataloader()) if trainer.current_epoch else validation
             )
-        # A `collate_fn` is a method of the original.
+        # A `collate_fn` is a method of the original, and so is what builds a loader anew.
+        _write_through(proxy, self.datamodule)
         with replaced(self.datamodule, "trainer", _TrainerOf(proxy)):
             trainer.fit(module, datamodule=proxy)
 
@@ -285,6 +286,18 @@ class Learner:
             enable_model_summary=False,
             enable_progress_bar=any(is_a(callback, "callbacks.ProgressBar") for callback in callbacks),
         )
+
+
+def _write_through(proxy: Any, original: Any) -> None:
+    """Have the original get each attribute that is set on its proxy, as by a hook that changes the batch size."""
+    kind = type(proxy)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        kind.__setattr__(self, name, value)
+        if name != "trainer":
+            setattr(original, name, value)
+
+    proxy.__class__ = type(kind.__name__, (kind,), {"__setattr__": __setattr__, "__module__": kind.__module__})
 
 
 class _TrainerOf:
@@ -341,8 +354,9 @@ def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, 
     Its `setup` does nothing, since a second `random_split` would give another split.
     """
     proxy: Any = copy.copy(datamodule)
-    proxy.prepare_data = proxy.setup = proxy.teardown = do_nothing
-    proxy.train_dataloader, proxy.val_dataloader = returning(train), returning([] if validation is None else validation)
+    vars(proxy).update(dict.fromkeys(("prepare_data", "setup", "teardown"), do_nothing))
+    validation = [] if validation is None else validation
+    vars(proxy).update(train_dataloader=returning(train), val_dataloader=returning(validation))
     return proxy
 
 

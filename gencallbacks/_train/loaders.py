@@ -48,6 +48,7 @@ class LoaderSpec:
         draws: The number of examples drawn in one epoch.
         options: The loader's other arguments, such as `collate_fn` and `num_workers`.
         own_order: The user's sampler or batch sampler, if it is of no kind that the attributes above describe.
+        mean_batch: The mean size of the batches of its own batch sampler, if it has one.
         among: The loaders beside this one, if the training has several.
     """
 
@@ -61,10 +62,13 @@ class LoaderSpec:
     draws: int
     options: dict[str, Any]
     own_order: OwnOrder | None = None
+    mean_batch: float | None = None
     among: Any = None
 
     def batches(self, draws: int) -> int:
         """The number of batches in an epoch of `draws` examples."""
+        if self.mean_batch is not None:
+            return math.ceil(round(draws / self.mean_batch, 6))
         return draws // self.batch_size if self.drop_last else math.ceil(draws / self.batch_size)
 
     def loader(self, dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
@@ -196,7 +200,8 @@ def read_any_loader(loader: Any, epochs: int = 1) -> LoaderSpec:
     return LoaderSpec(
         dataset=loader.dataset,
         indices=indices,
-        batch_size=batch_size,
+        batch_size=round(batch_size),
+        mean_batch=batch_size if order.gives_batches else None,
         drop_last=drop_last,
         draws=draws,
         options=options,

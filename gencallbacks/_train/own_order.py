@@ -35,8 +35,8 @@ class OwnOrder:
     def gives_batches(self) -> bool:
         return type(self.users.batch_sampler) is not BatchSampler
 
-    def explore(self, epochs: int) -> tuple[np.ndarray, int, int]:
-        """The indices that it draws in so many epochs, its draws in the first, and the usual size of a batch."""
+    def explore(self, epochs: int) -> tuple[np.ndarray, int, float]:
+        """The indices that it draws in so many epochs, its draws in the first, and the mean size of a batch."""
         sampler, size = self._fresh(), len(self.users.dataset)  # type: ignore[arg-type]
         seen = np.zeros(size, dtype=bool)
         sizes: list[int] = []
@@ -52,7 +52,7 @@ class OwnOrder:
                 if seen.all():
                     break
         if self.gives_batches:
-            return np.flatnonzero(seen), sum(sizes), round(sum(sizes) / len(sizes))
+            return np.flatnonzero(seen), sum(sizes), sum(sizes) / len(sizes)
         ranks = getattr(self._wrapper, "num_replicas", 1) if wrapped_sampler(self._wrapper) is not None else 1
         return np.flatnonzero(seen), sum(sizes), self.users.batch_sampler.batch_size * ranks  # type: ignore[union-attr]
 

@@ -59,14 +59,17 @@ class TrainerSettings:
         `batches` is the length of those epochs, or None if the loader comes from `loader_factory`.
         """
 
-        def scale(count: Any) -> Any:
-            return math.ceil(int(count) * ratio) if isinstance(count, Integral) and int(count) > 0 else count
+        def scale(count: Any, by: float = ratio) -> Any:
+            return math.ceil(round(int(count) * by, 6)) if isinstance(count, Integral) and int(count) > 0 else count
 
         interval = scale(self.val_check_interval)
         if isinstance(interval, int) and batches and self.check_val_every_n_epoch is not None:
             interval = min(interval, batches)
         limit = 1.0 if batches else scale(self.limit_train_batches)
-        steps = {"max_steps": scale(self.max_steps), "min_steps": scale(self.min_steps)}
+        # An epoch's last batches make a step of the optimiser, however few they are.
+        each = self.accumulate_grad_batches
+        of_steps = math.ceil(batches / each) / math.ceil(round(batches / ratio) / each) if batches else ratio
+        steps = {"max_steps": scale(self.max_steps, of_steps), "min_steps": scale(self.min_steps, of_steps)}
         return asdict(replace(self, **steps, val_check_interval=interval, limit_train_batches=limit))
 
 

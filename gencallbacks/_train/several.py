@@ -9,8 +9,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
 from gencallbacks._errors import SetupError
-from gencallbacks._train.loaders import LoaderSpec, loader_on, read_any_loader, sources
+from gencallbacks._train.loaders import LoaderSpec, loader_on, read_any_loader
 from gencallbacks._train.randomness import Randomness
+from gencallbacks._train.same_examples import ExampleFinder
 from gencallbacks._train.values import leaves
 
 
@@ -49,8 +50,8 @@ class Several:
         """What a training step gets: this batch in the studied loader's place, and in the others' always the same."""
         return feed(self._mapped(lambda loader: batch if loader is self.studied else self._fixed_batch(loader)))
 
-    def with_loader(self, loader: Any, heldout: np.ndarray, seed: int) -> Any:
-        """The loaders of a copy. The others lose the examples that it holds out, which are given by their `sources`."""
+    def with_loader(self, loader: Any, finder: ExampleFinder, positions: np.ndarray, seed: int) -> Any:
+        """The loaders of a copy, which has the examples at these positions. The others lose those that it has not."""
 
         def of_copy(users: DataLoader[Any]) -> Any:
             if users is self.studied:
@@ -59,7 +60,8 @@ class Several:
                 spec = read_any_loader(users)
             except SetupError:
                 return users
-            kept = np.flatnonzero(~np.isin(sources(spec.dataset, spec.indices), heldout))
+            kept, keys = np.arange(len(spec.indices)), finder.keys(spec, needs_labels=True)
+            kept = kept if keys is None else kept[~np.isin(keys[0], np.delete(keys[1], positions))]
             return loader_on(spec, kept, max(spec.draws * len(kept) // len(spec.indices), 1), seed + 2)
 
         return self._mapped(of_copy)

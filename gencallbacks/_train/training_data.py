@@ -21,10 +21,10 @@ from gencallbacks._train.loaders import (
     is_indexed,
     loader_on,
     read_any_loader,
-    sources,
     unwrap_subsets,
 )
 from gencallbacks._train.reloading import Reloading
+from gencallbacks._train.same_examples import ExampleFinder
 from gencallbacks._train.several import Several
 
 FALLBACK_BATCH_SIZE = 32
@@ -194,9 +194,7 @@ class TrainingData:
         if self.reloading is not None:
             return self.reloading.loader(users, positions, seed, self.equal_steps)
         loader = loader_on(spec, positions, self.draws, seed)
-        if spec.among is None:
-            return loader
-        return spec.among.with_loader(loader, np.delete(sources(spec.dataset, spec.indices), positions), seed)
+        return loader if spec.among is None else spec.among.with_loader(loader, ExampleFinder(spec), positions, seed)
 
     def notes(self) -> list[str]:
         """What the report must say about how copies draw their data."""

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from gencallbacks._compat.namespaces import classes
 from gencallbacks._compat.private import BOOKKEEPING, datamodule_of
 from gencallbacks._train.attributes import homes_of, reachable
-from gencallbacks._train.course import mean_rate
+from gencallbacks._train.course import mean_rate, trained_weights
 
 _PLAIN = (bool, int, float, str, np.generic)
 _CONTAINERS = (list, dict, set)
@@ -29,24 +29,33 @@ class ValidationWatch:
     Attributes:
         validations: How many the fit has had, without the sanity check.
         acted: Whether a weight, a learning rate or an attribute has changed during one, or in the hooks that followed.
+        changed: Whether those were the "rates", or which "weights" train.
     """
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._trainer, self._module = trainer, module
         self.validations, self.acted = 0, False
+        self.changed: set[str] = set()
         self._before: str | None = None
+        self._course_before: dict[str, float] = {}
 
     def validation_starts(self) -> None:
         if self._trainer.sanity_checking:
             return
         self.validations += 1
+        self._course_before = self._course_before or self._course()
         if not self.acted and self._before is None:
             self._before = self._signature()
 
     def training_goes_on(self) -> None:
         """Call it before each step, and when the fit has ended."""
-        before, self._before = self._before, None
+        if self._course_before:
+            self.changed |= {kind for kind, now in self._course().items() if now != self._course_before[kind]}
+        before, self._before, self._course_before = self._before, None, {}
         self.acted = self.acted or (before is not None and before != self._signature())
+
+    def _course(self) -> dict[str, float]:
+        return {"rates": mean_rate(self._trainer.optimizers), "weights": trained_weights(self._module)}
 
     def _signature(self) -> str:
         module, trainer = self._module, self._trainer

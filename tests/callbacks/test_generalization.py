@@ -261,6 +261,15 @@ def test_the_runs_that_fit_into_max_time_are_done(monkeypatch):
     assert any("stopped at `max_time`" in note for note in report.notes)
 
 
+@pytest.mark.parametrize(("name", "runs"), [("model.safetensors", 0), ("examples.csv", 4), ("trained_model.pt", 4)])
+def test_a_file_of_the_users_in_out_is_never_overwritten(name, runs):
+    Path("results").mkdir()
+    Path("results", name).write_text("mine")
+    with pytest.raises(ValueError, match=f"holds {name}"):
+        measure(module := seeded(), val=loader(seed=1), out="results", runs=runs)
+    assert (Path("results", name).read_text(), module.trainer.global_step) == ("mine", 0)
+
+
 def test_the_callback_survives_pickling_before_and_after_a_fit():
     callback = pickle.loads(pickle.dumps(small()))
     fit(seeded(), [callback])

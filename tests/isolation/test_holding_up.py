@@ -108,7 +108,7 @@ def test_a_folder_whose_locks_would_outlive_their_holder_is_refused(monkeypatch)
         measure()
 
 
-def test_fits_that_differ_in_their_seed_share_their_runs_and_keep_their_own_model():
+def test_fits_that_differ_in_their_seed_keep_their_own_model():
     def study(seed, **options):
         model = seeded()
         torch.manual_seed(seed)
@@ -120,8 +120,9 @@ def test_fits_that_differ_in_their_seed_share_their_runs_and_keep_their_own_mode
     assert ours.report.gap == theirs.report.gap
     assert ours.report.model != theirs.report.model
     assert (study(1)[1].out, study(2)[1].out) == (ours.out, theirs.out)
-    study(2, out=ours.out)
-    assert same_weights(torch.load(next(ours.out.glob("trained_model-*.pt"))), first)
+    with pytest.warns(UserWarning, match="took another course"):
+        study(2, out=ours.out)
+    assert same_weights(torch.load(ours.out / "earlier-1/trained_model.pt"), first)
 
 
 def script(source, **variables):

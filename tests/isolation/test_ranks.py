@@ -34,7 +34,7 @@ class Late(L.loggers.CSVLogger):
 
 class Impatient(L.Callback):
     def on_fit_end(self, trainer, module):
-        if "requeue" not in sys.argv:
+        if "requeue" not in sys.argv and torch.distributed.is_initialized():
             torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
 
 study = small(out="study", strict=False)

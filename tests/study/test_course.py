@@ -14,7 +14,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from gencallbacks import load_report, measure_learner
 from gencallbacks._course import Course, shared_differences
-from tests.support.training import Net, blobs, is_copy, loader, measure, seeded, seen_by_copies
+from gencallbacks._study import matching
+from tests.support.training import Net, blobs, fit, is_copy, loader, measure, seeded, seen_by_copies, small
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +75,19 @@ def test_what_copies_lack_withholds_their_figures_unless_it_changes_nothing(part
     assert (check.name, f"without your {part}" in check.note) == ("course", True)
 
 
+def test_a_callback_that_fails_at_the_end_is_left_out_only_if_a_whole_training_does_not_mend_that():
+    class NeedsRanks(L.Callback):
+        def on_fit_end(self, trainer, module):
+            assert not is_copy(trainer)
+
+    class ErasesLate(Erases):
+        def on_train_end(self, trainer, module):
+            assert trainer.current_epoch == 2
+            super().on_train_end(trainer, module)
+
+    assert measure(others=[NeedsRanks(), ErasesLate()]).report.gap == measure(others=[Erases()]).report.gap
+
+
 def test_copies_with_another_learning_rate_are_withheld():
     class Sensing(Net):
         def on_train_epoch_start(self):
@@ -82,6 +96,33 @@ def test_copies_with_another_learning_rate_are_withheld():
     report = measure(seeded(Sensing)).report
     assert report.gap.value is None
     assert "their learning rate is 0.001, and yours 0.02" in report.notes[0]
+
+
+@pytest.mark.parametrize("keeps_losses", [False, True])
+def test_copies_that_never_reach_the_step_at_which_a_layer_thaws_are_withheld(keeps_losses, monkeypatch):
+    class Thawing(Net):
+        losses = 0
+
+        def on_train_batch_start(self, *_):
+            self.net[0].requires_grad_(self.global_step > 10)
+
+        def on_validation_epoch_end(self):
+            self.losses += keeps_losses
+
+    monkeypatch.setattr(matching, "FIRST_STEPS", 0)
+    report = measure(seeded(Thawing), val=loader(seed=1), match="auto", trainer={"max_epochs": 4}).report
+    assert report.gap.value is None
+    assert 'pass `match="steps"`' in report.notes[0]
+
+
+def test_a_callback_after_ours_makes_no_difference_in_the_course(monkeypatch):
+    class Thaws(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.net[0].requires_grad_(trainer.current_epoch > 0)
+
+    monkeypatch.setattr(matching, "FIRST_STEPS", 0)
+    fit(seeded(), [callback := small(match="auto"), Thaws()], max_epochs=4)
+    assert (callback.report.match, callback.report.gap.status) == ("epochs", "ok")
 
 
 class ReadsEnvironment(Net):
@@ -101,8 +142,10 @@ def test_a_setting_from_elsewhere_starts_a_new_study_and_loses_none(out, monkeyp
         return callback.report, callback.out
 
     first, folder = study("1", out)
+    (mine := folder / "report.pdf").write_text("mine")
     assert study("-1", out)[0].heldout_loss == study("-1", "fresh")[0].heldout_loss != first.heldout_loss
     assert load_report(folder if out is None else Path(out, "earlier-1")) == first
+    assert mine.read_text() == "mine"
 
 
 def test_a_plain_learner_with_a_setting_from_elsewhere_starts_a_new_study(monkeypatch):

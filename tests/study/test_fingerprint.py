@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 from gencallbacks import measure_learner
+from gencallbacks._study import fingerprint
 from gencallbacks._study.fingerprint import digest
 from tests.support.training import Net
 
@@ -78,6 +79,12 @@ def test_it_counts_as_a_closure_and_as_an_attribute_of_a_class(name):
 
     for part in (closure, attribute):
         assert part(SETTINGS[name](1)) == part(SETTINGS[name](1)) != part(SETTINGS[name](2))
+
+
+def test_a_vocabulary_is_hashed_by_one_pickler(monkeypatch):
+    words = [*map(str, range(3000)), *enumerate("abc")]
+    monkeypatch.setattr(fingerprint, "digest", None)
+    assert digest(set(words)) == digest({*words[1:], words[0]}) != digest(set(words[1:]))
 
 
 def test_a_setting_counts_at_any_depth():

@@ -119,6 +119,42 @@ def test_a_copy_runs_the_users_own_batch_sampler_on_its_half():
         assert blocks == sorted(blocks, reverse=True)
 
 
+def test_a_copy_with_as_many_steps_has_as_many_batches_of_an_own_batch_sampler():
+    train = DataLoader(blobs(302), batch_sampler=Backwards(range(302), 32, False))
+    assert in_copies(lambda trainer, _: trainer.global_step, train=train, match="steps") == [20, 20]
+
+
+def test_a_second_loader_over_the_same_rows_loses_those_that_a_copy_holds_out():
+    class Both(Net):
+        def on_train_start(self):
+            self.seen = {"weak": set(), "strong": set()}
+
+        def training_step(self, batch, batch_idx):
+            for name, part in batch.items():
+                self.seen[name].update(part[2].tolist())
+            return super().training_step(batch["weak"], 0)
+
+    both = {name: DataLoader(numbered(), 16, shuffle=True) for name in ("weak", "strong")}
+    for seen in in_copies(lambda trainer, module: module.seen, seeded(Both), both):
+        assert (seen["strong"], len(seen["weak"])) == (seen["weak"], 32)
+
+
+@pytest.mark.slow
+def test_what_a_hook_sets_on_the_datamodule_reaches_the_reloaded_loader():
+    class Data(L.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.all, self.size = blobs(), 16
+
+        def train_dataloader(self):
+            return DataLoader(self.all, self.size, shuffle=True)
+
+    shrink = L.callbacks.LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer.datamodule, "size", 4))
+    options = {"datamodule": Data(), "others": [shrink], "trainer": {"reload_dataloaders_every_n_epochs": 1}}
+    user, copies = seen_by_copies(lambda trainer, _: trainer.global_step, **options)
+    assert (user, set(copies)) == (4 + 16, {2 + 8})
+
+
 def test_half_of_the_data_that_is_less_than_a_batch_still_gives_a_step():
     assert in_copies(lambda trainer, _: trainer.global_step, train=loader(batch_size=48, drop_last=True)) == [2, 2]
 

@@ -92,6 +92,7 @@ def test_the_replay_matches(kind, trainer, others):
         ("epochs", {"max_epochs": -1, "max_steps": 12}, (3, 6)),
         ("epochs", {"max_epochs": -1, "max_steps": np.int64(12)}, (3, 6)),
         ("steps", {"max_epochs": -1, "max_steps": 12}, (3, 12)),
+        ("epochs", {"max_epochs": -1, "max_steps": 8, "accumulate_grad_batches": 4}, (8, 8)),
         ("epochs", {"max_epochs": 3, "limit_train_batches": 2}, (3, 3)),
     ],
 )
