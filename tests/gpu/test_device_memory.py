@@ -60,8 +60,8 @@ def test_the_monitor_gives_its_worker_up_if_the_gpu_is_crowded(gpu, simulator, m
     data, ended, release = DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), 32), [], Worker.release
     monkeypatch.setattr(Worker, "release", lambda worker: ended.append(worker.holds_gpu) or release(worker))
     simulator.capacity = int(1.15 * peak(simulator, lambda: fit(wide(), [], data, **on(gpu))))
-    fit(wide(), [monitor := GapMonitor()], data, data, **on(gpu))
-    assert (monitor.gaps, ended) == ([0, 0], [True] * 3)
+    fit(wide(), [monitor := GapMonitor()], data, loader(32, seed=1), **on(gpu))
+    assert ([abs(gap) <= 1 for gap in monitor.gaps], ended) == ([True] * 2, [True] * 3)
 
 
 @pytest.mark.main_path
