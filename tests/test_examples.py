@@ -134,7 +134,7 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
     report, copies = compare(run, monkeypatch)
     assert (report.n, report.model_gap.n) == (50, 101)
     assert len(Store(next(Path("generalization").iterdir())).read_model().heldout_loss) == 301
-    assert {tuple(log["sizes"]) for log in copies} == {2 * (32, 32, 32, 5)}
+    assert {tuple(log["sizes"]) for log in copies} == {(32, 18, 32, 18)}
 
 
 def test_the_launcher_example_feeds_the_report_command():

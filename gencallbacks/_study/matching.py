@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+from gencallbacks._course import Course
 from gencallbacks._plan import FIRST_RUN
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.course import FIRST_STEPS, CourseLog
@@ -15,16 +17,28 @@ _FEWEST_STEPS = 4
 _STILL_TO_FALL = 0.1
 
 
-def why_as_many_steps(log: CourseLog, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]) -> str:
+class Observed(NamedTuple):
+    """What a `CourseLog` has seen, as plain numbers. Under DDP every rank must decide by those of rank 0."""
+
+    course: Course
+    rates: list[float]
+    losses: list[float]
+
+    @classmethod
+    def of(cls, log: CourseLog) -> "Observed":
+        return cls(log.course(), log.rates, log.losses())
+
+
+def why_as_many_steps(fit: Observed, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]) -> str:
     """The reason that half of the steps would make another learner. Empty if there is none.
 
     Args:
-        log: Of the user's fit, which took so many `steps`. It `is_whole` unless the fit was resumed.
+        fit: The user's, which took so many `steps`. It `is_whole` unless the fit was resumed.
         rates_of_a_copy: Gives the learning rates in the first steps of a copy that takes as many epochs.
     """
-    if log.course().rate_changes_within_epochs and not (is_whole and _differ(log.rates, rates_of_a_copy())):
+    if fit.course.rate_changes_within_epochs and not (is_whole and _differ(fit.rates, rates_of_a_copy())):
         return "your learning rate follows a schedule in steps, which they could leave midway"
-    if is_whole and _FEWEST_STEPS <= steps < FIRST_STEPS and _was_still_learning(log.losses()):
+    if is_whole and _FEWEST_STEPS <= steps < FIRST_STEPS and _was_still_learning(fit.losses):
         return "your fit is short, and was still learning after half of its steps"
     return ""
 

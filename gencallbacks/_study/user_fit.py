@@ -33,7 +33,7 @@ from gencallbacks._store.trained_model import add_owner, store_for_model
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.course_check import check_course
-from gencallbacks._study.matching import first_rates, why_as_many_steps
+from gencallbacks._study.matching import Observed, first_rates, why_as_many_steps
 from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import pictures_of, store_pictures
@@ -76,6 +76,7 @@ class UserFit(ModelFit):
                 "measurement": fingerprint.digest(options.loss_fn, options.layers),
             }
         self._log, self._course = CourseLog(), Course()
+        self._observed = Observed.of(self._log)
         self._earlier: list[tuple[int, State]] = []
         self._replay = Replay(options.replay) if trainer.world_size == 1 else None
         self._own_record: ModelRecord | None = None
@@ -146,9 +147,8 @@ class UserFit(ModelFit):
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
         self._watch.training_goes_on()
         self._learner.validation_acts = self._watch.acted
-        self._course = Course() if self._resumed else self._log.course()
-        if self.trainer.world_size > 1:
-            self._course = self.trainer.strategy.broadcast(self._course)
+        self._observed = self.trainer.strategy.broadcast(Observed.of(self._log))
+        self._course = Course() if self._resumed else self._observed.course
         self._planned = with_last_loaders(self._plan(), self.options)
         if self.trained_now:
             batches = max(batches_done(self.trainer) - self._batches_before, 1)
@@ -258,7 +258,7 @@ class UserFit(ModelFit):
             self._learner.settings = self._learner.settings.validating_every(every)
         why, equal_steps = "", self.options.match == "steps"
         if self.options.match == "auto" and study.copies.data.ratio < 1 and (stored is None or stored.equal_steps):
-            why = why_as_many_steps(self._log, batches_done(self.trainer), not self._resumed, self._first_rates)
+            why = why_as_many_steps(self._observed, batches_done(self.trainer), not self._resumed, self._first_rates)
         equal_steps = equal_steps or bool(why) if stored is None else stored.equal_steps
         self.study = replace(
             study, copies=replace(study.copies, data=replace(study.copies.data, equal_steps=equal_steps))

@@ -186,9 +186,13 @@ def test_no_winner_is_picked_between_losses_that_mean_different_things(compare):
         def training_step(self, batch, batch_idx):
             return nn.functional.mse_loss(self(batch[0])[:, 0], 5.0 * batch[1])
 
+        validation_step = training_step
+
     class Huber(Net):
         def training_step(self, batch, batch_idx):
             return nn.functional.smooth_l1_loss(self(batch[0])[:, 0], 5.0 * batch[1])
+
+        validation_step = training_step
 
     for name, module in {"fast": seeded(Squared, 0.1), "slow": seeded(Squared, 0), "huber": seeded(Huber, 0)}.items():
         measure(module, loader(256), out=name, twins=0)
