@@ -70,7 +70,8 @@ def faults(folder: Path, whole: Path, engine: str, number: signal.Signals, delay
     process = start(folder, engine)
     time.sleep(delay)
     before, children = stored(folder), psutil.Process(process.pid).children(recursive=True)
-    if (folder / "study/report.html").exists():
+    # There is a report on the own model before any run is trained.
+    if (folder / "study/report.json").exists() and load_report(folder / "study").finished:
         process.join()
         return None
     # A terminal signals the whole group, and a scheduler may end each of the job's processes.
