@@ -37,8 +37,10 @@ class Fetcher:
 class _Calls:
     """A function as a dataset. It has the real dataset's attributes, which a `worker_init_fn` may ask for."""
 
+    _function: Callable[[Any], Any]
+
     def __init__(self, function: Callable[[Any], Any], dataset: Any) -> None:
-        self._function, self._dataset = function, dataset
+        vars(self).update(_function=function, _dataset=dataset)
 
     def __getitem__(self, key: Any) -> Any:
         return self._function(key)
