@@ -290,7 +290,7 @@ class Learner:
 
 def _write_through(proxy: Any, original: Any) -> None:
     """Have the original get each attribute that is set on its proxy, as by a hook that changes the batch size."""
-    kind = type(proxy)
+    kind: Any = type(proxy)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         kind.__setattr__(self, name, value)
