@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from pytorch_lightning import Trainer
+
 from gencallbacks._course import Course
 from gencallbacks._plan import FIRST_RUN
 from gencallbacks._train.copies import Copies
@@ -23,10 +25,14 @@ class Observed(NamedTuple):
     course: Course
     rates: list[float]
     losses: list[float]
+    has_schedule_in_steps: bool
 
     @classmethod
-    def of(cls, log: CourseLog) -> "Observed":
-        return cls(log.course(), log.rates, log.losses())
+    def of(cls, log: CourseLog, trainer: Trainer) -> "Observed":
+        course = log.course()
+        # Such a schedule may happen to change the rate only between epochs.
+        declared = any(config.interval == "step" for config in trainer.lr_scheduler_configs) and len(set(log.rates)) > 1
+        return cls(course, log.rates, log.losses(), declared or course.rate_changes_within_epochs)
 
 
 def why_as_many_steps(fit: Observed, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]) -> str:
@@ -36,7 +42,7 @@ def why_as_many_steps(fit: Observed, steps: int, is_whole: bool, rates_of_a_copy
         fit: The user's, which took so many `steps`. It `is_whole` unless the fit was resumed.
         rates_of_a_copy: Gives the learning rates in the first steps of a copy that takes as many epochs.
     """
-    if fit.course.rate_changes_within_epochs and not (is_whole and _differ(fit.rates, rates_of_a_copy())):
+    if fit.has_schedule_in_steps and not (is_whole and _differ(fit.rates, rates_of_a_copy())):
         return "your learning rate follows a schedule in steps, which they could leave midway"
     if is_whole and _FEWEST_STEPS <= steps < FIRST_STEPS and _was_still_learning(fit.losses):
         return "your fit is short, and was still learning after half of its steps"

@@ -76,7 +76,7 @@ class UserFit(ModelFit):
                 "measurement": fingerprint.digest(options.loss_fn, options.layers),
             }
         self._log, self._course = CourseLog(), Course()
-        self._observed = Observed.of(self._log)
+        self._observed = Observed.of(self._log, trainer)
         self._earlier: list[tuple[int, State]] = []
         self._replay = Replay(options.replay) if trainer.world_size == 1 else None
         self._own_record: ModelRecord | None = None
@@ -147,7 +147,7 @@ class UserFit(ModelFit):
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
         self._watch.training_goes_on()
         self._learner.validation_acts = self._watch.acted
-        self._observed = self.trainer.strategy.broadcast(Observed.of(self._log))
+        self._observed = self.trainer.strategy.broadcast(Observed.of(self._log, self.trainer))
         self._course = Course() if self._resumed else self._observed.course
         self._planned = with_last_loaders(self._plan(), self.options)
         if self.trained_now:

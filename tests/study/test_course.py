@@ -176,15 +176,22 @@ class Scheduled(Net):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class HalvesBetweenEpochs(Scheduled):
+    def configure_optimizers(self):
+        optimizer = Net.configure_optimizers(self)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5), "interval": "step"}]
+
+
 @pytest.mark.parametrize(
     ("build", "epochs", "steps", "why"),
     [
         (lambda: Scheduled(8), 2, 8, "a schedule in steps"),
+        (lambda: HalvesBetweenEpochs(None), 3, 12, "a schedule in steps"),
         (lambda: Scheduled(None), 2, 4, None),
         (lambda: Net(lr=0.01), 10, 40, "was still learning"),
         (lambda: Net(lr=0.1), 40, 80, None),
     ],
-    ids=["fixed schedule", "adapting schedule", "short", "converged"],
+    ids=["fixed schedule", "between epochs", "adapting schedule", "short", "converged"],
 )
 def test_copies_take_as_many_steps_where_half_would_mislead(build, epochs, steps, why):
     options = {"match": "auto", "out": "study", "trainer": {"max_epochs": epochs}}
