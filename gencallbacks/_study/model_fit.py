@@ -128,9 +128,9 @@ class ModelFit:
         kept, live = self.own.weights, tensors(self.module)
         if self.saved_weights is not None:
             self.save_weights()
-        if changed(kept, self.module):
+        if moved := changed(kept, self.module):
             self._hooks_have_changed_weights()
-        kept.update(on_disk({n: live[n] for n in changed(kept, self.module) if kept[n].shape == live[n].shape}))
+        kept.update(on_disk({n: live[n] for n in moved if kept[n].shape == live[n].shape}))
 
     def _hooks_have_changed_weights(self) -> None:
         """They may have restored the best ones by the validation."""

@@ -75,7 +75,7 @@ class UserFit(ModelFit):
                 "training": fingerprint.digest(trainer.precision_plugin, options.loader_factory),
                 "measurement": fingerprint.digest(options.loss_fn, options.layers),
             }
-        self._log, self._course = CourseLog(), Course()
+        self._log = CourseLog()
         self._observed = Observed.of(self._log, trainer)
         self._earlier: list[tuple[int, State]] = []
         self._replay = Replay(options.replay) if trainer.world_size == 1 else None
@@ -148,7 +148,6 @@ class UserFit(ModelFit):
         self._watch.training_goes_on()
         self._learner.validation_acts = self._watch.acted
         self._observed = self.trainer.strategy.broadcast(Observed.of(self._log, self.trainer))
-        self._course = Course() if self._resumed else self._observed.course
         self._planned = with_last_loaders(self._plan(), self.options)
         if self.trained_now:
             batches = max(batches_done(self.trainer) - self._batches_before, 1)
@@ -220,6 +219,11 @@ class UserFit(ModelFit):
         self._replay.training_starts(self.trainer)
         with self.worker() as local:
             return local.call(self._replay.run, self._learner, {}, steps, False).course
+
+    @property
+    def _course(self) -> Course:
+        """That of the whole fit. It is empty if the fit was not seen from its start."""
+        return Course() if self._resumed else self._observed.course
 
     def _plan(self) -> Planned:
         """The plan and the data, which the first call reads."""

@@ -21,7 +21,6 @@ class Feed:
 
     Attributes:
         batches: How many an epoch has.
-        is_held: Whether the pool is held.
     """
 
     def __init__(self, copies: Copies, jobs: Sequence[Job], stacked: bool) -> None:
@@ -31,7 +30,6 @@ class Feed:
         self._spec, self._draws, self._reader = data.spec, data.draws, copies.pool_reader()
         self.batches = self._spec.batches(self._draws)
         self._held = self._reader.fixed(self._device)
-        self.is_held = self._held is not None
 
     def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]:
         """For each of at most so many epochs, its batches."""
