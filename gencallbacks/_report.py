@@ -1,12 +1,16 @@
 """The report: frozen dataclasses that mirror `report.json` key for key."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from gencallbacks._rows import Rows
+
 FORMAT = 2
 FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
+# The columns of `examples` and of the audit's `exposed`, which would make report.json as large as the data.
+ROWS_FILE = "examples.safetensors"
 # It names the examples that a model gives away, so it is not among the files that are sent to a logger.
 EXPOSED_FILE = "exposed.csv"
 # The level of an example that shows in the model's outputs.
@@ -491,7 +495,8 @@ class Report:
         ladder: Several distances between an example's losses in runs with it and without it. Each bounds the gap.
         predictors: Further numbers that may go with the gap, such as the norm of the weights, by name.
         curve: The main quantities at each checkpoint epoch.
-        examples: For each example of the pool, how much it is memorised and what runs without it predict.
+        examples: For each example of the pool, how much it is memorised and what runs without it predict. It
+            behaves as a list of `Example`, and its `columns` are NumPy arrays by name.
         unit: What `n` counts: "examples", or "groups" if you gave those.
         checks: Tests of what the figures assume. "outside" fails if the runs do better or worse on your held-out data
             than on the examples that they held out; no bound is then "ok". "shift" fails if your held-out data is not
@@ -503,6 +508,8 @@ class Report:
             is a prediction for twice your data.
         gain_from_data: How far the held-out loss fell between the two largest measured sizes, by default a doubling.
         predicted_gain: How far it is predicted to fall from the largest measured size to the predicted one.
+        more_runs: The answers that more runs would change, with the number of runs that each needs: whether there is a
+            "gap", whether the last "epochs" matter, and how much the "audit" finds.
     """
 
     format: int = FORMAT
@@ -539,7 +546,7 @@ class Report:
     ladder: dict[str, Quantity] = field(default_factory=dict)
     predictors: dict[str, Quantity] = field(default_factory=dict)
     curve: list[CurvePoint] = field(default_factory=list)
-    examples: list[Example] = field(default_factory=list)
+    examples: Rows[Example] = field(default_factory=lambda: Rows(Example, {}))
     unit: str = "examples"
     checks: list[Check] = field(default_factory=list)
     model: ModelReport | None = None
@@ -548,39 +555,22 @@ class Report:
     learning_curve: list[SizePoint] = field(default_factory=list)
     gain_from_data: Quantity = Quantity(unit="loss")
     predicted_gain: Quantity = Quantity(unit="loss")
+    more_runs: dict[str, int] = field(default_factory=dict)
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "examples", Rows.of(Example, self.examples))
+
     def to_dict(self) -> dict[str, Any]:
-        """The content of `report.json`."""
+        """The whole report as JSON data: the content of `report.json`, and the rows that are stored beside it."""
         # `asdict` copies every value deeply, which is slow for tens of thousands of examples.
-        content = asdict(replace(self, examples=[]), dict_factory=_without_unset_keys)
+        content = asdict(replace(self, examples=self.examples[:0]), dict_factory=_without_unset_keys)
         return {**content, "examples": [_without_unset_keys(vars(example).items()) for example in self.examples]}
 
     def __repr__(self) -> str:
         return f"Report(n={self.n}, runs={self.runs}, loss={self.loss!r}, gap={self.gap.value}, ...)"
-
-
-def examples_from(columns: Mapping[str, Sequence[Any]]) -> list[Example]:
-    """The examples whose fields have these values."""
-    return [
-        Example(
-            index=index,
-            source_index=source,
-            label=label,
-            heldout_prediction=guess,
-            runs_with=runs,
-            loss_with=with_it,
-            loss_without=without,
-            memorisation=gap,
-            transport=cost,
-            heldout_score=score,
-        )
-        for index, source, label, guess, runs, with_it, without, gap, cost, score in zip(
-            *(columns[name] for name in EXAMPLE_COLUMNS), strict=True
-        )
-    ]
 
 
 def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:

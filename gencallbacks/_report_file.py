@@ -1,30 +1,35 @@
-"""Writes `report.json`, and reads it as this or an earlier version wrote it."""
+"""Writes `report.json` and the file of its rows, and reads them as this or an earlier version wrote them."""
 
-import io
+import hashlib
 import json
 import os
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+import numpy as np
+from safetensors.numpy import load, save
+
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._released_reports import from_format_1
-from gencallbacks._report import EXAMPLE_COLUMNS, FILE, FORMAT, Example, ModelReport, Report
+from gencallbacks._report import FILE, FORMAT, ROWS_FILE, Example, Exposed, ModelReport, Report
+from gencallbacks._rows import Rows
 
-_COMPACT = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-_AT_ONCE = 10_000
+_ROWS_ARE_MISSING = (
+    f"{ROWS_FILE} is missing or belongs to another report, so no single example is listed. "
+    "`gencallbacks report` writes it again."
+)
 
 
-def report_json(report: Report) -> bytes:
-    """The content of `report.json`. An example is one line, which is shorter than indenting it and much faster."""
-    bare, lines = replace(report, examples=[]), io.BytesIO()
-    head, _, tail = json.dumps(bare.to_dict(), indent=1, allow_nan=False).partition('\n "examples": [')
-    lines.write(f'{head}\n "examples": ['.encode())
-    for start in range(0, len(report.examples), _AT_ONCE):
-        some = replace(bare, examples=report.examples[start : start + _AT_ONCE]).to_dict()["examples"]
-        lines.write(("," * bool(start) + ",".join(f"\n  {_COMPACT(example)}" for example in some)).encode())
-    lines.write(f"{tail}\n".encode())
-    return lines.getvalue()
+def report_files(report: Report) -> dict[str, bytes | None]:
+    """The file of the report's rows, or None if it has none, and then report.json, which holds that file's digest."""
+    exposed = Rows.of(Exposed, [] if report.model is None else report.model.privacy.exposed)
+    arrays = {**_encoded("examples", report.examples), **_encoded("exposed", exposed)}
+    rows = save(arrays) if arrays else None
+    content = _with_rows(report, report.examples[:0], []).to_dict()
+    if rows is not None:
+        content["rows_digest"] = hashlib.sha256(rows).hexdigest()
+    return {ROWS_FILE: rows, FILE: f"{json.dumps(content, indent=1, allow_nan=False)}\n".encode()}
 
 
 def load_report(out: str | os.PathLike[str]) -> Report:
@@ -58,14 +63,14 @@ def load_report(out: str | os.PathLike[str]) -> Report:
     return read_report(path if path.is_file() else path / FILE)
 
 
-def read_report(path: Path, *, only_pictured: bool = False) -> Report:
-    """The report in a file. `only_pictured` skips the examples without a picture, which is far cheaper."""
+def read_report(path: Path) -> Report:
+    """The report in a file, with the rows that lie beside it."""
     remedy = f"`gencallbacks report {path.parent}` writes it from a study's stored runs."
     try:
-        content = json.loads(path.read_bytes(), object_hook=_unless_plain_example if only_pictured else None)
+        content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
-            content["examples"] = [each for each in content.get("examples", []) if each is not None]
-            return _build(Report, content if content["format"] == FORMAT else from_format_1(content))
+            report = _build(Report, content if content["format"] == FORMAT else from_format_1(content))
+            return _with_stored_rows(report, path.with_name(ROWS_FILE), content.get("rows_digest"))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -73,15 +78,50 @@ def read_report(path: Path, *, only_pictured: bool = False) -> Report:
     raise SetupError(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
 
 
-def _unless_plain_example(content: dict[str, Any]) -> dict[str, Any] | None:
-    return None if "picture" not in content and list(content)[: len(EXAMPLE_COLUMNS)] == EXAMPLE_COLUMNS else content
+def _with_stored_rows(report: Report, path: Path, digest: str | None) -> Report:
+    if digest is None:
+        return report
+    content = path.read_bytes() if path.is_file() else b""
+    if hashlib.sha256(content).hexdigest() != digest:
+        return replace(report, notes=[*report.notes, _ROWS_ARE_MISSING])
+    arrays = load(content)
+    examples, exposed = Rows(Example, _decoded("examples", arrays)), Rows(Exposed, _decoded("exposed", arrays))
+    return _with_rows(report, examples, list(exposed))
+
+
+def _with_rows(report: Report, examples: Rows[Example], exposed: list[Exposed]) -> Report:
+    model = report.model
+    if model is not None:
+        model = replace(model, privacy=replace(model.privacy, exposed=exposed))
+    return replace(report, examples=examples, model=model)
+
+
+def _encoded(table: str, rows: Rows[Any]) -> dict[str, np.ndarray]:
+    """The columns as "<table>/<field>". One of texts holds places in the JSON list "texts/<table>/<field>"."""
+    arrays = {}
+    for name, column in rows.columns.items() if rows else ():
+        if column.dtype == object:
+            places = {text: place for place, text in enumerate(dict.fromkeys(column))}
+            arrays[f"texts/{table}/{name}"] = np.frombuffer(json.dumps(list(places)).encode(), dtype=np.uint8)
+            column = np.fromiter(map(places.get, column), np.int32, len(column))
+        arrays[f"{table}/{name}"] = np.ascontiguousarray(column)
+    return arrays
+
+
+def _decoded(table: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    columns = {}
+    for key, column in arrays.items():
+        if key.startswith(f"{table}/"):
+            if f"texts/{key}" in arrays:
+                column = np.array(json.loads(arrays[f"texts/{key}"].tobytes()), dtype=object)[column]
+            columns[key.partition("/")[2]] = column
+    return columns
 
 
 def _build(kind: Any, content: Any) -> Any:
     """JSON content as an instance of the type `kind`. Keys that a later version added are ignored."""
-    if kind is Example:
-        # Its fields are plain values, and a report can have tens of thousands, so this skips the recursion.
-        return Example(**{name: value for name, value in content.items() if name in Example.__dataclass_fields__})
+    if kind == Rows[Example]:
+        return Rows(Example, {name: [row.get(name) for row in content] for name in Example.__dataclass_fields__})
     if isinstance(kind, type) and is_dataclass(kind):
         return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
     if kind == ModelReport | None:

@@ -1,10 +1,9 @@
 """Chooses the few examples that the displays show."""
 
-from collections.abc import Iterable
-from heapq import nlargest, nsmallest
-from statistics import fmean
+import numpy as np
 
 from gencallbacks._report import Example, Report
+from gencallbacks._rows import Rows
 
 _LIST_LENGTH = 24
 
@@ -14,33 +13,43 @@ def shown_examples(report: Report) -> dict[str, list[Example]]:
 
     If the losses hold no information, "most_memorised" is empty: it would only list the luckiest examples.
     """
-    memorised = [] if report.information_in_loss.is_noise else most_memorised(report.examples)
-    return {"most_memorised": memorised, "probably_mislabelled": probably_mislabelled(report.examples)}
+    examples = report.examples
+    memorised = [] if report.information_in_loss.is_noise else list(examples.take(_most_memorised(examples)))
+    return {"most_memorised": memorised, "probably_mislabelled": list(examples.take(_probably_mislabelled(examples)))}
 
 
-def most_memorised(examples: Iterable[Example]) -> list[Example]:
-    """The examples whose loss falls most when a run trains on them.
+def shown_rows(examples: Rows[Example]) -> list[int]:
+    """The positions of the examples that the displays may show."""
+    return np.union1d(_most_memorised(examples), _probably_mislabelled(examples)).tolist()
+
+
+def suspects(examples: Rows[Example]) -> Rows[Example]:
+    """A classifier's examples whose labels the runs without them contradict, the likeliest wrong label first."""
+    return examples.take(_worst_first(examples, _is_given(examples.columns["suggested_label"])))
+
+
+def _most_memorised(examples: Rows[Example]) -> np.ndarray:
+    """The rows whose loss falls most when a run trains on them.
 
     A 0-1 error gives many ties. They go to the example that is closest to being in half of the runs.
     """
-    found = [example for example in examples if (example.memorisation or 0) > 0]
-    middle = fmean(example.runs_with for example in found) if found else 0
-    return nlargest(_LIST_LENGTH, found, key=lambda e: (e.memorisation, -round(abs(e.runs_with - middle)), e.transport))
+    rows = np.flatnonzero(examples.columns["memorisation"] > 0)
+    fall, runs, cost = (examples.columns[name][rows] for name in ("memorisation", "runs_with", "transport"))
+    off_middle = np.abs(runs - (runs.mean() if len(rows) else 0)).round()
+    return rows[np.lexsort((-cost, off_middle, -fall))][:_LIST_LENGTH]
 
 
-def probably_mislabelled(examples: Iterable[Example]) -> list[Example]:
-    """The examples that score worst in runs that never saw them. For a classifier, only misclassified ones."""
-    scored = [e for e in examples if e.heldout_score is not None and (e.label is None or e.heldout_score < 0)]
-    return nsmallest(_LIST_LENGTH, scored, key=lambda example: example.heldout_score or 0.0)
+def _probably_mislabelled(examples: Rows[Example]) -> np.ndarray:
+    """The rows that score worst in runs that never saw them. For a classifier, only misclassified ones."""
+    score = examples.columns["heldout_score"]
+    counts = np.where(_is_given(examples.columns["label"]), score < 0, ~np.isnan(score))
+    return _worst_first(examples, counts)[:_LIST_LENGTH]
 
 
-def suspects(examples: Iterable[Example]) -> list[Example]:
-    """A classifier's examples whose labels the runs without them contradict, the likeliest wrong label first."""
-    found = (example for example in examples if example.suggested_label is not None)
-    return sorted(found, key=lambda example: example.heldout_score or 0.0)
+def _worst_first(examples: Rows[Example], chosen: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(chosen)
+    return rows[np.argsort(examples.columns["heldout_score"][rows], kind="stable")]
 
 
-def shown_rows(examples: list[Example]) -> list[int]:
-    """The positions of the examples that the displays may show."""
-    shown = set(map(id, [*most_memorised(examples), *probably_mislabelled(examples)]))
-    return [row for row, example in enumerate(examples) if id(example) in shown]
+def _is_given(texts: np.ndarray) -> np.ndarray:
+    return np.not_equal(texts, np.array(None))

@@ -13,6 +13,7 @@ from gencallbacks._analyse import contraction, predictions, transport
 from gencallbacks._analyse.gap import mean_loss, sides
 from gencallbacks._analyse.inputs import (
     CLASSIFIER,
+    GRADIENTS,
     LAYERS,
     LOSS_RANGE,
     TWINS,
@@ -127,7 +128,9 @@ ANALYSES = {
     "information_in_loss": Analysis(lambda i: i.in_loss, restates_gap="yes", unit="nats", on_curve=True),
     "eta": Analysis(lambda i: i.chain.eta, restates_gap="partly", on_curve=True),
     "critical_eta": Analysis(_critical_eta, restates_gap="partly", needs=(_SIGNAL,)),
-    "transport/lower": Analysis(transport.lower, restates_gap="partly", needs=(LAYERS, _PROJECTIONS), on_curve=True),
+    "transport/lower": Analysis(
+        transport.lower, restates_gap="partly", needs=(LAYERS, GRADIENTS, _PROJECTIONS), on_curve=True
+    ),
     "transport/upper": Analysis(transport.upper, restates_gap="no", needs=(LAYERS, TWINS), on_curve=True),
     "transport/K": Analysis(transport.lipschitz_constant, restates_gap="no", needs=(LAYERS, _GRADIENT_NORMS)),
     "transport/R": Analysis(transport.diameter, restates_gap="no", needs=(LAYERS, WEIGHTS)),

@@ -19,6 +19,7 @@ from gencallbacks._analyse.gap import above_last, model_gap
 from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.learning_curve import learning_curve
+from gencallbacks._analyse.more_runs import more_runs
 from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
 from gencallbacks._analyse.own_model import model_report
 from gencallbacks._analyse.quantities import over_runs
@@ -27,7 +28,6 @@ from gencallbacks._analyse.shift import shift_check
 from gencallbacks._analyse.threads import run_all, threads_for
 from gencallbacks._errors import whole_number
 from gencallbacks._report import (
-    FILE,
     ON_CURVE,
     Bound,
     Bracket,
@@ -41,7 +41,7 @@ from gencallbacks._report import (
     Transport,
     failed_checks,
 )
-from gencallbacks._report_file import report_json
+from gencallbacks._report_file import report_files
 from gencallbacks._shown_examples import shown_rows
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.records import Manifest, ModelRecord
@@ -62,9 +62,16 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
     inputs, record = Inputs(runs, assumptions or Assumptions()), store.read_model()
     pictures, moments = store.read_pictures().images, _moments(inputs, store.manifest) if runs.enough else {}
+    checks = [outside_check(runs, ANALYSES["gap"].evaluate(inputs).value)]
+    checks += [] if record is None else [shift_check(record)]
+    failed = any(check.passed is False for check in checks)
+    checks += [Check("course", False, runs.withheld)] if runs.withheld else []
+    # The runs show how alike a group's losses are. Without them the worst is assumed.
+    effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     # No two parts draw from the same random stream, so their order makes no difference.
     parts: dict[object, Callable[[], Any]] = {
-        "final": partial(_final_report, inputs, record, store),
+        "final": partial(_final_report, inputs, record, store, checks, effect),
+        "model": lambda: None if record is None else model_report(record, runs, design_effect=effect, failed=failed),
         **{epoch: partial(_evaluate_analyses, then) for epoch, then in moments.items() if then is not inputs},
         "examples": partial(examples, runs, pictures) if runs.enough else list,
     }
@@ -73,20 +80,19 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
         found = dict(zip(parts, run_all(list(parts.values()), threads_for(len(runs.runs) * runs.n)), strict=True))
     rises = above_last([then.runs for then in moments.values()])
     curve = [_curve_point(moments[epoch], epoch, rise) for epoch, rise in zip(moments, rises, strict=True)]
-    return _with_failures(replace(found["final"], curve=curve, examples=found["examples"]))
+    report = replace(found["final"], model=found["model"], curve=curve, examples=found["examples"])
+    report = replace(report, more_runs=more_runs(report, runs, [then.runs for then in moments.values()]))
+    return _with_failures(report)
 
 
-def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> Report:
-    """The report without its curve and its examples."""
+def _final_report(
+    inputs: Inputs, record: ModelRecord | None, store: Store, checks: list[Check], effect: float
+) -> Report:
+    """The report without the user's model, the curve and the examples. `effect` is the groups' design effect."""
     runs, request = inputs.runs, inputs.runs.request
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
     results = _evaluate_analyses(inputs)
-    checks = [outside_check(runs, results["gap"].value), *([] if record is None else [shift_check(record)])]
-    # The runs show how alike a group's losses are. Without them the worst is assumed.
-    effect = design_effect(runs) if runs.enough or record is None else record.design_effect
-    failed = any(check.passed is False for check in checks)
-    checks += [Check("course", False, runs.withheld)] if runs.withheld else []
     size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
     by_size = learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks))
     diverged = Counter(job.kind for job in runs.diverged)
@@ -101,7 +107,6 @@ def _final_report(inputs: Inputs, record: ModelRecord | None, store: Store) -> R
         train_loss=results["train_loss"],
         heldout_loss=results["heldout_loss"],
         model_gap=model_gap(record, runs.fixed_range, effect),
-        model=None if record is None else model_report(record, runs, design_effect=effect, failed=failed),
         information=results["information"],
         information_in_outputs=results["information_in_outputs"],
         information_in_loss=results["information_in_loss"],
@@ -153,7 +158,12 @@ def _with_failures(report: Report) -> Report:
 
 
 def write_report(store: Store, report: Report) -> None:
-    write_atomically(store.path / FILE, report_json(report))
+    """Write report.json last, since it names the file of rows that belongs to it."""
+    for name, content in report_files(report).items():
+        if content is None:
+            (store.path / name).unlink(missing_ok=True)
+        else:
+            write_atomically(store.path / name, content)
 
 
 def rows_to_picture(store: Store) -> list[int]:
@@ -201,7 +211,9 @@ def _moments(final: Inputs, manifest: Manifest) -> dict[int, Inputs]:
         if then.has("score") and np.isfinite(then.stack("score")).all():
             moments[epoch] = Inputs(then, final.assumptions)
     if moments:
-        moments[last] = final if pairs == runs.n else Inputs(runs.at_end(last, pairs), final.assumptions)
+        moments[last] = (
+            final if pairs == runs.n and not runs.lean else Inputs(runs.at_end(last, pairs), final.assumptions)
+        )
     return moments
 
 

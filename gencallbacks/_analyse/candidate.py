@@ -81,7 +81,7 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
     Losses are clipped only to a range that the user fixed. Any other range is the study's own, and would hide the
     large losses of each study to another degree.
     """
-    found = Candidate(report=replace(report, examples=[]))
+    found = Candidate(report=replace(report, examples=report.examples[:0]))
     if store is None:
         return found
     runs, record = Runs.read(store), store.read_model()

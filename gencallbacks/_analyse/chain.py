@@ -72,7 +72,7 @@ class Chain:
 
 def chain_of_runs(runs: Runs, floor: Estimate, rng: np.random.Generator, why_no_witnesses: str) -> Chain:
     """The chain of a study's runs. `floor` is what `information_in_gap` gives."""
-    witnessed = bool(runs.layers) and all(run.witnesses for run in runs.runs)
+    witnessed = bool(runs.layers) and not runs.has_only_scores and all(run.witnesses for run in runs.runs)
     pairs = min(runs.coins.shape[1], runs.witnessed_pairs)
     member = membership(runs.coins[:, :pairs]).reshape(len(runs.runs), -1)
     layers = (among_runs(runs.witnesses(name, pairs), member) for name in reversed(runs.layers if witnessed else ()))

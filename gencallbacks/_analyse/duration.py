@@ -6,32 +6,29 @@ from functools import cache
 import numpy as np
 
 from gencallbacks._analyse.threads import threads_for
+from gencallbacks._store.records import Manifest
 
 # The costs, in calls of the kernel. A level of the cascade has a fixed number of steps, and a cost for each sample.
 _FIXED, _PER_LEVEL = 930, 300
 _PER_SAMPLE, _PER_WITNESSED_SAMPLE, _PER_PREDICTED_PAIR = 0.024, 0.016, 1.0
 _PREDICTED_PAIRS = 2000
-# The user's own model has one cascade for its information and one for its audit, before the runs and again after them.
-_OWN_CASCADES = 4
 # The share of the time that further threads do not shorten.
-_SERIAL_SHARE = 0.8
+_SERIAL_SHARE = 0.5
 
 
-def analysis_seconds(
-    *, pairs: int, runs: int, layers: int, probe_pairs: int, checkpoints: int, curve_pairs: int, has_model: bool
-) -> float:
+def analysis_seconds(manifest: Manifest, pairs: int, runs: int, layers: int, *, has_model: bool) -> float:
     """The seconds that analysing a study and writing and printing its report take on this machine.
 
-    `checkpoints` counts those before the last epoch. Twins and repeats cost too little to matter.
+    `pairs` counts rows, whatever the groups. Twins and repeats cost too little to matter.
     """
-    probed, on_curve = min(probe_pairs, pairs), min(curve_pairs, pairs)
-    # The curve's last point is the final analysis, unless it is on fewer pairs.
-    points = checkpoints + (on_curve < pairs) if checkpoints else 0
+    probed, on_curve = min(manifest.witnessed_pairs, pairs), min(manifest.curve_pairs, pairs)
+    points = len(manifest.checkpoints) + bool(manifest.checkpoints)
+    levels_on_curve = points * (1 if manifest.lean else layers + 1)
     calls = (
         _FIXED
-        + _PER_LEVEL * (layers + 1) * (1 + points + _OWN_CASCADES * has_model)
+        + _PER_LEVEL * ((layers + 1) * (1 + has_model) + levels_on_curve)
         + _PER_SAMPLE * runs * pairs
-        + _PER_WITNESSED_SAMPLE * runs * (layers + 1) * (probed + points * on_curve)
+        + _PER_WITNESSED_SAMPLE * runs * ((layers + 1) * probed + levels_on_curve * on_curve)
         + _PER_PREDICTED_PAIR * min(pairs, _PREDICTED_PAIRS)
     )
     return calls * _kernel_seconds() * (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / threads_for(runs * pairs))

@@ -2,9 +2,7 @@
 
 import base64
 import io
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -12,48 +10,50 @@ from PIL import Image
 from gencallbacks._analyse.runs import Runs, clip, ramp
 from gencallbacks._analyse.transport import example_costs
 from gencallbacks._errors import as_utf8
-from gencallbacks._report import Example, examples_from
+from gencallbacks._report import Example
+from gencallbacks._rows import Rows
 from gencallbacks._shown_examples import shown_rows
 from gencallbacks._store.texts import unpacked
 
 
-def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> list[Example]:
+def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> Rows[Example]:
     """One entry per example, in the order of the flat pool. `pictures` are by row in that order.
 
     An example that every run, or none, trained on has no numbers that compare the two sides.
     """
     if "pool" not in runs.pool:
-        return []
-    trained, index = runs.trained_rows, runs.pool["pool"].ravel().tolist()
+        return Rows(Example, {})
+    trained, index = runs.trained_rows, runs.pool["pool"].ravel()
     classifies = runs.has("predicted") or runs.has("rows/predicted")
     guesses = np.where(trained, -1, runs.rows("predicted")).astype(np.int32) if classifies else None
     guess = None if guesses is None else commonest_guess(guesses)
-    found = examples_from(
+    found = Rows(
+        Example,
         {
             "index": index,
-            "source_index": runs.pool["source"].ravel().tolist() if "source" in runs.pool else index,
+            "source_index": runs.pool["source"].ravel() if "source" in runs.pool else index,
             "label": class_names(runs.pool.get("labels"), runs.classes, trained.shape[1]),
             "heldout_prediction": class_names(guess, runs.classes, trained.shape[1]),
-            "runs_with": trained.sum(axis=0).tolist(),
+            "runs_with": trained.sum(axis=0),
             **{name: _rounded(np.where(runs.labelled_rows, values, np.nan)) for name, values in _numbers(runs).items()},
-        }
+        },
     )
     if guesses is not None and "labels" in runs.pool:
-        _mark_suspects(found, guesses, runs)
+        _mark_suspects(found.columns, guesses, runs)
     for row in shown_rows(found) if pictures else ():
         if str(row) in pictures:
-            found[row] = replace(found[row], picture=_png(pictures[str(row)]))
+            found.columns["picture"][row] = _png(pictures[str(row)])
     return found
 
 
-def _mark_suspects(found: list[Example], guesses: np.ndarray, runs: Runs) -> None:
+def _mark_suspects(columns: Mapping[str, np.ndarray], guesses: np.ndarray, runs: Runs) -> None:
     """Give each example with a negative held-out score its path, and the commonest guess that is not its label."""
-    rows = [row for row, example in enumerate(found) if (example.heldout_score or 0) < 0]
+    rows = np.flatnonzero(columns["heldout_score"] < 0).tolist()
     others = np.where(guesses[:, rows] == runs.pool["labels"][rows], -1, guesses[:, rows])
-    paths = unpacked(runs.pool["paths"]) if rows and "paths" in runs.pool else [""] * len(found)
+    paths = unpacked(runs.pool["paths"]) if rows and "paths" in runs.pool else [""] * guesses.shape[1]
     for row, name in zip(rows, class_names(commonest_guess(others), runs.classes, len(rows)), strict=True):
         if name is not None:
-            found[row] = replace(found[row], suggested_label=name, path=as_utf8(paths[row]) or None)
+            columns["suggested_label"][row], columns["path"][row] = name, as_utf8(paths[row]) or None
 
 
 def _numbers(runs: Runs) -> dict[str, np.ndarray]:
@@ -68,11 +68,10 @@ def _numbers(runs: Runs) -> dict[str, np.ndarray]:
     }
 
 
-def _rounded(values: np.ndarray) -> list[float | None]:
-    """The values to six digits, with None for NaN. Many are equal, and each distinct one is rounded once."""
-    distinct, places = np.unique(values.view(np.int64), return_inverse=True)
-    rounded = [None if math.isnan(value) else float(f"{value:.6g}") for value in distinct.view(np.float64).tolist()]
-    return np.array(rounded, dtype=object)[places].tolist()
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """The values to six digits. Many are equal, and each distinct one is rounded once."""
+    distinct, places = np.unique(values, return_inverse=True)
+    return np.array([float(f"{value:.6g}") for value in distinct.tolist()])[places]
 
 
 def _mean(values: np.ndarray, side: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from gencallbacks._report import Quantity
 INFORMATION, WEIGHT_TRANSPORT, CASCADE, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER = range(7)
 _CURVE = 100
 _NO_LAYERS = "the model has no layer that training changes."
+_ONLY_SCORES = "the runs are too short to pay for that at each checkpoint. A `probe_pairs` of your own lifts the limit."
 _NO_WITNESSES = (
     "the runs have no witnesses: the loss has no gradient by the weights, or an earlier version stored them."
 )
@@ -112,6 +113,8 @@ class Inputs:
             train = mean_loss(sides(runs.bounded_loss, runs.coins)[0], runs.coins, runs.loss_range)
             floor = information_in_gap(estimate_of(train).value, self.bounded_gap, runs.loss_range)
             reason = runs.failure("witnesses") or (_NO_WITNESSES if runs.layers else _NO_LAYERS)
+            if runs.layers and runs.has_only_scores:
+                reason = _ONLY_SCORES
             self._chain = chain_of_runs(runs, floor, self.stream(CASCADE), reason)
         return self._chain
 
@@ -164,6 +167,7 @@ LOSS_RANGE = Need(
     "the runs' losses give no range. Pass `loss_range=(low, high)`.",
 )
 CLASSIFIER = Need(lambda inputs: inputs.runs.request.classification, "the learner is no classifier.")
+GRADIENTS = Need(lambda inputs: not inputs.runs.has_only_scores, _ONLY_SCORES, "weights")
 TWINS = Need(
     lambda inputs: bool(inputs.runs.twin_weights()),
     "no twin is finished. It needs `twins` of 1 or more.",

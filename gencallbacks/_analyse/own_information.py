@@ -18,7 +18,7 @@ from gencallbacks._estimators.intervals import LEVEL, Estimate
 from gencallbacks._estimators.membership import levels
 from gencallbacks._plan import AUDITED_EXAMPLES
 from gencallbacks._report import OUTPUTS, Exposed, Exposure, Privacy, Quantity
-from gencallbacks._store.arrays import Arrays, under
+from gencallbacks._store.arrays import Arrays, checksum, under
 from gencallbacks._store.records import ModelRecord
 
 _RATE, _STRICT_RATE = 0.01, 0.001
@@ -36,10 +36,13 @@ class _Attack:
     runs: int = 0
 
 
+_last_chain: dict[str, tuple[Chain, _Attack]] = {}
+
+
 def information_and_audit(record: ModelRecord, runs: Runs, n: int, floor: Estimate) -> tuple[Chain, Privacy]:
     """For a model with n training examples. `floor` is the information that its gap shows."""
-    rng = np.random.default_rng(0)
-    chain, attack = _chain(record, n, floor, rng)
+    chain, attack = _remembered_chain(record, n, floor)
+    rng = np.random.default_rng(1)
     arrays, layers = record.audited or record.paired, _witnessed_layers(record)
     rows = _labelled_rows(arrays)
     if record.audited or len(rows[0]) != len(rows[1]):
@@ -50,6 +53,15 @@ def information_and_audit(record: ModelRecord, runs: Runs, n: int, floor: Estima
 def information_in_outputs(record: ModelRecord, n: int, floor: Estimate) -> Chain:
     """The chain of a record that has only scores, without an audit."""
     return _chain(replace(record, layers=[]), n, floor, np.random.default_rng(0))[0]
+
+
+def _remembered_chain(record: ModelRecord, n: int, floor: Estimate) -> tuple[Chain, _Attack]:
+    """A study reports on the user's model before its runs and after them, and this part does not depend on those."""
+    key = checksum(record.paired, repr((record.layers, record.why_no_witnesses, n, floor)))
+    found = _last_chain.get(key) or _chain(record, n, floor, np.random.default_rng(0))
+    _last_chain.clear()
+    _last_chain[key] = found
+    return found
 
 
 def _chain(record: ModelRecord, n: int, floor: Estimate, rng: np.random.Generator) -> tuple[Chain, _Attack]:

@@ -49,6 +49,7 @@ class Runs:
         classes: The names of the classes.
         parameters: The number of trained parameters.
         witnessed_pairs: The most pairs on which the information is measured.
+        lean: See `Manifest.lean`.
         notes: What limits the study, as found when the first run was recorded.
     """
 
@@ -71,6 +72,7 @@ class Runs:
     classes: Sequence[str] = ()
     parameters: int = 0
     witnessed_pairs: int = 0
+    lean: bool = False
     notes: Sequence[str] = ()
     # It seeds the analysis, so that the same study always gives the same report.
     seed: int = 0
@@ -116,6 +118,7 @@ class Runs:
             classes=pool.classes,
             parameters=0 if fullest is None else fullest.parameters,
             witnessed_pairs=manifest.witnessed_pairs,
+            lean=manifest.lean,
             notes=[note for record in used for note in record.notes],
             seed=int(pool.signature.sum()),
         )
@@ -124,6 +127,11 @@ class Runs:
     def enough(self) -> bool:
         """Whether there are enough runs to tell anything from noise."""
         return len(self.runs) >= MIN_RUNS
+
+    @property
+    def has_only_scores(self) -> bool:
+        """Whether these are the runs at a checkpoint of a study that is too short to pay for more there."""
+        return self.lean and self.epoch is not None
 
     def has(self, *names: str) -> bool:
         """Whether every run has these arrays."""

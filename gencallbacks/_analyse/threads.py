@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 # Threads pay between so many runs times pairs. With fewer, the arrays are so small that Python's lock is held for most
 # of the time. With more, the parts take turns to save memory.
-_FEWEST_SAMPLES, _MOST_SAMPLES = 20_000, 1_000_000
+_FEWEST_SAMPLES, _MOST_SAMPLES = 2000, 1_000_000
 
 
 def threads_for(samples: int) -> int:

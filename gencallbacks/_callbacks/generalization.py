@@ -106,9 +106,9 @@ class GeneralizationCallback(Callback):
 
     def __init__(
         self,
-        runs: int = 16,
+        runs: int = 8,
         n: int | None = None,
-        twins: int = 4,
+        twins: int = 0,
         repeats: int = 0,
         seed: int = 0,
         out: str | Path | None = None,

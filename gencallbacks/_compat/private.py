@@ -11,6 +11,7 @@ import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 from gencallbacks._compat.namespaces import classes, is_a
@@ -29,6 +30,8 @@ FETCHING = (
     "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__",
 )
+# Take nested containers apart and put them together again. Libraries register their own, such as a model's outputs.
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 LRU_CACHE = type(lru_cache(print))
 # What Lightning and torch keep on a module for themselves, and where it runs. None of it is in a fingerprint.
 BOOKKEEPING = frozenset({
@@ -46,6 +49,10 @@ def batches_done(trainer: Trainer) -> int:
     Inside the hooks of a batch, that batch counts too.
     """
     return trainer.fit_loop.total_batch_idx + 1
+
+
+def has_forward_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:

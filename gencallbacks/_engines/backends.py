@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torchmetrics import Metric
 
+from gencallbacks._compat.namespaces import Callback
 from gencallbacks._course import Course
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported
@@ -22,6 +23,7 @@ from gencallbacks._train.feeds import Feed
 from gencallbacks._train.learner import Fit, StopAfter
 from gencallbacks._train.loop import Loop
 from gencallbacks._train.loop_limits import check_loop_can_train
+from gencallbacks._train.shortcuts import Shortcuts, can_hold_data
 from gencallbacks._train.trainee import Style
 from gencallbacks._train.weights import Weights, is_continuous, tensors
 
@@ -75,6 +77,10 @@ class Backend(ABC):
     overhead: ClassVar[float]
     members: int = 1
 
+    @classmethod  # noqa: B027 (most backends train anything)
+    def check(cls, copies: Copies, workload: Workload) -> None:
+        """Raise `EngineNotSupported` for whatever rules it out before any trial."""
+
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> "list[Backend]":
         """The settings of this backend that are worth a trial, the best first. It may raise `EngineNotSupported`."""
@@ -96,12 +102,40 @@ class LightningBackend(Backend):
     name, overhead = "lightning", 2e-3
 
     def train(self, request: TrainRequest) -> Trained:
-        tracking, log = Tracking(checkpoints=request.checkpoints), CourseLog()
-        fit = request.copies.fit(
-            request.jobs[0], StopAfter(request.steps, partial(request.on_step, 0)), tracking, log=log
-        )
-        tracking._end()
-        return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded(), log.course())
+        return _fitted(request)
+
+
+@dataclass(frozen=True)
+class TunedBackend(Backend):
+    """The same fit with all of its hooks and callbacks, and with `Shortcuts`."""
+
+    name, overhead = "tuned", LightningBackend.overhead
+    channels_last: bool = False
+    trunk: bool = False
+    held: bool = False
+
+    @classmethod
+    def check(cls, copies: Copies, workload: Workload) -> None:
+        if not cls.variants(copies, workload):
+            raise EngineNotSupported("the training has no convolution, frozen trunk or data that could be held")
+
+    @classmethod
+    def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
+        fastest = cls(1, workload.channels_last, bool(copies.trunk) and not workload.augmented, can_hold_data(copies))
+        tried = dict.fromkeys([fastest, replace(fastest, channels_last=False)])
+        return [each for each in tried if each != cls()]
+
+    def train(self, request: TrainRequest) -> Trained:
+        with Shortcuts(request.copies, channels_last=self.channels_last, trunk=self.trunk, held=self.held) as shortcuts:
+            return _fitted(request, shortcuts, held=self.held)
+
+
+def _fitted(request: TrainRequest, *callbacks: Callback, held: bool = False) -> Trained:
+    tracking, log = Tracking(checkpoints=request.checkpoints), CourseLog()
+    stop = StopAfter(request.steps, partial(request.on_step, 0))
+    fit = request.copies.fit(request.jobs[0], *callbacks, stop, tracking, log=log, held=held)
+    tracking._end()
+    return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded(), log.course())
 
 
 @dataclass(frozen=True)
@@ -110,10 +144,14 @@ class LoopBackend(Backend):
 
     name, overhead = "loop", 5e-4
     style: Style = field(default_factory=Style)
+    trunk: bool = False
+
+    @classmethod
+    def check(cls, copies: Copies, workload: Workload) -> None:
+        check_loop_can_train(copies)
 
     @classmethod
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
-        check_loop_can_train(copies)
         learner = copies.learner
         layouts = (True, False) if workload.channels_last and not cls.stacked else (False,)
         styles = [Style(channels_last=layout) for layout in layouts]
@@ -122,7 +160,8 @@ class LoopBackend(Backend):
         if has_metrics and not (learner.validates or cls.stacked):
             styles.append(Style(metrics=True))
         members = cls.width(copies, workload)
-        return [cls(members, style).for_slots(len(copies.plan.jobs_of_size_n()), 1) for style in styles]
+        trunk = bool(copies.trunk) and not (workload.augmented or cls.stacked)
+        return [cls(members, style, trunk).for_slots(len(copies.plan.jobs_of_size_n()), 1) for style in styles]
 
     @classmethod
     def width(cls, copies: Copies, workload: Workload) -> int:
@@ -150,7 +189,8 @@ class LoopBackend(Backend):
             on_step=request.on_step,
             on_epoch=on_epoch,
         )
-        fit = copies.fit(jobs[0], loop, idle_loader=True)
+        with Shortcuts(copies, trunk=self.trunk) as shortcuts:
+            fit = copies.fit(jobs[0], shortcuts, loop, idle_loader=True)
         trajectory.end()
         members = [{name: tensor[member] for name, tensor in loop.weights.items()} for member in range(len(jobs))]
         weights = members if self.stacked else [tensors(fit.module)]
@@ -179,5 +219,6 @@ class StackBackend(LoopBackend):
         return min(budget // member_bytes, _MOST_MEMBERS, max(workload.members_in_time(cls.overhead), _FEWEST_MEMBERS))
 
 
+BARE_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend)
 # `engine=` takes each one's name.
-FAST_BACKENDS: tuple[type[Backend], ...] = (LoopBackend, StackBackend)
+FAST_BACKENDS: tuple[type[Backend], ...] = (TunedBackend, *BARE_BACKENDS)

@@ -5,7 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gencallbacks._engines.backends import FAST_BACKENDS, Backend, LightningBackend, LoopBackend, StackBackend
+from gencallbacks._engines.backends import (
+    FAST_BACKENDS,
+    Backend,
+    LightningBackend,
+    LoopBackend,
+    StackBackend,
+    TunedBackend,
+)
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
@@ -15,7 +22,6 @@ from gencallbacks._engines.workers import Workers, default_worker_count
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._isolation.worker import OutOfTime
-from gencallbacks._train.loop_limits import check_loop_can_train
 
 # `engine=` takes each one's name. "auto" takes only the workers, since a cluster is not ours to use unasked.
 EXECUTORS: tuple[type[Executor], ...] = (Workers, Cluster)
@@ -43,8 +49,7 @@ class Chooser:
             return self._lightning
         if name in _BACKEND_NAMED:
             return self._local(_BACKEND_NAMED[name])
-        single = self._attempt(LoopBackend.name, partial(self._local, LoopBackend)) or self._lightning
-        return self._elsewhere(partial(_EXECUTOR_NAMED[name], slots=self._workers), single)
+        return self._elsewhere(partial(_EXECUTOR_NAMED[name], slots=self._workers), self._one_by_one())
 
     def automatic(self, earlier: str) -> Engine:
         """The engine of the rule, or the `earlier` one that began the study: rounding differs between engines."""
@@ -55,14 +60,27 @@ class Chooser:
             return replace(self._lightning, note="The study is too short for a fast path to pay.")
         is_small = workload.arithmetic <= _ARITHMETIC_FOR_A_STACK and not workload.channels_last
         # Each member needs draws of its own, so a stack would save no loading, and would not draw as a plain fit does.
-        if (is_small or not workload.on_cpu) and not workload.augmented:
+        if (is_small or not workload.on_cpu) and not workload.augmented and not self._copies.trunk:
             chosen = self._attempt(StackBackend.name, partial(self._local, StackBackend))
-        chosen = chosen or self._attempt(LoopBackend.name, partial(self._local, LoopBackend)) or self._lightning
-        count = self._workers or default_worker_count(self._copies, all_gpus=False)
-        # Measuring takes about half as long as the bare loop trains.
-        if count > 1 and self._nominal(chosen.backend.overhead + LoopBackend.overhead / 2) >= _SECONDS_FOR_PROCESSES:
+        chosen = chosen or self._one_by_one()
+        if self.processes(chosen.backend.overhead) > 1:
             chosen = self._attempt(Workers.name, partial(self._elsewhere, self._own_workers, chosen)) or chosen
         return replace(chosen, note=f"{chosen.note} {self._reasons()}".strip())
+
+    def processes(self, overhead: float = LoopBackend.overhead) -> int:
+        """Among how many processes the rule shares the copies of a backend with this `overhead`."""
+        # Measuring takes about half as long as the bare loop trains.
+        if self._nominal(overhead + LoopBackend.overhead / 2) < _SECONDS_FOR_PROCESSES:
+            return 1
+        return self._workers or default_worker_count(self._copies, all_gpus=False)
+
+    def _one_by_one(self) -> Engine:
+        """The fastest local engine that trains one copy after another."""
+        loop = self._attempt(LoopBackend.name, partial(self._local, LoopBackend))
+        tuned = loop or self._attempt(TunedBackend.name, partial(self._local, TunedBackend))
+        # Most trainings have nothing to tune, which is not worth a word.
+        self._refused.pop(TunedBackend.name, None)
+        return tuned or self._lightning
 
     def _nominal(self, overhead: float) -> float:
         """Without the learning curve's jobs, which may be added later."""
@@ -87,12 +105,12 @@ class Chooser:
 
     def _local(self, kind: type[Backend]) -> Engine:
         """The first variant of a backend whose trial matches on the user's device."""
-        self._lightning.local.call(check_loop_can_train, self._copies)
-        workload, failures = replace(self._workload, activation_bytes=self._steps.activation_bytes), []
-        for backend in self._lightning.local.call(kind.variants, self._copies, workload):
-            engine = replace(self._lightning, backend=backend)
+        local, failures = self._lightning.local, []
+        local.call(kind.check, self._copies, self._workload)
+        workload = replace(self._workload, activation_bytes=self._steps.activation_bytes)
+        for backend in local.call(kind.variants, self._copies, workload):
             try:
-                return replace(engine, note=self._verdict(engine))
+                return self._tried(replace(self._lightning, backend=backend))
             except EngineNotSupported as reason:
                 failures.append(str(reason))
         raise EngineNotSupported(failures[-1])
@@ -104,15 +122,18 @@ class Chooser:
         engine = replace(local, backend=backend, executor=executor)
         try:
             if not executor.is_local:
-                self._verdict(engine)
+                self._tried(engine)
         except BaseException:
             executor.close()
             raise
         return engine
 
-    def _verdict(self, engine: Engine) -> str:
+    def _tried(self, engine: Engine) -> Engine:
+        """The engine with what its trial has shown. Raises `EngineNotSupported` if that does not match."""
         with _ruled_out_on_error(engine.name):
-            return self._judge.verdict(engine.trial(), partial(engine.trial, calm=True))
+            trial = engine.trial()
+            note = self._judge.verdict(trial, partial(engine.trial, calm=True))
+        return replace(engine, note=note, step_seconds=trial.seconds)
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
         """Make an engine, or note why it cannot be used."""

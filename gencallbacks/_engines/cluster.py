@@ -17,7 +17,7 @@ from gencallbacks._engines.backends import Backend
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._engines.workers import in_one_thread
+from gencallbacks._engines.workers import as_one_of_several
 from gencallbacks._errors import EngineNotSupported, log
 from gencallbacks._isolation.isolation import Isolation, first_task
 from gencallbacks._isolation.parcel import Parcel, remove_with
@@ -54,7 +54,7 @@ class Cluster(Executor):
         self._tasks: dict[int, Any] = {}
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
-        sent = self._local.task(in_one_thread, self._runner, self._device, task, *args)
+        sent = self._local.task(as_one_of_several, self._runner, self._device, self.threads, task, *args)
         self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent), log.getEffectiveLevel())
         items, logged = self._ray.get(self._tasks[slot], timeout=timeout)
         for record in logged:

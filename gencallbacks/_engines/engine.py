@@ -25,12 +25,14 @@ class Executor(ABC):
 
     Attributes:
         width: The slots among which a stack's copies are divided. Unlike `slots`, it never depends on free memory.
+        threads: How many each process computes with.
         is_local: Whether its processes are on this machine, and so train just as the first one does.
     """
 
     name: ClassVar[str]
     slots: int
     width: int
+    threads = 1
     is_local = False
 
     @abstractmethod
@@ -58,6 +60,7 @@ class Engine:
         runner: What trains and measures, wherever it is sent.
         local: The worker on the user's own device.
         note: In which sense it equals plain fits, and why other engines were not taken.
+        step_seconds: What a step took in its trial, if it had one.
     """
 
     runner: JobRunner
@@ -65,6 +68,7 @@ class Engine:
     backend: Backend = field(default_factory=LightningBackend)
     executor: Executor | None = None
     note: str = ""
+    step_seconds: float = 0
 
     @property
     def name(self) -> str:

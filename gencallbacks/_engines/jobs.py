@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -149,9 +149,14 @@ class JobRunner:
         with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer), self.copies.learner.on_cpu) as host:
             if backend.stacked:
                 load_state(host.module, trained.weights[member])
-            if self.recorder.channels_last:
-                lay_out_convolutions(host.module, torch.channels_last)
-            yield host
+            with self.sped_up(host):
+                yield host
+
+    def sped_up(self, host: EvalModule) -> AbstractContextManager[None]:
+        """A context in which a module that may be changed is scored in the faster layout, and with the known trunk."""
+        if self.recorder.channels_last:
+            lay_out_convolutions(host.module, torch.channels_last)
+        return self.copies.trunk.reused(host.module, self.copies.learner.start, training=False)
 
 
 class _Progress:

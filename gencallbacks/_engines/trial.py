@@ -1,6 +1,7 @@
 """A trial: a few steps of training, by which an engine is compared with a plain fit."""
 
 import copy
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -17,20 +18,24 @@ from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.hooks import IN_THE_STEP
 from gencallbacks._train.learner import StopAfter
+from gencallbacks._train.memory import wait_for
 from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.stubs import do_nothing
 from gencallbacks._train.weights import State, as_array, state_of
 
 _STEPS = 7
-_FULL_BATCHES = 3
+_FULL_BATCHES, _VALIDATION_BATCHES = 3, 2
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A run's weights after its first steps. It is a stack's second, which would show what leaks from the first."""
+    """A run's weights after its first steps. It is a stack's second, which would show what leaks from the first.
+
+    `seconds` is what a step took. It is only for the announced time, and decides nothing.
+    """
 
     run: int
     state: State
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,15 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     """The trial of a backend. It yields its one result, as an executor's tasks do."""
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     jobs = [Job("run", 1 + member) for member in range(min(backend.members, 2))]
-    trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), do_nothing))
-    yield Trial(len(jobs), {name: as_array(tensor) for name, tensor in trained.weights[-1].items()})
+    ends: list[float] = []
+
+    def step_ends(share: float) -> None:
+        wait_for(copies.learner.device)
+        ends.append(time.perf_counter())
+
+    trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), step_ends))
+    state = {name: as_array(tensor) for name, tensor in trained.weights[-1].items()}
+    yield Trial(len(jobs), state, float(np.median(np.diff(ends))) if len(ends) > 1 else 0)
 
 
 def _data_is_random(copies: Copies) -> bool:
@@ -89,9 +101,11 @@ def _data_is_random(copies: Copies) -> bool:
 
 
 def _with_short_epochs(copies: Copies) -> Copies:
-    """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps."""
-    data, size = copies.data, copies.data.spec.batch_size
-    return replace(copies, data=replace(data, most_draws=_FULL_BATCHES * size + data.draws % size))
+    """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps, and validations too."""
+    data, size, learner = copies.data, copies.data.spec.batch_size, copy.copy(copies.learner)
+    if learner.settings.limit_val_batches:
+        learner.settings = replace(learner.settings, limit_val_batches=_VALIDATION_BATCHES)
+    return replace(copies, learner=learner, data=replace(data, most_draws=_FULL_BATCHES * size + data.draws % size))
 
 
 class _Observer(Callback):

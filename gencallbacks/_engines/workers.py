@@ -1,4 +1,4 @@
-"""The executor for single-threaded worker processes on this machine."""
+"""The executor for worker processes on this machine."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,14 +13,21 @@ from gencallbacks._isolation.isolation import Isolation
 from gencallbacks._isolation.serve import use_threads
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.memory import free_bytes
+from gencallbacks._train.trunk_outputs import Outputs
 
 T = TypeVar("T")
 _ON_ONE_GPU, _CUDA_CONTEXT_BYTES = 4, 2**30
+_MOST_SENT_BYTES = 2**28
+
+
+def usable_cores() -> int:
+    """No more than the user lets torch have."""
+    return int(min(torch.get_num_threads(), cpu_count()))
 
 
 def default_worker_count(copies: Copies, all_gpus: bool) -> int:
-    """How many workers to start: no more cores than the user lets torch have, and other GPUs only on request."""
-    device, cores = copies.learner.device, int(min(torch.get_num_threads(), cpu_count()))
+    """How many workers to start: one for each usable core, and on other GPUs only on request."""
+    device, cores = copies.learner.device, usable_cores()
     if device.type != "cuda":
         return cores if device.type == "cpu" else 1
     if all_gpus and torch.cuda.device_count() > 1:
@@ -47,26 +54,45 @@ class Workers(Executor):
         if learner.device.type == "cuda":
             room.append(gpus * free_bytes(learner.device) // (_CUDA_CONTEXT_BYTES + needed))
         self.slots, self.width = max(min(wanted, min(room) // 2), 1), wanted
+        # With fewer jobs than cores, each gets several.
+        self.threads = max(usable_cores() // wanted, 1)
         devices = [learner.device] * self.slots
         if gpus > 1:
             devices = [torch.device("cuda", ((learner.device.index or 0) + slot) % gpus) for slot in range(self.slots)]
         self._places = [local, *map(local.another, devices[1:])]
+        shares_trunk = runner.copies.trunk and learner.device.type == "cpu" and self.slots > 1
+        outputs = local.call(_trunk_outputs, runner) if shares_trunk else {}
+        self._outputs_for = dict.fromkeys(range(1, self.slots) if outputs else (), outputs)
 
     def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
         place = self._places[slot]
         place.deadline = self._places[0].deadline
-        return place.stream(in_one_thread, self._runner, place.device, task, *args)
+        if slot in self._outputs_for:
+            place.call(_take_trunk_outputs, self._runner, self._outputs_for.pop(slot))
+        yield from place.stream(as_one_of_several, self._runner, place.device, self.threads, task, *args)
 
     def close(self) -> None:
         for place in self._places:
             place.close()
 
 
-def in_one_thread(runner: JobRunner, device: torch.device, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
-    """Run a task as one of several workers, on this device."""
-    use_threads(1)
+def as_one_of_several(
+    runner: JobRunner, device: torch.device, threads: int, task: Callable[..., Iterator[T]], *args: Any
+) -> Iterator[T]:
+    """Run a task as one of several workers, on this device and in so many threads."""
+    use_threads(threads)
     runner.copies.learner.device = device
     return task(runner, *args)
+
+
+def _trunk_outputs(runner: JobRunner) -> dict[str, Outputs | None]:
+    """What scoring the user's model has computed with the frozen trunk, unless that is too large to send."""
+    trunk = runner.copies.trunk
+    return trunk.outputs if trunk.nbytes <= _MOST_SENT_BYTES else {}
+
+
+def _take_trunk_outputs(runner: JobRunner, outputs: dict[str, Outputs | None]) -> None:
+    runner.copies.trunk.outputs.update(outputs)
 
 
 def _process_bytes() -> int:

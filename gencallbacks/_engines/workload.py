@@ -1,11 +1,9 @@
 """The size of a study. Engines are chosen by its nominal time, which is counted and not measured."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gencallbacks._plan import Job
-from gencallbacks._record.cost import MeasuringTime
 
 # Of an ordinary core, and of a GPU.
 _OPERATIONS_PER_SECOND, _ON_A_GPU = 3e10, 3e12
@@ -21,8 +19,6 @@ class Workload:
         steps: The steps of one copy.
         operations: The arithmetic in one of them.
         on_cpu: Whether copies train on the CPU.
-        setup: The seconds that it takes to make a copy and its Trainer.
-        measuring: The seconds that measuring takes.
         checkpoints: The number of earlier epochs at which each copy's weights are kept.
         channels_last: Whether the module's convolutions work in that layout.
         activation_bytes: What one step keeps for its backward pass.
@@ -33,8 +29,6 @@ class Workload:
     steps: float = 0
     operations: float = 0
     on_cpu: bool = True
-    setup: float = 0
-    measuring: MeasuringTime = field(default_factory=MeasuringTime)
     checkpoints: int = 0
     channels_last: bool = False
     activation_bytes: int = 0
@@ -57,12 +51,3 @@ class Workload:
     def members_in_time(self, overhead: float) -> int:
         """How many copies a stack can have, and still end within a few minutes."""
         return int(_STACK_SECONDS / (max(self.steps, 1) * (overhead + self.arithmetic)))
-
-    def seconds(self, jobs: Sequence[Job], step: float, slots: int = 1, copies: int = 1) -> float:
-        """The projected time of these jobs in `slots` processes, at `step` seconds. One Trainer serves `copies`."""
-        if not jobs:
-            return 0
-        runs, measuring = sum(job.kind == "run" for job in jobs), self.measuring
-        training = self.trainings(jobs) * self.steps * step + math.ceil(len(jobs) / copies) * self.setup
-        shared = training + runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)
-        return shared / min(slots, len(jobs)) + measuring.per_process

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing import Pipe
 from typing import Any
 
+import psutil
 from joblib.externals.loky.backend.process import LokyProcess
 
 from gencallbacks._compat.private import launch
@@ -21,8 +22,12 @@ from gencallbacks._isolation.parcel import Parcel, Unpickler, remove_with
 from gencallbacks._terminal import unrecorded
 
 _KEPT_WARM = 1
+# What a worker takes once it has imported torch and Lightning.
+_IDLE_BYTES = 2**29
 _SECONDS_TO_START = 600
 _idle: "list[Worker]" = []
+# How many a study that is under way wants to have ready.
+_wanted = 0
 if os.name == "posix":
     os.register_at_fork(after_in_child=_idle.clear)
 
@@ -99,7 +104,7 @@ class Worker:
 
     def release(self) -> None:
         """Let go of the study. The process stays warm for the next, unless it is at work or holds a GPU."""
-        if self._busy or self.holds_gpu or len(_idle) >= _KEPT_WARM:
+        if self._busy or self.holds_gpu or len(_idle) >= max(_KEPT_WARM, _wanted):
             self.end()
         else:
             self._submit(None, {}, [])
@@ -158,7 +163,17 @@ def _kill(process: Any) -> None:
     process.wait()
 
 
-def warm_up() -> None:
-    """Start a worker now if there is none, so that it loads torch while the user's script goes on."""
-    if not _idle:
-        _idle.append(Worker())
+def warm_up(count: int = 1) -> None:
+    """Have so many idle workers, as far as memory is plentiful. New ones load torch while the user's script goes on."""
+    global _wanted
+    _wanted = min(count, max(psutil.virtual_memory().available // (8 * _IDLE_BYTES), 1))
+    while len(_idle) < _wanted:
+        _idle.insert(0, Worker())
+
+
+def cool_down() -> None:
+    """End the idle workers that only the last study wanted."""
+    global _wanted
+    _wanted = 0
+    while len(_idle) > _KEPT_WARM:
+        _idle.pop(0).end()

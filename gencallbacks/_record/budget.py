@@ -1,5 +1,8 @@
 """The budget of the witnesses. It counts passes through the network and not seconds, so a fit always gets the same."""
 
+from typing import NamedTuple
+
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gencallbacks._errors import log
@@ -10,13 +13,20 @@ from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.records import Manifest
 
 # In forward passes: a training step, and the witnesses of one example.
-_STEP, WITNESSES = 3, 6
+_STEP, WITNESSES = 3, 5
 # What the witnesses may cost: as a share of one run's training, and without a study as one of the user's own.
-_SHARE_OF_A_RUN, _SHARE_OF_THE_FIT = 0.5, 0.02
+_SHARE_OF_A_RUN, _SHARE_OF_THE_FIT = 0.1, 0.02
 # However short the training is. Fewer would show next to nothing.
 FEWEST_PAIRS, FEWEST_OWN_PAIRS = 250, 500
-# About a second on one core, which is not worth saving.
-_FREE_OPERATIONS = 3e10
+# About a second on one core, and on a GPU, which is not worth saving.
+_FREE_OPERATIONS, _FREE_ON_A_GPU = 3e10, 1e12
+
+
+class Budget(NamedTuple):
+    """What a study can afford: see `Manifest.budget_pairs` and `Manifest.lean`."""
+
+    pairs: int | None = None
+    lean: bool = False
 
 
 def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples) -> float:
@@ -30,34 +40,43 @@ def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples)
     return max(counter.get_total_flops() / 2, 2 * sum(weight.numel() for weight in host.module.parameters()), 1)
 
 
-def witnessed_examples(manifest: Manifest, pairs: int, outside: int) -> int:
+def witnessed_examples(manifest: Manifest, outside: int) -> int:
     """The examples that get one run's witnesses, at all of its checkpoints, if the user has so many held-out ones."""
-    points = len(manifest.checkpoints) + bool(manifest.checkpoints and manifest.curve_pairs < manifest.n)
-    return 2 * pairs + min(outside, audited_beside(pairs)) + 2 * points * min(pairs, manifest.curve_pairs)
+    pairs = manifest.witnessed_pairs
+    return 2 * pairs + min(outside, audited_beside(pairs)) + 2 * witnessed_checkpoints(manifest) * manifest.curve_pairs
 
 
-def pairs_in_budget(manifest: Manifest, trained: float, operations: float) -> int | None:
-    """How many pairs can get witnesses, or None if all of `probe_pairs` can.
+def witnessed_checkpoints(manifest: Manifest) -> int:
+    """How often a run gets witnesses on the curve's pairs. Its end counts too, unless those are all of the pairs."""
+    if manifest.lean or not manifest.checkpoints:
+        return 0
+    return len(manifest.checkpoints) + (manifest.curve_pairs < manifest.n)
+
+
+def budget_of(manifest: Manifest, trained: float, operations: float, device: torch.device) -> Budget:
+    """What the runs can afford. The checkpoints' witnesses are given up first, and then pairs.
 
     Args:
+        manifest: Of the study without a budget.
         trained: The examples in all steps of one run.
         operations: See `operations_per_example`.
     """
-    allowed = _examples_within(_SHARE_OF_A_RUN, trained, operations)
+    allowed = _examples_within(_SHARE_OF_A_RUN, trained, operations, device)
     # The audit's examples do not count, so that the pairs do not depend on the user's held-out data.
-    if manifest.probe_pairs <= FEWEST_PAIRS or witnessed_examples(manifest, manifest.probe_pairs, 0) <= allowed:
-        return None
-    counts = range(FEWEST_PAIRS, manifest.probe_pairs, 50)
-    return max((pairs for pairs in counts if witnessed_examples(manifest, pairs, 0) <= allowed), default=FEWEST_PAIRS)
+    if witnessed_examples(manifest, 0) <= allowed:
+        return Budget()
+    pairs = max(int(allowed / 2) // 50 * 50, FEWEST_PAIRS)
+    return Budget(pairs if pairs < manifest.probe_pairs else None, lean=True)
 
 
-def own_examples_in_budget(trained: float, operations: float) -> int:
+def own_examples_in_budget(trained: float, operations: float, device: torch.device) -> int:
     """How many examples can get the witnesses of the user's model, whose fit had so many in all of its steps."""
-    return max(int(_examples_within(_SHARE_OF_THE_FIT, trained, operations)), 2 * FEWEST_OWN_PAIRS)
+    return max(int(_examples_within(_SHARE_OF_THE_FIT, trained, operations, device)), 2 * FEWEST_OWN_PAIRS)
 
 
-def _examples_within(share: float, trained: float, operations: float) -> float:
-    return max(share * _STEP * trained, _FREE_OPERATIONS / operations) / WITNESSES
+def _examples_within(share: float, trained: float, operations: float, device: torch.device) -> float:
+    free = _FREE_OPERATIONS if device.type == "cpu" else _FREE_ON_A_GPU
+    return max(share * _STEP * trained, free / operations) / WITNESSES
 
 
 def budget_note(manifest: Manifest) -> str:

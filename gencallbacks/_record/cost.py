@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gencallbacks._record.budget import WITNESSES, witnessed_examples
+from gencallbacks._record.budget import WITNESSES, witnessed_checkpoints, witnessed_examples
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradients import examples_for
@@ -19,7 +19,7 @@ from gencallbacks._store.records import Manifest
 _GRADIENT, _WHITENING = 4, 3
 # In terms of a matrix product, what whitening costs each weight: for the factors, and again for each example.
 _FACTORS, _ROWS = 3000, 5
-_SHORT = 0.02
+_SHORT = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Speeds:
         example: Each further example in a pass.
         fetch: Reading one example.
         product: One term in a product of matrices.
+        one_thread: How many times longer a training batch's pass takes in a single thread.
         weights: The number of weights in the layers.
     """
 
@@ -47,6 +48,7 @@ class Speeds:
     example: float
     fetch: float
     product: float
+    one_thread: float
     batch: int
     pool: int
     layers: int
@@ -63,6 +65,7 @@ class Speeds:
             example=max(whole - call, 0) / batch.size,
             fetch=_timed(lambda: [pool.item(row) for row in range(16)]) / 16 / max(workers, 1),
             product=_timed(lambda: float((matrix @ matrix)[0, 0])) / len(matrix) ** 3,
+            one_thread=_slowdown_in_one_thread(host, scorer, pool),
             batch=batch.size,
             pool=len(pool),
             layers=layers,
@@ -72,13 +75,14 @@ class Speeds:
     def seconds(self, manifest: Manifest, outside: int) -> MeasuringTime:
         """The time of a study that has so many `outside` examples."""
         rows, points = self.pool / manifest.n / 2, len(manifest.checkpoints)
-        scored = 2 * self._passes(self.pool) + self._passes(outside)
-        scored += points * self._passes(2 * manifest.curve_pairs * rows)
-        witnessed = witnessed_examples(manifest, manifest.witnessed_pairs, outside) * rows
-        calls = self._calls(witnessed) + 2 * (points + 1)
-        whitening = self.weights * (_FACTORS * (points + 1) + _ROWS * witnessed) * self.product
+        scored = (
+            self._passes(self.pool) + self._passes(outside) + points * self._passes(2 * manifest.curve_pairs * rows)
+        )
+        witnessed, times = witnessed_examples(manifest, outside) * rows, 1 + witnessed_checkpoints(manifest)
+        calls = self._calls(witnessed) + 2 * times
+        whitening = self.weights * (_FACTORS * times + _ROWS * witnessed) * self.product
         witnesses = WITNESSES * self._passes(witnessed) + _WHITENING * self.layers * calls * self.call + whitening
-        gradients = min(examples_for(self.weights), self.pool)
+        gradients = min(examples_for(self.weights, manifest.lean), self.pool)
         return MeasuringTime(
             per_run=scored + witnesses,
             per_process=_GRADIENT * gradients * self.call + (self.pool + outside) * self.fetch,
@@ -90,6 +94,19 @@ class Speeds:
 
     def _passes(self, examples: float) -> float:
         return self._calls(examples) * self.call + examples * self.example
+
+
+def _slowdown_in_one_thread(host: EvalModule, scorer: Scorer, pool: Examples) -> float:
+    threads = torch.get_num_threads()
+    if threads == 1 or host.device.type != "cpu":
+        return 1
+    batch = next(scorer.batches(host, pool.sample.take(slice(pool.step_size))))
+    together = _timed(lambda: scorer.scores_of(host, batch))
+    torch.set_num_threads(1)
+    try:
+        return min(max(_timed(lambda: scorer.scores_of(host, batch)) / together, 1), threads)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _timed(function: Callable[[], object]) -> float:

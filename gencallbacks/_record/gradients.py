@@ -19,14 +19,14 @@ from gencallbacks._train.weights import Weights, as_real, load_state, real_array
 from gencallbacks._witness.autograd import NoGradient, differentiable, without_cudnn_for_recurrence
 
 _PAIRS = 128
-_PAIRS_OF_LARGE_MODELS = 24
+_FEWER_PAIRS = 24
 _LARGE = 2**21
 _CACHED_FLOATS = 2**26
 
 
-def examples_for(weights: int) -> int:
-    """How many examples get a gradient. Each costs a large model one per run, which would outweigh a fine-tuning."""
-    return 2 * (_PAIRS_OF_LARGE_MODELS if weights > _LARGE else _PAIRS)
+def examples_for(weights: int, lean: bool) -> int:
+    """How many examples get a gradient. Many would outweigh a short training, or the fine-tuning of a large model."""
+    return 2 * (_FEWER_PAIRS if lean or weights > _LARGE else _PAIRS)
 
 
 def gradient_norms(host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> np.ndarray:

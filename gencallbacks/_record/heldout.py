@@ -130,14 +130,14 @@ class Outside:
     def __init__(self, source: HeldoutSource) -> None:
         self.source = source
 
-    def compare_with(self, train: Examples) -> bool:
-        """Give the examples up unless they are new, and prepared as these are. Returns whether some are among these."""
-        if (examples := self._found[0]) is None:
-            return False
-        overlaps = overlap(train, examples)
-        if reason := TRAINED_ON if overlaps else other_randomness(train, examples, train.is_random()):
+    def compare_with(self, train: Examples) -> None:
+        """Give the examples up unless they are new, and prepared as these are."""
+        examples = self._found[0]
+        if examples is None:
+            return
+        reason = TRAINED_ON if overlap(train, examples) else other_randomness(train, examples, train.is_random())
+        if reason:
             vars(self)["_found"] = None, reason
-        return overlaps
 
     @cached_property
     def _found(self) -> tuple[Examples | None, str]:

@@ -45,6 +45,10 @@ class KeptModule:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_users": None}
 
+    @property
+    def is_in_a_worker(self) -> bool:
+        return self._users is None
+
     @contextmanager
     def evaluating(
         self, stand_in: Callable[[], LightningModule] | None = None, weights: State | None = None

@@ -1,6 +1,7 @@
 """Splits a module's weights into layers, the units for which a study reports its per-layer numbers."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError, plain
+from gencallbacks._train.trunk import paused
 from gencallbacks._train.weights import is_continuous, sizes_of, tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
@@ -127,6 +129,15 @@ class FirstUse(TorchFunctionMode):
         self._names = {id(tensor): name for name, tensor in tensors(module).items()}
         self.used: dict[str, None] = {}
         self.trained: set[str] = set()
+        self._really_computed = ExitStack()
+
+    def __enter__(self) -> "FirstUse":
+        self._really_computed.enter_context(paused())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._really_computed.close()
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -60,6 +60,7 @@ class Model:
     Attributes:
         parameters: The number of weights in its layers.
         scores_outside: Whether it gives finite losses on the user's held-out data.
+        probabilities: Its predictions on the whole pool, if they were taken with its scores.
     """
 
     job: Job
@@ -69,6 +70,7 @@ class Model:
     scorer: Scorer
     parameters: int
     scores_outside: bool
+    probabilities: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -164,17 +166,23 @@ def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
 
 def _probabilities(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "probabilities", [rows, classes]: a classifier's predictions on the pool's first rows."""
-    pool, names = context.pool, ["probabilities"]
-    classes = model.scorer.score(host, [model.scorer.alone(pool, 0)], names)[names[0]].shape[1]
-    pairs = pairs_with_probabilities(context.plan.n, len(pool), classes, context.plan.twins >= TWINS_FOR_PREDICTIONS)
-    return model.scorer.score(host, pool.first(2 * pairs), names)
+    if model.probabilities is not None:
+        return {"probabilities": model.probabilities}
+    examples = examples_with_probabilities(model.scorer, host, context.pool, context.plan)
+    return model.scorer.score(host, examples, ["probabilities"])
+
+
+def examples_with_probabilities(scorer: Scorer, host: EvalModule, pool: Examples, plan: Plan) -> Examples:
+    """The pool's first examples, as many as a classifier's stored predictions have room for."""
+    classes = scorer.score(host, [scorer.alone(pool, 0)], ["probabilities"])["probabilities"].shape[1]
+    return pool.first(2 * pairs_with_probabilities(plan.n, len(pool), classes, plan.twins >= TWINS_FOR_PREDICTIONS))
 
 
 def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "projection", the weights' change times some examples' gradients at the start, and "projection_norm",
     those gradients' lengths. Both are [layers, pairs, 2]."""
     if context.projector is None or context.projector.layers != model.layers:
-        examples = context.pool.one_per_group().take(slice(examples_for(model.parameters)))
+        examples = context.pool.one_per_group().take(slice(examples_for(model.parameters, context.manifest.lean)))
         context.projector = Projector(model.layers, examples, context.start)
     found = np.reshape(context.projector.project(host, model.scorer, model.weights), (2, len(model.layers), -1, 2))
     return {"projection_norm": found[0], "projection": found[1]} if np.isfinite(found).all() else {}
@@ -182,7 +190,7 @@ def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:
 
 def _gradient_norms(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "gradient_norm", [layers, examples], at the trained weights. Each of the first runs has other examples."""
-    pool, count = context.pool.one_per_group(), examples_for(model.parameters) // MIN_RUNS
+    pool, count = context.pool.one_per_group(), examples_for(model.parameters, context.manifest.lean) // MIN_RUNS
     examples = pool.take(np.unique((np.arange(count) + count * (model.job.run - 1)) % len(pool)))
     norms = checked_gradient_norms(host, model.scorer, model.layers, examples, model.weights)
     return {"gradient_norm": norms} if np.isfinite(norms).all() else {}
@@ -206,9 +214,13 @@ def _is_run_with_layers(model: Model, context: Context) -> bool:
     return model.job.kind == "run" and bool(model.layers)
 
 
+def _is_witnessed(model: Model, context: Context) -> bool:
+    return _is_run_with_layers(model, context) and (model.epoch is None or not context.manifest.lean)
+
+
 def _is_projected(model: Model, context: Context) -> bool:
     """The model of `END` is only there for its witnesses."""
-    return _is_run_with_layers(model, context) and model.epoch != END
+    return _is_witnessed(model, context) and model.epoch != END
 
 
 def _is_checkpoint(model: Model, context: Context) -> bool:
@@ -238,7 +250,7 @@ def _keeps_probabilities(model: Model, context: Context) -> bool:
 MEASUREMENTS = (
     Measurement(_weights, _keeps_weights, "weights", "the layers' weights"),
     Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
-    Measurement(_witnesses, _is_run_with_layers, "witnesses", "the layers' witnesses"),
+    Measurement(_witnesses, _is_witnessed, "witnesses", "the layers' witnesses"),
     Measurement(_probabilities, _keeps_probabilities, "probabilities", "the predicted probabilities"),
     Measurement(_projections, _is_projected, "projection", "the gradients at the start"),
     Measurement(_gradient_norms, _is_among_first_runs, "gradient_norm", "the gradients"),

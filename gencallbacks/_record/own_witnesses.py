@@ -117,9 +117,13 @@ def _witnessed(
     pairs, audited = min(sizes), sizes
     if sample.trained is not None:
         operations = operations_per_example(host, scorer, sides[0])
-        pairs, audited = _affordable(sizes, own_examples_in_budget(sample.trained, operations))
+        pairs, audited = _affordable(sizes, own_examples_in_budget(sample.trained, operations, host.device))
         if audited[0] < sizes[0]:
             record = replace(record, notes=[*record.notes, _LIMITED.format(count=audited[0])])
+    if sample.audited is not None and list(map(len, sample.audited)) == [pairs, pairs]:
+        # The pool's first examples are a random sample too.
+        found = arrays(sample.audited)
+        return replace(record, paired=found, audited=found, audit_digest=sample.audited[1].digest())
     # Were one side larger, the whitening would tell of other examples' membership, so the audit gets its own.
     record = replace(record, paired=arrays([some_of(side, pairs) for side in sides]))
     if sample.audited is not None:

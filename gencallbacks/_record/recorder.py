@@ -7,6 +7,7 @@ import numpy as np
 
 from gencallbacks._errors import SetupError
 from gencallbacks._plan import FIRST_RUN, Job, Plan
+from gencallbacks._record.budget import witnessed_checkpoints
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
@@ -14,7 +15,7 @@ from gencallbacks._record.file_paths import file_paths
 from gencallbacks._record.finite import check_finite
 from gencallbacks._record.heldout import Outside
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use, sizes_of_layers
-from gencallbacks._record.measurements import Context, Model, measure_all
+from gencallbacks._record.measurements import Context, Model, examples_with_probabilities, measure_all
 from gencallbacks._record.pool_arrays import path_arrays, pool_columns, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
@@ -80,10 +81,10 @@ class Recorder:
         record = Record(job=job, coins=self.plan.coins(job), pool_digest=self.pool.digest(), epochs=epochs)
         if not is_finite(host.module):
             return self._diverged(record, host, start)
-        scorer, final = self.scorer.fitted(host, self.pool), {}
+        scorer, scores, final = self.scorer.fitted(host, self.pool), {}, {}
         # Twins and repeats need no scores.
         if job.kind in ("run", "smaller"):
-            scores = scorer.score(host, self.pool)
+            scores = self._scores(scorer, host)
             if not np.isfinite(scores["score"]).all():
                 return self._diverged(record, host, start)
             final = {**run_arrays(scores, self.pool.sizes), **self.outside.losses(host, scorer)}
@@ -96,7 +97,8 @@ class Recorder:
         layers = self.layers(host, moved, evaluated)
         parameters = sum(sizes_of_layers(host.module, layers).values())
         outside = list(under(final, "outside/").values())
-        model = Model(job, None, state, layers, scorer, parameters, bool(outside and np.isfinite(outside).all()))
+        scores_outside = bool(outside and np.isfinite(outside).all())
+        model = Model(job, None, state, layers, scorer, parameters, scores_outside, scores.get("probabilities"))
         if self._context is None:
             self._context = Context(self.plan, manifest, self.pool, start, self.audited(manifest))
         found, failures = measure_all(
@@ -130,6 +132,13 @@ class Recorder:
         if digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
 
+    def _scores(self, scorer: Scorer, host: EvalModule) -> dict[str, np.ndarray]:
+        """The pool's scores. If all of its probabilities will be stored, the same pass gives those."""
+        names = scorer.numbers
+        if scorer.classification and examples_with_probabilities(scorer, host, self.pool, self.plan) is self.pool:
+            names.append("probabilities")
+        return scorer.score(host, self.pool, names)
+
     def _diverged(self, record: Record, host: EvalModule, start: Arrays) -> Record:
         """The record of a training that ended in NaN. The first run raises `SetupError` if an example is the cause."""
         if record.job == FIRST_RUN:
@@ -149,7 +158,7 @@ class Recorder:
 def _at_checkpoints(final: Model, snapshots: Arrays, manifest: Manifest) -> list[Model]:
     """The model as it ended, and at each checkpoint whose weights still fit the module."""
     models = [final]
-    if manifest.checkpoints and manifest.curve_pairs < manifest.n and final.job.kind == "run":
+    if witnessed_checkpoints(manifest) > len(manifest.checkpoints) and final.job.kind == "run":
         models.append(replace(final, epoch=END))
     for epoch in manifest.checkpoints if final.job.kind != "repeat" else ():
         then = under(snapshots, f"{epoch}/")

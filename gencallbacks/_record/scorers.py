@@ -101,6 +101,12 @@ class Scorer(ABC):
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         """The scores of one batch."""
 
+    @property
+    def numbers(self) -> list[str]:
+        """The attributes of its `Scores` that are one number for each example."""
+        of_classes = ["predicted", "label", "lead", "log_odds"] if self.classification else []
+        return ["score", "loss", "labelled", *of_classes]
+
     def fitted(self, host: EvalModule, examples: Examples) -> "Scorer":
         """The scorer for the model that the host holds now, whose step may weigh its terms in another way."""
         return self
@@ -126,7 +132,7 @@ class Scorer(ABC):
     def score(
         self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
-        """These attributes of each example's `Scores`. By default all that are one number."""
+        """These attributes of each example's `Scores`. By default its `numbers`."""
         try:
             return self._score(host, examples, names)
         except Exception as error:
@@ -142,8 +148,7 @@ class Scorer(ABC):
     def _score(
         self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        of_classes = ["predicted", "label", "lead", "log_odds"] if self.classification else []
-        names = names or ["score", "loss", "labelled", *of_classes]
+        names = names or self.numbers
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         rows = []
         with torch.no_grad():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
@@ -73,9 +74,14 @@ def witness_arrays(
         return smooth
 
     def batches() -> Iterator[Forward]:
-        placed = ((place, batch) for place, each in enumerate(sets) for batch in scorer.batches(host, each))
-        for number, (place, batch) in enumerate(placed):
-            yield Forward(batch.size, partial(forward, number, place, batch))
+        numbers = count()
+        for place, examples in enumerate(sets):
+            before = 0
+            for batch in scorer.batches(host, examples):
+                # A batch may list an example twice, and must then still count as inside its set.
+                share = min(before, len(examples) - 1) / len(examples)
+                yield Forward(batch.size, partial(forward, next(numbers), place, batch), share)
+                before += batch.size
 
     weights = {layer.name: layer.weights for layer in layers}
     by_layer = witnesses(host.module, start, weights, batches, sum(map(len, sets)), write_only=write_only)

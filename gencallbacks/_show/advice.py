@@ -4,6 +4,12 @@ from gencallbacks._report import Quantity, Report, failed_checks
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.text import amount, level, loss_word
 
+_WITH_MORE_RUNS = {
+    "gap": "show the gap if it is real",
+    "epochs": "settle whether the last epochs matter",
+    "audit": "strengthen the audit",
+}
+
 
 def on_data(report: Report) -> str | None:
     """What the last step in size bought, and what the next is predicted to."""
@@ -59,6 +65,19 @@ def on_epochs(report: Report) -> str | None:
             )
         return f"Longer may help: {what} still fell by {fall} {since}."
     return f"No clear change in {what} {since}, and no earlier epoch was clearly better."
+
+
+def on_runs(report: Report) -> str | None:
+    """What more runs would change, and what they would cost."""
+    if not report.more_runs:
+        return None
+    runs = max(report.more_runs.values())
+    gains, more = " and ".join(_WITH_MORE_RUNS[answer] for answer in report.more_runs), runs - report.runs
+    # Only the callback's runs are known to have half of the steps of a fit, or all of them.
+    fits = {"steps": 1, "epochs": report.n / report.model.n if report.model and report.unit == "examples" else 0}
+    times = more * fits.get(report.match or "", 0)
+    cost = f", {times:.2g} times the steps of your fit" if times else ""
+    return f"`runs={runs}` would {gains}. That adds {more} trainings{cost}."
 
 
 def epoch_panel(report: Report) -> Panel:

@@ -199,7 +199,7 @@ def _transport(report: Report) -> Panel:
 
 
 def _memorisation(report: Report) -> Panel:
-    values = [example.memorisation for example in report.examples if example.memorisation is not None]
+    values = [value for (value,) in report.examples.tuples(["memorisation"]) if value is not None]
     step = max(map(abs, values), default=0) / (_BINS // 2) or 1
     counts = Counter(round(value / step) for value in values)
     return Panel(

@@ -1,8 +1,10 @@
 """Progress while runs train, on standard error."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
@@ -34,16 +36,28 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-class Count:
-    """Counts finished trainings, and estimates the time that is left.
+class Expected(NamedTuple):
+    """The forecast seconds of all trainings and of what follows them, and how many train at once.
 
-    The trainings in a stack all end together, so those under way count for a share of their time. The first
-    ones that end say little about those at work beside them, so until `width` have, the `expected` seconds count.
+    That is a stack of `members` in each of so many processes, its `slots`.
     """
 
-    def __init__(self, total: int, show: _Show, expected: float = 0, width: int = 1) -> None:
+    trainings: float = 0
+    afterwards: float = 0
+    slots: int = 1
+    members: int = 1
+
+
+class Count:
+    """Counts finished trainings, and estimates the time that is left from their pace.
+
+    The trainings in a stack all end together, so those under way count for a share of their time. Those in other
+    processes end at about the same time too, so the first to end stands for all that began with it.
+    """
+
+    def __init__(self, total: int, show: _Show, expected: Expected) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
-        self._stored, self._ahead, self._expected, self._width = 0, 0.0, expected, width
+        self._stored, self._ahead, self._expected = 0, 0.0, expected
 
     def advance(self) -> None:
         """One more training is stored."""
@@ -56,20 +70,27 @@ class Count:
         self._update()
 
     def _update(self) -> None:
-        if done := self._stored + _TRAINING_SHARE * self._ahead:
-            passed = time.perf_counter() - self._began
-            early = passed < self._expected and self._stored < self._width
-            left = self._expected - passed if early else passed / done * (self._total - done)
-            self._show(int(done), f"about {duration(left)} left")
+        expected, passed = self._expected, time.perf_counter() - self._began
+        done = self._stored + _TRAINING_SHARE * self._ahead
+        if not done:
+            return
+        rounds, all_rounds = done, float(self._total)
+        if expected.slots > 1:
+            rounds, all_rounds = math.ceil(done / expected.slots), math.ceil(self._total / expected.slots)
+        left = passed / rounds * (all_rounds - rounds)
+        if expected.members > 1 and self._stored < expected.slots * expected.members:
+            # The first record of a stack has waited for the training of all.
+            left = expected.trainings - passed if passed < expected.trainings else left
+        self._show(int(done), f"about {duration(left + expected.afterwards)} left")
 
 
 @contextmanager
-def progress(total: int, visible: bool, expected: float = 0, width: int = 1) -> Iterator[Count]:
+def progress(total: int, visible: bool, expected: Expected | None = None) -> Iterator[Count]:
     """A counter of `total` trainings. A terminal and a notebook show it as a bar, and a log file as plain lines."""
     console = Console(stderr=True)
     display = _in_notebook if console.is_jupyter else _in_terminal if console.is_terminal else _in_log
     with display(console, total) if visible else nullcontext(lambda done, left: None) as show:
-        yield Count(total, show, expected, width)
+        yield Count(total, show, expected or Expected())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from gencallbacks._report import (
     Quantity,
     Report,
 )
+from gencallbacks._rows import Rows
 from gencallbacks._show.panel import Panel
 from gencallbacks._show.panels import panels
 
@@ -28,7 +29,7 @@ _WITHHELD = "see the report in the study's folder."
 _ALWAYS: dict[type, set[str]] = {
     Report: {
         *("loss", "loss_range", "unit", "match", "engine", "logged_settings", "checks"),
-        *("layers", "bounds", "ladder", "predictors", "curve", "classes", "learning_curve"),
+        *("layers", "bounds", "ladder", "predictors", "curve", "classes", "learning_curve", "more_runs"),
     },
     Quantity: {"unit", "status"},
     Bound: {"loss", "inputs", "role", "restates_gap"},
@@ -91,6 +92,8 @@ def _kept(part: Any, tables: list[dict[type, set[str]]]) -> Any:
             fields[name] = _kept(value, tables)
         elif name == "reason":
             fields[name] = value if value in FIXED_REASONS else _WITHHELD
+        elif isinstance(value, Rows):
+            fields[name] = value[:0]
         else:
             fields[name] = type(value)()
     return replace(part, **fields)

@@ -4,10 +4,10 @@ import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
-from gencallbacks._report import EXAMPLE_COLUMNS, Exposed, Report
+from gencallbacks._report import EXAMPLE_COLUMNS, Example, Exposed, Report
+from gencallbacks._rows import Rows
 from gencallbacks._shown_examples import suspects
 
 _SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldout_score")
@@ -19,22 +19,24 @@ def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> by
 
 
 def examples_csv(report: Report) -> bytes:
-    columns: dict[str, Iterable[Any]] = {name: map(attrgetter(name), report.examples) for name in EXAMPLE_COLUMNS}
-    columns.update({name: map(cache(cell), columns[name]) for name in ("label", "heldout_prediction")})
-    return _written(columns, zip(*columns.values(), strict=True))
+    return _rows_csv(report.examples, EXAMPLE_COLUMNS)
 
 
 def suspects_csv(report: Report) -> bytes | None:
     """The suspects, the likeliest wrong label first, with a column of paths if any is known. None if there are none."""
     found = suspects(report.examples)
-    columns = [*_SUSPECT_COLUMNS, *(["path"] if any(example.path for example in found) else [])]
-    return as_csv([vars(example) for example in found], columns) if found else None
+    return _rows_csv(found, [*_SUSPECT_COLUMNS, *(["path"] if found.columns["path"].any() else [])]) if found else None
 
 
 def exposed_csv(report: Report) -> bytes | None:
     """The training examples that the audit flags, the clearest first. None if there are none."""
     found = [] if report.model is None else report.model.privacy.exposed
     return as_csv([vars(example) for example in found], list(Exposed.__dataclass_fields__)) if found else None
+
+
+def _rows_csv(rows: Rows[Example], names: Sequence[str]) -> bytes:
+    texts = {name: list(map(cache(cell), rows.columns[name])) for name in names if rows.columns[name].dtype == object}
+    return _written(names, Rows(Example, {**rows.columns, **texts}).tuples(names))
 
 
 def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:

@@ -38,6 +38,7 @@ def next_steps(report: Report) -> dict[str, str]:
         "Labels": labels.sentence(report),
         "Classes": labels.worst_classes(report),
         "Privacy": privacy.sentence(report),
+        "More runs": advice.on_runs(report),
         "Checks": _passed(report),
     }
     return {topic: text for topic, text in steps.items() if text}

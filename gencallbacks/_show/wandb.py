@@ -15,14 +15,13 @@ from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._report import (
     EXAMPLE_COLUMNS,
     EXAMPLES_FILE,
-    FILE,
     PAGE_FILE,
     SUSPECTS_FILE,
     Report,
     Status,
     quantities,
 )
-from gencallbacks._report_file import report_json
+from gencallbacks._report_file import report_files
 from gencallbacks._show import earlier
 from gencallbacks._show.charts import titled_chart
 from gencallbacks._show.page import page
@@ -79,7 +78,7 @@ def _files(report: Report, name: str) -> "wandb.Artifact":
     import wandb
 
     artifact = wandb.Artifact(name, type="generalization-report")
-    files: dict[str, bytes | None] = {FILE: report_json(report), PAGE_FILE: page(report).encode()}
+    files: dict[str, bytes | None] = {**report_files(report), PAGE_FILE: page(report).encode()}
     if report.examples:
         files.update({EXAMPLES_FILE: examples_csv(report), SUSPECTS_FILE: suspects_csv(report)})
     # `add_file` keeps a copy until an offline run is synced, which `new_file` of an older wandb does not.
@@ -152,7 +151,7 @@ def _tables(report: Report) -> dict[str, _Table]:
         own = (layer.information, layer.direct, layer.eta, layer.transport.lower, layer.transport.upper)
         layers.append([layer.name, *(cell for q in own for cell in (q.value, q.low, q.high, q.status))])
     by_layer = ["layer", *(f"{name}{end}" for name in names for end in ("", "_low", "_high", "_status"))]
-    examples = [[getattr(example, name) for name in EXAMPLE_COLUMNS] for example in report.examples]
+    examples = list(map(list, report.examples.tuples(EXAMPLE_COLUMNS)))
     of_earlier_method = [
         [name, place, *(getattr(quantity, end) for end in _ENDS)]
         for name, by_place in earlier.figures(report).items()

@@ -33,6 +33,8 @@ class Manifest:
     checkpoints: list[int] = field(default_factory=list)
     # The fewer pairs that get witnesses, if `probe_pairs` would be over the budget.
     budget_pairs: int | None = None
+    # Whether the training is too short to pay for witnesses at the checkpoints, and for many single gradients.
+    lean: bool = False
     # Whether copies take as many steps as the user's fit, and not as many epochs.
     equal_steps: bool = False
     # The batches between two validations of a fit that validates by time. 0 if it never did.

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from gencallbacks._errors import SetupError, local_path, warn, whole_number
-from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, PAGE_FILE, SUSPECTS_FILE
+from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, PAGE_FILE, ROWS_FILE, SUSPECTS_FILE
 from gencallbacks._store import format_1
 from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
@@ -37,7 +37,7 @@ JsonFile = TypeVar("JsonFile", Manifest, Request)
 WEIGHTS_FILE, OWNER_FILE = "trained_model.pt", ".model"
 # What a study writes after its manifest. Anything else in its folder may be the user's.
 STUDY_FILES = (
-    *("runs", "request.json", FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE, EXPOSED_FILE),
+    *("runs", "request.json", FILE, ROWS_FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE, EXPOSED_FILE),
     *(f"{name}.safetensors" for name in ("pool", "model", "pictures", "start")),
 )
 _MEND_MANIFEST = "Restore it, or train the study again in another `out`."

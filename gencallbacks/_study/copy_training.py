@@ -5,16 +5,15 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from gencallbacks._analyse.duration import analysis_seconds
-from gencallbacks._engines.backends import LightningBackend
 from gencallbacks._engines.choose import Chooser
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, SetupError, log
-from gencallbacks._isolation.worker import OutOfTime
+from gencallbacks._isolation.worker import OutOfTime, warm_up
 from gencallbacks._plan import MIN_RUNS, Job, is_essential
-from gencallbacks._show.progress import Count, duration, progress, say
+from gencallbacks._show.progress import Count, Expected, duration, progress, say
+from gencallbacks._study.forecast import Forecast, Pace
 from gencallbacks._study.options import Options
 from gencallbacks._study.pipeline import Records
 from gencallbacks._study.preflight import Prepared
@@ -52,28 +51,32 @@ class CopyTraining:
 
     Args:
         lightning: The engine of plain Lightning fits.
-        batches: How many batches the user's own fit took.
-        seconds: How long each took. 0 if it had nothing left to train.
+        pace: That of the user's own fit.
         began: When the study began, by `time.perf_counter`.
     """
 
-    def __init__(self, study: Prepared, lightning: Engine, batches: int, seconds: float, began: float) -> None:
+    def __init__(self, study: Prepared, lightning: Engine, pace: Pace, began: float) -> None:
         self._study, self._lightning, self._began = study, lightning, began
-        self._step_seconds = seconds
+        self._is_timed = bool(pace.step)
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
         self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
         found, manifest = study.found, lightning.runner.manifest
         self._workload = Workload(
-            steps=batches * study.copies.data.ratio,
+            steps=pace.batches * study.copies.data.ratio,
             operations=3 * found.operations * study.copies.data.spec.batch_size,
             on_cpu=study.copies.learner.device.type == "cpu",
-            setup=found.setup_seconds,
-            measuring=found.speeds.seconds(manifest, found.outside_examples),
             checkpoints=len(manifest.checkpoints),
             channels_last=found.recorder.channels_last,
             augmented=found.augmented,
             equal_steps=manifest.equal_steps,
         )
+        self._forecast = Forecast(study, manifest, self._workload, pace)
+        self._chooser = Chooser(lightning, self._options.workers, self._workload)
+
+    def warm_up(self) -> None:
+        """Start the workers that the runs will probably have, so that they load torch while other work goes on."""
+        if self._options.engine in ("auto", "workers") and self._trainer.world_size == 1:
+            warm_up(max(min(self._chooser.processes(), len(self._scheduler.missing())), 1))
 
     def is_needed(self) -> bool:
         return bool(self._scheduler.missing())
@@ -98,7 +101,7 @@ class CopyTraining:
     def _within_the_limit(self, jobs: list[Job]) -> Records:
         limit, leader = self._options.max_time, self._trainer.is_global_zero
         with closing(engine := self._choose()):
-            needed, whole = (self._seconds(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
+            needed, whole = (self._forecast.runs(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
                 f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
                 f"{self._smaller_study(engine)}, or spread the runs over machines with `Study`. Finished runs are kept."
@@ -113,7 +116,8 @@ class CopyTraining:
                 engine = replace(engine, backend=replace(engine.backend, members=MIN_RUNS))
             if leader:
                 self._announce(jobs, whole, engine)
-            with progress(len(jobs), leader, whole, max(engine.slots, 1) * engine.members) as count:
+            expected = Expected(whole, self._forecast.analysis(), max(engine.slots, 1), engine.members)
+            with progress(len(jobs), leader, expected) as count:
                 yield from self._with_fallback(engine, count)
         if leader and limit is not None and self._scheduler.out_of_time:
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
@@ -121,7 +125,7 @@ class CopyTraining:
     def _smaller_study(self, engine: Engine) -> str:
         """The advice to lower n, with an n whose whole study would fit into `max_time`."""
         plan, limit = self._study.spec.plan, self._options.max_time
-        if limit is None or self._workload.equal_steps or not (seconds := self._seconds(plan.jobs(), engine)):
+        if limit is None or self._workload.equal_steps or not (seconds := self._forecast.runs(plan.jobs(), engine)):
             return "lower `n`"
         n = int(plan.n * min(_MARGIN * limit / seconds, _MARGIN))
         return f"start a smaller study (`n={n}` would fit)" if n >= _LEAST_N else "lower `n`"
@@ -131,8 +135,7 @@ class CopyTraining:
         options, lightning = self._options, self._lightning
         if self._trainer.world_size > 1:
             return replace(lightning, note="Under DDP the ranks share the runs.")
-        chooser = Chooser(lightning, options.workers, self._workload)
-        earlier = self._store.read_request().engine
+        chooser, earlier = self._chooser, self._store.read_request().engine
         try:
             return chooser.automatic(earlier) if options.engine == "auto" else chooser.named(options.engine)
         except EngineNotSupported as reason:
@@ -168,33 +171,11 @@ class CopyTraining:
         data = f"{' to '.join(map(str, sizes))} {plan.unit}"
         count = f"1 training on {data}" if trainings == 1 else f"{trainings} trainings on {data} each"
         count += f" ({stored} more {'is' if stored == 1 else 'are'} stored)" if stored else ""
-        whole = time.perf_counter() - self._began + seconds + self._analysis_seconds()
-        cost = f"about {duration(whole)}" if self._step_seconds else "time unknown"
+        whole = time.perf_counter() - self._began + seconds + self._forecast.analysis()
+        cost = f"about {duration(whole)}" if self._is_timed else "time unknown"
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"
         say(f"{count}: {cost}, {spec.disk_bytes() / 1e6:,.1f} MB in {spec.store.path}")
         width = min(max(engine.slots, 1) * engine.members, trainings)
         say(f"Each takes as many {'steps' if self._workload.equal_steps else 'epochs'} as your fit.")
         say(f"Engine: {engine.name}{f', {width} at a time' if width > 1 else ''}. {engine.note}".strip())
-
-    def _seconds(self, jobs: list[Job], engine: Engine) -> float:
-        """The jobs' projected time, from the user's own steps. Under DDP a copy's step is that of all ranks."""
-        workload, ranks = self._workload, self._trainer.world_size
-        faster = (engine.backend.overhead + workload.arithmetic) / (LightningBackend.overhead + workload.arithmetic)
-        step = self._step_seconds * faster * ranks
-        if engine.slots and workload.on_cpu:
-            # Each worker has one thread for the arithmetic that the user's fit did with several.
-            step *= 1 + (engine.slots - 1) * workload.arithmetic / (engine.backend.overhead + workload.arithmetic) / 2
-        return workload.seconds(jobs, step, max(engine.slots, ranks), engine.members)
-
-    def _analysis_seconds(self) -> float:
-        manifest, spec = self._lightning.runner.manifest, self._study.spec
-        return analysis_seconds(
-            pairs=len(self._study.found.recorder.pool) // 2,
-            runs=spec.plan.runs,
-            layers=len(spec.layer_sizes),
-            probe_pairs=manifest.witnessed_pairs,
-            checkpoints=len(manifest.checkpoints),
-            curve_pairs=manifest.curve_pairs,
-            has_model=bool(spec.outside[0]),
-        )

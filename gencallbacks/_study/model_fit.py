@@ -65,7 +65,7 @@ class ModelFit:
         self._has_checkpoint, self._resumed = False, trainer.global_step > 0
         self._watch = ValidationWatch(trainer, module)
         with self._giving_up_without_room():
-            warm_up()
+            warm_up(self._warm_workers())
             self.start = state_on_disk(module)
 
     def checkpoint_loads(self, checkpoint: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ class ModelFit:
             with self._giving_up_without_room():
                 self._check()
             # The worker of the check has ended if it held a GPU.
-            warm_up()
+            warm_up(self._warm_workers())
         self.given_up = not self.ranks.all_agree(not self.given_up)
         self.trained_now, self._halfway = True, Halfway.of(self.trainer)
 
@@ -152,6 +152,10 @@ class ModelFit:
                 record, request = self._place.call(self.own.record_alone, self._settings)
             logged = self.trainer.loggers, self.trainer.global_step
             report_on_model(Store(self.folder), record, request, *logged, share_examples=self.options.share_examples)
+
+    def _warm_workers(self) -> int:
+        """How many workers load torch before the training, and then wait."""
+        return 1
 
     def _free_the_device(self) -> None:
         """A worker cannot use the memory that this process has freed but keeps, on a GPU or in main memory."""

@@ -1,12 +1,13 @@
 """Measures the user's own model, with no retraining: after a fit, or on its own as `measure_model`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytorch_lightning import LightningModule
 
+from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.any_loader import first_of_stream
@@ -20,10 +21,9 @@ from gencallbacks._record.loader_examples import examples_of, is_as_loaded, over
 from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.own_model import OwnData, record_model
 from gencallbacks._record.own_witnesses import Sample
-from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._store.identity import model_folder
-from gencallbacks._store.records import Manifest, ModelRecord, Request
+from gencallbacks._store.records import ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
 from gencallbacks._study.readable import Scalar
@@ -89,15 +89,15 @@ class OwnModel:
                 scorer = choose_scorer(host, examples, self.options.loss_fn, overlaps)
                 check_loss_range(self.options, scorer.classification)
 
-    def record(
-        self, recorder: Recorder, manifest: Manifest, spec: LoaderSpec, stand_in: Callable[[], LightningModule] | None
-    ) -> ModelRecord:
+    def record(self, runner: JobRunner, stand_in: Callable[[], LightningModule] | None) -> ModelRecord:
         """The record for a study, which has found the scorer and the data. All examples are scored."""
+        recorder, manifest, spec = runner.recorder, runner.manifest, runner.copies.data.users
         most = self.options.probe_pairs if manifest.budget_pairs is None else 2 * manifest.budget_pairs
         heldout = recorder.audited(manifest)
         audited = None if heldout is None else (recorder.pool.take(slice(2 * manifest.witnessed_pairs)), heldout)
         data = replace(self._data(spec, None)[0], outside=recorder.outside)
-        with self._evaluating(stand_in) as host:
+        # In the user's own process, the module that is scored may be theirs.
+        with self._evaluating(stand_in) as host, runner.sped_up(host) if self.kept.is_in_a_worker else nullcontext():
             return self._record(host, recorder.scorer, data, Sample(most, audited=audited))
 
     def record_alone(self, settings: dict[str, Scalar]) -> tuple[ModelRecord, Request]:

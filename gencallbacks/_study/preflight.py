@@ -24,6 +24,7 @@ from gencallbacks._record.layout import takes_channels_last
 from gencallbacks._record.loader_examples import as_loaded, examples_of, overlap, sample_digests, with_repeats_together
 from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.recorder import Recorder
+from gencallbacks._record.trunk import find_trunk
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Fingerprint
 from gencallbacks._study.fingerprint import digest
@@ -35,6 +36,7 @@ from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.reloading import Reloading
 from gencallbacks._train.training_data import TrainingData, TrainingSource, groups_of
+from gencallbacks._train.trunk import FrozenTrunk
 from gencallbacks._train.weights import State, changed, is_finite, load_state
 
 _WITHHELD = {
@@ -66,6 +68,7 @@ class Findings:
     left_out: dict[int, str]
     may_unfreeze: bool
     recorder: Recorder
+    trunk: FrozenTrunk
     loss_form: str
     layer_sizes: dict[str, int]
     augmented: bool
@@ -179,7 +182,7 @@ def _described(
         outside=found.outside,
     )
     spec.check()
-    return Prepared(spec, Copies(learner=learner, plan=plan, data=found.data), found)
+    return Prepared(spec, Copies(learner=learner, plan=plan, data=found.data, trunk=found.trunk), found)
 
 
 def read_data(
@@ -220,7 +223,9 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
         recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits)
         layers = recorder.layers_of(host, moved)
         layer_sizes = sizes_of_layers(host.module, layers)
-        speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
+        trunk = find_trunk(host, scorer, pool, moved, learner.start)
+        with trunk.reused(host.module, learner.start, training=False):
+            speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
         operations, form = operations_per_example(host, scorer, pool), loss_form(host, scorer, pool)
         notes += scorer.notes(host, pool)
         load_state(host.module, learner.start)
@@ -235,6 +240,7 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
             is_a(each, "callbacks.EarlyStopping", "callbacks.Checkpoint") for each in learner.callbacks
         ),
         recorder=recorder,
+        trunk=trunk,
         loss_form=form,
         layer_sizes=layer_sizes,
         augmented=augmented.is_random(),

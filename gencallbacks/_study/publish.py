@@ -79,7 +79,7 @@ def _refuse_poorer(new: Report, store: Store) -> None:
     """Keep the study's present report if it rests on files that are now missing or damaged."""
     lost = []
     with suppress(FileNotFoundError, SetupError):
-        old = read_report(store.path / FILE, only_pictured=True)
+        old = read_report(store.path / FILE)
         runs = (old.runs + old.diverged, new.runs + new.diverged)
         counts = {
             "runs": runs,
@@ -91,7 +91,7 @@ def _refuse_poorer(new: Report, store: Store) -> None:
             lost.append("its smaller trainings")
         if old.model_gap.value is not None and new.model_gap.n is None:
             lost.append("model.safetensors")
-        if any(each.picture for each in old.examples) and not store.read_pictures().images:
+        if old.examples.columns["picture"].any() and not store.read_pictures().images:
             lost.append("pictures.safetensors")
         lost = lost if old.fingerprint == new.fingerprint else []
     if lost:

@@ -8,6 +8,7 @@ from pathlib import Path
 from gencallbacks._course import Course
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES, TWINS_FOR_PREDICTIONS, Plan
+from gencallbacks._record.budget import Budget
 from gencallbacks._record.measurements import stored_size
 from gencallbacks._store.identity import Fingerprint, study_folder
 from gencallbacks._store.records import Manifest, Request
@@ -17,8 +18,8 @@ from gencallbacks._study.readable import Scalar
 
 _HEADER_BYTES = 8192
 _PAGE_BYTES = 5_500_000
-# In report.json and examples.csv.
-_BYTES_PER_PAIR = 800
+# In examples.safetensors and examples.csv.
+_BYTES_PER_PAIR = 400
 
 
 def store_for(options: Options, fingerprint: Fingerprint, root: str | Path = ".") -> Store:
@@ -47,7 +48,7 @@ class StudySpec:
         layer_sizes: The number of weights in each layer.
         epochs: How long a training is. The checkpoints are spread over it.
         stop_after: The batches after which the user's fit was stopped from outside, as copies then are too.
-        budget_pairs: See `Manifest.budget_pairs`.
+        budget: What its measurements can afford.
         equal_steps: See `Manifest`, as for `validate_every` and `course`.
         loss_form: See `Request`, as for `left_out`.
         outside: The digest of the held-out examples that runs are checked against, and why there are none.
@@ -65,7 +66,7 @@ class StudySpec:
     layer_sizes: Mapping[str, int] = field(default_factory=dict)
     epochs: int = 1000
     stop_after: int | None = None
-    budget_pairs: int | None = None
+    budget: Budget = field(default_factory=Budget)
     equal_steps: bool = False
     validate_every: int | None = None
     course: Course = field(default_factory=Course)
@@ -88,7 +89,8 @@ class StudySpec:
             probe_pairs=probed,
             curve_pairs=min(Manifest.curve_pairs, probed),
             checkpoints=self.options.epochs(self.epochs),
-            budget_pairs=self.budget_pairs,
+            budget_pairs=self.budget.pairs,
+            lean=self.budget.lean,
             equal_steps=self.equal_steps,
             validate_every=self.validate_every,
             course=self.course.rows(),

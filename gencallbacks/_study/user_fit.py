@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -15,14 +15,15 @@ from torch import nn
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import batches_done, validates_by_time
 from gencallbacks._course import Course
-from gencallbacks._engines.backends import FAST_BACKENDS
+from gencallbacks._engines.backends import BARE_BACKENDS
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
+from gencallbacks._engines.workers import usable_cores
 from gencallbacks._errors import SetupError, log, warn
 from gencallbacks._isolation.isolation import Isolation, Snapshot
-from gencallbacks._isolation.worker import OutOfTime
+from gencallbacks._isolation.worker import OutOfTime, cool_down
 from gencallbacks._plan import PROBE_PAIRS
-from gencallbacks._record.budget import budget_note, pairs_in_budget
+from gencallbacks._record.budget import Budget, budget_note, budget_of
 from gencallbacks._record.holders import Holders
 from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._store.arrays import checksum
@@ -33,6 +34,7 @@ from gencallbacks._store.trained_model import add_owner, store_for_model
 from gencallbacks._study import fingerprint
 from gencallbacks._study.copy_training import CopyTraining, check_engine
 from gencallbacks._study.course_check import check_course
+from gencallbacks._study.forecast import Pace
 from gencallbacks._study.matching import Observed, first_rates, why_as_many_steps
 from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
@@ -48,6 +50,7 @@ from gencallbacks._train.course import CourseLog
 from gencallbacks._train.hooks import callbacks_for_copies, is_lightnings, own_hooks
 from gencallbacks._train.learner import Learner
 from gencallbacks._train.memory import is_out_of_room
+from gencallbacks._train.trunk import FrozenTrunk
 from gencallbacks._train.weights import State, changed, on_disk, state_on_disk, tensors
 
 # However short `max_time` is, a check or a scoring gets the first. The user's training waits at most the second.
@@ -80,7 +83,8 @@ class UserFit(ModelFit):
         self._earlier: list[tuple[int, State]] = []
         self._replay = Replay(options.replay) if trainer.world_size == 1 else None
         self._own_record: ModelRecord | None = None
-        self._began, self._batches_before, self._seconds_per_batch = 0.0, 0, 0.0
+        self._began, self._batches_before, self._pace, self._study_began = 0.0, 0, Pace(), 0.0
+        self._validation_began = self._validation_seconds = 0.0
         self._planned: Planned | None = None
         self._has_folder, self._trains_copies = False, trainer.is_global_zero
         self.study: Prepared | None = None
@@ -127,7 +131,13 @@ class UserFit(ModelFit):
             with suppress(OSError, MemoryError):
                 self._earlier = [*self._earlier[-1:], (epoch, state_on_disk(self.module))]
 
+    def validation_starts(self) -> None:
+        super().validation_starts()
+        self._validation_began = time.perf_counter()
+
     def validation_ends(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._validation_seconds += time.perf_counter() - self._validation_began
         if self._replay is not None:
             self._replay.validation_ends(self.trainer)
 
@@ -149,10 +159,8 @@ class UserFit(ModelFit):
         self._learner.validation_acts = self._watch.acted
         self._observed = self.trainer.strategy.broadcast(Observed.of(self._log, self.trainer))
         self._planned = with_last_loaders(self._plan(), self.options)
-        if self.trained_now:
-            batches = max(batches_done(self.trainer) - self._batches_before, 1)
-            self._seconds_per_batch = (time.perf_counter() - self._began) / batches
-        else:
+        self._pace = self._measured_pace()
+        if not self.trained_now:
             self.ensure_prepared()
             self._join_rank_0()
         wanted = self.trained_now or self.ensure_prepared().spec.store.exists()
@@ -184,12 +192,14 @@ class UserFit(ModelFit):
         """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
         if not self._trains_copies:
             return
+        self._study_began = time.perf_counter()
         spec, trainer = self.ensure_prepared().spec, self.trainer
         notes = [*self._notes, *spec.notes, *([_RESUMED] if self._has_checkpoint else [])]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
         self._free_the_device()
+        self._drop_a_trunk_that_moved()
         spec = self._with_steps(replace(spec, course=self._course, validate_every=self._validated_every()))
-        spec = replace(spec, budget_pairs=self._pairs_in_budget(spec.manifest()))
+        spec = replace(spec, budget=self._budget(spec.manifest()))
         if trainer.is_global_zero:
             run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
         else:
@@ -235,6 +245,13 @@ class UserFit(ModelFit):
         """When to give up on a worker that begins to check or to score now."""
         return time.monotonic() + max(2 * (self.options.max_time or math.inf), _LEAST_SECONDS)
 
+    def _measured_pace(self) -> Pace:
+        batches = batches_done(self.trainer)
+        if not self.trained_now:
+            return Pace(batches)
+        now, validating = max(batches - self._batches_before, 1), self._validation_seconds
+        return Pace(batches, (time.perf_counter() - self._began - validating) / now, validating * batches / now)
+
     def _take_folder(self) -> None:
         """Settle the folder, now that the trained model is known. Under DDP all ranks have the same parameters."""
         study = self.ensure_prepared()
@@ -270,19 +287,30 @@ class UserFit(ModelFit):
         notes = [f"Copies take as many steps as your fit, and so see each example more often: {why}."] if why else []
         return replace(spec, equal_steps=equal_steps, notes=[*spec.notes, *notes])
 
+    def _drop_a_trunk_that_moved(self) -> None:
+        """Its first step showed it frozen, but the whole fit shows whether it stays so."""
+        study, start = self.ensure_prepared(), self._learner.start
+        if changed({name: start[name] for name in study.copies.trunk.names}, self.module):
+            self.study = replace(study, copies=replace(study.copies, trunk=FrozenTrunk()))
+
     def _first_rates(self) -> list[float]:
         with self.worker() as local:
             local.deadline = self._deadline()
             return local.call(first_rates, self.ensure_prepared().copies)
 
-    def _pairs_in_budget(self, manifest: Manifest) -> int | None:
-        """The fewer pairs that a short training affords, unless the user has chosen `probe_pairs`."""
+    def _budget(self, manifest: Manifest) -> Budget:
+        """What the runs' training pays for, unless the user has chosen `probe_pairs`."""
         study, data = self.ensure_prepared(), self.ensure_prepared().copies.data
         if self.options.probe_pairs != PROBE_PAIRS:
-            return None
+            return Budget()
         trained = batches_done(self.trainer) * data.ratio * data.spec.batch_size
         rows = len(study.found.recorder.pool) / (2 * manifest.n)
-        return pairs_in_budget(manifest, trained / rows, study.found.operations * rows)
+        return budget_of(manifest, trained / rows, study.found.operations * rows, self._device)
+
+    def _warm_workers(self) -> int:
+        """The training waits for the first. A second that loads meanwhile, on another core, costs no time."""
+        may_share = self.options.engine in ("auto", "workers") and self.trainer.world_size == 1
+        return min(self.options.workers or usable_cores(), 2) if may_share else 1
 
     def _check(self) -> None:
         self._plan()
@@ -298,14 +326,15 @@ class UserFit(ModelFit):
 
     def _train_and_record(self) -> Records:
         """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
-        study, batches, began = self.ensure_prepared(), batches_done(self.trainer), time.perf_counter()
+        study = self.ensure_prepared()
         store, leader = study.spec.store, self.trainer.is_global_zero
-        with self._lightning_engine(study, store.manifest) as lightning:
-            local = lightning.local
+        with ExitStack() as at_the_end, self._lightning_engine(study, store.manifest) as lightning:
+            at_the_end.callback(cool_down)
+            local, training = lightning.local, CopyTraining(study, lightning, self._pace, self._study_began)
+            training.warm_up()
             local.deadline = self._deadline()
             if leader and self._own_record is None:
                 self._own_record = self._score_own_model(lightning)
-            training = CopyTraining(study, lightning, batches, self._seconds_per_batch, began)
             if self._own_record is not None:
                 store.write_model(self._own_record)
                 if training.is_needed():
@@ -346,7 +375,7 @@ class UserFit(ModelFit):
         """Compare their course with the user's. A replay settles a doubt, and is also made if the user asks for one."""
         assert self.own is not None
         store, learner, replay, final = study.spec.store, self._learner, self._replay, self.own.weights
-        is_bare = store.read_request().engine.endswith(tuple(kind.name for kind in FAST_BACKENDS))
+        is_bare = store.read_request().engine.endswith(tuple(kind.name for kind in BARE_BACKENDS))
 
         @cache
         def replayed(steps: int | None) -> Replayed:
@@ -374,7 +403,7 @@ class UserFit(ModelFit):
         own.shipped = shipped_weights(self.trainer, self.module, own.weights)
         stand_in = None if self.options.model_factory is None else partial(_trained_for_a_step, runner.copies)
         place = ScoringPlace(lightning.local, [self.module, *self._data.objects])
-        return place.call(own.record, runner.recorder, runner.manifest, runner.copies.data.users, stand_in)
+        return place.call(own.record, runner, stand_in)
 
 
 def _report_replay(store: Store, replayed: Replayed | None) -> None:

@@ -7,11 +7,12 @@ import os
 import time
 import traceback
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pytorch_lightning import LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 from gencallbacks._compat.namespaces import Callback, classes
 from gencallbacks._compat.private import stop_now
@@ -22,12 +23,14 @@ from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._store.arrays import checksum
 from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.course import CourseLog
-from gencallbacks._train.held_data import PoolReader
+from gencallbacks._train.held_data import PoolReader, held_loader
 from gencallbacks._train.hooks import is_lightnings
 from gencallbacks._train.learner import Fit, Learner, StopAfter
+from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.memory import free_if_large, raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import TrainingData
+from gencallbacks._train.trunk import FrozenTrunk
 from gencallbacks._train.weights import State, as_array, tensors
 
 _Length = Literal["step", "epoch", "training"]
@@ -37,23 +40,31 @@ _Length = Literal["step", "epoch", "training"]
 class Copies:
     """Everything that it takes to train the copy for a job: the learner, the plan and the data.
 
-    `is_calm` is set by `calmed`.
+    `trunk` is the module's frozen part, if it has one. `is_calm` is set by `calmed`.
     """
 
     learner: Learner
     plan: Plan
     data: TrainingData
+    trunk: FrozenTrunk = field(default_factory=FrozenTrunk)
     is_calm: bool = False
-    # A list, so that what `dataclasses.replace` makes from this object shares what has been fetched.
-    _fetched: list[PoolReader] = field(default_factory=list)
+    # A dict, so that what `dataclasses.replace` makes from this object shares what has been fetched.
+    _fetched: dict[str, PoolReader] = field(default_factory=dict)
 
     def fit(
-        self, job: Job, *callbacks: Callback, log: CourseLog | None = None, idle_loader: bool = False, **overrides: Any
+        self,
+        job: Job,
+        *callbacks: Callback,
+        log: CourseLog | None = None,
+        idle_loader: bool = False,
+        held: bool = False,
+        **overrides: Any,
     ) -> Fit:
         """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer.
 
         The `log` stands where the user has put the study's callback, and so sees what that saw of their fit.
-        An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers.
+        An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers. With `held`, examples
+        that are the same on every fetch are read only once in this process.
         """
         seed, data = self.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
         data = replace(data, users=data.users.without_workers()) if idle_loader else data
@@ -68,8 +79,37 @@ class Copies:
             # The other loaders are whole, and may be what decides the length of an epoch.
             arguments["limit_train_batches"] = math.ceil(data.ratio * (self.learner.source.batches or 1))
         callbacks += (ValidationDrawsNothing(),) if self.is_calm else ()
-        make_loader = partial(data.loader, subset, self.plan.seed_of(job))
-        return self.learner.fit(make_loader, arguments, prepare, *callbacks, in_our_place=[log] if log else [])
+        order = self.plan.seed_of(job)
+        pool = self.pool_reader().fixed(self.learner.device) if held else None
+
+        def make_loader(users: Any) -> Any:
+            if pool is None:
+                return data.loader(subset, order, users)
+            return held_loader(data.spec, pool, subset, data.draws, order)
+
+        validation, in_our_place = self._held_validation() if held else None, [log] if log else []
+        return self.learner.fit(
+            make_loader, arguments, prepare, *callbacks, in_our_place=in_our_place, validation=validation
+        )
+
+    def _held_validation(self) -> DataLoader | None:
+        """The validation loader without reading, if it is a single plain one whose examples can be held."""
+        try:
+            spec = read_loader(self.learner.validation)
+        except SetupError:
+            return None
+        if spec.shuffle or not self.learner.validates:
+            return None
+        everything = np.arange(len(spec.indices))
+        if "validation" not in self._fetched:
+            self._fetched["validation"] = PoolReader(spec, everything, hold=not self.is_calm)
+        held = self._fetched["validation"].fixed(self.learner.device)
+        if held is None:
+            return None
+        loader = held_loader(spec, held, everything, spec.draws, 0)
+        # Starting a loader draws one number from its generator, by default from that of dropout.
+        loader.generator = self.learner.validation.generator
+        return loader
 
     def seed_of(self, job: Job) -> int:
         """The seed of the random numbers that the job's step draws."""
@@ -85,20 +125,21 @@ class Copies:
         precision = "32-true" if settings.precision.endswith("mixed") else settings.precision
         learner.settings, learner.own_precision = replace(settings, precision=precision), False
         data = replace(self.data, users=with_fixed_draws(self.data.users).without_workers())
-        return Copies(learner=learner, plan=self.plan, data=data, is_calm=True)
+        return Copies(learner=learner, plan=self.plan, data=data, trunk=self.trunk, is_calm=True)
 
     def pool_reader(self) -> PoolReader:
-        """What reads the pool for the bare loop. There is one in each process."""
-        if not self._fetched:
-            self._fetched.append(PoolReader(self.data.spec, self.plan.pool_positions(), hold=not self.is_calm))
-        return self._fetched[0]
+        """What reads the pool's training examples. There is one in each process."""
+        if "pool" not in self._fetched:
+            self._fetched["pool"] = PoolReader(self.data.spec, self.plan.pool_positions(), hold=not self.is_calm)
+        return self._fetched["pool"]
 
     def forget(self) -> None:
-        """Free the examples that are held."""
+        """Free the examples that are held, and the trunk's outputs."""
+        self.trunk.outputs.clear()
         self._fetched.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fetched": []}
+        return {**vars(self), "_fetched": {}}
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Fetcher:
             return map(function, keys)
         self._unopened.forget_opened_files()
         calls: Any = _Calls(function, self._dataset)
-        options = {"collate_fn": _unchanged, "generator": torch.Generator(), **self._options}
+        options = {"collate_fn": unchanged, "generator": torch.Generator(), **self._options}
         return iter(DataLoader(calls, batch_size=None, sampler=keys, **options))
 
 
@@ -54,5 +54,5 @@ class _Calls:
         setattr(self._dataset, name, value)
 
 
-def _unchanged(result: T) -> T:
+def unchanged(result: T) -> T:
     return result

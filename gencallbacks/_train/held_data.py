@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train.fetching import Fetcher
-from gencallbacks._train.loaders import LoaderSpec
+from gencallbacks._train.fetching import Fetcher, unchanged
+from gencallbacks._train.loaders import LoaderSpec, TransparentSubset
 from gencallbacks._train.memory import free_bytes
 from gencallbacks._train.randomness import Randomness
 
@@ -55,6 +55,23 @@ class Held:
             return picked if rows.ndim == 1 else picked.unflatten(0, rows.shape)
 
         return list(map(pick, self.data)) if _is_flat(self.data) else apply_to_collection(self.data, torch.Tensor, pick)
+
+
+class _HeldSubset(TransparentSubset):
+    """Some of a loader's examples, which gives a whole batch of them by one lookup."""
+
+    def __init__(self, spec: LoaderSpec, positions: np.ndarray, held: Held) -> None:
+        super().__init__(spec.dataset, spec.indices[positions].tolist())
+        vars(self).update(_held=held, _rows=held.rows[positions])
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self._held.batch(torch.from_numpy(self._rows[indices]))
+
+
+def held_loader(spec: LoaderSpec, held: Held, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
+    """A loader that gives the batches of `loader_on` without reading the dataset."""
+    spec = replace(spec, options={"collate_fn": unchanged})
+    return spec.loader(_HeldSubset(spec, positions, held), positions, draws, seed)
 
 
 class PoolReader:

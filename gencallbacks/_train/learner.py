@@ -72,7 +72,7 @@ class Learner:
         start: The initial weights of every copy. Read when the fit starts; `try_a_copy` adds those of lazy layers.
         left_out: The places of callbacks that fail in a copy, which then trains without them.
         validation_acts: Whether the user's fit was seen to act on its validation.
-        source: The user's first training loader.
+        source: The user's first training loader, and `validation` their validation loaders.
         own_precision: Whether copies get the user's precision plugin, and not one that is made from `settings`.
         data_attributes: The state of the datasets that every copy starts from.
         has_plateau: Whether a schedule reacts to a metric.
@@ -105,13 +105,13 @@ class Learner:
         self.source = TrainingSource(None)
         self.data_attributes, self.has_plateau = DataAttributes(), False
         self.on_cpu: list[str] = []
-        self._validation: Any = None
+        self.validation: Any = None
         # Where the data holds a global that the module uses too, such as a config that a curriculum changes.
         self._links: list[tuple[Any, str, tuple[str, str]]] = []
 
     def training_starts(self, source: TrainingSource, validation: Any) -> None:
         """Read what `setup` cannot know yet: the training data, and the validation loaders."""
-        self.source, self._validation = source, validation
+        self.source, self.validation = source, validation
         self.data_attributes = DataAttributes(source.loader, self.datamodule)
         self.has_plateau = any(map(is_plateau, self.parent.lr_scheduler_configs))
         self._links = [
@@ -145,7 +145,7 @@ class Learner:
     @property
     def validates(self) -> bool:
         """Whether a copy's Lightning fit runs the user's validation."""
-        has_data = self._validation is not None and bool(self.settings.limit_val_batches)
+        has_data = self.validation is not None and bool(self.settings.limit_val_batches)
         return self.validate is not False and has_data and overrides(self.template, "validation_step")
 
     @cached_property
@@ -175,6 +175,7 @@ class Learner:
         *extra: Callback,
         start: State | None = None,
         in_our_place: Sequence[Callback] = (),
+        validation: Any = None,
     ) -> Fit:
         """Train a copy with a Trainer of its own, which writes only to a temporary folder.
 
@@ -186,6 +187,7 @@ class Learner:
             extra: Callbacks to add after the learner's own.
             start: Initial weights to use in place of the shared ones.
             in_our_place: Callbacks to add among those, where the user has put the study's.
+            validation: A loader to use in place of the user's validation loader.
         """
         # Unpickling sets the user's globals, so the copy that is looked at must not be made in the midst of a fit.
         _ = self.template
@@ -208,7 +210,7 @@ class Learner:
             arguments = arguments if self.validates else {**arguments, "limit_val_batches": 0}
             trainer = self._new_trainer(arguments, [starter, *kept, *extra], plugin, folder)
             try:
-                self._fit_on(trainer, module, callbacks, loader, make_loader)
+                self._fit_on(trainer, module, callbacks, loader, make_loader, validation or self.validation)
             except SystemExit as exit_:
                 raise RuntimeError(f"a copy called `sys.exit({exit_.code})`") from exit_
         return Fit(module, trainer)
@@ -220,9 +222,10 @@ class Learner:
         callbacks: Sequence[Callback],
         loader: Any,
         make_loader: Callable[[Any], Any],
+        validation: Any,
     ) -> None:
         """Fit on the copy's data, which also takes the place of the user's wherever their code could look for it."""
-        validation = local_loaders(self._validation) if self.validates else None
+        validation = local_loaders(validation) if self.validates else None
         owner: Any = module if self.datamodule is None else self.datamodule
         reloads = bool(self.settings.reload_dataloaders_every_n_epochs) and overrides(owner, "train_dataloader")
         users, ask_user = self.source.loader, owner.train_dataloader

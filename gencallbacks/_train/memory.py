@@ -71,6 +71,14 @@ def give_back(device: torch.device) -> None:
         torch.mps.empty_cache()
 
 
+def wait_for(device: torch.device) -> None:
+    """Return when the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
 def free_if_large(size: int) -> None:
     """Give back the main memory of what has just been dropped, if that had so many bytes that it is worth the time."""
     if size > _LARGE_BYTES:

@@ -17,10 +17,14 @@ _TOLERANCE = 0.02
 
 @dataclass(frozen=True)
 class Layout:
-    """The examples lie along `axis`: each in one stretch of it, or `interleaved` with the others."""
+    """The examples lie along `axis`: each in one stretch of it, or `interleaved` with the others.
+
+    `positions` is how many one example had in the batch that showed this.
+    """
 
     axis: int
     interleaved: bool = False
+    positions: int = 1
 
     def fits(self, positions: Sequence[int], examples: int) -> bool:
         return positions[self.axis] % examples == 0 and all(positions)
@@ -49,15 +53,16 @@ def find_layouts(taps: Taps, scores: Callable[[], torch.Tensor]) -> dict[Site, L
     found: dict[Site, Layout | None] = {}
     for site, calls in plain.items():
         both = list(zip(calls, weighted.get(site, ()), strict=False))
-        fitting = (layout for layout in _candidates(site) if all(explains(layout, *call) for call in both))
+        candidates = _candidates(site, max(calls[0].numel() // examples, 1))
+        fitting = (layout for layout in candidates if all(explains(layout, *call) for call in both))
         found[site] = next(fitting, None)
     return found
 
 
-def _candidates(site: Site) -> Iterator[Layout]:
+def _candidates(site: Site, positions: int) -> Iterator[Layout]:
     for interleaved in (False, True):
         for axis in range(site.axes):
-            yield Layout(axis, interleaved)
+            yield Layout(axis, interleaved, positions)
 
 
 def _gradient_sizes(

@@ -20,20 +20,21 @@ class Moment:
     then the other methods.
 
     Attributes:
+        side: The number of coordinates in one block.
         diagonal: [groups, width], without the damping. `finish` sets it.
     """
 
     def __init__(self, groups: int, width: int, device: torch.device) -> None:
         self._groups, self._width = groups, width
         self._blocks = math.ceil(width / min(_LARGEST_BLOCK, max(_MOST_NUMBERS // (groups * width), 1)))
-        self._side = math.ceil(width / self._blocks)
+        self.side = math.ceil(width / self._blocks)
         # The sums, and after `finish` the Cholesky factors of M.
-        self._matrices = torch.zeros(groups * self._blocks, self._side, self._side, dtype=torch.float32, device=device)
+        self._matrices = torch.zeros(groups * self._blocks, self.side, self.side, dtype=torch.float32, device=device)
         self.diagonal: torch.Tensor
 
     def add(self, rows: torch.Tensor) -> None:
         blocked = self._blocked(rows)
-        self._matrices.baddbmm_(blocked, blocked.mT)
+        self._matrices.baddbmm_(blocked.mT, blocked)
 
     def finish(self, count: float, damping: float) -> None:
         """Divide the sums by `count`, and add `damping` times their mean diagonal."""
@@ -42,14 +43,14 @@ class Moment:
         # Apple's GPUs have no double precision, so the factors are found on the CPU.
         ridges = damping * self.diagonal.cpu().double().mean(dim=1).repeat_interleave(self._blocks)
         ridges = torch.where(ridges > 1e-30, ridges, 1.0)
-        step = max(_LARGEST_BLOCK**2 // self._side**2, 1)
+        step = max(_LARGEST_BLOCK**2 // self.side**2, 1)
         for part, ridge in zip(matrices.split(step), ridges.split(step), strict=True):
             part.copy_(_cholesky(part.cpu().double(), ridge).float())
 
     def solve(self, rows: torch.Tensor) -> torch.Tensor:
         """M^-1 x for each row."""
-        solved = torch.linalg.solve_triangular(self._matrices.mT, self._whitened(rows), upper=True)
-        return solved.reshape(self._groups, -1, len(rows))[:, : self._width].permute(2, 0, 1)
+        solved = torch.linalg.solve_triangular(self._matrices, self._whitened(rows), upper=False, left=False)
+        return solved.transpose(0, 1).reshape(len(rows), self._groups, -1)[:, :, : self._width]
 
     def inverse_square(self, rows: torch.Tensor) -> torch.Tensor:
         """x' M^-1 x, [rows, groups]."""
@@ -57,19 +58,20 @@ class Moment:
 
     def square(self, rows: torch.Tensor) -> torch.Tensor:
         """x' M x, [rows, groups]."""
-        return self._squared_lengths(self._matrices.mT @ self._blocked(rows))
+        return self._squared_lengths(self._blocked(rows) @ self._matrices)
 
     def _whitened(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.linalg.solve_triangular(self._matrices, self._blocked(rows), upper=False)
+        # From the right, which is twice as fast on rows that lie one after another.
+        return torch.linalg.solve_triangular(self._matrices.mT, self._blocked(rows), upper=True, left=False)
 
     def _squared_lengths(self, blocked: torch.Tensor) -> torch.Tensor:
-        return blocked.square().sum(dim=1).view(self._groups, self._blocks, -1).sum(dim=1).T
+        return blocked.square().sum(dim=2).reshape(self._groups, self._blocks, -1).sum(dim=1).T
 
     def _blocked(self, rows: torch.Tensor) -> torch.Tensor:
-        """[groups * blocks, side, rows], with zeros beyond the width."""
-        missing = self._blocks * self._side - self._width
+        """[groups * blocks, rows, side], with zeros beyond the width."""
+        missing = self._blocks * self.side - self._width
         padded = F.pad(rows, (0, missing)) if missing else rows
-        return padded.reshape(len(rows), len(self._matrices), self._side).permute(1, 2, 0)
+        return padded.reshape(len(rows), len(self._matrices), self.side).transpose(0, 1)
 
 
 def whitened_change(change: torch.Tensor, outputs: Moment, inputs: Moment) -> torch.Tensor:

@@ -22,7 +22,10 @@ from gencallbacks._witness.products import Dense, Positions
 from gencallbacks._witness.taps import Site
 
 # `write` sums over all positions. The other two cost far more, and take those with the largest gradients.
-_STEEPEST_POSITIONS = 16
+_STEEPEST_POSITIONS = 2
+# A moment is known well enough from so many rows for each coordinate of a block. One example gives only a few that
+# are independent.
+_ROWS_PER_COORDINATE, _INDEPENDENT_POSITIONS = 8, 16
 _TABLE_DAMPING = 0.003
 
 
@@ -73,6 +76,10 @@ class Whitened(ABC):
         return torch.stack([write, leverage.view(examples, -1).sum(dim=1), response.view(examples, -1).sum(dim=1)], 1)
 
     @abstractmethod
+    def examples_needed(self) -> float:
+        """How many examples the moments need. More would hardly change them."""
+
+    @abstractmethod
     def _observe_inputs(self, given: torch.Tensor, live: torch.Tensor, positions: Positions) -> None: ...
 
     @abstractmethod
@@ -106,6 +113,10 @@ class _WhitenedDense(Whitened):
         self._product, self._width = product, math.prod(site.weight.size[1:])
         self._inputs = Moment(product.groups, self._width + (site.bias is not None), site.weight.whole.device)
 
+    def examples_needed(self) -> float:
+        rows = _ROWS_PER_COORDINATE * max(self._inputs.side, self._gradients.side)
+        return rows / min(self.layout.positions, _INDEPENDENT_POSITIONS)
+
     def _observe_inputs(self, given: torch.Tensor, live: torch.Tensor, positions: Positions) -> None:
         self._inputs.add(self._rows_at(given, positions) * live[positions][:, None, None])
 
@@ -135,6 +146,10 @@ class _Table(Whitened):
     def __init__(self, site: Site, layout: Layout) -> None:
         super().__init__(site, layout, 1, site.weight.size[1])
         self._frequency = torch.zeros(site.weight.size[0], dtype=torch.float32, device=site.weight.whole.device)
+
+    def examples_needed(self) -> float:
+        """All of them, since the rare rows tell most."""
+        return math.inf
 
     def _observe_inputs(self, given: torch.Tensor, live: torch.Tensor, positions: Positions) -> None:
         self._frequency.index_add_(0, given.reshape(-1), live.reshape(-1).float())

@@ -1,6 +1,6 @@
-"""The witnesses of all layers, in two passes over the examples: one for the second moments, and one for the witnesses.
+"""The witnesses of all layers, in two passes: one over enough examples for the second moments, and one over all.
 
-No coin is seen, and every example is treated alike.
+No coin is seen, and every set of examples is treated alike.
 """
 
 import math
@@ -24,15 +24,20 @@ from gencallbacks._witness.whitened import Whitened
 
 # The second moments of a layer with many positions are taken from a sample of about so many.
 _POSITIONS = 2**14
+_FEWEST_OBSERVED = 512
 # A batch of one example shows no layout, so the largest of the first few is taken.
 _SEARCHED_BATCHES = 16
 
 
 class Forward(NamedTuple):
-    """A batch of `size` examples. `scores` runs the module on it, and gives each example's score."""
+    """A batch of `size` examples. `scores` runs the module on it, and gives each example's score.
+
+    `place` is the share of its set of examples that comes before it. The first pass takes the same share of each set.
+    """
 
     size: int
     scores: Callable[[], torch.Tensor]
+    place: float = 0
 
 
 def witnesses(
@@ -99,14 +104,18 @@ class _Passes:
 
     def observe(self, examples: int) -> None:
         """The first pass."""
-        generator, most = torch.Generator().manual_seed(0), math.ceil(_POSITIONS / examples)
         untapped = list(self._untapped.values())
+        needed = math.inf if untapped else max((each.examples_needed() for each in self._sites.values()), default=0)
+        observed = min(max(needed, _FEWEST_OBSERVED), examples)
+        generator, most = torch.Generator().manual_seed(0), math.ceil(_POSITIONS / observed)
 
         def listen(size: int, site: Site, given: torch.Tensor, gradient: torch.Tensor) -> None:
             if self._is_usable(site, gradient, size):
                 self._sites[site].observe(given, gradient, size, most, generator)
 
         for forward in self._batches():
+            if forward.place >= observed / examples:
+                continue
             score = self._tapped_scores(forward)
             signs = 2 * torch.randint(2, score.shape, generator=generator, device="cpu").to(score) - 1
             total, listener = (signs * score).sum(), partial(listen, len(score))
