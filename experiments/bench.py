@@ -10,6 +10,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,11 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from experiments.bench_analysis import large_pool
+from experiments.bench_folds import against_folds
+from experiments.bench_growth import growth
 from experiments.bench_memory import memory
-from experiments.bench_studies import device, engines, ordinary, study, whole_study
+from experiments.bench_studies import device, engines, study, whole_study
+from experiments.everyday import TRAININGS
 from experiments.learners import QUIET
 from experiments.ross import ross
 from experiments.timing import Rows, fresh, images, seconds_to_fit, time_hooks
@@ -54,7 +58,7 @@ def analysis_seconds(out: Path) -> float:
 
 def analysis(data: Path, scratch: Path) -> Rows:
     for n in (2000, 20_000):
-        fresh(study, data, "mnist", scratch / f"n{n}", 2 * n, 4, checkpoints=[1, 2, 3])
+        fresh(study, data, "mnist", scratch / f"n{n}", 2 * n, 4, runs=16, checkpoints=[1, 2, 3])
         yield (
             f"analysis of 16 runs with 4 checkpoints, n = {n:,}",
             f"{fresh(analysis_seconds, scratch / f'n{n}'):.2f} s",
@@ -124,7 +128,7 @@ def study_that_loses_a_node(data: Path, out: Path) -> str:
     from experiments.cluster import killing_after, two_nodes
 
     with two_nodes() as kill, killing_after(6, kill) as written:
-        found = study(data, "mnist", out, epochs=5, engine="ray")
+        found = study(data, "mnist", out, epochs=5, runs=20, engine="ray")
     files = f"{len(written)} files written, {len(set(written))} distinct"
     return f"{found.report.runs} runs by `{found.report.engine}` in {found}; {files}"
 
@@ -134,9 +138,10 @@ def cluster(data: Path, scratch: Path) -> Rows:
 
 
 PARTS: dict[str, Callable[[Path, Path], Rows]] = {
-    "mnist": lambda data, scratch: whole_study(data, scratch, "mnist", 32, 3),
-    "cifar": lambda data, scratch: whole_study(data, scratch, "cifar", 16, 1),
-    **{part.__name__: part for part in (ordinary, engines, estimators, analysis, large_pool, large_model, monitors)},
+    **{name: partial(against_folds, name=name) for name in TRAININGS},
+    **{kind: partial(whole_study, kind=kind) for kind in ("mnist", "cifar")},
+    "50M": partial(memory, networks=["MLP of 50M weights"]),
+    **{part.__name__: part for part in (growth, engines, estimators, analysis, large_pool, large_model, monitors)},
     **{part.__name__: part for part in (own_model, memory, cluster, device)},
 }
 

@@ -53,7 +53,7 @@ def report_cost(study: Path, checkout: Path | None = None) -> Cost:
     paths = [str(checkout)] if checkout else os.environ.get("PYTHONPATH", "").split(os.pathsep)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in paths if path)}
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(study, Path(folder, "study"), ignore=shutil.ignore_patterns("report*", "examples.csv"))
+        copy = shutil.copytree(study, Path(folder, "study"), ignore=shutil.ignore_patterns("report*", "examples.*"))
         command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "gencallbacks", "report", str(copy)]
         began = time.perf_counter()
         # In another folder, since `-m` would prefer a package in this one.
@@ -69,7 +69,7 @@ def store_large_study(out: Path, examples: int = _EXAMPLES) -> Timed:
     test = DataLoader(TensorDataset(x[examples:], y[examples:]), 500)
     train = DataLoader(TensorDataset(x[:examples], y[:examples]), 4096, shuffle=True)
     fit = partial(seconds_to_fit, partial(MLP, 20, (32, 32), 3, 1e-2), train, max_epochs=2)
-    return timed_study(fit, out, test_loader=test)
+    return timed_study(fit, out, runs=16, match="epochs", test_loader=test)
 
 
 def large_pool(data: Path, scratch: Path) -> Iterator[tuple[str, str]]:

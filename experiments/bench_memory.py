@@ -1,8 +1,9 @@
 """The peak memory of a fit with the callback, beside that of the same fit alone."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -53,36 +54,56 @@ NETWORKS: dict[str, tuple[Callable[[], Any], Callable[[int], torch.Tensor]]] = {
 }
 
 
-def megabytes_in_use() -> float:
-    """Of this process and its children. A page that several share counts once."""
-    total = 0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 1e6
+@dataclass
+class Peak:
+    """The most megabytes that this process and its children have had `together`, and that one `worker` has.
+
+    In the first, a page that several share counts once. In the second it counts in full.
+    """
+
+    together: float = 0
+    worker: float = 0
+
+    def sample(self) -> None:
+        sizes = []
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.Error):
+                sizes.append(process.memory_full_info())
+        self.together = max(self.together, sum(each.pss for each in sizes) / 1e6)
+        self.worker = max([self.worker, *(each.rss / 1e6 for each in sizes[1:])])
 
 
-def peak(network: str, out: Path, runs: int | None) -> float:
-    """The most megabytes during a short fit, with no callback if `runs` is None."""
-    build, inputs = NETWORKS[network]
-    train, heldout = (DataLoader(TensorDataset(inputs(128), torch.randint(10, (128,))), _BATCH, True) for _ in range(2))
-    options = {"out": out, "test_loader": heldout, "strict": True, "twins": 0}
-    callbacks = [] if runs is None else [GeneralizationCallback(runs, **options)]
-    samples, ended = [], threading.Event()
+@contextmanager
+def watching_memory() -> Iterator[Peak]:
+    found, ended = Peak(), threading.Event()
 
     def watch() -> None:
-        while not ended.wait(0.2):
-            samples.append(megabytes_in_use())
+        while not ended.wait(0.3):
+            found.sample()
 
     threading.Thread(target=watch, daemon=True).start()
-    seconds_to_fit(build, train, callbacks=callbacks, max_epochs=2)
+    yield found
     ended.set()
+
+
+def peak(network: str, out: Path, runs: int | None) -> tuple[Peak, float]:
+    """The memory and the seconds of a short fit, with no callback if `runs` is None."""
+    build, inputs = NETWORKS[network]
+    train, heldout = (DataLoader(TensorDataset(inputs(128), torch.randint(10, (128,))), _BATCH, True) for _ in range(2))
+    options = {"out": out, "test_loader": heldout, "strict": True}
+    callbacks = [] if runs is None else [GeneralizationCallback(runs, **options)]
+    with watching_memory() as found:
+        seconds = seconds_to_fit(build, train, callbacks=callbacks, max_epochs=2)
     assert not (out / "errors.log").exists(), (out / "errors.log").read_text()
-    return max(samples)
+    return found, seconds
 
 
-def memory(data: Path, scratch: Path) -> Rows:
-    for network in NETWORKS:
+def memory(data: Path, scratch: Path, networks: Iterable[str] = NETWORKS) -> Rows:
+    for network in networks:
         alone, own, study = (fresh(peak, network, scratch / f"{network}-{runs}", runs) for runs in (None, 0, 4))
-        added = f"{own / alone:.2f} times that with `runs=0`, and {study / alone:.2f} times with a study"
-        yield f"{network}: peak memory", f"{alone:.0f} MB for the fit alone; {added}"
+        fit = alone[0].together
+        yield (
+            f"{network}: {fit:.0f} MB and {alone[1]:.0f} s for the fit alone",
+            f"{own[0].together / fit:.1f} times that memory with `runs=0`; with 4 runs {study[0].together / fit:.1f} "
+            f"times in all and {study[0].worker / fit:.1f} in the largest worker, in {study[1]:.0f} s",
+        )

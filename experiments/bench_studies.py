@@ -1,10 +1,9 @@
-"""The benchmarks of whole studies: against the user's own fit, against a loop of plain fits, and engine by engine."""
+"""The benchmarks of whole studies: against a loop of plain fits, and engine by engine."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from experiments.timing import Rows, Timed, fresh, images, seconds_to_fit, timed
 from gencallbacks.models import CNN, MLP
 
 _MODELS = {"mnist": MLP, "cifar": CNN}
-_TWINS = 4
+# As in the configs. So many plain fits are timed, and stand for all.
+_RUNS, _TWINS, _TIMED_FITS = 16, 32, 8
 _ENGINES = ("lightning", "loop", "stacked", "workers")
 # ResNet-9 on all of CIFAR-10.
 _LARGE = Recipe(
@@ -43,22 +43,14 @@ def study(
     data: Path, kind: str, out: Path, size: int = 4000, epochs: int = 20, device: str = "cpu", **options: Any
 ) -> Timed:
     loader = images(data, kind, size).train_dataloader()
-    return timed_study(
-        partial(seconds_to_fit, _MODELS[kind], loader, max_epochs=epochs, accelerator=device), out, **options
-    )
+    fit = partial(seconds_to_fit, _MODELS[kind], loader, max_epochs=epochs, accelerator=device)
+    return timed_study(fit, out, match="epochs", **options)
 
 
 def _recipe_fit(recipe: Recipe, train: Any, val: Any, device: str, seed: int = 0) -> Any:
     loaders = [recipe.loader(train, True), *([] if val is None else [recipe.loader(val, False)])]
     trainer = {"max_epochs": recipe.epochs, "precision": recipe.precision, "accelerator": device}
     return partial(seconds_to_fit, partial(ResNet9, recipe.width), *loaders, seed=seed, **trainer)
-
-
-def users_fit(data: Path, recipe: Recipe) -> float:
-    """The recipe's seconds without the callback, after a few steps to warm up."""
-    train, _, val = recipe.datasets(data)
-    (fit := _recipe_fit(recipe, train, val, "cpu"))(max_steps=3)
-    return fit()
 
 
 def recipe_fits(data: Path, recipe: Recipe, fits: int, device: str) -> float:
@@ -70,34 +62,20 @@ def recipe_fits(data: Path, recipe: Recipe, fits: int, device: str) -> float:
 
 def recipe_study(data: Path, recipe: Recipe, out: Path, device: str = "cpu", seed: int = 0, **options: Any) -> Timed:
     train, plain, val = recipe.datasets(data)
-    return timed_study(
-        _recipe_fit(recipe, train, val, device, seed), out, unaugmented_dataset=plain, seed=seed, **options
-    )
+    fit = _recipe_fit(recipe, train, val, device, seed)
+    return timed_study(fit, out, unaugmented_dataset=plain, match="epochs", seed=seed, **options)
 
 
-def _against_the_loop(name: str, plain: float, fits: int, found: Timed) -> Rows:
-    yield f"{name}: {fits} plain fits", f"{plain:.1f} s"
-    what = f"{name}: the study of {found.report.runs} runs, engine `{found.report.engine}`"
-    yield what, f"{plain / found.seconds:.2f} times faster: {found}"
+def _against_the_loop(name: str, per_fit: float, found: Timed) -> Rows:
+    fits = found.report.runs + found.report.twins
+    yield f"{name}: {fits} plain fits", f"{fits * per_fit:.0f} s"
+    what = f"{name}: the study of {found.report.runs} runs and {found.report.twins} twins, `{found.report.engine}`"
+    yield what, f"{fits * per_fit / found.seconds:.2f} times faster: {found}"
 
 
-def whole_study(data: Path, scratch: Path, kind: str, runs: int, tries: int) -> Rows:
-    """A short study is timed several times, and the median counts."""
-    plain = fresh(plain_fits, data, kind, runs + _TWINS)
-    found = [fresh(study, data, kind, scratch / f"{kind}-{count}", runs=runs) for count in range(tries)]
-    middle = sorted(found, key=lambda each: each.seconds)[tries // 2]
-    yield from _against_the_loop(kind, plain, runs + _TWINS, middle)
-
-
-def ordinary(data: Path, scratch: Path) -> Rows:
-    """The user's fit is timed before and after the study."""
-    before, found = fresh(users_fit, data, Recipe()), fresh(recipe_study, data, Recipe(), scratch / "ordinary")
-    fit = median(fits := [before, fresh(users_fit, data, Recipe())])
-    yield "ordinary recipe: the user's fit", " and ".join(f"{each:.1f} s" for each in fits)
-    yield (
-        f"ordinary recipe: the default study, engine `{found.report.engine}`",
-        f"{found.seconds / fit:.1f} times the fit: {found}",
-    )
+def whole_study(data: Path, scratch: Path, kind: str) -> Rows:
+    per_fit = fresh(plain_fits, data, kind, _TIMED_FITS) / _TIMED_FITS
+    yield from _against_the_loop(kind, per_fit, fresh(study, data, kind, scratch / kind, runs=_RUNS, twins=_TWINS))
 
 
 def _on_one_thread(*arguments: Any, **options: Any) -> Timed:
@@ -134,13 +112,11 @@ def device(data: Path, scratch: Path) -> Rows:
     """At full size on a CUDA device, and else at a size that only shows that it runs. Some fits stand for all."""
     cuda = fresh(torch.cuda.is_available)
     where, name = ("cuda", fresh(torch.cuda.get_device_name)) if cuda else ("cpu", "the CPU, at small size")
-    runs, sizes = (32, {}) if cuda else (4, {"size": 400, "epochs": 2})
-    fits = runs + _TWINS
-    plain = fresh(plain_fits, data, "mnist", 5, device=where, **sizes) * fits / 5
-    found = fresh(study, data, "mnist", scratch / "device-mlp", device=where, runs=runs, **sizes)
-    yield from _against_the_loop(f"MLP on {name}", plain, fits, found)
-    runs, recipe = (16, _LARGE) if cuda else (4, _TINY)
-    fits = runs + _TWINS
-    plain = fresh(recipe_fits, data, recipe, 1, where) * fits
+    counts, sizes = ({"runs": _RUNS, "twins": _TWINS}, {}) if cuda else ({"runs": 4}, {"size": 400, "epochs": 2})
+    per_fit = fresh(plain_fits, data, "mnist", 4, device=where, **sizes) / 4
+    found = fresh(study, data, "mnist", scratch / "device-mlp", device=where, **counts, **sizes)
+    yield from _against_the_loop(f"MLP on {name}", per_fit, found)
+    runs, recipe = (8, _LARGE) if cuda else (4, _TINY)
+    per_fit = fresh(recipe_fits, data, recipe, 1, where)
     found = fresh(recipe_study, data, recipe, scratch / "device-resnet", where, runs=runs)
-    yield from _against_the_loop(f"ResNet-9 on {name}", plain, fits, found)
+    yield from _against_the_loop(f"ResNet-9 on {name}", per_fit, found)

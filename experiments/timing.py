@@ -25,7 +25,7 @@ Rows = Iterator[tuple[str, str]]
 
 @dataclass(frozen=True)
 class Timed:
-    """A study's seconds: all that the callback adds, those after the user's fit, and those announced for the latter."""
+    """A study's seconds: all that its hooks add, those after the user's fit, and those announced for the latter."""
 
     seconds: float
     after_the_fit: float
@@ -33,8 +33,11 @@ class Timed:
     report: Report
 
     def __str__(self) -> str:
-        times = f"{self.seconds:.1f} s"
-        return f"{times}; announced {self.announced:.0f} s for the {self.after_the_fit:.0f} s after the fit"
+        return f"{self.seconds:.0f} s; {self.forecast()}"
+
+    def forecast(self) -> str:
+        off = self.announced / self.after_the_fit - 1
+        return f"announced {self.announced:.0f} s for the {self.after_the_fit:.0f} s after the fit ({off:+.0%})"
 
 
 def images(data: Path, kind: str, size: int) -> Images:
@@ -53,12 +56,10 @@ def seconds_to_fit(model: Callable[[], Any], *loaders: Any, seed: int = 0, **tra
 
 def timed_study(fit: Callable[..., Any], out: Path, **options: Any) -> Timed:
     """`fit(callbacks=...)` is the user's training."""
-    spent = time_hooks(
-        [callback := GeneralizationCallback(out=out, strict=True, defer=True, match="epochs", **options)]
-    )
+    callback = GeneralizationCallback(out=out, strict=True, **options)
+    spent = time_hooks([callback])
     with patch("gencallbacks._study.copy_training.duration", wraps=duration) as said:
         fit(callbacks=[callback])
-        callback.run()
     assert callback.report is not None
     assert not (out / "errors.log").exists(), (out / "errors.log").read_text()
     return Timed(sum(spent), spent[-1], said.call_args.args[0], callback.report)

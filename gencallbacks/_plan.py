@@ -29,6 +29,8 @@ OUTSIDE_EXAMPLES = 2000
 AUDITED_EXAMPLES = 3000
 # The twins that the transport cost in function space needs. Their largest changes are skewed.
 TWINS_FOR_PREDICTIONS = 32
+# One example's gradient is dear for a model with more weights.
+LARGE_MODEL = 2**21
 # Far beyond any real study. Merely listing the jobs of a mistyped count would use up the memory.
 MOST_COUNT = 1_000_000
 _POOL, _COINS, _SEED, _FLIP, _SHARED, _OTHER_SIZE = range(6)

@@ -132,7 +132,9 @@ ANALYSES = {
         transport.lower, restates_gap="partly", needs=(LAYERS, GRADIENTS, _PROJECTIONS), on_curve=True
     ),
     "transport/upper": Analysis(transport.upper, restates_gap="no", needs=(LAYERS, TWINS), on_curve=True),
-    "transport/K": Analysis(transport.lipschitz_constant, restates_gap="no", needs=(LAYERS, _GRADIENT_NORMS)),
+    "transport/K": Analysis(
+        transport.lipschitz_constant, restates_gap="no", needs=(LAYERS, GRADIENTS, _GRADIENT_NORMS)
+    ),
     "transport/R": Analysis(transport.diameter, restates_gap="no", needs=(LAYERS, WEIGHTS)),
     "transport/clouds": Analysis(transport.between_clouds, restates_gap="no", needs=(LAYERS, WEIGHTS)),
     "transport/predictions/lower": Analysis(predictions.lower, restates_gap="partly", needs=predictions.NEEDS),

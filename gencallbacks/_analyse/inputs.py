@@ -14,7 +14,7 @@ from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
 from gencallbacks._errors import checked_constant, checked_eta, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
-from gencallbacks._plan import MIN_RUNS
+from gencallbacks._plan import LARGE_MODEL, MIN_RUNS
 from gencallbacks._report import Quantity
 
 # Each part of the analysis draws from a random stream of its own, so that a change to one moves no other's numbers.
@@ -22,7 +22,7 @@ from gencallbacks._report import Quantity
 INFORMATION, WEIGHT_TRANSPORT, CASCADE, LOSS_TRANSPORT, DIRECT, COMPARISON, LADDER = range(7)
 _CURVE = 100
 _NO_LAYERS = "the model has no layer that training changes."
-_ONLY_SCORES = "the runs are too short to pay for that at each checkpoint. A `probe_pairs` of your own lifts the limit."
+_TOO_SHORT = "the runs are too short to pay for measuring that. A `probe_pairs` of your own lifts the limit."
 _NO_WITNESSES = (
     "the runs have no witnesses: the loss has no gradient by the weights, or an earlier version stored them."
 )
@@ -114,7 +114,7 @@ class Inputs:
             floor = information_in_gap(estimate_of(train).value, self.bounded_gap, runs.loss_range)
             reason = runs.failure("witnesses") or (_NO_WITNESSES if runs.layers else _NO_LAYERS)
             if runs.layers and runs.has_only_scores:
-                reason = _ONLY_SCORES
+                reason = _TOO_SHORT
             self._chain = chain_of_runs(runs, floor, self.stream(CASCADE), reason)
         return self._chain
 
@@ -167,7 +167,11 @@ LOSS_RANGE = Need(
     "the runs' losses give no range. Pass `loss_range=(low, high)`.",
 )
 CLASSIFIER = Need(lambda inputs: inputs.runs.request.classification, "the learner is no classifier.")
-GRADIENTS = Need(lambda inputs: not inputs.runs.has_only_scores, _ONLY_SCORES, "weights")
+GRADIENTS = Need(
+    lambda inputs: not (inputs.runs.has_only_scores or (inputs.runs.lean and inputs.runs.parameters > LARGE_MODEL)),
+    _TOO_SHORT,
+    "weights",
+)
 TWINS = Need(
     lambda inputs: bool(inputs.runs.twin_weights()),
     "no twin is finished. It needs `twins` of 1 or more.",

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from gencallbacks._plan import LARGE_MODEL
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import check_slopes, random_direction
@@ -20,13 +21,14 @@ from gencallbacks._witness.autograd import NoGradient, differentiable, without_c
 
 _PAIRS = 128
 _FEWER_PAIRS = 24
-_LARGE = 2**21
 _CACHED_FLOATS = 2**26
 
 
 def examples_for(weights: int, lean: bool) -> int:
     """How many examples get a gradient. Many would outweigh a short training, or the fine-tuning of a large model."""
-    return 2 * (_FEWER_PAIRS if lean or weights > _LARGE else _PAIRS)
+    if lean and weights > LARGE_MODEL:
+        return 0
+    return 2 * (_FEWER_PAIRS if lean or weights > LARGE_MODEL else _PAIRS)
 
 
 def gradient_norms(host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> np.ndarray:

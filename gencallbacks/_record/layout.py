@@ -1,5 +1,8 @@
 """The channels-last layout, in which convolutions and pooling are up to twice as fast. It breaks `.view`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch import nn
 
@@ -10,14 +13,21 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._train.weights import lay_out_convolutions
 
+# That layout reorders a trained kernel in each step, which costs more than it gains if the outputs are so much smaller.
+_MOST_WEIGHTS_PER_OUTPUT = 8
+
 
 def takes_channels_last(host: EvalModule, scorer: Scorer, examples: Examples) -> bool:
-    """Whether the module gives the same scores in that layout. It keeps the layout if so."""
+    """Whether the module gains from that layout, and gives the same scores in it. It keeps the layout if so."""
     kernels = [part.weight for part in host.module.modules() if isinstance(part, nn.Conv2d)]
     if not kernels or not all(isinstance(kernel, nn.Parameter) for kernel in kernels):
         return False
     batch, own = next(scorer.batches(host, examples.sample.take(slice(8)))), [kernel.data for kernel in kernels]
-    before = scorer.scores_of(host, batch)
+    with _trained_outputs(host.module) as outputs:
+        before = scorer.scores_of(host, batch)
+    trained = sum(kernel.numel() for kernel in kernels if kernel.requires_grad)
+    if trained > _MOST_WEIGHTS_PER_OUTPUT * sum(outputs) * examples.step_size / batch.size > 0:
+        return False
     lay_out_convolutions(host.module, torch.channels_last)
     try:
         if close(before, scorer.scores_of(host, batch), host.tolerance).all():
@@ -27,3 +37,14 @@ def takes_channels_last(host: EvalModule, scorer: Scorer, examples: Examples) ->
     for kernel, data in zip(kernels, own, strict=True):
         kernel.data = data
     return False
+
+
+@contextmanager
+def _trained_outputs(module: nn.Module) -> Iterator[list[int]]:
+    """Gives a list that gets the size of each output of a convolution that is trained."""
+    sizes: list[int] = []
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if isinstance(part, nn.Conv2d) and part.weight.requires_grad:
+                hooks.enter_context(part.register_forward_hook(lambda _, __, output: sizes.append(output.numel())))
+        yield sizes

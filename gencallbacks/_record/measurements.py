@@ -220,7 +220,15 @@ def _is_witnessed(model: Model, context: Context) -> bool:
 
 def _is_projected(model: Model, context: Context) -> bool:
     """The model of `END` is only there for its witnesses."""
-    return _is_witnessed(model, context) and model.epoch != END
+    return _is_witnessed(model, context) and model.epoch != END and _affords_gradients(model, context)
+
+
+def _affords_gradients(model: Model, context: Context) -> bool:
+    return examples_for(model.parameters, context.manifest.lean) > 0
+
+
+def _has_gradient_norms(model: Model, context: Context) -> bool:
+    return _is_among_first_runs(model, context) and _affords_gradients(model, context)
 
 
 def _is_checkpoint(model: Model, context: Context) -> bool:
@@ -253,7 +261,7 @@ MEASUREMENTS = (
     Measurement(_witnesses, _is_witnessed, "witnesses", "the layers' witnesses"),
     Measurement(_probabilities, _keeps_probabilities, "probabilities", "the predicted probabilities"),
     Measurement(_projections, _is_projected, "projection", "the gradients at the start"),
-    Measurement(_gradient_norms, _is_among_first_runs, "gradient_norm", "the gradients"),
+    Measurement(_gradient_norms, _has_gradient_norms, "gradient_norm", "the gradients"),
     Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
 )
