@@ -18,4 +18,6 @@ trainer:
   max_epochs: 20
 generalization:
   runs: 16
+  twins: 32 # For the upper transport cost, which needs so many for an interval.
+  probe_pairs: 2000 # All of them, at every checkpoint too, however short the training is.
   repeats: 2

@@ -38,8 +38,8 @@ class GeneralizationCallback(Callback):
     changed: copies run in another process, and cannot reach your files, servers, W&B run or model.
 
     Args:
-        runs: The number of resampled trainings, at least 4. With 0 nothing is retrained, and the report is on your own
-            model alone.
+        runs: The number of resampled trainings, at least 4. The report says when more would change an answer. With 0
+            nothing is retrained, and the report is on your own model alone.
         n: The size of each one's training set. By default half of the training data.
         twins: How many runs are trained again with one example exchanged. How far that moves the weights is the upper
             end of the transport cost, which gets an interval from 30 twins. With 32 there is also their cost in
@@ -67,13 +67,14 @@ class GeneralizationCallback(Callback):
             They get all others anyway.
         replay: Train one more copy on all the data, to check that copies train as the original does.
         strict: Raise, instead of warning, if the study fails or is interrupted after your training.
-        engine: How and where copies are trained: "lightning", "loop", "stacked", "workers" or "ray". "auto" takes
-            a fast one if nothing but the step and the optimiser shapes your training.
+        engine: How and where copies are trained: "lightning", "tuned", "loop", "stacked", "workers" or "ray".
+            "auto" takes the fastest one that trains as your own fit does.
         workers: The most worker processes or Ray tasks at a time. By default one per core, and up to four on a
             GPU. Other GPUs than yours are used only with `engine="workers"`, by one worker each.
         checkpoints: At how many epochs runs are measured, the last included, or a list of earlier epochs.
         probe_pairs: The most pairs of examples on which the information is measured, and with `runs=0` the most
-            training examples that are audited. At its default, a short training gets fewer, to keep measuring cheap.
+            training examples that are audited. At its default, a short training gets fewer, and none at the
+            checkpoints, to keep measuring cheap.
         vc_dimension: A classifier's VC dimension, if you know it, for the worst-case bound.
         validate: Whether copies run your validation. By default only the fast engines leave it out, where it
             changes nothing but metrics.

@@ -5,6 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gencallbacks._record.examples import Batch, Examples, Layout, chunks
+from gencallbacks._train.values import leaves
+
+# Once so many batches have shown that the step keeps the order, the others need only show that `collate_fn` does.
+_SCORED_BATCHES = 4
 
 
 def aligned(examples: Examples, size: int, read: Callable[[Batch], np.ndarray], tolerance: float) -> Layout | None:
@@ -17,18 +21,25 @@ def aligned(examples: Examples, size: int, read: Callable[[Batch], np.ndarray], 
         return examples.layout
     layout: list[Sequence[int]] = []
     distinct: list[float] = []
+    kept: list[bool] = []
+
+    def keeps_order(batch: Batch, rotated: Batch) -> bool:
+        is_trusted = len(kept) >= _SCORED_BATCHES and all(kept) and np.mean(distinct) > 0.5
+        if is_trusted and _is_rotation(batch, rotated):
+            return True
+        scores = read(batch)
+        distinct.append(1 - close(scores, np.roll(scores, 1), tolerance).mean())
+        kept.append(bool(close(np.roll(scores, 1), read(rotated), tolerance).all()))
+        return kept[-1]
 
     def unordered(batches: Layout) -> list[int]:
         """Add the batches that keep their order to the layout, and return the rows of the others."""
         left: list[int] = []
         for rows in batches:
             # Rotating two examples is the same as reversing them.
-            if len(rows) > 2:
-                scores, rotated = read(next(examples.batches([rows]))), read(examples.batch([rows[-1], *rows[:-1]]))
-                distinct.append(1 - close(scores, np.roll(scores, 1), tolerance).mean())
-                if close(np.roll(scores, 1), rotated, tolerance).all():
-                    layout.append(rows)
-                    continue
+            if len(rows) > 2 and keeps_order(next(examples.batches([rows])), examples.batch([rows[-1], *rows[:-1]])):
+                layout.append(rows)
+                continue
             left += rows
         return left
 
@@ -40,6 +51,15 @@ def aligned(examples: Examples, size: int, read: Callable[[Batch], np.ndarray], 
     if not distinct or np.mean(distinct) > 0.5:
         examples.layout = layout
     return layout
+
+
+def _is_rotation(batch: Batch, rotated: Batch) -> bool:
+    """Whether each of the batch's arrays has a row for each example, and those have rotated."""
+    pairs = list(zip(leaves(batch.data), leaves(rotated.data), strict=False))
+    return bool(pairs) and all(
+        first.shape[:1] == (batch.size,) and np.array_equal(np.roll(first, 1, axis=0), second)
+        for first, second in pairs
+    )
 
 
 def close(first: np.ndarray, second: np.ndarray, tolerance: float) -> np.ndarray:

@@ -30,14 +30,23 @@ class Budget(NamedTuple):
 
 
 def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples) -> float:
-    """The arithmetic in one forward pass. Where torch cannot count it, each weight counts as used once."""
+    """The arithmetic in one example's forward pass, padded as in a training's batch.
+
+    Where torch cannot count it, each weight counts as used once.
+    """
     batch, counter = scorer.alone(examples, 0), FlopCounterMode(display=False)
+    if batch.size > 1 and not examples.is_stacked:
+        batch = examples.batch(range(max(examples.step_size, 2)))
     try:
         with counter:
             scorer.scores_of(host, batch)
     except Exception:
         log.debug("The operations in a forward pass cannot be counted.", exc_info=True)
-    return max(counter.get_total_flops() / 2, 2 * sum(weight.numel() for weight in host.module.parameters()), 1)
+    return max(
+        counter.get_total_flops() / max(batch.size, 2),
+        2 * sum(weight.numel() for weight in host.module.parameters()),
+        1,
+    )
 
 
 def witnessed_examples(manifest: Manifest, outside: int) -> int:

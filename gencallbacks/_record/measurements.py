@@ -166,16 +166,16 @@ def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
 
 def _probabilities(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "probabilities", [rows, classes]: a classifier's predictions on the pool's first rows."""
+    pool, plan = context.pool, context.plan
+    whole = plan.twins >= TWINS_FOR_PREDICTIONS
+    first = pool.first(2 * pairs_with_probabilities(plan.n, len(pool), classes_of(model.scorer, host, pool), whole))
     if model.probabilities is not None:
-        return {"probabilities": model.probabilities}
-    examples = examples_with_probabilities(model.scorer, host, context.pool, context.plan)
-    return model.scorer.score(host, examples, ["probabilities"])
+        return {"probabilities": model.probabilities[: len(first)]}
+    return model.scorer.score(host, first, ["probabilities"])
 
 
-def examples_with_probabilities(scorer: Scorer, host: EvalModule, pool: Examples, plan: Plan) -> Examples:
-    """The pool's first examples, as many as a classifier's stored predictions have room for."""
-    classes = scorer.score(host, [scorer.alone(pool, 0)], ["probabilities"])["probabilities"].shape[1]
-    return pool.first(2 * pairs_with_probabilities(plan.n, len(pool), classes, plan.twins >= TWINS_FOR_PREDICTIONS))
+def classes_of(scorer: Scorer, host: EvalModule, examples: Examples) -> int:
+    return scorer.score(host, [scorer.alone(examples, 0)], ["probabilities"])["probabilities"].shape[1]
 
 
 def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:

@@ -15,7 +15,7 @@ from gencallbacks._record.file_paths import file_paths
 from gencallbacks._record.finite import check_finite
 from gencallbacks._record.heldout import Outside
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use, sizes_of_layers
-from gencallbacks._record.measurements import Context, Model, examples_with_probabilities, measure_all
+from gencallbacks._record.measurements import Context, Model, classes_of, measure_all
 from gencallbacks._record.pool_arrays import path_arrays, pool_columns, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
@@ -23,6 +23,8 @@ from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest, Pool, Record
 from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.weights import changed, is_finite, load_fitting, real_array, state_of, uncompiled_name
+
+_MOST_PROBABILITIES = 2**24
 
 
 @dataclass
@@ -133,9 +135,9 @@ class Recorder:
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
 
     def _scores(self, scorer: Scorer, host: EvalModule) -> dict[str, np.ndarray]:
-        """The pool's scores. If all of its probabilities will be stored, the same pass gives those."""
+        """The pool's scores. The same pass gives a classifier's probabilities, unless they are very many."""
         names = scorer.numbers
-        if scorer.classification and examples_with_probabilities(scorer, host, self.pool, self.plan) is self.pool:
+        if scorer.classification and classes_of(scorer, host, self.pool) * len(self.pool) <= _MOST_PROBABILITIES:
             names.append("probabilities")
         return scorer.score(host, self.pool, names)
 
