@@ -18,7 +18,7 @@ from gencallbacks._engines.engine import Engine, Executor
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.match import Judge
 from gencallbacks._engines.trial import PlainSteps
-from gencallbacks._engines.workers import Workers, default_worker_count
+from gencallbacks._engines.workers import Workers, default_worker_count, usable_cores
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._isolation.worker import OutOfTime
@@ -116,13 +116,17 @@ class Chooser:
         raise EngineNotSupported(failures[-1])
 
     def _elsewhere(self, make: Callable[..., Executor], local: Engine) -> Engine:
-        """A local engine's backend on a new executor. One on this machine is the same program, and needs no trial."""
+        """A local engine's backend on a new executor. One on this machine is the same program, and is only timed."""
         executor = make(local.runner, local.local, self._steps.activation_bytes)
         backend = local.backend.for_slots(len(self._copies.plan.jobs_of_size_n()), executor.width)
         engine = replace(local, backend=backend, executor=executor)
         try:
             if not executor.is_local:
-                self._tried(engine)
+                return replace(self._tried(engine), note=engine.note)
+            if executor.threads < usable_cores() and self._workload.on_cpu:
+                with _ruled_out_on_error(engine.name):
+                    share = engine.trial().seconds / self._steps.trial.seconds
+                return replace(engine, step_share=share, slowdown=max(share / local.step_share, 1))
         except BaseException:
             executor.close()
             raise
@@ -133,7 +137,7 @@ class Chooser:
         with _ruled_out_on_error(engine.name):
             trial = engine.trial()
             note = self._judge.verdict(trial, partial(engine.trial, calm=True))
-        return replace(engine, note=note, step_seconds=trial.seconds)
+        return replace(engine, note=note, step_share=trial.seconds / self._steps.trial.seconds)
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:
         """Make an engine, or note why it cannot be used."""

@@ -60,7 +60,8 @@ class Engine:
         runner: What trains and measures, wherever it is sent.
         local: The worker on the user's own device.
         note: In which sense it equals plain fits, and why other engines were not taken.
-        step_seconds: What a step took in its trial, if it had one.
+        step_share: What a step took in its trial, as a multiple of a plain fit's.
+        slowdown: How much of that is owed to its executor, whose processes have fewer threads than the user's.
     """
 
     runner: JobRunner
@@ -68,7 +69,8 @@ class Engine:
     backend: Backend = field(default_factory=LightningBackend)
     executor: Executor | None = None
     note: str = ""
-    step_seconds: float = 0
+    step_share: float = 1
+    slowdown: float = 1
 
     @property
     def name(self) -> str:

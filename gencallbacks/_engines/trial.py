@@ -35,7 +35,7 @@ class Trial:
 
     run: int
     state: State
-    seconds: float = 0
+    seconds: float = 1
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,11 @@ class PlainSteps:
 
 def first_steps(runner: JobRunner) -> PlainSteps:
     """The trial of one plain Lightning fit."""
-    copies, observer = _with_short_epochs(runner.copies), _Observer()
-    state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS)).module)
+    copies, observer, watch = _with_short_epochs(runner.copies), _Observer(), _Stopwatch(runner.copies.learner.device)
+    state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS, watch.step_ends)).module)
     hooked = any(overrides(owner, IN_THE_STEP) for owner in (copies.learner.template, copies.learner.datamodule))
-    return PlainSteps(Trial(1, state), observer.activation_bytes, observer.drew() or _data_is_random(copies) or hooked)
+    random = observer.drew() or _data_is_random(copies) or hooked
+    return PlainSteps(Trial(1, state, watch.seconds), observer.activation_bytes, random)
 
 
 def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
@@ -81,15 +82,24 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     """The trial of a backend. It yields its one result, as an executor's tasks do."""
     copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
     jobs = [Job("run", 1 + member) for member in range(min(backend.members, 2))]
-    ends: list[float] = []
+    watch = _Stopwatch(copies.learner.device)
+    trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), watch.step_ends))
+    yield Trial(len(jobs), {name: as_array(tensor) for name, tensor in trained.weights[-1].items()}, watch.seconds)
 
-    def step_ends(share: float) -> None:
-        wait_for(copies.learner.device)
-        ends.append(time.perf_counter())
 
-    trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), step_ends))
-    state = {name: as_array(tensor) for name, tensor in trained.weights[-1].items()}
-    yield Trial(len(jobs), state, float(np.median(np.diff(ends))) if len(ends) > 1 else 0)
+class _Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._ends: list[float] = []
+
+    def step_ends(self, share: float = 0) -> None:
+        wait_for(self._device)
+        self._ends.append(time.perf_counter())
+
+    @property
+    def seconds(self) -> float:
+        """Those of a usual step. Without two steps to time, all engines count as equally fast."""
+        return float(np.median(np.diff(self._ends))) if len(self._ends) > 1 else 1
 
 
 def _data_is_random(copies: Copies) -> bool:

@@ -124,6 +124,8 @@ def use_threads(count: int) -> None:
     assert _state is not None
     _state.torch["threads"] = count
     torch.set_num_threads(count)
+    # The number is kept by thread, and the reader's idle ones would spin on the other workers' cores.
+    network.fetching(torch.set_num_threads)(count)
     _study.enter_context(threadpool_limits(count))
 
 

@@ -40,7 +40,6 @@ class Speeds:
         example: Each further example in a pass.
         fetch: Reading one example.
         product: One term in a product of matrices.
-        one_thread: How many times longer a training batch's pass takes in a single thread.
         weights: The number of weights in the layers.
     """
 
@@ -48,7 +47,6 @@ class Speeds:
     example: float
     fetch: float
     product: float
-    one_thread: float
     batch: int
     pool: int
     layers: int
@@ -65,7 +63,6 @@ class Speeds:
             example=max(whole - call, 0) / batch.size,
             fetch=_timed(lambda: [pool.item(row) for row in range(16)]) / 16 / max(workers, 1),
             product=_timed(lambda: float((matrix @ matrix)[0, 0])) / len(matrix) ** 3,
-            one_thread=_slowdown_in_one_thread(host, scorer, pool),
             batch=batch.size,
             pool=len(pool),
             layers=layers,
@@ -94,19 +91,6 @@ class Speeds:
 
     def _passes(self, examples: float) -> float:
         return self._calls(examples) * self.call + examples * self.example
-
-
-def _slowdown_in_one_thread(host: EvalModule, scorer: Scorer, pool: Examples) -> float:
-    threads = torch.get_num_threads()
-    if threads == 1 or host.device.type != "cpu":
-        return 1
-    batch = next(scorer.batches(host, pool.sample.take(slice(pool.step_size))))
-    together = _timed(lambda: scorer.scores_of(host, batch))
-    torch.set_num_threads(1)
-    try:
-        return min(max(_timed(lambda: scorer.scores_of(host, batch)) / together, 1), threads)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _timed(function: Callable[[], object]) -> float:

@@ -42,10 +42,10 @@ class Forecast:
         measuring = found.speeds.seconds(self._manifest, found.outside_examples)
         groups = math.ceil(len(jobs) / engine.members)
         work = self._workload.trainings(jobs) * self._training(engine) + groups * found.setup_seconds
-        work += runs * measuring.per_run + measuring.once * (jobs[0].run <= 1)
+        work += engine.slowdown * (runs * measuring.per_run + measuring.once * (jobs[0].run <= 1))
         slots = min(max(engine.slots, self._ranks), groups)
         # The last groups may leave some processes idle.
-        return self._slowdown(engine) * (work / groups * math.ceil(groups / slots) + measuring.per_process)
+        return work / groups * math.ceil(groups / slots) + measuring.per_process
 
     def analysis(self) -> float:
         """The seconds from the last run to the report."""
@@ -56,16 +56,10 @@ class Forecast:
     def _training(self, engine: Engine) -> float:
         """The seconds of one copy on n examples. Under DDP its step is that of all ranks."""
         pace, workload = self._pace, self._workload
-        step = engine.step_seconds or pace.step * self._ranks
+        step = pace.step * self._ranks * engine.step_share
         if engine.backend.stacked:
             member = engine.backend.overhead + workload.arithmetic
             step *= (_STACK_STEP / engine.members + member) / (_STACK_STEP + _TRIED_MEMBERS * member)
         validates = self._study.spec.options.validate is not False and not isinstance(engine.backend, BARE_BACKENDS)
-        validation = pace.validation * step / pace.step if validates and pace.step else 0
+        validation = pace.validation * self._ranks * engine.step_share if validates else 0
         return workload.steps * step + validation
-
-    def _slowdown(self, engine: Engine) -> float:
-        """Everything was timed with all of the user's threads, and each of several workers has fewer."""
-        if engine.executor is None or not self._workload.on_cpu:
-            return 1
-        return 1 + (self._study.found.speeds.one_thread - 1) / engine.executor.threads
