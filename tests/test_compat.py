@@ -205,6 +205,15 @@ def test_a_tensors_version_rises_when_a_view_of_it_is_changed():
     assert private.version_of(tensor) > before
 
 
+def test_forward_hooks_are_seen_and_nested_arguments_are_put_together_again():
+    before, after = torch.nn.ReLU(), torch.nn.ReLU()
+    before.register_forward_pre_hook(print)
+    after.register_forward_hook(print)
+    assert list(map(private.has_forward_hook, (before, after, torch.nn.ReLU()))) == [True, True, False]
+    leaves, structure = private.flatten(((1,), {"mask": [2, None]}))
+    assert private.unflatten(leaves[::-1], structure) == ((None,), {"mask": [2, 1]})
+
+
 def test_the_optimisers_check_that_is_skipped_is_one_that_torch_has():
     optimizer = torch.optim.Adam([torch.ones(1, requires_grad=True)])
     before = set(vars(optimizer))

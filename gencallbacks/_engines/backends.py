@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._course import Course
 from gencallbacks._engines.workload import Workload
-from gencallbacks._errors import EngineNotSupported
+from gencallbacks._errors import EngineNotSupported, first_line
 from gencallbacks._plan import Job
 from gencallbacks._record.tracking import Tracking
 from gencallbacks._record.trajectory import Trajectory
@@ -23,6 +23,7 @@ from gencallbacks._train.feeds import Feed
 from gencallbacks._train.learner import Fit, StopAfter
 from gencallbacks._train.loop import Loop
 from gencallbacks._train.loop_limits import check_loop_can_train
+from gencallbacks._train.memory import is_out_of_memory
 from gencallbacks._train.shortcuts import Shortcuts, can_hold_data
 from gencallbacks._train.trainee import Style
 from gencallbacks._train.weights import Weights, is_continuous, tensors
@@ -127,7 +128,13 @@ class TunedBackend(Backend):
 
     def train(self, request: TrainRequest) -> Trained:
         with Shortcuts(request.copies, channels_last=self.channels_last, trunk=self.trunk, held=self.held) as shortcuts:
-            return _fitted(request, shortcuts, held=self.held)
+            try:
+                return _fitted(request, shortcuts, held=self.held)
+            except RuntimeError as error:
+                if not self.channels_last or is_out_of_memory(error):
+                    raise
+                # torch refuses a `.view` in that layout.
+                raise EngineNotSupported(f"the training fails in the faster layout ({first_line(error)})") from error
 
 
 def _fitted(request: TrainRequest, *callbacks: Callback, held: bool = False) -> Trained:

@@ -37,7 +37,12 @@ def find_trunk(
         expected = scorer.scores_of(host, batch)
         with trunk.reused(host.module, start, training=False):
             computed, looked_up = (scorer.scores_of(host, batch) for _ in range(2))
-        if trunk.nbytes and agree(expected, computed, host) and agree(expected, looked_up, host):
+        if (
+            trunk.nbytes
+            and not trunk.has_effects
+            and agree(expected, computed, host)
+            and agree(expected, looked_up, host)
+        ):
             return trunk
     except Exception as error:
         raise_if_out_of_memory(error)

@@ -54,10 +54,12 @@ class FrozenTrunk:
     Attributes:
         names: Those tensors. Without any, nothing is done.
         outputs: By a description of the chain. None for one that is no function of each example alone.
+        has_effects: Whether a part was seen to change its input or an attribute. The trunk is then always computed.
     """
 
     names: frozenset[str] = frozenset()
     outputs: dict[str, Outputs | None] = field(default_factory=dict)
+    has_effects: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -104,7 +106,7 @@ class _Part:
         return partial, (type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_paused.get() or not self._is_frozen():
+        if _is_paused.get() or self._lookup.trunk.has_effects or not self._is_frozen():
             return self.forward(*_resolved(args), **_resolved(kwargs))
         given = args[0] if len(args) == 1 and not kwargs else None
         if isinstance(given, _Deferred) and given.value is None and given.chain.autocast == _autocast(given.chain):
@@ -195,21 +197,33 @@ class _Lookup:
     """Gives the results of one module's chains."""
 
     def __init__(self, trunk: FrozenTrunk, training: bool) -> None:
-        self._trunk, self._training = trunk, training
+        self.trunk, self._training = trunk, training
         self._checked: dict[str, _Checked] = {}
-        self._gives_a_tensor: dict[str, bool] = {}
+        self._can_wait: dict[str, bool] = {}
 
     def result(self, chain: _Chain) -> Any:
         """Its result, which is deferred unless it is no single tensor, or is known to leave the trunk."""
         key = self._key(chain)
-        if key not in self._gives_a_tensor:
-            with Randomness().preserved():
-                self._gives_a_tensor[key] = type(chain.run([each[[0, -1]] for each in chain.inputs])) is torch.Tensor
-        if key in self._trunk.outputs or not self._gives_a_tensor[key]:
+        if key not in self.trunk.outputs and key not in self._can_wait:
+            self._can_wait[key] = self._tried(key, chain)
+        if key in self.trunk.outputs or not self._can_wait[key]:
             return self._computed(chain)
         deferred = torch.empty(0, device="meta").as_subclass(_Deferred)
         deferred.chain, deferred.value, deferred.compute = chain, None, self._computed
         return deferred
+
+    def _tried(self, key: str, chain: _Chain) -> bool:
+        """Whether it gives one tensor, and may do so later. One that draws or leaves something behind is never kept."""
+        before, randomness = chain.attributes(), Randomness(*(part.module for part in chain.parts))
+        with torch.inference_mode(False):
+            inputs = [each[[0, -1]] for each in chain.inputs]
+            with randomness.preserved(), randomness.watched() as drew:
+                result = chain.run(inputs)
+        if chain.attributes() != before or any(map(version_of, inputs)):
+            self.trunk.has_effects = True
+        if drew() or self.trunk.has_effects:
+            self.trunk.outputs[key] = None
+        return type(result) is torch.Tensor
 
     def _key(self, chain: _Chain) -> str:
         arguments = [(leaf.dtype, leaf.ndim) if torch.is_tensor(leaf) else leaf for leaf in chain.leaves]
@@ -219,16 +233,16 @@ class _Lookup:
         return f"{chain.settings} {arguments} {chain.structure} {rounding}"
 
     def _computed(self, chain: _Chain) -> Any:
-        key, known = self._key(chain), self._trunk.outputs
+        key, known = self._key(chain), self.trunk.outputs
         # Tensors from inference mode, in which Lightning validates, could not be trained on.
         with torch.inference_mode(False), torch.no_grad():
             if key not in known:
-                known[key] = _outputs_if_pure(chain)
+                known[key] = _outputs_if_by_row(chain)
             outputs = known[key]
             if outputs is None or not self._is_unchanged(key, chain, outputs):
                 return chain.run([each.clone() for each in chain.inputs])
             checked = self._checked[key]
-            found = outputs.of(chain.inputs, partial(_flat_result, chain), self._trunk.nbytes - outputs.nbytes)
+            found = outputs.of(chain.inputs, partial(_flat_result, chain), self.trunk.nbytes - outputs.nbytes)
         return unflatten(_with_tensors(checked.leaves, found), checked.structure)
 
     def _is_unchanged(self, key: str, chain: _Chain, outputs: Outputs) -> bool:
@@ -238,7 +252,7 @@ class _Lookup:
             inputs, expected = outputs.sample
             leaves, structure = flatten(chain.run([each.clone() for each in inputs]))
             if not _agree(_tensors(leaves), expected, chain):
-                self._trunk.outputs[key] = None
+                self.trunk.outputs[key] = None
                 if self._training and checked is not None:
                     raise EngineNotSupported(f"the frozen `{chain.parts[0].name}` changed what it computes")
                 return False
@@ -247,16 +261,12 @@ class _Lookup:
         return True
 
 
-def _outputs_if_pure(chain: _Chain) -> Outputs | None:
-    """A place for the chain's outputs. None if it is small, draws, has effects, or mixes the rows of a batch."""
+def _outputs_if_by_row(chain: _Chain) -> Outputs | None:
+    """A place for the chain's outputs. None if it is small, or mixes the rows of a batch."""
     if sum(part.weights for part in chain.parts) < FEWEST_WEIGHTS:
         return None
     two, three = ([each[rows] for each in chain.inputs] for rows in ([0, -1], [-1, -1, 0]))
-    before, randomness = chain.attributes(), Randomness(*(part.module for part in chain.parts))
-    with randomness.preserved(), randomness.watched() as drew:
-        first, second = (flatten(chain.run(inputs))[0] for inputs in (two, three))
-    if drew() or chain.attributes() != before or any(map(version_of, two)):
-        return None
+    first, second = (flatten(chain.run(inputs))[0] for inputs in (two, three))
     if not (_are_rows(first, 2) and _are_rows(second, 3)):
         return None
     found = _tensors(first)

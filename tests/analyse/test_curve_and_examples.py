@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
 from gencallbacks._plan import Plan
-from gencallbacks._shown_examples import probably_mislabelled, shown_examples
+from gencallbacks._shown_examples import shown_examples
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 
@@ -105,7 +105,9 @@ def test_a_wrong_label_is_found_and_shown_as_its_picture():
     data = TensorDataset(x, y)
     data.classes = ["left", "right"]
     module = around(lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 2)))
-    (found,) = probably_mislabelled(measure(module, DataLoader(data, 16, shuffle=True), runs=8).report.examples)
+    (found,) = shown_examples(measure(module, DataLoader(data, 16, shuffle=True), runs=8).report)[
+        "probably_mislabelled"
+    ]
     assert (found.index, found.label, found.heldout_prediction) == (17, "left", "right")
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(found.picture))))
     assert np.corrcoef(picture.ravel(), x[17].permute(1, 2, 0).ravel())[0, 1] > 0.999

@@ -1,11 +1,15 @@
-from functools import partial
-
 import pytest
 
 from gencallbacks._analyse import duration
+from gencallbacks._store.records import Manifest
 
 SIZE = {"pairs": 5000, "runs": 16, "layers": 4, "probe_pairs": 2000, "checkpoints": 3, "curve_pairs": 400}
-analysis_seconds = partial(duration.analysis_seconds, has_model=False)
+
+
+def analysis_seconds(pairs, runs, layers, checkpoints, has_model=False, **others):
+    sizes = {"size": 2 * pairs, "n": pairs, "twins": 0, "repeats": 0, "checkpoints": list(range(checkpoints))}
+    manifest = Manifest(fingerprint={}, seed=0, **sizes, **others)
+    return duration.analysis_seconds(manifest, pairs, runs, layers, has_model=has_model)
 
 
 @pytest.mark.parametrize("name", SIZE)

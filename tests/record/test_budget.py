@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from gencallbacks._record import budget
 from gencallbacks._store.records import Manifest
@@ -13,13 +14,17 @@ def witnessed_pairs(callback, run=0):
     return runs_of(callback.out)[run].witnesses["net.0"].shape[1]
 
 
-def test_the_budget_is_half_of_a_runs_training():
+def test_the_budget_is_a_tenth_of_a_runs_training_and_the_checkpoints_give_way_first():
     manifest = Manifest(fingerprint={}, size=8000, n=4000, twins=0, repeats=0, seed=0, checkpoints=[1, 2, 4])
-    # A run on 24,000 examples affords witnesses on 6000, of which the curve's four points take 800 each.
-    assert budget.pairs_in_budget(manifest, 24_000, 1e9) == 1400
-    assert budget.pairs_in_budget(manifest, 100, 1e9) == budget.FEWEST_PAIRS
-    assert budget.pairs_in_budget(manifest, 50_000, 1e9) is None
-    assert budget.pairs_in_budget(manifest, 100, 1e5) is None
+
+    def afforded(trained, operations=1e9, device="cpu"):
+        return budget.budget_of(manifest, trained, operations, torch.device(device))
+
+    # Witnesses on the 8000 examples, and on 800 at each of the curve's four points, cost as much as 18,667 in steps.
+    assert afforded(187_000) == afforded(100, 1e5) == afforded(100, 1e7, "cuda") == (None, False)
+    assert afforded(186_000) == (None, True)
+    assert afforded(50_001) == (1500, True)
+    assert afforded(100) == (budget.FEWEST_PAIRS, True)
 
 
 @pytest.mark.slow
@@ -31,7 +36,11 @@ def test_a_short_training_gets_witnesses_on_fewer_pairs_unless_the_user_has_chos
     assert [sum("on 250 of the 500 pairs" in n for n in each.report.notes) for each in (cut, chosen)] == [1, 0]
     assert cut.report.gap == chosen.report.gap
     assert [point.pairs for point in cut.report.curve] == [400, 400]
-    assert np.isfinite([each.value for point in cut.report.curve for each in point.layer_information]).all()
+    assert np.isfinite([each.value for point in chosen.report.curve for each in point.layer_information]).all()
+    for point in cut.report.curve:
+        assert point.information.value == point.information_in_outputs.value
+        assert all("too short" in each.reason for each in (*point.layer_information, point.eta, point.transport.lower))
+    assert not any(name.startswith("witnesses/") for name in runs_of(cut.out)[0].by_epoch[1])
     monkeypatch.setattr(budget, "_FREE_OPERATIONS", 1e30)
     assert measure(runs=5, **options).out == cut.out
     assert (Store(cut.out).manifest.budget_pairs, witnessed_pairs(cut, run=4)) == (250, 250)

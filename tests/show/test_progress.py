@@ -1,15 +1,16 @@
 """Progress in a log file and in a real notebook kernel."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from gencallbacks._show.progress import progress
+from gencallbacks._show.progress import Count, Expected, progress
 from tests.support.training import ROOT
 
 SETUP = """
 import warnings
-from gencallbacks._show import progress
+from gencallbacks._show import Count, Expected, progress
 from tests.support.training import Net, measure
 
 progress._SECONDS_BETWEEN_UPDATES = 0
@@ -31,6 +32,24 @@ def test_a_log_file_gets_few_plain_lines(capsys, monkeypatch, visible, lines):
             count.advance()
     said = [line.partition(",")[0] for line in capsys.readouterr().err.splitlines()]
     assert said == ["gencallbacks: 1 of 5 trainings done"] * lines
+
+
+@pytest.mark.parametrize(
+    ("expected", "ends", "left"),
+    [
+        (Expected(10, 5), [20, 40, 90], [65, 45, 35]),
+        (Expected(10, 5, slots=2), [20, 22, 50], [25, 27, 5]),
+        (Expected(50, 5, members=4), [40, 42, 44], [15, 13, 11]),
+    ],
+    ids=["one by one", "two workers", "a stack"],
+)
+def test_the_time_left_follows_the_pace_of_the_finished_trainings(monkeypatch, expected, ends, left):
+    clock, said = iter([0, *ends]), []
+    monkeypatch.setattr("gencallbacks._show.progress.time", SimpleNamespace(perf_counter=clock.__next__))
+    count = Count(4, lambda done, text: said.append(float(text.split()[1])), expected)
+    for _ in ends:
+        count.advance()
+    assert said == left
 
 
 @pytest.mark.slow

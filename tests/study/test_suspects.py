@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
 
 from gencallbacks import load_report
-from gencallbacks._report_file import read_report
 from gencallbacks.data import Features, Images
 from tests.support.labels import clusters, flipped, study, suspect_rows
 from tests.support.training import around, measure, runs_of
@@ -36,7 +35,6 @@ def test_the_suggested_label_is_never_the_given_one():
     assert any(example.heldout_prediction == example.label for example in suspects)
     assert all(example.suggested_label != example.label for example in suspects)
     assert load_report("out").examples == report.examples
-    assert read_report(Path("out/report.json"), only_pictured=True).examples == []
 
 
 def test_a_class_name_stays_text_in_a_spreadsheet():

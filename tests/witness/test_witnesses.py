@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gencallbacks._train.weights import state_of
-from gencallbacks._witness import moments, witnesses
+from gencallbacks._witness import moments, whitened, witnesses
 from gencallbacks._witness.autograd import NoGradient
 from gencallbacks._witness.witnesses import Forward
 
@@ -50,6 +50,11 @@ class Using(nn.Module):
 @pytest.fixture
 def unscaled(monkeypatch):
     monkeypatch.setattr(moments, "_FEWEST_FOR_A_SLOPE", 10**9)
+
+
+@pytest.fixture
+def all_positions(monkeypatch):
+    monkeypatch.setattr(whitened, "_STEEPEST_POSITIONS", 10**9)
 
 
 @pytest.fixture
@@ -107,6 +112,7 @@ def test_convolutions_of_other_dimensions_are_alike(kind, shape):
 
 @pytest.mark.usefixtures("unscaled", "no_fallback")
 @pytest.mark.parametrize("groups", [2, 4])
+@pytest.mark.usefixtures("all_positions")
 def test_a_grouped_convolution_is_the_sum_of_its_groups(groups):
     grouped, x = nn.Conv2d(4, 8, 3, groups=groups), torch.randn(40, 4, 5, 5)
     parts = nn.ModuleList(nn.Conv2d(4 // groups, 8 // groups, 3) for _ in range(groups))
@@ -143,6 +149,7 @@ WAYS = {
 
 @pytest.mark.usefixtures("no_fallback")
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.usefixtures("all_positions")
 def test_it_does_not_matter_how_a_product_is_written(way):
     # As many steps as examples in a batch, so that shapes cannot tell the two axes apart.
     linear, x = nn.Linear(10, 3, bias=False), torch.randn(40, 4, 10) * torch.arange(1, 11)
@@ -276,3 +283,22 @@ def test_a_score_without_a_gradient_says_so():
     layer = nn.Linear(5, 3)
     with pytest.raises(NoGradient):
         found(layer, torch.randn(40, 5), lambda x: layer(x).argmax(dim=1).float())
+
+
+def test_the_moments_come_from_the_same_share_of_each_set_and_give_nearly_the_same():
+    x, y = torch.randn(3000, 20), torch.randint(2, (3000,)) * 2.0 - 1
+    module, calls = nn.Linear(20, 1), []
+    module.weight.data = (y[:100] @ x[:100])[None]
+
+    def writes(shared):
+        def score(rows):
+            calls.append(int(rows[0]))
+            return module(x[rows])[:, 0] * y[rows]
+
+        parts = torch.arange(3000).split(100)
+        batches = [Forward(100, partial(score, rows), shared * (int(rows[0]) % 1500) / 1500) for rows in parts]
+        return witnesses.witnesses(module, {}, {"all": ["weight", "bias"]}, lambda: batches, 3000)["all"][:, 0]
+
+    some = writes(shared=True)
+    assert [first for first in range(100, 3000, 100) if calls.count(first) == 2] == [100, 200, 1500, 1600, 1700]
+    assert np.corrcoef(some, writes(shared=False))[0, 1] > 0.95
