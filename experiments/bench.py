@@ -19,11 +19,10 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from experiments.bench_analysis import large_pool
-from experiments.bench_folds import against_folds
+from experiments.bench_folds import TRAININGS, against_folds
 from experiments.bench_growth import growth
 from experiments.bench_memory import memory
 from experiments.bench_studies import device, engines, study, whole_study
-from experiments.everyday import TRAININGS
 from experiments.learners import QUIET
 from experiments.ross import ross
 from experiments.timing import Rows, fresh, images, seconds_to_fit, time_hooks

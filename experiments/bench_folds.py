@@ -6,8 +6,16 @@ from pathlib import Path
 from sklearn.model_selection import KFold
 from torch.utils.data import Subset
 
-from experiments.everyday import TRAININGS
+from experiments import everyday, everyday_extra
 from experiments.timing import Rows, Timed, fresh, timed_study
+
+TRAININGS = {
+    "ordinary": everyday.ordinary,
+    "fine-tuning": everyday.fine_tuning,
+    "text": everyday.text,
+    "table": everyday.table,
+    "autoencoder": everyday_extra.autoencoder,
+}
 
 
 def with_the_callback(name: str, data: Path, out: Path) -> tuple[float, Timed]:

@@ -158,11 +158,3 @@ def table(data: Path) -> Training:
     rows, labels = torch.tensor(rows / rows.std(axis=0), dtype=torch.float32), torch.tensor(labels)
     train, validation = TensorDataset(rows[4000:], labels[4000:]), TensorDataset(rows[:4000], labels[:4000])
     return Training(_table_network, train, train, validation, 20, {"batch_size": 128})
-
-
-TRAININGS: dict[str, Callable[[Path], Training]] = {
-    "ordinary": ordinary,
-    "fine-tuning": fine_tuning,
-    "text": text,
-    "table": table,
-}

@@ -32,9 +32,14 @@ def more_runs(report: Report, runs: Runs, moments: Sequence[Runs]) -> dict[str, 
         before, last = (sides(then.loss, then.coins)[1] for then in moments[-2:])
         found["epochs"] = runs_to_settle(before - last, tests=len(moments) - 1)
     privacy = None if report.model is None else report.model.privacy
-    if privacy is not None and 0 < privacy.runs < _RUNS_FOR_AN_AUDIT and privacy.weights.status == "ok":
+    if (
+        privacy is not None
+        and privacy.runs
+        and runs.request.runs < _RUNS_FOR_AN_AUDIT
+        and privacy.weights.status == "ok"
+    ):
         found["audit"] = _RUNS_FOR_AN_AUDIT
-    return {answer: count for answer, count in found.items() if count is not None}
+    return {answer: count for answer, count in found.items() if count is not None and count > runs.request.runs}
 
 
 def runs_to_settle(terms: np.ndarray, fixed: float = 0, tests: int = 1) -> int | None:

@@ -15,6 +15,7 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import batches_done, is_spawned
 from gencallbacks._errors import SetupError, describe, log, warn
+from gencallbacks._isolation.worker import cool_down
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS
 from gencallbacks._report import FILE, Report
 from gencallbacks._report_file import load_report
@@ -258,6 +259,7 @@ class GeneralizationCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._fit is not None:
             self._fit.pending.close()
+            cool_down()
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_fit": None, "_active": False}

@@ -113,7 +113,8 @@ def _data_is_random(copies: Copies) -> bool:
 def _with_short_epochs(copies: Copies) -> Copies:
     """Epochs so short that a last, smaller batch and a new epoch are among a trial's steps, and validations too."""
     data, size, learner = copies.data, copies.data.spec.batch_size, copy.copy(copies.learner)
-    if learner.settings.limit_val_batches:
+    # A hook may need all of the validation.
+    if learner.settings.limit_val_batches and not copies.learner.has_own_hooks:
         learner.settings = replace(learner.settings, limit_val_batches=_VALIDATION_BATCHES)
     return replace(copies, learner=learner, data=replace(data, most_draws=_FULL_BATCHES * size + data.draws % size))
 

@@ -7,7 +7,8 @@ import numpy as np
 from gencallbacks._record.examples import Batch, Examples, Layout, chunks
 from gencallbacks._train.values import leaves
 
-# Once so many batches have shown that the step keeps the order, the others need only show that `collate_fn` does.
+# Once so many batches of mixed shapes have shown that the step keeps the order, the others need only show that
+# `collate_fn` does.
 _SCORED_BATCHES = 4
 
 
@@ -22,14 +23,16 @@ def aligned(examples: Examples, size: int, read: Callable[[Batch], np.ndarray], 
     layout: list[Sequence[int]] = []
     distinct: list[float] = []
     kept: list[bool] = []
+    mixed: list[bool] = []
 
     def keeps_order(batch: Batch, rotated: Batch) -> bool:
-        is_trusted = len(kept) >= _SCORED_BATCHES and all(kept) and np.mean(distinct) > 0.5
+        is_trusted = sum(mixed) >= _SCORED_BATCHES and all(kept) and np.mean(distinct) > 0.5
         if is_trusted and _is_rotation(batch, rotated):
             return True
         scores = read(batch)
         distinct.append(1 - close(scores, np.roll(scores, 1), tolerance).mean())
         kept.append(bool(close(np.roll(scores, 1), read(rotated), tolerance).all()))
+        mixed.append(len(examples.by_shape(batch.rows or ())) > 1)
         return kept[-1]
 
     def unordered(batches: Layout) -> list[int]:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError, plain
-from gencallbacks._train.trunk import paused
+from gencallbacks._train.trunk_chain import paused
 from gencallbacks._train.weights import is_continuous, sizes_of, tensors, uncompiled_name
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None

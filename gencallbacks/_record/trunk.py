@@ -16,7 +16,8 @@ from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.trunk import FrozenTrunk
 from gencallbacks._train.weights import tensors
 
-_COMPARED = 8
+# More than are computed at once.
+_COMPARED = 24
 
 
 def find_trunk(

@@ -78,10 +78,11 @@ def witness_arrays(
         for place, examples in enumerate(sets):
             before = 0
             for batch in scorer.batches(host, examples):
-                # A batch may list an example twice, and must then still count as inside its set.
-                share = min(before, len(examples) - 1) / len(examples)
-                yield Forward(batch.size, partial(forward, next(numbers), place, batch), share)
-                before += batch.size
+                # A batch may list its one example twice.
+                after = before + len(set(range(batch.size) if batch.rows is None else batch.rows))
+                span = before / len(examples), after / len(examples)
+                yield Forward(batch.size, partial(forward, next(numbers), place, batch), span)
+                before = after
 
     weights = {layer.name: layer.weights for layer in layers}
     by_layer = witnesses(host.module, start, weights, batches, sum(map(len, sets)), write_only=write_only)

@@ -11,7 +11,7 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.private import batches_done, datamodule_of, requeue_handlers
 from gencallbacks._errors import first_line, log, warn
 from gencallbacks._heap import return_freed_memory
-from gencallbacks._isolation.worker import warm_up
+from gencallbacks._isolation.worker import cool_down, warm_up
 from gencallbacks._record.any_loader import rows_in
 from gencallbacks._record.halfway import Halfway
 from gencallbacks._record.heldout import HeldoutSource
@@ -88,6 +88,7 @@ class ModelFit:
         if not self.given_up:
             with self._giving_up_without_room():
                 self._check()
+        if not self.given_up:
             # The worker of the check has ended if it held a GPU.
             warm_up(self._warm_workers())
         self.given_up = not self.ranks.all_agree(not self.given_up)
@@ -199,4 +200,5 @@ class ModelFit:
             log.warning("There is no room for what a report needs.", exc_info=True)
             traceback.clear_frames(error.__traceback__)
             self.given_up = True
+            cool_down()
             warn(f"There is no room for what a report needs ({first_line(error)}). Your training goes on without one.")

@@ -29,6 +29,7 @@ from gencallbacks._isolation.serve import one_copy, opened
 from gencallbacks._replaced import replaced
 from gencallbacks._train.attributes import DataAttributes, reachable
 from gencallbacks._train.copying import remove_wandb_hooks
+from gencallbacks._train.hooks import is_lightnings, own_hooks
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.loggers import silent_loggers
 from gencallbacks._train.settings import TrainerSettings, is_plateau
@@ -147,6 +148,11 @@ class Learner:
         """Whether a copy's Lightning fit runs the user's validation."""
         has_data = self.validation is not None and bool(self.settings.limit_val_batches)
         return self.validate is not False and has_data and overrides(self.template, "validation_step")
+
+    @property
+    def has_own_hooks(self) -> bool:
+        """Whether a copy's fit runs code of the user's beside the steps: a hook, or a callback."""
+        return bool(own_hooks(self.template, self.datamodule)) or not all(map(is_lightnings, self.callbacks))
 
     @cached_property
     def _untrained(self) -> tuple[LightningModule, list[Callback], Any]:

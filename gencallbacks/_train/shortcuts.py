@@ -8,15 +8,13 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.hooks import is_lightnings, own_hooks
 from gencallbacks._train.weights import lay_out_convolutions
 
 
 def can_hold_data(copies: Copies) -> bool:
     """Whether a copy's examples are the same on every fetch, and no code but its steps could change that."""
     learner = copies.learner
-    has_own_code = own_hooks(learner.template, learner.datamodule) or not all(map(is_lightnings, learner.callbacks))
-    if has_own_code or learner.validation_acts or not copies.data.is_plain:
+    if learner.has_own_hooks or learner.validation_acts or not copies.data.is_plain:
         return False
     reader = copies.pool_reader()
     return reader.can_hold and not reader.random

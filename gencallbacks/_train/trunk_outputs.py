@@ -1,14 +1,14 @@
 """What a frozen network has computed from each example, looked up by the values of the example."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
 
 from gencallbacks._train.memory import free_bytes
+from gencallbacks._train.trunk_chain import Tensors
 
-Tensors = Sequence[torch.Tensor]
 _MOST_BYTES, _SHARE_OF_FREE_MEMORY = 2**31, 1 / 4
 # Kernels round differently for other sizes of a batch. With one size, no output depends on who asked for it first.
 _CHUNK, _CHUNK_ON_A_GPU = 16, 64
@@ -46,6 +46,11 @@ class Outputs:
                 self.nbytes += sum(each.nbytes for each in chunk)
         by_row = [found[key] for key in keys]
         return [torch.stack([chunk[output][row] for chunk, row in by_row]) for output in range(len(by_row[0][0]))]
+
+
+def distinct_rows(inputs: Tensors) -> list[int]:
+    """One row for each different example in a batch."""
+    return list({key: row for row, key in enumerate(_hashes(inputs))}.values())
 
 
 def _hashes(inputs: Tensors) -> list[int]:

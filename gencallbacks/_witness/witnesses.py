@@ -32,12 +32,13 @@ _SEARCHED_BATCHES = 16
 class Forward(NamedTuple):
     """A batch of `size` examples. `scores` runs the module on it, and gives each example's score.
 
-    `place` is the share of its set of examples that comes before it. The first pass takes the same share of each set.
+    `span` has the shares of its set of examples that come before its start and its end. The first pass takes exactly
+    the same share of each set: an example that is in the moments has smaller witnesses.
     """
 
     size: int
     scores: Callable[[], torch.Tensor]
-    place: float = 0
+    span: tuple[float, float] = (0, 0)
 
 
 def witnesses(
@@ -114,10 +115,14 @@ class _Passes:
                 self._sites[site].observe(given, gradient, size, most, generator)
 
         for forward in self._batches():
-            if forward.place >= observed / examples:
+            (first, last), share = forward.span, observed / examples
+            if first >= share and observed < examples:
                 continue
             score = self._tapped_scores(forward)
             signs = 2 * torch.randint(2, score.shape, generator=generator, device="cpu").to(score) - 1
+            if last > share and observed < examples:
+                # An example without a gradient counts as padding.
+                signs[round(len(signs) * (share - first) / (last - first)) :] = 0
             total, listener = (signs * score).sum(), partial(listen, len(score))
             gradients = self._taps.backward(total, listener, [each.weight for each in untapped])
             for each, gradient in zip(untapped, gradients, strict=True):

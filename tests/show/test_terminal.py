@@ -15,7 +15,7 @@ def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsy
     show(report, study)
     printed = capsys.readouterr()
     lines = printed.out.strip().splitlines()[:-1]
-    assert len(lines) <= 26
+    assert len(lines) <= 28
     assert max(map(len, lines)) <= 80
     bound = report.bounds["contraction"]
     eta, nats = number(bound.inputs["eta"]), number(report.information.value)

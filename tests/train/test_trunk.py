@@ -102,14 +102,38 @@ class Centring(nn.Linear):
         return super().forward(x - x.mean(dim=0))
 
 
+class Trimming(nn.Linear):
+    """Its output is as long as the longest sequence of the batch, as that of a packed LSTM is."""
+
+    def forward(self, x):
+        lengths = (x[:, :8] > 0).sum(dim=1) + 1
+        steps = torch.arange(int(lengths.max())) < lengths[:, None]
+        return super().forward(x)[:, None] * steps[..., None]
+
+
+class Mixing(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x) + (x[:, :16] @ mask).sum(dim=1, keepdim=True)
+
+
+class Measuring(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), len(x)
+
+
+class Scaling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x / x.max())
+
+
 def with_a_hook():
     second, seen = nn.Sequential(nn.Linear(256, 256), nn.Tanh()), []
     second[0].register_forward_hook(lambda _, __, output: seen.append(output))
     return Model(lambda m, x: m.second(m.first(x)) + seen[-1], second)
 
 
-def with_dropout():
-    model = Model(second=nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.5)))
+def with_dropout(run=None):
+    model = Model(run, second=nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.5)))
     return model.train()
 
 
@@ -121,6 +145,11 @@ VARIANTS = {
     ),
     "a part that keeps its output": lambda: Model(lambda m, x: m.second(m.first(x)) + m.second.last, Keeping(256, 256)),
     "statistics of the batch": lambda: Model(second=Centring(256, 256)),
+    "the largest value of the batch": lambda: Model(second=Scaling(256, 256)),
+    "a shape that depends on the batch": lambda: Model(lambda m, x: m.second(m.first(x)).mean(1), Trimming(256, 256)),
+    "a mask as large as the batch": lambda: Model(lambda m, x: m.second(m.first(x), torch.eye(16)), Mixing(256, 256)),
+    "a number among the results": lambda: Model(lambda m, x: torch.mul(*m.second(m.first(x))), Measuring(256, 256)),
+    "a fork after dropout": lambda: with_dropout(lambda m, x: (lambda h: m.act(h + 0) - h)(m.second(m.first(x)))),
     "a forward hook": with_a_hook,
     "dropout": with_dropout,
 }

@@ -285,20 +285,18 @@ def test_a_score_without_a_gradient_says_so():
         found(layer, torch.randn(40, 5), lambda x: layer(x).argmax(dim=1).float())
 
 
-def test_the_moments_come_from_the_same_share_of_each_set_and_give_nearly_the_same():
-    x, y = torch.randn(3000, 20), torch.randint(2, (3000,)) * 2.0 - 1
-    module, calls = nn.Linear(20, 1), []
-    module.weight.data = (y[:100] @ x[:100])[None]
-
-    def writes(shared):
-        def score(rows):
-            calls.append(int(rows[0]))
-            return module(x[rows])[:, 0] * y[rows]
-
-        parts = torch.arange(3000).split(100)
-        batches = [Forward(100, partial(score, rows), shared * (int(rows[0]) % 1500) / 1500) for rows in parts]
-        return witnesses.witnesses(module, {}, {"all": ["weight", "bias"]}, lambda: batches, 3000)["all"][:, 0]
-
-    some = writes(shared=True)
-    assert [first for first in range(100, 3000, 100) if calls.count(first) == 2] == [100, 200, 1500, 1600, 1700]
-    assert np.corrcoef(some, writes(shared=False))[0, 1] > 0.95
+def test_the_moments_come_from_exactly_the_same_share_of_each_set(monkeypatch):
+    x, module, observed = torch.randn(4500, 20), nn.Linear(20, 1), []
+    x[4000:, 0] = 1000
+    add = moments.Moment.add
+    monkeypatch.setattr(moments.Moment, "add", lambda self, rows: (observed.append(rows[:, 0]), add(self, rows)))
+    batches = [
+        Forward(500, partial(lambda part: module(part)[:, 0], part), (at / len(side), (at + 500) / len(side)))
+        for side in x.split(4000)
+        for at, part in zip(range(0, 4000, 500), side.split(500), strict=False)
+    ]
+    found = witnesses.witnesses(module, {}, {"all": ["weight", "bias"]}, lambda: batches, 4500)["all"]
+    firsts = torch.cat([rows[:, 0] for rows in observed if rows.shape[1] == 21])
+    # 512 of the 4500 are needed.
+    assert (int(((firsts != 0) & (firsts != 1000)).sum()), int((firsts == 1000).sum())) == (455, 57)
+    assert np.count_nonzero(found[:, 0]) == 4500
