@@ -24,12 +24,12 @@ from gencallbacks.models import CNN, MLP
 
 CELLS = [
     *({"dataset": "mnist", "flipped": share} for share in (0.0, 0.05, 0.2)),
-    {"dataset": "cifar10", "flipped": 0.0, "runs": 8},
+    {"dataset": "cifar10", "flipped": 0.0},
 ]
 _SIZE, _EPOCHS, _BATCH, _CLASSES, _FOLDS = 4000, 20, 64, 10, 5
 
 
-def measure(data: Path, folder: Path, dataset: str, flipped: float, runs: int = 16, seed: int = 0) -> list[Row]:
+def measure(data: Path, folder: Path, dataset: str, flipped: float, runs: int = 8, seed: int = 0) -> list[Row]:
     images, labels, wrong = with_flips(data, dataset, flipped, seed)
     row = {"dataset": dataset, "flipped": flipped, "wrong": int(wrong.sum())}
     row.update(ours(dataset, images, labels, wrong, folder, runs, seed))

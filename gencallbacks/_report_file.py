@@ -27,6 +27,10 @@ def report_files(report: Report) -> dict[str, bytes | None]:
     arrays = {**_encoded("examples", report.examples), **_encoded("exposed", exposed)}
     rows = save(arrays) if arrays else None
     content = _with_rows(report, report.examples[:0], []).to_dict()
+    # An empty list would pass for a pool without examples.
+    del content["examples"]
+    if content["model"] is not None:
+        del content["model"]["privacy"]["exposed"]
     if rows is not None:
         content["rows_digest"] = hashlib.sha256(rows).hexdigest()
     return {ROWS_FILE: rows, FILE: f"{json.dumps(content, indent=1, allow_nan=False)}\n".encode()}

@@ -4,7 +4,7 @@ data:
   class_path: gencallbacks.data.Images
   init_args: {source: mnist, size: 4000, test_size: 1000}
 trainer: {max_epochs: 20, enable_progress_bar: false, enable_model_summary: false}
-generalization: {runs: 8, twins: 2, checkpoints: 0, match: epochs, max_time: null}
+generalization: {runs: 8, twins: 2, checkpoints: 0, probe_pairs: 2000, match: epochs, max_time: null}
 sweep:
   out: sweeps/mnist-regularisers
   pools: 2

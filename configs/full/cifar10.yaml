@@ -5,7 +5,7 @@ data:
   class_path: gencallbacks.data.Images
   init_args: {source: cifar10, size: 50000, test_size: 1000}
 trainer: {max_epochs: 50, enable_progress_bar: false, enable_model_summary: false}
-generalization: {runs: 32, twins: 16, checkpoints: 0, max_time: null}
+generalization: {runs: 32, twins: 16, checkpoints: 0, probe_pairs: 5000, max_time: null}
 sweep:
   out: sweeps/full-cifar10
   pools: 5

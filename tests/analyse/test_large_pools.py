@@ -33,7 +33,7 @@ def store(tmp_path, report, monkeypatch):
 def test_the_two_files_are_the_whole_report(store, report):
     stored = json.loads((store.path / "report.json").read_text())
     assert stored.pop("rows_digest")
-    assert stored == {**report.to_dict(), "examples": []}
+    assert list(stored) == [key for key in report.to_dict() if key != "examples"]
     assert load_report(store.path) == report
 
 

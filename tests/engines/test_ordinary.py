@@ -219,7 +219,7 @@ def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(
     monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     with pytest.warns(UserWarning, match="failed unexpectedly .KeyError: 'our fault'"):
         found = measure(train=DataLoader(blobs(72), 8), trainer={"max_epochs": 4}, out="study")
-    assert (found.report.engine, found.report.runs) == ("lightning", 4)
+    assert (found.report.engine, found.report.runs) == ("lightning" if after_trial else "tuned", 4)
     assert "in broken" in (found.out / "errors.log").read_text()
     assert "in broken" in engine_faults[0]
     engine_faults.clear()

@@ -192,9 +192,8 @@ def test_what_a_stack_would_get_wrong_is_refused_or_trained_another_way(reason, 
     monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     automatic = study("auto", **case)
     assert reason in automatic.engine_note
-    assert automatic.engine == ("loop" if reason in ONLY_THE_STACK else "lightning")
-    if reason in ONLY_THE_STACK:
-        assert_same_study(study("lightning", **case), automatic)
+    assert automatic.engine == ("loop" if reason in ONLY_THE_STACK else "tuned")
+    assert_same_study(study("lightning", **case), automatic)
 
 
 def test_a_hook_that_acts_only_after_the_trial_rules_out_the_loop():

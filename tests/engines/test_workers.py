@@ -66,7 +66,7 @@ def test_a_training_with_callbacks_and_validation_runs_as_lightning_fits_in_work
         return measure(with_dropout(), val=loader(seed=1), others=others, trainer=trainer, engine=engine, out=engine)
 
     found = study("workers")
-    assert found.report.engine == "workers"
+    assert found.report.engine == "workers+tuned"
     assert_same_study(study("lightning"), found, tolerance=0)
 
 

@@ -10,7 +10,7 @@ from tests.support.training import ROOT
 
 SETUP = """
 import warnings
-from gencallbacks._show import Count, Expected, progress
+from gencallbacks._show import progress
 from tests.support.training import Net, measure
 
 progress._SECONDS_BETWEEN_UPDATES = 0

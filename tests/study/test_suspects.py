@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +47,7 @@ def test_a_report_without_suspects_removes_the_earlier_file():
     Path("out/suspects.csv").write_text("index\n7\n")
     study(*clusters(100, apart=12), runs=9)
     assert not Path("out/suspects.csv").exists()
-    assert "suggested_label" not in json.loads(Path("out/report.json").read_text())["examples"][0]
+    assert "suggested_label" not in load_report("out").to_dict()["examples"][0]
 
 
 @pytest.fixture
