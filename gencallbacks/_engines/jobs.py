@@ -128,19 +128,14 @@ class JobRunner:
 
     def _trained(self, backend: Backend, jobs: Sequence[Job], on_step: Callable[[float], None]) -> Trained:
         manifest = self.manifest
-        self._free_memory()
         data = self.copies.data
         data = data if jobs[0].share == 1 else data.of_size(len(self.copies.plan.subset(jobs[0])))
         steps = None if manifest.stop_after is None else math.ceil(manifest.stop_after * data.ratio)
         checkpoints = manifest.checkpoints if any(job.kind in ("run", "twin", "rerun") for job in jobs) else ()
         trained = backend.train(TrainRequest(self.copies, jobs, steps, checkpoints, on_step))
         trained.fit.forget_training()
-        self._free_memory()
-        return trained
-
-    def _free_memory(self) -> None:
-        # A copy and its Trainer refer to each other, so many would pile up before Python frees them by itself.
         free_if_large(self.copies.learner.weight_bytes)
+        return trained
 
     @contextmanager
     def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:

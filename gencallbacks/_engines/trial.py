@@ -17,7 +17,7 @@ from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.hooks import IN_THE_STEP
-from gencallbacks._train.learner import StopAfter
+from gencallbacks._train.learner import Fit, StopAfter
 from gencallbacks._train.memory import wait_for
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.weights import State, as_array, state_of
@@ -56,7 +56,7 @@ class PlainSteps:
 def first_steps(runner: JobRunner) -> PlainSteps:
     """The trial of one plain Lightning fit."""
     copies, observer, watch = _with_short_epochs(runner.copies), _Observer(), _Stopwatch(runner.copies.learner.device)
-    state = state_of(copies.fit(Job("run", 1), observer, StopAfter(_STEPS, watch.step_ends)).module)
+    state = _state_after(copies.fit(Job("run", 1), observer, StopAfter(_STEPS, watch.step_ends)))
     hooked = any(overrides(owner, IN_THE_STEP) for owner in (copies.learner.template, copies.learner.datamodule))
     random = observer.drew() or _data_is_random(copies) or hooked
     return PlainSteps(Trial(1, state, watch.seconds), observer.activation_bytes, random)
@@ -73,7 +73,7 @@ def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> St
     off = {name: (nudge * np.nan_to_num(start[name], posinf=0, neginf=0)) for name in weights}
     off = {name: (size * rng.normal(size=size.shape)).astype(size.dtype) for name, size in sorted(off.items())}
     learner.start = {name: np.asarray(array + off[name]) if name in off else array for name, array in start.items()}
-    state = state_of(replace(copies, learner=learner).fit(Job("run", run), StopAfter(_STEPS)).module)
+    state = _state_after(replace(copies, learner=learner).fit(Job("run", run), StopAfter(_STEPS)))
     fits = {name for name in off if name in state and state[name].shape == off[name].shape}
     return {name: array - off[name] if name in fits else array for name, array in state.items()}
 
@@ -84,7 +84,13 @@ def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterat
     jobs = [Job("run", 1 + member) for member in range(min(backend.members, 2))]
     watch = _Stopwatch(copies.learner.device)
     trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), watch.step_ends))
+    trained.fit.forget_training()
     yield Trial(len(jobs), {name: as_array(tensor) for name, tensor in trained.weights[-1].items()}, watch.seconds)
+
+
+def _state_after(fit: Fit) -> State:
+    fit.forget_training()
+    return state_of(fit.module)
 
 
 class _Stopwatch:

@@ -27,7 +27,7 @@ from gencallbacks._train.held_data import PoolReader, held_loader
 from gencallbacks._train.hooks import is_lightnings
 from gencallbacks._train.learner import Fit, Learner, StopAfter
 from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.memory import free_if_large, raise_if_out_of_memory
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.training_data import TrainingData
 from gencallbacks._train.trunk import FrozenTrunk
@@ -233,7 +233,6 @@ def _is_denied(failure: BaseException | None) -> bool:
 
 def _attempt(copies: Copies, length: _Length) -> "_DryRun":
     """Train the first run's copy for so long. A failure is returned in the observer, not raised."""
-    free_if_large(copies.learner.weight_bytes)
     dry_run = _DryRun(copies.learner.start, length)
     shortened = length == "step" and copies.learner.settings.limit_val_batches
     shortcuts: dict[str, Any] = {"limit_val_batches": 2} if shortened else {}

@@ -32,6 +32,7 @@ from gencallbacks._train.copying import remove_wandb_hooks
 from gencallbacks._train.hooks import is_lightnings, own_hooks
 from gencallbacks._train.loaders import read_loader
 from gencallbacks._train.loggers import silent_loggers
+from gencallbacks._train.memory import free_if_large
 from gencallbacks._train.settings import TrainerSettings, is_plateau
 from gencallbacks._train.stubs import do_nothing, returning
 from gencallbacks._train.training_data import TrainingSource
@@ -197,6 +198,8 @@ class Learner:
         """
         # Unpickling sets the user's globals, so the copy that is looked at must not be made in the midst of a fit.
         _ = self.template
+        # A copy and its Trainer refer to each other, so earlier ones would pile up before Python frees them by itself.
+        free_if_large(self.weight_bytes)
         with (
             one_copy(),
             tempfile.TemporaryDirectory(prefix="gencallbacks-", ignore_cleanup_errors=True) as folder,
