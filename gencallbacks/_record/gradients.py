@@ -44,7 +44,9 @@ def checked_gradient_norms(
     direction = random_direction(host.module, weights)
     norms, slopes = _norms_and_products(host, scorer, layers, examples, direction)
     by_layer = dict(zip(layers, slopes, strict=True))
-    check_slopes(by_layer, direction, host.module, weights, lambda: scorer.score(host, examples)["score"])
+    # A loss that draws random numbers gets other ones in another batch.
+    scored = [scorer.alone(examples, row) for row in range(len(examples))] if scorer.random else examples
+    check_slopes(by_layer, direction, host.module, weights, lambda: scorer.score(host, scored)["score"])
     return norms
 
 

@@ -147,3 +147,9 @@ def test_the_check_passes_true_gradients_of_deep_models_and_finds_one_layer_that
             with pytest.raises(WrongGradient, match=layer.name):
                 check({layer: factor * slopes[layer]})
     assert all(np.array_equal(array, before[name]) for name, array in state_of(module).items())
+
+
+def test_a_loss_that_samples_has_its_gradient_checked_on_the_same_draws():
+    report = study(lambda layer, x: layer(x) + 2 * torch.randn(len(x), 16))
+    assert any("one fixed draw" in note for note in report.notes)
+    assert report.transport.K.value > 0
