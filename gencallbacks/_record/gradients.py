@@ -21,14 +21,16 @@ from gencallbacks._witness.autograd import NoGradient, differentiable, without_c
 
 _PAIRS = 128
 _FEWER_PAIRS = 24
-_CACHED_FLOATS = 2**26
+# Pairs are given up to keep the gradients within the first, and beyond the second they are not kept.
+_WANTED_FLOATS, _CACHED_FLOATS = 2**24, 2**26
 
 
 def examples_for(weights: int, lean: bool) -> int:
     """How many examples get a gradient. Many would outweigh a short training, or the fine-tuning of a large model."""
     if lean and weights > LARGE_MODEL:
         return 0
-    return 2 * (_FEWER_PAIRS if lean or weights > LARGE_MODEL else _PAIRS)
+    fitting = _WANTED_FLOATS // max(2 * weights, 1)
+    return 2 * (_FEWER_PAIRS if lean else min(max(fitting, _FEWER_PAIRS), _PAIRS))
 
 
 def gradient_norms(host: EvalModule, scorer: Scorer, layers: Sequence[LayerSpec], examples: Examples) -> np.ndarray:
@@ -81,9 +83,12 @@ class Projector:
         return norms, torch.stack(products).numpy()
 
     def _all_gradients(self, host: EvalModule, scorer: Scorer) -> tuple[list[torch.Tensor], np.ndarray]:
-        found = _gradients(host, scorer, self.layers, self._examples)
-        by_example = [[_flat(layer, gradient) for layer in self.layers] for gradient in found]
-        by_layer = [torch.stack(rows) for rows in zip(*by_example, strict=True)]
+        by_layer: list[torch.Tensor] = []
+        for row, gradient in enumerate(_gradients(host, scorer, self.layers, self._examples)):
+            flats = [_flat(layer, gradient) for layer in self.layers]
+            by_layer = by_layer or [flat.new_empty(len(self._examples), len(flat)) for flat in flats]
+            for rows, flat in zip(by_layer, flats, strict=True):
+                rows[row] = flat
         return by_layer, torch.stack([rows.norm(dim=1) for rows in by_layer]).numpy()
 
 

@@ -1,4 +1,4 @@
-"""Records the `Course` of a training. Losses stay on their device until it ends, so that no step waits."""
+"""Records the `Course` of a training. Losses stay on their GPU until it ends, so that no step waits."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -49,6 +49,9 @@ class CourseLog(Callback):
     def step(self, rate: float, loss: Any) -> None:
         """Note a step. Its loss may be None."""
         loss = loss.detach().float().sum() if isinstance(loss, torch.Tensor) else 0.0
+        if isinstance(loss, torch.Tensor) and loss.device.type == "cpu":
+            # Small tensors that outlive their step break up the heap, which slows every later step.
+            loss = loss.item()
         if self._steps < FIRST_STEPS:
             self.rates.append(rate)
             self._losses.append(loss)

@@ -15,6 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from gencallbacks import load_report, measure_learner
 from gencallbacks._course import Course, shared_differences
 from gencallbacks._study import matching
+from gencallbacks._train.course import CourseLog
 from tests.support.training import Net, blobs, fit, is_copy, loader, measure, seeded, seen_by_copies, small
 
 pytestmark = pytest.mark.slow
@@ -212,3 +213,10 @@ def test_only_what_all_copies_share_is_a_difference():
         {},
         ["loss"],
     )
+
+
+def test_the_log_keeps_no_tensor_of_a_step_on_the_cpu():
+    log, loss = CourseLog(), torch.tensor(0.25)
+    log.step(0.1, loss)
+    assert not any(map(torch.is_tensor, (*log._losses, log._sum)))
+    assert log.losses() == [0.25]
