@@ -175,7 +175,7 @@ def test_every_panel_holds_the_stored_report(logger, study):
     assert sum((media / name).exists() for name in rows[-1]["generalization/most_memorised.filenames"]) == 24
     (artifact,) = [each for each in records("artifact") if each["type"] == "generalization-report"]
     files = {file["path"] for file in artifact["manifest"]["contents"]}
-    assert files == {"report.json", "report.html", "examples.csv", "suspects.csv"}
+    assert files == {"report.json", "examples.safetensors", "report.html", "examples.csv", "suspects.csv"}
 
     logged = {key.split(".")[0] for row in rows for key in row}
     layout = workspace(report, "entity", "project", share_examples=True)._to_model().model_dump_json()
