@@ -66,7 +66,8 @@ def test_without_its_report_a_new_analysis_gives_the_figures_that_the_records_st
     (study / "report.json").unlink()
     main(["report", str(study)])
     again = strict_json(study / "report.json")
-    assert again.keys() >= stored.keys()
+    assert again.keys() >= stored.keys() - {"examples"}
+    assert len(load_report(study).examples) == len(stored["examples"])
     for figure in (
         lambda report: report["model_gap"],
         lambda report: report["transport"]["upper"],
