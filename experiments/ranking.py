@@ -4,22 +4,22 @@ Each seed draws other training images, initial weights and coins. The truth is t
 the model that each setting trains on all of those images. The ranking of the three settings sees none of that.
 """
 
-import contextlib
-import io
-import json
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from experiments.tables import Row, markdown, run_config, where
-from gencallbacks import load_report
-from gencallbacks._cli.main import main
+from gencallbacks import compare, load_report
 
-CELLS = [{"seed": seed} for seed in range(10)]
+CELLS = [{"seed": seed} for seed in range(100, 110)]
 SETTINGS = {
     "fast": ["--model.widths=[128]", "--model.lr=3e-3"],
     "medium": ["--model.widths=[32]", "--model.lr=1e-3"],
     "slow": ["--model.widths=[32]", "--model.lr=3e-4"],
+}
+# As good as the setting of that name, for all that can be measured, but with another shape and other initial weights.
+_ONE_MORE_UNIT = {
+    "medium": ["--model.widths=[33]", "--model.lr=1e-3"],
+    "slow": ["--model.widths=[33]", "--model.lr=3e-4"],
 }
 _SMALL = ["--data.size=2000", "--trainer.max_epochs=10", "--generalization.runs=8", "--generalization.engine=stacked"]
 # A ranking needs none of these.
@@ -36,26 +36,22 @@ def measure(seed: int, data: Path, folder: Path) -> list[Row]:
 
     paths = {name: study(name, setting) for name, setting in SETTINGS.items()}
     again = study("medium-again", SETTINGS["medium"], seed + _OTHER_SEED)
-    groups = {"three settings": list(paths.values()), "equal settings": [paths["medium"], again]}
+    groups = {"three settings": list(paths.values()), "other seed": [paths["medium"], again]}
+    for name, setting in _ONE_MORE_UNIT.items():
+        groups[f"other shape, {name}"] = [paths[name], study(f"{name}-wider", setting)]
     return [
         {
             "seed": seed,
             "compared": compared,
             "rank": rank,
-            "setting": Path(place["path"]).name,
-            "heldout_loss": place["heldout_loss"],
-            **{key: place["behind"][key] for key in ("value", "low", "high", "status")},
-            "test_error": load_report(place["path"]).model.gap.heldout_loss,
+            "setting": entry.name,
+            "heldout_loss": entry.heldout_loss,
+            **{key: getattr(entry.behind, key) for key in ("value", "low", "high", "status")},
+            "test_error": entry.report.model.gap.heldout_loss,
         }
         for compared, studies in groups.items()
-        for rank, place in enumerate(compare(studies, folder / "compare.html"), 1)
+        for rank, entry in enumerate(compare(studies).ranking, 1)
     ]
-
-
-def compare(paths: list[str], page: Path) -> list[dict[str, Any]]:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        main(["compare", *paths, "--json", f"--out={page}"])
-    return json.loads(printed.getvalue())["ranking"]
 
 
 def summarise(rows: list[Row]) -> None:
@@ -73,5 +69,5 @@ def summarise(rows: list[Row]) -> None:
     for compared in dict.fromkeys(row["compared"] for row in rows):
         statuses = [{row["status"] for row in where(rows, compared=compared, seed=seed)} for seed in seeds]
         counts.append([compared, sum(each == {"ok"} for each in statuses), sum("noise" not in x for x in statuses)])
-    # Equal settings get no winner whatever their losses, so only the last column tests their intervals.
+    # Two seeds of one setting get no winner whatever their losses, so only the last column tests their intervals.
     markdown(["compared", f"winners in {len(seeds)} seeds", "every interval clear of 0"], counts)

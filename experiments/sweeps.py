@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
 from experiments.tables import ROOT, Row, curves, markdown, read_csv, run_config, where
 from gencallbacks._analyse.sweep import correlations, points
 from gencallbacks._show.panel import Panel
-from gencallbacks._show.sweep import sweep_panel
+from gencallbacks._show.paper import against
 
 CELLS = [{"config": file.stem} for file in sorted((ROOT / "configs/experiments").glob("*.yaml"))]
 DATA = ("mnist", "cifar10")
@@ -72,6 +73,16 @@ def draw(rows: list[Row]) -> list[Panel]:
             if own := where(rows, config=f"{data}-{name}"):
                 found += panels(data, _points(own))
     return found
+
+
+def sweep_panel(name: str, rows: list[Row], x: str, columns: Sequence[str], unit: str) -> Panel:
+    """Its bands are one standard deviation between pools."""
+    banded = [dict(row) for row in rows]
+    for row, column in product(banded, columns):
+        if row.get(f"{column}_sd") is not None:
+            value, spread = row[column], row[f"{column}_sd"]
+            row.update({f"{column}_low": value - spread, f"{column}_high": value + spread})
+    return against(name, banded, x, {column: column for column in columns}, unit)
 
 
 def _trend_panels(data: str, trends: list[Row]) -> list[Panel]:

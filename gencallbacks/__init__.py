@@ -11,27 +11,34 @@ from gencallbacks._report_file import load_report
 from gencallbacks._show.page import notebook_view
 
 if TYPE_CHECKING:
+    from gencallbacks._analyse.study_runs import StudyRuns, load_runs
     from gencallbacks._callbacks.generalization import GeneralizationCallback
     from gencallbacks._callbacks.launcher import Study
     from gencallbacks._callbacks.monitor import GapMonitor
     from gencallbacks._callbacks.tracker import WeightTracker
+    from gencallbacks._comparison import Comparison, compare
     from gencallbacks._study.plain_learner import measure_learner
     from gencallbacks._study.trained_model import measure_model
 
 __version__ = version("gencallbacks")
 __all__ = [
-    "Bound", "GapMonitor", "GeneralizationCallback", "GeneralizationWarning", "Quantity", "Report", "SetupError",
-    "Study", "WeightTracker", "__version__", "bounds", "load_report", "measure_learner", "measure_model",
+    "Bound", "Comparison", "GapMonitor", "GeneralizationCallback", "GeneralizationWarning", "Quantity", "Report",
+    "SetupError", "Study", "StudyRuns", "WeightTracker", "__version__", "bounds", "compare", "load_report", "load_runs",
+    "measure_learner", "measure_model",
 ]  # fmt: skip
 
 Report._repr_html_ = notebook_view
 
 # Loaded on first use, so that reading a report does not wait for torch and Lightning.
 _HOMES = {
+    "Comparison": "_comparison",
     "GapMonitor": "_callbacks.monitor",
     "GeneralizationCallback": "_callbacks.generalization",
     "Study": "_callbacks.launcher",
+    "StudyRuns": "_analyse.study_runs",
     "WeightTracker": "_callbacks.tracker",
+    "compare": "_comparison",
+    "load_runs": "_analyse.study_runs",
     "measure_learner": "_study.plain_learner",
     "measure_model": "_study.trained_model",
 }

@@ -1,9 +1,9 @@
-"""Studies in the order of their held-out loss: what the analysis hands to the displays."""
+"""Studies in the order of their held-out metric: what the analysis hands to the displays."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import Quantity
+from gencallbacks._report import Metric, Quantity
 
 # Whose losses are ranked: the runs' on the pool's examples that they held out, or on the user's held-out data; the
 # user's own models' on that data; or those that the reports give, where the runs are not there.
@@ -16,13 +16,15 @@ class Place:
 
     Attributes:
         name: What the displays call it.
-        heldout_loss: The loss by which it is ranked. None if it cannot be.
-        behind: That loss minus the first one's. It is "noise" if its interval includes 0, and "unproven" if it is
-            clear of 0 but may have another cause than the setting.
+        value: The metric by which it is ranked. None if it cannot be.
+        heldout_loss: Its held-out loss, on the same examples.
+        behind: How much worse its metric is than the first one's. It is "noise" if its interval includes 0, and
+            "unproven" if it is clear of 0 but may have another cause than the setting.
         doubts: Those other causes, each as a sentence.
     """
 
     name: str
+    value: float | None
     heldout_loss: float | None
     behind: Quantity
     doubts: tuple[str, ...] = ()
@@ -30,25 +32,23 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
-    """Studies by their held-out loss, the lowest first. Those that cannot be ranked come last.
+    """Studies by their held-out metric, the best first. Those that cannot be ranked come last.
 
     Attributes:
         places: The studies.
         basis: Whose losses they are.
-        loss: The name of the loss.
-        classification: Whether that is a classifier's 0-1 error.
+        metric: What they are ranked by. It has no value, but may have that of a `constant` guess.
         notes: What else limits the ranking, in words.
     """
 
     places: list[Place]
     basis: Basis
-    loss: str
-    classification: bool
+    metric: Metric
     notes: list[str]
 
     @property
     def ranked(self) -> list[Place]:
-        return [place for place in self.places if place.heldout_loss is not None]
+        return [place for place in self.places if place.value is not None]
 
     @property
     def winner(self) -> Place | None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from math import ceil
-from typing import Any, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from gencallbacks._rows import Rows
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMAT = 2
 FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE = "report.json", "report.html", "examples.csv", "suspects.csv"
@@ -15,7 +18,10 @@ ROWS_FILE = "examples.safetensors"
 EXPOSED_FILE = "exposed.csv"
 # The level of an example that shows in the model's outputs.
 OUTPUTS = "outputs"
-_OMITTED_IF_NONE = ("null", "ceiling", "reason", "out_of_fold", "earlier_method", "picture", "suggested_label", "path")
+_OMITTED_IF_NONE = (
+    *("null", "ceiling", "reason", "out_of_fold", "earlier_method"),
+    *("picture", "suggested_label", "path", "text"),
+)
 _INFORMATIONS = ("information", "information_in_outputs")
 _NOT_COUNTED = "an earlier version wrote this report."
 _RETIRED = "only the earlier method measured it. See the changelog for what takes its place."
@@ -23,7 +29,7 @@ _RETIRED = "only the earlier method measured it. See the changelog for what take
 FIXED_REASONS = (_NOT_COUNTED, _RETIRED)
 
 Status = Literal["unavailable", "noise", "saturated", "violated", "vacuous", "unproven", "ok"]
-Role = Literal["headline", "curve", "listed", "comparison"]
+Role = Literal["headline", "curve", "listed", "comparison", "own"]
 RestatesGap = Literal["no", "partly", "yes"]
 ON_CURVE: tuple[Role, ...] = ("headline", "curve")
 
@@ -41,38 +47,40 @@ DOUBTS: dict[Status, Doubt] = {
     "violated": Doubt(
         "It is below the observed gap, beyond both intervals.",
         "Below the observed gap, so no bound here",
-        "The formula gives {value}, less than the observed gap, so it fails here with these estimates.",
+        "That is less than the gap, so it fails here with these estimates.",
     ),
     "unproven": Doubt(
         "Read it as a prediction, not as a bound.",
-        "A prediction: from an assumed eta, from an input that may be too low, or after a failed check",
-        "The formula predicts a gap of {value} or less, which is no proven bound here.",
+        "A prediction: from an assumed eta or a formula of yours, from an input that may be too low, or after a failed "
+        "check",
+        "That is a prediction, and no proven bound here.",
     ),
     "saturated": Doubt(
         "The information is at the estimator's ceiling, so the formula's true value may be far larger.",
         "At the estimator's ceiling; the truth may be far larger",
-        "That is all the estimator can see, so the formula's true value may be far above {value}.",
+        "That is all the estimator can see, so its true value may be far larger.",
     ),
     "noise": Doubt(
         "What it rests on is not distinguishable from noise: read it as at most `high`, not as its value.",
         "Cannot be told from noise; do not quote the value",
-        "So the formula can only be said to be {value}.",
+        "Only that limit is known, since the outputs show no detectable information.",
     ),
     "vacuous": Doubt(
         "It is beyond the range of the loss, so it says nothing.",
         "Beyond the range of the loss, so it says nothing",
-        "The formula gives {value}, more than the loss can vary, so it says nothing here.",
+        "That is more than the loss can vary, so it says nothing here.",
     ),
 }
 
 
 def rare_outcomes(runs: int) -> str:
-    """The sentence on what so few runs cannot show. By the rule of three, that is an outcome of probability 3 / runs.
+    """The sentence on what so few runs cannot show: an outcome that all of them miss one time in twenty.
 
     >>> rare_outcomes(16)
-    'All 16 runs could miss something that happens in 19% of trainings.'
+    'With 16 runs, an outcome that fewer than 17% of trainings have may not have come up.'
     """
-    return f"All {runs} runs could miss something that happens in {ceil(300 / runs)}% of trainings."
+    share = 1 - 0.05 ** (1 / runs)
+    return f"With {runs} runs, an outcome that fewer than {share:.0%} of trainings have may not have come up."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +123,11 @@ class Quantity:
         return self.status == "noise"
 
     @property
+    def is_retired(self) -> bool:
+        """Whether it only holds the place of a figure that reports of the earlier method have."""
+        return self.reason == _RETIRED
+
+    @property
     def is_clearly_positive(self) -> bool:
         """Whether it is not noise and its whole interval is above 0. Only then may a display announce it as found."""
         return not self.is_noise and self.low is not None and self.low > 0
@@ -151,6 +164,39 @@ class ModelGap(Quantity):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Metric(Quantity):
+    """The figure by which a model is judged, on held-out data: your `metric`, or else the error or the loss.
+
+    A gain is positive if the metric got better, whichever way that is. Each is there only where it applies.
+
+    Attributes:
+        name: Such as "auroc", or the name of your function.
+        title: What a sentence calls it.
+        is_loss: Whether it is the loss per example that the gap and the bounds are about.
+        higher_is_better: Which way is good.
+        perfect: Its value for a model without mistakes, if that is known.
+        train: Its value on the training examples.
+        constant: Its value on the held-out data for the best guess that ignores the input, if that is known.
+        gap: How much worse it is on the held-out data than on the training examples.
+        gain_from_data: For a study, as `Report.gain_from_data`.
+        predicted_gain: For a study, as `Report.predicted_gain`.
+        gain_from_epochs: For your model, its gain since `since_epoch`. At a checkpoint, the gain from there to the end.
+    """
+
+    name: str = "loss"
+    title: str = "loss"
+    is_loss: bool = True
+    higher_is_better: bool = False
+    perfect: float | None = None
+    train: float | None = None
+    constant: float | None = None
+    gap: Quantity = Quantity()
+    gain_from_data: Quantity = Quantity()
+    predicted_gain: Quantity = Quantity()
+    gain_from_epochs: Quantity = Quantity()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bound(Quantity):
     """An upper bound on the expected gap: a `Quantity` that also says what it bounds and what went into it.
 
@@ -163,9 +209,9 @@ class Bound(Quantity):
             the "ramp" loss or the "soft error" in place of the 0-1 error.
         gap: The observed gap of that loss, which is the number to compare `value` with.
         inputs: The numbers that went into the formula, by name.
-        role: Where it is shown. Every bound is on the page and in the loggers. A "comparison" is only there; a
-            "listed" one is also in the terminal; a "curve" one is also measured at each checkpoint; and a
-            "headline" also stands out in summaries.
+        role: Where it is shown. Every bound is on the page and in the loggers. A "comparison" or a "listed" one is only
+            there; a "curve" one is also measured at each checkpoint; and a "headline" also stands out in summaries. An
+            "own" one comes from your `bounds`, and stands beside the headline.
         restates_gap: "yes" if it is computed from the training and held-out losses themselves, so that it follows
             the gap by construction; "partly" if they are among its inputs; otherwise "no".
     """
@@ -276,15 +322,17 @@ class CurvePoint:
     layer_information: list[Quantity]
     bounds: dict[str, Bound]
     above_last: Quantity = Quantity(unit="loss")
+    metric: Metric = Metric()
 
 
 @dataclass(frozen=True)
 class SizePoint:
-    """The held-out loss of a training on `n` examples. It is `predicted` if no training had that size."""
+    """The held-out loss and `metric` of a training on `n` examples. It is `predicted` if no training had that size."""
 
     n: int
     heldout_loss: Quantity
     predicted: bool
+    metric: Quantity = Quantity()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,6 +341,7 @@ class Example:
 
     `picture` is a PNG file in base64, for the examples that the page shows. A *suspect* is an example whose label the
     runs without it contradict, on average. Only a suspect has a `suggested_label`, and the `path` of its file if known.
+    `text` is what your `describe` gave, for suspects and for the examples that the page shows.
     """
 
     index: int
@@ -308,6 +357,7 @@ class Example:
     picture: str | None = None
     suggested_label: str | None = None
     path: str | None = None
+    text: str | None = None
 
 
 EXAMPLE_COLUMNS = [name for name in Example.__dataclass_fields__ if name not in _OMITTED_IF_NONE]
@@ -377,12 +427,14 @@ class Exposed:
         source_index: Its index in the dataset beneath any `Subset`.
         level: Where it first shows, from the outputs back: "outputs", or a layer's name.
         false_positive_rate: The chance that a held-out example looks at least as trained on.
+        text: What your `describe` gave for it.
     """
 
     index: int
     source_index: int
     level: str
     false_positive_rate: float
+    text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -415,6 +467,8 @@ class ModelReport:
         against: Its held-out data: "validation", "test", or None if there is none.
         weights: Which are measured: the "checkpoint" that a monitoring `ModelCheckpoint` kept, or else the "last"; or
             those "given" to `measure_model`.
+        metric: How well it does on the held-out data, with its value on the training data beside it.
+        constant_loss: The held-out loss of the best guess that ignores the input, if that is known.
         gap: Its loss on the held-out data minus that on its training data, which are given too.
         information: A lower estimate of the information that it holds about its training set, in nats.
         information_in_outputs: The part of that which its outputs show.
@@ -439,6 +493,8 @@ class ModelReport:
     certificate: Certificate
     gain_from_epochs: Quantity = _NOT_STORED
     since_epoch: int | None = None
+    metric: Metric = Metric()
+    constant_loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -456,7 +512,7 @@ class Report:
 
     A study pairs up 2n of your training examples, the pool, and trains several copies of your model, the runs. Each
     run trains on one example of each pair and holds the other out. Every estimate is a `Quantity`; read its `status`
-    before its `value`. In a notebook, a report displays itself as a page.
+    before its `value`. In a notebook, a report displays its verdict.
 
     Attributes:
         format: The version of the layout of `report.json`.
@@ -467,6 +523,8 @@ class Report:
         loss_range: [low, high], to which the bounds clip the runs' losses. None if no range is known.
         clipped: The share of losses that lie outside of it.
         loss_range_is_fixed: Whether it clips the reported losses and gaps too, as a range that you give does.
+        metric: How well the runs do on the examples that they held out, with their value on their own beside it.
+        constant_loss: The `heldout_loss` of the best guess that ignores the input, if that is known.
         gap: `heldout_loss` minus `train_loss`.
         train_loss: Each example's mean loss in the runs that trained on it, averaged over the examples that some runs
             trained on and some held out.
@@ -510,6 +568,9 @@ class Report:
         predicted_gain: How far it is predicted to fall from the largest measured size to the predicted one.
         more_runs: The answers that more runs would change, with the number of runs that each needs: whether there is a
             "gap", whether the last "epochs" matter, and how much the "audit" finds.
+        planned_runs: The number of runs that were asked for.
+        measured: The mean over the runs of each number that your `measure` gave, by name.
+        path: The study's folder, if the report was read from one or written to one. It is not in `report.json`.
     """
 
     format: int = FORMAT
@@ -556,6 +617,11 @@ class Report:
     gain_from_data: Quantity = Quantity(unit="loss")
     predicted_gain: Quantity = Quantity(unit="loss")
     more_runs: dict[str, int] = field(default_factory=dict)
+    metric: Metric = Metric()
+    constant_loss: float | None = None
+    planned_runs: int | None = None
+    measured: dict[str, Quantity] = field(default_factory=dict)
+    path: Path | None = field(default=None, compare=False)
 
     # Assigned in gencallbacks/__init__.py, since the displays import this module and not the reverse.
     _repr_html_: ClassVar[Callable[["Report"], str]]
@@ -566,8 +632,21 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The whole report as JSON data: the content of `report.json`, and the rows that are stored beside it."""
         # `asdict` copies every value deeply, which is slow for tens of thousands of examples.
-        content = asdict(replace(self, examples=self.examples[:0]), dict_factory=_without_unset_keys)
+        content = asdict(replace(self, examples=self.examples[:0], path=None), dict_factory=_without_unset_keys)
         return {**content, "examples": [_without_unset_keys(vars(example).items()) for example in self.examples]}
+
+    def to_frame(self, table: str = "figures") -> "DataFrame":
+        """One of the report's tables, with plain numbers and texts in its cells.
+
+        A figure takes the columns `<name>`, `<name>_low`, `<name>_high` and `<name>_status`.
+
+        Args:
+            table: "figures", "bounds", "layers", "model_layers", "examples", "suspects", "exposed", "classes", "curve",
+                "learning_curve" or "checks".
+        """
+        from gencallbacks._frames import frame_of
+
+        return frame_of(self, table)
 
     def __repr__(self) -> str:
         return f"Report(n={self.n}, runs={self.runs}, loss={self.loss!r}, gap={self.gap.value}, ...)"
@@ -577,17 +656,22 @@ def quantities(report: Report) -> Iterator[tuple[str, Quantity]]:
     """The quantities of the whole network, by the names under which they are logged."""
     for name in ("gap", "train_loss", "heldout_loss", "model_gap", *_INFORMATIONS, "information_in_loss"):
         yield name, getattr(report, name)
+    if not report.metric.is_loss:
+        yield "metric", report.metric
     if report.learning_curve:
         yield from ((name, getattr(report, name)) for name in ("gain_from_data", "predicted_gain"))
-    yield from ((name, each) for name, each in vars(report.contraction).items() if each.reason != _RETIRED)
+    yield from ((name, each) for name, each in vars(report.contraction).items() if not each.is_retired)
     yield from ((f"transport/{name}", getattr(report.transport, name)) for name in ("lower", "upper", "K", "R"))
     if report.classification:
         yield from ((f"transport/predictions/{key}", each) for key, each in vars(report.transport.predictions).items())
     yield from ((f"bounds/{name}", bound) for name, bound in report.bounds.items())
     yield from ((f"predictors/{name}", quantity) for name, quantity in report.predictors.items())
+    yield from ((f"measured/{name}", quantity) for name, quantity in report.measured.items())
     if report.classification:
         yield "wrong_labels", report.wrong_labels
     if (model := report.model) is not None:
+        if not model.metric.is_loss:
+            yield "model/metric", model.metric
         yield from ((f"model/{name}", getattr(model, name)) for name in ("gap", *_INFORMATIONS, "eta", "certificate"))
         for name, found in (("outputs", model.privacy.outputs), ("weights", model.privacy.weights)):
             yield f"model/privacy/{name}", found

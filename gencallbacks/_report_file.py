@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from gencallbacks._errors import SetupError, local_path
+from gencallbacks._loss_as_metric import with_loss_as_metric
 from gencallbacks._released_reports import from_format_1
 from gencallbacks._report import FILE, FORMAT, ROWS_FILE, Example, Exposed, ModelReport, Report
 from gencallbacks._rows import Rows
@@ -74,12 +75,18 @@ def read_report(path: Path) -> Report:
         content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
             report = _build(Report, content if content["format"] == FORMAT else from_format_1(content))
+            report = replace(report if "metric" in content else with_loss_as_metric(report), path=_folder_of(path))
             return _with_stored_rows(report, path.with_name(ROWS_FILE), content.get("rows_digest"))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no report at {path}. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} is damaged or is not a report ({error!r}). {remedy}") from error
     raise SetupError(f"{path} has format {content['format']}; this version reads up to {FORMAT}. Upgrade gencallbacks.")
+
+
+def _folder_of(path: Path) -> Path:
+    """The study's folder. A report that was saved under another name stands for itself."""
+    return path.absolute().parent if path.name == FILE else path.absolute()
 
 
 def _with_stored_rows(report: Report, path: Path, digest: str | None) -> Report:

@@ -25,7 +25,11 @@ def shown_rows(examples: Rows[Example]) -> list[int]:
 
 def suspects(examples: Rows[Example]) -> Rows[Example]:
     """A classifier's examples whose labels the runs without them contradict, the likeliest wrong label first."""
-    return examples.take(_worst_first(examples, _is_given(examples.columns["suggested_label"])))
+    return examples.take(suspect_rows(examples))
+
+
+def suspect_rows(examples: Rows[Example]) -> np.ndarray:
+    return _worst_first(examples, _is_given(examples.columns["suggested_label"]))
 
 
 def _most_memorised(examples: Rows[Example]) -> np.ndarray:

@@ -4,8 +4,24 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 _PRINTING = threading.RLock()
+_VERBOSE = ContextVar("verbose", default=True)
+
+
+def is_verbose() -> bool:
+    return _VERBOSE.get()
+
+
+@contextmanager
+def verbosity(verbose: bool) -> Iterator[None]:
+    """Say whether the block prints its progress and its report. Warnings are issued either way."""
+    before = _VERBOSE.set(verbose)
+    try:
+        yield
+    finally:
+        _VERBOSE.reset(before)
 
 
 def printable(text: str) -> str:

@@ -10,15 +10,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from gencallbacks._analyse.analyses import ANALYSES
-from gencallbacks._analyse.bounds import BOUNDS
+from gencallbacks._analyse.bounds import BOUNDS, own_bounds
 from gencallbacks._analyse.classes import classes
 from gencallbacks._analyse.comparison import ladder_of_metrics
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.gap import above_last, model_gap
+from gencallbacks._analyse.grids import Grids
 from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.labels import wrong_labels
-from gencallbacks._analyse.learning_curve import learning_curve
+from gencallbacks._analyse.learning_curve import LearningCurve, learning_curve
+from gencallbacks._analyse.metric import chosen_grids, with_metric, with_the_loss
 from gencallbacks._analyse.more_runs import more_runs
 from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
 from gencallbacks._analyse.own_model import model_report
@@ -41,9 +43,7 @@ from gencallbacks._report import (
     Transport,
     failed_checks,
 )
-from gencallbacks._report_file import report_files
-from gencallbacks._shown_examples import shown_rows
-from gencallbacks._store.files import write_atomically
+from gencallbacks._store.arrays import under
 from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._store.store import Store
 
@@ -51,17 +51,20 @@ _RUNS_END_ELSEWHERE = "The runs end where your training ends, so they and `model
 _GIVEN = "Given by you, so the interval is missing."
 
 
-def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs: int | None = None) -> Report:
+def analyse(
+    store: Store, assumptions: Assumptions | None = None, *, first_runs: int | None = None, grids: Grids | None = None
+) -> Report:
     """The report on whatever runs have finished. The same store always gives the same report.
 
     Args:
         store: The study.
         assumptions: Constants that the user vouches for.
         first_runs: Use only the runs up to this number, with their twins and repeats.
+        grids: The user's own metric, while its function is at hand.
     """
     runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
     inputs, record = Inputs(runs, assumptions or Assumptions()), store.read_model()
-    pictures, moments = store.read_pictures().images, _moments(inputs, store.manifest) if runs.enough else {}
+    pictures, moments = store.read_pictures(), _moments(inputs, store.manifest) if runs.enough else {}
     checks = [outside_check(runs, ANALYSES["gap"].evaluate(inputs).value)]
     checks += [] if record is None else [shift_check(record)]
     failed = any(check.passed is False for check in checks)
@@ -81,6 +84,12 @@ def analyse(store: Store, assumptions: Assumptions | None = None, *, first_runs:
     rises = above_last([then.runs for then in moments.values()])
     curve = [_curve_point(moments[epoch], epoch, rise) for epoch, rise in zip(moments, rises, strict=True)]
     report = replace(found["final"], model=found["model"], curve=curve, examples=found["examples"])
+    report = with_the_loss(replace(report, path=store.path), runs, record, effect)
+    grids = grids or chosen_grids(runs, record, store.read_functions(), inputs.assumptions.metric)
+    if grids is not None:
+        by_size = _learning_curve(runs, record, store, checks, grids)
+        at_epochs = {epoch: then.runs for epoch, then in moments.items()}
+        report = with_metric(report, grids, runs, record, at_epochs, by_size, effect)
     report = replace(report, more_runs=more_runs(report, runs, [then.runs for then in moments.values()]))
     return _with_failures(report)
 
@@ -93,8 +102,8 @@ def _final_report(
     # The layers draw from the stream of the transport cost before the whole network does.
     layers = [_layer(inputs, index) for index in range(len(runs.layers))] if runs.enough else []
     results = _evaluate_analyses(inputs)
-    size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
-    by_size = learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks))
+    by_size = _learning_curve(runs, record, store, checks)
+    bounds = {key: entry.evaluate(inputs) for key, entry in BOUNDS.items() if entry.only_if(inputs)}
     diverged = Counter(job.kind for job in runs.diverged)
     return Report(
         n=runs.n,
@@ -115,7 +124,7 @@ def _final_report(
             **_section(results, "transport/"), predictions=PredictionCost(**_section(results, "transport/predictions/"))
         ),
         layers=layers,
-        bounds={key: entry.evaluate(inputs) for key, entry in BOUNDS.items() if entry.only_if(inputs)},
+        bounds={**bounds, **own_bounds(inputs, store.read_functions())},
         replay=request.replay,
         notes=list(dict.fromkeys([*_notes(runs, store), *_model_notes(record, runs)])),
         classification=request.classification,
@@ -133,12 +142,31 @@ def _final_report(
         predictors=_section(results, "predictors/"),
         unit=request.unit,
         checks=checks,
-        wrong_labels=wrong_labels(runs, outside_failed=leaks),
+        wrong_labels=wrong_labels(runs, outside_failed=checks[0].passed is False),
         classes=classes(runs) if runs.enough else [],
         learning_curve=by_size.points,
         gain_from_data=by_size.gain,
         predicted_gain=by_size.predicted_gain,
+        planned_runs=request.runs,
+        measured=_measured(runs),
     )
+
+
+def _learning_curve(
+    runs: Runs, record: ModelRecord | None, store: Store, checks: list[Check], grids: Grids | None = None
+) -> LearningCurve:
+    size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
+    return learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks), grids=grids)
+
+
+def _measured(runs: Runs) -> dict[str, Quantity]:
+    """The means of the single numbers that the user's `measure` gave."""
+    names = dict.fromkeys(name for run in runs.runs for name in under(run.final, "measured/")) if runs.enough else {}
+    found = {name: runs.each(f"measured/{name}") for name in names}
+    numbers = {name: [x.item() for x in each] for name, each in found.items() if all(x.size == 1 for x in each)}
+    return {
+        name: over_runs(values, "", "The mean over the runs, from your `measure`.") for name, values in numbers.items()
+    }
 
 
 def _with_failures(report: Report) -> Report:
@@ -154,22 +182,8 @@ def _with_failures(report: Report) -> Report:
     curve = [replace(point, bounds=doubted(point.bounds)) for point in report.curve]
     note = "The outside check failed, so this is about the pool alone, and not about new data. See `checks`."
     gap, heldout = (replace(each, status="unproven", note=note) for each in (report.gap, report.heldout_loss))
-    return replace(report, gap=gap, heldout_loss=heldout, bounds=doubted(report.bounds), curve=curve)
-
-
-def write_report(store: Store, report: Report) -> None:
-    """Write report.json last, since it names the file of rows that belongs to it."""
-    for name, content in report_files(report).items():
-        if content is None:
-            (store.path / name).unlink(missing_ok=True)
-        else:
-            write_atomically(store.path / name, content)
-
-
-def rows_to_picture(store: Store) -> list[int]:
-    """The rows of the flat pool whose examples the report will show. Empty if there are too few runs."""
-    runs = Runs.read(store)
-    return shown_rows(examples(runs, {})) if runs.enough else []
+    metric = report.metric if report.metric.value is None else replace(report.metric, status="unproven", note=note)
+    return replace(report, gap=gap, heldout_loss=heldout, metric=metric, bounds=doubted(report.bounds), curve=curve)
 
 
 def _evaluate_analyses(inputs: Inputs) -> dict[str, Quantity]:
@@ -221,11 +235,14 @@ def _curve_point(inputs: Inputs, epoch: int, rise: Quantity) -> CurvePoint:
     runs, results = inputs.runs, inputs.results
     on_curve = [key for key, entry in BOUNDS.items() if runs.loss_range and entry.role in ON_CURVE]
     bounds = {key: BOUNDS[key].evaluate(inputs) for key in on_curve if BOUNDS[key].only_if(inputs)}
+    figures: dict[str, Any] = {
+        key: results[key] for key, entry in ANALYSES.items() if entry.on_curve and "/" not in key
+    }
     return CurvePoint(
         epoch=epoch,
         stopped=sum((last_epoch(run) or epoch) < epoch for run in runs.runs),
         pairs=runs.coins.shape[1],
-        **{key: results[key] for key, entry in ANALYSES.items() if entry.on_curve and "/" not in key},
+        **figures,
         transport=Bracket(results["transport/lower"], results["transport/upper"]),
         layer_information=inputs.chain.left,
         bounds=bounds,

@@ -14,7 +14,7 @@ from gencallbacks._analyse import comparison, contraction, predictions
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
 from gencallbacks._analyse.quantities import estimate_of, non_negative
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._analyse.status import unavailable_bound, with_status
+from gencallbacks._analyse.status import BoundedLoss, unavailable_bound, with_status
 from gencallbacks._analyse.transport import (
     FEW_TWINS,
     has_checked_gradients,
@@ -24,6 +24,7 @@ from gencallbacks._analyse.transport import (
 )
 from gencallbacks._estimators.intervals import Estimate, mean_of_skewed
 from gencallbacks._report import DOUBTS, Bound, RestatesGap, Role, Status, rare_outcomes
+from gencallbacks._store.records import FunctionResults
 
 # A gradient in half precision can pass an exact K by this factor.
 _ROUNDING = 1.01
@@ -157,6 +158,25 @@ def _transport_loss(inputs: Inputs) -> Bound:
     used = {"K": 1.0, "cost": cost.value, "examples": found.examples, "skipped": found.skipped}
     bound = with_status(cost, loss, used, found.cost.note, proven=True, basis=found.cost.status)
     return replace(bound, null=found.cost.null)
+
+
+def own_bounds(inputs: Inputs, results: FunctionResults) -> dict[str, Bound]:
+    """What the user's `bounds` gave, each set against the report's gap. Nothing shows that their formula is proven."""
+    runs, found = inputs.runs, {}
+    for name, value, low, high, reason in results.bounds if runs.enough else ():
+        if results.runs != len(runs.runs):
+            reason = (
+                f"your function has seen {results.runs} runs, and there are {len(runs.runs)}. Run the script again."
+            )
+        if reason:
+            bound = unavailable_bound(reason, runs.request.loss, inputs.gap.value)
+        else:
+            width = np.inf if runs.reported_range is None else float(np.ptp(runs.reported_range))
+            loss, estimate = BoundedLoss(runs.request.loss, width, inputs.gap), Estimate(value, value, value)
+            estimate = estimate if low is None else Estimate(value, low, high)
+            bound = replace(with_status(estimate, loss, {}, "From your function.", proven=False), low=low, high=high)
+        found[name] = replace(bound, role="own")
+    return found
 
 
 _PREDICTIONS = arrays("predicted", reason="it needs a classifier's predicted classes, and no `groups`.")

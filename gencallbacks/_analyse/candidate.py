@@ -1,18 +1,25 @@
 """A stored study as a candidate in a ranking: its held-out losses, and what shows which examples they are of."""
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gencallbacks._analyse.gap import sides
+from gencallbacks._analyse.grids import Grids
+from gencallbacks._analyse.metric import FOR_UNEVEN_CLASSES, are_uneven
 from gencallbacks._analyse.outside import design_effect, overlaps
 from gencallbacks._analyse.runs import LossRange, Runs, clip, membership
+from gencallbacks._errors import SetupError
 from gencallbacks._estimators.difference import Losses
+from gencallbacks._estimators.jackknife import BLOCKS, Grid
 from gencallbacks._estimators.pairing import balanced_terms
+from gencallbacks._estimators.performance import METRICS, MetricFunction
+from gencallbacks._metric_names import LOSS
 from gencallbacks._plan import MIN_RUNS, Plan
 from gencallbacks._ranking import Basis
-from gencallbacks._report import Report
+from gencallbacks._report import FORMAT, Report
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
@@ -27,7 +34,10 @@ class Candidate:
 
     Attributes:
         report: Its report, without the examples.
-        losses: Its held-out losses, on each basis for which they are stored.
+        losses: Its held-out losses, on each basis for which they are stored. With a `metric`, how far that falls short.
+        metric: What it is ranked by, if that is not its loss.
+        mean_losses: The mean of its own held-out loss on each basis, whatever it is ranked by.
+        lacking: The name of a metric that it should be ranked by, if not all studies have that.
         digests: For each basis, digests of the data. Two studies that have one in common have the same data.
         pool: The index in the user's data of each example of the pool, in the pool's order.
         labels: Their labels, if they have any.
@@ -39,6 +49,9 @@ class Candidate:
 
     report: Report
     losses: dict[Basis, Losses] = field(default_factory=dict)
+    metric: MetricFunction | None = None
+    mean_losses: dict[Basis, float] = field(default_factory=dict)
+    lacking: str = ""
     digests: dict[Basis, set[str]] = field(default_factory=dict)
     pool: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
     labels: np.ndarray | None = None
@@ -48,9 +61,25 @@ class Candidate:
     loss_form: str = ""
 
     def loss_on(self, basis: Basis) -> float | None:
-        if basis == "report":
+        """The loss by which it is ranked."""
+        if basis != "report":
+            return self.losses[basis].mean if basis in self.losses else None
+        if self.metric is None:
             return self.report.heldout_loss.value
-        return self.losses[basis].mean if basis in self.losses else None
+        own = self.report.metric
+        return (
+            None
+            if own.value is None or own.name != self.metric.name
+            else float(self.metric.as_loss(np.array(own.value)))
+        )
+
+    def mean_loss_on(self, basis: Basis) -> float | None:
+        """Its own held-out loss."""
+        return (
+            self.mean_losses.get(basis)
+            if self.metric is not None and basis != "report"
+            else replace(self, metric=None).loss_on(basis)
+        )
 
     @property
     def failed_outside(self) -> bool:
@@ -59,7 +88,7 @@ class Candidate:
     @property
     def leaks(self) -> bool:
         """Whether the runs do better on the pool than on new data, which favours a learner that memorises."""
-        inside, outside = self.loss_on("pool"), self.loss_on("outside")
+        inside, outside = self.mean_loss_on("pool"), self.mean_loss_on("outside")
         return self.failed_outside and (inside is None or outside is None or outside > inside)
 
     def has_data_of(self, other: "Candidate", basis: Basis) -> bool:
@@ -75,13 +104,52 @@ class Candidate:
         return len(labels) >= _LEAST_SHARED and np.ptp(labels) > 0 and np.array_equal(labels, other.labels[theirs])
 
 
-def read_candidate(report: Report, store: Store | None) -> Candidate:
-    """The study with this report. Without its store, it has only the report's figures.
+def read_candidates(studies: Sequence[tuple[Report, Store | None]], metric: str = "") -> list[Candidate]:
+    """The studies, all judged by the named `metric`, or else by the one that most of those with a metric have."""
+    own = Counter(filter(None, (_own_metric(report) for report, _ in studies)))
+    name = metric or max(own, key=own.__getitem__, default=LOSS)
+    if name == LOSS:
+        return [read_candidate(report, store) for report, store in studies]
+    found = [read_candidate(report, store, _grids_of(name, store, bool(metric))) for report, store in studies]
+    lacking = [each for each in found if _lacks_its_metric(each)]
+    if not lacking and len({each.metric and each.metric.identity for each in found}) == 1:
+        return found
+    if metric:
+        raise SetupError(
+            f"{metric} cannot be computed from the predictions in {lacking[0].report.path}. Drop the metric."
+        )
+    return [replace(read_candidate(report, store), lacking=name) for report, store in studies]
+
+
+def _own_metric(report: Report) -> str:
+    if report.format < FORMAT and are_uneven([each.examples for each in report.classes]):
+        return FOR_UNEVEN_CLASSES
+    return "" if report.metric.is_loss else report.metric.name
+
+
+def _grids_of(name: str, store: Store | None, is_named: bool) -> Grids | None:
+    results = None if store is None or is_named else store.read_functions()
+    if results is not None and results.metric == name:
+        return Grids.of_stored(results)
+    return Grids(METRICS[name]) if name in METRICS else None
+
+
+def _lacks_its_metric(study: Candidate) -> bool:
+    """Whether it has a held-out loss, but not the metric."""
+    bases: list[Basis] = [*study.mean_losses] or ["report"]
+    has_loss = any(study.mean_loss_on(basis) is not None for basis in bases)
+    return study.metric is None or (has_loss and all(study.loss_on(basis) is None for basis in bases))
+
+
+def read_candidate(report: Report, store: Store | None, grids: Grids | None = None) -> Candidate:
+    """The study with this report, judged by its loss or by a metric. Without its store, it has only the report.
 
     Losses are clipped only to a range that the user fixed. Any other range is the study's own, and would hide the
     large losses of each study to another degree.
     """
-    found = Candidate(report=replace(report, examples=report.examples[:0]))
+    found = Candidate(
+        report=replace(report, examples=report.examples[:0]), metric=None if grids is None else grids.metric
+    )
     if store is None:
         return found
     runs, record = Runs.read(store), store.read_model()
@@ -105,7 +173,37 @@ def read_candidate(report: Report, store: Store | None) -> Candidate:
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
         found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=stored.drops_constants)
     usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}
-    return replace(found, limits=limits, losses=usable, digests=digests, loss_form=runs.request.loss_form)
+    found = replace(found, limits=limits, digests=digests, loss_form=runs.request.loss_form)
+    if grids is None:
+        return replace(found, losses=usable)
+    judged = {basis: _in_metric(each, _grid_on(basis, grids, runs, record, each)) for basis, each in usable.items()}
+    means = {basis: each.mean for basis, each in usable.items()}
+    return replace(found, losses={basis: each for basis, each in judged.items() if each}, mean_losses=means)
+
+
+def _grid_on(basis: Basis, grids: Grids, runs: Runs, record: ModelRecord | None, plain: Losses) -> Grid | None:
+    if basis == "model":
+        return None if record is None else grids.of_model(record, "heldout", plain.design_effect)
+    if basis == "pool":
+        grid = grids.on_pool(runs, runs.runs)
+    else:
+        grid = grids.on_outside(runs, {run.job.run: run.final for run in runs.runs}, plain.design_effect)
+    return grid if grid is not None and len(grid.numbers) >= MIN_RUNS else None
+
+
+def _in_metric(plain: Losses, grid: Grid | None) -> Losses | None:
+    """The same trainings, with blocks of examples in place of examples."""
+    if grid is None:
+        return None
+    return Losses(
+        by_example=grid.losses.mean(axis=0),
+        ids=np.arange(BLOCKS),
+        grid=grid.losses,
+        layout=plain.layout and (plain.layout, grid.numbers),
+        start=plain.start,
+        step=grid.step,
+        design_effect=grid.widening,
+    )
 
 
 def _of_pool(runs: Runs, pool: np.ndarray, limits: LossRange | None, layout: Hashable, start: Hashable) -> Losses:

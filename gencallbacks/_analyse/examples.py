@@ -12,12 +12,15 @@ from gencallbacks._analyse.transport import example_costs
 from gencallbacks._errors import as_utf8
 from gencallbacks._report import Example
 from gencallbacks._rows import Rows
-from gencallbacks._shown_examples import shown_rows
-from gencallbacks._store.texts import unpacked
+from gencallbacks._shown_examples import shown_rows, suspect_rows
+from gencallbacks._store.records import Pictures
+from gencallbacks._store.texts import by_number, unpacked
+
+_DESCRIBED_SUSPECTS = 5000
 
 
-def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> Rows[Example]:
-    """One entry per example, in the order of the flat pool. `pictures` are by row in that order.
+def examples(runs: Runs, pictures: Pictures) -> Rows[Example]:
+    """One entry per example, in the order of the flat pool.
 
     An example that every run, or none, trained on has no numbers that compare the two sides.
     """
@@ -40,10 +43,20 @@ def examples(runs: Runs, pictures: Mapping[str, np.ndarray]) -> Rows[Example]:
     )
     if guesses is not None and "labels" in runs.pool:
         _mark_suspects(found.columns, guesses, runs)
-    for row in shown_rows(found) if pictures else ():
-        if str(row) in pictures:
-            found.columns["picture"][row] = _png(pictures[str(row)])
+    for row in shown_rows(found) if pictures.images else ():
+        if str(row) in pictures.images:
+            found.columns["picture"][row] = _png(pictures.images[str(row)])
+    for row, text in by_number(pictures.described).items():
+        found.columns["text"][row] = text
     return found
+
+
+def rows_to_describe(runs: Runs) -> tuple[list[int], list[int]]:
+    """The rows of the flat pool that the page will show, and the first suspects. None if there are too few runs."""
+    if not runs.enough:
+        return [], []
+    found = examples(runs, Pictures())
+    return shown_rows(found), suspect_rows(found)[:_DESCRIBED_SUSPECTS].tolist()
 
 
 def _mark_suspects(columns: Mapping[str, np.ndarray], guesses: np.ndarray, runs: Runs) -> None:

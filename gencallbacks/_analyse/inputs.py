@@ -30,12 +30,13 @@ _NO_WITNESSES = (
 
 @dataclass(frozen=True)
 class Assumptions:
-    """Constants that the user vouches for. `K` and `R` replace the measured ones."""
+    """Constants that the user vouches for. `K` and `R` replace the measured ones, and `metric` the study's."""
 
     eta: float | list[float] | None = None
     K: float | None = None
     R: float | None = None
     vc_dimension: int | None = None
+    metric: str = ""
 
     def __post_init__(self) -> None:
         checked_eta(self.eta)

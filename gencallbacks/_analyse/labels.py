@@ -8,12 +8,11 @@ that it contradicts is the share that is wrong.
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import betaincinv
 
 from gencallbacks._analyse.examples import commonest_guess
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._estimators.intervals import LEVEL, Estimate
+from gencallbacks._estimators.intervals import Estimate, share_of_draws
 from gencallbacks._report import LabelCount
 
 _CLEAR_SHARE = 1 / 3
@@ -33,6 +32,7 @@ _METHOD = (
     "ambiguous examples have are not counted, nor is a consistent mistake that the runs have learnt."
 )
 _TOO_WEAK = "the held-out error is too high to tell them from the learner's own errors."
+_LIKE_A_CONSTANT = "the learner is not much better than a constant guess of the commonest class."
 _TOO_FEW = "there are too few examples."
 _TOO_FEW_IN_A_CLASS = "the classes have too few examples."
 _TIED = "the learner is equally sure of too many examples."
@@ -68,8 +68,10 @@ def _count(runs: Runs, judged: np.ndarray) -> LabelCount:
     guess = commonest_guess(np.where(trained, -1, guesses))
     contradicted = guess != labels
     overall, constant_guess = float(contradicted.mean()), 1 - np.bincount(labels).max() / len(labels)
-    if overall > min(_MOST_CONTRADICTED, constant_guess / 2):
+    if overall > _MOST_CONTRADICTED:
         return _missing(_TOO_WEAK)
+    if overall > constant_guess / 2:
+        return _missing(_LIKE_A_CONSTANT)
     # The 1 in the divisor puts an example on which several runs agree before one that a single run is sure of.
     sureness = np.where(guesses == guess, leads, -leads).sum(axis=0, where=~trained) / (1 + (~trained).sum(axis=0))
     clear = _surest(sureness, guess, _CLEAR_SHARE)
@@ -110,18 +112,7 @@ def _share_of(contradicted: np.ndarray, chosen: np.ndarray, groups: np.ndarray) 
     # If nothing varies, a group's labels may still all be wrong together.
     deviations = contradicted[chosen] - share if 0 < share < 1 else np.ones(chosen.sum())
     design_effect = max((np.bincount(groups[chosen], deviations) ** 2).sum() / (deviations**2).sum(), 1)
-    return Estimate(share, *_binomial_interval(share, chosen.sum() / design_effect))
-
-
-def _binomial_interval(share: float, draws: float) -> tuple[float, float]:
-    """Clopper and Pearson's 95% interval, for a number of draws that need not be whole.
-
-    >>> [round(end, 4) for end in _binomial_interval(0.0, 100)]
-    [0.0, 0.0362]
-    """
-    hits, misses = share * draws, (1 - share) * draws
-    low = float(betaincinv(hits, misses + 1, LEVEL / 2)) if hits else 0.0
-    return low, float(betaincinv(hits + 1, misses, 1 - LEVEL / 2)) if misses else 1.0
+    return share_of_draws(share, chosen.sum() / design_effect)
 
 
 def _missing(reason: str) -> LabelCount:

@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from gencallbacks._analyse.gap import sides
+from gencallbacks._analyse.grids import Grids
 from gencallbacks._analyse.outside import design_effect
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import Estimate, around, grid_variances, rule_of_three
+from gencallbacks._estimators.jackknife import Grid
 from gencallbacks._estimators.power_law import extrapolate
 from gencallbacks._report import Quantity, SizePoint
 from gencallbacks._store.records import ModelRecord, Record
@@ -41,11 +43,12 @@ class LearningCurve:
 
 
 def learning_curve(
-    runs: Runs, own: ModelRecord | None, size: int, *, leaks: bool, overlaps: bool = False
+    runs: Runs, own: ModelRecord | None, size: int, *, leaks: bool, overlaps: bool = False, grids: Grids | None = None
 ) -> LearningCurve:
     """The curve of a study whose training data has `size` examples or groups.
 
     `leaks` says that its outside check failed, and `overlaps` that the user's held-out data has training examples.
+    With `grids`, the loss is how far their metric falls short of a perfect one.
     """
     if not runs.enough:
         return _missing("too few runs are finished." if runs.request.runs else "it needs retrained copies.")
@@ -53,12 +56,18 @@ def learning_curve(
         return _missing(_DIVERGED)
     if overlaps:
         return _missing(_OVERLAPS)
-    if (losses := _on_outside(runs, own, size)) is None:
+    losses = _on_outside(runs, own, size)
+    is_outside = losses is not None
+    if losses is None:
         if not runs.other_sizes or leaks:
             return _missing(_LEAKS if runs.other_sizes else _ONE_SIZE)
         losses = _on_pool(runs)
     if len(losses.sizes) < 2:
         return _missing(_ONE_SIZE)
+    if grids is not None:
+        losses = _in_metric(losses, grids, runs, own, is_outside)
+    if losses is None:
+        return _missing("the metric is not known at every size.")
     each = np.eye(len(losses.sizes))
     points = [SizePoint(int(n), losses.level(each[i]), False) for i, n in enumerate(losses.sizes)]
     between = f"The held-out loss at n = {points[-2].n} minus that at n = {points[-1].n}, on the same examples."
@@ -82,9 +91,11 @@ class _Losses:
     Attributes:
         grids: [trainings, examples] for each size, smallest first.
         note: Which examples those are.
-        is_error: Whether the loss is the 0-1 error.
+        is_error: Whether the loss is the 0-1 error, or a metric whose range is as narrow.
         design_effect: By how much groups of examples widen a variance.
         all_heldout: The losses of the largest size's one model on a set of which the examples are a random part.
+        limits: The range of a metric, whose pseudo-values do not show it.
+        step: The most that one more example could change a metric.
     """
 
     grids: Mapping[int, np.ndarray]
@@ -92,6 +103,8 @@ class _Losses:
     is_error: bool
     design_effect: float = 1
     all_heldout: np.ndarray | None = None
+    limits: tuple[float, float] | None = None
+    step: float = 0
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -106,6 +119,7 @@ class _Losses:
         sizes, examples = self._by_example.shape
         counts = np.array([len(grid) for grid in self.grids.values()])
         by_examples = max(float(weights @ self._over_examples[1] @ weights), 0) * self.design_effect
+        by_examples = max(by_examples, self.step**2)
         by_trainings = float(weights**2 @ (self._between_trainings / counts))
         if not (variance := by_examples + by_trainings):
             value, margin = float(weights @ self.means), rule_of_three(examples) * self.is_error
@@ -135,10 +149,13 @@ class _Losses:
 
     def change(self, estimate: Estimate) -> Estimate:
         """A difference of two losses, kept to what is possible."""
-        return Estimate(*np.clip(estimate, -1, 1)) if self.is_error else estimate
+        width = self._range[1] - self._range[0]
+        return Estimate(*np.clip(estimate, -width, width))
 
     @cached_property
     def _range(self) -> tuple[float, float]:
+        if self.limits is not None:
+            return self.limits
         return 0 if min(grid.min() for grid in self.grids.values()) >= 0 else -np.inf, 1 if self.is_error else np.inf
 
     def _in_range(self, estimate: Estimate) -> Estimate:
@@ -208,6 +225,33 @@ def _on_outside(runs: Runs, own: ModelRecord | None, size: int) -> _Losses | Non
         return None
     note = "On your held-out data, unclipped. The interval counts the examples and the trainings."
     return _Losses(grids, note, runs.request.classification, design_effect(runs), all_heldout)
+
+
+def _in_metric(losses: _Losses, grids: Grids, runs: Runs, own: ModelRecord | None, is_outside: bool) -> _Losses | None:
+    """The same trainings on the same examples, with a metric's pseudo-values in place of their losses."""
+    records, found, all_heldout = _by_size(runs), dict[int, Grid](), None
+    for n in losses.grids:
+        if not is_outside:
+            grid = grids.on_pool(runs, records[n])
+        elif own is not None and n == losses.sizes[-1] and losses.all_heldout is not None:
+            grid = grids.on_outside(runs, {0: own.on_outside}, losses.design_effect)
+            whole = None if own.earlier else grids.of_model(own, "heldout", losses.design_effect)
+            all_heldout = None if whole is None else whole.losses[0]
+        else:
+            grid = grids.on_outside(runs, {each.job.run: each.final for each in records[n]}, losses.design_effect)
+        if grid is None or len(grid.numbers) < min(len(losses.grids[n]), 2):
+            return None
+        found[n] = grid
+    limits = grids.metric.loss_limits
+    return _Losses(
+        grids={n: grid.losses for n, grid in found.items()},
+        note=losses.note,
+        is_error=bool(np.isfinite(limits).all()),
+        design_effect=max(grid.widening for grid in found.values()),
+        all_heldout=all_heldout,
+        limits=limits,
+        step=max(grid.step for grid in found.values()),
+    )
 
 
 def _on_pool(runs: Runs) -> _Losses:

@@ -15,7 +15,7 @@ from gencallbacks._report import Quantity, Report
 _MOST_GROWTH = 8
 # An effect that only just reaches its margin is missed half of the time.
 _MARGINS = 1.25
-# The audit finds clearly more with so many runs than with 8, and little more beyond.
+# The audit's published figures have so many.
 _RUNS_FOR_AN_AUDIT = 16
 
 
@@ -24,11 +24,16 @@ def more_runs(report: Report, runs: Runs, moments: Sequence[Runs]) -> dict[str, 
     if not runs.enough or any(check.passed is False for check in report.checks):
         return {}
     found: dict[str, int | None] = {}
-    if _includes_zero(report.gap) and (report.gap.value or 0) > 0:
+    # With another metric the verdict does not rest on the losses.
+    if report.metric.is_loss and _includes_zero(report.gap) and (report.gap.value or 0) > 0:
         train, heldout = sides(runs.loss, runs.coins)
         terms = balanced_terms(heldout - train, runs.coins)
         found["gap"] = runs_to_settle(terms, mutual_variance(terms))
-    if len(moments) > 1 and all(_includes_zero(point.above_last) for point in report.curve[:-1]):
+    if (
+        report.metric.is_loss
+        and len(moments) > 1
+        and all(_includes_zero(point.above_last) for point in report.curve[:-1])
+    ):
         before, last = (sides(then.loss, then.coins)[1] for then in moments[-2:])
         found["epochs"] = runs_to_settle(before - last, tests=len(moments) - 1)
     privacy = None if report.model is None else report.model.privacy

@@ -20,6 +20,7 @@ from gencallbacks._plan import AUDITED_EXAMPLES
 from gencallbacks._report import OUTPUTS, Exposed, Exposure, Privacy, Quantity
 from gencallbacks._store.arrays import Arrays, checksum, under
 from gencallbacks._store.records import ModelRecord
+from gencallbacks._store.texts import by_number
 
 _RATE, _STRICT_RATE = 0.01, 0.001
 _FEWEST_HELDOUT = {_RATE: 100, _STRICT_RATE: AUDITED_EXAMPLES}
@@ -47,7 +48,9 @@ def information_and_audit(record: ModelRecord, runs: Runs, n: int, floor: Estima
     rows = _labelled_rows(arrays)
     if record.audited or len(rows[0]) != len(rows[1]):
         attack = _attack(arrays, layers, rows, _helpers(runs, record), rng)
-    return chain, _privacy(attack, under(arrays, "train/"), layers, record.why_no_witnesses, rng)
+    privacy = _privacy(attack, under(arrays, "train/"), layers, record.why_no_witnesses, rng)
+    texts = by_number(record.described)
+    return chain, replace(privacy, exposed=[replace(each, text=texts.get(each.index)) for each in privacy.exposed])
 
 
 def information_in_outputs(record: ModelRecord, n: int, floor: Estimate) -> Chain:
@@ -160,7 +163,7 @@ def _exposure(odds: np.ndarray, member: np.ndarray, seen: str, rng: np.random.Ge
             return unavailable(f"a false-positive rate of {100 * rate:g}% needs {needed}.")
         hits = roc.true_positives(members, others, rate, rng)
         note = f"The share of training examples that {seen} give away, at {100 * rate:g}% false positives."
-        found = replace(measured(hits.rate, "", f"{note} {_NO_ALL_CLEAR}"), null=rate)
+        found = replace(measured(hits.rate, "share", f"{note} {_NO_ALL_CLEAR}"), null=rate)
         if hits.p <= LEVEL / 2 and hits.rate.low > rate:
             return found
         return replace(found, status="noise", note=f"Not clearly above chance. {found.note}")

@@ -89,7 +89,9 @@ def bound(inputs: Inputs) -> Bound:
 
 def _predictions(runs: Runs) -> tuple[np.ndarray, np.ndarray]:
     """The probabilities [runs, rows, classes] of the first pairs' rows, and whether each run trained on each row."""
-    most = int(np.sum(runs.group_of_row < 2 * _MOST_PAIRS))
+    classes = runs.runs[0].final["probabilities"].shape[1]
+    pairs = min(_MOST_PAIRS, max(_BLOCK * runs.n // (len(runs.group_of_row) * classes), 1))
+    most = int(np.sum(runs.group_of_row < 2 * pairs))
     probabilities = np.stack([run.final["probabilities"][:most] for run in runs.runs])
     return probabilities, runs.trained_rows[:, : probabilities.shape[1]]
 

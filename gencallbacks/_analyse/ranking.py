@@ -1,4 +1,4 @@
-"""Ranks studies by their held-out loss, and says for each whether it is behind the best beyond chance and doubt."""
+"""Ranks studies by their held-out metric, and says for each whether it is behind the best beyond chance and doubt."""
 
 import re
 from collections import Counter
@@ -13,14 +13,14 @@ from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._estimators.difference import difference
 from gencallbacks._plan import MIN_RUNS
 from gencallbacks._ranking import Basis, Place, Ranking
-from gencallbacks._report import Quantity, Report, Status
+from gencallbacks._report import Metric, Quantity, Report, Status
 
 # For each name its studies: one, or in a sweep one per pool.
 Entries = Mapping[str, Sequence[Candidate]]
-_FIRST = Quantity(value=0.0, low=0.0, high=0.0, unit="loss", status="ok", note="It has the lowest held-out loss.")
+_FIRST = Quantity(value=0.0, low=0.0, high=0.0, unit="loss", status="ok", note="It does best on the held-out examples.")
 # The parts of a fingerprint that a seed changes.
 _SEEDED = ("initial weights", "first step", "plan", "data")
-_SEED = re.compile(r"(^|[._])(seed|random_state)$")
+SEED = re.compile(r"(^|[._])(seed|random_state)$")
 _NAMES_A_LOSS = re.compile("loss|criterion", re.IGNORECASE)
 _ONE_TRAINING = (
     f"One training cannot tell a better setting from a lucky seed. Measure each with `runs={MIN_RUNS}` or more."
@@ -29,23 +29,49 @@ _OWN_LOSSES = "Each is measured by its own training loss. If a setting changes t
 
 
 def rank(entries: Entries) -> Ranking:
-    """The entries by their held-out loss, the lowest first. Each counts with as many pools as all of them have."""
+    """The entries by their held-out metric, the best first. Each counts with as many pools as all of them have."""
     pools = min(map(len, entries.values()))
     entries = {name: studies[:pools] for name, studies in entries.items()}
-    loss = Counter(studies[0].report.loss for studies in entries.values()).most_common(1)[0][0]
-    alike = {name: studies for name, studies in entries.items() if studies[0].report.loss == loss}
+    loss = Counter(_judged_by(studies[0]) for studies in entries.values()).most_common(1)[0][0]
+    alike = {name: studies for name, studies in entries.items() if _judged_by(studies[0]) == loss}
     basis = _basis(alike)
     ranked = _with_losses(alike, basis)
     values = {name: fmean(study.loss_on(basis) or 0 for study in studies) for name, studies in ranked.items()}
     # A study that is alone has no rank.
     order = sorted(values, key=values.__getitem__) if len(values) > 1 else []
-    places = [Place(name, values[name], _FIRST) for name in order[:1]]
-    places += [_place(name, values[name], places[0], ranked, basis) for name in order[1:]]
+    places = [_place(name, order[0], ranked, basis) for name in order]
     for name in (name for name in entries if name not in order):
-        places.append(Place(name, None, unavailable(_why_unranked(name, entries, ranked, loss, basis), "loss")))
-    classification = next(iter(alike.values()))[0].report.classification
-    notes = _notes({name: ranked[name] for name in order}, basis)
-    return Ranking(places=places, basis=basis, loss=loss, classification=classification, notes=notes)
+        places.append(Place(name, None, None, unavailable(_why_unranked(name, entries, ranked, loss, basis), "loss")))
+    metric = _metric_of([studies[0] for studies in (ranked or alike).values()], basis)
+    return Ranking(
+        places=places, basis=basis, metric=metric, notes=_notes({name: ranked[name] for name in order}, basis)
+    )
+
+
+def _judged_by(study: Candidate) -> str:
+    return study.report.loss if study.metric is None else study.metric.name
+
+
+def _metric_of(studies: Sequence[Candidate], basis: Basis) -> Metric:
+    """What the studies are ranked by, with a constant guess's value if a report has that on the same examples."""
+    function, report = studies[0].metric, studies[0].report
+    owner = report.model if basis == "model" else None if basis == "outside" else report
+    if function is None:
+        constant = None if owner is None else owner.constant_loss
+        is_error = report.classification
+        return (
+            Metric(name="error", title="error", unit="share", constant=constant)
+            if is_error
+            else Metric(constant=constant)
+        )
+    return Metric(
+        name=function.name,
+        title=function.title,
+        unit=function.unit,
+        is_loss=False,
+        higher_is_better=function.higher_is_better,
+        constant=owner.metric.constant if owner is not None and owner.metric.name == function.name else None,
+    )
 
 
 def _with_losses(entries: Entries, basis: Basis) -> Entries:
@@ -79,20 +105,27 @@ def _are_one_sound_pool(a: Candidate, b: Candidate) -> bool:
     return a.has_data_of(b, "pool") or (reordered and not a.failed_outside and not b.failed_outside)
 
 
-def _place(name: str, value: float, first: Place, ranked: Entries, basis: Basis) -> Place:
+def _place(name: str, first: str, ranked: Entries, basis: Basis) -> Place:
     """An entry's place behind the first."""
+    studies, metric = ranked[name], ranked[name][0].metric
+    loss = fmean(study.loss_on(basis) or 0 for study in studies)
+    value = loss if metric is None else float(metric.from_loss(np.array(loss)))
+    place = Place(name, value, fmean(study.mean_loss_on(basis) or 0 for study in studies), _FIRST)
+    if name == first:
+        return place
     if basis == "report":
-        return Place(name, value, unavailable("without the runs' files there is no interval.", "loss"))
-    # The first is picked by the same losses, so every pair could have been compared.
-    pairs = len(ranked) * (len(ranked) - 1) // 2
-    behind, ahead = ([study.losses[basis] for study in ranked[each]] for each in (name, first.name))
-    found = difference(behind, ahead, pairs)
-    pools = zip(ranked[first.name], ranked[name], strict=True)
+        return replace(place, behind=unavailable("without the runs' files there is no interval.", "loss"))
+    behind, ahead = ([study.losses[basis] for study in ranked[each]] for each in (name, first))
+    # Any of the k studies could win by chance, and must then beat the true best: k one-sided tests.
+    found = difference(behind, ahead, len(ranked) / 2)
+    pools = zip(ranked[first], studies, strict=True)
     doubts = tuple(dict.fromkeys(doubt for best, other in pools for doubt in _doubts(best, other, basis)))
     status: Status = "noise" if found.low <= 0 else "unproven" if doubts else "ok"
-    note = "Its held-out loss minus the lowest. The intervals of all studies hold together."
+    note = "How much worse it does than the first. The interval allows for the number of studies."
     note = " ".join([note, *(["It is too close to call."] if status == "noise" else []), *doubts])
-    return Place(name, value, replace(measured(found, "loss", note), status=status), doubts)
+    return replace(
+        place, behind=replace(measured(found, "loss" if metric is None else "", note), status=status), doubts=doubts
+    )
 
 
 def _doubts(best: Candidate, other: Candidate, basis: Basis) -> list[str]:
@@ -104,7 +137,10 @@ def _doubts(best: Candidate, other: Candidate, basis: Basis) -> list[str]:
             not same_data
         ),
         "They may not measure the same loss. Give them the same `loss_fn` and `loss_range`.": (
-            not _same_loss(best, other)
+            best.metric is None and not _same_loss(best, other)
+        ),
+        f"Not all have the same {best.lacking}, so they are ranked by their loss. Give them the same `metric`.": (
+            bool(best.lacking)
         ),
         "A failed outside check favours the study that memorises most. Give them the same validation or test data.": (
             basis == "pool" and (best.leaks or other.leaks)
@@ -149,7 +185,7 @@ def _one_setting(a: Candidate, b: Candidate) -> bool:
     """Whether two studies differ in nothing but what a seed decides."""
     first, second = a.report.fingerprint, b.report.fingerprint
     differing = _differing(a, b)
-    if "module" not in first or not all(map(_SEED.search, differing)):
+    if "module" not in first or not all(map(SEED.search, differing)):
         return False
     # A seed that the module keeps is part of its digest. Data that differs under one seed is a setting.
     seeded = {*_SEEDED, *(["module"] if any(name.startswith("model.") for name in differing) else [])}
@@ -163,7 +199,8 @@ def _why_unranked(name: str, entries: Entries, ranked: Entries, loss: str, basis
     if name in ranked:
         return "no other study has a held-out loss of the same kind."
     study = next((x for x in entries[name] if x.loss_on(basis) is None), entries[name][0])
-    if (report := study.report).loss != loss:
+    report = study.report
+    if _judged_by(study) != loss:
         return f"it measures another loss: {report.loss}, not {loss}. Give them the same `loss_fn`."
     if any(check.name == "course" for check in report.checks):
         return "its copies are another learner than yours."
@@ -185,7 +222,7 @@ def _notes(ranked: Entries, basis: Basis) -> list[str]:
             notes.append(f"{name}: {diverged} of its runs diverged, and its loss is that of the others.")
         if not all(study.report.finished for study in each):
             notes.append(f"{name} is not finished, and is ranked by the runs that it has.")
-    if studies and studies[0].report.loss == "training loss" and not all(study.loss_form for study in studies):
+    if studies and _judged_by(studies[0]) == "training loss" and not all(study.loss_form for study in studies):
         notes.append(_OWN_LOSSES)
     if (
         basis == "report"

@@ -22,8 +22,8 @@ def report_on(store: Store, assumptions: Assumptions | None = None) -> Report:
     if assumptions not in (None, Assumptions()):
         raise SetupError(
             f"Another version of gencallbacks stored the study in {store.path}. Its figures cannot be computed again, "
-            "so they are kept, and take no new constants. Leave those out, or put them with a bound's `inputs` into "
-            "the formulas of `gencallbacks.bounds`."
+            "so they are kept, and take no new constants or metric. Leave those out, or put the constants with a "
+            "bound's `inputs` into the formulas of `gencallbacks.bounds`."
         )
     if stored.gap.value is not None or store.has_only_a_model():
         return stored

@@ -17,9 +17,10 @@ _BY_LAYER = ("information", "eta")
 
 
 def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -> Row:
-    """One study as a row: each quantity's value and status. A bound that is noise is entered with its upper limit.
+    """One study as a row: each quantity's value, interval and status.
 
-    A figure of the earlier method counts as unavailable, so that no column mixes the two.
+    A bound that is noise is entered with its upper limit. A figure of the earlier method counts as unavailable, so that
+    no column mixes the two.
     """
     row: Row = {**setting, "pool": pool, "study": folder, "n": report.n, "runs": report.runs, "H": len(report.layers)}
     row.update({f"{check.name}_check_passed": check.passed for check in report.checks})
@@ -27,14 +28,14 @@ def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -
     layers = [(f"{key}_layer_{number}", getattr(layer, key)) for key in _BY_LAYER for number, layer in numbered]
     for key, stored in [*quantities(report), *layers]:
         quantity = Quantity() if stored.earlier_method else stored
-        name, value = _column(key), quantity.shown_value
-        row[name] = None if value is None else float(f"{value:.5g}")
+        name, numbers = _column(key), {"": quantity.shown_value, "_low": quantity.low, "_high": quantity.high}
+        row.update({name + end: _rounded(value) for end, value in numbers.items()})
         row[f"{name}_status"] = quantity.status
     return row
 
 
 def points(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
-    """A row per point: each quantity's mean over the pools, its standard deviation between them, and its statuses."""
+    """A row per point: the means over the pools, each quantity's standard deviation between them, and its statuses."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
@@ -43,7 +44,9 @@ def points(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
         point = {**dict(zip(keys, setting, strict=True)), "pools": len(group), "n": group[0]["n"], "H": group[0]["H"]}
         for name in _quantity_columns(group):
             values = [row[name] for row in group if row.get(name) is not None]
-            point[name] = float(f"{fmean(values):.5g}") if values else None
+            for column in (name, f"{name}_low", f"{name}_high"):
+                known = [row[column] for row in group if row.get(column) is not None]
+                point[column] = _rounded(fmean(known)) if known and len(known) == len(values) else None
             point[f"{name}_sd"] = float(f"{stdev(values):.3g}") if len(values) > 1 else None
             point[f"{name}_status"] = "/".join(Counter(row.get(f"{name}_status") or "unavailable" for row in group))
         checks = [value for row in group for key, value in row.items() if key.endswith("_check_passed")]
@@ -57,7 +60,8 @@ def ranking_rows(ranking: Ranking, by_name: Mapping[str, Row], keys: Sequence[st
     for place in ranking.places:
         row, behind = {key: by_name[place.name][key] for key in keys}, place.behind
         numbers = {"heldout_loss": place.heldout_loss, "behind": behind.value, "low": behind.low, "high": behind.high}
-        row.update({name: None if value is None else float(f"{value:.5g}") for name, value in numbers.items()})
+        numbers.update({} if ranking.metric.is_loss else {"metric": place.value})
+        row.update({name: _rounded(value) for name, value in numbers.items()})
         rows.append({**row, "status": behind.status, "note": behind.note})
     return rows
 
@@ -68,7 +72,9 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     Points at which it is noise in every pool are left out. It needs three points, and values that differ.
     """
     restates = {_column(key): entry.restates_gap for table in (ANALYSES, BOUNDS) for key, entry in table.items()}
-    restates.update(dict.fromkeys(("model_gap", "gain_from_data", "predicted_gain", "wrong_labels"), "partly"))
+    restates.update(
+        dict.fromkeys(("model_gap", "metric", "gain_from_data", "predicted_gain", "wrong_labels"), "partly")
+    )
     # Every figure of the user's own model is read from its outputs on training and held-out examples.
     restates.update({name: "partly" for name in _quantity_columns(found) if name.startswith("own_")})
     rows = []
@@ -83,9 +89,20 @@ def correlations(found: Sequence[Row]) -> list[Row]:
     return rows
 
 
+def bound_column(key: str) -> str:
+    """The column of a bound. One of the user's own could have the name of any other column."""
+    return key if key in BOUNDS else f"bound_{key}"
+
+
 def _column(key: str) -> str:
     """The name of a quantity's column, from the key under which it is logged."""
+    if key.startswith("bounds/"):
+        return bound_column(key.removeprefix("bounds/"))
     return key.replace("model/", "own/").replace("bounds/", "").removeprefix("predictors/").replace("/", "_")
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.5g}")
 
 
 def _quantity_columns(rows: Sequence[Row]) -> list[str]:

@@ -25,6 +25,7 @@ from gencallbacks._study.fit_end import after_the_fit
 from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
 from gencallbacks._study.user_fit import UserFit
+from gencallbacks._terminal import verbosity
 
 _FITTED_BEFORE = (
     "This module has gradients, so it seems to have been fitted before. If that was on the same examples, copies "
@@ -85,8 +86,18 @@ class GeneralizationCallback(Callback):
             you know it. The transport bound then rests on it, and not on the largest gradient that was seen.
         learning_curve: Also train four copies each on n/2 and n/4 examples, and predict the held-out loss with twice
             your data. That costs as much as three runs, and extends a stored study.
-        share_examples: Also give W&B single examples: their pictures, labels and paths. By default it gets only figures
-            and charts.
+        share_examples: Also give W&B single examples: their pictures, texts, labels and paths. By default it gets only
+            figures and charts.
+        metric: What the verdict, the learning curve and `compare` judge by: a name such as "auroc", "f1" or "mae", a
+            torchmetrics object, or a function `metric(y_true, y_pred)`. By default the error or the loss, and the
+            balanced accuracy if one class is much larger than the others.
+        measure: `measure(module)` or `measure(module, dataset)` gets each trained run and its training set, and returns
+            a number or a dict of numbers. Their means are in `report.measured`.
+        bounds: A function of the runs, as `load_runs` gives them, that returns a bound on the gap; or a list or a dict
+            of such functions. Each is added to `report.bounds`.
+        describe: `describe(example)` or `describe(example, index)` returns the text or the picture that stands for a
+            training example on the page and in the CSV files.
+        verbose: Whether progress and the report are printed. Warnings are issued either way.
 
     Raises:
         SetupError: If an argument is invalid. Before your first training step: if the module cannot be copied, the
@@ -139,6 +150,11 @@ class GeneralizationCallback(Callback):
         K: float | None = None,
         learning_curve: bool | None = None,
         share_examples: bool = False,
+        metric: Callable[..., Any] | str | None = None,
+        measure: Callable[..., Any] | None = None,
+        bounds: Callable[..., Any] | list[Callable[..., Any]] | dict[str, Callable[..., Any]] | None = None,
+        describe: Callable[..., Any] | None = None,
+        verbose: bool = True,
     ) -> None:
         self._options = Options.of(locals())
         self._fit: ModelFit | None = None
@@ -171,7 +187,12 @@ class GeneralizationCallback(Callback):
             return None
         if fit is None or fit.own is None:
             raise SetupError("`run()` needs a finished fit. Call it after `Trainer(callbacks=[callback]).fit(...)`.")
-        with self._warning_on_error(fit), fit.interrupts.caught(), fit.ranks.ending_together():
+        with (
+            self._warning_on_error(fit),
+            fit.interrupts.caught(),
+            _reporting_if_cut_short(fit),
+            fit.ranks.ending_together(),
+        ):
             fit.save_weights()
             self._remember_out(fit)
             fit.run()
@@ -275,7 +296,8 @@ class GeneralizationCallback(Callback):
         """Let the user's script go on if the block fails: it has a trained model that it may not have saved yet."""
         with fit.errors.collecting(lambda: self._out):
             try:
-                yield
+                with verbosity(self._options.verbose):
+                    yield
             except (Exception, KeyboardInterrupt) as error:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 if not interrupted:
@@ -287,8 +309,23 @@ class GeneralizationCallback(Callback):
                 what = "was interrupted" if interrupted else f"failed ({describe(error)}; see {ERROR_FILE})"
                 warn(
                     f"The study {what}. Your own training is not affected, and finished runs are kept in {self._out}: "
-                    "the same script, or `callback.run()`, goes on from them. `strict=True` raises instead."
+                    "`gencallbacks report` on that folder shows them, and the same script or `callback.run()` goes on "
+                    "from them. `strict=True` raises instead."
                 )
+
+
+@contextmanager
+def _reporting_if_cut_short(fit: ModelFit) -> Iterator[None]:
+    """If a signal ends the block, report on the runs that are stored. A second signal ends that too."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not fit.interrupts.is_requeued:
+            try:
+                fit.report_so_far()
+            except Exception:
+                log.warning("The finished runs could not be reported.", exc_info=True)
+        raise
 
 
 @lru_cache(maxsize=2)

@@ -22,7 +22,8 @@ from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.external import ExternalRun, ExternalStudy
 from gencallbacks._study.options import Options
-from gencallbacks._study.publish import publish
+from gencallbacks._study.pipeline import report_on_stored
+from gencallbacks._terminal import verbosity
 from gencallbacks._train.attributes import DataAttributes
 from gencallbacks._train.loaders import is_indexed
 from gencallbacks._train.randomness import Randomness
@@ -53,6 +54,9 @@ class Study:
         vc_dimension: As for `GeneralizationCallback`.
         groups: As for `GeneralizationCallback`: one id for each example of `dataset`.
         learning_curve: As for `GeneralizationCallback`. Its eight smaller trainings come last.
+        metric: As for `GeneralizationCallback`, like `measure` and `describe`. A function is applied by `finish`.
+        bounds: As for `GeneralizationCallback`. They are computed by `finish`.
+        verbose: Whether `finish` prints the report.
 
     Raises:
         SetupError: If an argument is invalid, or `out` holds another study. When a run's training starts: if its
@@ -94,6 +98,11 @@ class Study:
         vc_dimension: int | None = None,
         groups: Any = None,
         learning_curve: bool | None = None,
+        metric: Callable[..., Any] | str | None = None,
+        measure: Callable[..., Any] | None = None,
+        bounds: Callable[..., Any] | list[Callable[..., Any]] | dict[str, Callable[..., Any]] | None = None,
+        describe: Callable[..., Any] | None = None,
+        verbose: bool = True,
     ) -> None:
         options = Options.of({**locals(), "strict": bool(strict)})
         if not is_indexed(dataset):
@@ -131,7 +140,9 @@ class Study:
         its weights' shapes are other ones, the runs are another model's, and this raises `SetupError`.
         """
         self._study.check_module(model)
-        return publish(Store(self.out))
+        options = self._study.options
+        with verbosity(options.verbose), ErrorLog().collecting(lambda: self.out):
+            return report_on_stored(Store(self.out), options)
 
     def _job(self, i: int) -> Job:
         if whole_number("i", i, 0) >= len(self):

@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--K", type=float, help="the loss's Lipschitz constant in the weights, if you know it")
     report.add_argument("--R", type=float, help="the diameter of the weight space, if you know it")
     report.add_argument("--vc-dimension", type=int, help="a classifier's VC dimension, if you know it")
+    report.add_argument("--metric", help="the metric to judge by, such as auroc, f1 or mae")
     report.add_argument("--figures", action="store_true", help="save each chart as PNG and PDF in DIR/figures")
     report.add_argument("--details", action="store_true", help="also print the layers and all other bounds")
     report.add_argument("--wandb", action="store_true", help="log the report to a new W&B run")
@@ -68,10 +69,17 @@ def _parser() -> argparse.ArgumentParser:
         "--share-examples", action="store_true", help="also give W&B single examples: their pictures, labels and paths"
     )
 
-    compare = commands.add_parser("compare", help="rank studies by held-out loss, and name the settings that differ")
+    compare = commands.add_parser("compare", help="rank studies, and name the settings that differ")
     compare.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders")
     compare.add_argument("--out", default="compare.html", help="the page to write (default: compare.html)")
     compare.add_argument("--json", action="store_true", help="print the ranking as JSON")
+    compare.add_argument("--metric", help="the metric to rank by (default: that of the studies)")
+
+    figure = commands.add_parser("figure", help="draw the gap, bounds and information of several studies for a paper")
+    figure.add_argument("studies", metavar="DIR", nargs="+", help="the studies' folders, or that of a sweep")
+    figure.add_argument("--x", help="the axis: H, n or a setting (default: the first in which they differ)")
+    figure.add_argument("--bounds", help="their keys, with commas between them (default: contraction,no_contraction)")
+    figure.add_argument("--out", default="figure", help="the folder to write to (default: figure)")
     return parser
 
 
@@ -93,7 +101,11 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         from gencallbacks._cli.toy import toy
 
         toy(arguments.n, arguments.a, arguments.json)
-    else:
-        from gencallbacks._cli.stored import compare, report
+    elif arguments.command == "figure":
+        from gencallbacks._cli.figure import figure
 
-        {"report": report, "compare": compare}[arguments.command](arguments)
+        figure(arguments)
+    else:
+        from gencallbacks._cli.stored import compare_studies, report
+
+        {"report": report, "compare": compare_studies}[arguments.command](arguments)

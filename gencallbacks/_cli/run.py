@@ -68,7 +68,7 @@ def run(argv: Sequence[str]) -> None:
             point.data.init_args.seed += pool
         point.sweep, point.trainer.logger = parser.get_defaults().sweep, False
         # A study's folder is named by its config, and sharing a sweep must not train it again.
-        del point.generalization["share_examples"]
+        del point.generalization["share_examples"], point.generalization["verbose"]
         GeneralizationCallback(**_instantiated(parser, point, "generalization"))
 
         def study(folder: Path) -> None:

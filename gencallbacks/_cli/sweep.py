@@ -6,17 +6,19 @@ import io
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gencallbacks._analyse.candidate import Candidate, read_candidate
+from gencallbacks._analyse.candidate import Candidate, read_candidates
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._analyse.sweep import Row, correlations, points, ranking_rows, row_of
+from gencallbacks._cli.figure import bounds_to_draw
 from gencallbacks._cli.inspection import Inspection
 from gencallbacks._cli.sweep_logging import Logged, log_sweep, shared_tables
 from gencallbacks._errors import SetupError, local_path, whole_number
+from gencallbacks._report import Report
 from gencallbacks._report_file import load_report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import point_name, save_sweep_figures, show_sweep
@@ -96,7 +98,7 @@ def run_sweep(sweep: Sweep, plan: Planner, loggers: Callable[[], list["WandbLogg
         for pool, study in enumerate(plans):
             studies.setdefault(hashlib.sha256(study.text.encode()).hexdigest()[:12], (point, pool, study))
     rows: list[Row] = []
-    candidates: dict[str, list[Candidate]] = {}
+    stored: list[tuple[Report, Store]] = []
     logged: list[Logged] = []
     for name, (point, pool, study) in sorted(studies.items(), key=lambda item: item[1][1]):
         title = f"Study {len(rows) + 1} of {len(studies)}: {point or 'the config'}, pool {pool}"
@@ -104,14 +106,17 @@ def run_sweep(sweep: Sweep, plan: Planner, loggers: Callable[[], list["WandbLogg
         report = load_report(folder)
         rows.append(row_of(point, pool, folder.name, report))
         logged.append((point, report.logged_settings))
-        candidates.setdefault(point_name(point, keys), []).append(read_candidate(report, Store(folder)))
+        stored.append((replace(report, examples=report.examples[:0]), Store(folder)))
+    candidates: dict[str, list[Candidate]] = {}
+    for (at, _), candidate in zip(logged, read_candidates(stored), strict=True):
+        candidates.setdefault(point_name(at, keys), []).append(candidate)
     ranking, means = rank(candidates), points(rows, keys)
     by_name = {point_name(point, keys): point for point in means}
     tables = {"studies": rows, "points": means, "correlations": correlations(means)}
     tables["ranking"] = ranking_rows(ranking, by_name, keys)
     for name, table in tables.items():
         write_atomically(out / f"{name}.csv", as_csv(table))
-    save_sweep_figures(out, tables["points"], keys, report)
+    save_sweep_figures(out, tables["points"], keys, bounds_to_draw([report]), report)
     show_sweep(out, ranking, by_name, tables["correlations"], report)
 
     def log() -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gencallbacks._analyse.sweep import Row
+from gencallbacks._cli.figure import bounds_to_draw
 from gencallbacks._report import Report
 from gencallbacks._show.differences import letters
 from gencallbacks._show.sweep import save_sweep_figures
@@ -24,7 +25,9 @@ _OWN_WORDS = ("figure", "restates_gap")
 def log_sweep(logger: "WandbLogger", tables: Tables, keys: Sequence[str], study: Report) -> None:
     """Log the tables, and figures that are drawn from them. `study` is any report, and names the bounds."""
     with tempfile.TemporaryDirectory() as folder:
-        log_tables(logger, tables, save_sweep_figures(Path(folder), tables["points"], keys, study))
+        log_tables(
+            logger, tables, save_sweep_figures(Path(folder), tables["points"], keys, bounds_to_draw([study]), study)
+        )
 
 
 def shared_tables(tables: Tables, keys: Sequence[str], studies: Sequence[Logged]) -> Tables:

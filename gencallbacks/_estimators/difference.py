@@ -7,9 +7,11 @@ import numpy as np
 
 from gencallbacks._estimators.intervals import LEVEL, Estimate, around, grid_variances
 
-# All runs of a study start from the same weights, so it cannot measure what other ones would change. That variance is
-# taken to be this many times the variance between runs. In small MLPs on MNIST it is from 0 to 2.4 times that.
-START_VARIANCE = 2.0
+# All runs of a study start from the same weights, so it cannot measure what other ones would change. Where two studies
+# start differently, so many times each of two variances is added for that. docs/commands.md explains them.
+_START_VARIANCE = 2.0
+# Runs differ as a whole only if their means vary over so many times as much as their single losses would make them.
+_BEYOND_CHANCE = 2.0
 # Errors on which two classifiers differ are added to those that were seen, or a handful would seem to be decisive.
 _UNSEEN_ERRORS = 2
 
@@ -26,6 +28,7 @@ class Losses:
         layout: Equal for two learners whose grids are about the same training sets and columns.
         start: Equal for two learners whose runs begin with the same weights.
         are_errors: Whether the losses are a classifier's 0 or 1.
+        step: For a metric's pseudo-values, the most that one more example could change their mean.
         design_effect: The factor by which groups of examples widen the variance of their mean.
     """
 
@@ -35,6 +38,7 @@ class Losses:
     layout: Hashable = None
     start: Hashable = None
     are_errors: bool = False
+    step: float = 0.0
     design_effect: float = 1.0
 
     @property
@@ -42,7 +46,7 @@ class Losses:
         return float(self.by_example.mean())
 
 
-def difference(first: Sequence[Losses], second: Sequence[Losses], comparisons: int = 1) -> Estimate:
+def difference(first: Sequence[Losses], second: Sequence[Losses], comparisons: float = 1) -> Estimate:
     """The first learner's mean loss minus the second's. Each has one `Losses` per pool, in the same order.
 
     The interval counts the examples, the runs and, where they differ, the initial weights. Only the runs' part shrinks
@@ -56,28 +60,34 @@ def difference(first: Sequence[Losses], second: Sequence[Losses], comparisons: i
     """
     pools = list(zip(first, second, strict=True))
     values = np.array([a.mean - b.mean for a, b in pools])
-    examples, runs, start = np.mean([_variances(a, b) for a, b in pools], axis=0)
-    variance = examples + runs / len(pools) + start
+    examples, runs, luck = np.mean([_variances(a, b) for a, b in pools], axis=0)
+    variance = examples + runs / len(pools) + luck
     fewest_runs = min(len(each.grid) for each in (*first, *second))
     fewest_examples = min(len(each.ids) for each in (*first, *second))
     # Satterthwaite's degrees of freedom. The last two parts are estimated from the same runs.
     doubt = examples**2 / max(fewest_examples - 1, 1)
-    doubt += (runs / len(pools) + start) ** 2 / max((fewest_runs - 1) * len(pools), 1)
+    doubt += (runs / len(pools) + luck) ** 2 / max((fewest_runs - 1) * len(pools), 1)
     freedom = variance**2 / doubt if doubt else np.inf
     between_pools = values.var(ddof=1) / len(pools) if len(pools) > 1 else 0.0
     return around(float(values.mean()), max(variance, between_pools), freedom, LEVEL / comparisons)
 
 
 def _variances(a: Losses, b: Losses) -> tuple[float, float, float]:
-    """The variance of the difference that is due to the examples, to the runs and to the initial weights."""
-    alone = [grid_variances(each.grid) for each in (a, b)]
-    matched = a.layout is not None and a.layout == b.layout
-    runs, _, in_both = grid_variances(a.grid - b.grid) if matched else np.sum(alone, axis=0)
-    examples = max(_variance_over_examples(a, b) - in_both, 0.0) * max(a.design_effect, b.design_effect)
+    """The variance of the difference as the examples show it, that of the runs, and that of a lucky start."""
+    if a.layout is not None and a.layout == b.layout:
+        parts = [(len(a.grid), *grid_variances(a.grid - b.grid))]
+    else:
+        parts = [(len(each.grid), *grid_variances(each.grid)) for each in (a, b)]
+    _, runs, _, in_both = np.sum(parts, axis=0)
+    examples, luck = max(_variance_over_examples(a, b) - in_both, 0.0) * max(a.design_effect, b.design_effect), 0.0
+    if a.start != b.start:
+        # Initial weights decide some examples in every run, and may make a whole training go better or worse.
+        examples *= 1 + _START_VARIANCE
+        luck = _START_VARIANCE * sum(count * max(own - _BEYOND_CHANCE * both, 0.0) for count, own, _, both in parts)
+    examples = max(examples, a.step**2, b.step**2)
     if a.are_errors:
         examples += _UNSEEN_ERRORS / min(len(a.ids), len(b.ids)) ** 2
-    between_runs = sum(len(each.grid) * max(part[0] - part[2], 0.0) for each, part in zip((a, b), alone, strict=True))
-    return examples, max(runs, in_both), 0.0 if a.start == b.start else START_VARIANCE * between_runs
+    return examples, max(runs, in_both), luck
 
 
 def _variance_over_examples(a: Losses, b: Losses) -> float:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 LEVEL = 0.05
 NULLS = 99
@@ -36,6 +36,17 @@ def mean_of_skewed(samples: np.ndarray, most: float) -> Estimate:
     drawn, value = weights[:, 1:] @ samples, float(samples.mean())
     high = np.quantile(drawn + weights[:, 0] * max(most, samples.max()), 1 - LEVEL / 2)
     return Estimate(value, float(np.quantile(drawn, LEVEL / 2)), max(float(high), value))
+
+
+def share_of_draws(share: float, draws: float) -> Estimate:
+    """Clopper and Pearson's interval for a share, of a number of draws that need not be whole.
+
+    >>> [round(end, 4) for end in share_of_draws(0.0, 100)]
+    [0.0, 0.0, 0.0362]
+    """
+    hits, misses = share * draws, (1 - share) * draws
+    low = float(betaincinv(hits, misses + 1, LEVEL / 2)) if hits else 0.0
+    return Estimate(share, low, float(betaincinv(hits + 1, misses, 1 - LEVEL / 2)) if misses else 1.0)
 
 
 def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:

@@ -18,6 +18,7 @@ _OTHER = (F.gaussian_nll_loss, F.huber_loss, F.kl_div, F.l1_loss, F.mse_loss, F.
 _LOSSES = {*MULTI_CLASS, *BINARY, *_OTHER}
 _MEANS = {torch.mean, torch.Tensor.mean}
 _SUMS = {torch.sum, torch.Tensor.sum}
+_SUBTRACTIONS = {torch.sub, torch.Tensor.sub, torch.Tensor.__sub__}
 _signature = cache(inspect.signature)
 
 
@@ -96,6 +97,7 @@ class LossCapture(TorchFunctionMode):
     Attributes:
         backward: The losses for which a backward pass was asked. None is made.
         differentiates: Whether `torch.autograd.grad` was called.
+        difference: The last two tensors of one shape that were subtracted, as a loss that is written by hand does.
     """
 
     def __init__(self, stop_after: int | None = None) -> None:
@@ -103,6 +105,7 @@ class LossCapture(TorchFunctionMode):
         self.calls: list[Call] = []
         self.backward: list[torch.Tensor] = []
         self.differentiates = self.until_backward = False
+        self.difference: tuple[torch.Tensor, torch.Tensor] | None = None
         self._stop_after = stop_after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,8 +123,14 @@ class LossCapture(TorchFunctionMode):
             self.calls.append(Call(func, dict(_signature(func).bind(*args, **kwargs).arguments), result))
         elif (func in _MEANS or func in _SUMS) and args and result.ndim == 0 and result.is_floating_point():
             self.calls.append(Call(func, {"input": args[0]}, result))
+        elif func in _SUBTRACTIONS and _have_one_shape(args):
+            self.difference = args
         if len(self.calls) == self._stop_after:
             # What follows the loss is metrics and logging, which cost time and keep state.
             self._stop_after = None
             raise StopStep
         return result
+
+
+def _have_one_shape(args: tuple[Any, ...]) -> bool:
+    return len(args) == 2 and all(map(torch.is_tensor, args)) and args[0].ndim > 0 and args[0].shape == args[1].shape

@@ -12,6 +12,7 @@ import torch
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._record.capture import BINARY, MULTI_CLASS, LossCapture
+from gencallbacks._record.compared import Compared
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import load_evaluated
 from gencallbacks._record.examples import Examples
@@ -44,8 +45,20 @@ def choose_scorer(
     A validation step may have the plain loss where the training step mixes, noises or attacks its batch. But if the
     fit `validates_on_these` examples too, as a forecaster does, it scores another part of each, and so comes last.
     """
-    if loss_fn is not None:
-        return _given(host, examples, loss_fn)
+    scorer = _from_steps(host, examples, validates_on_these) if loss_fn is None else _given(host, examples, loss_fn)
+    before = state_of(host.module)
+    with failure_ignored(), torch.enable_grad():
+        batch = scorer.alone(examples.sample, 0)
+        scores = scorer.read(host, batch)
+        if scores.logits is not None:
+            scorer = replace(scorer, classes=scores.logits.shape[1])
+        elif scores.capture is not None:
+            scorer = replace(scorer, compared=Compared.find(scores.capture, scorer.step_size(batch)))
+    load_state(host.module, before)
+    return scorer
+
+
+def _from_steps(host: EvalModule, examples: Examples, validates_on_these: bool) -> Scorer:
     module, batch = host.module, examples.sample.batch(_ROWS)
     steps = [Step.of(host, "training_step", batch, examples.among)]
     if overrides(module, "validation_step"):

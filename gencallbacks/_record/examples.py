@@ -171,6 +171,13 @@ class Examples:
         return apply_to_collection(batch, torch.Tensor, lambda part: part.squeeze(0), allow_frozen=True)
 
     @fetching
+    def passed_to(self, function: Callable[[Any, int], object], row: int) -> object:
+        """What a function gives for one example, as the dataset has it, and its index."""
+        index = int(self.indices[row])
+        self.randomness.seed(index)
+        return function(self.dataset[index], index)
+
+    @fetching
     def batch(self, rows: Iterable[int]) -> Batch:
         """The examples in these rows, collated."""
         rows = list(rows)

@@ -177,8 +177,10 @@ class Outside:
     def losses(self, host: EvalModule, scorer: Scorer) -> dict[str, np.ndarray]:
         """The model's `outside_arrays`. Nothing if there are no examples, or they cannot be scored."""
         examples, digest = self._found
+        if examples is None:
+            return {}
         try:
-            return {} if examples is None else outside_arrays(scorer.score(host, examples), digest)
+            return outside_arrays(scorer.score(host, examples, scorer.with_predictions(len(examples))), digest)
         except Exception as error:
             raise_if_out_of_memory(error)
             log.debug("The held-out data cannot be scored.", exc_info=True)

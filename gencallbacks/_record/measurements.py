@@ -15,8 +15,9 @@ from gencallbacks._record.examples import Examples
 from gencallbacks._record.gradient_check import WrongGradient
 from gencallbacks._record.gradients import Projector, checked_gradient_norms, examples_for, gradient_norms
 from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.pool_arrays import BY_PAIR, pairs_with_probabilities
+from gencallbacks._record.pool_arrays import BY_PAIR, pairs_with_probabilities, prediction_arrays
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.users_measure import measure_module
 from gencallbacks._record.witnessing import with_batches_for_gradients, witness_arrays
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest
@@ -36,6 +37,7 @@ class Context:
     Attributes:
         start: The initial weights.
         audited: The held-out examples of the audit of the user's model, if there is one.
+        measure: The user's own measurement.
         witnessed: The pool's first examples, and then the `audited` ones, in batches that suit a backward pass.
         logged: The failures whose traceback is in the log. Most recur in every run.
     """
@@ -45,6 +47,7 @@ class Context:
     pool: Examples
     start: Arrays
     audited: Examples | None
+    measure: Callable[..., object] | None = None
     witnessed: list[Examples] = field(default_factory=list)
     projector: Projector | None = None
     logged: set[str] = field(default_factory=set)
@@ -60,7 +63,7 @@ class Model:
     Attributes:
         parameters: The number of weights in its layers.
         scores_outside: Whether it gives finite losses on the user's held-out data.
-        probabilities: Its predictions on the whole pool, if they were taken with its scores.
+        has_probabilities: Whether its predictions on the whole pool were taken with its scores.
     """
 
     job: Job
@@ -70,7 +73,7 @@ class Model:
     scorer: Scorer
     parameters: int
     scores_outside: bool
-    probabilities: np.ndarray | None = None
+    has_probabilities: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,9 +142,10 @@ def _weights(model: Model, host: EvalModule, context: Context) -> Arrays:
 
 
 def _scores(model: Model, host: EvalModule, context: Context) -> Arrays:
-    """Gives "score" and "loss" at a checkpoint, [pairs, 2]. The final ones are taken before any measurement."""
-    scores = model.scorer.score(host, context.curve)
-    return {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in BY_PAIR if name in scores}
+    """Gives a checkpoint's "score" and "loss", [pairs, 2], and its predictions. The final ones are taken earlier."""
+    scores = model.scorer.score(host, context.curve, model.scorer.with_predictions(len(context.pool)))
+    means = {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in BY_PAIR if name in scores}
+    return {**means, **prediction_arrays(scores)}
 
 
 def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
@@ -166,16 +170,15 @@ def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
 
 def _probabilities(model: Model, host: EvalModule, context: Context) -> Arrays:
     """Gives "probabilities", [rows, classes]: a classifier's predictions on the pool's first rows."""
-    pool, plan = context.pool, context.plan
-    whole = plan.twins >= TWINS_FOR_PREDICTIONS
-    first = pool.first(2 * pairs_with_probabilities(plan.n, len(pool), classes_of(model.scorer, host, pool), whole))
-    if model.probabilities is not None:
-        return {"probabilities": model.probabilities[: len(first)]}
+    pool = context.pool
+    first = pool.first(2 * pairs_with_probabilities(context.plan.n, len(pool), model.scorer.classes))
     return model.scorer.score(host, first, ["probabilities"])
 
 
-def classes_of(scorer: Scorer, host: EvalModule, examples: Examples) -> int:
-    return scorer.score(host, [scorer.alone(examples, 0)], ["probabilities"])["probabilities"].shape[1]
+def _users_own(model: Model, host: EvalModule, context: Context) -> Arrays:
+    """Gives "measured/<name>" for each result of the user's `measure`."""
+    assert context.measure is not None
+    return measure_module(context.measure, host, context.pool, context.plan, model.job)
 
 
 def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:
@@ -252,7 +255,13 @@ def _keeps_weights(model: Model, context: Context) -> bool:
 
 def _keeps_probabilities(model: Model, context: Context) -> bool:
     kinds = ("run", "twin") if context.plan.twins >= TWINS_FOR_PREDICTIONS else ("run",)
-    return model.scorer.classification and model.epoch is None and model.job.kind in kinds
+    return (
+        model.scorer.classification and model.epoch is None and model.job.kind in kinds and not model.has_probabilities
+    )
+
+
+def _is_measured_by_the_user(model: Model, context: Context) -> bool:
+    return context.measure is not None and model.job.kind == "run" and model.epoch is None
 
 
 MEASUREMENTS = (
@@ -264,4 +273,5 @@ MEASUREMENTS = (
     Measurement(_gradient_norms, _has_gradient_norms, "gradient_norm", "the gradients"),
     Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
+    Measurement(_users_own, _is_measured_by_the_user, "measured", "your `measure`"),
 )

@@ -15,6 +15,7 @@ from gencallbacks._record.halfway import Halfway
 from gencallbacks._record.heldout import NO_HELDOUT, TRAINED_ON, Heldout, Outside
 from gencallbacks._record.layers import Patterns
 from gencallbacks._record.own_witnesses import Sample, with_witnesses
+from gencallbacks._record.pool_arrays import prediction_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.witnessing import outputs_of
 from gencallbacks._store.arrays import Arrays
@@ -70,7 +71,8 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
         try:
             fitted = fitted or scorer.fitted(host, data.train)
-            scores = fitted.score(host, examples())
+            rows = len(data.train if key == "train" else heldout.examples or data.train)
+            scores = fitted.score(host, examples(), fitted.with_predictions(rows))
         except Exception as error:
             raise_if_out_of_memory(error)
             log.warning("The %s data cannot be scored.", side, exc_info=True)
@@ -82,7 +84,8 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
         if key == "train" and (share := float(scores["labelled"].mean())) < 1:
             note = f"{1 - share:.0%} of your training examples have no label that counts, and are left out."
             record = replace(record, labelled=share, notes=[*record.notes, note])
-        found.update({f"{key}_{name}": scores[name][scores["labelled"]] for name in ("loss", "score")})
+        kept = {"loss": scores["loss"], "score": scores["score"], **prediction_arrays(scores)}
+        found.update({f"{key}_{name}": values[scores["labelled"]] for name, values in kept.items()})
         paired.update({f"{key}/{name}": values for name, values in outputs_of(scores).items()})
         if scorer.classification:
             labels.append(scores["label"][scores["labelled"]])

@@ -120,7 +120,8 @@ def _witnessed(
         pairs, audited = _affordable(sizes, own_examples_in_budget(sample.trained, operations, host.device))
         if audited[0] < sizes[0]:
             record = replace(record, notes=[*record.notes, _LIMITED.format(count=audited[0])])
-    if sample.audited is not None and list(map(len, sample.audited)) == [pairs, pairs]:
+    all_labelled = all(record.paired[f"{side}/labelled"].all() for side in ("train", "heldout"))
+    if sample.audited is not None and all_labelled and list(map(len, sample.audited)) == [pairs, pairs]:
         # The pool's first examples are a random sample too.
         found = arrays(sample.audited)
         return replace(record, paired=found, audited=found, audit_digest=sample.audited[1].digest())

@@ -9,15 +9,22 @@ from gencallbacks._store.texts import packed
 
 BY_PAIR = ("score", "loss", "log_odds")
 _PREDICTED_PAIRS = 2000
-# The most probabilities that are stored of some examples, and of the whole pool.
-_MOST_OF_SOME, _MOST_OF_ALL = 2**20, 2**22
+# The most predicted numbers that are stored of all examples, and else of some.
+MOST_PREDICTED, _MOST_OF_SOME = 2**23, 2**20
+_PREDICTIONS = ("probabilities", "predictions", "targets")
 
 
 def run_arrays(scores: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:
     """A scorer's results by pair. With groups of these `sizes`, each row's own are kept too."""
     means = {name: by_pair(scores[name], scores["labelled"], sizes) for name in BY_PAIR if name in scores}
     kept = {name: scores[name] for name in ("score", "loss", "predicted", "lead") if name in scores}
-    return {**means, **_rows(kept, sizes)}
+    return {**means, **_rows(kept, sizes), **{name: scores[name] for name in _PREDICTIONS if name in scores}}
+
+
+def prediction_arrays(scores: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What a metric needs of a scorer's results, by row."""
+    found = {name: scores[name] for name in ("predicted", *_PREDICTIONS) if name in scores}
+    return {**found, "targets": scores["label"]} if "label" in scores else found
 
 
 def pool_columns(
@@ -31,9 +38,9 @@ def pool_columns(
     return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}
 
 
-def pairs_with_probabilities(pairs: int, rows: int, classes: int, whole: bool) -> int:
-    """For how many of a pool's first pairs the predicted probabilities are stored. Twins want the `whole` pool."""
-    if whole and rows * classes <= _MOST_OF_ALL:
+def pairs_with_probabilities(pairs: int, rows: int, classes: int) -> int:
+    """For how many of a pool's first pairs the predicted probabilities are stored."""
+    if rows * classes <= MOST_PREDICTED:
         return pairs
     return max(min(pairs, _PREDICTED_PAIRS, _MOST_OF_SOME * pairs // (rows * classes)), 1)
 
@@ -44,10 +51,14 @@ def path_arrays(paths: Sequence[str], sizes: np.ndarray | None) -> dict[str, np.
 
 
 def outside_arrays(scores: Mapping[str, np.ndarray], digest: str) -> dict[str, np.ndarray]:
-    """The losses on the held-out examples with this digest, and for a classifier the sizes of the margins."""
-    kept = scores.get("labelled", slice(None))
-    found = {"outside": scores["loss"], **({"confidence": np.abs(scores["score"])} if "predicted" in scores else {})}
-    return {f"{name}/{digest}": np.ravel(values)[kept] for name, values in found.items()}
+    """The losses and predictions on the held-out examples with this digest, and the sizes of a classifier's margins."""
+    kept, found = (
+        scores.get("labelled", slice(None)),
+        {"outside": np.ravel(scores["loss"]), **prediction_arrays(scores)},
+    )
+    if "predicted" in scores:
+        found["confidence"] = np.abs(scores["score"])
+    return {f"{name}/{digest}": values[kept] for name, values in found.items()}
 
 
 def _rows(arrays: Mapping[str, np.ndarray], sizes: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Turns trained modules into records: first their scores, and then each entry of `MEASUREMENTS`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gencallbacks._errors import SetupError
 from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._record.budget import witnessed_checkpoints
+from gencallbacks._record.class_names import class_names
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.evaluated import Evaluated, doubles, load_evaluated
 from gencallbacks._record.examples import Examples
@@ -15,16 +17,13 @@ from gencallbacks._record.file_paths import file_paths
 from gencallbacks._record.finite import check_finite
 from gencallbacks._record.heldout import Outside
 from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use, sizes_of_layers
-from gencallbacks._record.measurements import Context, Model, classes_of, measure_all
+from gencallbacks._record.measurements import Context, Model, measure_all
 from gencallbacks._record.pool_arrays import path_arrays, pool_columns, run_arrays
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.selftest import self_test
 from gencallbacks._store.arrays import Arrays, under
 from gencallbacks._store.records import END, Manifest, Pool, Record
-from gencallbacks._train.loaders import unwrap_subsets
 from gencallbacks._train.weights import changed, is_finite, load_fitting, real_array, state_of, uncompiled_name
-
-_MOST_PROBABILITIES = 2**24
 
 
 @dataclass
@@ -39,6 +38,7 @@ class Recorder:
         outside: The user's held-out examples, on which runs are scored too.
         channels_last: Whether copies may be scored in that layout.
         audits: Whether the runs help to audit the user's own model.
+        measure: The user's own measurement of each run.
     """
 
     plan: Plan
@@ -48,6 +48,7 @@ class Recorder:
     outside: Outside
     channels_last: bool = False
     audits: bool = False
+    measure: Callable[..., object] | None = None
     _context: Context | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Recorder:
         scorer, scores, final = self.scorer.fitted(host, self.pool), {}, {}
         # Twins and repeats need no scores.
         if job.kind in ("run", "smaller"):
-            scores = self._scores(scorer, host)
+            scores = scorer.score(host, self.pool, scorer.with_predictions(len(self.pool)))
             if not np.isfinite(scores["score"]).all():
                 return self._diverged(record, host, start)
             final = {**run_arrays(scores, self.pool.sizes), **self.outside.losses(host, scorer)}
@@ -100,9 +101,9 @@ class Recorder:
         parameters = sum(sizes_of_layers(host.module, layers).values())
         outside = list(under(final, "outside/").values())
         scores_outside = bool(outside and np.isfinite(outside).all())
-        model = Model(job, None, state, layers, scorer, parameters, scores_outside, scores.get("probabilities"))
+        model = Model(job, None, state, layers, scorer, parameters, scores_outside, "probabilities" in scores)
         if self._context is None:
-            self._context = Context(self.plan, manifest, self.pool, start, self.audited(manifest))
+            self._context = Context(self.plan, manifest, self.pool, start, self.audited(manifest), self.measure)
         found, failures = measure_all(
             _at_checkpoints(model, tracked.get("snapshots", {}), manifest), host, self._context
         )
@@ -125,21 +126,13 @@ class Recorder:
         columns = pool_columns(scores, {"pool": pool.indices, "source": pool.source_indices()}, pool.sizes)
         if "label" in scores:
             columns.update(path_arrays(file_paths(pool.dataset, pool.indices, scores["label"]), pool.sizes))
-        classes = getattr(unwrap_subsets(pool.dataset, pool.indices, lambda _: False)[0], "classes", None)
-        names = list(map(str, classes)) if isinstance(classes, list | tuple) else []
+        names = class_names(host.module, pool, self.scorer.classes)
         return Pool(signature=self.plan.signature(), columns=columns, digest=pool.digest(), classes=names)
 
     def check_pool(self, digest: str) -> None:
         """Refuse a stored pool with this digest if it differs from ours beyond the part that the fingerprint covers."""
         if digest != self.pool.digest():
             raise SetupError("The stored runs were made on other data than this. Choose another `out` for this study.")
-
-    def _scores(self, scorer: Scorer, host: EvalModule) -> dict[str, np.ndarray]:
-        """The pool's scores. The same pass gives a classifier's probabilities, unless they are very many."""
-        names = scorer.numbers
-        if scorer.classification and classes_of(scorer, host, self.pool) * len(self.pool) <= _MOST_PROBABILITIES:
-            names.append("probabilities")
-        return scorer.score(host, self.pool, names)
 
     def _diverged(self, record: Record, host: EvalModule, start: Arrays) -> Record:
         """The record of a training that ended in NaN. The first run raises `SetupError` if an example is the cause."""

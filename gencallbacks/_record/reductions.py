@@ -41,8 +41,8 @@ class Reductions(Scorer):
     summed: bool = False
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
-        calls = self.step.calls(host, batch, self.terms[-1][0] + 1)
-        parts, labels = [], []
+        capture = self.step.captured(host, batch, self.terms[-1][0] + 1)
+        calls, parts, labels = capture.calls, [], []
         for index, coefficient in self.terms:
             if (values := calls[index].per_example(batch.size)) is None:
                 raise self.step.varies()
@@ -51,11 +51,11 @@ class Reductions(Scorer):
             labels.append(torch.ones_like(values, dtype=torch.bool) if weights is None else weights > 0)
         labelled = torch.stack(labels).any(dim=0)
         loss = torch.stack(parts).sum(dim=0) + self.constant * labelled
-        return Scores(-loss, loss, labelled)
+        return Scores(-loss, loss, labelled, capture=capture)
 
     def fitted(self, host: EvalModule, examples: Examples) -> "Reductions":
         found = read_reductions(host, self.step, examples)
-        return self if found is None else replace(found, padded=self.padded, random=self.random)
+        return self if found is None else replace(found, padded=self.padded, random=self.random, compared=self.compared)
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
         own = self.fitted(host, examples)

@@ -17,8 +17,10 @@ from pytorch_lightning import LightningModule
 from gencallbacks._errors import SetupError, log
 from gencallbacks._record.alignment import aligned
 from gencallbacks._record.capture import LossCapture
+from gencallbacks._record.compared import Compared
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch, Examples, in_order
+from gencallbacks._record.pool_arrays import MOST_PREDICTED
 from gencallbacks._record.steps import LOSS_FN, Step
 from gencallbacks._train.memory import failure_ignored, give_back, is_out_of_memory
 from gencallbacks._train.weights import as_array
@@ -45,8 +47,8 @@ _RANDOM = "Your loss draws random numbers, so each example is scored on one fixe
 class Scores:
     """A batch's scores and losses, one per example.
 
-    `labelled` is False for an example that the loss ignores, whose score and loss are then 0. Only a classifier has the
-    last three fields.
+    `labelled` is False for an example that the loss ignores, whose score and loss are then 0. Only a classifier has
+    `predicted`, `label` and `logits`. Any other model has the `capture` of its step.
     """
 
     score: torch.Tensor
@@ -55,10 +57,11 @@ class Scores:
     predicted: torch.Tensor | None = None
     label: torch.Tensor | None = None
     logits: torch.Tensor | None = None
+    capture: LossCapture | None = None
 
     @classmethod
-    def of_loss(cls, loss: torch.Tensor) -> "Scores":
-        return cls(-loss, loss, torch.ones_like(loss, dtype=torch.bool))
+    def of_loss(cls, loss: torch.Tensor, capture: LossCapture | None = None) -> "Scores":
+        return cls(-loss, loss, torch.ones_like(loss, dtype=torch.bool), capture=capture)
 
     @property
     def log_odds(self) -> torch.Tensor:
@@ -88,12 +91,16 @@ class Scorer(ABC):
     Attributes:
         padded: Whether scores depend on how their batch is padded, so that batches must be no larger than in training.
         random: Whether the loss draws random numbers. Each batch then has one fixed draw.
+        compared: Where a model that is no classifier has its predictions, if it has any that can be read.
+        classes: A classifier's number of classes.
         loss_name: What the report calls the loss.
         classification: Whether the loss is the 0-1 error, and predictions and labels are read too.
     """
 
     padded: bool = field(default=False, kw_only=True)
     random: bool = field(default=False, kw_only=True)
+    compared: Compared | None = field(default=None, kw_only=True)
+    classes: int = field(default=0, kw_only=True)
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
 
@@ -106,6 +113,17 @@ class Scorer(ABC):
         """The attributes of its `Scores` that are one number for each example."""
         of_classes = ["predicted", "label", "lead", "log_odds"] if self.classification else []
         return ["score", "loss", "labelled", *of_classes]
+
+    def with_predictions(self, rows: int) -> list[str]:
+        """Its `numbers`, and the names of its predictions unless those of so many rows are too many to store."""
+        width = self.classes if self.compared is None else self.compared.width
+        if not 0 < rows * width <= MOST_PREDICTED:
+            return self.numbers
+        return [*self.numbers, *(["probabilities"] if self.classification else ["predictions", "targets"])]
+
+    def step_size(self, batch: Batch) -> int:
+        """The number of examples that the step gets for this batch."""
+        return batch.size
 
     def fitted(self, host: EvalModule, examples: Examples) -> "Scorer":
         """The scorer for the model that the host holds now, whose step may weigh its terms in another way."""
@@ -155,9 +173,16 @@ class Scorer(ABC):
             for batch in self.batches(host, examples) if isinstance(examples, Examples) else examples:
                 scores = self.read(host, batch)
                 rows.append(batch.rows)
+                compared = self._compared(scores, batch) if "predictions" in names else {}
                 for name in names:
-                    parts[name].append(getattr(scores, name).detach().clone())
+                    parts[name].append((compared[name] if name in compared else getattr(scores, name)).detach().clone())
         return {name: in_order([as_array(torch.cat(each))], rows) for name, each in parts.items()}
+
+    def _compared(self, scores: Scores, batch: Batch) -> dict[str, torch.Tensor]:
+        assert self.compared is not None
+        assert scores.capture is not None
+        predictions, targets = self.compared.read(scores.capture, self.step_size(batch))
+        return {"predictions": predictions[: batch.size], "targets": targets[: batch.size]}
 
 
 @dataclass(frozen=True)
@@ -172,14 +197,14 @@ class GivenLoss(Scorer):
     def read(self, host: EvalModule, batch: Batch) -> Scores:
         data = host.feed(batch.data)
         host.seed(batch.seed if self.draws else None)
-        with torch.enable_grad() if self.differentiates else nullcontext(), LossCapture():
+        with torch.enable_grad() if self.differentiates else nullcontext(), LossCapture() as capture:
             loss = torch.as_tensor(self.loss_fn(host.module, data))
         if loss.numel() != batch.size:
             raise SetupError(
                 f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
                 'loss per example: use `reduction="none"`, and average over any other dimension.'
             )
-        return Scores.of_loss(loss.reshape(-1) if loss.is_floating_point() else loss.reshape(-1).float())
+        return Scores.of_loss(loss.reshape(-1) if loss.is_floating_point() else loss.reshape(-1).float(), capture)
 
 
 @dataclass(frozen=True)
@@ -215,7 +240,7 @@ class Classifier(Scorer):
         return False
 
     def read(self, host: EvalModule, batch: Batch) -> Scores:
-        found = self.step.calls(host, batch, self.index + 1)[self.index].logits_and_labels(batch.size)
+        found = self.step.captured(host, batch, self.index + 1).calls[self.index].logits_and_labels(batch.size)
         if found is None:
             raise SetupError(f"Some examples have no class label, or {self.step} varies by batch. Pass {LOSS_FN}.")
         logits, label = found
@@ -242,7 +267,11 @@ class OneByOne(Scorer):
             raise SetupError(
                 f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
             )
-        return Scores.of_loss(self.step.value(host, batch).reshape(1) / (2 if self.summed else 1))
+        capture = LossCapture()
+        return Scores.of_loss(self.step.value(host, batch, capture).reshape(1) / (2 if self.summed else 1), capture)
+
+    def step_size(self, batch: Batch) -> int:
+        return 2
 
     def notes(self, host: EvalModule, examples: Examples) -> list[str]:
         compared = [_RANDOM] if self.random else against_the_step(self, self.step, host, examples, self.summed)

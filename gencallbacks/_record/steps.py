@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from gencallbacks._errors import SetupError, log
-from gencallbacks._record.capture import Call, LossCapture, StopStep
+from gencallbacks._record.capture import LossCapture, StopStep
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Batch
 from gencallbacks._replaced import replaced
@@ -82,18 +82,18 @@ class Step:
             output = torch.stack([loss.reshape(()) for loss in capture.backward]).sum()
         return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None
 
-    def value(self, host: EvalModule, batch: Batch) -> torch.Tensor:
+    def value(self, host: EvalModule, batch: Batch, capture: LossCapture | None = None) -> torch.Tensor:
         """Its loss on a batch. Raises `SetupError` if it gives none."""
-        if (loss := self.run(host, batch, LossCapture())) is None:
+        if (loss := self.run(host, batch, capture or LossCapture())) is None:
             raise SetupError("it returns no loss")
         return loss
 
-    def calls(self, host: EvalModule, batch: Batch, count: int) -> list[Call]:
-        """The first `count` calls that are captured from it. It is not run beyond them."""
+    def captured(self, host: EvalModule, batch: Batch, count: int) -> LossCapture:
+        """The capture of its first `count` calls. It is not run beyond them."""
         self.run(host, batch, capture := LossCapture(stop_after=count))
         if len(capture.calls) < count:
             raise self.varies()
-        return capture.calls
+        return capture
 
     def varies(self) -> SetupError:
         return SetupError(f"{self} computes its loss in another way for some batches. Pass {LOSS_FN}.")

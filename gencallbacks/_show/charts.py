@@ -17,7 +17,6 @@ from gencallbacks._show.placement import (
     x_places,
     x_ticks,
 )
-from gencallbacks._show.text import number
 from gencallbacks._terminal import printable
 
 Spec = dict[str, Any]
@@ -27,6 +26,7 @@ _DASHED = {"type": "line", "line": {"dash": "dash", "width": 1, "color": "#111"}
 _TOOLBAR = {"orientation": "v", "remove": ["zoom", "pan", "select", "lasso", "zoomin", "zoomout", "autoscale"]}
 _MARGIN = {"l": 10, "r": 36, "t": 10, "b": 10}
 _COLOUR_BAR_WIDTH = 72
+_PERCENT = {"tickformat": ".2~%"}
 # The letters of a title or a legend that fit across a narrow chart, and the height of a line of them.
 _LETTERS, _LINE_HEIGHT = 48, 20
 _LEGEND_SYMBOL_LETTERS = 7
@@ -92,7 +92,7 @@ def _rows(panel: Panel) -> tuple[list[Spec], Spec]:
         beyond = [point for point in panel.points if point.quantity.status == "vacuous"]
         trace = _markers(panel, beyond, [0.97 * ends[1]] * len(beyond), heights(beyond))
         trace["marker"]["symbol"] = "triangle-right"
-        values = [f"{number(point.quantity.value)} " for point in beyond]
+        values = [f"{panel.show(point.quantity.value)} " for point in beyond]
         traces.append({**trace, "mode": "markers+text", "text": values, "textposition": "middle left"})
     nulls = [] if panel.log else [point for point in panel.points if point.quantity.null is not None]
     traces.append(_nulls([point.quantity.null for point in nulls], heights(nulls)))
@@ -156,7 +156,7 @@ def _map(panel: Panel) -> tuple[list[Spec], Spec]:
     series, epochs = panel.series, sorted({point.x for point in panel.points})
     cells = [[next((p for p in points if p.x == epoch), None) for epoch in epochs] for points in series.values()]
     values = [[None if p is None else p.quantity.detected_value for p in row] for row in cells]
-    hover = [["" if p is None else _hover(p) for p in row] for row in cells]
+    hover = [["" if p is None else _hover(panel, p) for p in row] for row in cells]
     grid = {"type": "heatmap", "text": hover, "hoverinfo": "text", "xgap": 2, "ygap": 2}
     grey = {"z": [[0] * len(epochs)] * len(series), "colorscale": [[0, "#e4e6ea"], [1, "#e4e6ea"]], "showscale": False}
     bar = {"title": {"text": _text(panel.unit), "side": "right"}, "thickness": 10, "x": 1, "xpad": 6, "ypad": 0}
@@ -176,7 +176,8 @@ def _map(panel: Panel) -> tuple[list[Spec], Spec]:
 def _bars(panel: Panel) -> tuple[list[Spec], Spec]:
     xs, counts = [point.x for point in panel.points], [point.quantity.value for point in panel.points]
     bars = {"type": "bar", "x": xs, "y": counts, "marker": {"color": series_colour(panel, panel.points[0].series)}}
-    return [bars], {"height": 260, "xaxis": {"title": {"text": _text(panel.x_title)}}, "yaxis": _value_axis(panel)}
+    places = {"title": {"text": _text(panel.x_title)}, **(_PERCENT if panel.percent else {})}
+    return [bars], {"height": 260, "xaxis": places, "yaxis": _value_axis(panel)}
 
 
 def _value_axis(panel: Panel) -> Spec:
@@ -188,7 +189,7 @@ def _value_axis(panel: Panel) -> Spec:
             axis["dtick"] = 1
     elif panel.value_range:
         axis["range"] = panel.value_range
-    return axis
+    return {**axis, **_PERCENT} if panel.percent and panel.kind != "bars" else axis
 
 
 def _height(rows: int, each: float = 1.0) -> int:
@@ -198,7 +199,7 @@ def _height(rows: int, each: float = 1.0) -> int:
 def _markers(panel: Panel, points: list[Point], xs: list[Any], ys: list[Any]) -> Spec:
     symbols = [_symbol(point.quantity) for point in points]
     colours = [point_colour(panel, point) for point in points]
-    hover = {"hovertext": list(map(_hover, points)), "hoverinfo": "text", "showlegend": False}
+    hover = {"hovertext": [_hover(panel, point) for point in points], "hoverinfo": "text", "showlegend": False}
     return {"x": xs, "y": ys, "mode": "markers", "marker": {"size": 9, "color": colours, "symbol": symbols}, **hover}
 
 
@@ -222,9 +223,9 @@ def _nulls(xs: list[Any], ys: list[Any]) -> Spec:
     return {"x": xs, "y": ys, "mode": "markers", "marker": marker, "hoverinfo": "skip", "showlegend": False}
 
 
-def _hover(point: Point) -> str:
+def _hover(panel: Panel, point: Point) -> str:
     where = point.x if isinstance(point.x, str) else f"at {point.x}"
-    return f"{_text(f'{point.series}, {where}')}<br>{_text(point.summary)}"
+    return f"{_text(f'{point.series}, {where}')}<br>{_text(panel.summary(point))}"
 
 
 def _lines(text: str) -> list[str]:

@@ -10,11 +10,12 @@ from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantit
 from gencallbacks._show import earlier
 from gencallbacks._show.differences import differences
 from gencallbacks._show.markup import chart_section, document, section, table, tag
+from gencallbacks._show.names import title_of
 from gencallbacks._show.panel import Panel, Point, limit_if_noise
 from gencallbacks._show.privacy import NO_ALL_CLEAR
 from gencallbacks._show.ranking import caption, cells, columns, notes, verdict
 from gencallbacks._show.terminal import line, plain_table
-from gencallbacks._show.text import in_full, level
+from gencallbacks._show.text import format_of, format_of_loss, format_of_metric, in_full
 
 Rows = list[list[str]]
 _SETTINGS_SHOWN = 8
@@ -22,9 +23,11 @@ _LETTERS = "A letter stands for code, for data, or for a value that Lightning do
 _AUDITS = ("model/privacy/weights", "model/privacy/outputs")
 
 
-def show_comparison(ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]) -> None:
+def show_comparison(
+    console: Console, ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]
+) -> None:
     """Print the ranking. `reports` are in its order, and `folders` has those of the studies that go by another name."""
-    console, (header, *settings) = Console(highlight=False), _differences(reports)
+    header, *settings = _differences(reports)
     for failure in failures(reports):
         console.print(line(failure, "bold red"))
     console.print(line(verdict(ranking), "bold"), end="\n\n")
@@ -40,6 +43,21 @@ def show_comparison(ranking: Ranking, reports: Mapping[str, Report], folders: Ma
         console.print(line(f"The page names all {len(settings)} settings that differ.", "dim"))
     for note in notes(ranking):
         console.print(line(f"Note: {note}", "yellow"))
+
+
+def notebook_view(ranking: Ranking, reports: Mapping[str, Report]) -> str:
+    """The same for a notebook, with no script and no style sheet."""
+    (header, *ranks), (_, *settings) = _ranks(ranking, reports), _differences(reports)
+    # Side by side, the many trials of a search would be too wide.
+    by_study = list(zip(["study", *reports], *settings[:_SETTINGS_SHOWN], strict=True))
+    parts = [
+        *(tag("p", tag("b", each)) for each in [*failures(reports), verdict(ranking)]),
+        table(header, ranks),
+        tag("p", caption(ranking) if ranking.ranked else ""),
+        *([table(by_study[0], by_study[1:])] if settings else []),
+        *(tag("p", f"Note: {note}") for note in notes(ranking)),
+    ]
+    return tag("div", *parts, kind="tex2jax_ignore mathjax_ignore")
 
 
 def comparison_page(ranking: Ranking, reports: Mapping[str, Report], folders: Mapping[str, str]) -> str:
@@ -67,19 +85,28 @@ def _grid(rows: Rows) -> Table:
 
 
 def _ranks(ranking: Ranking, reports: Mapping[str, Report]) -> Rows:
-    """The header and a row per study, with the gap that goes with its loss and the loss of the user's own model."""
-    own = [each.model.gap if each.model else each.model_gap for each in reports.values()]
-    further = {"gap": [each.gap.value for each in reports.values()], "your model": [x.heldout_loss for x in own]}
-    if ranking.basis == "model":
-        further = {"gap": [each.value for each in own]}
-    elif ranking.basis == "outside":
-        # The runs' gap is measured on the pool, and would not add up with their loss on other data.
-        del further["gap"]
+    """The header and a row per study, with the gap that goes with its metric and that of the user's own model."""
+    gaps, own = zip(*(_gap_and_own(ranking, report) for report in reports.values()), strict=True)
+    # The runs' gap is measured on the pool, and would not add up with their metric on other data.
+    further = {"gap": () if ranking.basis == "outside" else gaps, "your model": () if ranking.basis == "model" else own}
     further = {title: values for title, values in further.items() if any(value is not None for value in values)}
     rows = [["study", *columns(ranking), *further]]
     for place, report, *values in zip(ranking.places, reports.values(), *further.values(), strict=True):
-        rows.append([place.name, *cells(place, ranking), *(level(report, x) for x in values)])
+        show = format_of_loss(report) if ranking.metric.is_loss else format_of_metric(ranking.metric)
+        rows.append([place.name, *cells(place, ranking), *map(show, values)])
     return rows
+
+
+def _gap_and_own(ranking: Ranking, report: Report) -> tuple[float | None, float | None]:
+    """In the ranking's metric, if the report has that: the gap of what is ranked, and how the user's model does."""
+    model = report.model
+    if ranking.metric.is_loss:
+        own = report.model_gap if model is None else model.gap
+        return (own if ranking.basis == "model" else report.gap).value, own.heldout_loss
+    if report.metric.name != ranking.metric.name:
+        return None, None
+    ranked = model.metric if model is not None and ranking.basis == "model" else report.metric
+    return ranked.gap.value, None if model is None else model.metric.value
 
 
 def _differences(reports: Mapping[str, Report]) -> Rows:
@@ -105,21 +132,40 @@ def failures(reports: Mapping[str, Report]) -> list[str]:
 
 
 def _panels(ranking: Ranking, reports: Mapping[str, Report]) -> list[Panel]:
-    title, unit = "How far each is behind the first", ranking.loss
-    reading = "The bars hold together with probability 95%. One that crosses the dashed line is too close to call."
-    points = [Point(title, place.name, place.behind) for place in ranking.ranked]
-    found = [Panel(key="behind", kind="rows", title=title, reading=reading, unit=unit, points=points, mark=0.0)]
-    reading = "At each study's checkpoints, with its 95% band."
+    title, metric = "How far each is behind the first", ranking.metric
+    reading = "The bars allow for the number of studies. One that crosses the dashed line is too close to call."
+    points, in_percent = [Point(title, place.name, place.behind) for place in ranking.ranked], metric.unit == "share"
+    found = [
+        Panel(
+            key="behind",
+            kind="rows",
+            title=title,
+            reading=reading,
+            unit=metric.title,
+            points=points,
+            mark=0.0,
+            percent=in_percent,
+        )
+    ]
+    reading, are_errors = (
+        "At each study's checkpoints, with its 95% band.",
+        all(x.classification for x in reports.values()),
+    )
     for key, name, title in (("heldout_curves", "heldout_loss", "The held-out loss"), ("curves", "gap", "The gap")):
         points = [Point(study, at.epoch, getattr(at, name)) for study, each in reports.items() for at in each.curve]
         title += " over epochs"
-        found.append(Panel(key=key, kind="curves", title=title, reading=reading, unit="loss", points=points))
+        found.append(
+            Panel(key=key, kind="curves", title=title, reading=reading, unit="loss", points=points, percent=are_errors)
+        )
     reading = "Bars are 95% intervals, for each study's pool. Where they overlap widely, no difference is shown."
     for key, title in _charted(reports).items():
         found_by_study = _across(reports, key).items()
         points = [Point(title, name, limit_if_noise(each) if key == "eta" else each) for name, each in found_by_study]
         name, unit = key.replace("/", "_"), points[0].quantity.unit or key
-        found.append(Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points))
+        in_percent = are_errors and unit == "loss"
+        found.append(
+            Panel(key=name, kind="rows", title=title, reading=reading, unit=unit, points=points, percent=in_percent)
+        )
     return [panel for panel in found if sum(point.quantity.value is not None for point in panel.points) > 1]
 
 
@@ -140,13 +186,16 @@ def _across(reports: Mapping[str, Report], key: str) -> dict[str, Quantity]:
 
 def _main_quantities(reports: Mapping[str, Report]) -> Rows:
     """A row for each main figure that some study has. Those of the earlier method have rows of their own."""
-    bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE)]
+    bounds = [f"bounds/{key}" for report in reports.values() for key in bound_keys(report, *ON_CURVE, "own")]
     own = ["model_gap", "model/gap", "model/certificate", *_AUDITS]
     costs = ["bounds/transport_predictions", "transport/upper"]
-    keys = dict.fromkeys(["heldout_loss", "train_loss", *_charted(reports), *own, *bounds, *costs])
+    keys = dict.fromkeys(["metric", "heldout_loss", "train_loss", *_charted(reports), *own, *bounds, *costs])
     keys.update(dict.fromkeys([f"{earlier.KEY}/{key}" for key in keys]))
-    measured = [key for key in keys if _is_measured(reports, key)]
-    return [[key.replace("bounds/", ""), *map(in_full, _across(reports, key).values())] for key in measured]
+    rows = []
+    for key in (key for key in keys if _is_measured(reports, key)):
+        figures = zip(_across(reports, key).values(), reports.values(), strict=True)
+        rows.append([title_of(key), *(in_full(figure, format_of(figure, report)) for figure, report in figures)])
+    return rows
 
 
 def _is_measured(reports: Mapping[str, Report], key: str) -> bool:

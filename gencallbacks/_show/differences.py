@@ -10,13 +10,13 @@ from gencallbacks._report import Report
 _DIGEST = re.compile(r"(model-)?[0-9a-f]{12,16}(-\d+)?")
 _MISSING = "-"
 _ABSENT_IF_UNSET = (".frozen", ".weight", ".pos_weight")
-_MOST_IN_NAME = 2
+_MOST_IN_NAME = 3
 # For each part of a fingerprint, what it is called and the sections of the settings that would explain a difference.
 _PARTS = {
     "module": ("module's code", ("model", "self")),
     "initial weights": ("initial weights", ("model", "self")),
     "optimiser": ("optimiser or schedule", ("model", "self", "optimizer", "scheduler")),
-    "training": ("loader or callbacks", ("trainer", "batch_size")),
+    "training": ("loader or callbacks", ("trainer", "batch_size", "sampler")),
     "data": ("data", ("data", "examples", "groups", "n", "seed", "batch_size")),
     "measurement": ("loss_fn or layers", ()),
 }
@@ -42,18 +42,27 @@ def differences(reports: Mapping[str, Report]) -> dict[str, list[str]]:
 
 def names_of(reports: Mapping[str, Report]) -> dict[str, str]:
     """What to call the study in each folder. A digest gives way to the settings that tell it apart, or to a number."""
-    telling: dict[str, list[str]] = {}
-    for key, values in _differing_settings(reports).items():
-        if len(set(zip(*telling.values(), values, strict=True))) > max(
-            len(set(zip(*telling.values(), strict=True))), 1
-        ):
-            telling[key] = values
+    telling = telling_apart(_differing_settings(reports))
     short = short_keys(list(telling))
     names = [", ".join(f"{short[key]}={values[i]}" for key, values in telling.items()) for i in range(len(reports))]
     if len(telling) > _MOST_IN_NAME or len(set(names)) < len(names):
         names = [f"study {number}" for number in range(1, len(reports) + 1)]
     pairs = zip(reports, names, strict=True)
     return {path: name if _DIGEST.fullmatch(path) and name not in reports else path for path, name in pairs}
+
+
+def telling_apart(differing: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Those of some differing settings that each tell more studies apart than the ones before.
+
+    >>> list(telling_apart({"width": ["1", "2", "2"], "parameters": ["5", "9", "9"], "lr": ["a", "a", "b"]}))
+    ['width', 'lr']
+    """
+    telling: dict[str, list[str]] = {}
+    kinds = 1
+    for key, values in differing.items():
+        if (more := len(set(zip(*telling.values(), values, strict=True)))) > kinds:
+            telling[key], kinds = values, more
+    return telling
 
 
 def with_letters(reports: Mapping[str, Report]) -> dict[str, Report]:
@@ -108,5 +117,5 @@ def _compared(key: str, values: list[str]) -> set[str]:
     A report on a model alone has no plan, and one of an earlier version no parts or schedule. A kind of layer that only
     some have shows in their lists of layers.
     """
-    optional = key in ("n", "seed", "batch_size", "scheduler") or key.startswith("self.")
+    optional = key in ("n", "seed", "batch_size", "scheduler", "sampler") or key.startswith("self.")
     return set(values) - ({_MISSING} if optional and not key.endswith(_ABSENT_IF_UNSET) else set())

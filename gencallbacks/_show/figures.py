@@ -18,7 +18,6 @@ from gencallbacks._show.placement import (
     x_places,
     x_ticks,
 )
-from gencallbacks._show.text import number
 from gencallbacks._terminal import printable
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ def _rows(axes: "Axes", panel: Panel) -> None:
         colour = series_colour(panel, point.series) if shared else point_colour(panel, point)
         if quantity.status == "vacuous" and ends is not None:
             axes.plot(0.97 * ends[1], y, ">", color=GREY)
-            axes.text(0.94 * ends[1], y, number(value), ha="right", va="center")
+            axes.text(0.94 * ends[1], y, panel.show(value), ha="right", va="center")
             continue
         if quantity.low is not None and quantity.high is not None:
             span = [quantity.low if panel.fits(quantity.low) else value, quantity.high]
@@ -123,7 +122,7 @@ def _curves(axes: "Axes", panel: Panel) -> None:
         axes.axhline(panel.mark, **_DASHED)
     if panel.mark_x is not None:
         _mark_x(axes, panel, *panel.mark_x)
-    axes.set(xlabel=printable(panel.x_title), ylabel=printable(panel.unit))
+    axes.set(xlabel=printable(panel.x_title), ylabel=printable(panel.unit), title=printable(panel.caption))
     axes.figure.legend(loc="outside lower center", ncols=3 if max(map(len, panel.series)) < 18 else 2)
     _scale(axes, "y", panel)
 
@@ -190,3 +189,6 @@ def _scale(axes: "Axes", name: str, panel: Panel) -> None:
         axis.set_minor_formatter("")
     elif panel.value_range:
         axes.set(**{f"{name}lim": panel.value_range})
+    if panel.percent:
+        shares = axes.xaxis if panel.kind == "bars" else getattr(axes, f"{name}axis")
+        shares.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")

@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from gencallbacks._report import SUSPECTS_FILE, ClassReport, Report
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._shown_examples import suspects
+from gencallbacks._shown_examples import suspect_rows
 from gencallbacks._terminal import printable
 
 _NAMED = 3
@@ -14,7 +14,7 @@ _DRAWN = 20
 
 def sentence(report: Report) -> str | None:
     """How many labels are wrong, and where to look. None if there is neither a count nor a suspect."""
-    count, listed = report.wrong_labels, bool(suspects(report.examples))
+    count, listed = report.wrong_labels, bool(len(suspect_rows(report.examples)))
     if count.value is None or count.low is None or count.high is None:
         reason = f"Wrong labels were not counted: {count.reason}"
         return f"{reason} {SUSPECTS_FILE} lists candidates, which may just be hard." if listed else None

@@ -12,10 +12,13 @@ from gencallbacks._terminal import printable
 
 # The browser itself then refuses any request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+# A chart inside a closed fold has no width, so it is drawn when that opens.
 _DRAW = """
 for (const [key, figure] of Object.entries(JSON.parse(document.getElementById("charts").textContent))) {
   const config = {responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]]};
-  Plotly.newPlot("chart-" + key, figure.data, figure.layout, config);
+  const place = document.getElementById("chart-" + key), fold = place.closest("details");
+  const draw = () => Plotly.newPlot(place, figure.data, figure.layout, config);
+  if (fold) fold.addEventListener("toggle", draw, {once: true}); else draw();
 }
 """
 
@@ -46,6 +49,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 
 def section(title: str, reading: str, *content: str) -> Html:
     return tag("section", tag("h2", title), tag("p", reading.replace("`", '"'), kind="faint"), *content)
+
+
+def fold(title: str, *content: str) -> Html:
+    """A part of the page that is closed at first."""
+    return tag("details", tag("summary", title), *content)
 
 
 def chart_section(panel: Panel) -> Html:

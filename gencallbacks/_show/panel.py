@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gencallbacks._report import Bound, Quantity
-from gencallbacks._show.text import interval, number, value_or_limit
+from gencallbacks._show.text import Format, interval, number, percent, value_or_limit
 
 _LABEL_LENGTH = 26
 
@@ -18,14 +18,6 @@ class Point:
     x: float | str
     quantity: Quantity
     remark: str = ""
-
-    @property
-    def summary(self) -> str:
-        """Its numbers and status in one line, for a tooltip."""
-        quantity = self.quantity
-        value = value_or_limit(quantity) if quantity.is_upper_limit else number(quantity.value)
-        null = "" if quantity.null is None else f"null {number(quantity.null)}"
-        return ", ".join(filter(None, [value, interval(quantity), null, quantity.status, self.remark]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +37,8 @@ class Panel:
         mark: A value at which to draw a dashed line.
         mark_x: In a chart of curves, a place on the other axis at which to draw one, and its label.
         joined: In a chart of rows, whether a line joins the points, which then read as a curve.
+        percent: Whether the values are shares that are shown as percentages. For bars, whether the places are.
+        caption: What a figure on its own needs above it, such as the settings that it is for.
     """
 
     key: str
@@ -59,6 +53,19 @@ class Panel:
     mark: float | None = None
     mark_x: tuple[float, str] | None = None
     joined: bool = False
+    percent: bool = False
+    caption: str = ""
+
+    @property
+    def show(self) -> Format:
+        return percent if self.percent else number
+
+    def summary(self, point: Point) -> str:
+        """A point's numbers and status in one line, for a tooltip."""
+        quantity = point.quantity
+        value = value_or_limit(quantity, self.show) if quantity.is_upper_limit else self.show(quantity.value)
+        null = "" if quantity.null is None else f"null {self.show(quantity.null)}"
+        return ", ".join(filter(None, [value, interval(quantity, self.show), null, quantity.status, point.remark]))
 
     @property
     def series(self) -> dict[str, list[Point]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
 from gencallbacks._show import privacy
@@ -9,8 +10,10 @@ from gencallbacks._show.advice import data_panel, epoch_panel
 from gencallbacks._show.earlier import without_earlier
 from gencallbacks._show.labels import class_panel
 from gencallbacks._show.layers import eta_panel, has_curve, information_panel
+from gencallbacks._show.names import bound_title
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._show.text import number
+from gencallbacks._show.text import format_of_loss
+from gencallbacks._show.verdict import judged
 
 _BINS = 20
 
@@ -22,20 +25,22 @@ def panels(report: Report) -> list[Panel]:
 
 def decision_panels(report: Report) -> list[Panel]:
     """The charts that back the verdict's advice."""
-    found = [] if report.gap.value is None else [epoch_panel(report), data_panel(report), class_panel(report)]
-    return _with_points(filter(None, found))
+    if report.gap.value is None:
+        return []
+    report = judged(report)
+    return _finished(report, filter(None, [epoch_panel(report), data_panel(report), class_panel(report)]))
 
 
 def audit_panels(report: Report) -> list[Panel]:
     """The charts of the membership audit of the user's own model."""
     if report.model is None:
         return []
-    return _with_points([privacy.rate_panel(report.model), privacy.level_panel(report.model)])
+    return _finished(report, [privacy.rate_panel(report.model), privacy.level_panel(report.model)])
 
 
 def main_panels(report: Report) -> list[Panel]:
     """The first of the theory's charts: the information that is left after each layer."""
-    return _with_points(map(information_panel, _runs_and_model(without_earlier(report))))
+    return _finished(report, map(information_panel, _runs_and_model(without_earlier(report))))
 
 
 def further_panels(report: Report) -> list[Panel]:
@@ -47,15 +52,20 @@ def further_panels(report: Report) -> list[Panel]:
         found += [_memorisation(report), _ladder(report)]
     if report.model is not None:
         found.append(_own_bounds(report.model, report.loss))
-    return _with_points(found)
+    return _finished(report, found)
 
 
 def _runs_and_model(report: Report) -> list[Report | ModelReport]:
     return [report] if report.model is None else [report, report.model]
 
 
-def _with_points(found: Iterable[Panel]) -> list[Panel]:
-    return [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
+def _finished(report: Report, found: Iterable[Panel]) -> list[Panel]:
+    """The charts that have something to draw. Those of a classifier's loss are in percent."""
+    drawn = [panel for panel in found if any(point.quantity.value is not None for point in panel.points)]
+    return [
+        replace(panel, percent=True) if report.classification and panel.unit == report.loss else panel
+        for panel in drawn
+    ]
 
 
 def other_loss(bound: Bound, report: Report) -> str:
@@ -63,14 +73,14 @@ def other_loss(bound: Bound, report: Report) -> str:
     if bound.loss == report.loss or bound.gap is None:
         return ""
     name = bound.loss if bound.loss.endswith(("error", "loss", "loss_fn")) else f"{bound.loss} loss"
-    return f"{name}, gap {number(bound.gap)}"
+    return f"{name}, gap {format_of_loss(report)(bound.gap)}"
 
 
 def _bounds(report: Report) -> Panel:
     shown = {key: bound for key, bound in report.bounds.items() if bound.value is not None}
-    bounds = [Point("bound", key, bound, other_loss(bound, report)) for key, bound in shown.items()]
-    restating = ", ".join(f"`{key}`" for key, bound in report.bounds.items() if bound.restates_gap == "yes")
-    formula = " `contraction` cannot fall below it." if "contraction" in shown else ""
+    bounds = [Point("bound", bound_title(key), bound, other_loss(bound, report)) for key, bound in shown.items()]
+    restating = ", ".join(bound_title(key) for key, bound in report.bounds.items() if bound.restates_gap == "yes")
+    formula = " The contraction bound cannot fall below it." if "contraction" in shown else ""
     return Panel(
         key="bounds",
         kind="rows",
@@ -85,7 +95,7 @@ def _bounds(report: Report) -> Panel:
 
 
 def _own_bounds(model: ModelReport, loss: str) -> Panel:
-    bounds = [Point("bound", key, bound) for key, bound in model.bounds.items() if bound.value is not None]
+    bounds = [Point("bound", bound_title(key), bound) for key, bound in model.bounds.items() if bound.value is not None]
     return Panel(
         key="model_bounds",
         kind="rows",
@@ -109,7 +119,7 @@ def _curves(report: Report) -> list[Panel]:
     curve = report.curve
     fewer = f" Curves use {curve[0].pairs} of the {report.n} pairs." if curve and curve[0].pairs < report.n else ""
     keys = bound_keys(report, *ON_CURVE)
-    bounds = [point for key in keys for point in over_epochs(key, (at.bounds.get(key) for at in curve))]
+    bounds = [point for key in keys for point in over_epochs(bound_title(key), (at.bounds.get(key) for at in curve))]
     layered = has_curve(report.layers)
     by_layer = [
         (f"after {layer.name}", [at.layer_information[i] for at in curve]) for i, layer in enumerate(report.layers)
@@ -119,7 +129,7 @@ def _curves(report: Report) -> list[Panel]:
             key="bounds_by_epoch",
             kind="curves",
             title="How do the gap and the bounds grow?",
-            reading=f"There is a gap at the latest where its band is above 0. Hollow points are not `ok`.{fewer}",
+            reading=f"There is a gap at the latest where its band is above 0. Hollow points are in doubt.{fewer}",
             unit=report.loss,
             points=[*over_epochs("observed gap", (at.gap for at in curve)), *bounds],
         ),
@@ -175,6 +185,7 @@ def _predictions(report: Report) -> list[Panel]:
         "the lower and the plug-in estimate. It reads no label, and bounds the gap of the soft error (1 minus the "
         f"probability of the true class), which is the dashed line.{twins}",
         unit="total variation",
+        percent=True,
         points=[
             Point("gap", f"{bound.loss}'s gap", Quantity(value=bound.gap, status="ok")),
             *(Point("cost", name, end) for name, end in ends.items() if end.value is not None),
@@ -211,6 +222,7 @@ def _memorisation(report: Report) -> Panel:
         unit="examples",
         x_title="memorisation",
         points=[Point("examples", b * step, Quantity(value=count, status="ok")) for b, count in sorted(counts.items())],
+        percent=report.classification,
         log=True,
     )
 
@@ -223,6 +235,10 @@ def _ladder(report: Report) -> Panel:
         reading="Distances between an example's loss with it and without it. Each bounds the examples' mean gap, the "
         "dashed line. Crosses are what noise alone gives. Infinite ones are left out.",
         unit=report.loss,
-        points=[Point("metric", name, rung) for name, rung in report.ladder.items() if rung.value is not None],
+        points=[
+            Point("metric", name.replace("_", " "), rung)
+            for name, rung in report.ladder.items()
+            if rung.value is not None
+        ],
         mark=report.ladder["gap"].value if report.ladder else None,
     )

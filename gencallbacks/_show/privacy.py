@@ -4,6 +4,7 @@ from collections import Counter
 
 from gencallbacks._report import EXPOSED_FILE, OUTPUTS, Exposure, ModelReport, Privacy, Quantity, Report
 from gencallbacks._show.panel import Panel, Point
+from gencallbacks._show.text import percent
 
 NO_ALL_CLEAR = "A low rate does not show that a model is private: a stronger attack may find more."
 _UNCHECKED = "That assumes held-out data like the training data, which could not be checked."
@@ -18,22 +19,19 @@ def sentence(report: Report) -> str | None:
     found = {source: rate.value for source, rate in attacks.items() if rate.value is not None and not rate.is_noise}
     if not found:
         flags = f" The flags in {EXPOSED_FILE} may be chance." if exposed else ""
-        most = _in_100(max(rate.high or 0 for rate in attacks.values()))
+        most = percent(max(rate.high or 0 for rate in attacks.values()))
         return (
-            f"While it wrongly accuses 1 in 100 others, this attack on the {' and the '.join(attacks)} is not clearly "
-            f"better than chance. It may recognise up to {most} in 100 training examples, so this does not show that "
-            f"the model is private.{flags}"
+            f"An attack on the {' and the '.join(attacks)} is not clearly better than chance. It may recognise up to "
+            f"{most} of the training examples, so this does not show that the model is private.{flags}"
         )
     source, share = next(iter(found.items()))
-    rates = f"{_in_100(share)} in 100 audited training examples from the {source}"
+    rates = f"{percent(share)} of the audited training examples from the {source}"
     if source == "outputs":
         rates += " alone"
     elif "outputs" in found:
-        rates += f" and {_in_100(found['outputs'])} from the outputs alone"
-    elif "outputs" in attacks:
-        rates += " (from the outputs alone, not clearly more than chance)"
+        rates += f" and {percent(found['outputs'])} from the outputs alone"
     rest = f"{EXPOSED_FILE} lists them; the rest" if exposed else "The rest"
-    said = f"An attack recognises {rates}, while wrongly accusing 1 in 100 others. {rest} may be at risk too."
+    said = f"An attack recognises {rates}, while wrongly accusing 1% of others. {rest} may be at risk too."
     unchecked = any(check.name == "shift" and check.passed is None for check in report.checks)
     return f"{said} {_UNCHECKED}" if unchecked else said
 
@@ -61,6 +59,7 @@ def rate_panel(model: ModelReport) -> Panel:
         f"1% or 0.1% of the held-out examples. Crosses are chance. {extent(model.privacy)} {NO_ALL_CLEAR}",
         unit="share of the audited training examples",
         points=[Point("recognised", name, rate) for name, rate in rates(model.privacy).items()],
+        percent=True,
         mark=0,
     )
 
@@ -87,12 +86,3 @@ def _attacks(privacy: Privacy) -> dict[str, Exposure]:
     """The attacks that were made, the stronger first, by what each sees."""
     both = {"weights": privacy.weights, "outputs": privacy.outputs}
     return {source: rate for source, rate in both.items() if rate.value is not None}
-
-
-def _in_100(share: float) -> str:
-    """A share as a count in 100.
-
-    >>> _in_100(0.309), _in_100(0.0164)
-    ('31', '1.6')
-    """
-    return f"{100 * share:.{0 if share >= 0.0995 else 1}f}"

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 from rich.text import Text
 
-from gencallbacks._terminal import printable, unrecorded
+from gencallbacks._terminal import is_verbose, printable, unrecorded
 
 _Show = Callable[[int, str], None]
 _SECONDS_BETWEEN_LINES = 10
@@ -22,7 +22,8 @@ _TRAINING_SHARE = 0.6
 @unrecorded()
 def say(message: str) -> None:
     """Print a message on standard error."""
-    Console(stderr=True, soft_wrap=True).print(Text(printable(f"gencallbacks: {message}")))
+    if is_verbose():
+        Console(stderr=True, soft_wrap=True).print(Text(printable(f"gencallbacks: {message}")))
 
 
 def duration(seconds: float) -> str:
@@ -89,7 +90,7 @@ def progress(total: int, visible: bool, expected: Expected | None = None) -> Ite
     """A counter of `total` trainings. A terminal and a notebook show it as a bar, and a log file as plain lines."""
     console = Console(stderr=True)
     display = _in_notebook if console.is_jupyter else _in_terminal if console.is_terminal else _in_log
-    with display(console, total) if visible else nullcontext(lambda done, left: None) as show:
+    with display(console, total) if visible and is_verbose() else nullcontext(lambda done, left: None) as show:
         yield Count(total, show, expected or Expected())
 
 

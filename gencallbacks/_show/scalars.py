@@ -26,6 +26,7 @@ def headline(report: Report) -> dict[str, float]:
 def at_epoch(point: CurvePoint) -> dict[str, float]:
     """The numbers of one checkpoint, by the keys under which they are logged."""
     named = [(name, value) for name, value in vars(point).items() if isinstance(value, Quantity)]
+    named = [(name, value) for name, value in named if name != "metric" or not point.metric.is_loss]
     named += [("transport/lower", point.transport.lower), ("transport/upper", point.transport.upper)]
     named += [(f"bounds/{key}", bound) for key, bound in point.bounds.items()]
     return _flat(named, f"{PREFIX}curve/")

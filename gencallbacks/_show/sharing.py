@@ -14,6 +14,7 @@ from gencallbacks._report import (
     ClassReport,
     CurvePoint,
     Layer,
+    Metric,
     ModelGap,
     ModelLayer,
     ModelReport,
@@ -25,13 +26,14 @@ from gencallbacks._show.panel import Panel
 from gencallbacks._show.panels import panels
 
 _WITHHELD = "see the report in the study's folder."
-# Each holds figures, this package's own words, the names of layers, or what Lightning logs too.
+# Each holds figures, this package's own words, the names of layers and functions, or what Lightning logs too.
 _ALWAYS: dict[type, set[str]] = {
     Report: {
         *("loss", "loss_range", "unit", "match", "engine", "logged_settings", "checks"),
-        *("layers", "bounds", "ladder", "predictors", "curve", "classes", "learning_curve", "more_runs"),
+        *("layers", "bounds", "ladder", "predictors", "curve", "classes", "learning_curve", "more_runs", "measured"),
     },
     Quantity: {"unit", "status"},
+    Metric: {"name", "title"},
     Bound: {"loss", "inputs", "role", "restates_gap"},
     ModelGap: {"against"},
     ModelReport: {"against", "weights", "layers", "bounds"},
@@ -53,7 +55,7 @@ _COUNTS = ("memorisation", "model_exposed_by_level")
 
 def shared_report(report: Report, share_examples: bool) -> Report:
     """The report with only what a logger may get."""
-    shared: Report = _kept(report, [_ALWAYS, _WITH_EXAMPLES] if share_examples else [_ALWAYS])
+    shared: Report = _kept(replace(report, path=None), [_ALWAYS, _WITH_EXAMPLES] if share_examples else [_ALWAYS])
     if share_examples:
         return replace(shared, examples=report.examples)
     return replace(

@@ -11,6 +11,7 @@ from gencallbacks._rows import Rows
 from gencallbacks._shown_examples import suspects
 
 _SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldout_score")
+_EXPOSED_COLUMNS = ("index", "source_index", "level", "false_positive_rate")
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
@@ -23,20 +24,25 @@ def examples_csv(report: Report) -> bytes:
 
 
 def suspects_csv(report: Report) -> bytes | None:
-    """The suspects, the likeliest wrong label first, with a column of paths if any is known. None if there are none."""
+    """The suspects, the likeliest wrong label first, with their paths and texts if known. None if there are none."""
     found = suspects(report.examples)
-    return _rows_csv(found, [*_SUSPECT_COLUMNS, *(["path"] if found.columns["path"].any() else [])]) if found else None
+    return _rows_csv(found, [*_SUSPECT_COLUMNS, *_known(found, "path", "text")]) if found else None
 
 
 def exposed_csv(report: Report) -> bytes | None:
     """The training examples that the audit flags, the clearest first. None if there are none."""
-    found = [] if report.model is None else report.model.privacy.exposed
-    return as_csv([vars(example) for example in found], list(Exposed.__dataclass_fields__)) if found else None
+    found = Rows.of(Exposed, [] if report.model is None else report.model.privacy.exposed)
+    return _rows_csv(found, [*_EXPOSED_COLUMNS, *_known(found, "text")]) if found else None
 
 
-def _rows_csv(rows: Rows[Example], names: Sequence[str]) -> bytes:
+def _known(rows: Rows[Example] | Rows[Exposed], *names: str) -> list[str]:
+    """Those of these columns of texts that some row has."""
+    return [name for name in names if any(rows.columns[name])]
+
+
+def _rows_csv(rows: Rows[Example] | Rows[Exposed], names: Sequence[str]) -> bytes:
     texts = {name: list(map(cache(cell), rows.columns[name])) for name in names if rows.columns[name].dtype == object}
-    return _written(names, Rows(Example, {**rows.columns, **texts}).tuples(names))
+    return _written(names, Rows(rows.kind, {**rows.columns, **texts}).tuples(names))
 
 
 def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:

@@ -1,6 +1,7 @@
 """The report on one screen, and the further figures for those who ask."""
 
 import math
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,58 +9,68 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import PAGE_FILE, Bound, Layer, ModelReport, Quantity, Report
+from gencallbacks._report import PAGE_FILE, Layer, ModelReport, Quantity, Report, failed_checks
 from gencallbacks._show import earlier, own_model, privacy, theory
+from gencallbacks._show.first_screen import BOUND, FAILED, FINDINGS, NOTE, Paragraph, paragraphs
 from gencallbacks._show.layers import Layers, falls, has_curve
 from gencallbacks._show.panels import other_loss
-from gencallbacks._show.text import in_full, interval_of_value, number, value_or_limit
+from gencallbacks._show.progress import say
+from gencallbacks._show.text import (
+    format_of,
+    format_of_metric,
+    in_full,
+    interval_of_value,
+    listed,
+    number,
+    percent,
+    value_or_limit,
+)
 from gencallbacks._show.theory import bracket, estimate
-from gencallbacks._show.verdict import findings, headline, next_steps, notes
-from gencallbacks._terminal import printable, unrecorded
+from gencallbacks._show.verdict import headline, judged
+from gencallbacks._terminal import is_verbose, printable, unrecorded
 
 _STYLES = {"ok": "green", "violated": "bold red", "unproven": "yellow", "saturated": "yellow"}
+_STYLES_OF_TOPICS = {FAILED: "bold red", FINDINGS: "bold", NOTE: "yellow"}
 _LAYER_ROWS = 8
-_WIDTH = 100
-# Bounds that the first screen gives in its sentences, and not in its table.
-_IN_WORDS = ("no_contraction", "transport_predictions")
+_LINES, _NARROWEST, _WIDEST, _INDENT = 25, 80, 100, 11
+# What gives way, in this order, to keep the report on one screen. Notes go from the last, and one comes up twice.
+_DISPENSABLE = (
+    "Checks",
+    "Classes",
+    "More runs",
+    NOTE,
+    "Labels",
+    "More data",
+    "Epochs",
+    NOTE,
+    "Yours",
+    "Privacy",
+    BOUND,
+)
 # A name, its figure and a remark.
 _Row = tuple[str, Quantity, str]
 
 
 @unrecorded()
 def show(report: Report, out: Path) -> None:
-    """Print the verdict, and the formula beside the gap. `out` is the study's folder."""
-    console, has_earlier = _console(stderr=False), bool(earlier.figures(report))
-    report = earlier.without_earlier(report)
-    console.print(line(f"Generalization: {headline(report)}", "bold"))
-    _print(console, [" ".join(findings(report))], "bold")
-    if topics := next_steps(report):
-        table = Table.grid(padding=(0, 1, 0, 0))
-        for topic, text in topics.items():
-            table.add_row(line(f"{topic}:", "bold"), line(text))
-        table.columns[0].no_wrap = True
-        console.print(table)
-    console.print()
-    console.print(_figures(_first_rows(report)))
-    _print(console, [*theory.formula(report), theory.ingredients(report)])
-    if report.gap.value is not None:
-        _print(console, [theory.on_the_bound(report), *_transport(report)[:1]])
-    if has_earlier:
-        _print(console, [f"{earlier.TITLE}: on the page, and with `report --details`."])
-    _print(console, (f"Note: {note}" for note in notes(report)), "yellow")
-    console.print(line(f"Full report: {out / PAGE_FILE}", "dim"), soft_wrap=True)
+    """Print the answer in at most 25 lines. `out` is the study's folder."""
+    if not is_verbose():
+        return
+    console = _console()
+    kept, left_out = _on_one_screen(report, console.width)
+    _print(console, [f"Generalization: {headline(report)}"], "bold")
+    _print_paragraphs(console, report, kept)
+    console.print(line(f"Full report{_with(left_out)}: {out / PAGE_FILE}", "dim"), soft_wrap=True)
 
 
 def show_details(report: Report) -> None:
-    """Print what `show` leaves out: the other bounds, the layers, the audit's rates and the predictors."""
-    of_earlier_method, report = earlier.figures(report), earlier.without_earlier(report)
-    console, first = _console(stderr=False), [row[1] for row in _first_rows(report)]
-    rows: list[_Row] = [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
-    own = own_model.figures(report.model) if report.model else []
-    rows += [(f"your model's {name}", quantity, remark) for name, quantity, remark in own]
-    if rows := [row for row in rows if row[1].value is not None and not any(row[1] is each for each in first)]:
-        console.print(_figures(rows))
-    _print(console, _measurements(report))
+    """Print what `show` leaves out: all gaps and bounds, the layers, the audit's rates and the predictors."""
+    console, of_earlier_method = _console(), earlier.figures(report)
+    _print_paragraphs(console, report, _on_one_screen(report, console.width)[1])
+    report = earlier.without_earlier(report)
+    if rows := [row for row in _rows(report) if row[1].value is not None]:
+        console.print(_figures(report, rows))
+    _print(console, [theory.ingredients(report), *_measurements(report)])
     if report.layers:
         console.print(_layers("layer", report.information, report.layers, _of_the_weights(report.layers)))
     _print(console, [theory.on_information(report), theory.when_the_gap_began(report)])
@@ -71,6 +82,55 @@ def show_details(report: Report) -> None:
         _print(console, (f"earlier {name}: {_by_place(each)}" for name, each in of_earlier_method.items()))
 
 
+def _on_one_screen(report: Report, width: int) -> tuple[list[Paragraph], list[Paragraph]]:
+    """The paragraphs that fit, and the others."""
+    whole, width = paragraphs(report), max(width, _NARROWEST)
+    # A blank line comes first, and the page's path last.
+    room = _LINES - 2 - len(textwrap.wrap(f"Generalization: {headline(report)}", width))
+    notes = [each for each in whole if each.topic == NOTE]
+    by_turn = iter([notes[:0:-1], notes[:1]])
+    order = [
+        each for topic in _DISPENSABLE for each in (next(by_turn) if topic == NOTE else whole) if each.topic == topic
+    ]
+    kept = list(whole)
+    for paragraph in order:
+        if sum(len(_wrapped(report, each, width)) for each in kept) > room:
+            kept.remove(paragraph)
+    return kept, [each for each in whole if each not in kept]
+
+
+def _wrapped(report: Report, paragraph: Paragraph, width: int) -> list[str]:
+    """A paragraph's lines, with its topic in a margin."""
+    topic, text = paragraph.topic, printable(paragraph.text)
+    if topic in (FAILED, FINDINGS):
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+    margins = {"initial_indent": f"{topic}:".ljust(_INDENT), "subsequent_indent": " " * _INDENT}
+    lines = textwrap.wrap(text, width, break_on_hyphens=False, **margins)  # type: ignore[arg-type]
+    if topic == BOUND and not failed_checks(report):
+        lines += textwrap.wrap(
+            theory.formula(report), width, initial_indent=" " * _INDENT, subsequent_indent=" " * _INDENT
+        )
+    return lines
+
+
+def _print_paragraphs(console: Console, report: Report, found: Iterable[Paragraph]) -> None:
+    texts = []
+    for paragraph in found:
+        text = Text("\n".join(_wrapped(report, paragraph, console.width)), _STYLES_OF_TOPICS.get(paragraph.topic, ""))
+        text.stylize("bold", 0, _INDENT)
+        texts.append(text)
+    if texts:
+        console.print(Text("\n").join(texts))
+
+
+def _with(left_out: list[Paragraph]) -> str:
+    """What the page has beyond the screen."""
+    notes = sum(each.topic == NOTE for each in left_out)
+    topics = [each.topic.lower() for each in left_out if each.topic != NOTE]
+    topics += [f"{notes} more note{'s' if notes > 1 else ''}"] if notes else []
+    return f", with {listed(topics)}" if topics else ""
+
+
 def _show_own_details(console: Console, model: ModelReport) -> None:
     if has_curve(model.layers):
         console.print(_layers("your model's layer", model.information, model.layers, {}))
@@ -78,7 +138,7 @@ def _show_own_details(console: Console, model: ModelReport) -> None:
         # Not in a table with statuses, whose "ok" would read as an all-clear.
         console.print(line("The share of training examples that the audit finds, by false-positive rate:"))
         for name, rate in rates.items():
-            console.print(line(f"  {name}: {'no more than chance' if rate.is_noise else theory.estimate(rate)}"))
+            console.print(line(f"  {name}: {'no more than chance' if rate.is_noise else estimate(rate, percent)}"))
         _print(console, [f"{privacy.extent(model.privacy)} {privacy.NO_ALL_CLEAR}"])
 
 
@@ -86,19 +146,17 @@ def _by_place(quantities: dict[str, Quantity]) -> str:
     return "; ".join(f"{place}: {in_full(each)}" if place else in_full(each) for place, each in quantities.items())
 
 
-@unrecorded()
 def show_own_model(report: Report, out: Path) -> None:
-    """Print the findings on the user's own model, on standard error, where the study's progress follows them."""
-    if report.model is None or report.model.gap.value is None:
-        return
-    console = _console(stderr=True)
-    console.print(line(" ".join(findings(report)), "bold"))
-    console.print(line(f"The report so far: {out / PAGE_FILE}", "dim"), soft_wrap=True)
+    """Say in one line how the user's model does, while the study that follows is still to come."""
+    model = judged(report).model
+    if model is not None and model.metric.value is not None:
+        found = f"{model.against} {model.metric.title} is {format_of_metric(model.metric)(model.metric.value)}"
+        say(f"Your model's {found}. The report so far: {out / PAGE_FILE}")
 
 
-def _console(stderr: bool) -> Console:
-    console = Console(highlight=False, stderr=stderr)
-    console.width = min(console.width, _WIDTH)
+def _console() -> Console:
+    console = Console(highlight=False)
+    console.width = max(min(console.width, _WIDEST), 2 * _INDENT)
     console.print()
     return console
 
@@ -120,43 +178,23 @@ def plain_table(*headers: str) -> Table:
     return table
 
 
-def _figures(rows: Iterable[_Row]) -> Table:
+def _figures(report: Report, rows: Iterable[_Row]) -> Table:
     table = plain_table("", "value", "95% interval", "status", "")
     table.columns[0].no_wrap = True
     for name, quantity, remark in rows:
-        status = line(quantity.status, _STYLES.get(quantity.status, "dim"))
-        table.add_row(*map(line, (name, value_or_limit(quantity), interval_of_value(quantity))), status, line(remark))
+        show = format_of(quantity, report)
+        cells = name, value_or_limit(quantity, show), interval_of_value(quantity, show)
+        table.add_row(*map(line, cells), line(quantity.status, _STYLES.get(quantity.status, "dim")), line(remark))
     return table
 
 
-def _first_rows(report: Report) -> list[_Row]:
-    """The gaps, and the bounds that say something beyond them: those of the runs, or else of the user's model."""
-    rows: list[_Row] = []
-    own = report.model_gap if report.model is None else report.model.gap
-    if own.n is not None:
-        against = "val." if own.against == "validation" else "test"
-        rows.append(("your model's gap", own, _sides(own.train_loss, own.heldout_loss, against)))
-    if report.gap.value is None:
-        figures = own_model.figures(report.model) if report.model else []
-        rows += [(name, each, "never below the gap") for name, each, _ in figures if name == "contraction"]
-    if report.n:
-        rows.append(
-            ("observed gap", report.gap, _sides(report.train_loss.value, report.heldout_loss.value, "held out"))
-        )
-    if report.gap.value is not None:
-        shown = {key: bound for key, bound in report.bounds.items() if key not in _IN_WORDS and _says_more(bound)}
-        rows += [(key, bound, other_loss(bound, report) or "a bound on that gap") for key, bound in shown.items()]
-    return rows
-
-
-def _says_more(bound: Bound) -> bool:
-    """Whether a bound is the paper's formula, or else is neither missing, nor vacuous, nor made from the gap itself."""
-    says_little = bound.status in ("vacuous", "unavailable") or bound.restates_gap == "yes"
-    return bound.role == "headline" or not (says_little or bound.role == "comparison")
-
-
-def _sides(train: float | None, heldout: float | None, name: str) -> str:
-    return "" if train is None or heldout is None else f"train {train:.3f}, {name} {heldout:.3f}"
+def _rows(report: Report) -> list[_Row]:
+    """The gaps and the bounds, of the runs and then of the user's model."""
+    rows: list[_Row] = [("observed gap", report.gap, "")]
+    rows += [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
+    rows.append(("your model's gap", report.model_gap if report.model is None else report.model.gap, ""))
+    own = own_model.figures(report.model) if report.model else []
+    return rows + [(f"your model's {name}", quantity, remark) for name, quantity, remark in own]
 
 
 def _transport(report: Report) -> list[str]:
@@ -166,7 +204,7 @@ def _transport(report: Report) -> list[str]:
         found.append(f"transport cost of the weights, given the pool: {bracket(cost)}")
         found.append(f"the transport bounds' constants: K = {number(cost.K.value)}, R = {number(cost.R.value)}")
     if cost.predictions.twins.value is not None:
-        found.append(f"the twins' largest change of a prediction: {estimate(cost.predictions.twins)}")
+        found.append(f"the twins' largest change of a prediction: {estimate(cost.predictions.twins, percent)}")
     return list(filter(None, found))
 
 
@@ -177,7 +215,7 @@ def _measurements(report: Report) -> list[str]:
     informations = {"weights": report.information} if has_curve(report.layers) else {}
     informations.update(outputs=report.information_in_outputs, loss=report.information_in_loss)
     found = [_information(where, each) for where, each in informations.items() if each.value is not None]
-    found += _transport(report)[1:]
+    found += _transport(report)
     if (critical := report.contraction.critical_eta.value) is not None:
         found.append(f"the formula would meet the gap at eta = {number(critical)}")
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]

@@ -1,9 +1,11 @@
 """Numbers and names as they are printed."""
 
 import math
+from collections.abc import Callable, Sequence
 
-from gencallbacks._ranking import Ranking
-from gencallbacks._report import Quantity, Report
+from gencallbacks._report import Metric, Quantity, Report
+
+Format = Callable[[float | None], str]
 
 
 def number(value: float | None) -> str:
@@ -21,51 +23,66 @@ def number(value: float | None) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def interval(quantity: Quantity) -> str:
+def percent(share: float | None) -> str:
+    """A share as a percentage.
+
+    >>> percent(0.1864), percent(0.0004), percent(0), percent(156.3), percent(None)
+    ('18.6%', '0.04%', '0.0%', '15630%', '-')
+    """
+    if share is None:
+        return "-"
+    return f"{share:.{2 if 0 < abs(share) < 0.001 else 1 if abs(share) < 10 else 0}%}"
+
+
+def format_of_metric(metric: Metric) -> Format:
+    return percent if metric.unit == "share" else number
+
+
+def format_of_loss(report: Report) -> Format:
+    """A classifier's losses, gaps and bounds are percentages wherever they are shown."""
+    return percent if report.classification else number
+
+
+def format_of(quantity: Quantity, report: Report) -> Format:
+    """That of any figure of a report."""
+    if quantity.unit == "share":
+        return percent
+    return format_of_loss(report) if quantity.unit == "loss" else number
+
+
+def interval(quantity: Quantity, show: Format = number) -> str:
     if quantity.low is None or quantity.high is None:
         return ""
-    return f"{number(quantity.low)} to {number(quantity.high)}"
+    return f"{show(quantity.low)} to {show(quantity.high)}"
 
 
-def value_or_limit(quantity: Quantity) -> str:
+def value_or_limit(quantity: Quantity, show: Format = number) -> str:
     """The value, or "at most" its upper end if it cannot be told from noise."""
-    return f"at most {number(quantity.high)}" if quantity.is_noise else number(quantity.value)
+    return f"at most {show(quantity.high)}" if quantity.is_noise else show(quantity.value)
 
 
-def interval_of_value(quantity: Quantity) -> str:
+def interval_of_value(quantity: Quantity, show: Format = number) -> str:
     """The interval to print beside `value_or_limit`: none if that is already an upper limit."""
-    return "" if quantity.is_noise else interval(quantity)
+    return "" if quantity.is_noise else interval(quantity, show)
 
 
-def in_full(quantity: Quantity) -> str:
-    """The value or limit, then its interval, and its status if that says something, for one cell of a table."""
-    span = f" ({interval_of_value(quantity)})" if interval_of_value(quantity) else ""
+def with_interval(quantity: Quantity, show: Format = number) -> str:
+    """The value or limit, and then its interval in brackets."""
+    span = interval_of_value(quantity, show)
+    return value_or_limit(quantity, show) + (f" ({span})" if span else "")
+
+
+def in_full(quantity: Quantity, show: Format = number) -> str:
+    """The same with its status, if that says something, for one cell of a table."""
     status = "" if quantity.status in ("ok", "unavailable") else f" {quantity.status}"
-    return value_or_limit(quantity) + span + status
+    return with_interval(quantity, show) + status
 
 
-def loss_word(report: Report | Ranking) -> str:
-    return "error" if report.classification else "loss"
+def listed(names: Sequence[str], comma: str = ", ") -> str:
+    """Names in a sentence.
 
-
-def level(report: Report | Ranking, loss: float | None) -> str:
-    """A loss in a sentence: a classifier's as a percentage."""
-    return f"{loss:.1%}" if report.classification and loss is not None else number(loss)
-
-
-def points(report: Report | Ranking, difference: float | None) -> str:
-    """A difference of losses in a sentence: a classifier's in percentage points."""
-    return f"{_scaled(report, difference)}{' points' * report.classification}"
-
-
-def amount(report: Report | Ranking, difference: Quantity) -> str:
-    """The same with its interval."""
-    return (
-        f"{points(report, difference.value)} ({_scaled(report, difference.low)} to {_scaled(report, difference.high)})"
-    )
-
-
-def _scaled(report: Report | Ranking, difference: float | None) -> str:
-    if not report.classification or difference is None:
-        return number(difference)
-    return f"{100 * difference:.{2 if 0 < abs(difference) < 0.001 else 1}f}"
+    >>> listed(["a"]), listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    *most, last = names
+    return f"{comma.join(most)} and {last}" if most else last

@@ -1,29 +1,26 @@
 """The paper's formula and what goes into it, in the lines and sentences that the terminal and the page share."""
 
-from gencallbacks._report import DOUBTS, Bracket, ModelReport, Quantity, Report, failed_checks, rare_outcomes
+from gencallbacks._report import DOUBTS, Bracket, ModelReport, Quantity, Report, bound_keys, failed_checks
 from gencallbacks._show.earlier import without_earlier
 from gencallbacks._show.layers import has_curve, steepest
-from gencallbacks._show.text import interval, number, value_or_limit
+from gencallbacks._show.text import Format, format_of_loss, interval, number, value_or_limit, with_interval
 
-_NO_EVIDENCE = "that it holds is no evidence"
+_NO_EVIDENCE = "It cannot fall below the gap, so that it holds is no evidence for the theory."
 
 
-def formula(report: Report) -> list[str]:
-    """Two lines: the contraction bound in symbols, and with the report's numbers filled in."""
-    bound = _subject(report).bounds["contraction"]
-    if not bound.inputs:
-        return []
-    symbols = "contraction = exp(-(H/2) log(1/eta)) * sqrt((K*R)^2 I(S_n;W) / (2n))"
-    if bound.is_noise:
-        return [symbols, f"{'<=':>13} {number(bound.high)}, since the outputs show no detectable information"]
+def formula(report: Report) -> str:
+    """The contraction bound with the report's numbers filled in. Empty if they are missing, or are noise."""
+    bound = subject_of(report).bounds["contraction"]
+    if not bound.inputs or bound.is_noise:
+        return ""
     H, eta, KR, nats, n = (bound.inputs[key] for key in ("H", "eta", "KR", "information", "n"))
     filled = f"exp(-({H}/2) log(1/{number(eta)})) * sqrt({KR:.3g}^2 * {number(nats)} / (2*{n}))"
-    return [symbols, f"{'=':>13} {filled} = {number(bound.value)}"]
+    return f"{filled} = {format_of_loss(report)(bound.value)}"
 
 
 def ingredients(report: Report) -> str:
     """The formula's two measured inputs, with their intervals. Empty if the information was not measured."""
-    subject = _subject(report)
+    subject = subject_of(report)
     if subject.information.value is None:
         return ""
     eta = subject.eta if isinstance(subject, ModelReport) else subject.contraction.eta
@@ -34,23 +31,31 @@ def ingredients(report: Report) -> str:
     return f"I(S_n;W) in nats: {estimate(subject.information)}; eta: {kept}"
 
 
-def _subject(report: Report) -> Report | ModelReport:
+def subject_of(report: Report) -> Report | ModelReport:
     """Whose formula is shown: that of the runs, or without them that of the user's model."""
     report = without_earlier(report)
     return report.model if report.gap.value is None and report.model is not None else report
 
 
-def estimate(quantity: Quantity) -> str:
+def estimate(quantity: Quantity, show: Format = number) -> str:
     if quantity.is_noise:
         return "not detectable"
-    remark = "saturated" if quantity.status == "saturated" else interval(quantity)
-    return f"{number(quantity.value)} ({remark})" if remark else number(quantity.value)
+    remark = "saturated" if quantity.status == "saturated" else interval(quantity, show)
+    return f"{show(quantity.value)} ({remark})" if remark else show(quantity.value)
 
 
-def bracket(cost: Bracket) -> str:
-    lower = "noise" if cost.lower.is_noise else number(cost.lower.value)
-    upper = "unknown" if cost.upper.value is None else number(cost.upper.value)
-    return f"{lower} to {upper}{' (noise)' * cost.upper.is_noise}"
+def bracket(cost: Bracket, show: Format = number) -> str:
+    """What is known of a transport cost.
+
+    >>> known, noise = Quantity(value=2.0, status="ok"), Quantity(value=0.1, status="noise")
+    >>> [bracket(Bracket(*ends)) for ends in ((known, Quantity()), (noise, known), (noise, Quantity()))]
+    ['at least 2.00', 'at most 2.00', 'not detectable']
+    """
+    lower, upper = cost.lower.detected_value, cost.upper.value
+    if upper is None:
+        return "not detectable" if cost.lower.is_noise else "-" if lower is None else f"at least {show(lower)}"
+    found = f"at most {show(upper)}" if lower is None else f"{show(lower)} to {show(upper)}"
+    return f"{found} (noise)" if cost.upper.is_noise else found
 
 
 def prediction_cost(report: Report) -> str:
@@ -58,34 +63,54 @@ def prediction_cost(report: Report) -> str:
     cost, bound = report.transport.predictions, report.bounds.get("transport_predictions")
     if bound is None or cost.plug_in.value is None:
         return ""
-    ends = bracket(Bracket(cost.lower, cost.plug_in))
-    return f"transport cost of the predictions: {ends}; {bound.loss}'s gap: {number(bound.gap)}"
+    show = format_of_loss(report)
+    ends = bracket(Bracket(cost.lower, cost.plug_in), show)
+    return f"transport cost of the predictions: {ends}; {bound.loss}'s gap: {show(bound.gap)}"
 
 
 def on_the_bound(report: Report) -> str:
-    """How to read the formula. Empty after a failed check, and if there is none and a note says why."""
-    subject = _subject(report)
-    bound, plain = subject.bounds["contraction"], subject.bounds["no_contraction"]
-    if subject.gap.value is None or bound.earlier_method or failed_checks(report):
+    """The observed gap, the contraction bound, and how to read that. Empty if there is neither, as a note then says."""
+    subject, show = subject_of(report), format_of_loss(report)
+    bound, gap = subject.bounds["contraction"], subject.gap
+    if gap.value is None or (bound.value is None and isinstance(subject, ModelReport)):
         return ""
-    value = value_or_limit(bound)
-    if bound.status in DOUBTS:
-        return DOUBTS[bound.status].verdict.format(value=value)
+    whose = "your model's" if isinstance(subject, ModelReport) else "the runs'"
+    loss = "error" if report.classification else "loss"
+    found = f"The observed gap in {whose} {loss} is {with_interval(gap, show)}"
+    if bound.earlier_method or failed_checks(report):
+        return f"{found}."
     if bound.value is None:
-        return f"There is no bound. {bound.note}" if isinstance(subject, Report) else ""
+        return f"{found}. There is no contraction bound: {bound.reason}"
+    found += f", and the contraction bound {with_interval(bound, show)}"
+    if bound.loss != report.loss and report.clipped:
+        found += f", for a clipped loss whose gap is {show(bound.gap)}"
+    elif not report.metric.is_loss:
+        found += f". Bounds are about the {loss}, not the {report.metric.title}"
+    if bound.status in DOUBTS:
+        return f"{found}. {DOUBTS[bound.status].verdict}"
     if bound.value < (bound.gap or 0):
-        found = f"The formula gives {value}, a little under the observed gap, which its uncertainty explains."
-    elif plain.value is not None and plain.value > bound.value and number(plain.value) != value:
-        lowered = f"eta lowers the formula from {number(plain.value)} to {value}"
-        found = f"{lowered}, but never below the gap: {_NO_EVIDENCE}."
-    else:
-        found = f"The formula gives {value} and cannot fall below the gap: {_NO_EVIDENCE}."
-    return f"{found} {rare_outcomes(subject.runs)}" if isinstance(subject, Report) else found
+        return f"{found}. That it is a little under the gap is within its uncertainty."
+    return f"{found}. {_NO_EVIDENCE}"
+
+
+def own_figures(report: Report) -> str:
+    """What the user's `bounds` and `measure` gave. Empty if there are none."""
+    show, found = format_of_loss(report), []
+    for key in bound_keys(report, "own"):
+        bound = report.bounds[key]
+        doubt = f", {bound.status}" if bound.status in ("violated", "vacuous") else ""
+        found.append(
+            f"{key} is missing: {bound.reason}"
+            if bound.value is None
+            else f"{key} = {with_interval(bound, show)}{doubt}"
+        )
+    found += [f"{name} = {with_interval(each)}" for name, each in report.measured.items()]
+    return "; ".join(each.rstrip(".") for each in found) + "." if found else ""
 
 
 def on_information(report: Report) -> str:
     """How much the weights hold about the training set, and where it is lost. Empty after a failed check."""
-    subject = _subject(report)
+    subject = subject_of(report)
     information, in_outputs = subject.information, subject.information_in_outputs
     if information.value is None or failed_checks(report):
         return ""
@@ -112,7 +137,9 @@ def when_the_gap_began(report: Report) -> str:
     clear = [point.gap.is_clearly_positive for point in report.curve]
     if not clear or not clear[-1] or not report.gap.is_clearly_positive or failed_checks(report):
         return ""
+    first, last, show = report.curve[0], report.curve[-1], format_of_loss(report)
     if all(clear):
-        return f"The gap is already there at epoch {report.curve[0].epoch}, the first that was measured."
+        values = [f"{show(point.gap.value)} at epoch {point.epoch}" for point in (first, last)]
+        return f"The gap is {values[0]}, and {values[1]}."
     before = len(clear) - 1 - clear[::-1].index(False)
     return f"The gap is detectable from epoch {report.curve[before + 1].epoch} on, and may have begun earlier."

@@ -1,43 +1,51 @@
 """What a report means for the user's next decision, in plain sentences that all displays share."""
 
-from gencallbacks._report import Check, Quantity, Report, failed_checks
-from gencallbacks._show import advice, labels, own_model, privacy
-from gencallbacks._show.text import level, loss_word, number, points
+from math import ceil
 
-_MOSTLY_WRONG = 0.5
-# A classifier's gap that is too small to be worth a remedy, whatever share of the error it is.
-_SMALL_GAP = 0.01
+from gencallbacks._loss_as_metric import with_loss_as_metric
+from gencallbacks._report import Check, Metric, Report, failed_checks
+from gencallbacks._show import advice, labels, own_model, privacy
+from gencallbacks._show.diagnosis import diagnosis
+from gencallbacks._show.text import format_of_metric, number, percent, with_interval
+
 _RULED_OUT = {"outside": "duplicated or related training examples", "shift": "held-out data of another kind"}
+
+
+def judged(report: Report) -> Report:
+    """The report as the verdict sees it: by its metric, or by its loss if there is no value of that."""
+    metrics = [report.metric, *([] if report.model is None else [report.model.metric])]
+    has_own = any(not each.is_loss and each.value is not None for each in metrics)
+    return report if has_own else with_loss_as_metric(report)
 
 
 def verdict(report: Report) -> list[str]:
     """The findings, and then what to do next."""
-    return [*findings(report), *(f"{topic}: {text}" for topic, text in next_steps(report).items())]
+    steps = {**next_steps(report), "Privacy": privacy.sentence(report)}
+    return [*findings(report), *(f"{topic}: {text}" for topic, text in steps.items() if text)]
 
 
 def findings(report: Report) -> list[str]:
-    """The failed checks, and then how the user's model does, or else the runs, and what the gap means for that."""
-    failed, own = failed_checks(report), own_model.sentences(report)
-    if failed:
-        # The gap against the user's held-out data is then in doubt too, so none is weighed.
-        return [*failed, *own, *([] if report.gap.value is None else [_runs(report, "its held-out examples")])]
-    if own and report.model is not None:
-        gap = report.model.gap
-        return [own[0], _weighed(report, gap, gap.train_loss or 0, gap.heldout_loss or 0), *own[1:]]
-    if report.gap.value is None:
-        return []
-    sides = report.train_loss.value or 0, report.heldout_loss.value or 0
-    return [_runs(report, "unseen examples"), _weighed(report, report.gap, *sides)]
+    """The failed checks, and then how the user's model does, or else the runs, and what that means."""
+    report, failed = judged(report), failed_checks(report)
+    own = report.model.metric if report.model is not None and report.model.metric.value is not None else None
+    sentences = [] if own is None else [on_own_model(report)]
+    if report.metric.value is not None and (failed or own is None):
+        sentences.append(_on_the_runs(report, "its held-out examples" if failed else "unseen examples"))
+    sentences += filter(None, [_on_the_error(report)])
+    # After a failed check the gap against the user's held-out data is in doubt too, so none is weighed.
+    if sentences and not failed:
+        sentences.append(diagnosis(report, own or report.metric))
+    return [*failed, *filter(None, [*sentences, _certificate(report)])]
 
 
 def next_steps(report: Report) -> dict[str, str]:
     """What the study says about each thing that the user could change, by its topic."""
+    report = judged(report)
     steps = {
         "Epochs": advice.on_epochs(report),
         "More data": advice.on_data(report),
         "Labels": labels.sentence(report),
         "Classes": labels.worst_classes(report),
-        "Privacy": privacy.sentence(report),
         "More runs": advice.on_runs(report),
         "Checks": _passed(report),
     }
@@ -46,13 +54,21 @@ def next_steps(report: Report) -> dict[str, str]:
 
 def headline(report: Report) -> str:
     """What the report is about, in one line."""
-    study = f"{report.runs} runs on n = {report.n} {report.unit} each"
-    return f"{study if report.n else 'your model, with no retraining'}; loss: {report.loss}"
+    planned, finished = report.planned_runs or 0, report.runs + report.diverged
+    runs = f"{report.runs} of {planned}" if finished < planned else str(report.runs)
+    study = f"{runs} runs on n = {report.n} {report.unit} each" if report.n else "your model, with no retraining"
+    metric = judged(report).metric
+    if not metric.is_loss:
+        return f"{study}; metric: {metric.title}"
+    return f"{study}; loss: {report.loss if metric.name in ('loss', 'error') else metric.title}"
 
 
 def notes(report: Report) -> list[str]:
-    """The report's notes that the verdict lacks, and those on checks, clipping and why the user's model has no gap."""
+    """The report's notes that the verdict lacks, and those on checks, clipping and the figures that are missing."""
     found = [note for note in report.notes if note not in failed_checks(report)]
+    for whose, metric in _metrics_that_should_be_there(report).items():
+        if metric.value is None and not metric.is_loss:
+            found.append(f"{whose} no {metric.title}: {metric.reason}")
     found += [check.note for check in report.checks if check.passed is None and _has_figures_for(check, report)]
     if report.clipped and report.loss_range is not None:
         low, high = map(number, report.loss_range)
@@ -61,6 +77,64 @@ def notes(report: Report) -> list[str]:
     if report.model is None and report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
     return found + ([] if report.model is None else own_model.missing(report.model))
+
+
+def on_own_model(report: Report) -> str:
+    """How the user's model does, in a `judged` report in which it has a metric."""
+    assert report.model is not None
+    model = report.model
+    whose = "Your kept checkpoint" if model.weights == "checkpoint" else "Your model"
+    # The certificate takes the place of an interval.
+    has_interval = not (model.metric.is_loss and model.certificate.value is not None)
+    return f"{whose}, trained on {model.n} examples, {_does(model.metric, f'your {model.against} data', has_interval)}."
+
+
+def _on_the_runs(report: Report, unseen: str) -> str:
+    clips = report.clipped and report.loss_range_is_fixed and report.metric.is_loss
+    # Even a few clipped losses can hold most of the mean.
+    clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if clips else ""
+    return f"Trained on {report.n} {report.unit}, this learner {_does(report.metric, unseen, True)}{clipped}."
+
+
+def _does(metric: Metric, data: str, has_interval: bool) -> str:
+    show = format_of_metric(metric)
+    value = with_interval(metric, show) if has_interval else show(metric.value)
+    if metric.name == "error":
+        constant = "" if metric.constant is None else f"; a constant guess gets {show(metric.constant)} wrong"
+        return f"gets {value} of {data} wrong and {show(metric.train)} of its own{constant}"
+    constant = "" if metric.constant is None else f"; a constant guess has {show(metric.constant)}"
+    article = "an" if metric.title.lower().startswith((*"aeiou", "f1", "r2")) else "a"
+    return f"has {article} {metric.title} of {value} on {data} and {show(metric.train)} on its own{constant}"
+
+
+def _on_the_error(report: Report) -> str:
+    """A classifier's error beside that of a constant guess, if it is judged by something else."""
+    if report.metric.is_loss or not report.classification:
+        return ""
+    error, constant = report.heldout_loss.value, report.constant_loss
+    if report.model is not None and report.model.metric.value is not None:
+        error, constant = report.model.gap.heldout_loss, report.model.constant_loss
+    if error is None or constant is None:
+        return ""
+    return f"Its error is {percent(error)}, and that of a constant guess {percent(constant)}."
+
+
+def _certificate(report: Report) -> str:
+    model = report.model
+    if model is None or model.certificate.value is None or model.metric.value is None or not model.metric.is_loss:
+        return ""
+    if report.classification:
+        limit = f"its error on such data is at most {percent(ceil(1000 * model.certificate.value) / 1000)}"
+    else:
+        limit = f"its clipped loss on such data is at most {number(model.certificate.value)}"
+    return f"With {1 - model.certificate.delta:.0%} confidence, {limit}."
+
+
+def _metrics_that_should_be_there(report: Report) -> dict[str, Metric]:
+    found = {} if report.gap.value is None else {"The runs have": report.metric}
+    if report.model is not None and report.model.gap.value is not None:
+        found["Your own model has"] = report.model.metric
+    return found
 
 
 def _passed(report: Report) -> str | None:
@@ -72,32 +146,3 @@ def _passed(report: Report) -> str | None:
 def _has_figures_for(check: Check, report: Report) -> bool:
     """Whether the report has the figures that a check is about."""
     return (report.model_gap if check.name == "shift" else report.gap).value is not None
-
-
-def _runs(report: Report, unseen: str) -> str:
-    train, heldout = (level(report, side.value) for side in (report.train_loss, report.heldout_loss))
-    sides = f"gets {heldout} of {unseen} wrong" if report.classification else f"has a loss of {heldout} on {unseen}"
-    own = f"{train} {'of' if report.classification else 'on'} its own"
-    clips = report.clipped and report.loss_range_is_fixed
-    # Even a few clipped losses can hold most of the mean.
-    clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if clips else ""
-    return f"Trained on {report.n} {report.unit}, this learner {sides} and {own}{clipped}."
-
-
-def _weighed(report: Report, gap: Quantity, train: float, heldout: float) -> str:
-    """What the gap means beside the held-out loss. A gap alone is no fault: the best models often have a large one."""
-    size, word = points(report, gap.value), loss_word(report)
-    if report.classification and train > _MOSTLY_WRONG:
-        return "It underfits: most of its own examples are wrong, so the gap is not what to work on."
-    if (gap.high or 0) < 0:
-        return "The gap is negative: it does better on unseen examples than on its own."
-    if not gap.is_clearly_positive:
-        return f"There is no clear gap{'' if gap.high is None else f': at most {points(report, gap.high)}'}."
-    if train < 0:
-        # Such a loss has no zero, so a share of it means nothing.
-        return f"The gap is {size}."
-    if heldout > 2 * train and report.classification and heldout - train < _SMALL_GAP:
-        return f"The gap is only {size}."
-    if heldout > 2 * train:
-        return f"Most of that {word} is the gap, {size}, which fitting its own better would not remove."
-    return f"The gap, {size}, is the smaller part of that {word}: the rest is there on its own examples too."

@@ -227,7 +227,7 @@ def _pictures(report: Report) -> dict[str, list["wandb.Image"]]:
         for example in (each for each in shown if each.picture):
             picture = Image.open(io.BytesIO(base64.b64decode(example.picture or "")))
             label = "" if example.label is None else f": {example.label}, taken for {example.heldout_prediction}"
-            found.setdefault(key, []).append(wandb.Image(picture, caption=f"#{example.source_index}{label}"))
+            found.setdefault(key, []).append(wandb.Image(picture, caption=f"index {example.index}{label}"))
     return found
 
 

@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 import numpy as np
 
 from gencallbacks._errors import SetupError, checked_constant, checked_eta, checked_loss_range, is_number, whole_number
+from gencallbacks._metric_names import checked_metric_name
 from gencallbacks._plan import MIN_RUNS, MOST_COUNT, Plan
 from gencallbacks._store.records import Manifest, Pool, Request
 
@@ -21,6 +22,8 @@ def check_fields(content: Manifest | Request) -> None:
     if isinstance(content, Request):
         whole_number("runs", content.runs, 0, most=MOST_COUNT)
         checked_eta(content.eta)
+        if content.metric:
+            checked_metric_name(content.metric)
         checked_constant("K", content.K)
         checked_loss_range(content.loss_range)
         if content.vc_dimension is not None:

@@ -77,6 +77,8 @@ class Request:
     # What the user's fit had and copies lack, and the kinds of difference from that fit which were found harmless.
     left_out: str = ""
     excused: list[str] = field(default_factory=list)
+    # The user's `metric`, if it is a name.
+    metric: str = ""
 
     @property
     def named_settings(self) -> dict[str, bool | int | float | str]:
@@ -170,7 +172,8 @@ class ModelRecord:
         note: Why there are no losses, or what limits them.
         weights: Which weights the user ships: "last", "checkpoint", or "given" to `measure_model`.
         earlier: Whether those are other weights than the last.
-        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "heldout_index".
+        shipped: Their "train_loss", "heldout_loss", "train_score", "heldout_score" and "heldout_index", and after
+            "train_" and "heldout_" their `prediction_arrays`.
         layers: The names of the layers.
         paired: For the information, their witnesses on as many "train/" as "heldout/" examples. Each side has
             "outputs", "labelled" and "witnesses/<layer>", and the first may have "index" and "source_index".
@@ -190,6 +193,7 @@ class ModelRecord:
         on_outside: The `outside_arrays` of its last weights: their losses on the examples that runs are scored on too.
         midway_on_outside: The same after `midway_epoch` epochs.
         no_gap: Why the two sides' losses cannot be subtracted, if they cannot.
+        described: The user's texts for the audited training examples, by index; see `texts.numbered`.
     """
 
     n: int
@@ -219,6 +223,7 @@ class ModelRecord:
     midway_epoch: int = 0
     midway_on_outside: Arrays = field(default_factory=dict)
     no_gap: str = ""
+    described: Arrays = field(default_factory=dict)
 
     @property
     def last_losses(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -236,6 +241,33 @@ class SharedStart:
 
 @dataclass(frozen=True)
 class Pictures:
-    """Small copies [height, width, channels] of the inputs that a report shows, by their row in the flat pool."""
+    """What stands for the examples that a report lists, by their row in the flat pool.
+
+    Attributes:
+        images: Small pictures, [height, width, channels].
+        described: The user's texts; see `texts.numbered`.
+    """
 
     images: Arrays = field(default_factory=dict)
+    described: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionResults:
+    """What the user's own `metric` and `bounds` gave. A function cannot be stored, so a later analysis reads this.
+
+    Attributes:
+        metric: The name of that function. Empty if there is none.
+        higher_is_better: See `MetricFunction`, as for `limits` and `identity`.
+        evaluations: Its `jackknife.evaluations`, by a digest of the predictions.
+        bounds: For each bound its name, value, lower and upper end, and the reason if it has no value.
+        runs: The number of runs that they were computed from.
+    """
+
+    metric: str = ""
+    higher_is_better: bool = True
+    limits: list[float] = field(default_factory=list)
+    identity: str = ""
+    evaluations: Arrays = field(default_factory=dict)
+    bounds: list[list] = field(default_factory=list)
+    runs: int = 0

@@ -23,6 +23,7 @@ from gencallbacks._store.files import Damaged, read_record, write_json, write_re
 from gencallbacks._store.identity import Fingerprint, study_name
 from gencallbacks._store.records import (
     FORMAT,
+    FunctionResults,
     Manifest,
     ModelRecord,
     Pictures,
@@ -38,7 +39,7 @@ WEIGHTS_FILE, OWNER_FILE = "trained_model.pt", ".model"
 # What a study writes after its manifest. Anything else in its folder may be the user's.
 STUDY_FILES = (
     *("runs", "request.json", FILE, ROWS_FILE, PAGE_FILE, EXAMPLES_FILE, SUSPECTS_FILE, EXPOSED_FILE),
-    *(f"{name}.safetensors" for name in ("pool", "model", "pictures", "start")),
+    *(f"{name}.safetensors" for name in ("pool", "model", "pictures", "functions", "start")),
 )
 _MEND_MANIFEST = "Restore it, or train the study again in another `out`."
 
@@ -255,6 +256,16 @@ class Store:
 
     def read_pictures(self) -> Pictures:
         return self._read("pictures", Pictures) or Pictures()
+
+    def write_functions(self, results: FunctionResults | None) -> None:
+        """Store what the user's functions gave, or with None remove what earlier ones did."""
+        if results is None:
+            self._file("functions").unlink(missing_ok=True)
+        else:
+            write_record(self._file("functions"), results, self._name)
+
+    def read_functions(self) -> FunctionResults:
+        return self._read("functions", FunctionResults) or FunctionResults()
 
     def write_start(self, weights: SharedStart) -> None:
         write_record(self._file("start"), weights, self._name)

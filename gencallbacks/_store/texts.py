@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -18,3 +18,16 @@ def packed(texts: Sequence[str]) -> np.ndarray:
 
 def unpacked(array: np.ndarray) -> list[str]:
     return json.loads(zlib.decompress(array.tobytes()))
+
+
+def numbered(texts: Mapping[int, str]) -> dict[str, np.ndarray]:
+    """Texts by number, as two arrays. None gives none.
+
+    >>> by_number(numbered({7: "seven"})), numbered({})
+    ({7: 'seven'}, {})
+    """
+    return {"numbers": np.array(list(texts)), "texts": packed(list(texts.values()))} if texts else {}
+
+
+def by_number(arrays: Mapping[str, np.ndarray]) -> dict[int, str]:
+    return dict(zip(arrays["numbers"].tolist(), unpacked(arrays["texts"]), strict=True)) if arrays else {}

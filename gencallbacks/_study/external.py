@@ -14,6 +14,7 @@ from gencallbacks._errors import SetupError, checked_eta, warn
 from gencallbacks._isolation.worker import warm_up
 from gencallbacks._plan import FIRST_RUN, Job, Plan
 from gencallbacks._record.choose import choose_scorer
+from gencallbacks._record.descriptions import check_descriptions, descriptions_of
 from gencallbacks._record.eval_module import EvalModule
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
@@ -26,7 +27,7 @@ from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.scorers import Scorer
 from gencallbacks._record.trainer_view import TrainerView
 from gencallbacks._store.arrays import Arrays
-from gencallbacks._store.records import Manifest, Pool, Record, SharedStart
+from gencallbacks._store.records import Manifest, Pictures, Pool, Record, SharedStart
 from gencallbacks._store.store import Store
 from gencallbacks._study.consistency import (
     check_loader,
@@ -36,10 +37,12 @@ from gencallbacks._study.consistency import (
     differing_setting,
     learner_identity,
 )
-from gencallbacks._study.fingerprint import digest
+from gencallbacks._study.fingerprint import digest, of_measure
 from gencallbacks._study.options import Options
-from gencallbacks._study.pictures import pictures_of, store_pictures
+from gencallbacks._study.own_model import check_metric_of
+from gencallbacks._study.pictures import store_pictures
 from gencallbacks._study.pipeline import Records, plan_study, store_records
+from gencallbacks._study.preflight import check_measure
 from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
 from gencallbacks._train.loaders import LoaderSpec, collate_of
@@ -67,6 +70,7 @@ class ExternalStudy:
                 plan.size, plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()
             ),
             "measurement": digest(options.loss_fn, options.layers, changeable_globals=False),
+            **of_measure(options.measure),
         }
 
     def is_done(self, job: Job) -> bool:
@@ -146,7 +150,8 @@ class ExternalRun:
         store = self._study.store if self._scorer else self._join_study()
         with self._measuring() as (place, measurer, kept):
             store_records(store, self._records(place, measurer, kept, tracked))
-            store_pictures(store, partial(place.call, measurer.pictures))
+            if place.call(measurer.has_pictures):
+                store_pictures(store, partial(place.call, measurer.pictures))
 
     def _records(
         self, place: ScoringPlace, measurer: "_Measurer", kept: KeptModule, tracked: dict[str, Any]
@@ -229,6 +234,9 @@ class _Measurer:
         with self._evaluating(kept) as (host, recorder):
             check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
             scorer, pool = recorder.scorer, recorder.pool
+            check_metric_of(self.study.options, host, scorer, pool)
+            check_measure(self.study.options, host, pool, self.study.plan)
+            self.has_pictures()
             sizes, notes = sizes_of_layers(host.module, recorder.layers_of(host, [])), scorer.notes(host, pool)
             return scorer, loss_form(host, scorer, pool), [*self._pool[1], *notes], sample_digests(pool), sizes
 
@@ -250,8 +258,11 @@ class _Measurer:
             recorder.check_pool(pool_digest)
             return recorder.record(job, host, tracked, start, manifest)
 
-    def pictures(self, rows: list[int]) -> Arrays:
-        return pictures_of(self._pool[0], rows)
+    def has_pictures(self) -> bool:
+        return check_descriptions(self._pool[0], self.study.options.describe)
+
+    def pictures(self, shown: list[int], listed: list[int]) -> Pictures:
+        return descriptions_of(self._pool[0], self.study.options.describe, shown, listed)
 
     @cached_property
     def _pool(self) -> tuple[Examples, list[str]]:
@@ -273,5 +284,7 @@ class _Measurer:
         plan, options = self.study.plan, self.study.options
         with kept.evaluating() as host:
             self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
-            self._recorder = self._recorder or Recorder(plan, self.scorer, self._pool[0], options.layers, self.outside)
+            self._recorder = self._recorder or Recorder(
+                plan, self.scorer, self._pool[0], options.layers, self.outside, measure=options.measure
+            )
             yield host, self._recorder

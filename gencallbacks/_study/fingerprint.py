@@ -46,6 +46,11 @@ def digest(*things: Any, changeable_globals: bool = True) -> str:
     return hasher.hash.hexdigest()[:16]
 
 
+def of_measure(measure: object) -> dict[str, str]:
+    """The part of a fingerprint for the user's `measure`, if there is one. Stored runs cannot be measured again."""
+    return {} if measure is None else {"measure": digest(measure, changeable_globals=False)}
+
+
 def optimiser_settings(trainer: Trainer) -> list[Any]:
     """The optimisers' and schedules' settings. Read them before a checkpoint or a schedule has changed them."""
     groups = [

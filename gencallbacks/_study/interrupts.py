@@ -22,10 +22,14 @@ class Interrupts:
     Args:
         requeue: Lightning's handler of SLURM's signal, by its number. Lightning removes it before the study begins.
             If the user has a handler of their own for that signal, it is left alone, as Lightning leaves it.
+
+    Attributes:
+        is_requeued: Whether that signal has come. The job then goes on elsewhere, and has no time to lose.
     """
 
     def __init__(self, requeue: Mapping[int, Any]) -> None:
         self._requeue = {number: each for number, each in requeue.items() if signal.getsignal(number) == signal.SIG_DFL}
+        self.is_requeued = False
 
     @contextmanager
     def requeuing(self) -> Iterator[None]:
@@ -46,6 +50,7 @@ class Interrupts:
         received: dict[int, float] = {}
 
         def interrupt(number: int, frame: Any) -> None:
+            self.is_requeued |= number in self._requeue
             if time.monotonic() > max(received.values(), default=0) + _ECHO_SECONDS:
                 received[number] = time.monotonic()
                 if at_once:

@@ -152,7 +152,10 @@ class ModelFit:
             with self._place:
                 record, request = self._place.call(self.own.record_alone, self._settings)
             logged = self.trainer.loggers, self.trainer.global_step
-            report_on_model(Store(self.folder), record, request, *logged, share_examples=self.options.share_examples)
+            report_on_model(Store(self.folder), record, request, self.options, *logged)
+
+    def report_so_far(self) -> None:
+        """Only a study can be cut short between its runs."""
 
     def _warm_workers(self) -> int:
         """How many workers load torch before the training, and then wait."""

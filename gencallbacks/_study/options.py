@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._engines.choose import ENGINES
 from gencallbacks._errors import (
     SetupError,
@@ -22,8 +23,10 @@ from gencallbacks._errors import (
     whole_number,
 )
 from gencallbacks._groups import checked_groups
+from gencallbacks._metric_names import checked_metric_name
 from gencallbacks._plan import Design
 from gencallbacks._record.layers import Patterns, checked_patterns
+from gencallbacks._user_functions import checked_name, name_of
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
@@ -55,13 +58,20 @@ class Options(Design):
     groups: np.ndarray | None = None
     K: float | None = None
     share_examples: bool = False
+    metric: str | Callable[..., object] | None = None
+    measure: Callable[..., object] | None = None
+    bounds: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    describe: Callable[..., object] | None = None
+    verbose: bool = True
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         """Those of an entry point's arguments that are options, each brought into its one form."""
         forms: dict[str, Callable[[Any], Any]] = {
             **dict.fromkeys(("checkpoints", "defer", "replay", "strict", "validate", "match", "engine"), plain),
-            **dict.fromkeys(("learning_curve", "share_examples"), plain),
+            **dict.fromkeys(("learning_curve", "share_examples", "verbose"), plain),
+            "metric": _checked_metric,
+            "bounds": _checked_bounds,
             "out": lambda out: None if out is None else local_path("out", out).absolute(),
             "max_time": seconds_of,
             "loss_range": checked_loss_range,
@@ -79,13 +89,22 @@ class Options(Design):
     @property
     def users_objects(self) -> tuple[Any, ...]:
         """Those that hold the user's data or code."""
-        return self.loss_fn, self.unaugmented_dataset, self.test_loader, self.loader_factory, self.model_factory
+        functions = self.loss_fn, self.loader_factory, self.model_factory, self.measure, self.describe
+        return self.unaugmented_dataset, self.test_loader, *functions
+
+    @property
+    def metric_name(self) -> str:
+        """The `metric` if that is a name, and else empty."""
+        return self.metric if isinstance(self.metric, str) else ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("loss_fn", "model_factory", "loader_factory"):
+        for name in ("loss_fn", "model_factory", "loader_factory", "measure", "describe"):
             check_callable(name, getattr(self, name))
-        for name in ("defer", "replay", "strict", "share_examples", *([] if self.validate is None else ["validate"])):
+        if not self.runs and (self.measure is not None or self.bounds):
+            raise SetupError("`measure` and `bounds` are about retrained copies, and `runs=0` makes none. Drop one.")
+        switches = ["defer", "replay", "strict", "share_examples", "verbose"]
+        for name in switches if self.validate is None else [*switches, "validate"]:
             if not isinstance(getattr(self, name), bool):
                 raise SetupError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.match not in ("auto", "epochs", "steps"):
@@ -94,6 +113,31 @@ class Options(Design):
             raise SetupError(f"`engine` must be one of {', '.join(ENGINES)}, not {self.engine!r}.")
         if self.workers is not None:
             whole_number("workers", self.workers, 1)
+
+
+def _checked_metric(metric: object) -> str | Callable[..., object] | None:
+    if isinstance(metric, str):
+        return checked_metric_name(metric)
+    if metric is None or (callable(metric) and not isinstance(metric, type)):
+        return metric
+    raise SetupError(f'`metric` must be a name such as "auroc", a torchmetrics object or a function, not {metric!r}.')
+
+
+def _checked_bounds(given: object) -> dict[str, Callable[..., object]]:
+    """The argument `bounds` by name. It is a function, a list of them or a dict."""
+    if isinstance(given, Mapping):
+        named = list(given.items())
+    else:
+        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        named = [(name_of(function, "your bound"), function) for function in listed]
+    found: dict[str, Callable[..., object]] = {}
+    for name, function in named:
+        if not callable(function):
+            raise SetupError(f"`bounds` takes a function of the runs, a list or a dict of them, not {function!r}.")
+        if checked_name("bounds", name) in {*BOUNDS, *found}:
+            raise SetupError(f"There is a bound {name!r} already. Give `bounds` a dict with another name for it.")
+        found[name] = function
+    return found
 
 
 def _callback_names(given: Any) -> tuple[str, ...]:

@@ -12,7 +12,9 @@ from gencallbacks._errors import SetupError, local_path
 from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.any_loader import first_of_stream
 from gencallbacks._record.choose import choose_scorer
+from gencallbacks._record.descriptions import check_descriptions, texts_by_index
 from gencallbacks._record.eval_module import EvalModule
+from gencallbacks._record.examples import Examples
 from gencallbacks._record.halfway import Halfway
 from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
 from gencallbacks._record.kept import KeptModule
@@ -22,6 +24,7 @@ from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.own_model import OwnData, record_model
 from gencallbacks._record.own_witnesses import Sample
 from gencallbacks._record.scorers import Scorer
+from gencallbacks._record.task import WHY_NO_PREDICTIONS, sample_predictions
 from gencallbacks._store.identity import model_folder
 from gencallbacks._store.records import ModelRecord, Request
 from gencallbacks._store.store import Store
@@ -29,6 +32,7 @@ from gencallbacks._study.options import Options
 from gencallbacks._study.readable import Scalar
 from gencallbacks._study.shipping import Shipped
 from gencallbacks._study.spec import check_loss_range
+from gencallbacks._study.users_metric import check_metric
 from gencallbacks._train.loaders import LoaderSpec
 from gencallbacks._train.training_data import TrainingSource, groups_of
 from gencallbacks._train.weights import State, is_continuous
@@ -44,6 +48,12 @@ def model_store(options: Options, root: str | Path, weights: State) -> Store:
         return Store(options.out)
     root = local_path("default_root_dir", root, "Set `out` to a local folder.")
     return Store(root / "generalization" / model_folder(weights))
+
+
+def check_metric_of(options: Options, host: EvalModule, scorer: Scorer, examples: Examples) -> None:
+    """Raise `SetupError` unless the user's metric can be computed from this module's predictions."""
+    if options.metric is not None:
+        check_metric(options.metric, sample_predictions(host, scorer, examples), WHY_NO_PREDICTIONS)
 
 
 @dataclass(kw_only=True)
@@ -87,7 +97,7 @@ class OwnModel:
             find_layers(host.module, self.options.layers)
             if examples is not None:
                 scorer = choose_scorer(host, examples, self.options.loss_fn, overlaps)
-                check_loss_range(self.options, scorer.classification)
+                self._check_options(host, scorer, examples)
 
     def record(self, runner: JobRunner, stand_in: Callable[[], LightningModule] | None) -> ModelRecord:
         """The record for a study, which has found the scorer and the data. All examples are scored."""
@@ -107,7 +117,7 @@ class OwnModel:
         with self._evaluating() as host:
             scorer = choose_scorer(host, data.train, self.options.loss_fn, data.overlaps)
             form = loss_form(host, scorer, data.train)
-            check_loss_range(self.options, scorer.classification)
+            self._check_options(host, scorer, data.train)
             record = self._record(host, scorer, data, Sample(most, self.trained if most == PROBE_PAIRS else None))
         request = Request(
             runs=0,
@@ -117,8 +127,14 @@ class OwnModel:
             loss_range=self.options.loss_range and list(self.options.loss_range),
             settings={**settings, "examples": data.n},
             notes=notes,
+            metric=self.options.metric_name,
         )
         return record, request
+
+    def _check_options(self, host: EvalModule, scorer: Scorer, examples: Examples) -> None:
+        check_loss_range(self.options, scorer.classification)
+        check_metric_of(self.options, host, scorer, examples)
+        check_descriptions(examples, self.options.describe)
 
     @contextmanager
     def _evaluating(self, stand_in: Callable[[], LightningModule] | None = None) -> Iterator[EvalModule]:
@@ -137,6 +153,8 @@ class OwnModel:
         )
         notes = [*record.notes, *filter(None, [shipped.note])]
         record = replace(record, heldout_digest=data.heldout.digest() if record.last_losses else "")
+        if (audited := (record.audited or record.paired).get("train/index")) is not None:
+            record = replace(record, described=texts_by_index(data.train, self.options.describe, audited))
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
 
     def _spec(self) -> LoaderSpec | None:

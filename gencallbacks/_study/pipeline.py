@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from pytorch_lightning.loggers import Logger
 
-from gencallbacks._analyse.analysis import analyse
 from gencallbacks._errors import SetupError
 from gencallbacks._report import Report
+from gencallbacks._show.terminal import show_own_model
 from gencallbacks._store.records import ModelRecord, Pool, Record, Request
 from gencallbacks._store.store import Store
+from gencallbacks._study.options import Options
 from gencallbacks._study.publish import save_report, show_report
 from gencallbacks._study.spec import StudySpec
+from gencallbacks._study.users_functions import analyse_with
 
 Records = Generator[Record | Pool, None, None]
 
@@ -30,29 +32,33 @@ def run_study(
     store = plan_study(spec)
     records = train_and_record()
     store_records(store, records)
-    report = analyse(store)
+    return report_on_stored(store, spec.options, loggers, step)
+
+
+def report_on_stored(store: Store, options: Options, loggers: Sequence[Logger] = (), step: int = 0) -> Report:
+    """Analyse, report and show whatever is stored."""
+    report = analyse_with(store, options)
     save_report(store, report)
-    show_report(store, report, loggers, step, share_examples=spec.options.share_examples)
+    show_report(store, report, loggers, step, share_examples=options.share_examples)
     return report
 
 
 def report_on_model(
-    store: Store,
-    record: ModelRecord,
-    request: Request,
-    loggers: Sequence[Logger] = (),
-    step: int = 0,
-    *,
-    share_examples: bool = False,
+    store: Store, record: ModelRecord, request: Request, options: Options, loggers: Sequence[Logger] = (), step: int = 0
 ) -> Report:
     """The same steps for the user's model alone, which needs no plan and no training."""
     store.check_for_model()
     store.write_request(request)
     store.write_model(record)
-    report = analyse(store)
-    save_report(store, report)
-    show_report(store, report, loggers, step, share_examples=share_examples)
-    return report
+    return report_on_stored(store, options, loggers, step)
+
+
+def report_before_the_runs(store: Store, options: Options) -> None:
+    """Write the report as it stands before copies train, and say in a line how the user's model does."""
+    report = analyse_with(store, options)
+    with suppress(SetupError):
+        save_report(store, report)
+    show_own_model(report, store.path)
 
 
 def plan_study(spec: StudySpec) -> Store:

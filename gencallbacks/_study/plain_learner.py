@@ -17,26 +17,41 @@ from sklearn.utils import _safe_indexing
 from gencallbacks._compat.private import is_pairwise
 from gencallbacks._engines.jobs import Assignment
 from gencallbacks._errors import SetupError
+from gencallbacks._estimators.performance import Predictions
 from gencallbacks._groups import repeated_rows, repeats_note
 from gencallbacks._plan import FIRST_RUN, OUTSIDE_EXAMPLES, WHOLE, Job, Plan
+from gencallbacks._record.compared import MOST_OUTPUTS
 from gencallbacks._record.loader_examples import HASHED
-from gencallbacks._record.pool_arrays import outside_arrays, pairs_with_probabilities, pool_columns, run_arrays
+from gencallbacks._record.pool_arrays import (
+    MOST_PREDICTED,
+    outside_arrays,
+    pairs_with_probabilities,
+    pool_columns,
+    prediction_arrays,
+    run_arrays,
+)
+from gencallbacks._record.users_measure import measured_arrays
 from gencallbacks._report import Report
 from gencallbacks._show.progress import progress
 from gencallbacks._store.records import Pool, Record
 from gencallbacks._store.store import Store
 from gencallbacks._store.trained_model import set_aside
-from gencallbacks._study.fingerprint import digest
+from gencallbacks._study.classifiers import class_numbers, classified, probabilities
+from gencallbacks._study.error_log import ErrorLog
+from gencallbacks._study.fingerprint import digest, of_measure
 from gencallbacks._study.options import Options, check_callable
 from gencallbacks._study.pipeline import Records, run_study
 from gencallbacks._study.readable import plan_settings, scalar_values
 from gencallbacks._study.scheduler import Scheduler
 from gencallbacks._study.spec import StudySpec, store_for
+from gencallbacks._study.users_metric import check_metric
+from gencallbacks._terminal import verbosity
+from gencallbacks._train.memory import failure_ignored
 from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.values import digest as digest_of_values
 from gencallbacks._train.weights import as_array
 
-_NO_CLASS = -1e30
+_WHY_NO_PREDICTIONS = f"those need a `y`, and a model whose `predict` gives classes or up to {MOST_OUTPUTS} numbers."
 # The examples, and their targets or None.
 _Data = tuple[Any, Any]
 
@@ -57,6 +72,10 @@ def measure_learner(
     X_test: Any = None,
     y_test: Any = None,
     learning_curve: bool | None = None,
+    metric: Callable[..., Any] | str | None = None,
+    measure: Callable[..., Any] | None = None,
+    bounds: Callable[..., Any] | list[Callable[..., Any]] | dict[str, Callable[..., Any]] | None = None,
+    verbose: bool = True,
 ) -> Report:
     """Measure any learner: the gap, the information and the bounds, without layers or weights.
 
@@ -79,6 +98,11 @@ def measure_learner(
             more model is then trained on 2n examples, to show what that doubling buys.
         y_test: Their targets.
         learning_curve: Also train on n/2 and n/4 examples, and predict the held-out loss with twice the data.
+        metric: As for `GeneralizationCallback`. Of two classes, the one that is sorted last is the positive one.
+        measure: `measure(model)` or `measure(model, (X, y))` gets each trained model and its training data, and returns
+            a number or a dict of numbers.
+        bounds: As for `GeneralizationCallback`.
+        verbose: Whether progress and the report are printed.
 
     Returns:
         The report, which is also printed and written to the study's folder.
@@ -100,7 +124,7 @@ def measure_learner(
     options = Options.of({**locals(), "out": out or None, "twins": 0, "repeats": 0, "checkpoints": 0})
     learner = _PlainLearner(fit, loss, (X, y), (X_test, y_test), options)
     plan, classifies = learner.plan, learner.classes is not None
-    fingerprint = {**learner.identity(), "plan": digest(plan.n, plan.seed, *plan.identity())}
+    fingerprint = {**learner.identity(), **of_measure(measure), "plan": digest(plan.n, plan.seed, *plan.identity())}
     spec = StudySpec(
         options=options,
         plan=plan,
@@ -116,6 +140,8 @@ def measure_learner(
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
     learner.first = learner.record(FIRST_RUN)
+    if not learner.first.diverged:
+        check_metric(options.metric, learner.sample, _WHY_NO_PREDICTIONS)
     spec = replace(spec, store=_store_for_run(spec.store, learner.first, may_move=options.out is None))
 
     def train_and_record() -> Records:
@@ -123,7 +149,8 @@ def measure_learner(
         with progress(len(scheduler.missing()), visible=True) as counter:
             yield from scheduler.run(learner, counter)
 
-    return run_study(spec, train_and_record)
+    with verbosity(options.verbose), ErrorLog().collecting(lambda: spec.store.path):
+        return run_study(spec, train_and_record)
 
 
 def _store_for_run(store: Store, first: Record, may_move: bool) -> Store:
@@ -172,6 +199,8 @@ class _PlainLearner:
         self.plan: Plan = options.plan(_length(X), options.groups if repeats is None else repeats, repeats is not None)
         self.notes = [] if repeats is None else [repeats_note(repeats)]
         self.first: Record | None = None
+        self.sample: Predictions | None = None
+        self._measure = options.measure
         self._outside: list[Any] = []
         if any(part is not None for part in test):
             if [part is None for part in test] != [False, y is None]:
@@ -227,41 +256,59 @@ class _PlainLearner:
 
     def record(self, job: Job) -> Record:
         """Train one job's model, and score it on the pool."""
-        plan, sizes = self.plan, self.plan.pool_sizes()
+        plan = self.plan
         with Randomness().preserved():
             Randomness().seed(plan.seed_of(job))
-            model = self._trained(self._against(self._rows(plan.subset(job)), job), plan.seed_of(job))
-            pool = self._against(self._rows(plan.pool_positions()), job)
-            found = self._losses(model, pool) if self.classes is None else _classified(model, pool, self.classes)
-            more = outside_arrays(self._outside_scores(model, job), self.outside_digest) if self._outside else {}
-            if self.classes is not None and job.kind == "run":
-                more["probabilities"] = self._probabilities(model, self.classes, job)
-        found = {
-            **{name: values.ravel() for name, values in found.items()},
-            "labelled": np.ones(_length(pool[0]), bool),
-        }
-        diverged = not np.isfinite(found["score"]).all()
-        final = {} if diverged else {**run_arrays(found, sizes), **more}
-        return Record(job=job, coins=plan.coins(job), diverged=diverged, final=final)
+            data = self._against(self._rows(plan.subset(job)), job)
+            model = self._trained(data, plan.seed_of(job))
+            found = self._scores(model, self._against(self._rows(plan.pool_positions()), job))
+            if not np.isfinite(found["score"]).all():
+                return Record(job=job, coins=plan.coins(job), diverged=True)
+            self.sample, final = Predictions.of(prediction_arrays(found)), run_arrays(found, plan.pool_sizes())
+            if self._outside:
+                final.update(
+                    outside_arrays(self._scores(model, self._against(self._outside, job)), self.outside_digest)
+                )
+            if job.kind == "run" and self.classes is not None and "probabilities" not in final:
+                final["probabilities"] = self._first_probabilities(model, self.classes, job)
+            if job.kind == "run" and self._measure is not None:
+                final.update(measured_arrays(self._measure, model, tuple(data)))
+        return Record(job=job, coins=plan.coins(job), final=final)
 
-    def _probabilities(self, model: Any, classes: np.ndarray, job: Job) -> np.ndarray:
-        """[rows, classes] for the pool's first rows. A classifier without probabilities is sure of its prediction."""
-        plan, positions, sizes = self.plan, self.plan.pool_positions(), self.plan.pool_sizes()
-        members = 2 * pairs_with_probabilities(plan.n, len(positions), len(classes), whole=False)
-        X = self._against(self._rows(positions[: members if sizes is None else sizes[:members].sum()]), job)[0]
-        found = np.zeros((_length(X), len(classes)), dtype=np.float32)
-        if hasattr(model, "predict_proba"):
-            found[:, np.searchsorted(classes, model.classes_)] = model.predict_proba(X)
-        else:
-            found[np.arange(len(found)), np.searchsorted(classes, model.predict(X))] = 1
-        return found
-
-    def _outside_scores(self, model: Any, job: Job) -> dict[str, Any]:
-        outside = self._against(self._outside, job)
+    def _scores(self, model: Any, data: list[Any]) -> dict[str, np.ndarray]:
+        """A model's results on some data, as a `Scorer` gives them."""
+        size = _length(data[0])
         if self.classes is None:
-            return self._losses(model, outside)
-        # The outside may have a class that the study's data has not.
-        return _classified(model, outside, np.union1d(self.classes, outside[1]))
+            found = {name: values.ravel() for name, values in self._losses(model, data).items()}
+            with failure_ignored():
+                found.update(self._predictions(model, data))
+        else:
+            # The outside may have a class that the study's data has not. It is numbered after the others.
+            classes = np.concatenate([self.classes, np.setdiff1d(data[1], self.classes)])
+            found = classified(model, data, classes)
+            if size * len(classes) <= MOST_PREDICTED:
+                found["probabilities"] = probabilities(model, data[0], classes)
+        return {**found, "labelled": np.ones(size, bool)}
+
+    def _predictions(self, model: Any, data: list[Any]) -> dict[str, np.ndarray]:
+        """The predictions and targets of a model that is not scored by its 0-1 error."""
+        X, y = data
+        if hasattr(model, "classes_"):
+            classes = np.unique(_untensored(self._data[1]))
+            found = probabilities(model, X, classes), class_numbers(classes, _untensored(y))
+        else:
+            guess, truth = (np.asarray(_untensored(each), dtype=float) for each in (model.predict(X), y))
+            found = guess.reshape(_length(X), -1), truth.reshape(_length(X), -1)
+            if found[0].shape != found[1].shape or found[0].shape[1] > MOST_OUTPUTS:
+                return {}
+        return {"predictions": found[0], "targets": found[1]} if found[0].size <= MOST_PREDICTED else {}
+
+    def _first_probabilities(self, model: Any, classes: np.ndarray, job: Job) -> np.ndarray:
+        """Those of the pool's first rows, where all would be too many."""
+        plan, positions, sizes = self.plan, self.plan.pool_positions(), self.plan.pool_sizes()
+        members = 2 * pairs_with_probabilities(plan.n, len(positions), len(classes))
+        rows = positions[: members if sizes is None else sizes[:members].sum()]
+        return probabilities(model, self._against(self._rows(rows), job)[0], classes)
 
     def _against(self, data: list[Any], job: Job) -> list[Any]:
         """Of a precomputed kernel or distance, only the columns of the job's training examples."""
@@ -288,29 +335,6 @@ class _PlainLearner:
                 f"`loss` returned the shape {loss.shape} for {size} examples. Return one loss per example."
             )
         return {"score": -loss, "loss": loss}
-
-
-def _classified(model: Any, pool: list[Any], classes: np.ndarray) -> dict[str, Any]:
-    """Each example's error, classes, score (its own class's margin over the best other) and lead (the best one's)."""
-    X, y = pool
-    labels, predicted = np.searchsorted(classes, np.asarray(y)), np.searchsorted(classes, model.predict(X))
-    own = np.searchsorted(classes, getattr(model, "classes_", []))
-    values = np.eye(len(classes))[predicted]
-    for method in ("decision_function", "predict_proba"):
-        if hasattr(model, method) and len(own):
-            raw = np.asarray(getattr(model, method)(X), dtype=float)
-            raw = np.stack([np.zeros_like(raw), raw], axis=1) if raw.ndim == 1 else raw
-            # A one-against-one machine's columns are pairs of classes, and with three classes there are three.
-            if raw.shape[1] == len(own) and np.mean(own[raw.argmax(axis=1)] == predicted) > 0.95:
-                # A class that this run never saw gets the lowest value that it gave.
-                values = np.full(values.shape, min(raw.min(), 0))
-                values[:, own] = raw
-                break
-    true = np.eye(len(classes), dtype=bool)[labels]
-    score = values[true] - np.where(true, _NO_CLASS, values).max(axis=1)
-    top = np.sort(values, axis=1)[:, -2:]
-    loss, lead = (predicted != labels).astype(float), top[:, -1] - top[:, 0]
-    return {"score": score, "loss": loss, "predicted": predicted, "label": labels, "lead": lead}
 
 
 def _digest_of_data(data: list[Any]) -> str:

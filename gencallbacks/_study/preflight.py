@@ -7,15 +7,16 @@ import torch
 
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BatchNorm
-from gencallbacks._errors import SetupError, checked_eta
+from gencallbacks._errors import SetupError, checked_eta, describe
 from gencallbacks._isolation import network
 from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._isolation.worker import WorkerDied
-from gencallbacks._plan import Plan
+from gencallbacks._plan import FIRST_RUN, Plan
 from gencallbacks._record.budget import operations_per_example
 from gencallbacks._record.choose import choose_scorer
 from gencallbacks._record.cost import Speeds
-from gencallbacks._record.eval_module import BATCH_HOOKS, evaluating
+from gencallbacks._record.descriptions import check_descriptions
+from gencallbacks._record.eval_module import BATCH_HOOKS, EvalModule, evaluating
 from gencallbacks._record.examples import Examples
 from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
 from gencallbacks._record.heldout import Heldout, HeldoutSource, Outside
@@ -25,15 +26,18 @@ from gencallbacks._record.loader_examples import as_loaded, examples_of, overlap
 from gencallbacks._record.loss_form import loss_form
 from gencallbacks._record.recorder import Recorder
 from gencallbacks._record.trunk import find_trunk
+from gencallbacks._record.users_measure import measure_module
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Fingerprint
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import Scalar, plan_settings
+from gencallbacks._study.own_model import check_metric_of
+from gencallbacks._study.readable import Scalar, plan_settings, sampler_setting
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._study.strategies import strategy_notes, strategy_parts
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
+from gencallbacks._train.memory import raise_if_out_of_memory
 from gencallbacks._train.reloading import Reloading
 from gencallbacks._train.training_data import TrainingData, TrainingSource, groups_of
 from gencallbacks._train.trunk import FrozenTrunk
@@ -60,6 +64,7 @@ class Findings:
         setup_seconds: The time that it takes to make a copy and its Trainer.
         outside_examples: How many examples each run is scored on besides the pool.
         outside: See `Outside.describe`.
+        has_descriptions: Whether the examples have pictures or texts.
     """
 
     plan: Plan
@@ -79,6 +84,7 @@ class Findings:
     outside_examples: int
     notes: list[str]
     outside: tuple[str, str]
+    has_descriptions: bool
 
 
 @dataclass(frozen=True)
@@ -176,7 +182,7 @@ def _described(
         classification=found.recorder.scorer.classification,
         loss_form=found.loss_form,
         left_out=" and ".join(lacking),
-        settings={**settings, **plan_settings(plan, loader.batch_size)},
+        settings={**settings, **sampler_setting(trainer.train_dataloader), **plan_settings(plan, loader.batch_size)},
         notes=[*found.notes, *found.data.notes(), *strategy_notes(trainer)],
         layer_sizes=found.layer_sizes,
         outside=found.outside,
@@ -220,7 +226,7 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
         load_state(host.module, {} if is_finite(host.module) else learner.start)
         scorer = choose_scorer(host, pool, options.loss_fn, validation is not None and overlap(examples, validation))
         layout, audits = takes_channels_last(host, scorer, pool), pool.sizes is None
-        recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits)
+        recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits, options.measure)
         layers = recorder.layers_of(host, moved)
         layer_sizes = sizes_of_layers(host.module, layers)
         trunk = find_trunk(host, scorer, pool, moved, learner.start)
@@ -228,6 +234,8 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
             speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
         operations, form = operations_per_example(host, scorer, pool), loss_form(host, scorer, pool)
         notes += scorer.notes(host, pool)
+        check_metric_of(options, host, scorer, pool)
+        check_measure(options, host, pool, plan)
         load_state(host.module, learner.start)
         check_finite(host, scorer, pool, SECONDS_TO_FIND_NAN)
     augmented = replace(as_loaded(copies.data.users), indices=pool.indices[:32])
@@ -251,7 +259,19 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
         outside_examples=len(outside),
         notes=[*notes, *(_WITHHELD[each] for each in sorted(network.withheld))],
         outside=outside.describe(),
+        has_descriptions=check_descriptions(pool, options.describe),
     )
+
+
+def check_measure(options: Options, host: EvalModule, pool: Examples, plan: Plan) -> None:
+    """Raise `SetupError` if the user's `measure` fails, as it then would after every run."""
+    if options.measure is None:
+        return
+    try:
+        measure_module(options.measure, host, pool, plan, FIRST_RUN)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise SetupError(f"`measure` cannot be used: {describe(error)}") from error
 
 
 def _stable_digest(examples: Examples | None) -> str:

@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from gencallbacks._analyse.analysis import Assumptions, analyse, write_report
+from gencallbacks._analyse.analysis import Assumptions
 from gencallbacks._analyse.released import report_on
 from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._errors import SetupError, describe, log, warn
 from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, FORMAT, PAGE_FILE, SUSPECTS_FILE, Report
-from gencallbacks._report_file import read_report
+from gencallbacks._report_file import read_report, report_files
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv, exposed_csv, suspects_csv
-from gencallbacks._show.terminal import show, show_own_model
+from gencallbacks._show.terminal import show
 from gencallbacks._show.wandb import log_report
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
@@ -32,26 +32,22 @@ def publish(store: Store, assumptions: Assumptions | None = None) -> Report:
     return report
 
 
-def publish_own_model(store: Store) -> None:
-    """Write the report as it stands before copies train, and print its part on the user's model beside the progress."""
-    report = analyse(store)
-    with suppress(SetupError):
-        save_report(store, report)
-    show_own_model(report, store.path)
-
-
 def save_report(store: Store, report: Report) -> None:
     """Write the report's files. Raises `SetupError` if the present ones rest on more files."""
+    files = {
+        EXAMPLES_FILE: examples_csv(report),
+        SUSPECTS_FILE: suspects_csv(report),
+        EXPOSED_FILE: exposed_csv(report),
+    }
     # A report of an earlier format was read from its file, which stays as it is.
     if report.format == FORMAT:
         _refuse_poorer(report, store)
-        write_report(store, report)
-    write_atomically(store.path / EXAMPLES_FILE, examples_csv(report))
-    for name, listed in ((SUSPECTS_FILE, suspects_csv(report)), (EXPOSED_FILE, exposed_csv(report))):
-        if listed is None:
+        files = {**report_files(report), **files}
+    for name, content in files.items():
+        if content is None:
             (store.path / name).unlink(missing_ok=True)
         else:
-            write_atomically(store.path / name, listed)
+            write_atomically(store.path / name, content)
     write_atomically(store.path / PAGE_FILE, page(report).encode())
 
 

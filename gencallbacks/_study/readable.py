@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
+from torch.utils.data import BatchSampler
 
 from gencallbacks._compat.hyperparameters import logged_hyperparameters
 from gencallbacks._compat.private import datamodule_of
@@ -57,6 +58,13 @@ def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
 def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
     """Those settings that are numbers or short texts."""
     return {name: scalar for name, value in settings.items() if (scalar := _scalar(value)) is not None}
+
+
+def sampler_setting(loader: object) -> dict[str, Scalar]:
+    """The class of a loader's sampler, or of its batch sampler if that is the user's own."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None) if batches is None or type(batches) is BatchSampler else batches
+    return {} if sampler is None else {"sampler": type(sampler).__name__}
 
 
 def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:

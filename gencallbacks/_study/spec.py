@@ -115,6 +115,7 @@ class StudySpec:
             other_sizes=[job.name for job in self.plan.other_sizes],
             loss_form=self.loss_form,
             left_out=self.left_out,
+            metric=options.metric_name,
         )
 
     def disk_bytes(self) -> int:
@@ -127,7 +128,7 @@ class StudySpec:
         outside = (OUTSIDE_EXAMPLES + AUDITED_EXAMPLES * (layers + 2)) * bool(self.outside[0])
         scores = 56 * pairs + 4 * outside + layers * (24 * witnessed + 4096)
         # The number of classes is not known here, so ten stand for it.
-        predictions = 80 * pairs * self.classification
+        predictions = 80 * (pairs + (OUTSIDE_EXAMPLES + 800 * checkpoints) // 2)
         curves = checkpoints * (24 * min(plan.n, Manifest.curve_pairs) * (layers + 1) + 4096 * layers)
         runs = (len(plan.jobs_of_size_n()) + 2 * plan.twins * checkpoints) * weights
         runs += (plan.runs + 2) * (scores + curves) + len(plan.other_sizes) * (scores + _HEADER_BYTES)

@@ -24,6 +24,7 @@ from gencallbacks._study.options import Options, checked_loader
 from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.readable import settings_of
+from gencallbacks._terminal import verbosity
 from gencallbacks._train.training_data import TrainingSource
 from gencallbacks._train.weights import State, as_array, changed, left_on_cpu, state_on_disk, tensors, uncompiled_name
 
@@ -48,6 +49,9 @@ def measure_model(
     out: str | os.PathLike[str] | None = None,
     initial_weights: Mapping[str, torch.Tensor] | None = None,
     probe_pairs: int = PROBE_PAIRS,
+    metric: Callable[..., Any] | str | None = None,
+    describe: Callable[..., Any] | None = None,
+    verbose: bool = True,
 ) -> Report:
     """Report on a trained model, with no retraining: its gap, information, eta, bounds, certificate and audit.
 
@@ -70,6 +74,9 @@ def measure_model(
         initial_weights: The module's `state_dict` from before its training, such as the pretrained one. With it the
             information and the audit see more, since they can tell what the training has written into the weights.
         probe_pairs: The most training examples, and the most held-out ones, for the information and the audit.
+        metric: As for `GeneralizationCallback`.
+        describe: As for `GeneralizationCallback`. Its texts go into exposed.csv.
+        verbose: Whether the report is printed.
 
     Returns:
         The report, which is also printed and written to that folder. Its figures are in `report.model`.
@@ -122,7 +129,8 @@ def measure_model(
     if initial_weights is None and record.paired and not record.why_no_witnesses:
         request = replace(request, notes=[*request.notes, _NO_START])
     steered = "your choice of model" if candidates > 1 else ""
-    return report_on_model(store, replace(record, candidates=candidates, steering=steered), request)
+    with verbosity(options.verbose):
+        return report_on_model(store, replace(record, candidates=candidates, steering=steered), request, options)
 
 
 def _start_of(module: LightningModule, given: Any) -> State:

@@ -24,6 +24,7 @@ from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._isolation.worker import OutOfTime, cool_down
 from gencallbacks._plan import PROBE_PAIRS
 from gencallbacks._record.budget import Budget, budget_note, budget_of
+from gencallbacks._record.descriptions import descriptions_of
 from gencallbacks._record.holders import Holders
 from gencallbacks._record.kept import KeptModule, ScoringPlace
 from gencallbacks._store.arrays import checksum
@@ -38,10 +39,9 @@ from gencallbacks._study.forecast import Pace
 from gencallbacks._study.matching import Observed, first_rates, why_as_many_steps
 from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
-from gencallbacks._study.pictures import pictures_of, store_pictures
-from gencallbacks._study.pipeline import Records, run_study, store_records
+from gencallbacks._study.pictures import store_pictures
+from gencallbacks._study.pipeline import Records, report_before_the_runs, report_on_stored, run_study, store_records
 from gencallbacks._study.preflight import Planned, Prepared, plan_copies, prepare, with_last_loaders
-from gencallbacks._study.publish import publish_own_model
 from gencallbacks._study.replay import Replay, Replayed
 from gencallbacks._study.shipping import ran_out_of_time, shipped_weights, stopped_early
 from gencallbacks._study.spec import StudySpec
@@ -77,6 +77,7 @@ class UserFit(ModelFit):
                 "callbacks": fingerprint.digest(self._copied),
                 "training": fingerprint.digest(trainer.precision_plugin, options.loader_factory),
                 "measurement": fingerprint.digest(options.loss_fn, options.layers),
+                **fingerprint.of_measure(options.measure),
             }
         self._log = CourseLog()
         self._observed = Observed.of(self._log, trainer)
@@ -205,6 +206,20 @@ class UserFit(ModelFit):
         else:
             spec.store.create(spec.manifest(), spec.fingerprint)
             store_records(spec.store, self._train_and_record())
+
+    def report_so_far(self) -> None:
+        """Report on the runs that are stored, when the study has been cut short."""
+        if self.study is None or not self.trainer.is_global_zero or not self.study.spec.store.exists():
+            return
+        try:
+            with self.worker() as local:
+                local.deadline = time.monotonic() + _LEAST_SECONDS
+                self._store_pictures(local)
+        except Exception:
+            log.warning("The examples could not be described.", exc_info=True)
+        finally:
+            cool_down()
+        report_on_stored(self.study.spec.store, self.options, self.trainer.loggers, self.trainer.global_step)
 
     def ensure_prepared(self, most_seconds: float = math.inf) -> Prepared:
         """The study. The first call checks it, by trying a copy, and may raise `SetupError`."""
@@ -338,15 +353,20 @@ class UserFit(ModelFit):
             if self._own_record is not None:
                 store.write_model(self._own_record)
                 if training.is_needed():
-                    publish_own_model(store)
+                    report_before_the_runs(store, self.options)
                 self._add_notes(study.spec.store)
             yield from training.records()
             if leader:
                 local.deadline = self._deadline()
                 self._check_the_copies(study, lightning)
-            if leader and store.read_pool() is not None:
                 local.deadline = self._deadline()
-                store_pictures(store, partial(local.call, pictures_of, study.found.recorder.pool))
+                self._store_pictures(local)
+
+    def _store_pictures(self, local: Isolation) -> None:
+        study = self.ensure_prepared()
+        if study.found.has_descriptions:
+            fetch = partial(local.call, descriptions_of, study.found.recorder.pool, self.options.describe)
+            store_pictures(study.spec.store, fetch)
 
     @contextmanager
     def _lightning_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:

@@ -1,0 +1,35 @@
+"""Finds the names of a classifier's classes, in its dataset or in a Hugging Face model."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from gencallbacks._record.examples import Examples
+from gencallbacks._train.loaders import unwrap_subsets
+from gencallbacks._train.memory import failure_ignored
+
+
+def class_names(module: nn.Module, examples: Examples, count: int) -> list[str]:
+    """The names in the order of the class numbers, for a model with `count` classes. Empty if none are known."""
+    dataset = unwrap_subsets(examples.dataset, examples.indices, lambda _: False)[0]
+    if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
+        return list(map(str, classes))
+    with failure_ignored():
+        for names in _listed(module, dataset):
+            # Hugging Face makes up such names for a model that has none.
+            if len(names) == count and names[:1] != ["LABEL_0"]:
+                return names
+    return []
+
+
+def _listed(module: nn.Module, dataset: object) -> Iterator[list[str]]:
+    features = getattr(dataset, "features", None)
+    for key in ("label", "labels"):
+        if isinstance(features, Mapping) and hasattr(features.get(key), "names"):
+            yield list(map(str, features[key].names))
+    for part in (dataset, *module.modules()):
+        for owner in (part, getattr(part, "config", None)):
+            if isinstance(by_number := getattr(owner, "id2label", None), Mapping):
+                names = {int(number): str(name) for number, name in by_number.items()}
+                if names.keys() == set(range(len(names))):
+                    yield [names[number] for number in range(len(names))]

@@ -1,0 +1,67 @@
+"""The analysis of a study while the user's `metric` and `bounds` are at hand. What they give is stored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gencallbacks._analyse.analysis import analyse
+from gencallbacks._analyse.candidate import read_candidate
+from gencallbacks._analyse.grids import Grids
+from gencallbacks._analyse.predicted import any_predictions
+from gencallbacks._analyse.runs import Runs
+from gencallbacks._analyse.study_runs import as_arrays
+from gencallbacks._errors import first_line, is_number, log, plain
+from gencallbacks._report import Quantity, Report
+from gencallbacks._store.records import FunctionResults
+from gencallbacks._store.store import Store
+from gencallbacks._study.options import Options
+from gencallbacks._study.users_metric import metric_function
+from gencallbacks._train.randomness import Randomness
+
+
+def analyse_with(store: Store, options: Options) -> Report:
+    """The report with the user's own figures. Their functions leave the script's random state as it is."""
+    if not options.bounds and not callable(options.metric):
+        store.write_functions(None)
+        return analyse(store)
+    with Randomness().preserved():
+        runs, record = Runs.read(store), store.read_model()
+        results = FunctionResults(bounds=_bounds(options.bounds, runs), runs=len(runs.runs))
+        store.write_functions(results)
+        sample = any_predictions(runs, record)
+        if not callable(options.metric) or sample is None:
+            return analyse(store)
+        metric, known = metric_function(options.metric, sample), dict[str, np.ndarray]()
+        report = analyse(store, grids=Grids(metric, known))
+        # So that `compare` finds all that it may need.
+        read_candidate(report, store, Grids(metric, known))
+    described = {
+        "higher_is_better": metric.higher_is_better,
+        "limits": list(metric.limits),
+        "identity": metric.identity,
+    }
+    store.write_functions(replace(results, metric=metric.name, evaluations=known, **described))  # type: ignore[arg-type]
+    return report
+
+
+def _bounds(functions: Mapping[str, Callable[..., object]], runs: Runs) -> list[list]:
+    """The rows of `FunctionResults.bounds`. A function that fails costs only its own bound."""
+    rows = []
+    for name, function in functions.items() if runs.enough else ():
+        try:
+            rows.append([name, *_numbers(function(as_arrays(runs))), ""])
+        except Exception as error:
+            log.warning("Your bound %s failed.", name, exc_info=True)
+            rows.append([name, None, None, None, f"your function failed ({first_line(error)}); see errors.log."])
+    return rows
+
+
+def _numbers(result: object) -> list[float | None]:
+    """A bound's value and the ends of its interval."""
+    given = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
+    numbers = list(given) if isinstance(given, list | tuple) and len(given) == 3 else [given, None, None]
+    known = numbers[:1] if numbers[1:] == [None, None] else numbers
+    if not all(map(is_number, known)) or (len(known) == 3 and not known[1] <= known[0] <= known[2]):
+        raise ValueError(f"it must return a finite number, or (value, low, high), not {str(given)[:60]}")
+    return [*map(float, known), None, None][:3]

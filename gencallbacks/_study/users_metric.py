@@ -1,0 +1,163 @@
+"""Turns the user's own `metric`, a torchmetrics metric or a function, into one that the analysis can call.
+
+It is tried on made-up predictions for the same task. That shows which form of them it takes, and which way is good.
+"""
+
+import copy
+import math
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+import torchmetrics
+
+from gencallbacks._errors import SetupError, describe, first_line, log
+from gencallbacks._estimators.performance import METRICS, MetricFunction, Predictions
+from gencallbacks._metric_names import LOSS
+from gencallbacks._user_functions import name_of, parameters_of
+
+UsersMetric = str | Callable[..., object] | None
+# A function whose first parameter has such a name asks for the predictions first, as those of torchmetrics do.
+_PREDICTIONS_FIRST = re.compile(r"(y_?)?(pred|hat|prob|score|logit|out|input)\w*|p", re.IGNORECASE)
+
+
+def check_metric(metric: UsersMetric, sample: Predictions | None, why_none: str) -> None:
+    """Raise `SetupError` unless the metric can be computed on predictions like these. `why_none` is for no sample."""
+    if metric in (None, LOSS):
+        return
+    if sample is None:
+        raise SetupError(f"`metric` needs each example's prediction and target, and {why_none}")
+    if not isinstance(metric, str):
+        metric_function(metric, sample)
+    elif reason := METRICS[metric].why_not(sample):
+        raise SetupError(f"`metric` cannot be used: {reason}")
+
+
+def metric_function(given: Callable[..., object], sample: Predictions) -> MetricFunction:
+    """The user's metric for predictions like these. Raises `SetupError` if it takes none of their forms."""
+    function = _as_function(given)
+    perfect, good, blind, wrong = _made_up(sample)
+    errors: list[Exception] = []
+    for form, as_array in product(_forms(sample), (np.array, torch.tensor)):
+        compute = partial(_call, function, form, as_array)
+        try:
+            on_good, on_blind = compute(good), compute(blind)
+        except Exception as error:
+            errors.append(error)
+            continue
+        if math.isfinite(on_good + on_blind) and not math.isclose(on_good, on_blind):
+            compute, name = partial(_or_nan, compute), name_of(given, "metric")
+            limits = _limits(compute(perfect), compute(wrong), on_good > on_blind, sample.has_labels)
+            identity = f"{on_good:.4g} {on_blind:.4g}"
+            return MetricFunction(name, name, compute, "nothing", on_good > on_blind, limits, "", identity)
+    cause = first_line(errors[0]) if errors else "it gives the same for good predictions as for random ones"
+    raise SetupError(
+        f"`metric` cannot be used: {cause.rstrip('.')}. It gets `(y_true, y_pred)`, as in scikit-learn, and must "
+        "return one number."
+    ) from next(iter(errors), None)
+
+
+def _as_function(given: Callable[..., object]) -> Callable[..., object]:
+    """A function of the targets and the predictions, in that order."""
+    if isinstance(given, torchmetrics.Metric):
+        # The user's own object keeps its state, and no other rank computes this one.
+        metric = copy.deepcopy(given).cpu()
+        metric.distributed_available_fn = lambda: False
+        return partial(_of_torchmetrics, metric)
+    if _PREDICTIONS_FIRST.fullmatch(next(iter(parameters_of(given)), "")):
+        return lambda targets, predictions: given(predictions, targets)
+    return given
+
+
+def _of_torchmetrics(metric: torchmetrics.Metric, targets: torch.Tensor, predictions: torch.Tensor) -> object:
+    metric.reset()
+    metric.update(predictions, targets)
+    return metric.compute()
+
+
+def _forms(sample: Predictions) -> list[Callable[[Predictions], tuple[np.ndarray, np.ndarray]]]:
+    """The ways to hand over targets and predictions, the usual one first."""
+    if not sample.classes:
+        return [_numbers, _labels_and_probabilities, _labels] if sample.has_labels else [_numbers]
+    if sample.values is None:
+        return [_labels]
+    return [*([_second_class] if sample.classes == 2 else []), _labels_and_probabilities, _labels]
+
+
+def _numbers(sample: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    assert sample.values is not None
+    return _flat_if_one(sample.targets), _flat_if_one(sample.values)
+
+
+def _second_class(sample: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    assert sample.values is not None
+    return sample.targets, sample.values[:, 1]
+
+
+def _labels_and_probabilities(sample: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    targets, values = _numbers(sample)
+    return targets.astype(np.int64), values
+
+
+def _labels(sample: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    if sample.predicted is not None:
+        return sample.targets, sample.predicted
+    targets, values = _labels_and_probabilities(sample)
+    return targets, (values > 0.5).astype(np.int64)
+
+
+def _flat_if_one(array: np.ndarray) -> np.ndarray:
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _call(
+    function: Callable[..., object], form: Callable[..., tuple], as_array: Callable[..., object], sample: Predictions
+) -> float:
+    arguments = [as_array(each.astype(np.float32) if each.dtype.kind == "f" else each) for each in form(sample)]
+    # Libraries warn of the constant guesses and the missing classes with which an interval is found.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return float(function(*arguments))  # type: ignore[arg-type]
+
+
+def _or_nan(compute: Callable[[Predictions], float], sample: Predictions) -> float:
+    try:
+        return compute(sample)
+    except Exception as error:
+        log.debug("Your metric fails on some predictions: %s", describe(error))
+        return math.nan
+
+
+def _made_up(sample: Predictions) -> list[Predictions]:
+    """Perfect, good, blind and wholly wrong predictions for the same task."""
+    rng, size = np.random.default_rng(0), max(200, 2 * sample.classes)
+    if sample.classes:
+        targets = rng.permutation(size) % sample.classes
+        right = np.eye(sample.classes)[targets]
+        noise, wrong = rng.dirichlet(np.full(sample.classes, 0.2), size), (1 - right) / (sample.classes - 1)
+    else:
+        right, noise = 1 + rng.random((2, size, sample.targets.shape[1]))
+        if sample.has_labels:
+            right, noise = (right > 1.5).astype(float), noise - 1
+        targets, wrong = right, 1 - right
+    found = []
+    for values in (right, 0.45 * right + 0.55 * noise, noise, wrong):
+        guesses = values.argmax(axis=1) if sample.classes else None
+        found.append(replace(sample, targets=targets, values=values, predicted=guesses))
+    return found
+
+
+def _limits(best: float, worst: float, higher_is_better: bool, has_labels: bool) -> tuple[float, float]:
+    """The metric's range, as far as perfect and wholly wrong predictions show one of the usual ones."""
+    if higher_is_better:
+        if not math.isclose(best, 1):
+            return -math.inf, math.inf
+        return (0.0 if has_labels and worst >= 0 else -math.inf), 1.0
+    if not math.isclose(best, 0, abs_tol=1e-5):
+        return -math.inf, math.inf
+    return 0.0, (1.0 if has_labels and math.isclose(worst, 1) else math.inf)
