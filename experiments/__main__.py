@@ -22,6 +22,7 @@ NAMES = (
     "threshold",
     "gaussian_mean",
     "coverage",
+    "metric_coverage",
     "leaks",
     "own_model",
     "learning_curve",

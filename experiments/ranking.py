@@ -10,7 +10,7 @@ from statistics import fmean
 from experiments.tables import Row, markdown, run_config, where
 from gencallbacks import compare, load_report
 
-CELLS = [{"seed": seed} for seed in range(100, 110)]
+CELLS = [{"seed": seed} for seed in range(100, 120)]
 SETTINGS = {
     "fast": ["--model.widths=[128]", "--model.lr=3e-3"],
     "medium": ["--model.widths=[32]", "--model.lr=1e-3"],

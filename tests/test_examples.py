@@ -1,17 +1,21 @@
 """Each example works, leaves the user's training as it is, and never trains a copy on a held-out example."""
 
+import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 import torch
 from transformers import DistilBertConfig, DistilBertModel, DistilBertTokenizerFast
 
-from examples import launcher
+from examples import launcher, own_bound, text_audit
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
 from gencallbacks._store.store import Store
@@ -129,12 +133,43 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
             command, capture_output=True, text=True, timeout=180, env={**os.environ, "PYTHONPATH": path}
         )
         assert done.returncode == 0, done.stderr
-        assert done.stdout.count("observed gap") == done.stdout.count("RUNS 4") == measured
+        assert done.stdout.count("Generalization: ") == done.stdout.count("RUNS 4") == measured
 
     report, copies = compare(run, monkeypatch)
     assert (report.n, report.model_gap.n) == (50, 101)
     assert len(Store(next(Path("generalization").iterdir())).read_model().heldout_loss) == 301
     assert {tuple(log["sizes"]) for log in copies} == {(32, 18, 32, 18)}
+
+
+def test_a_bound_and_a_measurement_of_ones_own():
+    report = own_bound.main(epochs=3)
+    bound = report.bounds["total_variation"]
+    assert (bound.status, bound.role, bound.gap) == ("unproven", "own", report.gap.value)
+    assert report.gap.value < bound.value < 1
+    assert 0 < report.measured["gradient_norm"].low < report.measured["gradient_norm"].high
+
+
+def test_the_audit_of_a_text_model_shows_the_texts_that_it_memorised():
+    report = text_audit.main(runs=4)
+    assert [each.label for each in report.classes] == list(text_audit.TOPICS)
+    texts = [ticket["text"] for ticket in text_audit.tickets(600, np.random.default_rng(0))]
+    exposed = list(csv.DictReader((report.path / "exposed.csv").open()))
+    assert [row["text"] for row in exposed] == [texts[int(row["index"])] for row in exposed]
+    secrets = sum(text.startswith("account") for text in texts)
+    assert sum(row["text"].startswith("account") for row in exposed) >= secrets / 2
+
+
+def test_the_notebook_of_a_search_runs_quietly_and_stays_small(monkeypatch, tmp_path):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    notebook = nbformat.read(ROOT / "examples/optuna_search.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook).execute()
+    _, search, comparison, report, table = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any("gencallbacks" in str(each) or "Generalization" in str(each) for each in search)
+    best = float(re.search(r"'lr': ([\d.e-]+)", search[-1]["data"]["text/plain"])[1])
+    assert f"<td>lr={best}</td>" in comparison[0]["data"]["text/html"].split("<tr>")[2]
+    assert "average precision" in report[0]["data"]["text/html"]
+    assert "metric_high" in table[0]["data"]["text/plain"]
+    assert len(nbformat.writes(notebook)) < 30_000
 
 
 def test_the_launcher_example_feeds_the_report_command():

@@ -1,5 +1,6 @@
 """Ranks studies by their held-out metric, and says for each whether it is behind the best beyond chance and doubt."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +40,11 @@ def rank(entries: Entries) -> Ranking:
     values = {name: fmean(study.loss_on(basis) or 0 for study in studies) for name, studies in ranked.items()}
     # A study that is alone has no rank.
     order = sorted(values, key=values.__getitem__) if len(values) > 1 else []
-    places = [_place(name, order[0], ranked, basis) for name in order]
+    # A winner must beat every other study, which is the harder by chance the more there are. So it needs no correction.
+    places = [_place(name, order[0], ranked, basis, 1) for name in order]
+    if len(order) > 2 and any(place.behind.is_noise for place in places):
+        # Without a winner each place is a claim of its own, and any pair could have been compared.
+        places = [_place(name, order[0], ranked, basis, math.comb(len(order), 2)) for name in order]
     for name in (name for name in entries if name not in order):
         places.append(Place(name, None, None, unavailable(_why_unranked(name, entries, ranked, loss, basis), "loss")))
     metric = _metric_of([studies[0] for studies in (ranked or alike).values()], basis)
@@ -105,8 +110,8 @@ def _are_one_sound_pool(a: Candidate, b: Candidate) -> bool:
     return a.has_data_of(b, "pool") or (reordered and not a.failed_outside and not b.failed_outside)
 
 
-def _place(name: str, first: str, ranked: Entries, basis: Basis) -> Place:
-    """An entry's place behind the first."""
+def _place(name: str, first: str, ranked: Entries, basis: Basis, comparisons: int) -> Place:
+    """An entry's place behind the first, as one of so many comparisons."""
     studies, metric = ranked[name], ranked[name][0].metric
     loss = fmean(study.loss_on(basis) or 0 for study in studies)
     value = loss if metric is None else float(metric.from_loss(np.array(loss)))
@@ -116,12 +121,11 @@ def _place(name: str, first: str, ranked: Entries, basis: Basis) -> Place:
     if basis == "report":
         return replace(place, behind=unavailable("without the runs' files there is no interval.", "loss"))
     behind, ahead = ([study.losses[basis] for study in ranked[each]] for each in (name, first))
-    # Any of the k studies could win by chance, and must then beat the true best: k one-sided tests.
-    found = difference(behind, ahead, len(ranked) / 2)
+    found = difference(behind, ahead, comparisons)
     pools = zip(ranked[first], studies, strict=True)
     doubts = tuple(dict.fromkeys(doubt for best, other in pools for doubt in _doubts(best, other, basis)))
     status: Status = "noise" if found.low <= 0 else "unproven" if doubts else "ok"
-    note = "How much worse it does than the first. The interval allows for the number of studies."
+    note = "How much worse it does than the first."
     note = " ".join([note, *(["It is too close to call."] if status == "noise" else []), *doubts])
     return replace(
         place, behind=replace(measured(found, "loss" if metric is None else "", note), status=status), doubts=doubts

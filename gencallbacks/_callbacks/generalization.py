@@ -316,11 +316,12 @@ class GeneralizationCallback(Callback):
 
 @contextmanager
 def _reporting_if_cut_short(fit: ModelFit) -> Iterator[None]:
-    """If a signal ends the block, report on the runs that are stored. A second signal ends that too."""
+    """If a signal or a failure ends the block, report on the runs that are stored. A second signal ends that too."""
     try:
         yield
-    except KeyboardInterrupt:
-        if not fit.interrupts.is_requeued:
+    except (Exception, KeyboardInterrupt) as error:
+        # After a refusal, the stored runs need not be this learner's.
+        if not fit.interrupts.is_requeued and not isinstance(error, SetupError):
             try:
                 fit.report_so_far()
             except Exception:

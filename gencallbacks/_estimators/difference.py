@@ -46,7 +46,7 @@ class Losses:
         return float(self.by_example.mean())
 
 
-def difference(first: Sequence[Losses], second: Sequence[Losses], comparisons: float = 1) -> Estimate:
+def difference(first: Sequence[Losses], second: Sequence[Losses], comparisons: int = 1) -> Estimate:
     """The first learner's mean loss minus the second's. Each has one `Losses` per pool, in the same order.
 
     The interval counts the examples, the runs and, where they differ, the initial weights. Only the runs' part shrinks

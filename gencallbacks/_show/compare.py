@@ -133,7 +133,7 @@ def failures(reports: Mapping[str, Report]) -> list[str]:
 
 def _panels(ranking: Ranking, reports: Mapping[str, Report]) -> list[Panel]:
     title, metric = "How far each is behind the first", ranking.metric
-    reading = "The bars allow for the number of studies. One that crosses the dashed line is too close to call."
+    reading = "Bars are 95% intervals. One that crosses the dashed line is too close to call."
     points, in_percent = [Point(title, place.name, place.behind) for place in ranking.ranked], metric.unit == "share"
     found = [
         Panel(

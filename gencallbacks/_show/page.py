@@ -82,7 +82,7 @@ def _bound_and_gap(report: Report) -> Html:
     """The formula and its figures as cards. They are of the runs, or without those of the user's model."""
     subject, show = theory.subject_of(report), format_of_loss(report)
     bound = subject.bounds["contraction"]
-    if bound.value is None:
+    if subject.information.value is None:
         return Html("")
     eta = subject.contraction.eta if isinstance(subject, Report) else subject.eta
     cards: list[tuple[str, Quantity, Format]] = [

@@ -59,6 +59,7 @@ class Count:
     def __init__(self, total: int, show: _Show, expected: Expected) -> None:
         self._total, self._show, self._began = total, show, time.perf_counter()
         self._stored, self._ahead, self._expected = 0, 0.0, expected
+        self._first_round = 0.0
 
     def advance(self) -> None:
         """One more training is stored."""
@@ -78,7 +79,12 @@ class Count:
         rounds, all_rounds = done, float(self._total)
         if expected.slots > 1:
             rounds, all_rounds = math.ceil(done / expected.slots), math.ceil(self._total / expected.slots)
-        left = passed / rounds * (all_rounds - rounds)
+        if rounds <= 1:
+            self._first_round = passed
+        # The first round also prepares what all runs share, so the later ones show the pace better.
+        has_later = rounds > 1 and expected.members == 1 and self._first_round
+        pace = (passed - self._first_round) / (rounds - 1) if has_later else passed / rounds
+        left = pace * (all_rounds - rounds)
         if expected.members > 1 and self._stored < expected.slots * expected.members:
             # The first record of a stack has waited for the training of all.
             left = expected.trainings - passed if passed < expected.trainings else left

@@ -65,7 +65,7 @@ def caption(ranking: Ranking) -> str:
 
 def columns(ranking: Ranking) -> list[str]:
     """The headers over `cells`."""
-    return [_what(ranking), "behind (interval)"]
+    return [_what(ranking), "behind (95% interval)"]
 
 
 def cells(place: Place, ranking: Ranking) -> list[str]:

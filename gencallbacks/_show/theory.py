@@ -96,7 +96,7 @@ def on_the_bound(report: Report) -> str:
 def own_figures(report: Report) -> str:
     """What the user's `bounds` and `measure` gave. Empty if there are none."""
     show, found = format_of_loss(report), []
-    for key in bound_keys(report, "own"):
+    for key in (key for key in bound_keys(report, "headline", "own") if key != "contraction"):
         bound = report.bounds[key]
         doubt = f", {bound.status}" if bound.status in ("violated", "vacuous") else ""
         found.append(

@@ -87,7 +87,7 @@ class UserFit(ModelFit):
         self._began, self._batches_before, self._pace, self._study_began = 0.0, 0, Pace(), 0.0
         self._validation_began = self._validation_seconds = 0.0
         self._planned: Planned | None = None
-        self._has_folder, self._trains_copies = False, trainer.is_global_zero
+        self._has_folder, self._trains_copies, self._is_under_way = False, trainer.is_global_zero, False
         self.study: Prepared | None = None
 
     def fit_starts(self) -> None:
@@ -208,8 +208,8 @@ class UserFit(ModelFit):
             store_records(spec.store, self._train_and_record())
 
     def report_so_far(self) -> None:
-        """Report on the runs that are stored, when the study has been cut short."""
-        if self.study is None or not self.trainer.is_global_zero or not self.study.spec.store.exists():
+        """Report on the runs that are stored, if the study was cut short between the user's model and its end."""
+        if self.study is None or not self._is_under_way:
             return
         try:
             with self.worker() as local:
@@ -352,6 +352,7 @@ class UserFit(ModelFit):
                 self._own_record = self._score_own_model(lightning)
             if self._own_record is not None:
                 store.write_model(self._own_record)
+                self._is_under_way = True
                 if training.is_needed():
                     report_before_the_runs(store, self.options)
                 self._add_notes(study.spec.store)
@@ -361,6 +362,7 @@ class UserFit(ModelFit):
                 self._check_the_copies(study, lightning)
                 local.deadline = self._deadline()
                 self._store_pictures(local)
+            self._is_under_way = False
 
     def _store_pictures(self, local: Isolation) -> None:
         study = self.ensure_prepared()

@@ -28,7 +28,8 @@ _PREDICTIONS_FIRST = re.compile(r"(y_?)?(pred|hat|prob|score|logit|out|input)\w*
 
 def check_metric(metric: UsersMetric, sample: Predictions | None, why_none: str) -> None:
     """Raise `SetupError` unless the metric can be computed on predictions like these. `why_none` is for no sample."""
-    if metric in (None, LOSS):
+    # A torchmetrics object answers `==` with another metric, which is true.
+    if metric is None or (isinstance(metric, str) and metric == LOSS):
         return
     if sample is None:
         raise SetupError(f"`metric` needs each example's prediction and target, and {why_none}")
@@ -41,20 +42,23 @@ def check_metric(metric: UsersMetric, sample: Predictions | None, why_none: str)
 def metric_function(given: Callable[..., object], sample: Predictions) -> MetricFunction:
     """The user's metric for predictions like these. Raises `SetupError` if it takes none of their forms."""
     function = _as_function(given)
-    perfect, good, blind, wrong = _made_up(sample)
     errors: list[Exception] = []
-    for form, as_array in product(_forms(sample), (np.array, torch.tensor)):
-        compute = partial(_call, function, form, as_array)
+    kinds = (torch.tensor,) if isinstance(given, torchmetrics.Metric) else (np.array, torch.tensor)
+    for form, as_array in product(_forms(sample), kinds):
+        strict = partial(_call, function, form, as_array)
+        made_up, compute = _made_up(sample), partial(_or_nan, strict)
         try:
-            on_good, on_blind = compute(good), compute(blind)
+            good, middling, blind = (strict(made_up[name]) for name in ("good", "middling", "blind"))
         except Exception as error:
             errors.append(error)
             continue
-        if math.isfinite(on_good + on_blind) and not math.isclose(on_good, on_blind):
-            compute, name = partial(_or_nan, compute), name_of(given, "metric")
-            limits = _limits(compute(perfect), compute(wrong), on_good > on_blind, sample.has_labels)
-            identity = f"{on_good:.4g} {on_blind:.4g}"
-            return MetricFunction(name, name, compute, "nothing", on_good > on_blind, limits, "", identity)
+        perfect = compute(made_up["perfect"])
+        # A function that takes probabilities for class numbers may raise nothing, and see only the perfect ones.
+        misreads = abs(perfect - good) > abs(good - blind)
+        if math.isfinite(good + blind) and not math.isclose(good, blind) and not misreads:
+            limits = _limits(perfect, compute(made_up["wrong"]), good > blind, sample.has_labels)
+            name, identity = name_of(given, "metric"), f"{middling:.4g} {blind:.4g}"
+            return MetricFunction(name, name, compute, "nothing", good > blind, limits, "", identity)
     cause = first_line(errors[0]) if errors else "it gives the same for good predictions as for random ones"
     raise SetupError(
         f"`metric` cannot be used: {cause.rstrip('.')}. It gets `(y_true, y_pred)`, as in scikit-learn, and must "
@@ -133,23 +137,26 @@ def _or_nan(compute: Callable[[Predictions], float], sample: Predictions) -> flo
         return math.nan
 
 
-def _made_up(sample: Predictions) -> list[Predictions]:
-    """Perfect, good, blind and wholly wrong predictions for the same task."""
+def _made_up(sample: Predictions) -> dict[str, Predictions]:
+    """Predictions for the same task, from perfect to wholly wrong. Only those two are exactly 0 or 1."""
     rng, size = np.random.default_rng(0), max(200, 2 * sample.classes)
     if sample.classes:
         targets = rng.permutation(size) % sample.classes
         right = np.eye(sample.classes)[targets]
-        noise, wrong = rng.dirichlet(np.full(sample.classes, 0.2), size), (1 - right) / (sample.classes - 1)
+        noise, wrong = rng.dirichlet(np.ones(sample.classes), size), (1 - right) / (sample.classes - 1)
     else:
         right, noise = 1 + rng.random((2, size, sample.targets.shape[1]))
         if sample.has_labels:
             right, noise = (right > 1.5).astype(float), noise - 1
         targets, wrong = right, 1 - right
-    found = []
-    for values in (right, 0.45 * right + 0.55 * noise, noise, wrong):
-        guesses = values.argmax(axis=1) if sample.classes else None
-        found.append(replace(sample, targets=targets, values=values, predicted=guesses))
-    return found
+    noise_in = {"perfect": 0, "good": 0.01, "middling": 0.7, "blind": 1}
+    found = {**{name: (1 - share) * right + share * noise for name, share in noise_in.items()}, "wrong": wrong}
+    return {
+        name: replace(
+            sample, targets=targets, values=values, predicted=values.argmax(axis=1) if sample.classes else None
+        )
+        for name, values in found.items()
+    }
 
 
 def _limits(best: float, worst: float, higher_is_better: bool, has_labels: bool) -> tuple[float, float]:

@@ -55,14 +55,15 @@ def test_no_eta_is_called_critical_for_a_gap_that_may_be_0(tmp_path):
     assert report.contraction.critical_eta.status == "unavailable"
 
 
-def test_every_display_says_what_the_runs_cannot_exclude_and_none_cites_a_theorem(tmp_path, capsys):
+def test_the_pages_say_what_the_runs_cannot_exclude_and_no_display_cites_a_theorem(tmp_path, capsys):
     report = analyse(simulated(tmp_path, errors(0.2), runs=10))
     bound = report.bounds["contraction"]
     assert bound.status == "ok"
     show(report, tmp_path.parent)
     compared = comparison_page(rank({"a": [read_candidate(report, None)]}), {"a": report}, {})
-    for text in (" ".join(capsys.readouterr().out.split()), page(report), compared, bound.note):
-        assert "All 10 runs could miss something that happens in 30% of trainings" in text
+    assert "theorem" not in capsys.readouterr().out
+    for text in (page(report), compared, bound.note):
+        assert "With 10 runs, an outcome that fewer than 26% of trainings have may not have come up" in text
         assert "theorem" not in text
 
 

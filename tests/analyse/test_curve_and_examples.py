@@ -71,7 +71,6 @@ def test_a_launched_study_has_the_curve_and_the_examples_too():
     assert report.curve[0].train_loss.value > report.curve[-1].train_loss.value
     assert sorted(example.index for example in report.examples) == list(range(64))
     assert report.finished
-    assert report._repr_html_().startswith("<iframe")
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def rule_with_an_exception():
     [
         (clusters(apart=0.5), None, "error is too high"),
         (xor(), None, "error is too high"),
-        (rare_and_unpredictable(), None, "error is too high"),
+        (rare_and_unpredictable(), None, "constant guess"),
         (rule_with_an_exception(), None, "cannot be told"),
         (clusters(apart=2), DecisionTreeClassifier(random_state=0), "equally sure"),
         (clusters(60, apart=9), None, "too few examples"),

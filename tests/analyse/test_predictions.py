@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.stats import wasserstein_distance
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LinearRegression
 from sklearn.svm import LinearSVC
@@ -38,8 +39,14 @@ def test_the_two_estimates_bracket_the_cost_and_close_in_with_more_runs(move):
     assert widths[1] < min(widths[0] / 2, 0.06)
 
 
+class OnlyClasses(ClassifierMixin, BaseEstimator):
+    def fit(self, X, y):
+        self.predict = LinearSVC().fit(X, y).predict
+        return self
+
+
 def test_a_classifier_without_probabilities_gets_the_cost_of_its_predicted_classes():
-    report = measure_learner(LinearSVC(), *load_iris(return_X_y=True), runs=8)
+    report = measure_learner(OnlyClasses(), *load_iris(return_X_y=True), runs=8)
     bound = report.bounds["transport_predictions"]
     assert bound.gap == pytest.approx(report.gap.value)
     assert 0 < bound.gap <= bound.value < 0.1
@@ -64,6 +71,6 @@ def test_the_twins_figure_needs_32_twins_and_bounds_the_gap():
 def test_groups_are_weighed_as_in_the_gap():
     X, y = load_iris(return_X_y=True)
     groups = np.random.default_rng(0).integers(40, size=150)
-    report = measure_learner(LinearSVC(), X, y, runs=8, groups=groups)
+    report = measure_learner(OnlyClasses(), X, y, runs=8, groups=groups)
     assert report.bounds["transport_predictions"].gap == pytest.approx(report.gap.value)
     assert report.bounds["transport_predictions"].value >= abs(report.gap.value) > 0

@@ -7,7 +7,7 @@ import pytest
 
 from gencallbacks import load_report
 from gencallbacks._analyse.analyses import ANALYSES, Analysis
-from gencallbacks._analyse.analysis import analyse, write_report
+from gencallbacks._analyse.analysis import analyse
 from gencallbacks._analyse.bounds import BOUNDS, BoundEntry
 from gencallbacks._analyse.inputs import TWINS, arrays
 from gencallbacks._analyse.quantities import over_runs
@@ -19,6 +19,7 @@ from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
 from gencallbacks._show.terminal import show, show_details
 from gencallbacks._store.store import Store
+from gencallbacks._study.publish import save_report
 from tests.support.stores import FORMAT_1, errors, simulated
 
 
@@ -65,7 +66,7 @@ def test_a_new_entry_reaches_the_curve_the_terminal_the_page_and_a_sweep(monkeyp
     show_details(report)
     printed, html = capsys.readouterr().out, page(report)
     assert all(text in printed for text in ("half", "mean_score"))
-    assert all(text in html for text in ("Half bound", "predictors/mean_score"))
+    assert all(text in html for text in ("half = 50.0%", "mean score"))
     (curve,) = [panel for panel in panels(report) if panel.key == "bounds_by_epoch"]
     assert [point.quantity.value for point in curve.series["half"]] == [0.5] * len(report.curve)
     found = {row["figure"]: row["restates_gap"] for row in correlations(points([row_of({}, 0, "", report)], []))}
@@ -82,6 +83,6 @@ def test_a_report_says_whether_every_training_is_stored_and_survives_the_disk(tm
     store = simulated(tmp_path, errors(0.2), n=40, runs=4)
     assert analyse(store).finished
     store.write_request(replace(store.read_request(), runs=5))
-    write_report(store, report := analyse(store))
+    save_report(store, report := analyse(store))
     assert not report.finished
     assert load_report(tmp_path) == report

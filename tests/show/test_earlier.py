@@ -34,7 +34,7 @@ def test_each_is_on_the_page_and_in_the_details_and_in_no_chart(name, capsys):
     stored = list(marked_in(report.to_dict()))
     assert sum(map(len, earlier.figures(report).values())) == len(stored) > 0
     show_details(report)
-    printed, html = (text.partition(earlier.TITLE)[2] for text in (capsys.readouterr().out, page(report)))
+    printed, html = (text.rpartition(earlier.TITLE)[2] for text in (capsys.readouterr().out, page(report)))
     for figure in stored:
         assert number(figure["high" if figure["status"] == "noise" else "value"]) in printed
         assert number(figure["value"]) in html.partition("</section>")[0]
@@ -47,7 +47,7 @@ def test_todays_formula_and_sentences_are_not_filled_with_them(name, capsys):
     show(report := released(name), Path())
     printed = capsys.readouterr().out
     assert earlier.TITLE in printed
-    for text in (printed, page(report).partition(earlier.TITLE)[0]):
+    for text in (printed, page(report).rpartition(earlier.TITLE)[0]):
         assert not [words for words in ("exp(", "I(S_n;W)", "nats", "has no information") if words in text]
 
 
@@ -72,7 +72,7 @@ def test_a_curve_is_logged_under_other_keys_and_a_sweep_leaves_them_out():
 def test_compare_gives_them_rows_of_their_own_and_no_place_in_a_chart():
     reports = {"old": released(), "new": by_hand()}
     html = comparison_page(rank({name: [read_candidate(each, None)] for name, each in reports.items()}), reports, {})
-    assert "<td>information</td><td>-</td><td>40.0 (38.0 to 42.0)</td>" in html
-    assert "<td>earlier_method/information</td><td>29.4 (24.3 to 34.4)</td><td>-</td>" in html
+    assert "<td>information in the weights</td><td>-</td><td>40.0 (38.0 to 42.0)</td>" in html
+    assert "<td>information in the weights, earlier method</td><td>29.4 (24.3 to 34.4)</td><td>-</td>" in html
     assert ('id="chart-gap"' in html, 'id="chart-eta"' in html) == (True, False)
     assert "does not show that a model is private" in html

@@ -51,18 +51,20 @@ def test_the_sentence_on_information_names_the_largest_clear_fall(nats, said):
     assert said in theory.on_information(by_hand(nats))
 
 
-def test_the_verdict_says_how_far_eta_lowers_the_formula_and_that_holding_is_no_evidence():
+def test_the_verdict_sets_the_bound_beside_the_gap_and_says_that_holding_is_no_evidence():
     report = by_hand()
-    said = "eta lowers the formula from 0.913 to 0.645, but never below the gap: that it holds is no evidence."
-    assert theory.on_the_bound(report).startswith(said)
-    assert said in page(without_runs(report))
-    assert theory.on_the_bound(by_hand((20, 20))).startswith("The formula gives 0.645 and cannot fall below the gap")
-    assert theory.on_the_bound(replace(report, checks=[Check("outside", False, "")])) == ""
+    assert theory.on_the_bound(report) == (
+        "The observed gap in the runs' error is 46.6% (39.4% to 53.8%), and the contraction bound 64.5% (59.5% to "
+        "69.5%). It cannot fall below the gap, so that it holds is no evidence for the theory."
+    )
+    assert theory.on_the_bound(without_runs(report)).startswith("The observed gap in your model's error")
+    assert "bound" not in theory.on_the_bound(replace(report, checks=[Check("outside", False, "")]))
 
 
 def test_if_only_the_outputs_are_noise_only_upper_limits_of_eta_and_the_formula_are_quoted():
     report = by_hand((100, 1))
-    assert theory.formula(report)[1].strip() == "<= 0.194, since the outputs show no detectable information"
+    assert theory.formula(report) == ""
+    assert "bound at most 19.4%. Only that limit is known" in theory.on_the_bound(report)
     assert theory.ingredients(report) == "I(S_n;W) in nats: 100 (98.0 to 102); eta: at most 0.110"
     (point,) = charts(report)["eta_by_layer"].points
     assert point.quantity.shown_value == pytest.approx(0.11)
@@ -78,8 +80,8 @@ def test_a_model_whose_loss_has_no_range_shows_its_information_and_eta_without_a
     report = without_runs(by_hand())
     bounds = dict.fromkeys(report.model.bounds, Bound(reason="it needs a range."))
     report = replace(report, model=replace(report.model, bounds=bounds))
-    assert (theory.formula(report), notes(report)) == ([], ["Your own model has no bounds: it needs a range."])
-    assert "I(S_n;W) in nats: 80.0 (78.0 to 82.0); eta: 0.794" in page(report)
+    assert (theory.formula(report), notes(report)) == ("", ["Your own model has no bounds: it needs a range."])
+    assert all(f"<b>{value}</b>" in page(report) for value in ("80.0", "0.794"))
 
 
 def test_the_chart_of_the_cost_in_function_space_marks_the_gap_of_the_soft_error():

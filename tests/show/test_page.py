@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
 from tests.support.reports import HOSTILE, by_hand
 from tests.support.stores import FORMAT_1, simulated
+from tests.support.training import loader, measure
 
 MARKS = ".point, .heatmaplayer image"
 
@@ -27,6 +29,7 @@ def wide(opened, study):
 
 
 def assert_drawn(tab, keys):
+    tab.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
     for key in keys:
         tab.locator(f"#chart-{key}").locator(MARKS).first.wait_for(state="attached", timeout=60_000)
         assert tab.locator(f"#chart-{key} .nsewdrag").bounding_box()["width"] > 100
@@ -75,24 +78,40 @@ def test_names_stay_text_in_the_page_and_the_csv(wide, study):
 
 
 @pytest.mark.slow
-def test_the_main_charts_are_the_first_and_are_drawn_as_curves_beside_the_audits(opened):
+def test_the_charts_follow_the_order_of_the_answer_and_the_theory_is_folded(opened):
     Path("page.html").write_text(page(report := by_hand()), encoding="utf-8")
     tab, problems = opened("page.html")
+    visible = tab.eval_on_selector_all("main > .panels .chart", "all => all.map(each => each.id.slice(6))")
+    order = ["loss_by_epoch", "error_by_class", "model_privacy", "information_by_layer", "model_information_by_layer"]
+    assert [key for key in visible if key in order] == order
+    assert visible[-1] == order[-1]
+    assert tab.locator("math mfrac").first.bounding_box()["height"] > 25
+    assert tab.locator(".formula").inner_text().split()[-1] == "64.5%"
     assert_drawn(tab, [panel.key for panel in panels(report)])
+    assert not re.search(
+        r"[a-z]/[a-z]+_|bounds/|model/|no_contraction",
+        " ".join(tab.locator("td:first-child, li, .ytick").all_text_contents()),
+    )
+    assert all(tick.endswith("%") for tick in tab.locator("#chart-bounds .xtick").all_text_contents())
     drawn = tab.eval_on_selector_all(".chart", "all => all.map(each => each.id)")
-    assert drawn[:2] == ["chart-information_by_layer", "chart-model_information_by_layer"]
     assert {"chart-model_privacy", "chart-model_exposed_by_level", "chart-transport_predictions"} <= set(drawn)
     assert [tab.locator(f"#chart-{key}_by_layer .js-line").count() for key in ("information", "eta")] == [1, 0]
     assert problems == []
 
 
 @pytest.mark.slow
-def test_a_notebook_shows_the_page(opened, study):
-    report = replace(load_report(study), curve=[], layers=[], examples=[])
-    Path("cell.html").write_text(report._repr_html_(), encoding="utf-8")
-    tab, problems = opened("cell.html")
-    assert_drawn(tab.frame_locator("iframe"), [panel.key for panel in panels(report)])
-    assert problems == []
+@pytest.mark.parametrize("width", [1200, 380])
+def test_texts_that_hold_markup_stay_text_on_the_page_and_in_a_notebook(opened, width):
+    text = f"{' '.join(HOSTILE)} <img src=x onerror=alert(1)> {'w' * 300}"
+    options = {"describe": lambda example: text, "bounds": {"a.b": lambda runs: 1 / 0}, "metric": "auroc"}
+    report = measure(train=loader(200), val=loader(200, 1), **options).report
+    Path("cell.html").write_text(replace(report, notes=[text])._repr_html_(), encoding="utf-8")
+    assert Path("cell.html").stat().st_size < 5000
+    for file in (report.path / "report.html", "cell.html"):
+        tab, problems = opened(file, width)
+        assert text in tab.inner_text("body")
+        assert (tab.locator("img, a").count(), tab.title() == "x", problems) == (0, False, [])
+    assert opened(report.path / "report.html", width)[0].evaluate("document.documentElement.scrollWidth") <= width
 
 
 @pytest.mark.parametrize("runs", [2, 8])

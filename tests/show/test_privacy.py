@@ -8,41 +8,36 @@ import pytest
 from gencallbacks import Quantity
 from gencallbacks._report import Bound, Check, Exposure, Privacy
 from gencallbacks._show.page import page
-from gencallbacks._show.privacy import level_panel, rate_panel
+from gencallbacks._show.privacy import level_panel, rate_panel, sentence
 from gencallbacks._show.tables import exposed_csv
 from gencallbacks._show.terminal import show, show_details
-from gencallbacks._show.verdict import next_steps, notes
+from gencallbacks._show.verdict import notes
 from tests.support.reports import by_hand
 
 
 @pytest.mark.parametrize(
     ("weights", "outputs", "said"),
     [
-        (0.31, 0.042, "31 in 100 audited training examples from the weights and 4.2 from the outputs alone"),
-        (
-            0.31,
-            0.01,
-            "31 in 100 audited training examples from the weights "
-            "(from the outputs alone, not clearly more than chance)",
-        ),
-        (None, 0.14, "14 in 100 audited training examples from the outputs alone"),
-        (0.015, 0.03, "3.0 in 100 audited training examples from the outputs alone"),
+        (0.31, 0.042, "31.0% of the audited training examples from the weights and 4.2% from the outputs alone"),
+        (0.31, 0.01, "31.0% of the audited training examples from the weights"),
+        (None, 0.14, "14.0% of the audited training examples from the outputs alone"),
+        (0.015, 0.03, "3.0% of the audited training examples from the outputs alone"),
     ],
 )
 def test_the_verdict_quotes_the_rates_that_are_above_chance(weights, outputs, said):
-    rest = "while wrongly accusing 1 in 100 others. exposed.csv lists them; the rest may be at risk too."
-    assert next_steps(by_hand(weights=weights, outputs=outputs))["Privacy"] == f"An attack recognises {said}, {rest}"
+    rest = "while wrongly accusing 1% of others. exposed.csv lists them; the rest may be at risk too."
+    assert sentence(by_hand(weights=weights, outputs=outputs)) == f"An attack recognises {said}, {rest}"
 
 
 def test_the_verdict_says_if_the_two_sides_were_not_checked_to_be_alike():
     report = replace(by_hand(), checks=[Check("shift", None, "It was not made.")])
-    assert next_steps(report)["Privacy"].endswith("like the training data, which could not be checked.")
+    assert sentence(report).endswith("like the training data, which could not be checked.")
 
 
 @pytest.mark.parametrize("levels", [(), ("outputs",)])
 def test_an_attack_that_finds_nothing_is_no_all_clear(levels):
-    said = next_steps(by_hand(weights=0.012, outputs=0.009, levels=levels))["Privacy"]
-    assert "in 100 training examples, so this does not show that the model is private." in said
+    said = sentence(by_hand(weights=0.012, outputs=0.009, levels=levels))
+    assert "% of the training examples, so this does not show that the model is private." in said
     assert said.endswith("exposed.csv may be chance.") == bool(levels)
 
 
@@ -70,7 +65,7 @@ def test_a_missing_audit_has_its_reason_once():
     model = replace(report.model, **lacking, bounds=dict.fromkeys(report.model.bounds, Bound(**why)))
     report = replace(report, model=model)
     assert notes(report) == ["Your own model has no information, no bounds and no privacy audit: a check failed."]
-    assert "Privacy" not in next_steps(report)
+    assert sentence(report) is None
 
 
 def test_exposed_csv_lists_the_flags_and_keeps_a_layers_name_text():

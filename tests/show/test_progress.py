@@ -37,7 +37,7 @@ def test_a_log_file_gets_few_plain_lines(capsys, monkeypatch, visible, lines):
 @pytest.mark.parametrize(
     ("expected", "ends", "left"),
     [
-        (Expected(10, 5), [20, 40, 90], [65, 45, 35]),
+        (Expected(10, 5), [30, 50, 90], [95, 45, 35]),
         (Expected(10, 5, slots=2), [20, 22, 50], [25, 27, 5]),
         (Expected(50, 5, members=4), [40, 42, 44], [15, 13, 11]),
     ],

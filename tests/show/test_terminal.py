@@ -1,7 +1,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from gencallbacks import load_report
+from gencallbacks._report import Check
 from gencallbacks._show.terminal import show, show_details
 from gencallbacks._show.text import number
 from tests.support.reports import by_hand
@@ -9,20 +12,33 @@ from tests.support.stores import FORMAT_1
 from tests.support.training import loader, measure
 
 
-def test_the_report_fits_one_screen_and_shows_the_formula_filled_in(study, capsys):
-    report = load_report(study)
-    report = replace(report, model=None, model_gap=load_report(FORMAT_1).model_gap)
-    show(report, study)
-    printed = capsys.readouterr()
-    lines = printed.out.strip().splitlines()[:-1]
-    assert len(lines) <= 28
-    assert max(map(len, lines)) <= 80
+def test_the_first_screen_has_the_answer_in_its_order_and_the_formula_filled_in(capsys):
+    report = replace(by_hand(), checks=[], notes=["A note."], curve=[], learning_curve=[], classes=[])
+    show(report, Path())
+    printed = capsys.readouterr().out
+    starts = ["Generalization: ", "Your model", "Labels:", "Privacy:", "Note:", "Bound:", "Full report: "]
+    assert sorted(starts, key=lambda start: printed.index(f"\n{start}")) == starts
     bound = report.bounds["contraction"]
-    eta, nats = number(bound.inputs["eta"]), number(report.information.value)
-    assert f"exp(-(2/2) log(1/{eta})) * sqrt(2^2 * {nats} / (2*80)) = {number(bound.value)}" in printed.out
-    for start, figure in [("observed gap", report.gap), ("your model", report.model_gap), ("contraction ", bound)]:
-        line = next(line for line in lines if line.startswith(start))
-        assert all(part in line for part in (number(figure.value), number(figure.high), figure.status))
+    assert f"exp(-(3/2) log(1/{number(bound.inputs['eta'])})) * sqrt(2^2 * 40.0 / (2*96)) = 64.5%" in printed
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+@pytest.mark.parametrize("failed", [0, 1, 2])
+@pytest.mark.parametrize("notes", [0, 12])
+def test_it_never_takes_over_25_lines_and_what_gives_way_is_named_and_kept(capsys, monkeypatch, columns, failed, notes):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    checks = [Check(name, False, f"The {name} check failed. {'It matters. ' * 35}") for name in ("outside", "shift")]
+    report = replace(by_hand(), checks=checks[:failed], notes=[f"Number {i}: {'word ' * 25}" for i in range(notes)])
+    show(report, Path())
+    first = capsys.readouterr().out
+    *lines, last = first.splitlines()
+    assert len(lines) < 25
+    assert max(map(len, lines)) <= columns
+    assert lines[2].startswith("The outside check failed" if failed else "Your model")
+    assert ("Bound:" in first, "more notes" in last) == (True, bool(notes))
+    show_details(report)
+    both = first + capsys.readouterr().out
+    assert all(both.count(f"Number {i}:") == 1 for i in range(notes))
 
 
 def test_a_study_says_what_it_will_cost_and_how_far_it_is_and_then_prints_its_report(capsys):
@@ -36,7 +52,7 @@ def test_the_users_own_model_adds_few_lines_to_a_study(capsys):
     measure(val=loader(seed=1))
     lines = capsys.readouterr().out.strip().splitlines()[:-1]
     assert lines[1].startswith("Your model, trained on 64 examples")
-    assert len(lines) <= 34
+    assert len(lines) < 25
 
 
 def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(study, capsys):
@@ -49,7 +65,7 @@ def test_bounds_that_are_vacuous_or_restate_the_gap_are_left_to_the_details(stud
     assert all(
         key in rest and key not in first for key in ("contraction_weights", "loss_information", "f_cmi", "</script>")
     )
-    assert "contraction = exp" in first
+    assert "contraction bound" in first
 
 
 def test_a_deep_models_tables_have_the_largest_falls_and_the_last_layer(capsys):
@@ -61,17 +77,11 @@ def test_a_deep_models_tables_have_the_largest_falls_and_the_last_layer(capsys):
     assert len(printed.splitlines()) <= 60
 
 
-def test_the_cost_in_function_space_takes_the_place_of_that_of_the_weights(capsys):
-    show(report := by_hand(), Path())
-    first = capsys.readouterr().out
-    show_details(report)
-    rest = capsys.readouterr().out
-    assert [line for line in first.splitlines() if "transport" in line] == [
-        "transport cost of the predictions: 0.410 to 0.470; soft error's gap: 0.440"
-    ]
-    assert all(text in rest for text in ("transport cost of the weights", "soft error, gap 0.440"))
-    show(replace(report, bounds={k: b for k, b in report.bounds.items() if k != "transport_predictions"}), Path())
-    assert "transport cost of the weights" in capsys.readouterr().out
+def test_the_details_have_the_transport_costs(capsys):
+    show_details(by_hand())
+    printed = capsys.readouterr().out
+    assert "transport cost of the predictions: 41.0% to 47.0%; soft error's gap: 44.0%" in printed
+    assert all(text in printed for text in ("transport cost of the weights", "soft error, gap 44.0%"))
 
 
 def test_names_stay_text(capsys):

@@ -8,7 +8,8 @@ from gencallbacks import Quantity, load_report, measure_learner
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._report import Check, SizePoint
 from gencallbacks._show.advice import data_panel, epoch_panel
-from gencallbacks._show.verdict import findings, next_steps, verdict
+from gencallbacks._show.verdict import findings, judged, next_steps, verdict
+from tests.support.reports import by_hand
 from tests.support.stores import FORMAT_1, simulated
 from tests.support.training import loader, measure
 
@@ -32,10 +33,9 @@ def with_errors(*errors, **changes):
     [
         (0, 0.2, "Most of that error is the gap"),
         (0, 0.006, "The gap is only 0."),
-        (0.3, 0.36, "is the smaller part of that error"),
+        (0.3, 0.36, "most of that error is there on its own examples too"),
         (0.2, 0.2, "There is no clear gap: at most"),
         (0.3, 0.2, "The gap is negative"),
-        (0.75, 0.85, "It underfits"),
     ],
 )
 def test_a_gap_is_weighed_against_the_heldout_error_and_is_not_called_overfitting(tmp_path, train, heldout, meaning):
@@ -50,18 +50,51 @@ def test_a_gap_is_weighed_against_the_heldout_error_and_is_not_called_overfittin
 @pytest.mark.parametrize(
     ("errors", "advice", "best"),
     [
-        ((0.3, 0.15, 0.18, 0.2), "It overfits: the runs' held-out error rose by 5.0 points (4.0 to 6.0)", 2),
-        ((0.4, 0.3, 0.25, 0.2), "Longer may help: the runs' held-out error still fell by 5.0 points (4.0 to 6.0)", 8),
+        ((0.3, 0.15, 0.18, 0.2), "It overfits: the runs' held-out error went from 15.0% at epoch 2 to 20.0% at", 2),
+        (
+            (0.4, 0.3, 0.25, 0.2),
+            "Longer may help: the runs' held-out error still improved from 25.0% at epoch 4 to 20.0%",
+            8,
+        ),
         ((0.4, 0.3, 0.195, 0.2), "No clear change", 4),
     ],
 )
 def test_the_advice_on_epochs_follows_what_is_clear_and_the_chart_marks_the_best(errors, advice, best):
     report = with_errors(*errors)
     assert next_steps(report)["Epochs"].startswith(advice)
-    panel = epoch_panel(report)
+    panel = epoch_panel(judged(report))
     assert panel.mark_x[0] == best
     assert [point.quantity.value for point in panel.series["held out"]] == list(errors)
     assert [point.quantity for point in panel.series["training"]] == [at.train_loss for at in report.curve]
+
+
+@pytest.mark.parametrize(
+    ("train", "errors", "said"),
+    [
+        (0.55, (0.6, 0.6, 0.6, 0.6), "It underfits: even on its own examples it is little better than a constant"),
+        (0.2, (0.4, 0.3, 0.25, 0.25), "Unless the labels are that noisy, it underfits. Try a larger model"),
+        (0.2, (0.3, 0.15, 0.2, 0.25), ""),
+        (0.02, (0.4, 0.1, 0.03, 0.03), ""),
+        (0.0, (0.6, 0.6, 0.6, 0.6), "not clearly better than a constant guess"),
+    ],
+    ids=["poor", "middling", "was better earlier", "good", "memorises"],
+)
+def test_underfitting_is_named_with_a_remedy_unless_that_contradicts_the_advice_on_epochs(train, errors, said):
+    figures = {
+        "train_loss": within(train),
+        "heldout_loss": within(errors[-1]),
+        "gap": within(errors[-1] - train, 0.005),
+    }
+    found = findings(with_errors(*errors, constant_loss=0.6, **figures))[1]
+    assert said in found
+    assert ("underfits" in found) == ("underfits" in said)
+
+
+def test_the_verdict_does_not_deny_a_gap_that_the_runs_show():
+    report = by_hand()
+    unclear = replace(report.model.gap, value=0.05, low=-0.1, high=0.2)
+    found = " ".join(findings(replace(report, model=replace(report.model, gap=unclear))))
+    assert "Its own gap is not clear (at most 20.0%), but the runs, on less data, have one of 46.6%." in found
 
 
 def test_a_failed_check_comes_first_and_a_leak_is_no_reason_to_train_longer():
@@ -74,9 +107,9 @@ def test_a_failed_check_comes_first_and_a_leak_is_no_reason_to_train_longer():
 @pytest.mark.parametrize(
     ("gain", "further", "advice"),
     [
-        (0.02, 0.015, "lowered the held-out error by 2.0 points (1.0 to 3.0). With 400, expect 6.5% (5.5% to 7.5%)."),
-        (0.005, 0.002, "gained 0.5 points (-0.5 to 1.5), which may be chance. With 400, expect 7.8% (6.8% to 8.8%),"),
-        (-0.02, None, "raised the held-out error by 2.0 points (1.0 to 3.0). There is no prediction: why."),
+        (0.02, 0.015, "improved from 10.0% to 8.0%. With 400, expect 6.5% (5.5% to 7.5%)."),
+        (0.005, 0.002, "went from 8.5% to 8.0%, which may be chance. With 400, expect 7.8% (6.8% to 8.8%),"),
+        (-0.02, None, "got worse from 6.0% to 8.0%. There is no prediction: why."),
     ],
 )
 def test_the_advice_on_data_claims_only_a_clear_gain(gain, further, advice):
@@ -88,8 +121,12 @@ def test_the_advice_on_data_claims_only_a_clear_gain(gain, further, advice):
         gain_from_data=within(gain),
         predicted_gain=Quantity() if further is None else within(further),
     )
-    assert next_steps(report)["More data"].startswith(f"Going from 100 to 200 examples {advice}")
-    assert [point.x for point in data_panel(report).series.get("predicted", [])] == [400] * (further is not None)
+    assert next_steps(report)["More data"].startswith(
+        f"From 100 to 200 examples, the error on your held-out data {advice}"
+    )
+    assert [point.x for point in data_panel(judged(report)).series.get("predicted", [])] == [400] * (
+        further is not None
+    )
 
 
 def test_a_model_that_memorises_noise_is_told_to_stop_earlier_after_its_own_figures():
@@ -99,7 +136,7 @@ def test_a_model_that_memorises_noise_is_told_to_stop_earlier_after_its_own_figu
     val.dataset.tensors[1][::3] = val.dataset.tensors[1][::3].roll(1)
     report = measure(None, data, val, runs=8, twins=0, checkpoints=[2], trainer={"max_epochs": 40}).report
     assert verdict(report)[0].startswith("Your model, trained on 400 examples")
-    assert next_steps(report)["Epochs"].endswith("from epoch 2 to 40. Stop earlier, or regularise.")
+    assert next_steps(report)["Epochs"].endswith("at epoch 40. Stop earlier, or regularise.")
 
 
 def test_a_training_that_gets_worse_on_its_own_examples_too_is_not_said_to_overfit():
