@@ -108,7 +108,7 @@ def test_the_figure_is_against_h_with_a_slice_for_each_size_and_its_table_has_al
     assert len({row["figure"] for row in rows}) == 6
     own = [row for row in rows if row["settings"] == "examples=200" and row["figure"].endswith("bounds")]
     assert {row["x_title"] for row in own} == {"number of layers, H"}
-    assert {row["series"] for row in own} == {"observed gap", "contraction bound", "contraction with eta = 1", "gap"}
+    assert {row["series"] for row in own} == {"observed gap", "contraction bound", "contraction, eta = 1", "gap"}
     for row in (row for row in own if row["series"] == "observed gap"):
         gap = depths[int(float(row["x"])), 100].gap
         assert [float(row[end]) for end in ("value", "low", "high")] == pytest.approx(

@@ -95,13 +95,15 @@ def epoch_panel(report: Report) -> Panel:
     metric, curve = report.metric, [point for point in report.curve if point.metric.value is not None]
     best = (max if metric.higher_is_better else min)(curve, key=lambda point: point.metric.value or 0, default=None)
     fewer = f" It uses {best.pairs} of the {report.n} pairs." if best and best.pairs < report.n else ""
+    is_clear = best is None or best is curve[-1] or epoch_before_it_got_worse(report) is not None
+    by_chance = "" if is_clear else ", though it is not clearly better than the last"
     train = [at.train_loss if metric.is_loss else Quantity(value=at.metric.train, status="ok") for at in curve]
     return Panel(
         key="loss_by_epoch",
         kind="curves",
         title="When should training stop?",
         reading=f"The runs' {metric.title} on their own examples and on those that they held out, with 95% intervals. "
-        f"The dashed line marks the best of the measured epochs.{fewer}",
+        f"The dashed line marks the best of the measured epochs{by_chance}.{fewer}",
         unit=metric.title,
         points=[
             *(Point("training", at.epoch, each) for at, each in zip(curve, train, strict=True)),

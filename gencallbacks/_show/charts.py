@@ -193,7 +193,7 @@ def _value_axis(panel: Panel) -> Spec:
 
 
 def _height(rows: int, each: float = 1.0) -> int:
-    return 70 + round(rows * each * (24 if rows <= 20 else 16))
+    return 70 + round(max(rows, 2) * each * (24 if rows <= 20 else 16))
 
 
 def _markers(panel: Panel, points: list[Point], xs: list[Any], ys: list[Any]) -> Spec:

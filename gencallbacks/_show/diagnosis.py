@@ -55,7 +55,9 @@ def _on_the_gap(report: Report, metric: Metric, train: float | None, heldout: fl
         return f"The gap is {show(gap.value)}, so most of {what} is there on its own examples too."
     if metric.unit == "share" and gap.value < _SMALL_GAP:
         return f"The gap is only {show(gap.value)}."
-    return f"Most of {what} is the gap, {show(gap.value)}: try regularisation or more data."
+    from_data = report.metric.gain_from_data
+    more_data = " or more data" if from_data.value is None or from_data.is_clearly_positive else ""
+    return f"Most of {what} is the gap, {show(gap.value)}: try regularisation{more_data}."
 
 
 def _shortfall(metric: Metric, value: float | None) -> float | None:

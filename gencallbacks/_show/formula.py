@@ -28,7 +28,8 @@ def _formula(H: Html, eta: Html, KR: Html, information: Html, n: Html) -> Html:
     minus, log = _sign("\N{MINUS SIGN}"), _row(tag("mspace", width="0.2em"), _name("log"))
     exponent = _bracketed(minus, tag("mfrac", H, two), log, tag("mfrac", _number("1"), eta))
     under_the_root = tag("mfrac", _row(tag("msup", KR, two), times, information), _row(two, times, n))
-    return _row(_name("exp"), exponent, tag("msqrt", under_the_root))
+    # A root sign stretches only where a font for mathematics is installed.
+    return _row(_name("exp"), exponent, times, tag("msup", _bracketed(under_the_root), _number("1/2")))
 
 
 def _row(*parts: Html) -> Html:
