@@ -47,6 +47,9 @@ def figure(arguments: argparse.Namespace) -> None:
         )
     asked = None if arguments.bounds is None else arguments.bounds.split(",")
     files = save_paper_figures(paper_panels(by_slice, x, bounds_to_draw(list(reports.values()), asked), study), out)
+    along = [key for key in differing if key not in (*settings, x) and not key.startswith("self.")]
+    if along:
+        say(f"These settings differ between the studies too, and the figures do not name them: {', '.join(along)}.")
     say(f"{len(files)} files are in {out}")
 
 
