@@ -40,9 +40,9 @@ def predictions(task: str, data: tuple[np.ndarray, np.ndarray], strength: float,
     return {**found, "targets": targets}
 
 
-def coverage(task: str, names: tuple[str, ...], studies: int = STUDIES, truth_from: int = 10**6) -> list[Row]:
+def coverage(task: str, names: tuple[str, ...], studies: int = STUDIES) -> list[Row]:
     rng = np.random.default_rng(list(TASKS).index(task))
-    many = [Predictions.of(predictions(task, examples(task, truth_from, rng), each, rng)) for each in _STRENGTHS]
+    many = [Predictions.of(predictions(task, examples(task, 10**6, rng), each, rng)) for each in _STRENGTHS]
     truths = {name: METRICS[name].as_loss(np.array([METRICS[name].compute(each) for each in many])) for name in names}
     found: dict[tuple[str, str], list[tuple[bool, float]]] = {}
     for _ in range(studies):
@@ -69,7 +69,7 @@ def coverage(task: str, names: tuple[str, ...], studies: int = STUDIES, truth_fr
 
 
 def measure(task: str) -> list[Row]:
-    return coverage(task, _OF_CLASSES if "positives" in task else _OF_NUMBERS)
+    return coverage(task, _OF_CLASSES) if "positives" in task else coverage(task, _OF_NUMBERS, 5 * STUDIES)
 
 
 def summarise(rows: list[Row]) -> None:

@@ -135,12 +135,14 @@ def compare(
         given, names = [*([studies] if isinstance(studies, Report | str | os.PathLike) else studies), *more], []
     if not names:
         given = list({_identity(study): study for study in given}.values())
+    if not isinstance(metric, str | None):
+        raise SetupError("`compare` takes a metric's name. Give a function of your own to each study as `metric=`.")
     if len(given) < 2:
         raise SetupError("Name at least two different studies. `gencallbacks report DIR` shows a single one.")
     paths = [study.path if isinstance(study, Report) else study_at(local_path("DIR", study)) for study in given]
     opened = [_opened(study, path) for study, path in zip(given, paths, strict=True)]
     names += _folder_names(paths)[len(names) :]
-    candidates = read_candidates(opened, "" if metric is None else checked_metric_name(str(metric)))
+    candidates = read_candidates(opened, "" if metric is None else checked_metric_name(metric))
     reports = [report for report, _ in opened]
     return Comparison(*(dict(zip(names, each, strict=True)) for each in (candidates, reports, paths)))  # type: ignore[arg-type, call-overload]
 

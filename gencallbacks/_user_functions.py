@@ -8,7 +8,7 @@ from typing import TypeVar
 from gencallbacks._errors import SetupError
 
 T = TypeVar("T")
-_NAME = re.compile(r"\w[\w .-]{0,39}")
+_NAME = re.compile(r"\w[\w .-]{0,119}")
 
 
 def name_of(function: object, default: str) -> str:
@@ -25,7 +25,7 @@ def name_of(function: object, default: str) -> str:
 def checked_name(argument: str, name: object) -> str:
     """A name for a figure of the user's own. It becomes a column and a logger's key, so it must be a plain one."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise SetupError(f"A name in `{argument}` may have 40 letters, digits, spaces, dots and dashes, not {name!r}.")
+        raise SetupError(f"A name in `{argument}` may have 120 letters, digits, spaces, dots and dashes, not {name!r}.")
     return name
 
 

@@ -119,6 +119,14 @@ def test_the_figure_is_against_h_with_a_slice_for_each_size_and_its_table_has_al
     assert [float(row["high"]) for row in by_layer] == pytest.approx([each.high for each in expected], rel=1e-4)
 
 
+def test_a_setting_that_is_not_set_comes_last_and_one_that_changes_along_is_named(capsys):
+    X, y = load_digits(return_X_y=True)
+    trees = [DecisionTreeClassifier(max_depth=depth, min_samples_leaf=depth or 1) for depth in (16, 2, None, 4)]
+    main(["figure", *(str(measure_learner(tree, X, y, runs=4).path) for tree in trees)])
+    assert [row["x"] for row in drawn() if row["series"] == "observed gap"] == ["2", "4", "16", "not set"]
+    assert "do not name them: model.min_samples_leaf" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_axis_and_the_bounds_can_be_chosen(depths, capsys):
     folders = [str(depths[2, n].path) for n in (50, 100)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gencallbacks._analyse import predicted
 from gencallbacks._analyse.gap import sides
 from gencallbacks._analyse.grids import Grids
 from gencallbacks._analyse.metric import FOR_UNEVEN_CLASSES, are_uneven
@@ -41,6 +42,7 @@ class Candidate:
         digests: For each basis, digests of the data. Two studies that have one in common have the same data.
         pool: The index in the user's data of each example of the pool, in the pool's order.
         labels: Their labels, if they have any.
+        targets: For each basis, the numbers of a regression's examples and their targets, as its loss sees them.
         size: The number of examples that the pool was drawn from.
         limits: The range that the user fixed, to which the `losses` are clipped.
         first_release: Whether the first release read its losses, which left out their constants.
@@ -55,6 +57,7 @@ class Candidate:
     digests: dict[Basis, set[str]] = field(default_factory=dict)
     pool: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
     labels: np.ndarray | None = None
+    targets: dict[Basis, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     size: int = 0
     limits: LossRange | None = None
     first_release: bool = False
@@ -102,6 +105,15 @@ class Candidate:
         _, mine, theirs = np.intersect1d(self.pool, other.pool, return_indices=True)
         labels = self.labels[mine]
         return len(labels) >= _LEAST_SHARED and np.ptp(labels) > 0 and np.array_equal(labels, other.labels[theirs])
+
+    def has_other_targets(self, other: "Candidate", basis: Basis) -> bool:
+        """Whether the same examples have other targets in the two, as they do if one step rescales them."""
+        if basis not in self.targets or basis not in other.targets:
+            return False
+        (our_ids, ours), (their_ids, theirs) = self.targets[basis], other.targets[basis]
+        _, mine, yours = np.intersect1d(our_ids, their_ids, return_indices=True)
+        # The allowance is for half precision.
+        return ours.shape[1] != theirs.shape[1] or not np.allclose(ours[mine], theirs[yours], 1e-2, 1e-2 * ours.std())
 
 
 def read_candidates(studies: Sequence[tuple[Report, Store | None]], metric: str = "") -> list[Candidate]:
@@ -172,6 +184,7 @@ def read_candidate(report: Report, store: Store | None, grids: Grids | None = No
         digests["pool"] = {stored.digest, "" if grouped else manifest.fingerprint.get("data", "")}
         labels = runs.pool.get("labels") if runs.request.classification and not grouped else None
         found = replace(found, pool=pool, labels=labels, size=manifest.size, first_release=stored.drops_constants)
+        found = replace(found, targets=_targets(runs))
     usable = {basis: x for basis, x in losses.items() if x is not None and len(x.ids) > 1 and np.isfinite(x.mean)}
     found = replace(found, limits=limits, digests=digests, loss_form=runs.request.loss_form)
     if grids is None:
@@ -179,6 +192,15 @@ def read_candidate(report: Report, store: Store | None, grids: Grids | None = No
     judged = {basis: _in_metric(each, _grid_on(basis, grids, runs, record, each)) for basis, each in usable.items()}
     means = {basis: each.mean for basis, each in usable.items()}
     return replace(found, losses={basis: each for basis, each in judged.items() if each}, mean_losses=means)
+
+
+def _targets(runs: Runs) -> dict[Basis, tuple[np.ndarray, np.ndarray]]:
+    first, found = runs.runs[0], dict[Basis, tuple[np.ndarray, np.ndarray]]()
+    if (sample := predicted.on_pool(runs, first)) is not None and not sample.classes and "pool" in runs.pool:
+        found["pool"] = runs.pool.get("source", runs.pool["pool"])[: len(sample)], sample.targets
+    if (sample := predicted.on_outside(first.final, runs.request.outside)) is not None and not sample.classes:
+        found["outside"] = np.arange(len(sample)), sample.targets
+    return found
 
 
 def _grid_on(basis: Basis, grids: Grids, runs: Runs, record: ModelRecord | None, plain: Losses) -> Grid | None:

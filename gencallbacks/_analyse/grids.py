@@ -29,7 +29,7 @@ class Grids:
         """For a user's function that is no longer at hand."""
         name, (low, high) = results.metric, results.limits
         metric = MetricFunction(
-            name, name, None, "nothing", results.higher_is_better, (low, high), "", results.identity
+            name, results.title, None, "nothing", results.higher_is_better, (low, high), "", results.identity
         )
         return cls(metric, dict(results.evaluations))
 

@@ -143,6 +143,9 @@ def _doubts(best: Candidate, other: Candidate, basis: Basis) -> list[str]:
         "They may not measure the same loss. Give them the same `loss_fn` and `loss_range`.": (
             best.metric is None and not _same_loss(best, other)
         ),
+        "Their steps compare the outputs with different targets, such as rescaled ones. Give them one `loss_fn`.": (
+            same_data and best.has_other_targets(other, basis)
+        ),
         f"Not all have the same {best.lacking}, so they are ranked by their loss. Give them the same `metric`.": (
             bool(best.lacking)
         ),

@@ -1,7 +1,7 @@
 """`load_runs`: a study's runs as plain arrays, for analyses of the user's own."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,7 +93,7 @@ def as_arrays(runs: Runs) -> StudyRuns:
     def of_runs(prefix: str) -> LazyArrays:
         names = [name for name in under(runs.runs[0].final, prefix) if runs.has(prefix + name)]
         ordered = [layer for layer in runs.layers if layer in names] if prefix == "weights/" else names
-        return LazyArrays(lambda name: np.stack(runs.each(name)), ordered, prefix)
+        return LazyArrays(lambda name: _stacked(runs.each(name)), ordered, prefix)
 
     index = runs.pool.get("pool", np.arange(len(runs.group_of_row)))
     return StudyRuns(
@@ -112,3 +112,8 @@ def as_arrays(runs: Runs) -> StudyRuns:
         n=runs.n,
         loss_range=runs.fixed_range,
     )
+
+
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One array, of objects if their shapes differ."""
+    return np.stack(arrays) if len({each.shape for each in arrays}) == 1 else np.fromiter(arrays, dtype=object)

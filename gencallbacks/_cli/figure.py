@@ -12,9 +12,9 @@ from gencallbacks._comparison import report_at, study_at
 from gencallbacks._errors import SetupError, local_path
 from gencallbacks._report import Example, Report, bound_keys
 from gencallbacks._rows import Rows
-from gencallbacks._show.differences import differences, telling_apart
+from gencallbacks._show.differences import MISSING, differences, telling_apart
 from gencallbacks._show.names import bound_title
-from gencallbacks._show.paper import axis_for, paper_panels, save_paper_figures, slices
+from gencallbacks._show.paper import axis_for, captioned, paper_panels, save_paper_figures, slices
 from gencallbacks._show.progress import say
 
 _USUAL_BOUNDS = ("contraction", "no_contraction")
@@ -29,7 +29,9 @@ def figure(arguments: argparse.Namespace) -> None:
     reports = {str(folder): replace(report_at(folder), examples=Rows(Example, {})) for folder in folders}
     _check(reports)
     differing = {
-        key: values for key, values in differences(reports).items() if key not in _NO_SETTINGS and not SEED.search(key)
+        key: ["not set" if value == MISSING else value for value in values]
+        for key, values in differences(reports).items()
+        if key not in _NO_SETTINGS and not SEED.search(key)
     }
     chosen = None if arguments.x is None else _axis_named(arguments.x, list(differing))
     settings = telling_apart({**({chosen: differing[chosen]} if chosen in differing else {}), **differing})
@@ -47,8 +49,11 @@ def figure(arguments: argparse.Namespace) -> None:
         )
     asked = None if arguments.bounds is None else arguments.bounds.split(",")
     files = save_paper_figures(paper_panels(by_slice, x, bounds_to_draw(list(reports.values()), asked), study), out)
-    along = [key for key in differing if key not in (*settings, x) and not key.startswith("self.")]
-    if along:
+    along = [
+        key for key in differing if key not in (x, *captioned(means, x, list(settings))) and not key.startswith("self.")
+    ]
+    # One setting alone is what makes H or n differ.
+    if len(along) > (x not in differing):
         say(f"These settings differ between the studies too, and the figures do not name them: {', '.join(along)}.")
     say(f"{len(files)} files are in {out}")
 

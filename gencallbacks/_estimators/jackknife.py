@@ -40,6 +40,8 @@ def evaluations(compute: Callable[[Predictions], float], sample: Predictions, bl
         found[_CONSTANTS] = list(map(compute, _constant_guesses(sample)))
         if sample.has_labels:
             found[_WITH_ONE_MORE] = list(map(compute, _with_one_more(sample)))
+        elif sample.values is not None:
+            found[_WITH_ONE_MORE.start] = compute(_with_the_worst_twice(sample, sample.values))
         rests = (sample.take(np.flatnonzero(blocks != block)) for block in range(BLOCKS))
         found[_WITHOUT_A_BLOCK] = [compute(rest) if len(rest) else np.nan for rest in rests]
     return found
@@ -120,16 +122,17 @@ class Grid:
 
 
 def _constant_guesses(sample: Predictions) -> Iterator[Predictions]:
-    """Always the commonest class, or the rarest. For other targets their mean, or their median."""
+    """Always the commonest class, or the rarest. For other targets their mean, and their median or every label."""
     if not sample.classes:
-        for middle in (np.mean, np.median):
-            yield replace(sample, values=np.tile(middle(sample.targets, axis=0), (len(sample), 1)))
+        mean = sample.targets.mean(axis=0)
+        for guess in (mean, (2 + mean) / 3 if sample.has_labels else np.median(sample.targets, axis=0)):
+            yield replace(sample, values=np.tile(guess, (len(sample), 1)))
         return
     shares = np.bincount(sample.targets, minlength=sample.classes) / len(sample)
     commonest, rarest = _commonest_and_rarest(sample)
-    for guess, chances in ((commonest, shares), (rarest, (2 * np.eye(1, sample.classes, rarest)[0] + shares) / 3)):
+    for label, chances in ((commonest, shares), (rarest, (2 * np.eye(1, sample.classes, rarest)[0] + shares) / 3)):
         values = None if sample.values is None else np.tile(chances, (len(sample), 1))
-        yield replace(sample, values=values, predicted=np.full(len(sample), guess))
+        yield replace(sample, values=values, predicted=np.full(len(sample), label))
 
 
 def _with_one_more(sample: Predictions) -> Iterator[Predictions]:
@@ -143,6 +146,12 @@ def _with_one_more(sample: Predictions) -> Iterator[Predictions]:
         if longer.values is not None:
             longer.values[-1] = _surest_guess(longer.values, guess, bool(sample.classes))
         yield longer
+
+
+def _with_the_worst_twice(sample: Predictions, values: np.ndarray) -> Predictions:
+    """A regression's sample with its worst example once more. One that lacks the rare large errors looks too sure."""
+    worst = np.square(values - sample.targets).sum(axis=1).argmax()
+    return sample.take(np.append(np.arange(len(sample)), worst))
 
 
 def _surest_guess(values: np.ndarray, guess: int, are_classes: bool) -> np.ndarray:

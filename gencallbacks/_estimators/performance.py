@@ -124,7 +124,7 @@ def _counts(sample: Predictions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _mean_rate(sample: Predictions, of_predicted: float) -> float:
     """The recall with `of_predicted` 0, the precision with 1 and F1 with 0.5. Of two classes only the second counts."""
     hits, chosen, present = _counts(sample)
-    counted = np.array([False, True]) if sample.classes == 2 else chosen + present > 0
+    counted = np.array([False, True]) if sample.classes == 2 else (chosen + present > 0) | (not sample.classes)
     if not present[counted].any():
         return math.nan
     totals = of_predicted * chosen + (1 - of_predicted) * present

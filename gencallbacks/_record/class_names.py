@@ -12,9 +12,11 @@ from gencallbacks._train.memory import failure_ignored
 def class_names(module: nn.Module, examples: Examples, count: int) -> list[str]:
     """The names in the order of the class numbers, for a model with `count` classes. Empty if none are known."""
     dataset = unwrap_subsets(examples.dataset, examples.indices, lambda _: False)[0]
-    if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
-        return list(map(str, classes))
     with failure_ignored():
+        # With fewer outputs than names, or a `target_transform` that changes them, the labels are other ones.
+        if isinstance(classes := getattr(dataset, "classes", None), list | tuple) and len(classes) <= count:
+            relabelled = getattr(dataset, "target_transform", None) or int
+            return [*map(str, classes)] if all(int(relabelled(each)) == each for each in range(len(classes))) else []
         for names in _listed(module, dataset):
             # Hugging Face makes up such names for a model that has none.
             if len(names) == count and names[:1] != ["LABEL_0"]:

@@ -18,7 +18,7 @@ class Compared:
 
     Attributes:
         index: The loss function's place among the captured calls. None for a subtraction that is written by hand.
-        kind: Whether the targets are "classes" or "numbers". In a "reversed" subtraction they come first.
+        kind: Whether the targets are "classes" or "numbers". "reversed" is for numbers that come first.
         width: The numbers in one example's prediction.
     """
 
@@ -36,15 +36,20 @@ class Compared:
             if (classified := call.logits_and_labels(size)) is not None:
                 found.append(cls(index, "classes", classified[0].shape[1]))
             elif call.function not in MULTI_CLASS:
-                found.append(cls(index, "numbers", call.arguments["input"].numel() // size))
+                found += cls._of_numbers(index, call.arguments["input"], call.arguments["target"], size)
         if not found and capture.difference is not None:
-            first, second = capture.difference
-            if first.requires_grad != second.requires_grad:
-                found.append(cls(None, "numbers" if first.requires_grad else "reversed", first.numel() // size))
+            found = cls._of_numbers(None, *capture.difference, size)
         targets = [each.read(capture, size)[1] for each in found]
         if not found or not all(torch.equal(each, targets[0]) for each in targets):
             return None
         return found[-1] if found[-1].kind == "classes" or 0 < found[-1].width <= MOST_OUTPUTS else None
+
+    @classmethod
+    def _of_numbers(cls, index: int | None, first: torch.Tensor, second: torch.Tensor, size: int) -> list["Compared"]:
+        """The prediction is the side with a gradient. Without any, only a loss function tells which it is."""
+        if first.requires_grad == second.requires_grad and (first.requires_grad or index is None):
+            return []
+        return [cls(index, "reversed" if second.requires_grad else "numbers", first.numel() // size)]
 
     def read(self, capture: LossCapture, size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The predictions [size, width] and their targets. They are NaN for a batch that has them in another shape."""
@@ -67,6 +72,8 @@ class Compared:
         if self.kind == "classes":
             return call.logits_and_labels(size)
         output = call.arguments["input"]
+        if self.kind == "reversed":
+            return call.arguments["target"], output
         if call.function is F.binary_cross_entropy_with_logits:
             output = output.sigmoid()
         elif call.function is F.poisson_nll_loss and call.arguments.get("log_input", True):

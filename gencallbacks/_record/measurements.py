@@ -92,6 +92,12 @@ class Measurement:
     gives: str = ""
     title: str = "an optional figure"
 
+    def why_missing(self, error: Exception) -> str:
+        """The reason after a failure, as a sentence that starts in lower case."""
+        cause = " ".join((str(error) if isinstance(error, WrongGradient) else describe(error)).split())
+        cause = cause if len(cause) <= _REASON_LENGTH else f"{cause[:_REASON_LENGTH]} ..."
+        return f"{self.title} could not be measured ({cause})."
+
 
 def measure_all(
     models: Sequence[Model], host: EvalModule, context: Context
@@ -113,18 +119,11 @@ def measure_all(
                 log.debug("The score has no gradient, so there are no %s.", measurement.gives)
             except Exception as error:
                 raise_if_out_of_memory(error)
-                reason = failures[measurement.gives] = _reason(measurement, error)
+                reason = failures[measurement.gives] = measurement.why_missing(error)
                 if reason not in context.logged:
                     context.logged.add(reason)
                     log.warning("The study goes on without %s.", measurement.title, exc_info=True)
     return found, [list(failure) for failure in failures.items()]
-
-
-def _reason(measurement: Measurement, error: Exception) -> str:
-    """Why a measurement is missing, as a sentence that starts in lower case."""
-    cause = " ".join((str(error) if isinstance(error, WrongGradient) else describe(error)).split())
-    cause = cause if len(cause) <= _REASON_LENGTH else f"{cause[:_REASON_LENGTH]} ..."
-    return f"{measurement.title} could not be measured ({cause})."
 
 
 def stored_size(parameters: int) -> int:
@@ -264,6 +263,7 @@ def _is_measured_by_the_user(model: Model, context: Context) -> bool:
     return context.measure is not None and model.job.kind == "run" and model.epoch is None
 
 
+USERS_OWN = Measurement(_users_own, _is_measured_by_the_user, "measured", "your `measure`")
 MEASUREMENTS = (
     Measurement(_weights, _keeps_weights, "weights", "the layers' weights"),
     Measurement(_scores, _is_checkpoint, "score", "the scores at earlier epochs"),
@@ -273,5 +273,5 @@ MEASUREMENTS = (
     Measurement(_gradient_norms, _has_gradient_norms, "gradient_norm", "the gradients"),
     Measurement(_dropped_gradient, _is_twin_of_one_example, "dropped_norm", "the twins' gradients"),
     Measurement(_spectral_norms, _is_among_first_runs, "spectral", "the spectral norms"),
-    Measurement(_users_own, _is_measured_by_the_user, "measured", "your `measure`"),
+    USERS_OWN,
 )

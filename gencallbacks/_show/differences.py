@@ -8,7 +8,7 @@ from itertools import combinations
 from gencallbacks._report import Report
 
 _DIGEST = re.compile(r"(model-)?[0-9a-f]{12,16}(-\d+)?")
-_MISSING = "-"
+MISSING = "-"
 _ABSENT_IF_UNSET = (".frozen", ".weight", ".pos_weight")
 _MOST_IN_NAME = 3
 # For each part of a fingerprint, what it is called and the sections of the settings that would explain a difference.
@@ -36,7 +36,7 @@ def differences(reports: Mapping[str, Report]) -> dict[str, list[str]]:
         known = [index for index, digest in enumerate(digests) if digest]
         if any(digests[a] != digests[b] and all(x[a] == x[b] for x in related) for a, b in combinations(known, 2)):
             kinds = letters(filter(None, digests))
-            found[title] = [kinds[digest] if digest else _MISSING for digest in digests]
+            found[title] = [kinds[digest] if digest else MISSING for digest in digests]
     return found
 
 
@@ -103,7 +103,7 @@ def _differing_settings(reports: Mapping[str, Report]) -> dict[str, list[str]]:
     columns = [{**each.settings, "runs": each.runs, "loss": each.loss} for each in reports.values()]
     found: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for column in columns for key in column):
-        values = [str(column.get(key, _MISSING)) for column in columns]
+        values = [str(column.get(key, MISSING)) for column in columns]
         # An optimiser's `lr` is often the model's, and need not be said twice.
         repeated = any(key.rpartition(".")[2] == x.rpartition(".")[2] and values == y for x, y in found.items())
         if len(_compared(key, values)) > 1 and not (repeated and key.startswith(("optimizer.", "self."))):
@@ -118,4 +118,4 @@ def _compared(key: str, values: list[str]) -> set[str]:
     some have shows in their lists of layers.
     """
     optional = key in ("n", "seed", "batch_size", "scheduler", "sampler") or key.startswith("self.")
-    return set(values) - ({_MISSING} if optional and not key.endswith(_ABSENT_IF_UNSET) else set())
+    return set(values) - ({MISSING} if optional and not key.endswith(_ABSENT_IF_UNSET) else set())

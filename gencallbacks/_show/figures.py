@@ -113,6 +113,9 @@ def _join(axes: "Axes", panel: Panel) -> None:
 def _curves(axes: "Axes", panel: Panel) -> None:
     for name in panel.series:
         _curve(axes, panel, name)
+    marked = (p for each in panel.series.values() for p in panel.drawable(each) if has_marker(p, panel.drawable(each)))
+    if statuses := sorted({point.quantity.status for point in marked} - {"ok"}):
+        axes.plot([], [], "o", color=GREY, mfc="white", ms=4, label=" or ".join(statuses))
     if panel.log_x:
         axes.set_xscale("log")
     if ticks := x_ticks(panel):

@@ -1,5 +1,6 @@
 """Figures for a paper from many studies: the gap and bounds, and the information, against H, n or a setting."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,9 +25,14 @@ def axis_for(points: Sequence[Row], key: str) -> str:
     return next((axis for axis in _AXES if _follows(points, axis, key) and _follows(points, key, axis)), key)
 
 
+def captioned(points: Sequence[Row], x: str, keys: Sequence[str]) -> list[str]:
+    """The settings that `x` does not fix. Each of their combinations gets figures of its own."""
+    return [key for key in keys if not _follows(points, key, x)]
+
+
 def slices(points: Sequence[Row], x: str, keys: Sequence[str]) -> dict[str, list[Row]]:
     """The sets of points that differ in `x` alone, by the other settings that they are for."""
-    others = [key for key in keys if not _follows(points, key, x)]
+    others = captioned(points, x, keys)
     names, found = short_keys(others), dict[str, list[Row]]()
     for point in points:
         found.setdefault(", ".join(f"{names[key]}={point[key]}" for key in others), []).append(point)
@@ -74,8 +80,8 @@ def against(name: str, rows: Sequence[Row], x: str, series: Mapping[str, str], u
     try:
         placed: list[tuple[Any, Row]] = sorted(((float(row[x]), row) for row in rows), key=lambda pair: pair[0])
         wide = placed[0][0] > 0 and placed[-1][0] > 15 * placed[0][0]
-    except ValueError:
-        placed, wide = [(str(row[x]), row) for row in rows], False
+    except (TypeError, ValueError):
+        placed, wide = [(str(row[x]), row) for row in sorted(rows, key=lambda row: _number_or_last(row[x]))], False
     points = [
         Point(title, place, _quantity(row, column))
         for column, title in series.items()
@@ -85,6 +91,13 @@ def against(name: str, rows: Sequence[Row], x: str, series: Mapping[str, str], u
     return Panel(
         key=name, kind="curves", title=name, reading="", unit=unit, points=points, x_title=_title(x), log_x=wide
     )
+
+
+def _number_or_last(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.inf
 
 
 def _by_layer(name: str, rows: Sequence[Row], x: str) -> Panel:

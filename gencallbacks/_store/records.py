@@ -258,13 +258,14 @@ class FunctionResults:
 
     Attributes:
         metric: The name of that function. Empty if there is none.
-        higher_is_better: See `MetricFunction`, as for `limits` and `identity`.
+        title: See `MetricFunction`, as for `higher_is_better`, `limits` and `identity`.
         evaluations: Its `jackknife.evaluations`, by a digest of the predictions.
         bounds: For each bound its name, value, lower and upper end, and the reason if it has no value.
         runs: The number of runs that they were computed from.
     """
 
     metric: str = ""
+    title: str = ""
     higher_is_better: bool = True
     limits: list[float] = field(default_factory=list)
     identity: str = ""

@@ -37,14 +37,16 @@ def classified(model: Any, data: Sequence[Any], classes: np.ndarray) -> dict[str
 
 
 def probabilities(model: Any, X: Any, classes: np.ndarray) -> np.ndarray:
-    """[examples, classes]: the model's own, or the softmax of its decision function, or else 1 for its prediction."""
-    found = np.zeros((X.shape[0] if hasattr(X, "shape") else len(X), len(classes)), dtype=np.float32)
+    """[examples, classes]: the model's own, or the softmax of its decision function, or else 1 for its prediction.
+
+    In float32 the confident ones would round to 1, and tie.
+    """
+    found = np.zeros((X.shape[0] if hasattr(X, "shape") else len(X), len(classes)))
     if hasattr(model, "predict_proba"):
         found[:, class_numbers(classes, model.classes_)] = model.predict_proba(X)
         return found
     predicted = class_numbers(classes, model.predict(X))
     if (raw := _by_class(model, "decision_function", X, classes, predicted)) is not None:
-        # In float32 a wide margin would round to 1, and tie with every other.
         return softmax(np.nan_to_num(raw, nan=-np.inf), axis=1)
     found[np.arange(len(found)), predicted] = 1
     return found

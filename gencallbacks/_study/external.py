@@ -70,7 +70,7 @@ class ExternalStudy:
                 plan.size, plan.n, plan.twins, plan.repeats, plan.seed, options.identity(), *plan.identity()
             ),
             "measurement": digest(options.loss_fn, options.layers, changeable_globals=False),
-            **of_measure(options.measure),
+            **of_measure(options.measure, changeable_globals=False),
         }
 
     def is_done(self, job: Job) -> bool:
@@ -150,8 +150,7 @@ class ExternalRun:
         store = self._study.store if self._scorer else self._join_study()
         with self._measuring() as (place, measurer, kept):
             store_records(store, self._records(place, measurer, kept, tracked))
-            if place.call(measurer.has_pictures):
-                store_pictures(store, partial(place.call, measurer.pictures))
+            store_pictures(store, partial(place.call, measurer.pictures) if place.call(measurer.has_pictures) else None)
 
     def _records(
         self, place: ScoringPlace, measurer: "_Measurer", kept: KeptModule, tracked: dict[str, Any]

@@ -46,9 +46,9 @@ def digest(*things: Any, changeable_globals: bool = True) -> str:
     return hasher.hash.hexdigest()[:16]
 
 
-def of_measure(measure: object) -> dict[str, str]:
+def of_measure(measure: object, changeable_globals: bool = True) -> dict[str, str]:
     """The part of a fingerprint for the user's `measure`, if there is one. Stored runs cannot be measured again."""
-    return {} if measure is None else {"measure": digest(measure, changeable_globals=False)}
+    return {} if measure is None else {"measure": digest(measure, changeable_globals=changeable_globals)}
 
 
 def optimiser_settings(trainer: Trainer) -> list[Any]:

@@ -8,8 +8,15 @@ from gencallbacks._store.records import Pictures
 from gencallbacks._store.store import Store
 
 
-def store_pictures(store: Store, fetch: Callable[[list[int], list[int]], Pictures]) -> None:
-    """Store them, once there are enough runs. `fetch` gets the rows that the page shows, and those of the suspects."""
+def store_pictures(store: Store, fetch: Callable[[list[int], list[int]], Pictures] | None) -> None:
+    """Store them, once there are enough runs. `fetch` gets the rows that the page shows, and those of the suspects.
+
+    Without it, those of an earlier `describe` are removed.
+    """
+    if fetch is None:
+        if (stored := store.read_pictures()).images or stored.described:
+            store.write_pictures(Pictures())
+        return
     shown, listed = rows_to_describe(Runs.read(store))
     if shown:
         store.write_pictures(fetch(shown, listed))

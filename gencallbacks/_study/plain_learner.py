@@ -16,12 +16,13 @@ from sklearn.utils import _safe_indexing
 
 from gencallbacks._compat.private import is_pairwise
 from gencallbacks._engines.jobs import Assignment
-from gencallbacks._errors import SetupError
+from gencallbacks._errors import SetupError, describe, log
 from gencallbacks._estimators.performance import Predictions
 from gencallbacks._groups import repeated_rows, repeats_note
 from gencallbacks._plan import FIRST_RUN, OUTSIDE_EXAMPLES, WHOLE, Job, Plan
 from gencallbacks._record.compared import MOST_OUTPUTS
 from gencallbacks._record.loader_examples import HASHED
+from gencallbacks._record.measurements import USERS_OWN
 from gencallbacks._record.pool_arrays import (
     MOST_PREDICTED,
     outside_arrays,
@@ -44,7 +45,7 @@ from gencallbacks._study.pipeline import Records, run_study
 from gencallbacks._study.readable import plan_settings, scalar_values
 from gencallbacks._study.scheduler import Scheduler
 from gencallbacks._study.spec import StudySpec, store_for
-from gencallbacks._study.users_metric import check_metric
+from gencallbacks._study.users_metric import check_metric, with_labels
 from gencallbacks._terminal import verbosity
 from gencallbacks._train.memory import failure_ignored
 from gencallbacks._train.randomness import Randomness
@@ -140,9 +141,11 @@ def measure_learner(
     spec.check(loss_argument="loss")
     # Before anything is written, so that a `fit` or `loss` that does not work leaves no study behind.
     learner.first = learner.record(FIRST_RUN)
+    if learner.sample is not None and learner.sample.classes:
+        options = replace(options, metric=with_labels(options.metric, learner.labels()))
     if not learner.first.diverged:
         check_metric(options.metric, learner.sample, _WHY_NO_PREDICTIONS)
-    spec = replace(spec, store=_store_for_run(spec.store, learner.first, may_move=options.out is None))
+    spec = replace(spec, options=options, store=_store_for_run(spec.store, learner.first, may_move=options.out is None))
 
     def train_and_record() -> Records:
         scheduler = Scheduler(spec.store, plan)
@@ -229,6 +232,11 @@ class _PlainLearner:
         data = digest(_digest_of_data(self._data), names)
         return {"module": digest(self._fit), "data": data, "measurement": digest(self._loss)}
 
+    def labels(self) -> np.ndarray:
+        """The user's label of each class number. A class that only the outside has is numbered after the others."""
+        own = np.unique(_untensored(self._data[1]))
+        return np.concatenate([own, np.setdiff1d(_untensored(self._outside[1]), own)]) if self._outside else own
+
     def outside_repeats_rows(self) -> bool:
         return not set(self._pool_digests).isdisjoint(_row_digests(self._outside))
 
@@ -271,9 +279,19 @@ class _PlainLearner:
                 )
             if job.kind == "run" and self.classes is not None and "probabilities" not in final:
                 final["probabilities"] = self._first_probabilities(model, self.classes, job)
-            if job.kind == "run" and self._measure is not None:
-                final.update(measured_arrays(self._measure, model, tuple(data)))
-        return Record(job=job, coins=plan.coins(job), final=final)
+            return self._measured(Record(job=job, coins=plan.coins(job), final=final), model, data)
+
+    def _measured(self, record: Record, model: Any, data: list[Any]) -> Record:
+        """With the results of the user's `measure`. Only in the first run does its failure stop the study."""
+        if record.job.kind != "run" or self._measure is None:
+            return record
+        try:
+            return replace(record, final={**record.final, **measured_arrays(self._measure, model, tuple(data))})
+        except Exception as error:
+            if self.first is None:
+                raise SetupError(f"`measure` cannot be used: {describe(error)}") from error
+            log.warning("The study goes on without %s.", USERS_OWN.title, exc_info=True)
+            return replace(record, failures=[[USERS_OWN.gives, USERS_OWN.why_missing(error)]])
 
     def _scores(self, model: Any, data: list[Any]) -> dict[str, np.ndarray]:
         """A model's results on some data, as a `Scorer` gives them."""

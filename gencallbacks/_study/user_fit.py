@@ -366,9 +366,8 @@ class UserFit(ModelFit):
 
     def _store_pictures(self, local: Isolation) -> None:
         study = self.ensure_prepared()
-        if study.found.has_descriptions:
-            fetch = partial(local.call, descriptions_of, study.found.recorder.pool, self.options.describe)
-            store_pictures(study.spec.store, fetch)
+        fetch = partial(local.call, descriptions_of, study.found.recorder.pool, self.options.describe)
+        store_pictures(study.spec.store, fetch if study.found.has_descriptions else None)
 
     @contextmanager
     def _lightning_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:

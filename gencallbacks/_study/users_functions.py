@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -36,12 +37,8 @@ def analyse_with(store: Store, options: Options) -> Report:
         report = analyse(store, grids=Grids(metric, known))
         # So that `compare` finds all that it may need.
         read_candidate(report, store, Grids(metric, known))
-    described = {
-        "higher_is_better": metric.higher_is_better,
-        "limits": list(metric.limits),
-        "identity": metric.identity,
-    }
-    store.write_functions(replace(results, metric=metric.name, evaluations=known, **described))  # type: ignore[arg-type]
+    results = replace(results, metric=metric.name, title=metric.title, identity=metric.identity, evaluations=known)
+    store.write_functions(replace(results, higher_is_better=metric.higher_is_better, limits=list(metric.limits)))
     return report
 
 
@@ -59,9 +56,11 @@ def _bounds(functions: Mapping[str, Callable[..., object]], runs: Runs) -> list[
 
 def _numbers(result: object) -> list[float | None]:
     """A bound's value and the ends of its interval."""
-    given = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
-    numbers = list(given) if isinstance(given, list | tuple) and len(given) == 3 else [given, None, None]
-    known = numbers[:1] if numbers[1:] == [None, None] else numbers
-    if not all(map(is_number, known)) or (len(known) == 3 and not known[1] <= known[0] <= known[2]):
+    given: Any = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
+    is_triple = isinstance(given, list | tuple) and len(given) == 3
+    value, low, high = given if is_triple else (given, None, None)
+    if is_number(value) and low is None and high is None:
+        return [float(value), None, None]
+    if not all(map(is_number, (value, low, high))) or not low <= value <= high:
         raise ValueError(f"it must return a finite number, or (value, low, high), not {str(given)[:60]}")
-    return [*map(float, known), None, None][:3]
+    return [float(value), float(low), float(high)]

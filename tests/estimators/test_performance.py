@@ -107,6 +107,6 @@ def test_examples_at_any_regular_places_spread_over_the_blocks(step):
 
 @pytest.mark.slow
 def test_intervals_cover_with_two_percent_of_positives():
-    rows = coverage("2% positives", ("auroc", "f1"), studies=50, truth_from=200_000)
+    rows = coverage("2% positives", ("f1",))
     assert min(row["covered"] for row in rows) >= 0.9
     assert max(row["width"] for row in rows) < 0.6

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Subset
 
 from gencallbacks import GeneralizationCallback, SetupError, load_report, load_runs, measure_learner
 from gencallbacks._cli.main import main
+from gencallbacks._record.class_names import class_names
 from gencallbacks._show.sharing import shared_report
 from gencallbacks._store.store import Store
 from tests.support.reporting import is_copy
@@ -154,6 +155,39 @@ def test_another_measurement_is_another_study():
     assert (list(depth.measured), leaves.measured["rows"].value) == (["measure"], 75)
 
 
+def test_a_setting_that_a_measurement_reads_is_part_of_the_study():
+    config = {"factor": 1}
+    first = trees(measure=lambda tree: config["factor"])
+    config["factor"] = 2
+    assert [each.measured["measure"].value for each in (first, trees(measure=lambda tree: config["factor"]))] == [1, 2]
+
+
+def test_a_learners_measurement_may_fail_later_or_differ_in_length():
+    calls = iter([1, 2, 0, 3])
+    assert "your `measure` could not be measured" in str(trees(measure=lambda tree: 1 / next(calls)).notes).lower()
+    sizes = iter(range(1, 5))
+    found = load_runs(trees(measure=lambda tree: {"ones": np.ones(next(sizes))}).path).measured["ones"]
+    assert list(map(len, found)) == [1, 2, 3, 4]
+    with pytest.raises(SetupError, match="`measure` cannot be used: ZeroDivisionError"):
+        trees(measure=lambda tree: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "relabel", "expected"),
+    [("abc", torch.tensor, "abc"), ("abcd", None, ""), ("abc", lambda label: 2 - label, "")],
+)
+def test_a_datasets_names_of_classes_are_not_used_for_other_labels(classes, relabel, expected):
+    data = blobs()
+    data.classes, data.target_transform = list(classes), relabel
+    assert class_names(Net(), SimpleNamespace(dataset=data, indices=np.arange(4)), 3) == list(expected)
+
+
+def test_without_describe_the_texts_leave_the_study():
+    for describe, count in ((lambda example: "a secret", True), (None, False)):
+        files = [each for each in measure(describe=describe, out="study").out.rglob("*") if each.is_file()]
+        assert any(b"a secret" in each.read_bytes() for each in files) == count
+
+
 def test_texts_and_names_of_classes_stand_for_the_examples_and_stay_at_home(study):
     names, labels = ["ant", "bee", "cat"], blobs(500).tensors[1][300:].tolist()
     suspects = list(csv.DictReader((study.path / "suspects.csv").open()))
@@ -187,7 +221,7 @@ def test_a_description_may_be_a_picture(picture):
         ({"describe": lambda example: 3}, "must return a text"),
         ({"measure": lambda module: module.nothing}, "`measure` cannot be used: AttributeError"),
         ({"measure": lambda module: "large"}, "must return a number"),
-        ({"measure": lambda module: {"a/b": 1}}, "may have 40 letters"),
+        ({"measure": lambda module: {"a/b": 1}}, "may have 120 letters"),
         ({"measure": len, "runs": 0}, "`runs=0` makes none"),
         ({"bounds": {"contraction": len}}, "already"),
         ({"bounds": 0.5}, "takes a function"),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchmetrics
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import LinearSVC
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,6 +24,7 @@ from gencallbacks import (
     measure_model,
 )
 from gencallbacks._cli.main import main
+from gencallbacks._show.diagnosis import diagnosis
 from gencallbacks._show.verdict import findings, next_steps, notes
 from tests.support.training import Net, fit, loader, measure, seeded
 
@@ -97,8 +99,9 @@ def test_the_model_and_the_runs_get_scikit_learns_figure_on_both_sides():
         lambda a, b: (a - b).square().mean(),
         lambda a, b: (b - a).abs().mean(),
         lambda a, b: F.mse_loss(a, b).sqrt(),
+        lambda a, b: F.mse_loss(b, a),
     ],
-    ids=["mse", "huber", "by hand", "reversed", "rmse"],
+    ids=["mse", "huber", "by hand", "reversed", "rmse", "targets first"],
 )
 def test_a_regressions_predictions_are_read_from_its_loss(loss):
     x, noise = table(120)[0], np.random.default_rng(2).normal(size=120)
@@ -114,6 +117,8 @@ def test_several_labels_and_a_loss_fn_have_their_metric():
     report = measure_model(model, batches(x[:100], y[:100]), batches(x[100:], y[100:]), metric="auroc", verbose=False)
     guess = model(torch.tensor(x[100:]).float()).detach()
     assert report.model.metric.value == pytest.approx(metrics.roc_auc_score(y[100:], guess), abs=1e-6)
+    report = measure_model(model, batches(x[:100], y[:100]), batches(x[100:], y[100:]), metric="f1", verbose=False)
+    assert report.model.metric.constant == pytest.approx(metrics.f1_score(y[100:], np.ones((100, 3)), average="macro"))
 
     def entropy(module, batch):
         return F.cross_entropy(module(batch[0]), batch[1], reduction="none")
@@ -172,6 +177,73 @@ def test_two_functions_of_one_name_are_not_ranked_against_each_other():
     )
     assert (result.metric, result.winner) == ("error", None)
     assert "the same `metric`" in result.notes[0]
+
+
+def test_a_macro_and_a_weighted_average_are_two_metrics():
+    scores = [partial(metrics.f1_score, average=each) for each in ("macro", "weighted")]
+    assert compare([learner(LogisticRegression(C=1 + i / 1000), metric=f) for i, f in enumerate(scores)]).winner is None
+
+
+def test_a_step_that_rescales_its_targets_does_not_win_by_that():
+    x = table(200)[0]
+    steps = {"plain": F.mse_loss, "scaled": lambda guess, y: F.mse_loss(guess, y / 10)}
+    data = batches(x, (5 * x[:, 0]).astype(np.float32))
+    result = compare({k: measure(seeded(Stepping, f), data, metric="mae", twins=0).report for k, f in steps.items()})
+    assert (result.winner, result.ranking[1].behind.status) == (None, "unproven")
+    assert "different targets" in result.ranking[1].behind.note
+
+
+def test_confident_probabilities_do_not_tie():
+    x, y = table(positives=0.3)
+    report = learner(GaussianNB(), (np.tile(x[:, :1], 40), y), metric="auroc")
+    runs = load_runs(report.path)
+    sides = [(runs.index[own], runs.index[~own]) for own in runs.member]
+    chances = [
+        (GaussianNB().fit(np.tile(x[a, :1], 40), y[a]).predict_proba(np.tile(x[b, :1], 40)), b) for a, b in sides
+    ]
+    assert report.metric.value == pytest.approx(np.mean([auroc(y[rows], each) for each, rows in chances]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "function"),
+    [([2, 1], metrics.recall_score), (["ham", "eggs"], lambda y, guess: np.mean(guess[y == "eggs"] == "eggs"))],
+)
+def test_a_function_gets_the_users_own_labels(labels, function):
+    x, y = table(positives=0.3)
+    found = learner(data=(x, np.array(labels)[y]), metric=function).metric
+    assert found.value == pytest.approx(learner(data=(x, y), metric="recall").metric.value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda outcome, prediction: metrics.r2_score(outcome, prediction),
+        lambda estimate, target: metrics.r2_score(target, estimate),
+    ],
+)
+def test_the_order_of_a_functions_arguments_follows_their_names(function):
+    x, noise = table()[0], np.random.default_rng(1).normal(size=600)
+    ours, theirs = (learner(Ridge(), (x, x[:, 0] + noise), metric=each).metric.value for each in ("r2", function))
+    assert theirs == pytest.approx(ours)
+
+
+def test_a_function_may_have_a_tolerance_and_its_title_tells_what_it_got():
+    x = table()[0]
+    assert learner(Ridge(), (x, 9 * x[:, 0]), metric=lambda y, guess: np.mean(abs(y - guess) < 5)).metric.value == 1
+    assert learner(metric=lambda y, p: 2 * (y * p).sum() / (y.sum() + p.sum())).metric.title == "score on probabilities"
+    assert learner(metric=metrics.f1_score).metric.title == "f1_score"
+
+
+@pytest.mark.parametrize("function", [F.cross_entropy, nn.NLLLoss(), metrics.hinge_loss, lambda logits, y: 0])
+def test_a_function_of_logits_is_refused(function):
+    with pytest.raises(SetupError, match="logits or margins"):
+        learner(metric=function)
+
+
+@pytest.mark.parametrize("metric", ["recall", torchmetrics.CalibrationError("binary")])
+def test_a_metric_that_a_constant_guess_wins_is_no_sign_of_underfitting(metric):
+    report = learner(data=table(2000, 0.3), metric=metric)
+    assert not any(words in diagnosis(report, report.metric) for words in ("underfits", "constant"))
 
 
 def test_with_uneven_classes_the_model_that_ignores_the_rare_one_does_not_win():
