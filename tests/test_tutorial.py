@@ -10,6 +10,7 @@ import pytest
 
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
+from gencallbacks._show.diagnosis import diagnosis
 from gencallbacks._show.verdict import next_steps
 from tests.support.labels import suspect_rows
 from tests.support.training import ROOT
@@ -38,4 +39,5 @@ def test_the_tutorial_leads_to_its_decision(monkeypatch, capsys):
     assert "no clear gain" in steps["More data"]
     assert count.low <= sum(each.source_index % 10 == 0 for each in reports["wide"].examples) == 119 <= count.high
     assert steps["Labels"].startswith("About")
+    assert diagnosis(reports["dropout"], reports["dropout"].model.metric).endswith("Wrong labels could explain that.")
     assert sum(int(row["source_index"]) % 10 == 0 for row in suspect_rows("dropout")[:100]) >= 95

@@ -31,6 +31,8 @@ def diagnosis(report: Report, metric: Metric) -> str:
         return f"{found} On new examples it is not clearly better than a constant guess."
     if not may_underfit or train is None or heldout is None or not 0 < heldout <= 2 * train:
         return found
+    if _wrong_labels_explain(report, metric):
+        return f"{found} Wrong labels could explain that."
     if constant is None:
         return f"{found} If its training {metric.title} is too poor for you, it underfits. {_TO_FIT}"
     return (
@@ -72,6 +74,14 @@ def _shortfall(metric: Metric, value: float | None) -> float | None:
     if value is None or perfect is None:
         return None
     return perfect - value if metric.higher_is_better else value - perfect
+
+
+def _wrong_labels_explain(report: Report, metric: Metric) -> bool:
+    """Whether the labels that look wrong are at least half as many as the training errors."""
+    count = report.wrong_labels
+    if metric.name != "error" or metric.train is None or count.value is None or not count.is_clearly_positive:
+        return False
+    return count.value >= metric.train * (count.among or 0) / 2
 
 
 def _beside_a_constant(train: float, constant: float) -> str:

@@ -56,9 +56,10 @@ def _bounds(functions: Mapping[str, Callable[..., object]], runs: Runs) -> list[
 
 def _numbers(result: object) -> list[float | None]:
     """A bound's value and the ends of its interval."""
-    given: Any = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
+    given = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
     is_triple = isinstance(given, list | tuple) and len(given) == 3
-    value, low, high = given if is_triple else (given, None, None)
+    numbers: Any = given if is_triple else (given, None, None)
+    value, low, high = numbers
     if is_number(value) and low is None and high is None:
         return [float(value), None, None]
     if not all(map(is_number, (value, low, high))) or not low <= value <= high:
