@@ -19,7 +19,9 @@ def paragraphs(report: Report) -> list[Paragraph]:
     has_earlier, report = bool(earlier.figures(report)), earlier.without_earlier(report)
     failed, sentences = failed_checks(report), findings(report)
     own = sentences[len(failed) :]
-    if report.gap.value is None and (report.n or not sentences) and not failed:
+    if not report.n and not sentences:
+        own.append("There is no result.")
+    elif report.gap.value is None and report.n and not failed:
         reason = report.gap.reason or ""
         own.append(f"There is no result{' from the runs' if own else ''} yet. {reason[:1].upper()}{reason[1:]}")
     found = [

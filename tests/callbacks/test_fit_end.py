@@ -101,7 +101,8 @@ def test_a_signal_stops_the_study_and_the_script_goes_on(number, engine, capsys,
         callback = measure(model, out="study", runs=12, engine=engine, strict=False)
     assert signal.getsignal(number) is handler
     assert STORED.exists()
-    assert (callback.report.finished, callback.report.runs, callback.report.model.n) == (False, 0, 64)
+    assert (callback.report.finished, callback.report.model.n) == (False, 64)
+    assert 0 < callback.report.runs == len(list(Path("study/runs").glob("run-???.safetensors"))) < 12
     command = capsys.readouterr().err.split("`model.")[-1].split("`")[0]
     eval(f"fresh.{command}", {"fresh": (fresh := Net()), "torch": torch})
     assert same_weights(fresh, model)

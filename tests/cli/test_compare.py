@@ -35,7 +35,7 @@ def compare(capsys):
         main(["compare", *map(str, paths)])
         printed = " ".join(capsys.readouterr().out.split())
         main(["compare", *map(str, paths), "--json"])
-        (ranking,) = json.loads(capsys.readouterr().out).values()
+        ranking = json.loads(capsys.readouterr().out)["ranking"]
         return printed, ranking
 
     return run
@@ -56,7 +56,7 @@ def test_the_lowest_error_wins_and_digests_name_nothing(compare):
     losses = [near.heldout_loss.value, far.heldout_loss.value]
     assert [first["heldout_loss"], second["heldout_loss"]] == pytest.approx(losses)
     assert (first["behind"]["value"], second["behind"]["value"]) == (0, pytest.approx(losses[1] - losses[0]))
-    assert list(second) == ["path", "heldout_loss", "behind"]
+    assert list(second) == ["path", "value", "heldout_loss", "behind"]
     assert (list(second["behind"]), second["behind"]["status"]) == (list(near.to_dict()["heldout_loss"]), "ok")
 
 

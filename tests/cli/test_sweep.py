@@ -56,7 +56,7 @@ def test_a_sweep_gives_means_spreads_and_rank_correlations_and_resumes(monkeypat
         "yes",
         "",
     )
-    assert {"data.size-bounds.png", "data.size-bounds.pdf"} <= {file.name for file in Path("sweep/figures").iterdir()}
+    assert {"n-bounds.png", "n-bounds.pdf", "figures.csv"} <= {file.name for file in Path("sweep/figures").iterdir()}
     assert "Kendall" in (printed := capsys.readouterr().out)
     ranking = rows("ranking")
     assert [row["data.size"] for row in ranking] == ["80", "20", "8"]

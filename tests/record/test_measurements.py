@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gencallbacks._record import measurements
+from gencallbacks._record import measurements, scorers
 from tests.support.training import measure
 
 FIGURES = {
@@ -14,6 +14,7 @@ FIGURES = {
     "projection": lambda r: [r.transport.lower, r.layers[0].transport.lower, r.curve[0].transport.lower],
     "dropped_norm": lambda r: [],
     "score": lambda r: [],
+    "measured": lambda r: [],
     "witnesses": lambda r: [
         *(r.contraction.eta, r.layers[0].eta, r.curve[0].eta),
         *(r.layers[0].information, r.curve[0].layer_information[0]),
@@ -34,12 +35,14 @@ def break_measurement(in_workers, name, fails=lambda job: True):
 
     table = [broken(entry) if entry.gives == name else entry for entry in measurements.MEASUREMENTS]
     in_workers(measurements, "MEASUREMENTS", table)
+    # Only a large pool's probabilities are a measurement of their own.
+    in_workers(scorers, "MOST_PREDICTED", 0)
 
 
 @pytest.mark.parametrize("name", [entry.gives for entry in measurements.MEASUREMENTS])
 def test_a_failing_measurement_is_logged_and_only_its_figures_are_unavailable(name, in_workers):
     break_measurement(in_workers, name)
-    report = measure(out="study", repeats=1, checkpoints=[1]).report
+    report = measure(out="study", repeats=1, checkpoints=[1], measure=lambda module: 1).report
     assert (report.finished, report.gap.status, bool(report.curve)) == (True, "ok", name != "score")
     report = replace(report, curve=report.curve or [report])
     for other in FIGURES if name != "score" else ["weights", "spectral"]:

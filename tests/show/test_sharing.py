@@ -79,7 +79,7 @@ def test_no_logger_gets_anything_private_by_default(planted, runs):
     folder, printed = planted(runs, False)
     on_disk = [*SETTINGS, *(OF_EXAMPLES if runs else [ERROR])]
     assert found_in(folder / FOLDER, on_disk) == set(on_disk)
-    assert all(each in printed for each in (ERROR, FOLDER, "Refusing did not take it"))
+    assert all(each in " ".join(printed.split()) for each in (ERROR, FOLDER, "Refusing did not take it"))
     assert "W&B did not take it" not in printed
 
     assert found_in(folder / "sent", PRIVATE) == set()

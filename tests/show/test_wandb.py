@@ -16,6 +16,7 @@ from gencallbacks import GapMonitor, WeightTracker, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._show.charts import chart
+from gencallbacks._show.names import bound_title
 from gencallbacks._show.panels import panels
 from gencallbacks._show.wandb import log_report, log_tables
 from gencallbacks._show.wandb_account import workspace
@@ -127,10 +128,13 @@ def test_every_panel_holds_the_stored_report(logger, study):
     def over_epochs(**picks):
         return {(name, point["epoch"]): pick(point) for name, pick in picks.items() for point in curve}
 
-    bounds = {key: (lambda m, key=key: m["bounds"][key]) for key in curve[0]["bounds"]}
+    bounds = {bound_title(key): (lambda m, key=key: m["bounds"][key]) for key in curve[0]["bounds"]}
     whole = [{"name": "whole network", "transport": stored["transport"]}, *layers]
     expected = {
-        "bounds": {("gap", "observed gap"): stored["gap"], **{("bound", k): b for k, b in stored["bounds"].items()}},
+        "bounds": {
+            ("gap", "observed gap"): stored["gap"],
+            **{("bound", bound_title(k)): b for k, b in stored["bounds"].items()},
+        },
         "bounds_by_epoch": over_epochs(**{"observed gap": lambda m: m["gap"]}, **bounds),
         "information_by_epoch": over_epochs(
             **{
@@ -155,7 +159,9 @@ def test_every_panel_holds_the_stored_report(logger, study):
         "eta_by_layer": {("eta", layer["name"]): layer["eta"] for layer in layers},
         "transport": {(end, each["name"]): each["transport"][end] for each in whole for end in ("lower", "upper")},
         "ladder": {
-            ("metric", name): figure for name, figure in stored["ladder"].items() if figure["value"] is not None
+            ("metric", name.replace("_", " ")): figure
+            for name, figure in stored["ladder"].items()
+            if figure["value"] is not None
         },
     }
     for key, by_place in expected.items():

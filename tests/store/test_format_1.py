@@ -56,7 +56,7 @@ def test_such_a_report_without_a_result_says_why_and_is_not_finished(study):
 def test_the_stored_report_shows_itself_in_a_notebook_without_torch(study):
     code = (
         f"import sys, gencallbacks; view = gencallbacks.load_report({str(study)!r})._repr_html_();"
-        "assert view.startswith('<iframe') and 'torch' not in sys.modules"
+        "assert 'Generalization: 4 runs' in view and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

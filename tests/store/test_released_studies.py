@@ -54,8 +54,8 @@ def test_load_report_gives_every_stored_figure_and_writes_nothing(study):
     assert files_of(study) == before
 
 
-def test_the_stored_report_shows_itself_as_a_page(study):
-    assert load_report(study)._repr_html_().startswith("<iframe")
+def test_the_stored_report_shows_itself_in_a_notebook(study):
+    assert "<b>Generalization: " in load_report(study)._repr_html_()
 
 
 def test_the_report_command_writes_the_page_and_leaves_the_records(study):

@@ -96,8 +96,7 @@ def test_a_blind_learner_is_noise(capsys):
     assert report.gap.low < 0 < report.gap.high
     assert report.bounds["contraction"].high > 0
     assert report.transport.upper.status == "unavailable"
-    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("contraction "))
-    assert "at most" in line
+    assert "the contraction bound at most" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_threshold_learners_report_is_what_its_training_sets_imply():

@@ -53,7 +53,7 @@ def test_it_extends_a_stored_study_whose_last_point_is_the_users_model():
     assert report.learning_curve[3].heldout_loss.value == pytest.approx((model(x).argmax(1) != y).float().mean())
     assert (report.gap, report.information, report.runs) == (before.gap, before.information, 4)
     assert report.finished
-    assert list(report.to_dict()["learning_curve"][0]) == ["n", "heldout_loss", "predicted"]
+    assert list(report.to_dict()["learning_curve"][0]) == ["n", "heldout_loss", "predicted", "metric"]
     fit(plain := seeded(), [], loader(128), loader(seed=1))
     assert same_weights(model, plain)
 

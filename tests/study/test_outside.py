@@ -1,5 +1,7 @@
 """A study is checked against held-out data from outside of its pool."""
 
+import re
+
 import lightning.pytorch as L
 import numpy as np
 import pytest
@@ -47,7 +49,7 @@ def test_a_failed_check_leads_every_display_and_leaves_no_bound_ok(capsys):
     shown = " ".join(capsys.readouterr().out.split())
     assert shown.count(note) == 1
     assert shown.index(note) < shown.index("Trained on")
-    assert '<section class="verdict failed"><p>The study failed its outside check' in page(report)
+    assert re.search('<section class="verdict failed">(<[^>]+>)+The study failed its outside check', page(report))
     assert load_report("leaky").checks == report.checks
     assert any(bound.status == "ok" for bound in nearest(times=1, out="clean").bounds.values())
     capsys.readouterr()

@@ -73,11 +73,11 @@ def test_runs_0_reports_on_the_model_and_trains_no_copy(capsys):
     assert [layer.name for layer in model.layers] == ["net.0", "net.2"]
     assert strict_json(callback.out / "report.json")["model"].keys() == {
         *("n", "against", "weights", "gap", "information", "information_in_outputs", "eta", "layers", "bounds"),
-        *("privacy", "certificate", "gain_from_epochs", "since_epoch"),
+        *("privacy", "certificate", "gain_from_epochs", "since_epoch", "metric", "constant_loss"),
     }
-    shown = capsys.readouterr().out
-    assert all(word in shown for word in ("certificate", "exp(-(2/2) log(1/", "no retraining"))
-    assert "observed gap" not in shown
+    shown = " ".join(capsys.readouterr().out.split())
+    assert all(word in shown for word in ("With 95% confidence", "exp(-(2/2) log(1/", "no retraining"))
+    assert "the runs'" not in shown
     before = callback.report
     main(["report", str(callback.out), "--details"])
     assert load_report(callback.out) == before
@@ -96,7 +96,7 @@ def test_a_study_writes_and_shows_the_models_report_before_any_copy_ends(tmp_pat
     assert list(map(without_audit, seen)) == [without_audit(report.model)] * 5
     assert (seen[0].privacy.runs, report.model.privacy.runs) == (0, 4)
     shown = capsys.readouterr().err
-    assert shown.index("certificate") < shown.index("5 trainings")
+    assert shown.index("Your model's validation error is") < shown.index("5 trainings")
 
 
 @pytest.mark.slow

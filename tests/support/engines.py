@@ -5,12 +5,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from gencallbacks._store.store import Store
+from gencallbacks._study import pipeline
 from tests.support.training import measure
 
 
 def trained(*args, **options):
     """As `measure`, without the analysis, on which engines have no bearing. Gives the stored request and the folder."""
-    with patch.multiple("gencallbacks._study.pipeline", analyse=DEFAULT, save_report=DEFAULT, show_report=DEFAULT):
+    steps = dict.fromkeys(("analyse_with", "save_report", "show_report", "show_own_model"), DEFAULT)
+    with patch.multiple(pipeline, **steps):
         out = measure(*args, **{"checkpoints": 4, **options}).out
     return SimpleNamespace(out=out, **vars(Store(out).read_request()))
 
