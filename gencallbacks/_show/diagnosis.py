@@ -58,7 +58,7 @@ def _on_the_gap(report: Report, metric: Metric, train: float | None, heldout: fl
     if train is None or heldout is None or train < 0:
         # Such a loss has no zero, so a share of it means nothing.
         return f"The gap is {show(gap.value)}."
-    what = "that error" if metric.name == "error" else "that loss" if metric.is_loss else "what it misses"
+    what = "its error" if metric.name == "error" else "its loss" if metric.is_loss else "what it misses"
     if heldout <= 2 * train:
         return f"The gap is {show(gap.value)}, so most of {what} is there on its own examples too."
     if metric.unit == "share" and gap.value < _SMALL_GAP:

@@ -31,9 +31,9 @@ def with_errors(*errors, **changes):
 @pytest.mark.parametrize(
     ("train", "heldout", "meaning"),
     [
-        (0, 0.2, "Most of that error is the gap"),
+        (0, 0.2, "Most of its error is the gap"),
         (0, 0.006, "The gap is only 0."),
-        (0.3, 0.36, "most of that error is there on its own examples too"),
+        (0.3, 0.36, "most of its error is there on its own examples too"),
         (0.2, 0.2, "There is no clear gap: at most"),
         (0.3, 0.2, "The gap is negative"),
     ],
