@@ -21,7 +21,7 @@ def threads_for(samples: int) -> int:
     return min(cpu_count(), max((library["num_threads"] for library in _openmp().info()), default=cpu_count()))
 
 
-def run_all(parts: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
+def run_all(parts: Sequence[Callable[[], object]], threads: int) -> list[Any]:
     """The results of the parts. The first runs in this thread, where Ctrl-C reaches it, so it should be the longest."""
     if threads == 1:
         return list(map(_on_one_core, parts))
@@ -39,7 +39,7 @@ def run_all(parts: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
             pool.shutdown(cancel_futures=True)
 
 
-def _on_one_core(part: Callable[[], Any]) -> Any:
+def _on_one_core(part: Callable[[], object]) -> Any:
     # OpenMP gains little on scikit-learn's small trees, and is many times slower if another process wants a core.
     # The limit holds for this thread alone.
     with _openmp().limit(limits=1):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def logged_hyperparameters(owner: Any) -> Mapping[Any, Any]:
+def logged_hyperparameters(owner: object) -> Mapping[Any, Any]:
     """What Lightning logs of a module or datamodule: the values at `save_hyperparameters`, unless `logger=False`."""
     if not getattr(owner, "_log_hyperparams", False):
         return {}

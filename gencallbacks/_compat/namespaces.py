@@ -39,7 +39,7 @@ def namespace_of(kind: type) -> ModuleType:
     raise SetupError(f"{kind.__name__} is not a LightningModule. Pass the module that you give to `Trainer.fit`.")
 
 
-def adopt_datamodule(namespace: ModuleType, datamodule: Any) -> None:
+def adopt_datamodule(namespace: ModuleType, datamodule: object) -> None:
     """Make a datamodule of the other namespace fit for this one's Trainer. It keeps its own hooks."""
     if not isinstance(datamodule, ours := namespace.LightningDataModule):
         # Our base must come before the other, since the Trainer looks for hooks that differ from it.
@@ -55,12 +55,12 @@ def classes(path: str) -> tuple[type, ...]:
     return tuple(getattr(home, name) for home in homes if hasattr(home, name))
 
 
-def is_a(thing: Any, *paths: str) -> bool:
+def is_a(thing: object, *paths: str) -> bool:
     """Whether an object is an instance of one of these Lightning classes, from either namespace. See `classes`."""
     return any(isinstance(thing, classes(path)) for path in paths)
 
 
-def overrides(owner: Any, hook: str) -> bool:
+def overrides(owner: object, hook: str) -> bool:
     """Whether a LightningModule or datamodule of either namespace has its own version of a hook. None has none."""
     bases = [base for base in (*classes("LightningModule"), *classes("LightningDataModule")) if isinstance(owner, base)]
     try:
@@ -81,7 +81,7 @@ def lightning_silenced() -> Iterator[None]:
         yield
 
 
-def plain_attributes(trainer: Any) -> dict[str, Any]:
+def plain_attributes(trainer: object) -> dict[str, Any]:
     """A Trainer's public numbers, flags and texts."""
     found = {}
     for name in dir(trainer):

@@ -186,7 +186,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def constants_of(node: Any) -> list[float]:
+def constants_of(node: object) -> list[float]:
     """The numbers that a node of autograd's graph has kept: a power, a threshold, or a factor."""
     saved = [getattr(node, f"_saved_{name}", None) for name in ("exponent", "beta", "delta", "other")]
     return [
@@ -227,7 +227,7 @@ def resolved_interpolation(node: Any) -> dict[str, Any] | None:
     return {**node.__getstate__(), "_val": resolved._val} if hasattr(resolved, "_val") else None  # type: ignore[union-attr]
 
 
-def is_pairwise(estimator: Any) -> bool:
+def is_pairwise(estimator: object) -> bool:
     """Whether a scikit-learn estimator takes a precomputed kernel or distance. Its tags are public from version 1.6."""
     if hasattr(estimator, "__sklearn_tags__"):
         return bool(estimator.__sklearn_tags__().input_tags.pairwise)

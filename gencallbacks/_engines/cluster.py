@@ -53,7 +53,9 @@ class Cluster(Executor):
         self._remote = self._ray.remote(num_cpus=1, **options)(_run_on_node).remote
         self._tasks: dict[int, Any] = {}
 
-    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any, timeout: float | None = None) -> Iterator[T]:
+    def run(
+        self, slot: int, task: Callable[..., Iterator[T]], *args: object, timeout: float | None = None
+    ) -> Iterator[T]:
         sent = self._local.task(as_one_of_several, self._runner, self._device, self.threads, task, *args)
         self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent), log.getEffectiveLevel())
         items, logged = self._ray.get(self._tasks[slot], timeout=timeout)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from gencallbacks._engines.backends import Backend, LightningBackend
 from gencallbacks._engines.jobs import Assignment, JobRunner
@@ -39,7 +39,7 @@ class Executor(ABC):
     def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None: ...
 
     @abstractmethod
-    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: object) -> Iterator[T]:
         """Yield what `task(runner, *args)` yields. Each slot is used by one thread at a time."""
 
     @abstractmethod

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -132,13 +131,15 @@ class _Observer(Callback):
         self.activation_bytes, self.drew = 0, bool
         self._hooks, self._first = ExitStack(), True
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
+    ) -> None:
         if self._first and pl_module.automatic_optimization:
             self.drew = self._hooks.enter_context(Randomness(pl_module).watched())  # type: ignore[assignment]
             self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda tensor: tensor))
         self._first = False
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, *args: object, **kwargs: object) -> None:
         self._hooks.close()
 
     on_exception = on_train_batch_end

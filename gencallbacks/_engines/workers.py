@@ -1,7 +1,7 @@
 """The executor for worker processes on this machine."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
@@ -64,7 +64,7 @@ class Workers(Executor):
         outputs = local.call(_trunk_outputs, runner) if shares_trunk else {}
         self._outputs_for = dict.fromkeys(range(1, self.slots) if outputs else (), outputs)
 
-    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: object) -> Iterator[T]:
         place = self._places[slot]
         place.deadline = self._places[0].deadline
         if slot in self._outputs_for:
@@ -77,7 +77,7 @@ class Workers(Executor):
 
 
 def as_one_of_several(
-    runner: JobRunner, device: torch.device, threads: int, task: Callable[..., Iterator[T]], *args: Any
+    runner: JobRunner, device: torch.device, threads: int, task: Callable[..., Iterator[T]], *args: object
 ) -> Iterator[T]:
     """Run a task as one of several workers, on this device and in so many threads."""
     use_threads(threads)

@@ -8,7 +8,7 @@ import numpy as np
 from gencallbacks._estimators.intervals import LEVEL, Estimate, around, grid_variances
 
 # All runs of a study start from the same weights, so it cannot measure what other ones would change. Where two studies
-# start differently, so many times each of two variances is added for that. docs/commands.md explains them.
+# start differently, so many times each of two variances is added for that. docs/choosing.md explains them.
 _START_VARIANCE = 2.0
 # Runs differ as a whole only if their means vary over so many times as much as their single losses would make them.
 _BEYOND_CHANCE = 2.0

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from gencallbacks._isolation import files
 
 
-def connect(real: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+def connect(real: Callable[..., Any], /, database: Any, *args: object, **kwargs: object) -> Any:
     """The substitute for `sqlite3.connect`."""
     path, mode = os.fsdecode(database), None
     if kwargs.get("uri") and path.startswith("file:"):
@@ -79,7 +79,7 @@ class _Connection(sqlite3.Connection):
     def cursor(self, factory: Any = _Cursor) -> Any:
         return super().cursor(factory)
 
-    def _run(self, name: str, *args: Any) -> Any:
+    def _run(self, name: str, *args: object) -> Any:
         return getattr(self.cursor(), name)(*args)
 
     execute = partialmethod(_run, "execute")  # type: ignore[assignment]

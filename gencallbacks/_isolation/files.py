@@ -109,7 +109,7 @@ def _refuse_change(event: str, arguments: tuple[Any, ...]) -> None:
 def _paths(**translations: Translation | None) -> Callable[..., Any]:
     """A substitute that translates the function's first arguments, which are named here in their order."""
 
-    def substitute(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def substitute(real: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         # A path that is relative to an open directory is left to `_refuse_change`.
         relative = any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items())
         if relative or getattr(_thread, "real", False):
@@ -127,15 +127,15 @@ def _paths(**translations: Translation | None) -> Callable[..., Any]:
     return substitute
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: object) -> bool:
     return isinstance(value, str | bytes | os.PathLike) and os.fsdecode(value) not in ("", ":memory:")
 
 
-def _list(real: Callable[..., Any], /, path: Any = None) -> Any:
+def _list(real: Callable[..., object], /, path: object = None) -> Any:
     return _paths(path=_READ)(real, "." if path is None else path)
 
 
-def _scan(real: Callable[..., Any], /, path: Any = None) -> Any:
+def _scan(real: Callable[..., object], /, path: Any = None) -> Any:
     folder = "." if path is None else path
     if getattr(_thread, "real", False):
         return real(folder)
@@ -144,11 +144,11 @@ def _scan(real: Callable[..., Any], /, path: Any = None) -> Any:
     return Listing(folder) if mirrored else _list(real, folder)
 
 
-def _stat(real: Callable[..., Any], /, path: Any, **kwargs: Any) -> Any:
+def _stat(real: Callable[..., object], /, path: object, **kwargs: object) -> Any:
     return _paths(path=_READ if kwargs.get("follow_symlinks", True) else Overlay.to_inspect)(real, path, **kwargs)
 
 
-def _make_directory(real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> None:
+def _make_directory(real: Callable[..., object], /, path: Any, *args: object, **kwargs: object) -> None:
     """Let a copy make, once, a directory that exists: the user's own fit has made it, with the same hook."""
     first = os.path.abspath(path) not in view.made
     view.made.add(os.path.abspath(path))
@@ -156,7 +156,7 @@ def _make_directory(real: Callable[..., Any], /, path: Any, *args: Any, **kwargs
         _paths(path=Overlay.to_create)(real, path, *args, **kwargs)
 
 
-def _open(real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+def _open(real: Callable[..., object], /, file: object, mode: str = "r", *args: object, **kwargs: Any) -> Any:
     if (opener := kwargs.get("opener")) is not None and not getattr(_thread, "real", False):
         # The opener calls `os.open`, which does the translation.
         with real_files():
@@ -165,27 +165,27 @@ def _open(real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, *
     return _paths(file=translate)(real, file, mode, *args, **kwargs)
 
 
-def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+def _open_descriptor(real: Callable[..., object], /, path: object, flags: int, *args: object, **kwargs: object) -> Any:
     return _paths(path=_CHANGE if flags & _WRITE_FLAGS else _READ)(real, path, flags, *args, **kwargs)
 
 
-def _open_shared(real: Callable[..., Any], /, name: str, flags: int, mode: int = 0o777) -> int:
+def _open_shared(real: Callable[..., object], /, name: str, flags: int, mode: int = 0o777) -> int:
     return os.open(f"/dev/shm/{name}", flags, mode)
 
 
-def _remove_shared(real: Callable[..., Any], /, name: str) -> None:
+def _remove_shared(real: Callable[..., object], /, name: str) -> None:
     os.remove(f"/dev/shm/{name}")
 
 
 def _map(
-    real: Callable[..., Any],
+    real: Callable[..., object],
     /,
     kind: type,
     filename: Any,
-    dtype: Any = "uint8",
+    dtype: object = "uint8",
     mode: str = "r+",
-    *args: Any,
-    **kw: Any,
+    *args: object,
+    **kw: object,
 ) -> Any:
     """A map is writable by default. If the user's training has not changed its file, writes stay in memory."""
     with real_files():
@@ -194,6 +194,8 @@ def _map(
     return real(kind, filename, dtype, mode, *args, **kw)
 
 
-def _open_hdf5(real: Callable[..., Any], /, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+def _open_hdf5(
+    real: Callable[..., object], /, file: object, name: object, mode: str = "r", *args: object, **kwargs: object
+) -> None:
     translate = {"r": _READ, "w": _REPLACE}.get(mode, _CHANGE)
     _paths(file=None, name=translate)(real, file, name, mode, *args, **kwargs)

@@ -38,12 +38,12 @@ class Snapshot:
         self.began = time.time()
         self._taken: tuple[ProcessState, list[Parcel]] | None = None
 
-    def parcel(self, thing: Any, instead: Mapping[int, Any] | None = None) -> Parcel:
+    def parcel(self, thing: object, instead: Mapping[int, object] | None = None) -> Parcel:
         """Something as it is now. Data that it holds is left to the snapshot, if that is still to be taken."""
         with _refusing():
             return Parcel(thing, self.objects, _DATA if self._taken is None else (), instead)
 
-    def take(self, *things: Any) -> None:
+    def take(self, *things: object) -> None:
         """Pickle the data: these loaders, datasets and functions, and what earlier parcels have left out.
 
         A later call adds what is new. What an earlier one has taken stays as it was then.
@@ -92,7 +92,7 @@ def _with_parts(thing: Any) -> Iterator[Any]:
         yield from _with_parts(part)
 
 
-def _holds_loaders(thing: Any) -> bool:
+def _holds_loaders(thing: object) -> bool:
     """Whether it is a loader, or a list or dict that begins with one."""
     if isinstance(thing, list | tuple | dict):
         return _holds_loaders(next(iter(thing.values() if isinstance(thing, dict) else thing), None))
@@ -117,12 +117,14 @@ class Isolation:
         self.data, self.device, self.shared, self.deadline = data, device, [*data.objects, *shared], math.inf
         self._worker: Worker | None = None
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call(self, function: Callable[..., T], *args: object) -> T:
         """The result of `function(*args)`."""
         (result,) = self.stream(as_stream, function, *args)
         return result
 
-    def stream(self, function: Callable[..., Iterator[T]], *args: Any, **callbacks: Callable[..., Any]) -> Iterator[T]:
+    def stream(
+        self, function: Callable[..., Iterator[T]], *args: object, **callbacks: Callable[..., object]
+    ) -> Iterator[T]:
         """Yield what `function(*args, **callbacks)` yields. The callbacks run in the caller's process.
 
         Raises:
@@ -146,7 +148,7 @@ class Isolation:
                 "one process, start NVIDIA's MPS daemon or change its compute mode. `Study` and `runs=0` work as it is."
             ) from error
 
-    def task(self, function: Callable[..., Iterator[Any]], *args: Any) -> Parcel:
+    def task(self, function: Callable[..., Iterator[object]], *args: object) -> Parcel:
         return Parcel((function, args), self.shared)
 
     @cached_property
@@ -188,5 +190,5 @@ def first_task(state: ProcessState, began: float, device: torch.device, parcels:
     return Parcel((as_stream, (begin_study, state, began, device, *parcels)), [])
 
 
-def as_stream(function: Callable[..., T], *args: Any) -> Iterator[T]:
+def as_stream(function: Callable[..., T], *args: object) -> Iterator[T]:
     yield function(*args)

@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
 
 import psutil
 
@@ -16,7 +15,7 @@ import psutil
 STEERING_SIGNALS = [each for each in signal.Signals if each.name[3:] in ("HUP", "INT", "TERM", "USR1", "USR2")]
 
 
-def live(connection: Any, parent: int, scratch: str) -> None:
+def live(connection: object, parent: int, scratch: str) -> None:
     """A worker's whole life."""
     for number in STEERING_SIGNALS:
         signal.signal(number, lambda *_: None)

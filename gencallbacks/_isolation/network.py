@@ -113,13 +113,13 @@ def _callers() -> Iterator[Any]:
     return (frame for frame, _ in walk_stack(sys._getframe(1)))
 
 
-def _start_thread(real: Callable[..., Any], thread: threading.Thread) -> None:
+def _start_thread(real: Callable[..., object], thread: threading.Thread) -> None:
     if hasattr(threading.current_thread(), _MARK):
         setattr(thread, _MARK, True)
     real(thread)
 
 
-def _listen(real: Callable[..., Any], server: socket.socket, *args: Any) -> None:
+def _listen(real: Callable[..., object], server: socket.socket, *args: object) -> None:
     real(server, *args)
     if server.family in _INTERNET:
         _own_ports.add(server.getsockname()[1])
@@ -141,7 +141,7 @@ def _stays_inside(connection: socket.socket) -> bool:
     return False
 
 
-def _connect(real: Callable[..., Any], connection: socket.socket, address: Any) -> Any:
+def _connect(real: Callable[..., object], connection: socket.socket, address: object) -> Any:
     if _is_own(address) or connection.type == socket.SOCK_DGRAM:
         return real(connection, address)
     if is_fetching():
@@ -152,7 +152,7 @@ def _connect(real: Callable[..., Any], connection: socket.socket, address: Any) 
     return real(connection, _sink if connection.family == socket.AF_INET else (f"::ffff:{_sink[0]}", _sink[1]))
 
 
-def _send(real: Callable[..., Any], connection: socket.socket, data: Any, *args: Any, **kwargs: Any) -> Any:
+def _send(real: Callable[..., object], connection: socket.socket, data: Any, *args: object, **kwargs: object) -> Any:
     """A hook may find a connection open, if it shares a client with the dataset."""
     is_datagram = connection.type == socket.SOCK_DGRAM
     if is_fetching() or (_stays_inside(connection) and not is_datagram):
@@ -166,7 +166,9 @@ def _send(real: Callable[..., Any], connection: socket.socket, data: Any, *args:
     return real(connection, data, *args, **kwargs)
 
 
-def _wrap_socket(real: Callable[..., Any], context: Any, sock: socket.socket, *args: Any, **kwargs: Any) -> Any:
+def _wrap_socket(
+    real: Callable[..., object], context: object, sock: socket.socket, *args: object, **kwargs: object
+) -> Any:
     return sock if _stays_inside(sock) else real(context, sock, *args, **kwargs)
 
 
@@ -188,7 +190,7 @@ class _Sink(socketserver.BaseRequestHandler):
                 pass
 
 
-def _start_program(real: Callable[..., Any], popen: Any, args: Any, *more: Any, **options: Any) -> None:
+def _start_program(real: Callable[..., Any], popen: object, args: object, *more: object, **options: object) -> None:
     """A hook's program would act on the real files and servers, so an empty one runs in its place.
 
     If the hook wants its output, none is made up: it runs where the kernel confines it, and is refused elsewhere.

@@ -76,7 +76,7 @@ class Parcel:
         return Unpickler(pickled, held, buffers).load()[0]
 
 
-def dump(pickler: Pickler, thing: Any) -> None:
+def dump(pickler: Pickler, thing: object) -> None:
     """Pickle something, with the user's own code by value."""
     with _one_at_a_time, ExitStack() as stack:
         for name in pickler.modules.keys() - cloudpickle.list_registry_pickle_by_value():
@@ -91,7 +91,7 @@ def check_disk(size: int) -> None:
         raise OSError(errno.ENOSPC, f"{folder} has no room for {size / 1e6:,.0f} MB. Set TMPDIR to a larger disk")
 
 
-def remove_with(owner: Any, path: str, kind: str, first: Callable[[], None] = lambda: None) -> Finalize:
+def remove_with(owner: object, path: str, kind: str, first: Callable[[], None] = lambda: None) -> Finalize:
     """Have a "file" or "folder" removed when its owner is freed or the process ends, even by SIGKILL."""
 
     def remove() -> None:
@@ -118,7 +118,7 @@ class _Pickler(Pickler):
 
     parcels: tuple[Parcel, ...] = ()
 
-    def reducer_override(self, thing: Any) -> Any:
+    def reducer_override(self, thing: object) -> Any:
         if type(thing) is Parcel:
             self.parcels += (thing,)
         return super().reducer_override(thing)

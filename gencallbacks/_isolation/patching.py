@@ -45,10 +45,10 @@ class _Replaced:
         update_wrapper(self, real, updated=())
         self._real, self._substitute, self._is_method = real, substitute, is_method
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._substitute(self._real, *args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return MethodType(self, instance) if self._is_method and instance is not None else self
 
     def __reduce__(self) -> str:

@@ -23,7 +23,7 @@ _LOOKS_UP, _UNPICKLES = {"__dict__", "eval()", "globals", "script", "vars"}, {"l
 Name = tuple[str, str]
 
 
-def places_of(shared: Sequence[Any]) -> dict[int, int]:
+def places_of(shared: Sequence[object]) -> dict[int, int]:
     return {id(thing): place for place, thing in enumerate(shared) if thing is not None}
 
 
@@ -70,7 +70,7 @@ class Pickler(cloudpickle.Pickler):
         self._wanted: set[Name] = set()
         self._sent: set[Name] = set()
 
-    def persistent_id(self, thing: Any) -> Any:
+    def persistent_id(self, thing: object) -> Any:
         if self._adds and issubclass(type(thing), self._adds) and id(thing) not in self._places:
             self._places[id(thing)] = len(self._shared)
             self._shared.append(thing)
@@ -158,11 +158,11 @@ class LibraryGlobals(Globals):
         return vars, (self.module,)
 
 
-def _is_definition(value: Any) -> bool:
+def _is_definition(value: object) -> bool:
     return issubclass(type(value), _DEFINITIONS) or type(value).__module__ == "typing"
 
 
-def _own_reduction(thing: Any) -> Any:
+def _own_reduction(thing: object) -> Any:
     """What an object says about how it is pickled. Its methods may never have run before, so they are not trusted."""
     kind = type(thing)
     live = vars(thing) if kind.__dictoffset__ else {}

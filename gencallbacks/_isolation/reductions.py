@@ -47,7 +47,7 @@ class Missing:
     def __init__(self, what: str) -> None:
         self._what = what
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotSent(self._what)
 
     __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __contains__ = __enter__ = __exit__ = _refuse
@@ -115,7 +115,7 @@ def _global_generators() -> list[Any]:
 @reduction.register(random.Random)
 @reduction.register(np.random.RandomState)
 @reduction.register(torch.Generator)
-def _generator(generator: Any) -> Reduction:
+def _generator(generator: object) -> Reduction:
     """After `from random import random`, code holds the global generator, which must stay the one that is seeded."""
     places = [place for place, each in enumerate(_global_generators()) if each is generator]
     return (_global_generator, (places[0],)) if places else None
@@ -233,19 +233,19 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Reduction:
     return object.__new__, (type(optimizer),), state, None, None, set_all
 
 
-def set_all(thing: Any, attributes: dict[str, Any]) -> None:
+def set_all(thing: object, attributes: dict[str, Any]) -> None:
     vars(thing).update(attributes)
 
 
-def same(thing: Any) -> Any:
+def same(thing: object) -> Any:
     return thing
 
 
-def _call(owner: Any, name: str) -> Any:
+def _call(owner: object, name: str) -> Any:
     return getattr(owner, name)()
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+def _cached(function: object, parameters: dict[str, Any]) -> Any:
     return lru_cache(**parameters)(function)
 
 

@@ -64,7 +64,7 @@ def serve(connection: Any, scratch: str) -> None:
         send("done", torch.cuda.is_initialized())
 
 
-def _show_warning(send: Callable[..., None], message: Any, kind: type, *_: Any, **__: Any) -> None:
+def _show_warning(send: Callable[..., None], message: object, kind: type, *_: object, **__: object) -> None:
     """Only ours go home. The user gets all others from their own training."""
     if kind is GeneralizationWarning:
         send("warning", message)
@@ -181,22 +181,22 @@ class _View:
         return _redirect_files, (files.view,)
 
 
-def _prepare(real: Callable[..., Any], *args: Any) -> dict[str, Any]:
+def _prepare(real: Callable[..., Any], *args: object) -> dict[str, Any]:
     """A loader's worker that is not forked unpickles this first, and so gets the same view."""
     return {**real(*args), "view": _View()}
 
 
-def _set_handler(worker: int, real: Callable[..., Any], number: int, handler: Any) -> Any:
+def _set_handler(worker: int, real: Callable[..., object], number: int, handler: object) -> Any:
     """Lightning would end a copy on a signal that is meant for the job. A loader's workers keep their own handlers."""
     return signal.getsignal(number) if number in STEERING_SIGNALS and os.getpid() == worker else real(number, handler)
 
 
-def _send(connection: Any, *message: Any) -> None:
+def _send(connection: Any, *message: object) -> None:
     """By plain pickle, in which a class of the user's is a name. In their process that is their own class again."""
     places = places_of(parcel.held)
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, thing: Any) -> int | None:
+        def persistent_id(self, thing: object) -> int | None:
             return places.get(id(thing))
 
     Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)

@@ -18,12 +18,12 @@ _RUN_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "mlflow", "neptune", "
 class Sink:
     """Takes any call, attribute or `with` block, and does nothing."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Sink":
+    def __call__(self, *args: object, **kwargs: object) -> "Sink":
         return self
 
     __enter__ = __getitem__ = __setitem__ = __call__
 
-    def __exit__(self, *args: Any) -> None:
+    def __exit__(self, *args: object) -> None:
         return None
 
     def __getattr__(self, name: str) -> "Sink":
@@ -42,7 +42,7 @@ class _Values(dict[str, Any]):
             raise AttributeError(name)
         return self[name]
 
-    def update(self, values: Any = (), **_: Any) -> None:  # type: ignore[override]
+    def update(self, values: Any = (), **_: object) -> None:  # type: ignore[override]
         super().update(vars(values) if hasattr(values, "__dict__") and not hasattr(values, "keys") else values)
 
     def as_dict(self) -> dict[str, Any]:

@@ -93,8 +93,8 @@ class Worker:
     def run(
         self,
         task: Parcel,
-        shared: Sequence[Any] = (),
-        callbacks: Mapping[str, Callable[..., Any]] | None = None,
+        shared: Sequence[object] = (),
+        callbacks: Mapping[str, Callable[..., object]] | None = None,
         deadline: float = math.inf,
         moved: Mapping[str, str] | None = None,
     ) -> Iterator[Any]:
@@ -117,7 +117,7 @@ class Worker:
         except ConnectionError:
             log.debug("A worker has ended. Waiting for its answer will tell how.")
 
-    def _answers(self, shared: Sequence[Any], callbacks: Mapping[str, Any], deadline: float) -> Iterator[Any]:
+    def _answers(self, shared: Sequence[object], callbacks: Mapping[str, Any], deadline: float) -> Iterator[Any]:
         failure = None
         try:
             while self._busy:

@@ -17,7 +17,7 @@ from gencallbacks._train.values import leaves
 _STREAM_BYTES = 2**30
 
 
-def first_of_stream(loader: Any, limit: int) -> Examples:
+def first_of_stream(loader: object, limit: int) -> Examples:
     """The first examples of a new pass over a loader. Raises `SetupError` if its batches cannot be taken apart."""
     items, size, step_size = [], 0, 0
     for batch in _batches(local_loaders(loader)):
@@ -34,7 +34,7 @@ def first_of_stream(loader: Any, limit: int) -> Examples:
     )
 
 
-def rows_in(batch: Any) -> int:
+def rows_in(batch: object) -> int:
     """The length of a batch's first tensor, or 0. It opens only plain containers, since reading may use others up."""
     if isinstance(batch, torch.Tensor):
         return len(batch) if batch.ndim else 0
@@ -51,7 +51,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     return iter(loader)
 
 
-def _rows(batch: Any) -> list[Any]:
+def _rows(batch: object) -> list[Any]:
     size = rows_in(batch)
     if not size or any(leaf.ndim and len(leaf) != size for leaf in leaves(batch)):
         raise SetupError("your training data has no index, and its batches do not have one row per example")

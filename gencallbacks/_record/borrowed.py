@@ -47,7 +47,7 @@ class Borrowed:
         return Borrowed, (self.original, self._heldout, self._switches)
 
 
-def _like(train: Any, heldout: Any, switches: tuple[type, ...]) -> Any:
+def _like(train: Any, heldout: object, switches: tuple[type, ...]) -> Any:
     """A shallow copy of `train` that prepares its examples as `heldout` does."""
     heldout = unwrap_subsets(heldout, np.zeros(0, dtype=int), lambda _: False)[0]
     if isinstance(heldout, ConcatDataset):
@@ -77,7 +77,7 @@ def _like(train: Any, heldout: Any, switches: tuple[type, ...]) -> Any:
     return borrowed
 
 
-def _inner_like(train: Any, heldout: Any, switches: tuple[type, ...]) -> Any:
+def _inner_like(train: object, heldout: object, switches: tuple[type, ...]) -> Any:
     """The same for what both wrap, which may be a table or a list that needs no change."""
     try:
         return _like(train, heldout, switches) if isinstance(train, Dataset) else train
@@ -85,17 +85,17 @@ def _inner_like(train: Any, heldout: Any, switches: tuple[type, ...]) -> Any:
         return train
 
 
-def _is_dataset(thing: Any) -> bool:
+def _is_dataset(thing: object) -> bool:
     return is_indexed(thing) and not isinstance(thing, _DATA) and not callable(thing) and not hasattr(thing, "shape")
 
 
-def _is_transform(thing: Any, owner: Any) -> bool:
+def _is_transform(thing: object, owner: object) -> bool:
     """Whether it is a function or a list of them. A dataset's own method is none, since it holds that dataset."""
     parts = thing if isinstance(thing, list | tuple) and len(thing) else [thing]
     return all(callable(part) and getattr(part, "__self__", None) is not owner for part in parts)
 
 
-def _is_setting(thing: Any, kinds: tuple[type, ...]) -> bool:
+def _is_setting(thing: object, kinds: tuple[type, ...]) -> bool:
     """Whether it is of these kinds, or a pair of such, as a range of strengths is. A path is none."""
     if isinstance(thing, tuple):
         return len(thing) == 2 and all(isinstance(part, kinds) for part in thing)

@@ -108,7 +108,7 @@ class LossCapture(TorchFunctionMode):
         self.difference: tuple[torch.Tensor, torch.Tensor] | None = None
         self._stop_after = stop_after
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in DROPOUTS:
             return args[0] if args else kwargs["input"]

@@ -36,7 +36,7 @@ _TRAIN_MODE = "it gives its loss only in train mode, as a detector does, and exa
 
 
 def choose_scorer(
-    host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any] | None, validates_on_these: bool = False
+    host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], object] | None, validates_on_these: bool = False
 ) -> Scorer:
     """The first scorer that can read this module's loss and passes `self_test`.
 
@@ -102,7 +102,7 @@ def _is_not_plain(step: Step) -> bool:
     return step.differentiates or step.among is not None
 
 
-def _given(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], Any]) -> Scorer:
+def _given(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], object]) -> Scorer:
     try:
         data = host.feed(examples.sample.batch(_ROWS).data)
         with torch.enable_grad(), host.randomness.watched() as drew, LossCapture() as capture:

@@ -177,7 +177,7 @@ class _NoOpOptimizer:
     def __init__(self, real: Any) -> None:
         self._real = real
 
-    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def step(self, closure: object = None, *args: object, **kwargs: object) -> Any:
         return closure() if callable(closure) else None
 
     def __getattr__(self, name: str) -> Any:
@@ -197,5 +197,5 @@ def _detached(name: str, value: Any) -> Any:
     return defaultdict(dict) if name == "state" else copy.deepcopy(value)
 
 
-def _unchanged(data: Any, *args: Any, **kwargs: Any) -> Any:
+def _unchanged(data: object, *args: object, **kwargs: object) -> Any:
     return data

@@ -106,7 +106,7 @@ def doubles(module: torch.nn.Module, evaluated: Evaluated, used: Collection[str]
     return paired | {name for name in idle if live[name].shape in shapes}
 
 
-def _trace(host: EvalModule, run: Callable[[], Any]) -> FirstUse:
+def _trace(host: EvalModule, run: Callable[[], object]) -> FirstUse:
     """The tensors that some code uses, as far as it gets. It may well fail on a training batch."""
     mode = FirstUse(host.module)
     try:
@@ -151,7 +151,7 @@ def _at_first_forward(host: EvalModule, action: Callable[[], None]) -> Iterator[
     with ExitStack() as hooks:
         waiting = [action]
 
-        def once(*args: Any) -> None:
+        def once(*args: object) -> None:
             while waiting:
                 waiting.pop()()
 

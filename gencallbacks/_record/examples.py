@@ -55,7 +55,7 @@ class _Cache:
         self._placed: set[tuple[int, ...]] = set()
         self._host_room, self._device_room = _CACHE_BYTES, math.inf
 
-    def kept(self, key: tuple[int, ...], data: Any, device: torch.device | None) -> Any:
+    def kept(self, key: tuple[int, ...], data: object, device: torch.device | None) -> Any:
         """Keep a batch if there is room, and return it from where it is kept."""
         known = key in self.batches
         if device is not None and key not in self._placed and self._device_room > 0:

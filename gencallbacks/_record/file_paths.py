@@ -14,7 +14,7 @@ from gencallbacks._train.memory import failure_ignored
 _WRAPPED = ("dataset", "subset", "base", "data", "ds")
 
 
-def file_paths(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[str]:
+def file_paths(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list[str]:
     """The absolute path of each of these examples, which have these labels. It is empty where none is known."""
     with failure_ignored():
         return [
@@ -23,7 +23,7 @@ def file_paths(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[st
     return [""] * len(indices)
 
 
-def _entries(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[Any]:
+def _entries(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list[Any]:
     """For each example a path, a pair (path, class) as `ImageFolder` has them, or None."""
     dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
     found: list[Any] = [None] * len(indices)
@@ -47,7 +47,7 @@ def _entries(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[Any]
     return found
 
 
-def _lists_of_files(dataset: Any) -> Iterator[Any]:
+def _lists_of_files(dataset: object) -> Iterator[Any]:
     """The dataset's attributes that have one entry per example, of which the first names an existing file."""
     for value in _attributes(dataset).values():
         if isinstance(value, list | tuple | np.ndarray) and _is_as_long(value, dataset) and len(value):
@@ -56,20 +56,20 @@ def _lists_of_files(dataset: Any) -> Iterator[Any]:
                 yield value
 
 
-def _attributes(dataset: Any) -> dict[str, Any]:
+def _attributes(dataset: object) -> dict[str, Any]:
     """Without properties, which would run the user's code."""
     return getattr(dataset, "__dict__", {})
 
 
-def _is_as_long(value: Any, dataset: Any) -> bool:
+def _is_as_long(value: object, dataset: Any) -> bool:
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == len(dataset)
 
 
-def _path(entry: Any) -> Any:
+def _path(entry: object) -> Any:
     return entry[0] if isinstance(entry, list | tuple) and entry else entry
 
 
-def _is_numbered(entry: Any) -> bool:
+def _is_numbered(entry: object) -> bool:
     return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], int | np.integer)
 
 

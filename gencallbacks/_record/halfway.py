@@ -65,7 +65,7 @@ class Halfway:
         size = loader.batch_sampler.batch_size
         return cls(_batches_wanted=range(max(steps // 2, 1), steps)[: -(-_EXAMPLES // size)], _batch_size=size)
 
-    def batch_starts(self, trainer: Trainer, batch: Any, index: int) -> None:
+    def batch_starts(self, trainer: Trainer, batch: object, index: int) -> None:
         """Keep a copy of the batch if it is wanted, and with the first one the weights. Nothing is changed."""
         if index not in self._batches_wanted or trainer.current_epoch or self._bytes > _BYTES:
             return

@@ -51,7 +51,7 @@ class HeldoutSource:
     note: str
 
     @classmethod
-    def of(cls, trainer: Trainer | None, test_loader: Any) -> "HeldoutSource":
+    def of(cls, trainer: Trainer | None, test_loader: object) -> "HeldoutSource":
         with Randomness().preserved():
             validation = None if trainer is None else validation_loaders(trainer)
         most = trainer.limit_val_batches if trainer is not None and test_loader is None else None

@@ -59,14 +59,14 @@ def copy_to_score(module: LightningModule, theirs: Holders) -> tuple[LightningMo
     return without_finalizer(remove_wandb_hooks(copied)), Holders(parts[len(optimizers) :], optimizers)
 
 
-def _has_hook(callback: Any) -> bool:
+def _has_hook(callback: object) -> bool:
     bases = [kind for kind in type(callback).__mro__ if kind not in Callback.__mro__]
     shows = is_a(callback, "callbacks.ProgressBar")
     return not shows and any(hook in vars(kind) for kind in bases for hook in Holders.HOOKS)
 
 
-def _holds_tensors(callback: Any) -> bool:
-    def parts(thing: Any) -> Iterable[Any]:
+def _holds_tensors(callback: object) -> bool:
+    def parts(thing: object) -> Iterable[Any]:
         if isinstance(thing, dict | list | tuple):
             return thing.values() if isinstance(thing, dict) else thing
         return () if is_a(thing, "Trainer", "LightningModule") else getattr(thing, "__dict__", {}).values()

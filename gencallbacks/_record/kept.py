@@ -112,7 +112,9 @@ class ScoringPlace:
         self._local, self._owners = local, owners
 
     @classmethod
-    def of(cls, module: LightningModule, device: torch.device, data: Sequence[Any], *shared: Any) -> "ScoringPlace":
+    def of(
+        cls, module: LightningModule, device: torch.device, data: Sequence[object], *shared: object
+    ) -> "ScoringPlace":
         """A place with a snapshot of its own of the `data`. See `Isolation` for `shared`."""
         snapshot = Snapshot()
         try:
@@ -132,7 +134,7 @@ class ScoringPlace:
                 self._go_on_here()
         return KeptModule(module, view, None, holders)
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call(self, function: Callable[..., T], *args: object) -> T:
         """The result of `function(*args)`."""
         if self._local is not None:
             try:

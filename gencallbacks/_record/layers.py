@@ -35,7 +35,7 @@ class LayerSpec:
     weights: tuple[str, ...]
 
 
-def checked_patterns(layers: Any) -> Patterns:
+def checked_patterns(layers: object) -> Patterns:
     """The `layers` argument as None, a list of patterns, or a dict of such lists. Else raises `SetupError`."""
     if layers is None:
         return None
@@ -109,7 +109,7 @@ def sizes_of_layers(module: nn.Module, layers: Sequence[LayerSpec]) -> dict[str,
     return {layer.name: sum(sizes[name] for name in layer.weights) for layer in layers}
 
 
-def order_of_use(module: nn.Module, forward: Callable[[], Any]) -> list[str]:
+def order_of_use(module: nn.Module, forward: Callable[[], object]) -> list[str]:
     """The names of the tensors that a forward pass uses, in that order."""
     with torch.no_grad(), FirstUse(module) as mode:
         forward()
@@ -135,11 +135,11 @@ class FirstUse(TorchFunctionMode):
         self._really_computed.enter_context(paused())
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._really_computed.close()
         super().__exit__(*error)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Asking for a parameter's dtype or shape is no use of it.
         if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):

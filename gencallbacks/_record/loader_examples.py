@@ -38,7 +38,7 @@ def as_loaded(spec: LoaderSpec) -> Examples:
     return examples
 
 
-def examples_of(spec: LoaderSpec, unaugmented: Any = None, heldout: Any = None) -> tuple[Examples, list[str]]:
+def examples_of(spec: LoaderSpec, unaugmented: object = None, heldout: object = None) -> tuple[Examples, list[str]]:
     """The examples that a loader can draw, ready for scoring, and notes for the report.
 
     They come from `unaugmented` if it is given. Else random ones get the transforms of the `heldout` dataset, if that
@@ -155,13 +155,13 @@ def _are_the_same(plain: Examples, augmented: Examples) -> bool:
     return bool(np.mean(np.diag(likeness)[:, None] >= likeness) > _LIKENESS)
 
 
-def _outline(item: Any) -> np.ndarray:
+def _outline(item: object) -> np.ndarray:
     """An example's largest part in a few means, which do not depend on its size."""
     values = max(leaves(item), key=np.size).astype(np.float64).ravel()
     return np.array([part.mean() for part in np.array_split(values, min(len(values), 24))])
 
 
-def _fetcher(dataset: Any, spec: LoaderSpec) -> Fetcher:
+def _fetcher(dataset: object, spec: LoaderSpec) -> Fetcher:
     """Without `worker_init_fn`, since an example must be the same as when it is read in this process."""
     return Fetcher(dataset, {name: value for name, value in spec.options.items() if name != "worker_init_fn"})
 

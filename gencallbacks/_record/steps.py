@@ -99,7 +99,7 @@ class Step:
         return SetupError(f"{self} computes its loss in another way for some batches. Pass {LOSS_FN}.")
 
 
-def _first_logged(host: EvalModule, run: Callable[[], Any], capture: LossCapture) -> torch.Tensor | None:
+def _first_logged(host: EvalModule, run: Callable[[], object], capture: LossCapture) -> torch.Tensor | None:
     """The first number with a gradient that a step logs, as a validation step does that returns nothing."""
     logged: list[Any] = []
     with (
@@ -114,7 +114,7 @@ def _first_logged(host: EvalModule, run: Callable[[], Any], capture: LossCapture
     return next((loss.reshape(()) if torch.is_grad_enabled() else loss.detach().reshape(()) for loss in losses), None)
 
 
-def _arguments(method: Callable[..., Any], data: Any) -> list[Any]:
+def _arguments(method: Callable[..., object], data: object) -> list[Any]:
     """What Lightning would pass to a step for the first batch of its first loader."""
     parameters = inspect.signature(method).parameters
     if "dataloader_iter" in parameters:

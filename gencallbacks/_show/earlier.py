@@ -55,7 +55,7 @@ def _fields(owner: object) -> list[tuple[str, Quantity]]:
     return [(name, value) for name, value in vars(owner).items() if isinstance(value, Quantity)]
 
 
-def _emptied(part: Any) -> Any:
+def _emptied(part: object) -> Any:
     if isinstance(part, Quantity):
         return type(part)(unit=part.unit, earlier_method=True) if part.earlier_method else part
     if isinstance(part, list):

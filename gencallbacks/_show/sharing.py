@@ -79,7 +79,7 @@ def _without_cause(check: Check) -> Check:
     return Check(check.name, None, f"The {check.name} check was not made: {_WITHHELD}")
 
 
-def _kept(part: Any, tables: list[dict[type, set[str]]]) -> Any:
+def _kept(part: object, tables: list[dict[type, set[str]]]) -> Any:
     """A part of a report, with each field that the tables do not list for its class emptied."""
     if isinstance(part, list):
         return [_kept(each, tables) for each in part]

@@ -14,7 +14,7 @@ _SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldou
 _EXPOSED_COLUMNS = ("index", "source_index", "level", "false_positive_rate")
 
 
-def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
+def as_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str] = ()) -> bytes:
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
     return _written(map(cell, columns), ([cell(row.get(column)) for column in columns] for row in rows))
 
@@ -45,7 +45,7 @@ def _rows_csv(rows: Rows[Example] | Rows[Exposed], names: Sequence[str]) -> byte
     return _written(names, Rows(rows.kind, {**rows.columns, **texts}).tuples(names))
 
 
-def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:
+def _written(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
     with io.TextIOWrapper(file := io.BytesIO(), "utf-8", "backslashreplace", newline="") as text:
         writer = csv.writer(text)
         writer.writerow(header)
@@ -54,7 +54,7 @@ def _written(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> bytes:
         return file.getvalue()
 
 
-def cell(value: Any) -> Any:
+def cell(value: object) -> Any:
     """A value as it goes into a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe first.
 
     >>> cell("=1+1"), cell("cat"), cell(-1.5)

@@ -90,7 +90,9 @@ def _files(report: Report, name: str) -> "wandb.Artifact":
     return artifact
 
 
-def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str, Any]]], files: Sequence[Path]) -> None:
+def log_tables(
+    logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str, object]]], files: Sequence[Path]
+) -> None:
     """Log a sweep's tables and the PNG files among its figures."""
     import wandb
 
@@ -100,7 +102,7 @@ def log_tables(logger: "WandbLogger", tables: Mapping[str, Sequence[Mapping[str,
     _log(run, {**figures, **_wandb_tables(run, found)})
 
 
-def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _prefixed(prefix: str, values: Mapping[str, object]) -> dict[str, Any]:
     return {prefix + key: value for key, value in values.items()}
 
 
@@ -175,7 +177,7 @@ def _curve(report: Report) -> _Table:
     return _from_rows(rows)
 
 
-def _from_rows(rows: Sequence[Mapping[str, Any]]) -> _Table:
+def _from_rows(rows: Sequence[Mapping[str, object]]) -> _Table:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     return _Table(columns, [[row.get(key) for key in columns] for row in rows])
 

@@ -101,7 +101,7 @@ def workspace(report: Report, entity: str, project: str, *, share_examples: bool
     return layout.Workspace(name="Generalization", entity=entity, project=project, sections=built)
 
 
-def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(settings: Mapping[str, object]) -> dict[str, Any]:
     """The settings in a dict for each section, since W&B reads a period in a key as a step into one.
 
     >>> _nested({"model.lr": 0.1, "data.split.test": 8})

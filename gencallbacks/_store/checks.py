@@ -3,7 +3,7 @@
 import json
 from dataclasses import fields
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import get_args, get_origin
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def check_fields(content: Manifest | Request) -> None:
         whole_number("checkpoints", epoch, 1)
 
 
-def has_type(value: Any, annotation: Any) -> bool:
+def has_type(value: object, annotation: object) -> bool:
     """Whether a value from JSON has a type. A whole number is a float too, but True is no number.
 
     >>> has_type([1, 0.5], float | list[float]), has_type(True, int | None), has_type({"a": "1"}, dict[str, int])

@@ -48,7 +48,7 @@ def decode(kind: type[T], header: Mapping[str, Any], arrays: Arrays) -> T:
     return kind(**values)
 
 
-def without_unsound_arrays(header: Mapping[str, Any], arrays: Arrays) -> tuple[Mapping[str, Any], list[str]]:
+def without_unsound_arrays(header: Mapping[str, object], arrays: Arrays) -> tuple[Mapping[str, Any], list[str]]:
     """A file's header and the names of its arrays, less what an earlier version measured wrongly.
 
     It stored a layer's complex weights as they were, and measured only their real parts.

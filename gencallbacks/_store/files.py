@@ -51,7 +51,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
-def write_record(path: Path, record: Any, study_name: str) -> None:
+def write_record(path: Path, record: object, study_name: str) -> None:
     """Store a dataclass from `records.py` as a safetensors file that belongs to the named study."""
     fields, arrays = encode(record)
     header, arrays = json.dumps(fields, sort_keys=True), {name: np.array(a, order="C") for name, a in arrays.items()}

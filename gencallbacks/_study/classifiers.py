@@ -19,7 +19,7 @@ def class_numbers(classes: np.ndarray, labels: Any) -> np.ndarray:
     return order[np.searchsorted(classes, np.ravel(labels), sorter=order)]
 
 
-def classified(model: Any, data: Sequence[Any], classes: np.ndarray) -> dict[str, np.ndarray]:
+def classified(model: Any, data: Sequence[object], classes: np.ndarray) -> dict[str, np.ndarray]:
     """Each example's error, classes, score (its own class's margin over the best other) and lead (the best one's)."""
     X, y = data
     labels, predicted = class_numbers(classes, y), class_numbers(classes, model.predict(X))
@@ -52,7 +52,7 @@ def probabilities(model: Any, X: Any, classes: np.ndarray) -> np.ndarray:
     return found
 
 
-def _by_class(model: Any, method: str, X: Any, classes: np.ndarray, predicted: np.ndarray) -> np.ndarray | None:
+def _by_class(model: Any, method: str, X: object, classes: np.ndarray, predicted: np.ndarray) -> np.ndarray | None:
     """What a method gives for each class, with NaN for those that the model never saw. None if it gives no such."""
     if not hasattr(model, method) or not len(getattr(model, "classes_", [])):
         return None

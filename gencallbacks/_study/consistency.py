@@ -62,7 +62,7 @@ def comparable_attributes(module: LightningModule) -> list[list[Any]]:
     return [[name, _comparable(value)] for name, value in plain.items()]
 
 
-def _comparable(value: Any) -> int | str:
+def _comparable(value: object) -> int | str:
     if isinstance(value, str | PurePath):
         return re.sub(r"\d", "", str(value))
     return value if type(value) is int else repr(value)
@@ -92,7 +92,7 @@ def differing_setting(first: SharedStart, settings: list[list[Any]], runs: int, 
     return ""
 
 
-def check_loader(loader: Any, whole: Any, expected: np.ndarray, name: str) -> None:
+def check_loader(loader: object, whole: object, expected: np.ndarray, name: str) -> None:
     """Refuse a run that trains on anything but its subset of the whole, which would give plausible, wrong figures."""
     dataset: Any = getattr(loader, "dataset", None)
     if not is_indexed(dataset):

@@ -36,7 +36,7 @@ _OF_THE_FILE = ("__doc__", "__module__", "__firstlineno__", "__annotations__", "
 _CONSTANTS = (bool, int, float, str, NoneType, tuple, type, FunctionType, ModuleType)
 
 
-def digest(*things: Any, changeable_globals: bool = True) -> str:
+def digest(*things: object, changeable_globals: bool = True) -> str:
     """One part of a fingerprint. A LightningModule's own parameters and buffers are left out.
 
     Without `changeable_globals`, code counts with the constants and definitions that it uses, but with no other object.
@@ -144,12 +144,12 @@ class _Hasher(Pickler):
         return _described(code.replace(co_consts=constants), thing.__defaults__, thing.__kwdefaults__, sorted(used))
 
 
-def _described(*parts: Any) -> tuple[Any, ...]:
+def _described(*parts: object) -> tuple[Any, ...]:
     """As the state of an empty object, so that the parts may refer to what they describe."""
     return object, (), parts
 
 
-def _is_plain(thing: Any) -> bool:
+def _is_plain(thing: object) -> bool:
     return (
         all(map(_is_plain, thing))
         if type(thing) is tuple
@@ -157,5 +157,5 @@ def _is_plain(thing: Any) -> bool:
     )
 
 
-def _is_wandbs(hook: Any) -> bool:
+def _is_wandbs(hook: object) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("wandb.")

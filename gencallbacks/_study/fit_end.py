@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from pytorch_lightning import Trainer
 
@@ -11,7 +10,7 @@ from gencallbacks._compat.private import datamodule_of, last_call_of_fit
 from gencallbacks._replaced import replaced
 
 
-def after_the_fit(trainer: Trainer, action: Callable[[], Any]) -> ExitStack:
+def after_the_fit(trainer: Trainer, action: Callable[[], object]) -> ExitStack:
     """Call `action` after every `on_fit_end` and `teardown` hook and the loggers' last writes. Closing cancels it.
 
     The one exception is the datamodule's `teardown`, which may close the data and so waits until after the action.

@@ -49,7 +49,7 @@ class Interrupts:
         handlers.update(self._requeue)
         received: dict[int, float] = {}
 
-        def interrupt(number: int, frame: Any) -> None:
+        def interrupt(number: int, frame: object) -> None:
             self.is_requeued |= number in self._requeue
             if time.monotonic() > max(received.values(), default=0) + _ECHO_SECONDS:
                 received[number] = time.monotonic()

@@ -68,7 +68,7 @@ class ModelFit:
             warm_up(self._warm_workers())
             self.start = state_on_disk(module)
 
-    def checkpoint_loads(self, checkpoint: Mapping[str, Any]) -> None:
+    def checkpoint_loads(self, checkpoint: Mapping[str, object]) -> None:
         """Note whether the fit resumes. A learning-rate finder loads a checkpoint too, but one from before any step."""
         if self.own is None and not self.trained_now and (checkpoint.get("global_step") or checkpoint.get("epoch")):
             self._has_checkpoint = self._resumed = True
@@ -94,7 +94,7 @@ class ModelFit:
         self.given_up = not self.ranks.all_agree(not self.given_up)
         self.trained_now, self._halfway = True, Halfway.of(self.trainer)
 
-    def batch_starts(self, batch: Any, index: int) -> None:
+    def batch_starts(self, batch: object, index: int) -> None:
         """Keep what the shift check needs, and count the examples of a loader that has no length."""
         self._watch.training_goes_on()
         if self.trainer.is_global_zero and not self.given_up:
@@ -102,7 +102,7 @@ class ModelFit:
             self._batch_size = self._batch_size or rows_in(batch)
             self._seen = max(self._seen, (index + 1) * self._batch_size * self.trainer.world_size)
 
-    def batch_ends(self, outputs: Any) -> None:
+    def batch_ends(self, outputs: object) -> None:
         """Only a study follows the fit's course."""
 
     def epoch_ends(self) -> None:

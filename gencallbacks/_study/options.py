@@ -140,7 +140,7 @@ def _checked_bounds(given: object) -> dict[str, Callable[..., object]]:
     return found
 
 
-def _callback_names(given: Any) -> tuple[str, ...]:
+def _callback_names(given: object) -> tuple[str, ...]:
     given = () if given is None else plain(given)
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) for name in names):
@@ -150,7 +150,7 @@ def _callback_names(given: Any) -> tuple[str, ...]:
     return names
 
 
-def check_callable(name: str, value: Any) -> None:
+def check_callable(name: str, value: object) -> None:
     if value is not None and not callable(value):
         raise SetupError(f"`{name}` must be a function, not {value!r}.")
 

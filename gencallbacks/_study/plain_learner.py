@@ -281,7 +281,7 @@ class _PlainLearner:
                 final["probabilities"] = self._first_probabilities(model, self.classes, job)
             return self._measured(Record(job=job, coins=plan.coins(job), final=final), model, data)
 
-    def _measured(self, record: Record, model: Any, data: list[Any]) -> Record:
+    def _measured(self, record: Record, model: object, data: list[Any]) -> Record:
         """With the results of the user's `measure`. Only in the first run does its failure stop the study."""
         if record.job.kind != "run" or self._measure is None:
             return record
@@ -293,7 +293,7 @@ class _PlainLearner:
             log.warning("The study goes on without %s.", USERS_OWN.title, exc_info=True)
             return replace(record, failures=[[USERS_OWN.gives, USERS_OWN.why_missing(error)]])
 
-    def _scores(self, model: Any, data: list[Any]) -> dict[str, np.ndarray]:
+    def _scores(self, model: object, data: list[Any]) -> dict[str, np.ndarray]:
         """A model's results on some data, as a `Scorer` gives them."""
         size = _length(data[0])
         if self.classes is None:
@@ -321,7 +321,7 @@ class _PlainLearner:
                 return {}
         return {"predictions": found[0], "targets": found[1]} if found[0].size <= MOST_PREDICTED else {}
 
-    def _first_probabilities(self, model: Any, classes: np.ndarray, job: Job) -> np.ndarray:
+    def _first_probabilities(self, model: object, classes: np.ndarray, job: Job) -> np.ndarray:
         """Those of the pool's first rows, where all would be too many."""
         plan, positions, sizes = self.plan, self.plan.pool_positions(), self.plan.pool_sizes()
         members = 2 * pairs_with_probabilities(plan.n, len(positions), len(classes))
@@ -360,7 +360,7 @@ def _digest_of_data(data: list[Any]) -> str:
     return digest_of_values(_values(p) if not sparse.issparse(p) else (p.data, p.indices, p.indptr) for p in data)
 
 
-def _has_only_values(data: Any) -> bool:
+def _has_only_values(data: object) -> bool:
     """Whether data has nothing like a table's column names, a dict's keys or an object's attributes."""
     if isinstance(data, list | tuple):
         return all(map(_has_only_values, data))
@@ -374,11 +374,11 @@ def _row_digests(data: list[Any]) -> list[str]:
     return [digest_of_values(row) for row in zip(*parts, strict=True)]
 
 
-def _values(part: Any) -> Any:
+def _values(part: object) -> Any:
     return part.to_numpy() if hasattr(part, "to_numpy") else part
 
 
-def _untensored(values: Any) -> Any:
+def _untensored(values: object) -> Any:
     """A tensor of any device and precision as an array, and anything else as it is."""
     return as_array(values) if isinstance(values, torch.Tensor) else values
 

@@ -72,15 +72,15 @@ def plan_settings(plan: Plan, batch_size: int | None) -> dict[str, Scalar]:
     return {**sizes, **({"batch_size": int(batch_size)} if batch_size else {})}
 
 
-def _is_secret(name: Any, value: Any) -> bool:
+def _is_secret(name: object, value: object) -> bool:
     return isinstance(value, str) and bool(_SECRET.search(str(name)))
 
 
-def _under(section: str, values: Mapping[Any, Any]) -> dict[str, Any]:
+def _under(section: str, values: Mapping[Any, object]) -> dict[str, Any]:
     return {f"{section}.{name}": value for name, value in values.items() if str(name)[:1] != "_"}
 
 
-def _scalar(value: Any) -> Scalar | None:
+def _scalar(value: object) -> Scalar | None:
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
         value = value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):

@@ -68,7 +68,7 @@ class Replay(Callback):
             """For the callbacks that come before the study's, such as a learning-rate finder."""
             Randomness().restore(self._at_setup)
 
-        def rewound(users: Any) -> Any:
+        def rewound(users: object) -> Any:
             if users is learner.source.loader:
                 Randomness(users, include_global=False).restore(self._of_data)
                 # Lightning has already drawn from the loader's generator by `on_train_start`.

@@ -133,7 +133,7 @@ def measure_model(
         return report_on_model(store, replace(record, candidates=candidates, steering=steered), request, options)
 
 
-def _start_of(module: LightningModule, given: Any) -> State:
+def _start_of(module: LightningModule, given: object) -> State:
     """The argument `initial_weights` as arrays. Raises `SetupError` unless it is an earlier state of this module."""
     wanted = "Pass a copy of `module.state_dict()` from before the training, made with `copy.deepcopy`."
     if not isinstance(given, Mapping):

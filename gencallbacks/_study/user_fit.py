@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -110,11 +109,11 @@ class UserFit(ModelFit):
         self._join_rank_0()
         self._began, self._batches_before = time.perf_counter(), batches_done(self.trainer)
 
-    def batch_starts(self, batch: Any, index: int) -> None:
+    def batch_starts(self, batch: object, index: int) -> None:
         super().batch_starts(batch, index)
         self._log.on_train_batch_start(self.trainer)
 
-    def batch_ends(self, outputs: Any) -> None:
+    def batch_ends(self, outputs: object) -> None:
         self._log.on_train_batch_end(self.trainer, self.module, outputs)
 
     def epoch_ends(self) -> None:

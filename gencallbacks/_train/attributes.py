@@ -27,7 +27,9 @@ _LOGGERS = (logging.Logger, logging.Handler, *classes("loggers.Logger"))
 _TRANSFORM_PACKAGES = {"torchvision", "albumentations", "kornia", "timm"}
 
 
-def walk(things: Iterable[Any], parts: Callable[[Any], Iterable[Any]], seen: set[int], depth: float) -> Iterator[Any]:
+def walk(
+    things: Iterable[object], parts: Callable[[Any], Iterable[object]], seen: set[int], depth: float
+) -> Iterator[Any]:
     """The things and, depth first, their parts down to `depth` levels. Each comes once: its id is added to `seen`."""
     for thing in things if depth >= 0 else ():
         if id(thing) not in seen:
@@ -36,7 +38,7 @@ def walk(things: Iterable[Any], parts: Callable[[Any], Iterable[Any]], seen: set
             yield from walk(parts(thing), parts, seen, depth - 1)
 
 
-def reachable(*owners: Any, without: tuple[type, ...] = ()) -> Iterator[Any]:
+def reachable(*owners: object, without: tuple[type, ...] = ()) -> Iterator[Any]:
     """The owners and what they hold, in a fixed order. Long collections are data, so only their start is read."""
     opaque = (*_OPAQUE, *without)
     return walk([owners], lambda thing: [p for p in _parts(thing) if not isinstance(p, opaque)], set(), _DEPTH)
@@ -58,7 +60,7 @@ def homes_of(kind: type) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] not in foreign]
 
 
-def _parts(thing: Any) -> list[Any]:
+def _parts(thing: object) -> list[Any]:
     """What an object holds directly: a closure's values, a method's owner, a container's items, or its attributes."""
     if isinstance(thing, FunctionType):
         return list(filled_cells(thing).values())
@@ -151,17 +153,17 @@ def _open_files(attributes: dict[str, Any]) -> list[int]:
     ]
 
 
-def _transforms_and_arrays(holder: Any) -> dict[str, Any]:
+def _transforms_and_arrays(holder: object) -> dict[str, Any]:
     kinds = (list, tuple, np.ndarray, torch.Tensor)
     named = vars(holder).items()
     return {name: v for name, v in named if isinstance(v, kinds) or callable(v) or (v is None and "transform" in name)}
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     return value[:_WIDTH] if isinstance(value, tuple) else (value,)
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: object) -> bool:
     if type(value) is np.ndarray:
         return value.ndim > 0 and value.flags.writeable and value.dtype.kind in "biuf" and value.nbytes <= _SMALL_BYTES
     if type(value) is torch.Tensor:
@@ -179,16 +181,16 @@ def _copy_of(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value.copy()
 
 
-def _plain_attributes(holder: Any) -> dict[str, Any]:
+def _plain_attributes(holder: object) -> dict[str, Any]:
     return {name: value for name, value in vars(holder).items() if isinstance(value, _PLAIN)}
 
 
-def _packages_of(thing: Any) -> set[str]:
+def _packages_of(thing: object) -> set[str]:
     """The top-level packages of an object's class and its bases, less the frameworks and the standard library."""
     return {base.__module__.split(".")[0] for base in type(thing).__mro__} - FRAMEWORKS - sys.stdlib_module_names
 
 
-def _is_data(thing: Any, data_packages: set[str]) -> bool:
+def _is_data(thing: object, data_packages: set[str]) -> bool:
     """Whether an object is of the user's own class, comes from a dataset's package, or is a callable transform."""
     packages = _packages_of(thing)
     own = any(
@@ -197,7 +199,7 @@ def _is_data(thing: Any, data_packages: set[str]) -> bool:
     return bool(packages & data_packages or (packages and callable(thing)) or own)
 
 
-def _is_resource(thing: Any, data: list[Any]) -> bool:
+def _is_resource(thing: object, data: list[Any]) -> bool:
     """Whether an object is a file, lock, pool or logger. Its counters mirror the real thing, and are never restored.
 
     The first three are known by being context managers. A dataset may be one too.

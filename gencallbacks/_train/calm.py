@@ -33,7 +33,7 @@ def turn_dropout_off(module: LightningModule) -> None:
             part.dropout = 0.0
 
     @wraps(step := module.training_step)
-    def without_dropout(*args: Any, **kwargs: Any) -> Any:
+    def without_dropout(*args: object, **kwargs: object) -> Any:
         with _NoDropout():
             return step(*args, **kwargs)
 
@@ -46,16 +46,16 @@ class ValidationDrawsNothing(Callback):
     def __init__(self) -> None:
         self._state: RandomState = {}
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, *args: object, **kwargs: object) -> None:
         self._state = Randomness().state()
 
-    def on_validation_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_end(self, *args: object, **kwargs: object) -> None:
         Randomness().restore(self._state)
 
     on_sanity_check_start = on_train_batch_end
 
 
-def _seeded(randomness: Randomness, seed: int, function: Callable[..., Any], *args: Any) -> Any:
+def _seeded(randomness: Randomness, seed: int, function: Callable[..., object], *args: object) -> Any:
     with randomness.preserved():
         randomness.seed(seed)
         return function(*args)
@@ -78,7 +78,7 @@ class _FixedDraws:
 
 
 class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in DROPOUTS:
             return args[0] if args else kwargs["input"]

@@ -58,7 +58,7 @@ class Copies:
         log: CourseLog | None = None,
         idle_loader: bool = False,
         held: bool = False,
-        **overrides: Any,
+        **overrides: object,
     ) -> Fit:
         """Train the job's copy, with extra `callbacks`. `overrides` replace arguments of its Trainer.
 
@@ -82,7 +82,7 @@ class Copies:
         order = self.plan.seed_of(job)
         pool = self.pool_reader().fixed(self.learner.device) if held else None
 
-        def make_loader(users: Any) -> Any:
+        def make_loader(users: object) -> Any:
             if pool is None:
                 return data.loader(subset, order, users)
             return held_loader(data.spec, pool, subset, data.draws, order)
@@ -274,11 +274,13 @@ class _DryRun(Callback):
                 # It runs after the lazy layer's own hook has made its weights, and before it has seen any data.
                 part.register_forward_pre_hook(lambda *_: None if self.fit else self._add_new_weights(pl_module))
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
+    ) -> None:
         self.stepped_at = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, *args: object, **kwargs: object
     ) -> None:
         if self.fit is None:
             live = tensors(pl_module)

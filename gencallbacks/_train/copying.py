@@ -79,7 +79,7 @@ def remove_wandb_hooks(module: LightningModule) -> LightningModule:
     return module
 
 
-def _parts(thing: Any) -> Iterable[Any]:
+def _parts(thing: object) -> Iterable[Any]:
     """What a submodule, a bound method or a plain container holds."""
     if isinstance(thing, nn.Module | dict):
         return (thing if isinstance(thing, dict) else vars(thing)).values()
@@ -88,7 +88,7 @@ def _parts(thing: Any) -> Iterable[Any]:
     return thing if isinstance(thing, list | tuple) else ()
 
 
-def _copy_of(held: Any, memo: dict[int, Any]) -> Any:
+def _copy_of(held: object, memo: dict[int, Any]) -> Any:
     """The copy's version of something that a function holds. LightningCLI keeps its optimiser in a partial."""
     if isinstance(held, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         return copy.deepcopy(held, memo)

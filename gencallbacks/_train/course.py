@@ -34,19 +34,19 @@ class CourseLog(Callback):
         self._sum: Any = 0.0
         self._in_epoch, self._lowest, self._highest = 0, math.inf, -math.inf
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         # Lightning steps the schedules before a batch's last hook.
         self._rate = mean_rate(trainer.optimizers)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, *args: object, **kwargs: object
     ) -> None:
         self.step(self._rate, outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.end_epoch(pl_module)
 
-    def step(self, rate: float, loss: Any) -> None:
+    def step(self, rate: float, loss: object) -> None:
         """Note a step. Its loss may be None."""
         loss = loss.detach().float().sum() if isinstance(loss, torch.Tensor) else 0.0
         if isinstance(loss, torch.Tensor) and loss.device.type == "cpu":

@@ -62,7 +62,7 @@ class Feed:
                 for positions, own in zip(order, seeds, strict=True):
                     yield positions[step * size : (step + 1) * size], int(own[step]) if seeded else None
 
-    def _streamed(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _streamed(self, batches: Iterator[object]) -> Iterator[Any]:
         for _ in range(self.batches):
             each = list(islice(batches, len(self._members)))
             yield move_data_to_device(_stacked(each) if self._stacked else each[0], self._device)

@@ -24,7 +24,7 @@ class Fetcher:
         self._options = {name: options[name] for name in names if name in options}
         self._unopened = DataAttributes(dataset, self._options) if self.workers else None
 
-    def map(self, function: Callable[[Any], T], keys: Iterable[Any]) -> Iterator[T]:
+    def map(self, function: Callable[[Any], T], keys: Iterable[object]) -> Iterator[T]:
         """The function's results, in order. Those from workers lie in shared memory, so copy what is to be kept."""
         if self._unopened is None:
             return map(function, keys)
@@ -42,7 +42,7 @@ class _Calls:
     def __init__(self, function: Callable[[Any], Any], dataset: Any) -> None:
         vars(self).update(_function=function, _dataset=dataset)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._function(key)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +50,7 @@ class _Calls:
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._dataset, name, value)
 
 

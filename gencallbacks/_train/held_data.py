@@ -130,7 +130,7 @@ class PoolReader:
     def _chunks(self, positions: np.ndarray) -> list[np.ndarray]:
         return np.array_split(positions, math.ceil(len(positions) / max(self._spec.batch_size, 64)))
 
-    def _joined(self, positions: np.ndarray, parts: Iterator[Any]) -> Held:
+    def _joined(self, positions: np.ndarray, parts: Iterator[object]) -> Held:
         """Take the next parts, until they hold these positions."""
         whole, done = None, 0
         while done < len(positions):
@@ -160,7 +160,7 @@ class PoolReader:
             raise Unstackable("the examples differ in shape") from error
 
 
-def tensors_in(batch: Any) -> list[torch.Tensor]:
+def tensors_in(batch: object) -> list[torch.Tensor]:
     """The tensors in a batch of nested lists, tuples and dicts, which must hold nothing else."""
     if isinstance(batch, torch.Tensor) and batch.layout == torch.strided:
         return [batch]
@@ -169,5 +169,5 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return [tensor for part in (batch.values() if isinstance(batch, Mapping) else batch) for tensor in tensors_in(part)]
 
 
-def _is_flat(batch: Any) -> bool:
+def _is_flat(batch: object) -> bool:
     return type(batch) is list and all(type(part) is torch.Tensor for part in batch)

@@ -1,7 +1,6 @@
 """The user's hooks and callbacks. A copy gets them all, but for those that are known only to log, show or save."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
@@ -30,7 +29,7 @@ _REPORTING_PACKAGES = {
 }
 
 
-def own_hooks(module: LightningModule, datamodule: Any) -> list[str]:
+def own_hooks(module: LightningModule, datamodule: object) -> list[str]:
     """The hooks that the two override, and that a fit calls beside the steps."""
     return [
         name
@@ -59,17 +58,17 @@ def callbacks_for_copies(trainer: Trainer, module: LightningModule, wanted: Sequ
     return [each for each in copied if not is_a(each, "callbacks.Checkpoint")]
 
 
-def is_lightnings(callback: Any) -> bool:
+def is_lightnings(callback: object) -> bool:
     """Whether a callback runs only Lightning's code."""
     package = type(callback).__module__.partition(".")[0]
     return package in ("lightning", "pytorch_lightning") and not is_a(callback, "callbacks.LambdaCallback")
 
 
-def _is_ours(callback: Any) -> bool:
+def _is_ours(callback: object) -> bool:
     return any(base.__module__.startswith("gencallbacks._callbacks") for base in type(callback).__mro__)
 
 
-def _only_reports(callback: Any) -> bool:
+def _only_reports(callback: object) -> bool:
     is_monitor = is_a(callback, *_MONITORS) and is_lightnings(callback)
     package = type(callback).__module__.partition(".")[0]
     return is_monitor or package in _REPORTING_PACKAGES or _is_ours(callback) or is_a(callback, *_LEFT_OUT)

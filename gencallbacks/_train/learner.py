@@ -111,7 +111,7 @@ class Learner:
         # Where the data holds a global that the module uses too, such as a config that a curriculum changes.
         self._links: list[tuple[Any, str, tuple[str, str]]] = []
 
-    def training_starts(self, source: TrainingSource, validation: Any) -> None:
+    def training_starts(self, source: TrainingSource, validation: object) -> None:
         """Read what `setup` cannot know yet: the training data, and the validation loaders."""
         self.source, self.validation = source, validation
         self.data_attributes = DataAttributes(source.loader, self.datamodule)
@@ -176,13 +176,13 @@ class Learner:
 
     def fit(
         self,
-        make_loader: Callable[[Any], Any],
+        make_loader: Callable[[Any], object],
         arguments: dict[str, Any],
         prepare: Callable[[LightningModule | None], None],
         *extra: Callback,
         start: State | None = None,
         in_our_place: Sequence[Callback] = (),
-        validation: Any = None,
+        validation: object = None,
     ) -> Fit:
         """Train a copy with a Trainer of its own, which writes only to a temporary folder.
 
@@ -229,9 +229,9 @@ class Learner:
         trainer: Trainer,
         module: LightningModule,
         callbacks: Sequence[Callback],
-        loader: Any,
-        make_loader: Callable[[Any], Any],
-        validation: Any,
+        loader: object,
+        make_loader: Callable[[Any], object],
+        validation: object,
     ) -> None:
         """Fit on the copy's data, which also takes the place of the user's wherever their code could look for it."""
         validation = local_loaders(validation) if self.validates else None
@@ -278,7 +278,7 @@ class Learner:
             vars(callback).update({name: built for name, value in vars(callback).items() if value is module})
         return built, callbacks, plugin
 
-    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], plugin: Any, folder: str) -> Trainer:
+    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], plugin: object, folder: str) -> Trainer:
         checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
         for checkpointer in checkpointers:
             # A hook may read from a folder that it knows. What a copy writes there stays in its own view.
@@ -300,11 +300,11 @@ class Learner:
         )
 
 
-def _write_through(proxy: Any, original: Any) -> None:
+def _write_through(proxy: object, original: object) -> None:
     """Have the original get each attribute that is set on its proxy, as by a hook that changes the batch size."""
     kind: Any = type(proxy)
 
-    def __setattr__(self: Any, name: str, value: Any) -> None:
+    def __setattr__(self: object, name: str, value: object) -> None:
         kind.__setattr__(self, name, value)
         if name != "trainer":
             setattr(original, name, value)
@@ -354,13 +354,13 @@ class StopAfter(Callback):
     def __init__(self, steps: int | None, on_step: Callable[[], None] = do_nothing) -> None:
         self._steps, self._on_step = steps, on_step
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         self._on_step()
         if self._steps is not None and batches_done(trainer) >= self._steps:
             stop_now(trainer)
 
 
-def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, validation: Any = None) -> Any:
+def datamodule_with_loaders(datamodule: LightningDataModule, train: object = None, validation: object = None) -> Any:
     """A shallow copy of a datamodule that keeps its hooks, but hands out these loaders.
 
     Its `setup` does nothing, since a second `random_split` would give another split.
@@ -372,7 +372,7 @@ def datamodule_with_loaders(datamodule: LightningDataModule, train: Any = None, 
     return proxy
 
 
-def local_loaders(loaders: Any) -> Any:
+def local_loaders(loaders: object) -> Any:
     """Copies of loaders for use in one process: over all of their data, not one rank's share, with new workers."""
     if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
         return [local_loaders(loader) for loader in loaders]

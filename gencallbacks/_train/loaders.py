@@ -142,7 +142,7 @@ class _EpochSampler(Sampler[int]):
         return torch.randperm(self.size, generator=generator) if self.in_order is None else self.in_order
 
 
-def is_indexed(dataset: Any) -> bool:
+def is_indexed(dataset: object) -> bool:
     """Whether a dataset has a length and gives its examples by index."""
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
@@ -154,12 +154,12 @@ def fetch(dataset: Any, indices: list[int]) -> Any:
     return together(indices) if together else [dataset[index] for index in indices]
 
 
-def collate_of(loader: Any) -> Callable[[list[Any]], Any]:
+def collate_of(loader: object) -> Callable[[list[Any]], Any]:
     """The function with which a loader turns examples into a batch. The default one, if it does no batching."""
     return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else default_collate
 
 
-def read_loader(loader: Any) -> LoaderSpec:
+def read_loader(loader: object) -> LoaderSpec:
     """The description of a plain DataLoader. For any other, `SetupError` gives the cause and callers add a remedy."""
     if not isinstance(loader, DataLoader):
         several = isinstance(loader, list | tuple | dict) or is_a(loader, "utilities.CombinedLoader")
@@ -236,12 +236,12 @@ def _with_sampler(spec: LoaderSpec, sampler: Any) -> LoaderSpec:
     raise SetupError(f"it has the sampler {kind.__name__}")
 
 
-def _as_indices(listed: Any) -> np.ndarray:
+def _as_indices(listed: object) -> np.ndarray:
     """A list, range, array or tensor of indices as an array. With the data on a GPU, they may be there too."""
     return torch.as_tensor(listed, dtype=torch.int64, device="cpu").numpy()
 
 
-def unwrap_subsets(dataset: Any, indices: np.ndarray, until: Callable[[Any], bool]) -> tuple[Any, np.ndarray]:
+def unwrap_subsets(dataset: object, indices: np.ndarray, until: Callable[[Any], bool]) -> tuple[Any, np.ndarray]:
     """The same examples as indices into what a Subset wraps, down to the first dataset for which `until` holds."""
     while not until(dataset) and isinstance(dataset, Subset):
         indices = _as_indices(dataset.indices)[indices]
@@ -249,7 +249,7 @@ def unwrap_subsets(dataset: Any, indices: np.ndarray, until: Callable[[Any], boo
     return dataset, indices
 
 
-def sources(dataset: Any, indices: np.ndarray) -> np.ndarray:
+def sources(dataset: object, indices: np.ndarray) -> np.ndarray:
     """A number for each example, which stands for the innermost dataset and its index there."""
     dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
     if not isinstance(dataset, ConcatDataset):
@@ -274,7 +274,7 @@ class TransparentSubset(Subset[Any]):
             return [value[index] for index in self.indices]
         return value[list(self.indices)] if getattr(value, "shape", ())[:1] == (size,) else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """A hook that sets a loader's `dataset.transform` means the dataset itself."""
         if name in ("dataset", "indices"):
             vars(self)[name] = value

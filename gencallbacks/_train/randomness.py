@@ -104,26 +104,26 @@ def _generators_in(owners: Any) -> _Generators:
     }
 
 
-def _state_of(generator: Any) -> Any:
+def _state_of(generator: object) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return _method(generator, "get_state", "getstate", "get_rng_state")()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def _set_state(generator: object, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
         _method(generator, "set_state", "setstate", "set_rng_state")(state)
 
 
-def _seed(generator: Any, seed: int) -> None:
+def _seed(generator: object, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:
         _method(generator, "manual_seed", "seed")(seed)
 
 
-def _method(generator: Any, *names: str) -> Any:
+def _method(generator: object, *names: str) -> Any:
     """The first of these methods that the generator has. torch, NumPy and `random` each name them differently."""
     return next(getattr(generator, name) for name in names if hasattr(generator, name))

@@ -17,7 +17,7 @@ class Reloading:
     def __init__(self, last: LoaderSpec) -> None:
         self._finder = ExampleFinder(last)
 
-    def loader(self, users: Any, positions: np.ndarray, seed: int, equal_steps: bool) -> Any:
+    def loader(self, users: object, positions: np.ndarray, seed: int, equal_steps: bool) -> Any:
         """A copy's loader in place of the user's. `positions` are its examples among the last loader's."""
         spec, share = read_any_loader(users), len(positions) / len(self._finder.known.indices)
         if (keys := self._finder.keys(spec, needs_labels=False)) is None:

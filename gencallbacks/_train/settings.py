@@ -59,7 +59,7 @@ class TrainerSettings:
         `batches` is the length of those epochs, or None if the loader comes from `loader_factory`.
         """
 
-        def scale(count: Any, by: float = ratio) -> Any:
+        def scale(count: object, by: float = ratio) -> Any:
             return math.ceil(round(int(count) * by, 6)) if isinstance(count, Integral) and int(count) > 0 else count
 
         interval = scale(self.val_check_interval)

@@ -31,7 +31,7 @@ class Several:
     _fixed: dict[int, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, tree: Any, mode: str, heldout: Any) -> "Several | None":
+    def of(cls, tree: object, mode: str, heldout: object) -> "Several | None":
         """None for a single loader. The first whose examples have the form of the `heldout` dataset's is studied."""
         loaders = _loaders_in(tree)
         if isinstance(tree, DataLoader) or not loaders:
@@ -46,11 +46,11 @@ class Several:
             return repr(keys[0])
         return f"number {1 + _loaders_in(self.tree).index(self.studied)}"
 
-    def with_batch(self, batch: Any, feed: Callable[[Any], Any]) -> Any:
+    def with_batch(self, batch: object, feed: Callable[[Any], object]) -> Any:
         """What a training step gets: this batch in the studied loader's place, and in the others' always the same."""
         return feed(self._mapped(lambda loader: batch if loader is self.studied else self._fixed_batch(loader)))
 
-    def with_loader(self, loader: Any, finder: ExampleFinder, positions: np.ndarray, seed: int) -> Any:
+    def with_loader(self, loader: object, finder: ExampleFinder, positions: np.ndarray, seed: int) -> Any:
         """The loaders of a copy, which has the examples at these positions. The others lose those that it has not."""
 
         def of_copy(users: DataLoader[Any]) -> Any:
@@ -69,7 +69,7 @@ class Several:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fixed": {}}
 
-    def _mapped(self, function: Callable[[DataLoader[Any]], Any]) -> Any:
+    def _mapped(self, function: Callable[[DataLoader[Any]], object]) -> Any:
         return apply_to_collection(self.tree, DataLoader, function)
 
     def _fixed_batch(self, loader: DataLoader[Any]) -> Any:
@@ -81,7 +81,7 @@ class Several:
         return self._fixed[id(loader)]
 
 
-def _loaders_in(tree: Any) -> list[DataLoader[Any]]:
+def _loaders_in(tree: object) -> list[DataLoader[Any]]:
     """The loaders in nested lists and dicts. It is empty if those hold anything else, such as ready-made batches."""
     if isinstance(tree, DataLoader):
         return [tree]

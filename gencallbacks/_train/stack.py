@@ -54,10 +54,10 @@ class Stack:
         self._leaves = [self._stacks[id(weight)] for weight in self._originals]
         self._mode = _Members([torch.Generator(module.device).manual_seed(seed) for seed in seeds])
 
-    def loss(self, batches: Any, batch_idx: int) -> torch.Tensor:
+    def loss(self, batches: object, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
 
-        def member_loss(own: dict[str, torch.Tensor], batch: Any) -> Any:
+        def member_loss(own: dict[str, torch.Tensor], batch: object) -> Any:
             given = dict(own)
             with self._mode:
                 loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
@@ -113,7 +113,7 @@ class _Members(TorchFunctionMode):
         super().__init__()
         self._generators = generators
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__self__", None) is torch.Tensor.requires_grad:
             # Under vmap it reads False, and setting it does nothing.
@@ -138,13 +138,13 @@ class _Mask(torch.autograd.Function):
     """A dropout mask for each member. Its `vmap` rule is the one place inside a mapped step that sees them all."""
 
     @staticmethod
-    def forward(like: torch.Tensor, draw: Any) -> torch.Tensor:
+    def forward(like: torch.Tensor, draw: object) -> torch.Tensor:
         raise EngineNotSupported("dropout is applied to something that all members share")
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         return None
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, like: torch.Tensor, draw: Any) -> tuple[torch.Tensor, int]:
+    def vmap(info: object, in_dims: Any, like: torch.Tensor, draw: Any) -> tuple[torch.Tensor, int]:
         return draw(like.new_empty(like.movedim(in_dims[0], 0).shape)), 0

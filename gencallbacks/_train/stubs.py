@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 
-def do_nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: object, **kwargs: object) -> None:
     """Take any arguments, and return None."""
     return None
 
 
-def returning(value: Any) -> Callable[..., Any]:
+def returning(value: object) -> Callable[..., Any]:
     """A function that returns this value, whatever it is given."""
     return lambda *args, **kwargs: value

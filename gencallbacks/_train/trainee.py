@@ -92,7 +92,7 @@ class Trainee:
         """The weights by name, each [members, ...]."""
         return as_one_member(self.module) if self._stack is None else self._stack.weights()
 
-    def step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+    def step(self, batch: object, batch_idx: int) -> torch.Tensor:
         """Train on a batch, and return its loss."""
         batch = self._trainer.precision_plugin.convert_input(batch)
         if self._style.channels_last:
@@ -107,7 +107,7 @@ class Trainee:
         self._advance("epoch")
         self.counters.current_epoch += 1
 
-    def _backward(self, batch: Any, batch_idx: int) -> torch.Tensor:
+    def _backward(self, batch: object, batch_idx: int) -> torch.Tensor:
         with _users_failure_rules_out():
             with self._trainer.precision_plugin.train_step_context():
                 loss = self._loss(batch, batch_idx)
@@ -212,7 +212,7 @@ def _step_of(trainer: Trainer, module: LightningModule) -> Callable[[Any, int], 
     owner = next((each for each in (datamodule_of(trainer), module) if overrides(each, IN_THE_STEP)), None)
     device = module.device.type
 
-    def step(batch: Any, batch_idx: int) -> torch.Tensor:
+    def step(batch: object, batch_idx: int) -> torch.Tensor:
         if owner is not None:
             with torch.autocast(device, enabled=False):
                 batch = getattr(owner, IN_THE_STEP)(batch, 0)

@@ -56,7 +56,7 @@ class TrainingSource:
         loader, batches = trainer.train_dataloader, trainer.num_training_batches
         return cls(loader, batches, epochs or _MANY_EPOCHS, trainer.world_size, combining_mode(trainer))
 
-    def read(self, heldout: Any = None) -> LoaderSpec:
+    def read(self, heldout: object = None) -> LoaderSpec:
         """The loader's description. Of several, that of the one whose examples are like the `heldout` dataset's.
 
         Raises `SetupError` with the cause, to which callers add a remedy.
@@ -71,7 +71,7 @@ class TrainingSource:
         seen = min(int(self.batches * spec.batch_size), spec.draws) if math.isfinite(self.batches) else spec.draws
         return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
 
-    def to_resample(self, heldout: Any, factory: Callable[[Any], Any] | None, fallback: Any) -> LoaderSpec:
+    def to_resample(self, heldout: object, factory: Callable[[Any], object] | None, fallback: object) -> LoaderSpec:
         """The same for a study. Raises `SetupError` if the data cannot be resampled.
 
         With a `factory` any loader will do, since only its examples and their collation are needed. `fallback` gives
@@ -92,7 +92,7 @@ class TrainingSource:
             )
         return spec
 
-    def to_score(self, heldout: Any, fallback: Any) -> LoaderSpec:
+    def to_score(self, heldout: object, fallback: object) -> LoaderSpec:
         """The same for scoring alone: however the loader draws its examples, only their collation matters."""
         try:
             return self.read(heldout)
@@ -105,7 +105,7 @@ class TrainingSource:
                 lambda data: DataLoader(data, FALLBACK_BATCH_SIZE, collate_fn=collate), fallback, cause
             )
 
-    def _by_factory(self, factory: Callable[[Any], Any] | None, fallback: Any, cause: SetupError) -> LoaderSpec:
+    def _by_factory(self, factory: Callable[[Any], object] | None, fallback: Any, cause: SetupError) -> LoaderSpec:
         dataset = getattr(self.loader, "dataset", None)
         dataset = dataset if is_indexed(dataset) else fallback
         if factory is None or dataset is None:
@@ -185,7 +185,7 @@ class TrainingData:
         """The same for a copy with this many examples, where groups make that differ from run to run."""
         return replace(self, size=size)
 
-    def loader(self, positions: np.ndarray, seed: int, users: Any) -> Any:
+    def loader(self, positions: np.ndarray, seed: int, users: object) -> Any:
         """The training loader of a copy, over the examples at these positions. `users` is the one that it replaces."""
         spec = self.spec
         if self.factory is not None:

@@ -89,7 +89,7 @@ class _Part:
         """A copy of the module, such as an average of its weights, computes for itself."""
         return partial, (type(self._module).forward, self._module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         if is_paused.get() or self._lookup.trunk.has_effects or not self._is_frozen():
             return self._link.forward(*_resolved(args), **_resolved(kwargs))
         if len(args) == 1 and not kwargs and _is_waiting(args[0]):
@@ -137,7 +137,7 @@ class _Deferred(torch.Tensor):
     compute: Callable[[Chain], torch.Tensor]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: object, args: object = (), kwargs: object = None) -> Any:
         return func(*_resolved(args), **_resolved(kwargs or {}))
 
 
@@ -237,14 +237,14 @@ def _autocast(leaves: list[Any]) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _is_waiting(thing: Any) -> bool:
+def _is_waiting(thing: object) -> bool:
     """Whether it is a result that nothing has needed yet, from calls in the same autocast as now."""
     return (
         isinstance(thing, _Deferred) and thing.value is None and thing.chain.autocast == _autocast(thing.chain.leaves)
     )
 
 
-def _resolved(arguments: Any) -> Any:
+def _resolved(arguments: object) -> Any:
     """Nested arguments, with the value of each deferred tensor in its place."""
     leaves, structure = flatten(arguments)
     deferred = [leaf for leaf in leaves if isinstance(leaf, _Deferred)]

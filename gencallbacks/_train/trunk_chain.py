@@ -124,7 +124,7 @@ class Chain:
         return [value if type(value) in PLAIN else id(value) for value in values]
 
 
-def are_rows(leaves: Sequence[Any], count: int | None = None, others: tuple[type, ...] = PLAIN) -> bool:
+def are_rows(leaves: Sequence[object], count: int | None = None, others: tuple[type, ...] = PLAIN) -> bool:
     """Whether these are dense tensors without a graph, all with a row for each example, or else among the `others`."""
     found = tensors_among(leaves)
     if not found or not all(torch.is_tensor(leaf) or type(leaf) in others for leaf in leaves):
@@ -139,11 +139,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not tensor.requires_grad and tensor.ndim > 0 and tensor.numel() > 0
 
 
-def tensors_among(leaves: Sequence[Any]) -> list[torch.Tensor]:
+def tensors_among(leaves: Sequence[object]) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
 
-def with_tensors(leaves: Sequence[Any], others: Tensors) -> list[Any]:
+def with_tensors(leaves: Sequence[object], others: Tensors) -> list[Any]:
     """The leaves, with the others in the places of their tensors."""
     left = iter(others)
     return [next(left) if torch.is_tensor(leaf) else leaf for leaf in leaves]

@@ -32,10 +32,10 @@ class Unread:
         self._what: str
         vars(self)["_what"] = what
 
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise EngineNotSupported(f"the step acts on {self._what}")
 
-    def _itself(self, *args: Any, **kwargs: Any) -> "Unread":
+    def _itself(self, *args: object, **kwargs: object) -> "Unread":
         return self
 
     __call__ = __getitem__ = __round__ = _itself
@@ -50,7 +50,7 @@ class Unread:
         return "?"
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: object, types: object, args: object = (), kwargs: Any = None) -> Any:
         found: list[Unread] = []
         apply_to_collection([args, kwargs], Unread, found.append)
         name = getattr(func, "__name__", "")

@@ -11,12 +11,12 @@ import torch
 from gencallbacks._train.weights import as_array
 
 
-def shapes(thing: Any) -> tuple[Any, ...]:
+def shapes(thing: object) -> tuple[Any, ...]:
     """The shapes of the values in an example or batch. A text's length counts as its shape."""
     return tuple((leaf.shape, leaf.itemsize) for leaf in leaves(thing))
 
 
-def leaves(thing: Any) -> Iterator[np.ndarray]:
+def leaves(thing: object) -> Iterator[np.ndarray]:
     """The values in an example or batch of any structure, as arrays."""
     if isinstance(thing, torch.Tensor):
         yield as_array(thing.to_dense())
@@ -36,14 +36,14 @@ def leaves(thing: Any) -> Iterator[np.ndarray]:
         yield from leaves([value for value in vars(thing).values() if isinstance(value, torch.Tensor | np.ndarray)])
 
 
-def bytes_in(batch: Any) -> int:
+def bytes_in(batch: object) -> int:
     """The size of the values in a batch."""
     if type(batch) is list and all(type(part) is torch.Tensor and not part.is_sparse for part in batch):
         return sum(part.nbytes for part in batch)
     return sum(leaf.nbytes for leaf in leaves(batch))
 
 
-def digest(things: Iterable[Any]) -> str:
+def digest(things: Iterable[object]) -> str:
     """A short hash of the values in some examples or batches."""
     hasher = hashlib.sha256()
     for thing in things:
@@ -52,6 +52,6 @@ def digest(things: Iterable[Any]) -> str:
     return hasher.hexdigest()[:16]
 
 
-def labels_in(item: Any) -> list[Any]:
+def labels_in(item: object) -> list[Any]:
     """The single values of an example: its class or target, as opposed to its input."""
     return [leaf.item() for leaf in leaves(item) if leaf.size == 1]

@@ -70,7 +70,7 @@ class ValidationWatch:
         return repr([mean_rate(trainer.optimizers), *values])
 
 
-def _summaries(holder: Any) -> Iterator[Any]:
+def _summaries(holder: object) -> Iterator[Any]:
     """What an object holds directly, in short."""
     if isinstance(holder, list | tuple | dict):
         yield len(holder)
@@ -79,7 +79,7 @@ def _summaries(holder: Any) -> Iterator[Any]:
         yield from (_summary(v) for name, v in attributes.items() if name not in BOOKKEEPING and name != "training")
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         is_dense = not is_lazy(value) and not value.is_meta and value.layout == torch.strided and not value.is_quantized
         return (value.requires_grad, value.detach().sum().item()) if is_dense else None
