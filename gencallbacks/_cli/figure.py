@@ -49,9 +49,8 @@ def figure(arguments: argparse.Namespace) -> None:
         )
     asked = None if arguments.bounds is None else arguments.bounds.split(",")
     files = save_paper_figures(paper_panels(by_slice, x, bounds_to_draw(list(reports.values()), asked), study), out)
-    along = [
-        key for key in differing if key not in (x, *captioned(means, x, list(settings))) and not key.startswith("self.")
-    ]
+    named = {x, *captioned(means, x, list(settings))}
+    along = [key for key in differing if key not in named and not key.startswith("self.")]
     # One setting alone is what makes H or n differ.
     if len(along) > (x not in differing):
         say(f"These settings differ between the studies too, and the figures do not name them: {', '.join(along)}.")

@@ -16,17 +16,15 @@ _TO_FIT = "Try a larger model, more epochs or another learning rate."
 def diagnosis(report: Report, metric: Metric) -> str:
     """What the `metric` of the user's model or of the runs means. A gap is no fault: good models often have one."""
     train, heldout, constant = (_shortfall(metric, value) for value in (metric.train, metric.value, metric.constant))
-    # A constant guess has a perfect recall and calibration, which says nothing about the model.
-    constant_wins = not metric.is_loss and constant is not None and constant < _NO_SHORTFALL
-    constant = 0.0 if constant_wins else constant
+    if not metric.is_loss and constant is not None and constant < _NO_SHORTFALL:
+        # A constant guess has a perfect recall and calibration, which says nothing about the model.
+        return _on_the_gap(report, metric, train, heldout)
     # Advice to fit better would contradict that to stop earlier.
     may_underfit = epoch_before_it_got_worse(report) is None
     if may_underfit and train is not None and constant and train > _CLEARLY_POOR * constant:
         remedy = _TO_FIT if metric.name != "balanced_accuracy" else f"Give the rare classes more weight. {_TO_FIT}"
         return f"It underfits: even on its own examples it is {_beside_a_constant(train, constant)}. {remedy}"
     found = _on_the_gap(report, metric, train, heldout)
-    if constant_wins:
-        return found
     if _may_be_as_bad_as_a_constant(metric):
         return f"{found} On new examples it is not clearly better than a constant guess."
     if not may_underfit or train is None or heldout is None or not 0 < heldout <= 2 * train:

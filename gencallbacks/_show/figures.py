@@ -113,7 +113,7 @@ def _join(axes: "Axes", panel: Panel) -> None:
 def _curves(axes: "Axes", panel: Panel) -> None:
     for name in panel.series:
         _curve(axes, panel, name)
-    marked = (p for each in panel.series.values() for p in panel.drawable(each) if has_marker(p, panel.drawable(each)))
+    marked = (p for drawn in map(panel.drawable, panel.series.values()) for p in drawn if has_marker(p, drawn))
     if statuses := sorted({point.quantity.status for point in marked} - {"ok"}):
         axes.plot([], [], "o", color=GREY, mfc="white", ms=4, label=" or ".join(statuses))
     if panel.log_x:
