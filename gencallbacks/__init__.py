@@ -2,12 +2,13 @@
 
 from importlib import import_module
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gencallbacks import bounds
 from gencallbacks._errors import GeneralizationWarning, SetupError
-from gencallbacks._report import Bound, Quantity, Report
-from gencallbacks._report_file import load_report
+from gencallbacks._report.file import load_report
+from gencallbacks._report.quantity import Bound, Quantity
+from gencallbacks._report.report import Report
 from gencallbacks._show.page import notebook_view
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from gencallbacks._callbacks.monitor import GapMonitor
     from gencallbacks._callbacks.tracker import WeightTracker
     from gencallbacks._comparison import Comparison, compare
-    from gencallbacks._study.plain_learner import measure_learner
+    from gencallbacks._study.measure_learner import measure_learner
     from gencallbacks._study.trained_model import measure_model
 
 __version__ = version("gencallbacks")
@@ -39,12 +40,12 @@ _HOMES = {
     "WeightTracker": "_callbacks.tracker",
     "compare": "_comparison",
     "load_runs": "_analyse.study_runs",
-    "measure_learner": "_study.plain_learner",
+    "measure_learner": "_study.measure_learner",
     "measure_model": "_study.trained_model",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(f"gencallbacks.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'gencallbacks' has no attribute {name!r}")

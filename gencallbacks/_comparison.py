@@ -12,16 +12,17 @@ from rich.console import Console
 from gencallbacks._analyse.candidate import Candidate, read_candidates
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._analyse.released import report_on
-from gencallbacks._errors import SetupError, as_utf8, local_path
+from gencallbacks._errors import SetupError
 from gencallbacks._metric_names import checked_metric_name
-from gencallbacks._ranking import Place, Ranking
-from gencallbacks._report import FILE, Report
-from gencallbacks._report_file import load_report
+from gencallbacks._report.file import load_report
+from gencallbacks._report.ranking import Place, Ranking
+from gencallbacks._report.report import FILE, Report
 from gencallbacks._show.compare import comparison_page, failures, notebook_view, show_comparison
 from gencallbacks._show.differences import differences, names_of, with_letters
 from gencallbacks._show.ranking import notes, verdict
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
+from gencallbacks._validation import as_utf8, local_path
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -59,6 +60,16 @@ class Comparison:
         differences: Each setting that is not the same in all studies, with its values in the order of `ranking`.
         failed_checks: What each check that failed has found.
         notes: What else limits the ranking.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.tree import DecisionTreeClassifier as Tree
+        >>> from gencallbacks import measure_learner
+        >>> X, y = load_iris(return_X_y=True)
+        >>> trees = {"stump": Tree(max_depth=1), "tree": Tree()}
+        >>> result = compare({name: measure_learner(tree, X, y, runs=4, verbose=False) for name, tree in trees.items()})
+        >>> [entry.name for entry in result.ranking]
+        ['tree', 'stump']
     """
 
     def __init__(

@@ -71,7 +71,8 @@ class Course:
             found["epochs"] = f"they train for {self.length} epoch(s), and your fit for {users.length}"
         margin = _RATE_TOLERANCE * max(row[_HIGHEST_RATE] for row in users.epochs)
         for ours in self.epochs:
-            if (its := theirs.get(ours[_EPOCH])) is None:
+            its = theirs.get(ours[_EPOCH])
+            if its is None:
                 continue
             when = f"in epoch {ours[_EPOCH]:.0f}"
             if ours[_LOWEST_RATE] > its[_HIGHEST_RATE] + margin or ours[_HIGHEST_RATE] < its[_LOWEST_RATE] - margin:

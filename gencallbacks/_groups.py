@@ -1,13 +1,13 @@
 """Groups of examples that are not independent, such as the scans of one patient. A group is paired as a whole."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from gencallbacks._errors import SetupError, plain
+from gencallbacks._errors import SetupError
+from gencallbacks._validation import plain
 
 _WANTED = "Give one id per training example, such as a patient's number or name."
 _SAMPLED, _REPEATED_SHARE = 4096, 0.01
@@ -15,7 +15,7 @@ _SAMPLED, _REPEATED_SHARE = 4096, 0.01
 _FEWEST_DISTINCT = 16
 
 
-def checked_groups(groups: Any) -> np.ndarray | None:
+def checked_groups(groups: object) -> np.ndarray | None:
     """The `groups` argument as None or as numbers, in the order in which the ids first appear.
 
     >>> checked_groups(["b", "a", "b", 7])
@@ -23,7 +23,8 @@ def checked_groups(groups: Any) -> np.ndarray | None:
     """
     if groups is None:
         return None
-    if not isinstance(ids := plain(groups), list | tuple | range):
+    ids = plain(groups)
+    if not isinstance(ids, list | tuple | range):
         raise SetupError(f"`groups` must be a list or array, not a {type(groups).__name__}. {_WANTED}")
     numbers: dict[Hashable, int] = {}
     for index, name in enumerate(ids):

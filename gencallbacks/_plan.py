@@ -18,8 +18,9 @@ from typing import Literal
 
 import numpy as np
 
-from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._errors import SetupError
 from gencallbacks._groups import check_length
+from gencallbacks._validation import whole_number
 
 MIN_RUNS = 4
 PROBE_PAIRS = 4000

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
     """Set an attribute of an object, class or module for the length of a block."""
     own, before = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)

@@ -1,15 +1,17 @@
 """The datamodules that the shipped configs name."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gencallbacks._errors import SetupError, as_utf8, is_number, local_path, number_between, whole_number, whole_numbers
-from gencallbacks._pretrained import features_of, pretrained_network
+from gencallbacks._builtin.pretrained import features_of, pretrained_network
+from gencallbacks._errors import SetupError
+from gencallbacks._validation import as_utf8, is_number, local_path, number_between, whole_number, whole_numbers
 
 __all__ = ["Features", "Images", "ThresholdData"]
 
@@ -17,6 +19,18 @@ __all__ = ["Features", "Images", "ThresholdData"]
 _MEAN_AND_STD = {"mnist": (0.1307, 0.3081), "cifar10": (0.5, 0.25), "cifar100": (0.5, 0.25), "folder": (0.5, 0.25)}
 _MOST_SEED = 2**32 - 1
 _CENTRE_IMAGES = 500
+
+
+class _Labelled(Protocol):
+    """One of torchvision's datasets of images. Only one that is read from folders has `samples`."""
+
+    classes: list[str]
+    targets: Sequence[int]
+    samples: list[tuple[str, int]]
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[object, int]: ...
 
 
 class Images(pl.LightningDataModule):
@@ -34,6 +48,17 @@ class Images(pl.LightningDataModule):
         classes: Keep only these classes, numbered anew in this order.
         label_noise: The share of labels that are drawn again at random, in the test set too.
         seed: Fixes which images are drawn, and the noise.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> for colour in ("red", "blue"):
+        ...     Path("pictures", colour).mkdir(parents=True)
+        ...     Image.new("RGB", (40, 40), colour).save(f"pictures/{colour}/1.png")
+        >>> images = Images("folder", "pictures", image_size=8)
+        >>> images.setup("fit")
+        >>> next(iter(images.train_dataloader()))[0].shape
+        torch.Size([2, 3, 8, 8])
     """
 
     def __init__(
@@ -71,19 +96,21 @@ class Images(pl.LightningDataModule):
         train, test = self._folders() if self._source == "folder" else (self._official(True), self._official(False))
         self._train, self._test = self._drawn_from(train, test)
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> DataLoader | None:
         return None if self._train is None else DataLoader(self._train, self._batch_size, shuffle=True)
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> DataLoader | None:
         return None if self._test is None else DataLoader(self._test, self._batch_size)
 
-    def _drawn_from(self, train: Any, test: Any) -> tuple[TensorDataset, TensorDataset | None]:
+    def _drawn_from(self, train: _Labelled, test: _Labelled | None) -> tuple[TensorDataset, TensorDataset | None]:
         drawn = self._in_memory(train, self._size)
-        if self._size is not None and self._size > (found := len(drawn)):
-            raise SetupError(f"`size` is {self._size}, but {self._root} has only {found} training images. Lower it.")
+        if self._size is not None and self._size > len(drawn):
+            raise SetupError(
+                f"`size` is {self._size}, but {self._root} has only {len(drawn)} training images. Lower it."
+            )
         return drawn, None if test is None else self._in_memory(test, self._test_size)
 
-    def _official(self, train: bool) -> Any:
+    def _official(self, train: bool) -> _Labelled:
         from torchvision import datasets
 
         kind = {"mnist": datasets.MNIST, "cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}[self._source]
@@ -98,12 +125,12 @@ class Images(pl.LightningDataModule):
                 "`source: folder` for image files."
             ) from error
 
-    def _folders(self) -> tuple[Any, Any]:
-        from gencallbacks._image_folders import read_folders
+    def _folders(self) -> tuple[_Labelled, _Labelled | None]:
+        from gencallbacks._builtin.image_folders import read_folders
 
         return read_folders(self._root, self._image_size)
 
-    def _in_memory(self, dataset: Any, size: int | None) -> TensorDataset:
+    def _in_memory(self, dataset: _Labelled, size: int | None) -> TensorDataset:
         kept, targets = self._classes or list(range(len(dataset.classes))), np.asarray(dataset.targets)
         if len(set(kept)) < len(kept) or not set(kept) <= set(range(len(dataset.classes))):
             raise SetupError(f"`classes` must be distinct numbers from 0 to {len(dataset.classes) - 1}, not {kept}.")
@@ -133,13 +160,24 @@ class Features(Images):
         network: The network's name in timm, which needs the extra `[timm]`. By default the pixels are the features.
         side: The side to which images are scaled before they enter the network.
         **images: The arguments of `Images`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> for colour in ("red", "blue"):
+        ...     Path("pictures", colour).mkdir(parents=True)
+        ...     Image.new("RGB", (40, 40), colour).save(f"pictures/{colour}/1.png")
+        >>> features = Features(source="folder", root="pictures", image_size=8)
+        >>> features.setup("fit")
+        >>> next(iter(features.train_dataloader()))[0].shape  # the other image gives the centre
+        torch.Size([1, 192])
     """
 
     def __init__(self, *, network: str | None = None, side: int = 64, **images: Any) -> None:
         super().__init__(**images)
         self._network, self._side = network, whole_number("side", side, 1)
 
-    def _drawn_from(self, train: Any, test: Any) -> tuple[TensorDataset, TensorDataset | None]:
+    def _drawn_from(self, train: _Labelled, test: _Labelled | None) -> tuple[TensorDataset, TensorDataset | None]:
         drawn = self._in_memory(train, None if self._size is None else self._size + _CENTRE_IMAGES)
         size = self._size or len(drawn) - min(math.ceil(len(drawn) / 10), _CENTRE_IMAGES)
         if not 0 < size < len(drawn):
@@ -170,6 +208,11 @@ class ThresholdData(pl.LightningDataModule):
         a: The true threshold.
         size: The number of training examples. The test set has 10,000.
         seed: Fixes the examples.
+
+    Example:
+        >>> x, y = next(iter(ThresholdData(a=0.5, size=20).train_dataloader()))
+        >>> len(x), bool(((x >= 0.5) == y).all())
+        (20, True)
     """
 
     def __init__(self, a: float = 0.6, size: int = 20, seed: int = 0) -> None:

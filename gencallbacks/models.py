@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from gencallbacks._errors import number_between, whole_number, whole_numbers
-from gencallbacks._pretrained import pretrained_network, resized
+from gencallbacks._builtin.pretrained import pretrained_network, resized
+from gencallbacks._validation import number_between, whole_number, whole_numbers
 
 __all__ = ["CNN", "MLP", "BatchNormCNN", "Logistic", "Pretrained", "Threshold"]
 
@@ -54,6 +53,10 @@ class MLP(_Classifier):
         dropout: The share of each hidden layer's outputs to drop.
         weight_decay: AdamW's decoupled decay.
         shift: Augmentation: the most pixels by which each training image is moved.
+
+    Example:
+        >>> MLP(inputs=64, widths=[32])(torch.zeros(5, 8, 8)).shape
+        torch.Size([5, 10])
     """
 
     def __init__(
@@ -91,6 +94,10 @@ class CNN(_Classifier):
         dropout: The share of each convolution's outputs to drop.
         weight_decay: AdamW's decoupled decay.
         shift: Augmentation: the most pixels by which each training image is moved.
+
+    Example:
+        >>> CNN(channels=1, image_size=28)(torch.zeros(5, 1, 28, 28)).shape
+        torch.Size([5, 10])
     """
 
     def __init__(
@@ -127,6 +134,10 @@ class BatchNormCNN(_Classifier):
     Args:
         classes: The number of classes.
         lr: Adam's learning rate.
+
+    Example:
+        >>> BatchNormCNN()(torch.zeros(5, 1, 28, 28)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(self, classes: int = 2, lr: float = 1e-3) -> None:
@@ -145,6 +156,10 @@ class Pretrained(_Classifier):
         side: The side to which images are scaled before they enter it.
         classes: The number of classes.
         lr: The learning rate.
+
+    Example:
+        >>> Pretrained(classes=3)(torch.zeros(2, 3, 32, 32)).shape
+        torch.Size([2, 3])
     """
 
     def __init__(
@@ -171,6 +186,10 @@ class Logistic(pl.LightningModule):
         classes: The number of classes. Two share one logit.
         lr: The learning rate.
         weight_decay: The strength of the L2 penalty.
+
+    Example:
+        >>> Logistic(inputs=3)(torch.ones(1, 3)).tolist()
+        [[0.0, 0.0]]
     """
 
     def __init__(self, *, inputs: int = 784, classes: int = 2, lr: float = 4.0, weight_decay: float = 1e-3) -> None:
@@ -196,7 +215,14 @@ class Logistic(pl.LightningModule):
 
 
 class Threshold(pl.LightningModule):
-    """The threshold learner: `w` is the largest x with y = 0 that it has seen. A wrong answer costs abs(x - w)."""
+    """The threshold learner: `w` is the largest x with y = 0 that it has seen. A wrong answer costs abs(x - w).
+
+    Example:
+        >>> learner = Threshold()
+        >>> _ = learner.training_step((torch.tensor([0.25, 0.5, 0.75]), torch.tensor([0, 0, 1])), 0)
+        >>> learner.w.item()
+        0.5
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -210,11 +236,13 @@ class Threshold(pl.LightningModule):
                 self.w.copy_(torch.maximum(self.w, torch.where(y == 0, x, 0).max()))
         return ((x - self.w).abs() * ((x >= self.w) != (y == 1))).mean()
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> None:
         return None
 
 
-def _checked_shape(widths: Any, classes: Any, blocks: Any, dropout: Any) -> tuple[Sequence[int], int, int, float]:
+def _checked_shape(
+    widths: object, classes: object, blocks: object, dropout: object
+) -> tuple[Sequence[int], int, int, float]:
     """The arguments as plain values, so that the saved hyperparameters do not depend on the containers they came in."""
     return (
         whole_numbers("widths", widths, 1),
@@ -224,7 +252,7 @@ def _checked_shape(widths: Any, classes: Any, blocks: Any, dropout: Any) -> tupl
     )
 
 
-def _checked_training(lr: Any, weight_decay: Any, shift: Any) -> tuple[float, float, int]:
+def _checked_training(lr: object, weight_decay: object, shift: object) -> tuple[float, float, int]:
     return number_between("lr", lr, 0), number_between("weight_decay", weight_decay, 0), whole_number("shift", shift, 0)
 
 

@@ -25,7 +25,7 @@ from gencallbacks._analyse.inputs import (
 )
 from gencallbacks._analyse.quantities import measured, over_runs, unavailable
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._report import Quantity, RestatesGap
+from gencallbacks._report.quantity import Quantity, RestatesGap
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ def _final_norms(runs: Runs) -> np.ndarray:
 
 def _log_spectral_product(inputs: Inputs) -> Quantity:
     values = [array[0] for array in inputs.runs.each("spectral")]
-    if len(values) < 2 and (reason := inputs.runs.failure("spectral")):
+    reason = inputs.runs.failure("spectral")
+    if len(values) < 2 and reason:
         return unavailable(reason)
     return over_runs(values, "", "log10 of the product of the matrices' spectral norms.")
 

@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS, own_bounds
+from gencallbacks._analyse.checks import make_checks
 from gencallbacks._analyse.classes import classes
-from gencallbacks._analyse.comparison import ladder_of_metrics
 from gencallbacks._analyse.direct import direct
 from gencallbacks._analyse.examples import examples
 from gencallbacks._analyse.gap import above_last, model_gap
@@ -21,31 +21,21 @@ from gencallbacks._analyse.inputs import DIRECT, Assumptions, Inputs
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.learning_curve import LearningCurve, learning_curve
 from gencallbacks._analyse.metric import chosen_grids, with_metric, with_the_loss
+from gencallbacks._analyse.model_report import model_report
 from gencallbacks._analyse.more_runs import more_runs
-from gencallbacks._analyse.outside import design_effect, outside_check, overlaps
-from gencallbacks._analyse.own_model import model_report
+from gencallbacks._analyse.other_bounds import ladder_of_metrics
+from gencallbacks._analyse.outside import design_effect, overlaps
 from gencallbacks._analyse.quantities import over_runs
 from gencallbacks._analyse.runs import Runs, last_epoch
-from gencallbacks._analyse.shift import shift_check
 from gencallbacks._analyse.threads import run_all, threads_for
-from gencallbacks._errors import whole_number
-from gencallbacks._report import (
-    ON_CURVE,
-    Bound,
-    Bracket,
-    Check,
-    Contraction,
-    CurvePoint,
-    Layer,
-    PredictionCost,
-    Quantity,
-    Report,
-    Transport,
-    failed_checks,
-)
+from gencallbacks._report.parts import Bracket, Check, Contraction, CurvePoint, Layer, PredictionCost, Transport
+from gencallbacks._report.quantity import ON_CURVE, Bound, Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import failed_checks, has_failed
 from gencallbacks._store.arrays import under
 from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._store.store import Store
+from gencallbacks._validation import whole_number
 
 _RUNS_END_ELSEWHERE = "The runs end where your training ends, so they and `model_gap` do not describe that checkpoint."
 _GIVEN = "Given by you, so the interval is missing."
@@ -65,10 +55,7 @@ def analyse(
     runs = Runs.read(store, None if first_runs is None else whole_number("first_runs", first_runs, 1))
     inputs, record = Inputs(runs, assumptions or Assumptions()), store.read_model()
     pictures, moments = store.read_pictures(), _moments(inputs, store.manifest) if runs.enough else {}
-    checks = [outside_check(runs, ANALYSES["gap"].evaluate(inputs).value)]
-    checks += [] if record is None else [shift_check(record)]
-    failed = any(check.passed is False for check in checks)
-    checks += [Check("course", False, runs.withheld)] if runs.withheld else []
+    checks, failed = make_checks(inputs, record)
     # The runs show how alike a group's losses are. Without them the worst is assumed.
     effect = design_effect(runs) if runs.enough or record is None else record.design_effect
     # No two parts draw from the same random stream, so their order makes no difference.
@@ -142,7 +129,7 @@ def _final_report(
         predictors=_section(results, "predictors/"),
         unit=request.unit,
         checks=checks,
-        wrong_labels=wrong_labels(runs, outside_failed=checks[0].passed is False),
+        wrong_labels=wrong_labels(runs, outside_failed=has_failed(checks, "outside")),
         classes=classes(runs) if runs.enough else [],
         learning_curve=by_size.points,
         gain_from_data=by_size.gain,
@@ -155,7 +142,7 @@ def _final_report(
 def _learning_curve(
     runs: Runs, record: ModelRecord | None, store: Store, checks: list[Check], grids: Grids | None = None
 ) -> LearningCurve:
-    size, leaks = store.manifest.size if runs.enough else 0, checks[0].passed is False
+    size, leaks = store.manifest.size if runs.enough else 0, has_failed(checks, "outside")
     return learning_curve(runs, record, size, leaks=leaks, overlaps=overlaps(runs, record, checks), grids=grids)
 
 
@@ -172,7 +159,7 @@ def _measured(runs: Runs) -> dict[str, Quantity]:
 def _with_failures(report: Report) -> Report:
     """The report with each failed check first among its notes, and with no gap or bound "ok" if "outside" is one."""
     report = replace(report, notes=[*failed_checks(report), *report.notes])
-    if report.checks[0].passed is not False:
+    if not has_failed(report.checks, "outside"):
         return report
 
     def doubted(bounds: dict[str, Bound]) -> dict[str, Bound]:

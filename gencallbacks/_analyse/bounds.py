@@ -1,4 +1,4 @@
-"""The table of bounds, and the bounds of Zhang, Liu and Tao (2018). Those of other papers are in `comparison`.
+"""The table of bounds, and the bounds of Zhang, Liu and Tao (2018). Those of other papers are in `other_bounds`.
 
 To add one, write a function from `Inputs` to a `Bound`, ending in `with_status`, and give it an entry. The entry's
 `role` and `restates_gap` travel in the report, so no display needs to know its key.
@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from gencallbacks import bounds as formulas
-from gencallbacks._analyse import comparison, contraction, predictions
+from gencallbacks._analyse import contraction, other_bounds, predictions
 from gencallbacks._analyse.inputs import LOSS_RANGE, LOSS_TRANSPORT, Inputs, Need, arrays, first_unmet
 from gencallbacks._analyse.quantities import estimate_of, non_negative
 from gencallbacks._analyse.runs import Runs
@@ -23,7 +23,7 @@ from gencallbacks._analyse.transport import (
     loss_transport,
 )
 from gencallbacks._estimators.intervals import Estimate, mean_of_skewed
-from gencallbacks._report import DOUBTS, Bound, RestatesGap, Role, Status, rare_outcomes
+from gencallbacks._report.quantity import DOUBTS, Bound, RestatesGap, Role, Status, rare_outcomes
 from gencallbacks._store.records import FunctionResults
 
 # A gradient in half precision can pass an exact K by this factor.
@@ -53,7 +53,8 @@ class BoundEntry:
 
     def evaluate(self, inputs: Inputs) -> Bound:
         """The bound, or an unavailable one that says what the study lacks."""
-        if (lack := first_unmet((LOSS_RANGE, *self.needs), inputs)) is None:
+        lack = first_unmet((LOSS_RANGE, *self.needs), inputs)
+        if lack is None:
             bound = self.compute(inputs)
         else:
             bound = unavailable_bound(lack.reason or "", inputs.runs.request.loss, inputs.results["gap"].value)
@@ -134,15 +135,18 @@ def _doubts_on_K(inputs: Inputs) -> Iterator[str]:
     runs = inputs.runs
     if inputs.given_K is None:
         yield "K is a lower estimate."
-    elif has_checked_gradients(runs) and (seen := lipschitz_constant(inputs).value or 0) > _ROUNDING * inputs.given_K:
-        yield f"Your K is too low: the gradient of an example's score has the norm {seen:.3g}."
+    elif has_checked_gradients(runs):
+        seen = lipschitz_constant(inputs).value or 0
+        if seen > _ROUNDING * inputs.given_K:
+            yield f"Your K is too low: the gradient of an example's score has the norm {seen:.3g}."
     if not runs.weight.all():
         yield "Losses are scaled up to make up for examples without a label, and K is not."
 
 
 def _doubts_on_distances(runs: Runs) -> Iterator[str]:
     """The reason that distances between runs may be too low, if there is one."""
-    if left_out := runs.outside_distances:
+    left_out = runs.outside_distances
+    if left_out:
         named = left_out[0] + (f" and {len(left_out) - 1} more" if len(left_out) > 1 else "")
         yield f"The cost leaves out buffers and weights outside the layers, which the loss may depend on: {named}."
 
@@ -163,19 +167,22 @@ def _transport_loss(inputs: Inputs) -> Bound:
 def own_bounds(inputs: Inputs, results: FunctionResults) -> dict[str, Bound]:
     """What the user's `bounds` gave, each set against the report's gap. Nothing shows that their formula is proven."""
     runs, found = inputs.runs, {}
-    for name, value, low, high, reason in results.bounds if runs.enough else ():
-        if results.runs != len(runs.runs):
-            reason = (
-                f"your function has seen {results.runs} runs, and there are {len(runs.runs)}. Run the script again."
-            )
-        if reason:
-            bound = unavailable_bound(reason, runs.request.loss, inputs.gap.value)
-        else:
-            width = np.inf if runs.reported_range is None else float(np.ptp(runs.reported_range))
-            loss, estimate = BoundedLoss(runs.request.loss, width, inputs.gap), Estimate(value, value, value)
-            estimate = estimate if low is None else Estimate(value, low, high)
-            bound = replace(with_status(estimate, loss, {}, "From your function.", proven=False), low=low, high=high)
-        found[name] = replace(bound, role="own")
+    if runs.enough:
+        for name, value, low, high, reason in results.bounds:
+            if results.runs != len(runs.runs):
+                reason = (
+                    f"your function has seen {results.runs} runs, and there are {len(runs.runs)}. Run the script again."
+                )
+            if reason:
+                bound = unavailable_bound(reason, runs.request.loss, inputs.gap.value)
+            else:
+                width = np.inf if runs.reported_range is None else float(np.ptp(runs.reported_range))
+                loss, estimate = BoundedLoss(runs.request.loss, width, inputs.gap), Estimate(value, value, value)
+                estimate = estimate if low is None else Estimate(value, low, high)
+                bound = replace(
+                    with_status(estimate, loss, {}, "From your function.", proven=False), low=low, high=high
+                )
+            found[name] = replace(bound, role="own")
     return found
 
 
@@ -206,9 +213,9 @@ BOUNDS = {
     "contraction_assumed": BoundEntry(
         _contraction_assumed, role="listed", restates_gap="partly", only_if=lambda inputs: inputs.assumed_eta
     ),
-    "f_cmi": BoundEntry(comparison.f_cmi, role="comparison", restates_gap="partly", needs=(_PREDICTIONS,)),
-    "e_cmi": BoundEntry(comparison.e_cmi, role="comparison", restates_gap="yes"),
-    "variance": BoundEntry(comparison.variance, role="comparison", restates_gap="yes"),
-    "binary_js": BoundEntry(comparison.binary_js, role="comparison", restates_gap="yes"),
-    "vc": BoundEntry(comparison.vc, role="listed", restates_gap="no", only_if=lambda inputs: inputs.vc_dimension),
+    "f_cmi": BoundEntry(other_bounds.f_cmi, role="comparison", restates_gap="partly", needs=(_PREDICTIONS,)),
+    "e_cmi": BoundEntry(other_bounds.e_cmi, role="comparison", restates_gap="yes"),
+    "variance": BoundEntry(other_bounds.variance, role="comparison", restates_gap="yes"),
+    "binary_js": BoundEntry(other_bounds.binary_js, role="comparison", restates_gap="yes"),
+    "vc": BoundEntry(other_bounds.vc, role="listed", restates_gap="no", only_if=lambda inputs: inputs.vc_dimension),
 }

@@ -19,8 +19,9 @@ from gencallbacks._estimators.pairing import balanced_terms
 from gencallbacks._estimators.performance import METRICS, MetricFunction
 from gencallbacks._metric_names import LOSS
 from gencallbacks._plan import MIN_RUNS, Plan
-from gencallbacks._ranking import Basis
-from gencallbacks._report import FORMAT, Report
+from gencallbacks._report.ranking import Basis
+from gencallbacks._report.report import FORMAT, Report
+from gencallbacks._report.selections import has_failed
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
@@ -86,7 +87,7 @@ class Candidate:
 
     @property
     def failed_outside(self) -> bool:
-        return any(check.name == "outside" and check.passed is False for check in self.report.checks)
+        return has_failed(self.report.checks, "outside")
 
     @property
     def leaks(self) -> bool:
@@ -170,7 +171,8 @@ def read_candidate(report: Report, store: Store | None, grids: Grids | None = No
     losses: dict[Basis, Losses | None] = {"model": None if record is None else _of_model(record, runs, limits)}
     digests: dict[Basis, set[str]] = {"outside": {outside}, "model": {record.heldout_digest} if record else set()}
     digests["model"].add(outside)
-    if runs.enough and (stored := store.read_pool()) is not None:
+    stored = store.read_pool() if runs.enough else None
+    if stored is not None:
         manifest, grouped = store.manifest, runs.sizes is not None
         pool = Plan(manifest.size, manifest.n, MIN_RUNS, 0, 0, manifest.seed).pool().ravel()
         pool = pool if grouped else runs.pool.get("source", pool)
@@ -196,9 +198,11 @@ def read_candidate(report: Report, store: Store | None, grids: Grids | None = No
 
 def _targets(runs: Runs) -> dict[Basis, tuple[np.ndarray, np.ndarray]]:
     first, found = runs.runs[0], dict[Basis, tuple[np.ndarray, np.ndarray]]()
-    if (sample := predicted.on_pool(runs, first)) is not None and not sample.classes and "pool" in runs.pool:
-        found["pool"] = runs.pool.get("source", runs.pool["pool"])[: len(sample)], sample.targets
-    if (sample := predicted.on_outside(first.final, runs.request.outside)) is not None and not sample.classes:
+    sample = predicted.on_pool(runs, first)
+    if sample is not None and not sample.classes and "pool" in runs.pool:
+        found["pool"] = runs.source_rows[: len(sample)], sample.targets
+    sample = predicted.on_outside(first.final, runs.request.outside)
+    if sample is not None and not sample.classes:
         found["outside"] = np.arange(len(sample)), sample.targets
     return found
 
@@ -263,7 +267,8 @@ def _of_outside(runs: Runs, limits: LossRange | None, layout: Hashable, start: H
 
 def _of_model(record: ModelRecord, runs: Runs, limits: LossRange | None) -> Losses | None:
     """The losses of the weights that the user ships."""
-    if (loss := record.shipped.get("heldout_loss", record.heldout_loss)) is None:
+    loss = record.shipped.get("heldout_loss", record.heldout_loss)
+    if loss is None:
         return None
     loss = clip(loss.astype(np.float64), limits)
     return Losses(
@@ -280,7 +285,8 @@ def _start(store: Store, report: Report) -> str | None:
     parts, names = store.manifest.fingerprint, [name for name in report.settings if name.startswith("model.")]
     if "initial weights" in parts:
         return parts["initial weights"]
-    if (shared := store.read_start()) is not None:
+    shared = store.read_start()
+    if shared is not None:
         return checksum(shared.state)
     # A scikit-learn estimator fixes its randomness by `random_state`. A function may do so in any way.
     return parts.get("module") if not names or any(name.endswith("random_state") for name in names) else None

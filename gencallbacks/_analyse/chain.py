@@ -17,7 +17,7 @@ from gencallbacks._estimators.calibration import among_runs
 from gencallbacks._estimators.cascade import cascade
 from gencallbacks._estimators.intervals import Estimate, rule_of_three
 from gencallbacks._estimators.membership import Level, in_bounded_loss, levels, share_kept
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 
 _LOWER = "A lower estimate, by nearest neighbours. The interval is that of the estimate, not of the truth."
 _NOTHING_TO_SHARE = "no information about the training set is detectable, so no layer keeps a share of it."

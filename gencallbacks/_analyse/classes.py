@@ -9,7 +9,7 @@ from gencallbacks._analyse.examples import class_names
 from gencallbacks._analyse.quantities import measured
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import LEVEL, Estimate
-from gencallbacks._report import ClassReport
+from gencallbacks._report.parts import ClassReport
 
 # A class with fewer examples, or groups, would get an interval that covers nearly everything.
 _LEAST_UNITS = 5
@@ -83,7 +83,8 @@ def classes(runs: Runs) -> list[ClassReport]:
     trained, loss = runs.trained_rows[:, used], runs.rows("loss")[:, used]
     (without, effects_without), (with_it, effects_with) = _side(loss, ~trained), _side(loss, trained)
     heldout, gap = rows.means(without, effects_without), rows.means(without - with_it, effects_without - effects_with)
-    listed = np.flatnonzero((units := np.bincount(rows.cells()[0])) >= _LEAST_UNITS)
+    units = np.bincount(rows.cells()[0])
+    listed = np.flatnonzero(units >= _LEAST_UNITS)
     # A class that by chance is nearly all wrong varies little, so none is tested with less spread than all rows have.
     tested = replace(heldout, error=np.maximum(heldout.error, without.std() / np.sqrt(units)))
     # Of many classes one is always the worst, so each is tested at the level divided by their number.

@@ -9,7 +9,7 @@ from gencallbacks._analyse.chain import Chain
 from gencallbacks._analyse.quantities import estimate_of, measured
 from gencallbacks._analyse.status import BoundedLoss, with_status
 from gencallbacks._estimators.intervals import Estimate
-from gencallbacks._report import Bound, Quantity
+from gencallbacks._report.quantity import Bound, Quantity
 
 _CONSTANT = "2B is the constant for the information about one example's membership."
 _TELESCOPES = (

@@ -7,7 +7,7 @@ from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import mean_of_samples
 from gencallbacks._estimators.knn import distances, ross_distance_nulls, ross_distance_terms
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 
 _NEIGHBOURS = 3
 # With one repeat there are only 105 ways to pair eight runs, so the usual 99 nulls would often draw the true one.

@@ -9,12 +9,12 @@ from PIL import Image
 
 from gencallbacks._analyse.runs import Runs, clip, ramp
 from gencallbacks._analyse.transport import example_costs
-from gencallbacks._errors import as_utf8
-from gencallbacks._report import Example
-from gencallbacks._rows import Rows
-from gencallbacks._shown_examples import shown_rows, suspect_rows
+from gencallbacks._report.parts import Example
+from gencallbacks._report.rows import Rows
+from gencallbacks._report.shown_examples import shown_rows, suspect_rows
 from gencallbacks._store.records import Pictures
-from gencallbacks._store.texts import by_number, unpacked
+from gencallbacks._texts import by_number, unpacked
+from gencallbacks._validation import as_utf8
 
 _DESCRIBED_SUSPECTS = 5000
 
@@ -34,7 +34,7 @@ def examples(runs: Runs, pictures: Pictures) -> Rows[Example]:
         Example,
         {
             "index": index,
-            "source_index": runs.pool["source"].ravel() if "source" in runs.pool else index,
+            "source_index": runs.source_rows,
             "label": class_names(runs.pool.get("labels"), runs.classes, trained.shape[1]),
             "heldout_prediction": class_names(guess, runs.classes, trained.shape[1]),
             "runs_with": trained.sum(axis=0),
@@ -43,9 +43,10 @@ def examples(runs: Runs, pictures: Pictures) -> Rows[Example]:
     )
     if guesses is not None and "labels" in runs.pool:
         _mark_suspects(found.columns, guesses, runs)
-    for row in shown_rows(found) if pictures.images else ():
-        if str(row) in pictures.images:
-            found.columns["picture"][row] = _png(pictures.images[str(row)])
+    if pictures.images:
+        for row in shown_rows(found):
+            if str(row) in pictures.images:
+                found.columns["picture"][row] = _png(pictures.images[str(row)])
     for row, text in by_number(pictures.described).items():
         found.columns["text"][row] = text
     return found

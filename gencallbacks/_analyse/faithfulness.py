@@ -27,7 +27,8 @@ def differences_in(store: Store) -> dict[str, str]:
 
 def another_learner(manifest: Manifest, request: Request, records: Sequence[Record]) -> str:
     """The reason that the runs' figures are withheld, with a remedy. Empty if they are not."""
-    if not (found := differences(manifest, request, records)):
+    found = differences(manifest, request, records)
+    if not found:
         return ""
     counts_steps = not manifest.equal_steps and found.keys() & {"rates", "weights", "epochs"}
     remedy = 'If your code counts steps, pass `match="steps"`. ' if counts_steps else ""

@@ -9,7 +9,7 @@ from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._analyse.runs import LossRange, Runs, clip
 from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_grid, mean_of_samples, rule_of_three
 from gencallbacks._estimators.pairing import balanced_terms, mutual_variance
-from gencallbacks._report import ModelGap, Quantity
+from gencallbacks._report.quantity import ModelGap, Quantity
 from gencallbacks._store.records import ModelRecord
 
 # An interval narrower than this share of the loss's range is rounding error.

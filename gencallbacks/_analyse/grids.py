@@ -38,10 +38,10 @@ class Grids:
     ) -> Grid | None:
         """On the examples that each of these trainings has held out, or else has `trained` on."""
         first_of_group = np.unique(runs.group_of_row, return_index=True)[1]
-        index = runs.pool.get("source", runs.pool.get("pool", np.arange(len(runs.group_of_row))))
-        blocks, found = blocks_of(index[first_of_group])[runs.group_of_row], {}
+        blocks, found = blocks_of(runs.source_rows[first_of_group])[runs.group_of_row], {}
         for record in records:
-            if (sample := predicted.on_pool(runs, record)) is not None:
+            sample = predicted.on_pool(runs, record)
+            if sample is not None:
                 rows = predicted.side_of_pool(runs, record, trained)
                 found[record.job.run] = self._evaluations(sample.take(rows), blocks[rows] if interval else None)
         # An example is on one side in half of the runs.

@@ -16,7 +16,7 @@ from gencallbacks._estimators.intervals import LEVEL, Estimate, p_value, rule_of
 from gencallbacks._estimators.knn import ascending, ross_coin_means, ross_coin_terms
 from gencallbacks._estimators.membership import NEIGHBOURS
 from gencallbacks._estimators.redraws import Redraws
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 
 NOT_DETECTABLE = "Not detectable with these runs, which does not mean that nothing is memorised."
 
@@ -71,7 +71,8 @@ def _loss_statistics(loss: np.ndarray, rng: np.random.Generator) -> list[Statist
     """The statistics of I_loss. A continuous loss gets a coarse count too, which is steadier on a weak signal."""
     difference = loss[..., 1] - loss[..., 0]
     size, sign = np.abs(difference), np.sign(difference).astype(np.int8) + 1
-    if not (positive := size[size > 0]).size or positive.min() == positive.max():
+    positive = size[size > 0]
+    if not positive.size or positive.min() == positive.max():
         return [_by_counting(sign)]
     quartile = bins_of(size, np.quantile(positive, [0.25, 0.5, 0.75]))
     return [_by_neighbours(difference, rng), _by_counting(4 * sign + quartile)]

@@ -12,10 +12,10 @@ from gencallbacks._analyse.information import information_in_loss
 from gencallbacks._analyse.quantities import estimate_of, unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.status import BoundedLoss
-from gencallbacks._errors import checked_constant, checked_eta, whole_number
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate
 from gencallbacks._plan import LARGE_MODEL, MIN_RUNS
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._validation import checked_constant, checked_eta, whole_number
 
 # Each part of the analysis draws from a random stream of its own, so that a change to one moves no other's numbers.
 # A new part takes the next number. The numbers are part of the seeds, so never reorder them.

@@ -13,7 +13,7 @@ from gencallbacks._analyse.examples import commonest_guess
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import Estimate, share_of_draws
-from gencallbacks._report import LabelCount
+from gencallbacks._report.quantity import LabelCount
 
 _CLEAR_SHARE = 1 / 3
 # Within a smaller class the surest third is too much a matter of chance. Such classes are ranked together.

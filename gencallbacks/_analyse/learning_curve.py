@@ -14,7 +14,8 @@ from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import Estimate, around, grid_variances, rule_of_three
 from gencallbacks._estimators.jackknife import Grid
 from gencallbacks._estimators.power_law import extrapolate
-from gencallbacks._report import Quantity, SizePoint
+from gencallbacks._report.parts import SizePoint
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._store.records import ModelRecord, Record
 
 _LEAST_SIZES = 3
@@ -76,7 +77,8 @@ def learning_curve(
         waiting = len(runs.request.other_sizes) > len(runs.other_sizes)
         reason = "the smaller trainings are not finished." if waiting else _ASK
         return LearningCurve(gain, unavailable(reason, "loss"), points)
-    level, further = losses.predict(target := min(2 * size, _FARTHEST * points[-1].n))
+    target = min(2 * size, _FARTHEST * points[-1].n)
+    level, further = losses.predict(target)
     return LearningCurve(gain, further, [*points, SizePoint(target, level, True)])
 
 
@@ -121,7 +123,8 @@ class _Losses:
         by_examples = max(float(weights @ self._over_examples[1] @ weights), 0) * self.design_effect
         by_examples = max(by_examples, self.step**2)
         by_trainings = float(weights**2 @ (self._between_trainings / counts))
-        if not (variance := by_examples + by_trainings):
+        variance = by_examples + by_trainings
+        if not variance:
             value, margin = float(weights @ self.means), rule_of_three(examples) * self.is_error
             return Estimate(value, value - margin, value + margin)
         doubt = by_examples**2 / (examples - 1) + by_trainings**2 / (counts.sum() - sizes)

@@ -14,10 +14,12 @@ from gencallbacks._analyse.runs import Runs, clip
 from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_samples, share_of_draws
 from gencallbacks._estimators.jackknife import Grid
 from gencallbacks._estimators.performance import METRICS, MetricFunction, Predictions
-from gencallbacks._loss_as_metric import with_loss_as_metric
 from gencallbacks._metric_names import LOSS
 from gencallbacks._plan import MIN_RUNS
-from gencallbacks._report import Metric, ModelReport, Quantity, Report
+from gencallbacks._report.loss_as_metric import with_loss_as_metric
+from gencallbacks._report.parts import ModelReport
+from gencallbacks._report.quantity import Metric, Quantity
+from gencallbacks._report.report import Report
 from gencallbacks._store.records import FunctionResults, ModelRecord
 
 FOR_UNEVEN_CLASSES = "balanced_accuracy"

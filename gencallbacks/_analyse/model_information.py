@@ -17,10 +17,11 @@ from gencallbacks._estimators.cascade import cascade
 from gencallbacks._estimators.intervals import LEVEL, Estimate
 from gencallbacks._estimators.membership import levels
 from gencallbacks._plan import AUDITED_EXAMPLES
-from gencallbacks._report import OUTPUTS, Exposed, Exposure, Privacy, Quantity
+from gencallbacks._report.parts import OUTPUTS, Exposed, Privacy
+from gencallbacks._report.quantity import Exposure, Quantity
 from gencallbacks._store.arrays import Arrays, checksum, under
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._store.texts import by_number
+from gencallbacks._texts import by_number
 
 _RATE, _STRICT_RATE = 0.01, 0.001
 _FEWEST_HELDOUT = {_RATE: 100, _STRICT_RATE: AUDITED_EXAMPLES}

@@ -11,13 +11,14 @@ import numpy as np
 from gencallbacks._analyse import contraction
 from gencallbacks._analyse.chain import Chain, information_in_gap
 from gencallbacks._analyse.gap import gap_of_losses
-from gencallbacks._analyse.own_information import information_and_audit, information_in_outputs, no_audit
+from gencallbacks._analyse.model_information import information_and_audit, information_in_outputs, no_audit
 from gencallbacks._analyse.quantities import estimate_of, measured, unavailable
 from gencallbacks._analyse.runs import LossRange, Runs, clip, loss_range_of
 from gencallbacks._analyse.status import BoundedLoss, unavailable_bound
 from gencallbacks._estimators import certificates
 from gencallbacks._estimators.intervals import Estimate, mean_of_samples
-from gencallbacks._report import Bound, Certificate, ModelGap, ModelLayer, ModelReport, Quantity
+from gencallbacks._report.parts import ModelLayer, ModelReport
+from gencallbacks._report.quantity import Bound, Certificate, ModelGap, Quantity
 from gencallbacks._store.records import ModelRecord
 
 DELTA = 0.05
@@ -38,7 +39,8 @@ def model_report(record: ModelRecord, runs: Runs, *, design_effect: float, faile
     gap = ModelGap(**vars(unavailable(record.no_gap or record.note, "loss")))
     if sides is not None and not record.no_gap:
         gap = gap_of_losses(*sides, fixed, design_effect, note)
-    if reason := _AFTER_FAILURE if failed else _why_no_information(record):
+    reason = _AFTER_FAILURE if failed else _why_no_information(record)
+    if reason:
         chain, privacy = Chain.missing(reason, len(record.layers)), no_audit(reason)
         bounds = [unavailable_bound(reason, request.loss)] * 2
     else:
@@ -92,7 +94,8 @@ def _why_no_information(record: ModelRecord) -> str:
     """Why the two sides cannot be set against each other. Empty if they can."""
     if not record.paired:
         return _STORED_EARLIER if record.last_losses else record.note
-    if reason := record.dependent or record.incomparable:
+    reason = record.dependent or record.incomparable
+    if reason:
         return reason
     if min(record.paired[f"{side}/labelled"].sum() for side in ("train", "heldout")) < _LEAST_EXAMPLES:
         return f"it needs {_LEAST_EXAMPLES} training examples and as many held-out ones."

@@ -9,7 +9,8 @@ from gencallbacks._analyse.gap import sides
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.intervals import LEVEL, around, grid_variances
 from gencallbacks._estimators.pairing import balanced_terms, mutual_variance
-from gencallbacks._report import Quantity, Report
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
 
 # A study that is more than so many times as large is not worth advising.
 _MOST_GROWTH = 8

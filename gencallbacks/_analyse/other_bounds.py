@@ -16,7 +16,7 @@ from gencallbacks._estimators.counting import bins_of, counting_by_column
 from gencallbacks._estimators.intervals import FEW_NULLS, NULLS, Estimate, jackknife_masks
 from gencallbacks._estimators.metrics import ladder
 from gencallbacks._estimators.redraws import Redraws, skip_draws
-from gencallbacks._report import Bound, Quantity
+from gencallbacks._report.quantity import Bound, Quantity
 
 _Formula = Callable[[float, float], float]
 _JS_BINS = 16
@@ -118,14 +118,16 @@ def ladder_of_metrics(inputs: Inputs) -> dict[str, Quantity]:
         return B * np.stack(list(rungs.values())).mean(axis=-1)
 
     observed = by_pair(coins)
-    if (known := ~np.isnan(observed[0])).sum() < 2:
+    known = ~np.isnan(observed[0])
+    if known.sum() < 2:
         return dict.fromkeys(_RUNGS, unavailable("too few examples were both trained on and held out.", "loss"))
     nulls = np.stack([by_pair(redraw) for redraw in Redraws.draw(coins.shape, rng, FEW_NULLS)])
     left_out = np.stack([by_pair(coins, runs) for runs in jackknife_masks(len(coins))])
     rounded = f" The loss is spread over {levels} levels." if levels > 2 else ""
     found = {}
     for index, (name, note) in enumerate(_RUNGS.items()):
-        if (infinite := np.isinf(observed[index, known])).any():
+        infinite = np.isinf(observed[index, known])
+        if infinite.any():
             found[name] = Quantity(unit="loss", note=f"Infinite for {infinite.mean():.1%} of the pairs. {note}")
             continue
         estimate = intervals.over_pairs(observed[index], _finite_means(left_out[:, index]))

@@ -12,7 +12,8 @@ from scipy.special import ndtri
 
 from gencallbacks._analyse.runs import Runs, clip
 from gencallbacks._groups import sums
-from gencallbacks._report import Check
+from gencallbacks._report.parts import Check
+from gencallbacks._report.selections import has_failed
 from gencallbacks._store.records import ModelRecord
 
 _NAME = "outside"
@@ -32,7 +33,7 @@ _LEAK = (
 )
 _EASIER = (
     "So the study does not describe that data. Likely causes: it overlaps the training data, or it is easier or has "
-    "fewer wrong labels."
+    "fewer wrong labels. For a full report, hold out a random part of your training data instead."
 )
 
 
@@ -57,10 +58,10 @@ def outside_check(runs: Runs, gap: float | None) -> Check:
         return _not_made("too few runs are finished." if request.runs else "it needs retrained copies.")
     if not request.outside:
         return _not_made(request.why_no_outside or "this study was stored without held-out data.")
-    if (count := len(runs.each(name))) < _LEAST_RUNS:
+    count = len(runs.each(name))
+    if count < _LEAST_RUNS:
         return _not_made(f"it needs {_LEAST_RUNS} runs that were scored on this held-out data, and there are {count}.")
-    runs = replace(runs, runs=[run for run in runs.runs if name in run.final])
-    outside = clip(runs.stack(name), runs.clip_range)
+    runs, outside = _scored_outside(runs)
     if outside.shape[1] < 2 or not np.isfinite(outside).all() or not _heldout_rows(runs).any(axis=1).all():
         return _not_made("the held-out data gives too few finite losses.")
     losses, (low, high) = _compare(runs, clip(runs.rows("loss"), runs.clip_range), outside), runs.clip_range or (0, 0)
@@ -85,7 +86,11 @@ def overlaps(runs: Runs, own: ModelRecord | None, checks: Sequence[Check]) -> bo
     Equal values alone do not show that, since discrete data repeats. The runs must also do too well on it.
     """
     by_index = own is not None and bool(own.dependent) and own.design_effect == 1
-    return by_index or (runs.request.outside_repeats_rows and any(_EASIER in check.note for check in checks))
+    if by_index or not (runs.request.outside_repeats_rows and has_failed(checks, _NAME)):
+        return by_index
+    scored, outside = _scored_outside(runs)
+    losses = _compare(scored, clip(scored.rows("loss"), scored.clip_range), outside)
+    return losses.outside < losses.inside
 
 
 def design_effect(runs: Runs, values: np.ndarray | None = None) -> float:
@@ -102,9 +107,17 @@ def design_effect(runs: Runs, values: np.ndarray | None = None) -> float:
     return max(float((sums(deviations, runs.sizes) ** 2).sum() / (deviations**2).sum()), 1.0)
 
 
+def _scored_outside(runs: Runs) -> tuple[Runs, np.ndarray]:
+    """The runs that were scored on the user's present held-out data, and their losses there, [runs, examples]."""
+    name = f"outside/{runs.request.outside}"
+    scored = replace(runs, runs=[run for run in runs.runs if name in run.final])
+    return scored, clip(scored.stack(name), scored.clip_range)
+
+
 def _confidence_differs(runs: Runs) -> bool:
     """Whether a classifier is clearly more or less sure on the outside. That shows a leak sooner than its errors do."""
-    if not runs.has(name := f"confidence/{runs.request.outside}"):
+    name = f"confidence/{runs.request.outside}"
+    if not runs.has(name):
         return False
     inside, outside = np.abs(runs.rows("score")), runs.stack(name)
     # A class that is masked out gives a margin without end.

@@ -41,6 +41,9 @@ def of_model(record: ModelRecord, side: str) -> Predictions | None:
 def any_predictions(runs: Runs, record: ModelRecord | None) -> Predictions | None:
     """The user's model's on its training examples, or else the first run's on the pool. Both show the task."""
     found = None if record is None else of_model(record, "train")
-    if found is None and runs.runs and (found := on_pool(runs, runs.runs[0])) is not None:
+    if found is not None or not runs.runs:
+        return found
+    found = on_pool(runs, runs.runs[0])
+    if found is not None:
         return found.take(np.flatnonzero(runs.labelled_rows[: len(found)]))
     return found

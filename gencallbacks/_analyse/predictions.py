@@ -18,7 +18,7 @@ from gencallbacks._estimators.pairing import mutual_variance
 from gencallbacks._estimators.transport import dual_terms, plug_in_terms, total_variation
 from gencallbacks._groups import by_pair
 from gencallbacks._plan import TWINS_FOR_PREDICTIONS
-from gencallbacks._report import Bound, Quantity
+from gencallbacks._report.quantity import Bound, Quantity
 
 NEEDS = (CLASSIFIER, arrays("probabilities", reason="the runs did not record their predicted probabilities."))
 _LOSS = "soft error"
@@ -43,7 +43,8 @@ def plug_in(inputs: Inputs) -> Quantity:
     """An upper estimate: the exact cost between the runs with each example and those without it."""
     terms = _by_pair(plug_in_terms(*_predictions(inputs.runs)), inputs.runs).mean(axis=-1)
     coins = inputs.runs.coins[:, : terms.shape[1]]
-    if (varies := coins.min(axis=0) != coins.max(axis=0)).sum() < 2:
+    varies = coins.min(axis=0) != coins.max(axis=0)
+    if varies.sum() < 2:
         return unavailable("too few examples were both trained on and held out.", "loss")
     note = "Its expectation is at least the cost, and falls towards that with more runs."
     estimate = _mean(terms[:, varies])

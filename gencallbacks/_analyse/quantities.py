@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gencallbacks._estimators.intervals import LEVEL, Estimate, mean_of_samples, p_value
-from gencallbacks._report import Quantity, Status
+from gencallbacks._report.quantity import Quantity, Status
 
 _SATURATED = 0.97
 

@@ -13,8 +13,10 @@ from gencallbacks._analyse.candidate import Candidate
 from gencallbacks._analyse.quantities import measured, unavailable
 from gencallbacks._estimators.difference import difference
 from gencallbacks._plan import MIN_RUNS
-from gencallbacks._ranking import Basis, Place, Ranking
-from gencallbacks._report import Metric, Quantity, Report, Status
+from gencallbacks._report.quantity import Metric, Quantity, Status
+from gencallbacks._report.ranking import Basis, Place, Ranking
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import has_failed
 
 # For each name its studies: one, or in a sweep one per pool.
 Entries = Mapping[str, Sequence[Candidate]]
@@ -209,7 +211,7 @@ def _why_unranked(name: str, entries: Entries, ranked: Entries, loss: str, basis
     report = study.report
     if _judged_by(study) != loss:
         return f"it measures another loss: {report.loss}, not {loss}. Give them the same `loss_fn`."
-    if any(check.name == "course" for check in report.checks):
+    if has_failed(report.checks, "course"):
         return "its copies are another learner than yours."
     if not study.digests:
         return "only its report is there. Name the study's folder, with its runs."
@@ -224,11 +226,13 @@ def _why_unranked(name: str, entries: Entries, ranked: Entries, loss: str, basis
 
 def _notes(ranked: Entries, basis: Basis) -> list[str]:
     notes, studies = [], [study for each in ranked.values() for study in each]
-    for name, each in ranked.items() if basis != "model" else ():
-        if diverged := sum(study.report.diverged for study in each):
-            notes.append(f"{name}: {diverged} of its runs diverged, and its loss is that of the others.")
-        if not all(study.report.finished for study in each):
-            notes.append(f"{name} is not finished, and is ranked by the runs that it has.")
+    if basis != "model":
+        for name, each in ranked.items():
+            diverged = sum(study.report.diverged for study in each)
+            if diverged:
+                notes.append(f"{name}: {diverged} of its runs diverged, and its loss is that of the others.")
+            if not all(study.report.finished for study in each):
+                notes.append(f"{name} is not finished, and is ranked by the runs that it has.")
     if studies and _judged_by(studies[0]) == "training loss" and not all(study.loss_form for study in studies):
         notes.append(_OWN_LOSSES)
     if (

@@ -5,9 +5,9 @@ from dataclasses import replace
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._analyse.inputs import Assumptions
 from gencallbacks._errors import SetupError
-from gencallbacks._released_reports import EARLIER_METHOD
-from gencallbacks._report import FILE, Report
-from gencallbacks._report_file import read_report
+from gencallbacks._report.file import read_report
+from gencallbacks._report.format_1 import EARLIER_METHOD
+from gencallbacks._report.report import FILE, Report
 from gencallbacks._store.store import Store
 
 

@@ -81,14 +81,14 @@ class Runs:
     def read(cls, store: Store, first: int | None = None) -> "Runs":
         """What the store holds. With `first`, only the runs up to that number, and their twins and repeats."""
         if store.has_only_a_model():
-            return cls(
-                request=(request := store.read_request()), n=0, finished=True, clip_range=loss_range_of(request, None)
-            )
+            request = store.read_request()
+            return cls(request=request, n=0, finished=True, clip_range=loss_range_of(request, None))
         request, manifest, (pool, records) = store.read_request(), store.manifest, store.read_all()
         if pool is None:
             notes = [_NO_POOL] if store.lacks_pool() else []
             return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None), notes=notes)
-        if withheld := another_learner(manifest, request, records):
+        withheld = another_learner(manifest, request, records)
+        if withheld:
             return cls(request=request, n=manifest.n, clip_range=loss_range_of(request, None), withheld=withheld)
         plan = Plan(manifest.size, manifest.n, request.runs, manifest.twins, manifest.repeats, manifest.seed)
         used = [record for record in records if first is None or record.job.run <= first]
@@ -178,6 +178,11 @@ class Runs:
     def group_of_row(self) -> np.ndarray:
         """[rows]: the number of each row's group. Without groups each row is its own."""
         return np.arange(2 * self.n).repeat(1 if self.sizes is None else self.sizes)
+
+    @property
+    def source_rows(self) -> np.ndarray:
+        """[rows]: each one's index in the dataset beneath any Subsets, as far as the study knows it."""
+        return self.pool.get("source", self.pool.get("pool", np.arange(len(self.group_of_row))))
 
     @cached_property
     def labelled_rows(self) -> np.ndarray:

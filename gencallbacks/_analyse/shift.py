@@ -6,7 +6,7 @@ So the model must score the two alike. If it does not, they differ in law, and t
 import numpy as np
 from scipy.stats import ks_2samp
 
-from gencallbacks._report import Check
+from gencallbacks._report.parts import Check
 from gencallbacks._store.records import ModelRecord
 
 _NAME = "shift"

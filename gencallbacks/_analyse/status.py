@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gencallbacks._analyse.quantities import unavailable
 from gencallbacks._estimators.intervals import Estimate
-from gencallbacks._report import DOUBTS, Bound, Status
+from gencallbacks._report.quantity import DOUBTS, Bound, Status
 
 
 @dataclass(frozen=True)

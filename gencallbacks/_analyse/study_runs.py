@@ -8,9 +8,10 @@ import numpy as np
 
 from gencallbacks._analyse import predicted
 from gencallbacks._analyse.runs import Runs, clip
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError
 from gencallbacks._store.arrays import LazyArrays, under
 from gencallbacks._store.store import Store
+from gencallbacks._validation import local_path
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -34,6 +35,14 @@ class StudyRuns:
         labelled: [examples], False where the loss ignores the example.
         n: The number of pairs, which is the size of each run's training set. With `groups` it counts those.
         loss_range: (low, high) if the losses are clipped to that, as a classifier's are. Otherwise None.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> from gencallbacks import measure_learner
+        >>> report = measure_learner(DecisionTreeClassifier(), *load_iris(return_X_y=True), runs=4, verbose=False)
+        >>> load_runs(report.path).member.sum(axis=1).tolist()  # the examples that each run trained on
+        [75, 75, 75, 75]
     """
 
     member: np.ndarray
@@ -83,7 +92,8 @@ def load_runs(out: str | os.PathLike[str]) -> StudyRuns:
 
 def as_arrays(runs: Runs) -> StudyRuns:
     """The arrays of at least one run. The caller may change them."""
-    samples = [sample for run in runs.runs if (sample := predicted.on_pool(runs, run)) is not None]
+    found = [predicted.on_pool(runs, run) for run in runs.runs]
+    samples = [sample for sample in found if sample is not None]
     samples = samples if len(samples) == len(runs.runs) else []
 
     def of_samples(name: str) -> np.ndarray | None:
@@ -106,7 +116,7 @@ def as_arrays(runs: Runs) -> StudyRuns:
         weights=of_runs("weights/"),
         measured=of_runs("measured/"),
         index=index.copy(),
-        source_index=runs.pool.get("source", index).copy(),
+        source_index=runs.source_rows.copy(),
         pair=runs.group_of_row // 2,
         labelled=runs.labelled_rows.copy(),
         n=runs.n,

@@ -9,8 +9,10 @@ from scipy.stats import kendalltau
 
 from gencallbacks._analyse.analyses import ANALYSES
 from gencallbacks._analyse.bounds import BOUNDS
-from gencallbacks._ranking import Ranking
-from gencallbacks._report import Quantity, Report, quantities
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.ranking import Ranking
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import quantities
 
 Row = dict[str, Any]
 _BY_LAYER = ("information", "eta")
@@ -36,7 +38,7 @@ def row_of(setting: Mapping[str, str], pool: int, folder: str, report: Report) -
 
 def points(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
     """A row per point: the means over the pools, each quantity's standard deviation between them, and its statuses."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
+    groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
     found = []

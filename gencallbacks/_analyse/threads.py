@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
-from joblib import cpu_count
+from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
 
 # Threads pay between so many runs times pairs. With fewer, the arrays are so small that Python's lock is held for most
 # of the time. With more, the parts take turns to save memory.
@@ -21,25 +22,14 @@ def threads_for(samples: int) -> int:
     return min(cpu_count(), max((library["num_threads"] for library in _openmp().info()), default=cpu_count()))
 
 
-def run_all(parts: Sequence[Callable[[], object]], threads: int) -> list[Any]:
-    """The results of the parts. The first runs in this thread, where Ctrl-C reaches it, so it should be the longest."""
-    if threads == 1:
-        return list(map(_on_one_core, parts))
+def run_all(parts: Sequence[Callable[[], T]], threads: int) -> list[T]:
+    """The results of the parts. They begin in this order, so the longest should be the first."""
     # scikit-learn saves and restores the warning filters, which can leave the wrong ones if two threads do so.
     with warnings.catch_warnings():
-        pool = ThreadPoolExecutor(threads - 1)
-        try:
-            others = [pool.submit(_on_one_core, part) for part in parts[1:]]
-            found = {0: _on_one_core(parts[0])}
-            for place, future in enumerate(others, 1):
-                if future.cancel():
-                    found[place] = _on_one_core(parts[place])
-            return [found[place] if place in found else others[place - 1].result() for place in range(len(parts))]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return Parallel(threads, backend="threading", batch_size=1)(delayed(_on_one_core)(part) for part in parts)
 
 
-def _on_one_core(part: Callable[[], object]) -> Any:
+def _on_one_core(part: Callable[[], T]) -> T:
     # OpenMP gains little on scikit-learn's small trees, and is many times slower if another process wants a core.
     # The limit holds for this thread alone.
     with _openmp().limit(limits=1):

@@ -22,7 +22,7 @@ from gencallbacks._estimators.transport import (
     witness_means,
     witness_terms,
 )
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._store.arrays import Arrays
 
 _UNIT = "weights"
@@ -74,7 +74,8 @@ def upper(inputs: Inputs, layer: int | None = None) -> Quantity:
     pairs = inputs.runs.twin_weights()
     # A twin differs from its run in one example, so it is taken to end no farther away than another run does.
     cost = _mean_distance(distances(pairs), distances([(pairs[0][0], run) for run, _ in pairs]).max(initial=0))
-    if cost.value is None or not len(strayed := distances(inputs.runs.twin_weights(reruns=True))):
+    strayed = distances(inputs.runs.twin_weights(reruns=True))
+    if cost.value is None or not len(strayed):
         return cost
     cost = replace(cost, null=float(strayed.mean()))
     if cost.value > _CLEAR_OF_A_RERUN * strayed.mean():
@@ -113,12 +114,15 @@ def local_terms(runs: Runs) -> np.ndarray:
     each term is at least that difference. Empty unless the runs' gradients have passed their check.
     """
     by_number, terms = {run.job.run: run for run in runs.runs}, []
-    for twin in runs.twins if has_checked_gradients(runs) else ():
-        run = by_number.get(twin.job.run)
-        if run is not None and run.weights and twin.weights and "dropped_norm" in twin.final:
-            distance = np.linalg.norm([coupling_costs(twin.weights[name], run.weights[name]) for name in runs.layers])
-            pair = np.argmax(twin.coins != run.coins)
-            terms.append(runs.weight[pair, run.coins[pair]] * twin.final["dropped_norm"][0] * distance)
+    if has_checked_gradients(runs):
+        for twin in runs.twins:
+            run = by_number.get(twin.job.run)
+            if run is not None and run.weights and twin.weights and "dropped_norm" in twin.final:
+                distance = np.linalg.norm(
+                    [coupling_costs(twin.weights[name], run.weights[name]) for name in runs.layers]
+                )
+                pair = np.argmax(twin.coins != run.coins)
+                terms.append(runs.weight[pair, run.coins[pair]] * twin.final["dropped_norm"][0] * distance)
     return np.array(terms)
 
 
@@ -159,7 +163,8 @@ def loss_transport(loss: np.ndarray, coins: np.ndarray, B: float, rng: np.random
     # The distance is the same whichever side is which, so a pair's coins serve for both of its members.
     sides = np.repeat(coins == 1, 2, axis=1)
     by_pair = example_costs(loss.reshape(sides.shape), sides).reshape(-1, 2).mean(axis=-1)
-    if not (known := ~np.isnan(by_pair)).any():
+    known = ~np.isnan(by_pair)
+    if not known.any():
         return None
     left_out = [example_costs(loss.reshape(sides.shape), sides, kept) for kept in jackknife_masks(len(coins))]
     estimate = intervals.over_pairs(by_pair, np.array(list(map(_mean_without_nan, left_out))))

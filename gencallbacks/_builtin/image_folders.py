@@ -50,7 +50,7 @@ def _splits(root: Path) -> tuple[Path, Path | None]:
     """The folder that has the training classes, and the one that has the held-out classes."""
     # Of several names for one split the plainest comes first: `train`, then `Train`, then `training`.
     names = sorted(_subfolders(root), key=lambda name: (len(name), not name.islower()))
-    splits = {name: match.lastgroup for name in names if (match := _SPLIT.fullmatch(name))}
+    splits = {match.string: match.lastgroup for match in map(_SPLIT.fullmatch, names) if match}
     # A `train` without subfolders can be a class, beside `bus` and `car`.
     train = next((name for name, split in splits.items() if split == "train" and _subfolders(root / name)), None)
     if train is None:
@@ -58,7 +58,8 @@ def _splits(root: Path) -> tuple[Path, Path | None]:
         return root, None
     classes = _subfolders(root / train)
     for name in [name for wanted in ("test", "validation") for name, split in splits.items() if split == wanted]:
-        if (found := _subfolders(root / name)) == classes:
+        found = _subfolders(root / name)
+        if found == classes:
             return root / train, root / name
         if found and splits[name] == "test":
             odd = min(set(found) ^ set(classes))

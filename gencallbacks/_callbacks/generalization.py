@@ -15,17 +15,17 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import batches_done, is_spawned
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._isolation.worker import cool_down
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS
-from gencallbacks._report import FILE, Report
-from gencallbacks._report_file import load_report
+from gencallbacks._report.file import load_report
+from gencallbacks._report.report import FILE, Report
 from gencallbacks._show.progress import say
 from gencallbacks._study.error_log import ERROR_FILE
 from gencallbacks._study.fit_end import after_the_fit
-from gencallbacks._study.model_fit import ModelFit
 from gencallbacks._study.options import Options
-from gencallbacks._study.user_fit import UserFit
+from gencallbacks._study.studied_fit import StudiedFit
+from gencallbacks._study.watched_fit import WatchedFit
 from gencallbacks._terminal import verbosity
+from gencallbacks._workers.worker import stop_spare_workers
 
 _FITTED_BEFORE = (
     "This module has gradients, so it seems to have been fitted before. If that was on the same examples, copies "
@@ -38,6 +38,8 @@ class GeneralizationCallback(Callback):
 
     Each copy, or run, trains on a random half of your data and is scored on the other half. Your own training is not
     changed: copies run in another process, and cannot reach your files, servers, W&B run or model.
+
+    Each argument is an attribute of the same name. They are read again when a fit starts.
 
     Args:
         runs: The number of resampled trainings, at least 4. The report says when more would change an answer. With 0
@@ -127,15 +129,15 @@ class GeneralizationCallback(Callback):
         out: str | Path | None = None,
         max_time: float | str | timedelta | None = "1h",
         defer: bool = False,
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: Callable[..., object] | None = None,
         loss_range: tuple[float, float] | None = None,
         unaugmented_dataset: Any = None,
         test_loader: Any = None,
         eta: float | list[float] | None = None,
         *,
         layers: list[str] | dict[str, list[str]] | None = None,
-        model_factory: Callable[..., Any] | None = None,
-        loader_factory: Callable[..., Any] | None = None,
+        model_factory: Callable[..., object] | None = None,
+        loader_factory: Callable[..., object] | None = None,
         match: Literal["auto", "epochs", "steps"] = "auto",
         copy_callbacks: Sequence[str] = (),
         replay: bool = False,
@@ -150,16 +152,51 @@ class GeneralizationCallback(Callback):
         K: float | None = None,
         learning_curve: bool | None = None,
         share_examples: bool = False,
-        metric: Callable[..., Any] | str | None = None,
-        measure: Callable[..., Any] | None = None,
-        bounds: Callable[..., Any] | list[Callable[..., Any]] | dict[str, Callable[..., Any]] | None = None,
-        describe: Callable[..., Any] | None = None,
+        metric: Callable[..., object] | str | None = None,
+        measure: Callable[..., object] | None = None,
+        bounds: Callable[..., object] | list[Callable[..., object]] | dict[str, Callable[..., object]] | None = None,
+        describe: Callable[..., object] | None = None,
         verbose: bool = True,
     ) -> None:
-        self._options = Options.of(locals())
-        self._fit: ModelFit | None = None
+        self.runs = runs
+        self.n = n
+        self.twins = twins
+        self.repeats = repeats
+        self.seed = seed
+        self.max_time = max_time
+        self.defer = defer
+        self.loss_fn = loss_fn
+        self.loss_range = loss_range
+        self.unaugmented_dataset = unaugmented_dataset
+        self.test_loader = test_loader
+        self.eta = eta
+        self.layers = layers
+        self.model_factory = model_factory
+        self.loader_factory = loader_factory
+        self.match = match
+        self.copy_callbacks = copy_callbacks
+        self.replay = replay
+        self.strict = strict
+        self.engine = engine
+        self.workers = workers
+        self.checkpoints = checkpoints
+        self.probe_pairs = probe_pairs
+        self.vc_dimension = vc_dimension
+        self.validate = validate
+        self.groups = groups
+        self.K = K
+        self.learning_curve = learning_curve
+        self.share_examples = share_examples
+        self.metric = metric
+        self.measure = measure
+        self.bounds = bounds
+        self.describe = describe
+        self.verbose = verbose
+        self._given_out: str | Path | None = out
+        self._options = self._checked_options()
+        self._fit: WatchedFit | None = None
         self._active = False
-        self._out = self._options.out
+        self._given_out = self._out = self._options.out
         # Under ddp_spawn no hook runs in this process, so the child leaves the study's path in this file.
         self._pointer = Path(tempfile.gettempdir()) / f"gencallbacks-{uuid.uuid4().hex}.path"
         weakref.finalize(self, self._pointer.unlink, missing_ok=True)
@@ -175,7 +212,8 @@ class GeneralizationCallback(Callback):
     @property
     def report(self) -> Report | None:
         """The same as `load_report(self.out)`, or None while there is no report."""
-        if (out := self.out) is None or not (out / FILE).is_file():
+        out = self.out
+        if out is None or not (out / FILE).is_file():
             return None
         status = (out / FILE).stat()
         return _cached_report(out, (status.st_ino, status.st_mtime_ns, status.st_size))
@@ -199,13 +237,15 @@ class GeneralizationCallback(Callback):
         return self.report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._options = self._checked_options()
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
         if not self._active:
             return
         if self._options.defer and is_spawned(trainer):
             raise SetupError('With ddp_spawn the fit ends in another process, so `defer=True` cannot work. Use "ddp".')
         if not self._options.runs:
-            self._fit = ModelFit(self._options, trainer, pl_module)
+            self._fit = WatchedFit(self._options, trainer, pl_module)
             return
         if trainer.global_step > 0 and trainer.ckpt_path is None:
             self._active = False
@@ -214,9 +254,9 @@ class GeneralizationCallback(Callback):
         # A Tuner leaves gradients behind too, but restores the weights.
         tuned = self._fit is not None and not self._fit.trained_now
         fitted = trainer.ckpt_path is None and any(weight.grad is not None for weight in pl_module.parameters())
-        self._fit = UserFit(self._options, trainer, pl_module, [_FITTED_BEFORE] if fitted and not tuned else [])
+        self._fit = StudiedFit(self._options, trainer, pl_module, [_FITTED_BEFORE] if fitted and not tuned else [])
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if self._active and self._fit is not None:
             self._fit.checkpoint_loads(checkpoint)
 
@@ -230,12 +270,12 @@ class GeneralizationCallback(Callback):
                 self._fit.training_starts()
             self._remember_out(self._fit)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         if self._active and self._fit is not None:
             self._fit.batch_starts(batch, batch_idx)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, *_: object, **__: object
     ) -> None:
         if self._active and self._fit is not None:
             self._fit.batch_ends(outputs)
@@ -271,7 +311,7 @@ class GeneralizationCallback(Callback):
             if not wanted and not self._options.defer and trainer.is_global_zero:
                 say("This fit had nothing left to train, so no study is started. `callback.run()` starts one.")
 
-    def _after_the_hooks(self, fit: ModelFit, run: bool) -> None:
+    def _after_the_hooks(self, fit: WatchedFit, run: bool) -> None:
         with self._warning_on_error(fit):
             fit.hooks_end()
         if run:
@@ -280,19 +320,23 @@ class GeneralizationCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._fit is not None:
             self._fit.pending.close()
-            cool_down()
+            stop_spare_workers()
 
-    def __getstate__(self) -> Mapping[str, Any]:
+    def __getstate__(self) -> Mapping[str, object]:
         return {**vars(self), "_fit": None, "_active": False}
 
-    def _remember_out(self, fit: ModelFit) -> None:
+    def _checked_options(self) -> Options:
+        """The arguments as they are now. `out` stays the folder that it meant when the callback was made."""
+        return Options.of({**vars(self), "out": self._given_out})
+
+    def _remember_out(self, fit: WatchedFit) -> None:
         if fit.folder is not None:
             self._out = fit.folder
             if is_spawned(fit.trainer) and fit.trainer.is_global_zero:
                 self._pointer.write_text(str(self._out), encoding="utf-8")
 
     @contextmanager
-    def _warning_on_error(self, fit: ModelFit) -> Iterator[None]:
+    def _warning_on_error(self, fit: WatchedFit) -> Iterator[None]:
         """Let the user's script go on if the block fails: it has a trained model that it may not have saved yet."""
         with fit.errors.collecting(lambda: self._out):
             try:
@@ -302,7 +346,8 @@ class GeneralizationCallback(Callback):
                 interrupted = isinstance(error, KeyboardInterrupt)
                 if not interrupted:
                     log.exception("The study failed.")
-                if (weights := fit.saved_weights) is not None:
+                weights = fit.saved_weights
+                if weights is not None:
                     say(f"Your trained model is safe: `model.load_state_dict(torch.load({str(weights)!r}))` loads it.")
                 if self._options.strict:
                     raise
@@ -315,7 +360,7 @@ class GeneralizationCallback(Callback):
 
 
 @contextmanager
-def _reporting_if_cut_short(fit: ModelFit) -> Iterator[None]:
+def _reporting_if_cut_short(fit: WatchedFit) -> Iterator[None]:
     """If a signal or a failure ends the block, report on the runs that are stored. A second signal ends that too."""
     try:
         yield

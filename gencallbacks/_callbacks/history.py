@@ -9,6 +9,8 @@ from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import callbacks_of
 from gencallbacks._errors import warn
 
+History = dict[str, Any]
+
 _ENTRY = "gencallbacks"
 
 
@@ -41,11 +43,11 @@ class KeepsHistory(Callback, ABC):
         """The class, and the arguments that must be equal for a history to go on."""
 
     @abstractmethod
-    def _history(self) -> dict[str, Any]:
+    def _history(self) -> History:
         """The history, as plain values and tensors that `torch.load(weights_only=True)` takes."""
 
     @abstractmethod
-    def _load_history(self, history: dict[str, Any] | None) -> None:
+    def _load_history(self, history: History | None) -> None:
         """Replace the history. None empties it."""
 
     def _key(self, trainer: Trainer) -> str:

@@ -4,29 +4,30 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from gencallbacks._compat.private import batches_done
-from gencallbacks._errors import SetupError, describe, log, warn, whole_number
+from gencallbacks._errors import SetupError, describe, log, warn
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.from_loader import with_repeats_together
 from gencallbacks._groups import check_length
+from gencallbacks._loaders.spec import Indexed, is_indexed, subset_of
+from gencallbacks._measure.tracking import TrajectoryCallback
+from gencallbacks._measure.trajectory import Tracked
 from gencallbacks._plan import CHECKPOINTS, PROBE_PAIRS, Job
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.loader_examples import with_repeats_together
-from gencallbacks._record.tracking import Tracking
-from gencallbacks._report import Report
+from gencallbacks._report.report import Report
+from gencallbacks._state.attributes import DataAttributes
+from gencallbacks._state.randomness import Randomness
 from gencallbacks._store.store import Store
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.external import ExternalRun, ExternalStudy
 from gencallbacks._study.options import Options
 from gencallbacks._study.pipeline import report_on_stored
 from gencallbacks._terminal import verbosity
-from gencallbacks._train.attributes import DataAttributes
-from gencallbacks._train.loaders import is_indexed
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._validation import whole_number
 
 
 class Study:
@@ -80,28 +81,28 @@ class Study:
     def __init__(
         self,
         out: str | os.PathLike[str],
-        dataset: Any,
+        dataset: Indexed | Dataset[object],
         runs: int = 16,
         seed: int = 0,
         *,
         n: int | None = None,
         twins: int = 0,
         repeats: int = 0,
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: Callable[..., object] | None = None,
         loss_range: tuple[float, float] | None = None,
-        unaugmented_dataset: Any = None,
+        unaugmented_dataset: Indexed | None = None,
         eta: float | list[float] | None = None,
         layers: list[str] | dict[str, list[str]] | None = None,
         strict: bool = False,
         checkpoints: int | list[int] = CHECKPOINTS,
         probe_pairs: int = PROBE_PAIRS,
         vc_dimension: int | None = None,
-        groups: Any = None,
+        groups: object = None,
         learning_curve: bool | None = None,
-        metric: Callable[..., Any] | str | None = None,
-        measure: Callable[..., Any] | None = None,
-        bounds: Callable[..., Any] | list[Callable[..., Any]] | dict[str, Callable[..., Any]] | None = None,
-        describe: Callable[..., Any] | None = None,
+        metric: Callable[..., object] | str | None = None,
+        measure: Callable[..., object] | None = None,
+        bounds: Callable[..., object] | list[Callable[..., object]] | dict[str, Callable[..., object]] | None = None,
+        describe: Callable[..., object] | None = None,
         verbose: bool = True,
     ) -> None:
         options = Options.of({**locals(), "strict": bool(strict)})
@@ -121,9 +122,9 @@ class Study:
     def __len__(self) -> int:
         return len(self._study.plan.jobs())
 
-    def subset(self, i: int) -> Subset[Any]:
+    def subset(self, i: int) -> Subset[object]:
         """The training set of run i."""
-        return Subset(self._study.dataset, self._study.plan.subset(self._job(i)).tolist())
+        return subset_of(self._study.dataset, self._study.plan.subset(self._job(i)))
 
     def recorder(self, i: int) -> Callback:
         """The callback for run i. It seeds the run and stores the result. Each run must begin with the same weights."""
@@ -150,7 +151,7 @@ class Study:
         return self._study.plan.jobs()[i]
 
 
-def _groups(dataset: Any, options: Options) -> tuple[np.ndarray | None, list[str]]:
+def _groups(dataset: Indexed, options: Options) -> tuple[np.ndarray | None, list[str]]:
     """The user's groups, or those of repeated examples with a note. Reading them leaves the dataset as it was."""
     if options.groups is not None:
         check_length(options.groups, len(dataset))
@@ -161,7 +162,7 @@ def _groups(dataset: Any, options: Options) -> tuple[np.ndarray | None, list[str
         return with_repeats_together(Examples(read, np.arange(len(read)), list, 1), options.groups)
 
 
-class _RunCallback(Tracking):
+class _RunCallback(TrajectoryCallback):
     """Ties one run of a `Study` to the hooks of its fit."""
 
     def __init__(self, study: ExternalStudy, job: Job) -> None:
@@ -188,12 +189,12 @@ class _RunCallback(Tracking):
             return
         with ErrorLog().collecting(lambda: self._study.store.path):
             try:
-                self._run.record(self._recorded() if trainer.ckpt_path is None else {})
+                self._run.record(self._recorded() if trainer.ckpt_path is None else Tracked())
             except Exception as error:
                 log.error("Recording %s failed.", self._job.name, exc_info=True)
                 if self._study.options.strict:
                     raise
                 warn(f"Recording {self._job.name} failed ({describe(error)}). Launch it again; `strict=True` raises.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_run": None}

@@ -3,28 +3,29 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._analyse.own_model import outputs_and_bound
-from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
+from gencallbacks._analyse.model_report import outputs_and_bound
+from gencallbacks._callbacks.history import History, KeepsHistory, is_new_fit, log_epoch_metrics
 from gencallbacks._compat.private import datamodule_of
-from gencallbacks._errors import SetupError, describe, log, warn, whole_number
-from gencallbacks._isolation.worker import warm_up
-from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.evaluated import load_evaluated
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
-from gencallbacks._record.kept import KeptModule, ScoringPlace
-from gencallbacks._record.loader_examples import examples_of, overlap
-from gencallbacks._record.own_model import OwnData, record_scores, without_padded_outputs
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.trainer_view import TrainerView
+from gencallbacks._errors import SetupError, describe, log, warn
+from gencallbacks._examples.from_loader import examples_of, overlap
+from gencallbacks._examples.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
+from gencallbacks._loaders.spec import Indexed
+from gencallbacks._loaders.training_data import TrainingSource
+from gencallbacks._measure.model_record import OwnData, record_scores, without_padded_outputs
+from gencallbacks._scoring.choose import choose_scorer
+from gencallbacks._scoring.evaluated_weights import load_evaluated
+from gencallbacks._scoring.kept_module import KeptModule, ScoringPlace
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._scoring.trainer_view import TrainerView
+from gencallbacks._state.memory import free_device_memory
+from gencallbacks._state.weights import left_on_cpu
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._study.options import check_callable, checked_loader
-from gencallbacks._train.memory import give_back
-from gencallbacks._train.training_data import TrainingSource
-from gencallbacks._train.weights import left_on_cpu
+from gencallbacks._validation import whole_number
+from gencallbacks._workers.worker import start_workers
 
 _LISTS = ("epochs", "gaps", "train_losses", "heldout_losses")
 
@@ -35,8 +36,8 @@ class _Sides:
 
     training: TrainingSource
     heldout: HeldoutSource
-    unaugmented: Any
-    loss_fn: Callable[..., Any] | None
+    unaugmented: Indexed | None
+    loss_fn: Callable[..., object] | None
     most: int
 
     @cached_property
@@ -53,20 +54,20 @@ class _Sides:
     def check(self, kept: KeptModule) -> tuple[Scorer, list[str]]:
         """The way to score the module, and notes on the data."""
         data, notes = self._read
-        with kept.evaluating() as host:
-            host.keeps_batches_on = None
-            return choose_scorer(host, data.train, self.loss_fn, data.overlaps), notes
+        with kept.evaluating() as evaluator:
+            evaluator.keeps_batches_on = None
+            return choose_scorer(evaluator, data.train, self.loss_fn, data.overlaps), notes
 
     def score(self, kept: KeptModule, scorer: Scorer) -> ModelRecord:
         data = self._read[0]
-        with kept.evaluating() as host:
+        with kept.evaluating() as evaluator:
             # What is free on the device now is what the user's next step needs.
-            host.keeps_batches_on, device = None, host.device
-            load_evaluated(host, scorer, data.train)
-            record = without_padded_outputs(record_scores(host, scorer, data), scorer)
+            evaluator.keeps_batches_on, device = None, evaluator.device
+            load_evaluated(evaluator, scorer, data.train)
+            record = without_padded_outputs(record_scores(evaluator, scorer, data), scorer)
         if device.type != "cpu":
-            del host
-            give_back(device)
+            del evaluator
+            free_device_memory(device)
         return record
 
 
@@ -119,15 +120,16 @@ class GapMonitor(KeepsHistory):
         every_n_epochs: int = 1,
         max_examples: int = 2000,
         *,
-        loss_fn: Callable[..., Any] | None = None,
-        unaugmented_dataset: Any = None,
-        test_loader: Any = None,
+        loss_fn: Callable[..., object] | None = None,
+        unaugmented_dataset: Indexed | None = None,
+        test_loader: object = None,
     ) -> None:
         self.every_n_epochs = whole_number("every_n_epochs", every_n_epochs, 1)
         self.max_examples = whole_number("max_examples", max_examples, 1)
         check_callable("loss_fn", loss_fn)
-        test_loader = checked_loader("test_loader", test_loader)
-        self._loss_fn, self._unaugmented, self._test_loader = loss_fn, unaugmented_dataset, test_loader
+        self.loss_fn = loss_fn
+        self.unaugmented_dataset = unaugmented_dataset
+        self.test_loader = checked_loader("test_loader", test_loader)
         self._scoring: _Scoring | None = None
         self.epochs: list[int] = []
         self.gaps: list[float] = []
@@ -136,19 +138,25 @@ class GapMonitor(KeepsHistory):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            warm_up()
+            start_workers()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_new_fit(trainer):
             self._load_history(None)
-        heldout, device = HeldoutSource.of(trainer, self._test_loader), trainer.strategy.root_device
+        heldout, device = HeldoutSource.of(trainer, self.test_loader), trainer.strategy.root_device
         training = TrainingSource.of(trainer)
-        sides = _Sides(training, heldout, self._unaugmented, self._loss_fn, self.max_examples)
-        data = trainer.train_dataloader, datamodule_of(trainer), *heldout.loaders, self._unaugmented, self._loss_fn
+        sides = _Sides(training, heldout, self.unaugmented_dataset, self.loss_fn, self.max_examples)
+        data = (
+            trainer.train_dataloader,
+            datamodule_of(trainer),
+            *heldout.loaders,
+            self.unaugmented_dataset,
+            self.loss_fn,
+        )
         # The worker is given back: how much of a GPU the training needs is not known yet.
         with ScoringPlace.of(pl_module, device, data, sides) as place:
             scorer, notes = place.call(sides.check, _kept(place, trainer))
-        warm_up()
+        start_workers()
         self._scoring = _Scoring(place, sides, scorer)
         for note in notes:
             warn(note)
@@ -172,7 +180,8 @@ class GapMonitor(KeepsHistory):
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, epoch: int, *, late: bool) -> None:
         """Score both sides, add them to the history and log them. A failure ends the monitor, not the training."""
-        if (scoring := self._scoring) is None:
+        scoring = self._scoring
+        if scoring is None:
             return
         try:
             record = scoring.place.call(scoring.sides.score, _kept(scoring.place, trainer), scoring.scorer)
@@ -204,14 +213,14 @@ class GapMonitor(KeepsHistory):
     def _description(self) -> str:
         return f"GapMonitor(every_n_epochs={self.every_n_epochs}, max_examples={self.max_examples})"
 
-    def _history(self) -> dict[str, Any]:
+    def _history(self) -> History:
         return {name: list(getattr(self, name)) for name in _LISTS}
 
-    def _load_history(self, history: dict[str, Any] | None) -> None:
+    def _load_history(self, history: History | None) -> None:
         for name in _LISTS:
             setattr(self, name, [] if history is None else list(history[name]))
 
-    def __getstate__(self) -> Mapping[str, Any]:
+    def __getstate__(self) -> Mapping[str, object]:
         return {**vars(self), "_scoring": None}
 
 

@@ -1,24 +1,24 @@
 """A callback that follows each layer's weights through one training."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from gencallbacks._callbacks.history import KeepsHistory, is_new_fit, log_epoch_metrics
-from gencallbacks._errors import SetupError, warn, whole_number
-from gencallbacks._record.layers import checked_patterns, find_layers
-from gencallbacks._record.tracking import Tracking
-from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import sizes_of
+from gencallbacks._callbacks.history import History, KeepsHistory, is_new_fit, log_epoch_metrics
+from gencallbacks._errors import SetupError, warn
+from gencallbacks._measure.layers import checked_patterns, find_layers
+from gencallbacks._measure.tracking import TrajectoryCallback
+from gencallbacks._measure.trajectory import Trajectory
+from gencallbacks._state.weights import sizes_of
+from gencallbacks._validation import whole_number
 
 _MEMORY_BYTES = 2**31
 _CHECKPOINT_BYTES = 2**26
 
 
-class WeightTracker(Tracking, KeepsHistory):
+class WeightTracker(TrajectoryCallback, KeepsHistory):
     """Keeps snapshots of each layer's weights, and logs their norm, distance from the start and latest step.
 
     Snapshots are kept on the CPU. Beyond 2 GiB every other one is dropped, with a warning; logging goes on.
@@ -126,7 +126,7 @@ class WeightTracker(Tracking, KeepsHistory):
     def _description(self) -> str:
         return f"WeightTracker(every_n_epochs={self.every_n_epochs}, layers={self._patterns})"
 
-    def _history(self) -> dict[str, Any]:
+    def _history(self) -> History:
         snapshots = {
             epoch: {name: torch.from_numpy(array) for name, array in self._snapshots[epoch].items()}
             for epoch in self._epochs_to_save()
@@ -147,7 +147,7 @@ class WeightTracker(Tracking, KeepsHistory):
             )
         return epochs
 
-    def _load_history(self, history: dict[str, Any] | None) -> None:
+    def _load_history(self, history: History | None) -> None:
         if history is None:
             self._snapshots = {}
             return

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError
+from gencallbacks._validation import local_path
 
 # The sections that may be left out.
 SECTIONS = ("trainer", "generalization", "sweep")

@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._compat.namespaces import lightning_silenced, local_environment
-from gencallbacks._errors import local_path
 from gencallbacks._show.progress import say
+from gencallbacks._validation import local_path
 from gencallbacks.models import MLP
 
 

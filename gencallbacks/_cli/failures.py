@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gencallbacks._errors import SetupError, describe
-from gencallbacks._isolation.users_code import is_users_file
+from gencallbacks._workers.users_code import is_users_file
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST = 400
@@ -66,7 +66,8 @@ def _without_unions(text: str) -> str:
 def _cause(union: re.Match[str]) -> str:
     """The error of the first member that has the value's form, or else the list of members."""
     errors = re.split(r"^- ", textwrap.dedent(union["errors"]), flags=re.MULTILINE)[1:]
-    if telling := [error.strip() for error in errors if not _WRONG_TYPE.fullmatch(error.strip())]:
+    telling = [error.strip() for error in errors if not _WRONG_TYPE.fullmatch(error.strip())]
+    if telling:
         return _without_unions(telling[0])
     return f"Expected one of {union['types'][1:-1]}, not {union['value']}"
 

@@ -9,13 +9,16 @@ from pathlib import Path
 from gencallbacks._analyse.ranking import SEED
 from gencallbacks._analyse.sweep import bound_column, points, row_of
 from gencallbacks._comparison import report_at, study_at
-from gencallbacks._errors import SetupError, local_path
-from gencallbacks._report import Example, Report, bound_keys
-from gencallbacks._rows import Rows
+from gencallbacks._errors import SetupError
+from gencallbacks._report.parts import Example
+from gencallbacks._report.report import Report
+from gencallbacks._report.rows import Rows
+from gencallbacks._report.selections import bound_keys
 from gencallbacks._show.differences import MISSING, differences, telling_apart
 from gencallbacks._show.names import bound_title
 from gencallbacks._show.paper import axis_for, captioned, paper_panels, save_paper_figures, slices
 from gencallbacks._show.progress import say
+from gencallbacks._validation import local_path
 
 _USUAL_BOUNDS = ("contraction", "no_contraction")
 # Studies that differ only in these are pools of one point.
@@ -43,7 +46,8 @@ def figure(arguments: argparse.Namespace) -> None:
     ]
     means, study = points(rows, list(settings)), next(iter(reports.values()))
     x = chosen or axis_for(means, next(iter(settings)))
-    if not (by_slice := slices(means, x, list(settings))):
+    by_slice = slices(means, x, list(settings))
+    if not by_slice:
         raise SetupError(
             f"No two studies differ in {x} alone. They differ in {', '.join(settings)}: give one as `--x`."
         )
@@ -88,7 +92,8 @@ def _check(reports: Mapping[str, Report]) -> None:
     for folder, report in reports.items():
         if report.gap.value is None:
             raise SetupError(f"The study in {folder} has no gap to draw: {report.gap.reason}")
-    if len(losses := {report.loss for report in reports.values()}) > 1:
+    losses = {report.loss for report in reports.values()}
+    if len(losses) > 1:
         raise SetupError(f"The studies measure different losses, {' and '.join(sorted(losses))}, which share no axis.")
 
 

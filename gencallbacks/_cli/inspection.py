@@ -16,14 +16,14 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._callbacks.generalization import GeneralizationCallback
 from gencallbacks._course import Course
 from gencallbacks._errors import SetupError
-from gencallbacks._record.heldout import Heldout
-from gencallbacks._record.loader_examples import examples_of
-from gencallbacks._record.recorder import Recorder
+from gencallbacks._examples.from_loader import examples_of
+from gencallbacks._examples.heldout import Heldout
+from gencallbacks._loaders.spec import LoaderSpec
+from gencallbacks._measure.recorder import Recorder
 from gencallbacks._store.files import write_json
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
-from gencallbacks._study.user_fit import UserFit
-from gencallbacks._train.loaders import LoaderSpec
+from gencallbacks._study.studied_fit import StudiedFit
 
 # Runs a config's fit with the callback that it gets from a function of the callback's arguments.
 Fit = Callable[[Callable[..., GeneralizationCallback]], None]
@@ -69,7 +69,7 @@ class _Inspector(GeneralizationCallback):
         self._folders, self._answer = folders, answer
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(self._fit, UserFit)
+        assert isinstance(self._fit, StudiedFit)
         study = self._fit.ensure_prepared()
         with self._fit.worker() as local:
             own_data, pool = local.call(_digests, study.copies.data.users, study.found.recorder, self._options)
@@ -85,11 +85,12 @@ def _digests(loader: LoaderSpec, recorder: Recorder, options: Options) -> tuple[
     return " ".join(examples.digest() for examples in own if examples is not None), recorder.pool.digest()
 
 
-def _differences(fit: UserFit, pool: str, store: Store) -> list[str]:
+def _differences(fit: StudiedFit, pool: str, store: Store) -> list[str]:
     fingerprint = fit.ensure_prepared().spec.fingerprint
     if not store.exists():
         return ["manifest"]
-    if differing := store.differences(fingerprint):
+    differing = store.differences(fingerprint)
+    if differing:
         return differing
     stored = store.pool_digest()
     if stored is not None and stored != pool:

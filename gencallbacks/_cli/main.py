@@ -1,7 +1,6 @@
 """Parses the command line. Each command imports what it needs, so that the light ones start at once."""
 
 import argparse
-import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from gencallbacks._terminal import printable
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Bad input exits with status 2, a failure of the system with 1, and Ctrl-C with 130."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):
         # A name that the locale cannot spell is printed with escapes, as it is on standard error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,7 +1,6 @@
 """`gencallbacks run CONFIG [--key=value ...]`, with the keys of LightningCLI and one section of our own."""
 
 import argparse
-import io
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -23,9 +22,10 @@ from gencallbacks._cli.failures import failure, parser_error, refusing
 from gencallbacks._cli.inspection import inspect_studies
 from gencallbacks._cli.sweep import PlannedStudy, Sweep, run_sweep
 from gencallbacks._compat.namespaces import adopt_datamodule, classes, lightning_silenced, namespace_of
-from gencallbacks._errors import SetupError, as_utf8, local_path, whole_number
+from gencallbacks._errors import SetupError
 from gencallbacks._show.scalars import is_logger, logger_classes
 from gencallbacks._show.wandb_account import OFFLINE_MODES, mode_without_prompt
+from gencallbacks._validation import as_utf8, local_path, whole_number
 
 _USAGE = "gencallbacks run CONFIG [--key=value ...] [--print_config] [--traceback]"
 _NOT_IN_CONFIG: set = {"defer", "test_loader"}
@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
     parser = _parser(namespace.LightningModule, next(bases, namespace.LightningDataModule))
     config = _parsed(parser, text, overrides)
     if "--print_config" in argv:
-        if isinstance(sys.stdout, io.TextIOWrapper):
+        if hasattr(sys.stdout, "reconfigure"):
             # What is printed is a config, and those are UTF-8 in every locale.
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         print(parser.dump(config), end="")
@@ -96,7 +96,8 @@ def _parsed(parser: ArgumentParser, text: str, overrides: Sequence[str]) -> Name
     except RecursionError as error:
         raise SetupError("The config refers to itself. Check each alias (`*name`).") from error
     except ArgumentError as error:
-        if undecoded := [as_utf8(flag) for flag in overrides if as_utf8(flag) != flag]:
+        undecoded = [as_utf8(flag) for flag in overrides if as_utf8(flag) != flag]
+        if undecoded:
             raise SetupError(f"This locale cannot read the flag {undecoded[0]}. Set PYTHONUTF8=1.") from error
         raise parser_error(error) from error
     # The parser imports the modules that the config names, and lets their errors through.
@@ -136,11 +137,11 @@ def _instantiated(parser: ArgumentParser, config: Namespace, section: str | None
     """The config with an object in place of each class that it names, or only one section of it."""
     config = config if section is None else Namespace({section: config[section]})
     with refusing("A class in the config does not take its arguments"):
-        built = (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
+        built = parser.instantiate(config)
     return built if section is None else built[section]
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     """A Trainer's argument that takes one thing or several, as a list. It is empty for None, True and False."""
     return value if isinstance(value, list) else [] if isinstance(value, bool | None) else [value]
 
@@ -151,7 +152,8 @@ def _prevent_login_prompt(config: Namespace) -> None:
         kind, options = locate(logger.class_path), {**logger.get("init_args", {}), **logger.get("dict_kwargs", {})}
         is_wandb = isinstance(kind, type) and issubclass(kind, logger_classes("WandbLogger"))
         online = not options.get("offline") and options.get("mode") not in OFFLINE_MODES
-        if is_wandb and online and (mode := mode_without_prompt()):
+        mode = mode_without_prompt() if is_wandb and online else None
+        if mode:
             logger.dict_kwargs = {**logger.get("dict_kwargs", {}), "mode": mode}
 
 
@@ -201,7 +203,8 @@ def _named_class(text: str, overrides: Sequence[str], section: str) -> type | No
     paths = [named.get("class_path") if isinstance(named, dict) else named, *early.parse_known_args(overrides)[0].paths]
     for path in reversed(paths):
         try:
-            if isinstance(path, str) and isinstance(kind := locate(path), type):
+            kind = locate(path) if isinstance(path, str) else None
+            if isinstance(kind, type):
                 return kind
         except ErrorDuringImport as error:
             raise SetupError(f"`{section}.class_path` cannot be imported: {error}") from error

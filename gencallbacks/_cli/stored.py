@@ -6,9 +6,9 @@ import os
 
 from gencallbacks._analyse.analysis import Assumptions
 from gencallbacks._comparison import checked_page, compare, study_at
-from gencallbacks._errors import LARGEST_CONSTANT, SetupError, as_utf8, local_path
+from gencallbacks._errors import SetupError
 from gencallbacks._metric_names import checked_metric_name
-from gencallbacks._report import as_data
+from gencallbacks._report.report import as_data
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.panels import panels
 from gencallbacks._show.progress import say
@@ -16,6 +16,7 @@ from gencallbacks._show.terminal import show_details
 from gencallbacks._show.wandb_account import log_stored
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
+from gencallbacks._validation import LARGEST_CONSTANT, as_utf8, local_path
 
 
 def report(arguments: argparse.Namespace) -> None:

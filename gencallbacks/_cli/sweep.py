@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gencallbacks._analyse.candidate import Candidate, read_candidates
 from gencallbacks._analyse.ranking import rank
@@ -17,15 +17,16 @@ from gencallbacks._analyse.sweep import Row, correlations, points, ranking_rows,
 from gencallbacks._cli.figure import bounds_to_draw
 from gencallbacks._cli.inspection import Inspection
 from gencallbacks._cli.sweep_logging import Logged, log_sweep, shared_tables
-from gencallbacks._errors import SetupError, local_path, whole_number
-from gencallbacks._report import Report
-from gencallbacks._report_file import load_report
+from gencallbacks._errors import SetupError
+from gencallbacks._report.file import load_report
+from gencallbacks._report.report import Report
 from gencallbacks._show.progress import say
 from gencallbacks._show.sweep import point_name, save_sweep_figures, show_sweep
 from gencallbacks._show.tables import as_csv
 from gencallbacks._store.files import write_atomically
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import try_to_log
+from gencallbacks._validation import local_path, whole_number
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import WandbLogger
@@ -44,11 +45,11 @@ class Sweep:
         out: The folder of the studies, tables and figures.
     """
 
-    grid: dict[str, list[Any]] | list[dict[str, list[Any]]] | None = None
+    grid: dict[str, list[object]] | list[dict[str, list[object]]] | None = None
     pools: int = 1
     out: str = "sweep"
 
-    def settings(self) -> list[dict[str, Any]]:
+    def settings(self) -> list[dict[str, object]]:
         """The points of the sweep, each as values by key, without duplicates."""
         grids = (self.grid or [{}]) if isinstance(self.grid, list) else [self.grid or {}]
         copies = whole_number("sweep.pools", self.pools, 1) * len(grids)
@@ -74,7 +75,7 @@ class PlannedStudy:
     """
 
     text: str
-    value_of: Callable[[str], Any]
+    value_of: Callable[[str], object]
     inspect: Callable[[Sequence[Path], Path], Inspection]
     run: Callable[[Path], None]
 
@@ -159,6 +160,6 @@ def _brought_up_to_date(study: PlannedStudy, first: Path, title: str) -> Path:
     return folder
 
 
-def _as_argument(value: Any) -> str:
+def _as_argument(value: object) -> str:
     """A value as it would be typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value, default=str)

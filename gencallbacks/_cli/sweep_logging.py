@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gencallbacks._analyse.sweep import Row
 from gencallbacks._cli.figure import bounds_to_draw
-from gencallbacks._report import Report
+from gencallbacks._report.report import Report
 from gencallbacks._show.differences import letters
 from gencallbacks._show.sweep import save_sweep_figures
 from gencallbacks._show.wandb import log_tables
@@ -49,7 +49,7 @@ def _shared_row(row: Row, shown: Mapping[str, Mapping[str, str]]) -> Row:
 def _shown_values(key: str, studies: Sequence[Logged]) -> dict[str, str]:
     """What stands for each value of a key. It is the logged value, since a module may log another than it was given."""
     name = key.replace(".init_args.", ".", 1)
-    logged: dict[str, Any] = {}
+    logged: dict[str, object] = {}
     for point, settings in studies:
         logged.setdefault(point[key], settings.get(name))
     texts = {typed: str(value) for typed, value in logged.items() if value is not None}

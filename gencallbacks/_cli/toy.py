@@ -3,7 +3,8 @@
 import json
 
 from gencallbacks._analyse import threshold
-from gencallbacks._errors import SetupError, whole_number
+from gencallbacks._errors import SetupError
+from gencallbacks._validation import whole_number
 
 _LARGEST_N = 10_000
 

@@ -1,10 +1,9 @@
 """The private API by which Lightning decides which hyperparameters a logger gets."""
 
 from collections.abc import Mapping
-from typing import Any
 
 
-def logged_hyperparameters(owner: object) -> Mapping[Any, Any]:
+def logged_hyperparameters(owner: object) -> Mapping[str, object]:
     """What Lightning logs of a module or datamodule: the values at `save_hyperparameters`, unless `logger=False`."""
     if not getattr(owner, "_log_hyperparams", False):
         return {}

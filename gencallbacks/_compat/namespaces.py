@@ -6,17 +6,20 @@ are unrelated, so an `isinstance` test against one misses the other's objects.
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from lightning_utilities.core.overrides import is_overridden
+from pytorch_lightning.plugins.environments import ClusterEnvironment
 
 from gencallbacks._errors import SetupError
+
+T = TypeVar("T")
 
 _LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 INSTALLED = [
@@ -41,7 +44,8 @@ def namespace_of(kind: type) -> ModuleType:
 
 def adopt_datamodule(namespace: ModuleType, datamodule: object) -> None:
     """Make a datamodule of the other namespace fit for this one's Trainer. It keeps its own hooks."""
-    if not isinstance(datamodule, ours := namespace.LightningDataModule):
+    ours = namespace.LightningDataModule
+    if not isinstance(datamodule, ours):
         # Our base must come before the other, since the Trainer looks for hooks that differ from it.
         both = type("Both", (ours, *(base for base in classes("LightningDataModule") if base is not ours)), {})
         datamodule.__class__ = type(type(datamodule).__name__, (type(datamodule), both), {})
@@ -81,7 +85,7 @@ def lightning_silenced() -> Iterator[None]:
         yield
 
 
-def plain_attributes(trainer: object) -> dict[str, Any]:
+def plain_attributes(trainer: object) -> dict[str, object]:
     """A Trainer's public numbers, flags and texts."""
     found = {}
     for name in dir(trainer):
@@ -92,6 +96,11 @@ def plain_attributes(trainer: object) -> dict[str, Any]:
     return {name: value for name, value in found.items() if isinstance(value, bool | int | float | str | None)}
 
 
-def local_environment(namespace: ModuleType) -> Any:
+def local_environment(namespace: ModuleType) -> ClusterEnvironment:
     """A Trainer plugin that runs it as one local process. Without it, SLURM's variables make such a Trainer raise."""
     return import_module(f"{namespace.__name__}.plugins.environments").LightningEnvironment()
+
+
+def callbacks_of_kind(callbacks: Iterable[Callback], kind: type[T]) -> list[T]:
+    """Those that are instances of one of Lightning's callbacks, from either of its packages."""
+    return [cast(T, each) for each in callbacks if is_a(each, f"callbacks.{kind.__name__}")]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import lru_cache
+from subprocess import Popen
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
-from gencallbacks._compat.namespaces import classes, is_a
+from gencallbacks._compat.namespaces import Callback, classes, is_a
 from gencallbacks._errors import log
 from gencallbacks._replaced import replaced
 
 BatchNorm = _BatchNorm
+TreeSpec = _pytree.TreeSpec
 # The attribute under which `torch.compile` keeps the module that it wraps.
 COMPILED = "_orig_mod"
 # The function through which every `torch.save` opens its file, and its argument.
@@ -55,7 +57,7 @@ def has_forward_hook(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def callbacks_of(trainer: Trainer) -> list[Any]:
+def callbacks_of(trainer: Trainer) -> list[Callback]:
     """`trainer.callbacks`, which Lightning sets from outside the class, where mypy cannot see it."""
     return trainer.callbacks  # type: ignore[attr-defined]
 
@@ -76,7 +78,7 @@ def replace_fit_loop(trainer: Trainer, run: Callable[[], None]) -> None:
     trainer.fit_loop.run = run  # type: ignore[method-assign]
 
 
-def validation_loaders(trainer: Trainer) -> Any:
+def validation_loaders(trainer: Trainer) -> object:
     """The Trainer's validation loaders, or None.
 
     `trainer.val_dataloaders` is not enough: it is None before the first validation, and without `validation_step`.
@@ -119,12 +121,12 @@ def requeue_handlers(trainer: Trainer) -> dict[int, Callable[..., None]]:
     return {environment.requeue_signal: trainer._signal_connector._slurm_sigusr_handler_fn} if requeues else {}
 
 
-def communication_hook(strategy: Any) -> Callable[..., Any] | None:
+def communication_hook(strategy: Any) -> Callable[..., object] | None:
     """The `ddp_comm_hook` that a strategy was given, through which gradients pass. None if it has none."""
     return strategy._ddp_comm_hook if is_a(strategy, "strategies.DDPStrategy") else None
 
 
-def last_call_of_fit(trainer: Trainer) -> tuple[Any, str]:
+def last_call_of_fit(trainer: Trainer) -> tuple[object, str]:
     """The owner and name of the method that a fit calls last, after all hooks and the loggers' `finalize`."""
     return trainer.profiler, "describe"  # type: ignore[attr-defined]
 
@@ -139,7 +141,7 @@ def compiled_attributes(module: LightningModule) -> list[str]:
     return [name for name in _COMPILED_METHODS if name in vars(module)] if module._compiler_ctx else []
 
 
-def state_of_uncompiled(module: Any) -> dict[str, Any] | None:
+def state_of_uncompiled(module: nn.Module) -> dict[str, object] | None:
     """What to pickle of a LightningModule that came from `torch.compile`. None for any other module."""
     if not vars(module).get("_compiler_ctx"):
         return None
@@ -161,7 +163,7 @@ def move_except(module: nn.Module, device: torch.device, staying: Collection[str
         module.to(device)
 
 
-def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., object]]:
     """The module's own table of forward hooks. Removing an entry removes the hook."""
     return module._forward_hooks
 
@@ -171,12 +173,12 @@ def has_gradient_hook(weight: torch.Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def forget_workers(loader: DataLoader[Any]) -> None:
+def forget_workers(loader: DataLoader[object]) -> None:
     """Make a shallow copy of a loader start workers of its own, and leave the original's persistent ones alone."""
     loader._iterator = None
 
 
-def wrapped_sampler(sampler: Any) -> Any:
+def wrapped_sampler(sampler: Any) -> object:
     """The user's sampler inside the wrapper that Lightning adds under DDP. None for any other sampler."""
     return sampler.dataset._sampler if type(sampler) in _SAMPLER_WRAPPERS else None
 
@@ -202,7 +204,7 @@ def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
         setattr(optimizer, name, lambda: None)
 
 
-def launch(process: Any) -> Any:
+def launch(process: Any) -> Popen[bytes]:
     """Start one of loky's processes, and return its `Popen`.
 
     `start` would refuse inside a pool's worker, and list it in `active_children`, which a script may wait for.
@@ -219,9 +221,10 @@ def threads_of(pool: ThreadPoolExecutor) -> int:
     return pool._max_workers
 
 
-def resolved_interpolation(node: Any) -> dict[str, Any] | None:
+def resolved_interpolation(node: Any) -> dict[str, object] | None:
     """What to pickle of an OmegaConf value that calls a resolver, which a worker would lack. None for anything else."""
-    if not type(node).__module__.startswith("omegaconf") or not isinstance(text := vars(node).get("_val"), str):
+    text = vars(node).get("_val") if type(node).__module__.startswith("omegaconf") else None
+    if not isinstance(text, str):
         return None
     resolved = node._maybe_dereference_node() if "${" in text and ":" in text else None
     return {**node.__getstate__(), "_val": resolved._val} if hasattr(resolved, "_val") else None  # type: ignore[union-attr]
@@ -234,7 +237,7 @@ def is_pairwise(estimator: object) -> bool:
     return hasattr(estimator, "_get_tags") and bool(estimator._get_tags()["pairwise"])
 
 
-def shared_store() -> Any:
+def shared_store() -> "torch.distributed.Store":
     """The key-value store through which DDP's ranks have found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -5,28 +5,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torchmetrics import Metric
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._course import Course
+from gencallbacks._engines.bare_trainer import LoopOptions
+from gencallbacks._engines.feeds import Feed
+from gencallbacks._engines.loop import Loop
+from gencallbacks._engines.loop_limits import check_loop_can_train
+from gencallbacks._engines.shortcuts import Shortcuts, can_hold_data
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line
+from gencallbacks._measure.tracking import TrajectoryCallback
+from gencallbacks._measure.trajectory import Tracked, Trajectory
 from gencallbacks._plan import Job
-from gencallbacks._record.tracking import Tracking
-from gencallbacks._record.trajectory import Trajectory
+from gencallbacks._state.memory import is_out_of_memory
+from gencallbacks._state.weights import Weights, is_continuous, tensors
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.course import CourseLog
-from gencallbacks._train.feeds import Feed
-from gencallbacks._train.learner import Fit, StopAfter
-from gencallbacks._train.loop import Loop
-from gencallbacks._train.loop_limits import check_loop_can_train
-from gencallbacks._train.memory import is_out_of_memory
-from gencallbacks._train.shortcuts import Shortcuts, can_hold_data
-from gencallbacks._train.trainee import Style
-from gencallbacks._train.weights import Weights, is_continuous, tensors
+from gencallbacks._train.learner import Fit
+from gencallbacks._train.stopping import StopAfter
 
 _STACK_BYTES = 2**29
 _FEWEST_MEMBERS, _MOST_MEMBERS = 4, 48
@@ -51,19 +52,19 @@ class TrainRequest:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedGroup:
     """A group of trained copies.
 
     Attributes:
         fit: A module, with its Trainer, in which each member's weights can be measured.
         weights: Each member's parameters and buffers.
-        tracked: Gives a member's `Trajectory.recorded`.
+        tracked: Gives what was followed of a member.
         course: The course that they took.
     """
 
     fit: Fit
     weights: Sequence[Weights]
-    tracked: Callable[[int], dict[str, Any]]
+    tracked: Callable[[int], Tracked]
     course: Course
 
 
@@ -88,7 +89,7 @@ class Backend(ABC):
         return [cls()]
 
     @abstractmethod
-    def train(self, request: TrainRequest) -> Trained:
+    def train(self, request: TrainRequest) -> TrainedGroup:
         """Train one copy for each of the request's jobs."""
 
     def for_slots(self, jobs: int, slots: int) -> "Backend":
@@ -102,7 +103,7 @@ class LightningBackend(Backend):
 
     name, overhead = "lightning", 2e-3
 
-    def train(self, request: TrainRequest) -> Trained:
+    def train(self, request: TrainRequest) -> TrainedGroup:
         return _fitted(request)
 
 
@@ -126,7 +127,7 @@ class TunedBackend(Backend):
         tried = dict.fromkeys([fastest, replace(fastest, channels_last=False)])
         return [each for each in tried if each != cls()]
 
-    def train(self, request: TrainRequest) -> Trained:
+    def train(self, request: TrainRequest) -> TrainedGroup:
         with Shortcuts(request.copies, channels_last=self.channels_last, trunk=self.trunk, held=self.held) as shortcuts:
             try:
                 return _fitted(request, shortcuts, held=self.held)
@@ -137,12 +138,12 @@ class TunedBackend(Backend):
                 raise EngineNotSupported(f"the training fails in the faster layout ({first_line(error)})") from error
 
 
-def _fitted(request: TrainRequest, *callbacks: Callback, held: bool = False) -> Trained:
-    tracking, log = Tracking(checkpoints=request.checkpoints), CourseLog()
+def _fitted(request: TrainRequest, *callbacks: Callback, held: bool = False) -> TrainedGroup:
+    tracking, log = TrajectoryCallback(checkpoints=request.checkpoints), CourseLog()
     stop = StopAfter(request.steps, partial(request.on_step, 0))
     fit = request.copies.fit(request.jobs[0], *callbacks, stop, tracking, log=log, held=held)
     tracking._end()
-    return Trained(fit, [tensors(fit.module)], lambda _: tracking._recorded(), log.course())
+    return TrainedGroup(fit, [tensors(fit.module)], lambda _: tracking._recorded(), log.course())
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class LoopBackend(Backend):
     """A bare loop over the step and the optimiser, for one copy after another."""
 
     name, overhead = "loop", 5e-4
-    style: Style = field(default_factory=Style)
+    style: LoopOptions = field(default_factory=LoopOptions)
     trunk: bool = False
 
     @classmethod
@@ -161,11 +162,11 @@ class LoopBackend(Backend):
     def variants(cls, copies: Copies, workload: Workload) -> list[Backend]:
         learner = copies.learner
         layouts = (True, False) if workload.channels_last and not cls.stacked else (False,)
-        styles = [Style(channels_last=layout) for layout in layouts]
+        styles = [LoopOptions(channels_last=layout) for layout in layouts]
         # A validation that is left out would have updated them.
         has_metrics = any(isinstance(part, Metric) for part in learner.template.modules())
         if has_metrics and not (learner.validates or cls.stacked):
-            styles.append(Style(metrics=True))
+            styles.append(LoopOptions(metrics=True))
         members = cls.width(copies, workload)
         trunk = bool(copies.trunk) and not (workload.augmented or cls.stacked)
         return [cls(members, style, trunk).for_slots(len(copies.plan.jobs_of_size_n()), 1) for style in styles]
@@ -175,7 +176,7 @@ class LoopBackend(Backend):
         """How many copies can train together."""
         return 1
 
-    def train(self, request: TrainRequest) -> Trained:
+    def train(self, request: TrainRequest) -> TrainedGroup:
         copies, jobs = request.copies, request.jobs
         frozen = {name for name, weight in copies.learner.template.named_parameters() if not weight.requires_grad}
         trajectory = Trajectory({}, request.checkpoints, frozen, on_device=True)
@@ -201,7 +202,7 @@ class LoopBackend(Backend):
         trajectory.end()
         members = [{name: tensor[member] for name, tensor in loop.weights.items()} for member in range(len(jobs))]
         weights = members if self.stacked else [tensors(fit.module)]
-        return Trained(fit, weights, trajectory.recorded, loop.course_log.course())
+        return TrainedGroup(fit, weights, trajectory.recorded, loop.course_log.course())
 
 
 class StackBackend(LoopBackend):
@@ -214,7 +215,8 @@ class StackBackend(LoopBackend):
     def width(cls, copies: Copies, workload: Workload) -> int:
         if copies.learner.settings.precision == "16-mixed":
             raise EngineNotSupported("under 16-mixed each copy needs a loss scale of its own")
-        if (sizes := copies.plan.pool_sizes()) is not None and sizes.min() < sizes.max():
+        sizes = copies.plan.pool_sizes()
+        if sizes is not None and sizes.min() < sizes.max():
             raise EngineNotSupported("the groups differ in size, and so do the runs' training sets")
         device = copies.learner.device
         # Weights, gradients, the optimiser's two moments, the trajectory's two and the checkpoints.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -15,14 +14,14 @@ from torch.optim import Optimizer
 
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of, skip_capture_check
+from gencallbacks._engines.stack import Stack
+from gencallbacks._engines.unread import Unread, metrics_unread
 from gencallbacks._errors import EngineNotSupported, first_line, log
 from gencallbacks._replaced import replaced
+from gencallbacks._state.memory import is_out_of_memory
+from gencallbacks._state.stubs import do_nothing
+from gencallbacks._state.weights import as_one_member, lay_out_convolutions
 from gencallbacks._train.hooks import IN_THE_STEP
-from gencallbacks._train.memory import is_out_of_memory
-from gencallbacks._train.stack import Stack
-from gencallbacks._train.stubs import do_nothing
-from gencallbacks._train.unread import Unread, metrics_unread
-from gencallbacks._train.weights import as_one_member, lay_out_convolutions
 
 _CONSTANT_ATTRIBUTES = (
     *("max_epochs", "max_steps", "estimated_stepping_batches", "logger", "loggers", "log_every_n_steps"),
@@ -32,7 +31,7 @@ _CONSTANT_ATTRIBUTES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Style:
+class LoopOptions:
     """The choices in the bare loop that a trial decides.
 
     Attributes:
@@ -46,7 +45,7 @@ class Style:
     fused: bool = True
 
 
-class Trainee:
+class BareTrainer:
     """Takes steps as its Trainer would: step, backward, clip, optimiser, schedules. It works inside `running`.
 
     Args:
@@ -59,7 +58,7 @@ class Trainee:
         trainer: Trainer,
         module: LightningModule,
         batches: int,
-        style: Style,
+        style: LoopOptions,
         stack_seeds: Sequence[int] | None,
     ) -> None:
         self._trainer, self.module, self._style = trainer, module, style
@@ -81,11 +80,13 @@ class Trainee:
                 undo.enter_context(replaced(module, name, do_nothing))
             undo.enter_context(nullcontext() if self._style.metrics else metrics_unread(module))
             module.trainer, known = self.counters, set(vars(self.counters))  # type: ignore[assignment]
-            if (datamodule := datamodule_of(self._trainer)) is not None:
+            datamodule = datamodule_of(self._trainer)
+            if datamodule is not None:
                 undo.enter_context(replaced(datamodule, "trainer", self.counters))
             self._optimizer.zero_grad()
             yield
-            if added := set(vars(self.counters)) - known:
+            added = set(vars(self.counters)) - known
+            if added:
                 raise EngineNotSupported(f"the step sets `trainer.{min(added)}`")
 
     def weights(self) -> Mapping[str, torch.Tensor]:
@@ -111,7 +112,8 @@ class Trainee:
         with _users_failure_rules_out():
             with self._trainer.precision_plugin.train_step_context():
                 loss = self._loss(batch, batch_idx)
-            if (count := self._trainer.accumulate_grad_batches) > 1:
+            count = self._trainer.accumulate_grad_batches
+            if count > 1:
                 loss = loss / count
             (loss if self._scaler is None else self._scaler.scale(loss)).backward()
         return loss
@@ -132,7 +134,8 @@ class Trainee:
         self._advance("step")
 
     def _clip(self) -> None:
-        if not (limit := self._trainer.gradient_clip_val):
+        limit = self._trainer.gradient_clip_val
+        if not limit:
             return
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
         if self._trainer.gradient_clip_algorithm == "value":
@@ -159,7 +162,7 @@ class TrainerStub:
     def __init__(self, trainer: Trainer, batches: int) -> None:
         self._real, self.num_training_batches, self.current_epoch, self.global_step = trainer, batches, 0, 0
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in _CONSTANT_ATTRIBUTES:
             raise EngineNotSupported(f"the step reads `trainer.{name}`")
         return getattr(self._real, name)
@@ -177,7 +180,8 @@ def _users_failure_rules_out() -> Iterator[None]:
         raise
     except Exception as error:
         where = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if is_out_of_memory(error) or (where.parent == Path(__file__).parent and not isinstance(error, RuntimeError)):
+        is_ours = where.is_relative_to(Path(__file__).parents[1]) and not isinstance(error, RuntimeError)
+        if is_ours or is_out_of_memory(error):
             raise
         log.debug("The step fails in the bare loop.", exc_info=True)
         raise EngineNotSupported(f"the step fails there ({first_line(error)})") from error
@@ -193,9 +197,10 @@ def _optimiser_of(trainer: Trainer, fused: bool) -> Optimizer:
         raise EngineNotSupported(f"{type(optimizer).__name__} may need Lightning's closure")
     if any(config.frequency != 1 or config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
         raise EngineNotSupported("a schedule has a `frequency` or reacts to a metric")
-    for group in optimizer.param_groups if fused and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
-        if all(map(_can_be_fused, group["params"])) and group["fused"] is None and group["foreach"] is None:
-            group["fused"] = True
+    if fused and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        for group in optimizer.param_groups:
+            if all(map(_can_be_fused, group["params"])) and group["fused"] is None and group["foreach"] is None:
+                group["fused"] = True
     skip_capture_check(optimizer)
     return optimizer
 
@@ -206,7 +211,7 @@ def _can_be_fused(weight: torch.Tensor) -> bool:
     return dense and weight.dtype in (torch.float32, torch.float64) and weight.device.type in ("cpu", "cuda")
 
 
-def _step_of(trainer: Trainer, module: LightningModule) -> Callable[[Any, int], torch.Tensor]:
+def _step_of(trainer: Trainer, module: LightningModule) -> Callable[[object, int], torch.Tensor]:
     """The module's `training_step` as a function from a batch and its index to the loss."""
     arguments = min(len(inspect.signature(module.training_step).parameters), 2)
     owner = next((each for each in (datamodule_of(trainer), module) if overrides(each, IN_THE_STEP)), None)

@@ -16,12 +16,12 @@ from gencallbacks._engines.backends import (
 from gencallbacks._engines.cluster import Cluster
 from gencallbacks._engines.engine import Engine, Executor
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
-from gencallbacks._engines.match import Judge
+from gencallbacks._engines.match import TrialJudge
 from gencallbacks._engines.trial import PlainSteps
 from gencallbacks._engines.workers import Workers, default_worker_count, usable_cores
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, first_line, log
-from gencallbacks._isolation.worker import OutOfTime
+from gencallbacks._workers.worker import OutOfTime
 
 # `engine=` takes each one's name. "auto" takes only the workers, since a cluster is not ours to use unasked.
 EXECUTORS: tuple[type[Executor], ...] = (Workers, Cluster)
@@ -39,7 +39,7 @@ class Chooser:
 
     def __init__(self, lightning: Engine, workers: int | None, workload: Workload) -> None:
         self._lightning, self._workers, self._workload = lightning, workers, workload
-        self._copies, self._judge = lightning.runner.copies, Judge(lightning)
+        self._copies, self._judge = lightning.runner.copies, TrialJudge(lightning)
         self._own_workers = partial(Workers, slots=workers, all_gpus=False)
         self._refused: dict[str, str] = {}
 
@@ -53,7 +53,8 @@ class Chooser:
 
     def automatic(self, earlier: str) -> Engine:
         """The engine of the rule, or the `earlier` one that began the study: rounding differs between engines."""
-        if again := self._attempt(earlier, partial(self._stored, earlier)):
+        again = self._attempt(earlier, partial(self._stored, earlier))
+        if again:
             return again
         workload, chosen = self._workload, None
         if self._nominal(LightningBackend.overhead) < _SECONDS_FOR_TRIALS:
@@ -136,7 +137,7 @@ class Chooser:
         """The engine with what its trial has shown. Raises `EngineNotSupported` if that does not match."""
         with _ruled_out_on_error(engine.name):
             trial = engine.trial()
-            note = self._judge.verdict(trial, partial(engine.trial, calm=True))
+            note = self._judge.verdict(trial, partial(engine.trial, deterministic=True))
         return replace(engine, note=note, step_share=trial.seconds / self._steps.trial.seconds)
 
     def _attempt(self, name: str, make: Callable[[], Engine | None]) -> Engine | None:

@@ -1,15 +1,18 @@
 """The executor for a Ray cluster. The data goes out once and the records come back, so no disk need be shared."""
 
 import logging
+import math
 import signal
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -19,10 +22,13 @@ from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.trial import Trial, run_trial
 from gencallbacks._engines.workers import as_one_of_several
 from gencallbacks._errors import EngineNotSupported, log
-from gencallbacks._isolation.isolation import Isolation, first_task
-from gencallbacks._isolation.parcel import Parcel, remove_with
-from gencallbacks._isolation.process_state import ProcessState
-from gencallbacks._isolation.worker import Worker
+from gencallbacks._workers.isolation import Isolation, first_task
+from gencallbacks._workers.parcel import Parcel, remove_with
+from gencallbacks._workers.process_state import ProcessState
+from gencallbacks._workers.worker import OutOfTime, Worker
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 T = TypeVar("T")
 _RETRIES = 5
@@ -39,7 +45,8 @@ class Cluster(Executor):
     def __init__(self, runner: JobRunner, local: Isolation, activation_bytes: int, slots: int | None) -> None:
         self._ray, gpus = _connected_ray(), int(runner.copies.learner.device.type == "cuda")
         resource = "GPU" if gpus else "CPU"
-        if not (capacity := int(self._ray.cluster_resources().get(resource, 0))):
+        capacity = int(self._ray.cluster_resources().get(resource, 0))
+        if not capacity:
             raise EngineNotSupported(f"the cluster has no {resource}")
         self.slots = self.width = min(slots or capacity, len(runner.copies.plan.jobs()))
         # Ray shows each task one GPU.
@@ -51,10 +58,17 @@ class Cluster(Executor):
         # Without `max_calls=0`, Ray starts a new process for each task on a GPU.
         options = {"num_gpus": gpus, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD", "max_calls": 0}
         self._remote = self._ray.remote(num_cpus=1, **options)(_run_on_node).remote
-        self._tasks: dict[int, Any] = {}
+        self._tasks: dict[int, object] = {}
 
-    def run(
-        self, slot: int, task: Callable[..., Iterator[T]], *args: object, timeout: float | None = None
+    def run(self, slot: int, task: Callable[..., Iterator[T]], *args: object) -> Iterator[T]:
+        left = self._local.deadline - time.monotonic()
+        try:
+            yield from self._results(slot, None if math.isinf(left) else max(left, 0), task, *args)
+        except self._ray.exceptions.GetTimeoutError:
+            raise OutOfTime("the cluster did not end a copy in time") from None
+
+    def _results(
+        self, slot: int, timeout: float | None, task: Callable[..., Iterator[T]], *args: object
     ) -> Iterator[T]:
         sent = self._local.task(as_one_of_several, self._runner, self._device, self.threads, task, *args)
         self._tasks[slot] = self._remote(*self._payload, sent, _contents(sent), log.getEffectiveLevel())
@@ -63,9 +77,9 @@ class Cluster(Executor):
             log.handle(record)
         yield from items
 
-    def trial(self, backend: Backend, calm: bool) -> Trial:
+    def trial(self, backend: Backend, deterministic: bool) -> Trial:
         try:
-            return next(self.run(0, run_trial, backend, calm, timeout=_TRIAL_SECONDS))
+            return next(self._results(0, _TRIAL_SECONDS, run_trial, backend, deterministic))
         except TimeoutError:
             raise EngineNotSupported(f"no trial ended in {_TRIAL_SECONDS} s; is no worker free?") from None
 
@@ -75,7 +89,7 @@ class Cluster(Executor):
                 self._ray.cancel(task, force=True)
 
 
-def _connected_ray() -> Any:
+def _connected_ray() -> ModuleType:
     try:
         import ray
     except ImportError:
@@ -102,9 +116,9 @@ def _contents(*parcels: Parcel) -> dict[str, bytes]:
 class _Study:
     """What a node needs to begin. It keeps its own environment and folder."""
 
-    torch: dict[str, Any]
-    trackers: dict[str, Any]
-    device: Any
+    settings: dict[str, object]
+    trackers: dict[str, dict[str, object]]
+    device: torch.device
     parcels: Sequence[Parcel]
     files: Mapping[str, bytes]
 
@@ -115,10 +129,10 @@ class _Node:
     def __init__(self, study: _Study) -> None:
         self._folder, self.worker = tempfile.mkdtemp(prefix="gencallbacks-"), Worker.ready()
         remove_with(self, self._folder, "folder")
-        state = replace(ProcessState(), torch=study.torch, trackers=study.trackers)
+        state = replace(ProcessState(), torch=study.settings, trackers=study.trackers)
         self.run(first_task(state, 0, study.device, study.parcels), study.files)
 
-    def run(self, task: Parcel, files: Mapping[str, bytes]) -> list[Any]:
+    def run(self, task: Parcel, files: Mapping[str, bytes]) -> list[object]:
         moved = {path: Path(self._folder, uuid.uuid4().hex) for path in files}
         for path, content in files.items():
             moved[path].write_bytes(content)
@@ -126,13 +140,14 @@ class _Node:
 
 
 def _run_on_node(
-    key: str, study: list[Any], task: Parcel, files: Mapping[str, bytes], level: int
-) -> tuple[list[Any], list[logging.LogRecord]]:
+    key: str, study: "list[ObjectRef[_Study]]", task: Parcel, files: Mapping[str, bytes], level: int
+) -> tuple[list[object], list[logging.LogRecord]]:
     """What the task yields, and what the package has logged meanwhile."""
     import ray
 
     log.setLevel(level)
-    log.addHandler(handler := BufferingHandler(_MOST_LOGGED))
+    handler = BufferingHandler(_MOST_LOGGED)
+    log.addHandler(handler)
     try:
         if key not in _nodes or not _nodes[key].worker.end.still_active():
             while _nodes:

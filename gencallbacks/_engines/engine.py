@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
 from gencallbacks._engines.backends import Backend, LightningBackend
-from gencallbacks._engines.jobs import Assignment, JobRunner
+from gencallbacks._engines.jobs import Assignment, JobRunner, Records
 from gencallbacks._engines.trial import Trial, run_trial
-from gencallbacks._isolation.isolation import Isolation
-from gencallbacks._store.records import Pool, Record
+from gencallbacks._workers.isolation import Isolation
 
 T = TypeVar("T")
 
@@ -46,9 +45,9 @@ class Executor(ABC):
     def close(self) -> None:
         """Stop whatever is still at work."""
 
-    def trial(self, backend: Backend, calm: bool) -> Trial:
+    def trial(self, backend: Backend, deterministic: bool) -> Trial:
         """The result of `run_trial` in one of its processes."""
-        (trial,) = self.run(0, run_trial, backend, calm)
+        (trial,) = self.run(0, run_trial, backend, deterministic)
         return trial
 
 
@@ -86,22 +85,22 @@ class Engine:
 
     @property
     def slots(self) -> int:
-        """How many groups can be at work elsewhere."""
-        return 0 if self.executor is None else self.executor.slots
+        """How many groups can be at work at a time."""
+        return 1 if self.executor is None else self.executor.slots
 
-    def trial(self, calm: bool = False) -> Trial:
+    def trial(self, deterministic: bool = False) -> Trial:
         if self.executor is not None:
-            return self.executor.trial(self.backend, calm)
-        (trial,) = self.local.stream(run_trial, self.runner, self.backend, calm)
+            return self.executor.trial(self.backend, deterministic)
+        (trial,) = self.local.stream(run_trial, self.runner, self.backend, deterministic)
         return trial
 
-    def run(
-        self, assignment: Assignment, slot: int | None, on_progress: Callable[[float], None]
-    ) -> Iterator[Record | Pool]:
-        """Train a group and yield its records: in a slot of the executor, or with None on the user's device."""
-        if slot is None or self.executor is None:
-            return self.local.stream(self.runner.train_and_record, self.backend, assignment, on_progress=on_progress)
-        return self.executor.run(slot, JobRunner.train_and_record, self.backend, assignment)
+    def run(self, assignment: Assignment, slot: int, on_progress: Callable[[float], None]) -> Records:
+        """Train a group and yield its records: in a slot of the executor, or without one on the user's device."""
+        if self.executor is None:
+            task = self.runner.train_and_record
+            yield from self.local.stream(task, self.backend, assignment, on_progress=on_progress)
+        else:
+            yield from self.executor.run(slot, JobRunner.train_and_record, self.backend, assignment)
 
     def close(self) -> None:
         if self.executor is not None:

@@ -1,7 +1,7 @@
 """What happens when a fast engine fails. Plain fits take over, but a fault of ours must not pass for a slow study."""
 
 from gencallbacks._errors import EngineNotSupported, first_line, log, warn
-from gencallbacks._train.memory import is_out_of_memory
+from gencallbacks._state.memory import is_out_of_memory
 
 # The attribute of a log record by which the tests find such a fault.
 FAULT = "engine_fault"

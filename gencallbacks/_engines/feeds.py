@@ -1,17 +1,16 @@
 """How the batches of copies reach the bare loop. Each copy gets the order that its own loader would draw."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import count, islice
-from typing import Any
 
 import numpy as np
 import torch
 from lightning_fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from gencallbacks._loaders.held_data import HeldTensors, Unstackable, tensors_in
 from gencallbacks._plan import Job
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.held_data import Held, Unstackable, tensors_in
 
 
 class Feed:
@@ -31,7 +30,7 @@ class Feed:
         self.batches = self._spec.batches(self._draws)
         self._held = self._reader.fixed(self._device)
 
-    def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]:
+    def epochs(self, epochs: int | None) -> Generator[Iterator[object], None, None]:
         """For each of at most so many epochs, its batches."""
         numbers = count() if epochs is None else range(epochs)
         if self._held is not None:
@@ -45,7 +44,7 @@ class Feed:
         orders = [subset[spec.sampler(subset, draws, seed).order(epoch).numpy()] for subset, seed in self._members]
         return np.stack(orders)[:, : self.batches * spec.batch_size]
 
-    def _looked_up(self, held: Held, epoch: int) -> Iterator[Any]:
+    def _looked_up(self, held: HeldTensors, epoch: int) -> Iterator[object]:
         there = all(tensor.device == self._device for tensor in tensors_in(held.data))
         order = torch.from_numpy(held.rows[self._order(epoch)]).to(held.device)
         for rows in order.split(self._spec.batch_size, dim=1):
@@ -62,13 +61,13 @@ class Feed:
                 for positions, own in zip(order, seeds, strict=True):
                     yield positions[step * size : (step + 1) * size], int(own[step]) if seeded else None
 
-    def _streamed(self, batches: Iterator[object]) -> Iterator[Any]:
+    def _streamed(self, batches: Iterator[object]) -> Iterator[object]:
         for _ in range(self.batches):
             each = list(islice(batches, len(self._members)))
             yield move_data_to_device(_stacked(each) if self._stacked else each[0], self._device)
 
 
-def _stacked(batches: list[Any]) -> Any:
+def _stacked(batches: list[object]) -> object:
     """The members' batches as one, whose tensors are [members, ...]."""
     columns = list(zip(*map(tensors_in, batches), strict=False))
     if any(len({tensor.shape for tensor in column}) > 1 for column in columns):

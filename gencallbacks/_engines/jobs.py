@@ -3,23 +3,25 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from gencallbacks._engines.backends import Backend, Trained, TrainRequest
+from gencallbacks._engines.backends import Backend, TrainedGroup, TrainRequest
 from gencallbacks._errors import log
+from gencallbacks._measure.recorder import Recorder
 from gencallbacks._plan import FIRST_RUN, Job, is_essential
-from gencallbacks._record.eval_module import EvalModule, evaluating
-from gencallbacks._record.holders import Holders
-from gencallbacks._record.recorder import Recorder
+from gencallbacks._scoring.averagers import WeightAveragers
+from gencallbacks._scoring.eval_module import EvalModule, evaluating
+from gencallbacks._state.memory import free_device_memory, free_if_large, is_out_of_memory
+from gencallbacks._state.stubs import do_nothing
+from gencallbacks._state.weights import lay_out_convolutions, load_state
 from gencallbacks._store.records import Manifest, Pool, Record
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.memory import free_if_large, give_back, is_out_of_memory
-from gencallbacks._train.stubs import do_nothing
-from gencallbacks._train.weights import lay_out_convolutions, load_state
+
+Records = Generator[Record | Pool, None, None]
 
 _SECONDS_BETWEEN_UPDATES = 0.5
 
@@ -60,7 +62,7 @@ class JobRunner:
 
     def train_and_record(
         self, backend: Backend, group: Assignment, on_progress: Callable[[float], None] = do_nothing
-    ) -> Iterator[Record | Pool]:
+    ) -> Records:
         """Yield the records of a group's wanted jobs, and before the first run's the pool.
 
         `on_progress` hears how many trainings' worth is done.
@@ -88,7 +90,7 @@ class JobRunner:
                 short_of_memory = len(jobs) == 1
                 self._narrow(jobs, error)
             left = [job for job in left if job in wanted]
-            give_back(self.copies.learner.device)
+            free_device_memory(self.copies.learner.device)
 
     def forget(self) -> None:
         """Free all that is kept to save time."""
@@ -109,7 +111,7 @@ class JobRunner:
         jobs: tuple[Job, ...],
         wanted: Collection[Job],
         on_progress: Callable[[float], None],
-    ) -> Iterator[Record | Pool]:
+    ) -> Records:
         if not any(job in wanted for job in jobs):
             return
         learner = self.copies.learner
@@ -117,16 +119,16 @@ class JobRunner:
         for member, job in enumerate(jobs):
             if job not in wanted:
                 continue
-            with self.hosting(backend, trained, member) as host:
-                record = self.recorder.record(job, host, trained.tracked(member), learner.start, self.manifest)
-                pool = self.recorder.describe_pool(host, learner.start) if job == FIRST_RUN else None
+            with self.hosting(backend, trained, member) as evaluator:
+                record = self.recorder.record(job, evaluator, trained.tracked(member), learner.start, self.manifest)
+                pool = self.recorder.describe_pool(evaluator, learner.start) if job == FIRST_RUN else None
             if pool is not None:
                 yield pool
             if job.kind == "run" and not record.diverged:
                 record = replace(record, course=trained.course.rows())
             yield record
 
-    def _trained(self, backend: Backend, jobs: Sequence[Job], on_step: Callable[[float], None]) -> Trained:
+    def _trained(self, backend: Backend, jobs: Sequence[Job], on_step: Callable[[float], None]) -> TrainedGroup:
         manifest = self.manifest
         data = self.copies.data
         data = data if jobs[0].share == 1 else data.of_size(len(self.copies.plan.subset(jobs[0])))
@@ -138,20 +140,22 @@ class JobRunner:
         return trained
 
     @contextmanager
-    def hosting(self, backend: Backend, trained: Trained, member: int) -> Iterator[EvalModule]:
+    def hosting(self, backend: Backend, trained: TrainedGroup, member: int) -> Iterator[EvalModule]:
         """A module with a member's weights, ready to be scored."""
         fit = trained.fit
-        with evaluating(fit.module, fit.trainer, Holders.of(fit.trainer), self.copies.learner.on_cpu) as host:
+        with evaluating(
+            fit.module, fit.trainer, WeightAveragers.of(fit.trainer), self.copies.learner.on_cpu
+        ) as evaluator:
             if backend.stacked:
-                load_state(host.module, trained.weights[member])
-            with self.sped_up(host):
-                yield host
+                load_state(evaluator.module, trained.weights[member])
+            with self.sped_up(evaluator):
+                yield evaluator
 
-    def sped_up(self, host: EvalModule) -> AbstractContextManager[None]:
+    def sped_up(self, evaluator: EvalModule) -> AbstractContextManager[None]:
         """A context in which a module that may be changed is scored in the faster layout, and with the known trunk."""
         if self.recorder.channels_last:
-            lay_out_convolutions(host.module, torch.channels_last)
-        return self.copies.trunk.reused(host.module, self.copies.learner.start, training=False)
+            lay_out_convolutions(evaluator.module, torch.channels_last)
+        return self.copies.trunk.reused(evaluator.module, self.copies.learner.start, training=False)
 
 
 class _Progress:

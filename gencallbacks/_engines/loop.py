@@ -1,21 +1,21 @@
 """A bare training loop. Lightning sets a copy up as usual, and then this runs in place of its own loop."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import replace_fit_loop
+from gencallbacks._engines.bare_trainer import BareTrainer, LoopOptions
 from gencallbacks._errors import EngineNotSupported
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.stubs import do_nothing
+from gencallbacks._state.weights import Weights
 from gencallbacks._train.course import CourseLog, mean_rate
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.stubs import do_nothing
-from gencallbacks._train.trainee import Style, Trainee
-from gencallbacks._train.weights import Weights
 
 
 class Batches(Protocol):
@@ -23,7 +23,7 @@ class Batches(Protocol):
 
     batches: int
 
-    def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]: ...
+    def epochs(self, epochs: int | None) -> Generator[Iterator[object], None, None]: ...
 
 
 @dataclass(kw_only=True, eq=False)
@@ -42,7 +42,7 @@ class Loop(Callback):
     """
 
     feed: Batches
-    style: Style
+    style: LoopOptions
     stack_seeds: Sequence[int] | None = None
     steps: int | None = None
     on_step: Callable[[float], None] = do_nothing
@@ -55,31 +55,32 @@ class Loop(Callback):
 
     def _run(self, trainer: Trainer, module: LightningModule) -> None:
         batches, is_stack = self.feed.batches, self.stack_seeds is not None
-        trainee = Trainee(trainer, module, batches, self.style, self.stack_seeds)
+        bare_trainer = BareTrainer(trainer, module, batches, self.style, self.stack_seeds)
         epochs = None if trainer.max_epochs in (None, -1) else trainer.max_epochs
         most_steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
         by_steps = most_steps / math.ceil(batches / trainer.accumulate_grad_batches) * batches
         total, done = min(self.steps or math.inf, by_steps, math.inf if epochs is None else epochs * batches), 0
-        feed: Any = self.feed.epochs(epochs if math.isinf(total) else math.ceil(total / batches))
-        with trainee.running(), Randomness(module).watched() as drew, closing(feed):
-            self._end_epoch(0, trainee)
+        feed = self.feed.epochs(epochs if math.isinf(total) else math.ceil(total / batches))
+        with bare_trainer.running(), Randomness(module).watched() as drew, closing(feed):
+            self._end_epoch(0, bare_trainer)
             for epoch, steps in enumerate(feed, 1):
                 for batch_idx, batch in enumerate(steps):
                     rate = mean_rate(trainer.optimizers)
-                    loss = trainee.step(batch, batch_idx)
+                    loss = bare_trainer.step(batch, batch_idx)
                     self.course_log.step(rate, None if is_stack else loss)
                     done += 1
                     self.on_step(min(done / total, 1))
-                    if ended := done == self.steps or trainee.counters.global_step == most_steps:
+                    ended = done == self.steps or bare_trainer.counters.global_step == most_steps
+                    if ended:
                         break
-                trainee.end_epoch()
+                bare_trainer.end_epoch()
                 self.course_log.end_epoch(module)
-                self._end_epoch(epoch, trainee)
+                self._end_epoch(epoch, bare_trainer)
                 if ended:
                     break
         if is_stack and drew():
             raise EngineNotSupported("the step draws random numbers, which all copies of a stack would share")
 
-    def _end_epoch(self, epoch: int, trainee: Trainee) -> None:
-        self.weights = trainee.weights()
+    def _end_epoch(self, epoch: int, bare_trainer: BareTrainer) -> None:
+        self.weights = bare_trainer.weights()
         self.on_epoch(epoch, self.weights)

@@ -9,7 +9,7 @@ import numpy as np
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.trial import PlainSteps, Trial, first_steps, plain_state
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train.weights import State
+from gencallbacks._state.weights import State
 
 # Of a tensor's move.
 _TOLERANCE = 0.02
@@ -19,7 +19,7 @@ _DRAW_FOR_DRAW = "It trains as plain fits do, draw for draw."
 _IN_DISTRIBUTION = "It trains as plain fits do in distribution, not draw for draw."
 
 
-class Judge:
+class TrialJudge:
     """Makes the plain fits that a comparison needs, each once and only when it does."""
 
     def __init__(self, lightning: Engine) -> None:
@@ -30,25 +30,28 @@ class Judge:
     def steps(self) -> PlainSteps:
         return self._lightning.local.call(first_steps, self._lightning.runner)
 
-    def verdict(self, trial: Trial, calm_trial: Callable[[], Trial]) -> str:
+    def verdict(self, trial: Trial, deterministic_trial: Callable[[], Trial]) -> str:
         """In which sense the engine equals plain fits, as a sentence. Raises `EngineNotSupported` if it does not."""
         random, mixed = self.steps.random, self._learner.settings.precision.endswith("mixed")
         # Half precision drifts so far that other draws would pass for rounding.
-        name = self._strays(trial, calm=False, drifts=not mixed)
+        name = self._strays(trial, deterministic=False, drifts=not mixed)
         # Validation draws from the same stream, and a trial may end before the first.
         alike = not random or not (name or self._lightning.local.call(attrgetter("validates"), self._learner))
         if name and (random or mixed):
-            name = self._strays(calm_trial(), calm=True, drifts=True)
+            name = self._strays(deterministic_trial(), deterministic=True, drifts=True)
         if name:
             raise EngineNotSupported(f"its trial differs from a plain fit in {name}")
         return _DRAW_FOR_DRAW if alike else _IN_DISTRIBUTION
 
-    def _strays(self, trial: Trial, calm: bool, drifts: bool) -> str:
+    def _strays(self, trial: Trial, deterministic: bool, drifts: bool) -> str:
         run, start = trial.run, self._learner.start
-        expected = self._plain(run, calm) if calm or run > 1 else self.steps.trial.state
-        if not (name := strays(expected, trial.state, start, {})) or not drifts:
+        expected = self._plain(run, deterministic) if deterministic or run > 1 else self.steps.trial.state
+        name = strays(expected, trial.state, start, {})
+        if not name or not drifts:
             return name
-        return strays(expected, trial.state, start, drift(expected, self._plain(run, calm, self._rounding()), start))
+        return strays(
+            expected, trial.state, start, drift(expected, self._plain(run, deterministic, self._rounding()), start)
+        )
 
     def _rounding(self) -> float:
         """Well above the relative error of one operation: in half precision, in a GPU's TF32, or in float32."""
@@ -72,10 +75,8 @@ def drift(expected: State, nudged: State, start: State) -> dict[str, float]:
 
 def _distances(expected: State, found: State, start: State) -> dict[str, float]:
     """Each tensor's distance, as a share of how far it has moved."""
-    return {
-        name: _distance(array, found.get(name, first := start.get(name, array)), first)
-        for name, array in expected.items()
-    }
+    first = {**expected, **start}
+    return {name: _distance(array, found.get(name, first[name]), first[name]) for name, array in expected.items()}
 
 
 def _distance(expected: np.ndarray, found: np.ndarray, start: np.ndarray) -> float:

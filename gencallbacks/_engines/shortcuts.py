@@ -7,8 +7,8 @@ from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._errors import EngineNotSupported
+from gencallbacks._state.weights import lay_out_convolutions
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.weights import lay_out_convolutions
 
 
 def can_hold_data(copies: Copies) -> bool:

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import has_gradient_hook
+from gencallbacks._engines.unread import Unread
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train.unread import Unread
-from gencallbacks._train.weights import tensors
+from gencallbacks._state.weights import tensors
 
 # Each number's update depends on that number's gradient alone. Adafactor, Muon and their like would mix members.
 _ELEMENTWISE = tuple(
@@ -31,7 +31,7 @@ class Stack:
     """
 
     def __init__(
-        self, module: LightningModule, optimizer: Optimizer, step: Callable[[Any, int], Any], seeds: Sequence[int]
+        self, module: LightningModule, optimizer: Optimizer, step: Callable[[object, int], object], seeds: Sequence[int]
     ) -> None:
         if type(optimizer) not in _ELEMENTWISE or optimizer.state:
             raise EngineNotSupported(f"{type(optimizer).__name__} is not known to update each weight on its own")
@@ -57,7 +57,7 @@ class Stack:
     def loss(self, batches: object, batch_idx: int) -> torch.Tensor:
         """The members' losses, summed: a mean would shrink each one's gradient."""
 
-        def member_loss(own: dict[str, torch.Tensor], batch: object) -> Any:
+        def member_loss(own: dict[str, torch.Tensor], batch: object) -> torch.Tensor:
             given = dict(own)
             with self._mode:
                 loss = torch.func.functional_call(self._step, given, (batch, batch_idx))
@@ -98,7 +98,7 @@ class Stack:
 class _Step(nn.Module):
     """A training step as a module's `forward`, which is all that `functional_call` can call."""
 
-    def __init__(self, module: nn.Module, step: Callable[[Any, int], Any]) -> None:
+    def __init__(self, module: nn.Module, step: Callable[[object, int], object]) -> None:
         super().__init__()
         self.module, self.forward = module, step
 
@@ -113,7 +113,13 @@ class _Members(TorchFunctionMode):
         super().__init__()
         self._generators = generators
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if getattr(func, "__self__", None) is torch.Tensor.requires_grad:
             # Under vmap it reads False, and setting it does nothing.
@@ -146,5 +152,7 @@ class _Mask(torch.autograd.Function):
         return None
 
     @staticmethod
-    def vmap(info: object, in_dims: Any, like: torch.Tensor, draw: Any) -> tuple[torch.Tensor, int]:
+    def vmap(
+        info: object, in_dims: Sequence[int], like: torch.Tensor, draw: Callable[[torch.Tensor], torch.Tensor]
+    ) -> tuple[torch.Tensor, int]:
         return draw(like.new_empty(like.movedim(in_dims[0], 0).shape)), 0

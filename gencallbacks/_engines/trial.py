@@ -14,12 +14,13 @@ from gencallbacks._compat.namespaces import Callback, overrides
 from gencallbacks._engines.backends import Backend, TrainRequest
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._plan import Job
+from gencallbacks._state.memory import wait_for
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.weights import State, as_array, state_of
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.hooks import IN_THE_STEP
-from gencallbacks._train.learner import Fit, StopAfter
-from gencallbacks._train.memory import wait_for
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import State, as_array, state_of
+from gencallbacks._train.learner import Fit
+from gencallbacks._train.stopping import StopAfter
 
 _STEPS = 7
 _FULL_BATCHES, _VALIDATION_BATCHES = 3, 2
@@ -61,12 +62,12 @@ def first_steps(runner: JobRunner) -> PlainSteps:
     return PlainSteps(Trial(1, state, watch.seconds), observer.activation_bytes, random)
 
 
-def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> State:
+def plain_state(runner: JobRunner, run: int, deterministic: bool, nudge: float = 0) -> State:
     """A run's weights after the first steps of a plain fit.
 
     With a `nudge`, each initial weight is off by about that share, as if by rounding. It is taken off at the end.
     """
-    copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
+    copies = _with_short_epochs(runner.copies.without_randomness() if deterministic else runner.copies)
     rng, start, learner = np.random.default_rng(0), copies.learner.start, copy.copy(copies.learner)
     weights = {name for name, array in start.items() if array.dtype.kind in "fc" and nudge}
     off = {name: (nudge * np.nan_to_num(start[name], posinf=0, neginf=0)) for name in weights}
@@ -77,9 +78,9 @@ def plain_state(runner: JobRunner, run: int, calm: bool, nudge: float = 0) -> St
     return {name: array - off[name] if name in fits else array for name, array in state.items()}
 
 
-def run_trial(runner: JobRunner, backend: Backend, calm: bool = False) -> Iterator[Trial]:
+def run_trial(runner: JobRunner, backend: Backend, deterministic: bool = False) -> Iterator[Trial]:
     """The trial of a backend. It yields its one result, as an executor's tasks do."""
-    copies = _with_short_epochs(runner.copies.calmed() if calm else runner.copies)
+    copies = _with_short_epochs(runner.copies.without_randomness() if deterministic else runner.copies)
     jobs = [Job("run", 1 + member) for member in range(min(backend.members, 2))]
     watch = _Stopwatch(copies.learner.device)
     trained = backend.train(TrainRequest(copies, jobs, _STEPS, (), watch.step_ends))
@@ -109,7 +110,8 @@ class _Stopwatch:
 
 def _data_is_random(copies: Copies) -> bool:
     spec = copies.data.spec
-    with (randomness := copies.randomness(None)).preserved(), randomness.watched() as drew:
+    randomness = copies.randomness(None)
+    with randomness.preserved(), randomness.watched() as drew:
         spec.batch(copies.plan.pool_positions()[: spec.batch_size])
     copies.learner.data_attributes.restore()
     return drew()

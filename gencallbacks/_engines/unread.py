@@ -1,8 +1,8 @@
 """A stand-in for values that a fast engine does not compute, since ordinary steps only log them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._replaced import replaced
-from gencallbacks._train.stubs import do_nothing, returning
+from gencallbacks._state.stubs import do_nothing, returning
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
 _PASSED_ON = (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")
@@ -41,7 +41,7 @@ class Unread:
     __call__ = __getitem__ = __round__ = _itself
     __setitem__ = __setattr__ = do_nothing
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return self.refuse if name == "backward" else self
@@ -50,7 +50,9 @@ class Unread:
         return "?"
 
     @classmethod
-    def __torch_function__(cls, func: object, types: object, args: object = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: object, types: object, args: object = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         found: list[Unread] = []
         apply_to_collection([args, kwargs], Unread, found.append)
         name = getattr(func, "__name__", "")

@@ -9,11 +9,11 @@ from joblib import cpu_count
 
 from gencallbacks._engines.engine import Executor
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._isolation.isolation import Isolation
-from gencallbacks._isolation.serve import use_threads
+from gencallbacks._state.memory import free_bytes
 from gencallbacks._train.copies import Copies
-from gencallbacks._train.memory import free_bytes
-from gencallbacks._train.trunk_outputs import Outputs
+from gencallbacks._trunk.outputs import Outputs
+from gencallbacks._workers.isolation import Isolation
+from gencallbacks._workers.serve import use_threads
 
 T = TypeVar("T")
 _ON_ONE_GPU, _CUDA_CONTEXT_BYTES = 4, 2**30

@@ -49,12 +49,6 @@ def share_of_draws(share: float, draws: float) -> Estimate:
     return Estimate(share, low, float(betaincinv(hits + 1, misses, 1 - LEVEL / 2)) if misses else 1.0)
 
 
-def difference_of_means(first: np.ndarray, second: np.ndarray) -> Estimate:
-    """The mean of the first samples minus that of the second. Each side needs at least two."""
-    variance = sum(float(side.var(ddof=1)) / len(side) for side in (first, second))
-    return around(float(first.mean() - second.mean()), variance, min(len(first), len(second)) - 1)
-
-
 def mean_of_grid(terms: np.ndarray, extra_variance: float = 0.0, level: float = LEVEL) -> Estimate:
     """The mean of terms [runs, pairs], where both the runs and the pairs are random draws.
 

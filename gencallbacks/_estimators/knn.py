@@ -153,7 +153,8 @@ def _means_in_bytes(draws: list[np.ndarray], k: int) -> np.ndarray:
     np.logical_not(line[:, 0, :size], out=line[:, 1, :size])
     own = np.flatnonzero(line)
     starts = np.searchsorted(own, np.arange(2 * len(draws) + 1) * line.shape[-1])
-    if (members := np.diff(starts)).min() <= k:
+    members = np.diff(starts)
+    if members.min() <= k:
         return np.full(len(draws), np.nan)
     reach = _reach_in_bytes(own, k)
     inside = reach - np.uint8(1)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gencallbacks._record.examples import Batch, Examples, Layout, chunks
-from gencallbacks._train.values import leaves
+from gencallbacks._examples.examples import Batch, Examples, Layout, chunks
+from gencallbacks._state.values import leaves
 
 # Once so many batches of mixed shapes have shown that the step keeps the order, the others need only show that
 # `collate_fn` does.

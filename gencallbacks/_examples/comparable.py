@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gencallbacks._record.borrowed import Borrowed
-from gencallbacks._record.examples import Examples
-from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.memory import failure_ignored
-from gencallbacks._train.values import digest
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.heldout_transforms import WithHeldoutTransforms
+from gencallbacks._loaders.spec import unwrap_subsets
+from gencallbacks._state.memory import failure_ignored
+from gencallbacks._state.values import digest
 
 PADDED = "an example's score depends on the padding of its batch, which would pass for information. Mask the padding."
 _AUGMENTED = "your training data is augmented in a way that your held-out data is not. Pass `unaugmented_dataset`."
@@ -53,9 +53,13 @@ def other_classes(train: np.ndarray, heldout: np.ndarray) -> str:
 
 def _is_drawn_alike(train: Examples, heldout: Examples) -> bool:
     """Whether the two are of one dataset or of two that are prepared alike, and are collated in the same way."""
-    first, second = (unwrap_subsets(each.dataset, each.indices, lambda _: False)[0] for each in (train, heldout))
+    first, second = (unwrap_subsets(each.dataset, each.indices)[0] for each in (train, heldout))
     uncollated = (replace(each, collate=lambda items: items, collated_alone=True) for each in (train, heldout))
-    if first is not second and not isinstance(first, Borrowed) and any(each.is_random() for each in uncollated):
+    if (
+        first is not second
+        and not isinstance(first, WithHeldoutTransforms)
+        and any(each.is_random() for each in uncollated)
+    ):
         return False
     theirs = replace(train, collate=heldout.collate, collated_alone=heldout.collated_alone)
     with failure_ignored():

@@ -6,11 +6,11 @@ import numpy as np
 from PIL import Image
 
 from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._record.examples import Examples
+from gencallbacks._examples.examples import Examples
+from gencallbacks._state.values import leaves
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import Pictures
-from gencallbacks._store.texts import numbered
-from gencallbacks._train.values import leaves
+from gencallbacks._texts import numbered
 from gencallbacks._user_functions import call_with
 
 Describe = Callable[..., object] | None

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +12,14 @@ from lightning_fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import TensorDataset, default_collate
 
-from gencallbacks._isolation.network import fetching
+from gencallbacks._loaders.fetching import ParallelFetcher
+from gencallbacks._loaders.several import SeveralLoaders
+from gencallbacks._loaders.spec import Indexed, fetch, unwrap_subsets
 from gencallbacks._plan import Plan
-from gencallbacks._train.fetching import Fetcher
-from gencallbacks._train.loaders import fetch, unwrap_subsets
-from gencallbacks._train.memory import free_bytes
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.several import Several
-from gencallbacks._train.values import bytes_in, digest, shapes
+from gencallbacks._state.memory import free_bytes
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.values import bytes_in, digest, shapes
+from gencallbacks._workers.network import fetching
 
 _CACHE_BYTES = 2**31
 _CHECKED = 32
@@ -37,7 +36,7 @@ class Batch:
     `draw` is the seed for a loss that draws random numbers. By default that follows from the rows.
     """
 
-    data: Any
+    data: object
     size: int
     rows: Sequence[int] | None = None
     draw: int | None = None
@@ -51,11 +50,11 @@ class _Cache:
     """Collated batches by their examples' indices: in main memory, or on an accelerator, in a fifth of its own."""
 
     def __init__(self) -> None:
-        self.batches: dict[tuple[int, ...], Any] = {}
+        self.batches: dict[tuple[int, ...], object] = {}
         self._placed: set[tuple[int, ...]] = set()
         self._host_room, self._device_room = _CACHE_BYTES, math.inf
 
-    def kept(self, key: tuple[int, ...], data: object, device: torch.device | None) -> Any:
+    def kept(self, key: tuple[int, ...], data: object, device: torch.device | None) -> object:
         """Keep a batch if there is room, and return it from where it is kept."""
         known = key in self.batches
         if device is not None and key not in self._placed and self._device_room > 0:
@@ -89,16 +88,16 @@ class Examples:
         layout: Batches in which each example is known to get its own score, once `alignment` has found them.
     """
 
-    dataset: Any
+    dataset: Indexed
     indices: np.ndarray
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[object]], object]
     batch_size: int
     step_size: int = 0
     collated_alone: bool = False
     sizes: np.ndarray | None = None
     shuffled: bool = False
-    fetcher: Fetcher | None = None
-    among: Several | None = None
+    fetcher: ParallelFetcher | None = None
+    among: SeveralLoaders | None = None
     layout: Layout | None = field(default=None, init=False, repr=False)
     _cache: _Cache = field(default_factory=_Cache, init=False, repr=False)
     _digest: str = field(default="", init=False)
@@ -106,7 +105,7 @@ class Examples:
     def __post_init__(self) -> None:
         self.step_size = self.step_size or self.batch_size
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**{k: v for k, v in vars(self).items() if k != "randomness"}, "_cache": _Cache()}
 
     @cached_property
@@ -137,7 +136,7 @@ class Examples:
 
     def source_indices(self) -> np.ndarray:
         """Each example's index in the dataset beneath any Subsets."""
-        dataset, source = unwrap_subsets(self.dataset, self.indices, lambda _: False)
+        dataset, source = unwrap_subsets(self.dataset, self.indices)
         # The datamodules in `gencallbacks.data` say which of their source's examples they have drawn.
         return getattr(dataset, "_drawn", np.arange(source.max() + 1))[source]
 
@@ -159,7 +158,7 @@ class Examples:
         return self.take(np.array(max(self.by_shape(range(min(len(self), _SEARCHED))), key=len)))
 
     @fetching
-    def item(self, row: int, draw: int = 0) -> Any:
+    def item(self, row: int, draw: int = 0) -> object:
         """One example. Another `draw` gives another augmentation of it. Rows beyond the end wrap around."""
         index = int(self.indices[row % len(self)])
         # Nothing random happens in a TensorDataset, and seeding takes far longer than its lookup.
@@ -171,7 +170,7 @@ class Examples:
         return apply_to_collection(batch, torch.Tensor, lambda part: part.squeeze(0), allow_frozen=True)
 
     @fetching
-    def passed_to(self, function: Callable[[Any, int], object], row: int) -> object:
+    def passed_to(self, function: Callable[[object, int], object], row: int) -> object:
         """What a function gives for one example, as the dataset has it, and its index."""
         index = int(self.indices[row])
         self.randomness.seed(index)
@@ -221,7 +220,7 @@ class Examples:
 
     def by_shape(self, rows: Iterable[int]) -> list[Sequence[int]]:
         """These rows in batches whose examples have one shape."""
-        alike: dict[tuple[Any, ...], list[int]] = {}
+        alike: dict[tuple[object, ...], list[int]] = {}
         for row in rows:
             alike.setdefault(shapes(self.item(row)), []).append(row)
         return [batch for each in alike.values() for batch in chunks(each, self.batch_size)]
@@ -252,6 +251,9 @@ def in_order(parts: Sequence[np.ndarray], rows: Sequence[Sequence[int] | None]) 
     """
     values = np.concatenate(parts)
     known = [np.arange(each.start, each.stop) if isinstance(each, range) else each for each in rows if each is not None]
-    if not known or np.array_equal(order := np.concatenate(known), np.arange(len(values))):
+    if not known:
+        return values
+    order = np.concatenate(known)
+    if np.array_equal(order, np.arange(len(values))):
         return values
     return values[np.unique(order, return_index=True)[1]]

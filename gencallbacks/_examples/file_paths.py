@@ -1,14 +1,14 @@
 """Finds the file that each example is read from, if its dataset keeps a list of them."""
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from gencallbacks._train.loaders import unwrap_subsets
-from gencallbacks._train.memory import failure_ignored
+from gencallbacks._loaders.spec import Indexed, unwrap_subsets
+from gencallbacks._state.memory import failure_ignored
 
 # The attributes under which a dataset that only adds a transform usually keeps the one that it wraps.
 _WRAPPED = ("dataset", "subset", "base", "data", "ds")
@@ -23,10 +23,10 @@ def file_paths(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list
     return [""] * len(indices)
 
 
-def _entries(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list[Any]:
+def _entries(dataset: Any, indices: np.ndarray, labels: np.ndarray) -> list[object]:
     """For each example a path, a pair (path, class) as `ImageFolder` has them, or None."""
-    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
-    found: list[Any] = [None] * len(indices)
+    dataset, indices = unwrap_subsets(dataset, indices)
+    found: list[object] = [None] * len(indices)
     if isinstance(dataset, ConcatDataset):
         ends = dataset.cumulative_sizes
         for part, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False):
@@ -34,7 +34,8 @@ def _entries(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list[A
             for row, entry in zip(rows, _entries(part, indices[rows] - start, labels[rows]), strict=True):
                 found[row] = entry
         return found
-    if (listed := next(_lists_of_files(dataset), None)) is not None:
+    listed = next(_lists_of_files(dataset), None)
+    if listed is not None:
         entries = [listed[index] for index in indices]
         # Classes that contradict the labels show that the dataset does not read its list in order.
         numbered = all(map(_is_numbered, entries)) and _attributes(dataset).get("target_transform") is None
@@ -47,7 +48,7 @@ def _entries(dataset: object, indices: np.ndarray, labels: np.ndarray) -> list[A
     return found
 
 
-def _lists_of_files(dataset: object) -> Iterator[Any]:
+def _lists_of_files(dataset: Indexed) -> Iterator[Sequence[object] | np.ndarray]:
     """The dataset's attributes that have one entry per example, of which the first names an existing file."""
     for value in _attributes(dataset).values():
         if isinstance(value, list | tuple | np.ndarray) and _is_as_long(value, dataset) and len(value):
@@ -56,12 +57,12 @@ def _lists_of_files(dataset: object) -> Iterator[Any]:
                 yield value
 
 
-def _attributes(dataset: object) -> dict[str, Any]:
+def _attributes(dataset: object) -> dict[str, object]:
     """Without properties, which would run the user's code."""
     return getattr(dataset, "__dict__", {})
 
 
-def _is_as_long(value: object, dataset: Any) -> bool:
+def _is_as_long(value: object, dataset: Indexed) -> bool:
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == len(dataset)
 
 
@@ -69,9 +70,9 @@ def _path(entry: object) -> Any:
     return entry[0] if isinstance(entry, list | tuple) and entry else entry
 
 
-def _is_numbered(entry: object) -> bool:
+def _is_numbered(entry: object) -> TypeGuard[Sequence[object]]:
     return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], int | np.integer)
 
 
-def _have_classes(entries: list[Any], labels: np.ndarray) -> bool:
+def _have_classes(entries: list[object], labels: np.ndarray) -> bool:
     return all(_is_numbered(entry) and entry[1] == label for entry, label in zip(entries, labels, strict=True))

@@ -3,20 +3,19 @@
 import copy
 from collections.abc import Mapping, ValuesView
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
 from gencallbacks._errors import SetupError, log
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.heldout_transforms import ALL_SETTINGS, FLAGS, WithHeldoutTransforms
 from gencallbacks._groups import joined, repeated_rows, repeats_note
-from gencallbacks._record.borrowed import ALL_SETTINGS, FLAGS, Borrowed
-from gencallbacks._record.examples import Examples
-from gencallbacks._train.fetching import Fetcher
-from gencallbacks._train.loaders import LoaderSpec, fetch, is_indexed, sources, unwrap_subsets
-from gencallbacks._train.memory import failure_ignored
-from gencallbacks._train.values import digest, labels_in, leaves, shapes
+from gencallbacks._loaders.fetching import ParallelFetcher
+from gencallbacks._loaders.spec import Indexed, LoaderSpec, fetch, is_indexed, sources, subset_of, unwrap_subsets
+from gencallbacks._state.memory import failure_ignored
+from gencallbacks._state.values import digest, labels_in, leaves, shapes
 
 _SMALL_BATCH_BYTES = 2**22
 _CHECKED = 32
@@ -38,7 +37,9 @@ def as_loaded(spec: LoaderSpec) -> Examples:
     return examples
 
 
-def examples_of(spec: LoaderSpec, unaugmented: object = None, heldout: object = None) -> tuple[Examples, list[str]]:
+def examples_of(
+    spec: LoaderSpec, unaugmented: Indexed | None = None, heldout: Indexed | None = None
+) -> tuple[Examples, list[str]]:
     """The examples that a loader can draw, ready for scoring, and notes for the report.
 
     They come from `unaugmented` if it is given. Else random ones get the transforms of the `heldout` dataset, if that
@@ -102,10 +103,10 @@ def with_repeats_together(examples: Examples, given: np.ndarray | None) -> tuple
     return found, [repeats_note(found)]
 
 
-def _underneath(examples: Examples) -> tuple[Any, np.ndarray]:
+def _underneath(examples: Examples) -> tuple[Indexed, np.ndarray]:
     """Their dataset and indices. For borrowed transforms that is the training set itself."""
-    dataset, indices = unwrap_subsets(examples.dataset, examples.indices, lambda _: False)
-    return dataset.original if isinstance(dataset, Borrowed) else dataset, indices
+    dataset, indices = unwrap_subsets(examples.dataset, examples.indices)
+    return dataset.original if isinstance(dataset, WithHeldoutTransforms) else dataset, indices
 
 
 def overlap(train: Examples, heldout: Examples) -> bool:
@@ -118,18 +119,18 @@ def overlap(train: Examples, heldout: Examples) -> bool:
     return len(theirs) >= _CHECKED / 2 and theirs <= set(sample_digests(train))
 
 
-def _as_heldout(augmented: Examples, spec: LoaderSpec, heldout: Any) -> Examples | None:
+def _as_heldout(augmented: Examples, spec: LoaderSpec, heldout: Indexed) -> Examples | None:
     """The same examples, prepared as the held-out ones are. None if no way to do that holds on the data."""
     everything = np.arange(len(augmented.dataset))
-    dataset, places = unwrap_subsets(augmented.dataset, everything, lambda _: False)
-    if dataset is unwrap_subsets(heldout, everything[:0], lambda _: False)[0] or not len(heldout):
+    dataset, places = unwrap_subsets(augmented.dataset, everything)
+    if dataset is unwrap_subsets(heldout, everything[:0])[0] or not len(heldout):
         return None
     theirs = replace(augmented, dataset=heldout, indices=np.arange(len(heldout)), fetcher=None)
     stays_random = theirs.is_random()
     # That no randomness is left can be seen. That it is the same on both sides follows only from equal settings.
     for switches in [ALL_SETTINGS] if stays_random else [(), FLAGS, ALL_SETTINGS]:
-        borrowed: Any = Borrowed(dataset, heldout, switches)
-        in_order = borrowed if dataset is augmented.dataset else Subset(borrowed, places.tolist())
+        borrowed = WithHeldoutTransforms(dataset, heldout, switches)
+        in_order = borrowed if dataset is augmented.dataset else subset_of(borrowed, places)
         with failure_ignored():
             found = replace(augmented, dataset=in_order, fetcher=_fetcher(in_order, spec))
             has_form = [len(shape) for shape, _ in shapes(found.item(0))] == [len(s) for s, _ in shapes(theirs.item(0))]
@@ -161,14 +162,15 @@ def _outline(item: object) -> np.ndarray:
     return np.array([part.mean() for part in np.array_split(values, min(len(values), 24))])
 
 
-def _fetcher(dataset: object, spec: LoaderSpec) -> Fetcher:
+def _fetcher(dataset: object, spec: LoaderSpec) -> ParallelFetcher:
     """Without `worker_init_fn`, since an example must be the same as when it is read in this process."""
-    return Fetcher(dataset, {name: value for name, value in spec.options.items() if name != "worker_init_fn"})
+    return ParallelFetcher(dataset, {name: value for name, value in spec.options.items() if name != "worker_init_fn"})
 
 
 def _as_fetched(examples: Examples) -> Examples:
     """The examples, collated one by one if the dataset's `__getitems__` gives something else than a list of them."""
-    if not hasattr(dataset := unwrap_subsets(examples.dataset, examples.indices, lambda _: False)[0], "__getitems__"):
+    dataset = unwrap_subsets(examples.dataset, examples.indices)[0]
+    if not hasattr(dataset, "__getitems__"):
         return examples
     index = int(examples.indices[0])
     examples.randomness.seed(index)
@@ -207,14 +209,14 @@ def _default_collate_will_do(examples: Examples) -> bool:
     return len(shapes(plain)) >= min(len(shapes(theirs)), 2)
 
 
-def _copies(items: list[Any]) -> list[Any]:
+def _copies(items: list[object]) -> list[object]:
     """A deep copy. Tensors are cloned, since `deepcopy` of a row of a `TensorDataset` copies all of the dataset."""
     groups = [item.values() if isinstance(item, dict) else item for item in items]
     parts = [part for group in groups for part in (group if isinstance(group, tuple | list | ValuesView) else [group])]
     return copy.deepcopy(items, {id(part): part.clone() for part in parts if type(part) is torch.Tensor})
 
 
-def _unaugmented(augmented: Examples, plain: Any) -> Examples:
+def _unaugmented(augmented: Examples, plain: object) -> Examples:
     """The same examples from the dataset `plain`, checked by its length and labels to be in the same order."""
     if not is_indexed(plain):
         kind = type(plain).__name__
@@ -228,12 +230,13 @@ def _unaugmented(augmented: Examples, plain: Any) -> Examples:
             "Pass the same examples in the same order."
         )
     # The examples keep the indices that they have in the loader's dataset, since reports name them by those.
-    in_order: Any = plain if dataset is augmented.dataset else Subset(plain, places.tolist())
+    in_order = plain if dataset is augmented.dataset else subset_of(plain, places)
     examples = _as_fetched(replace(augmented, dataset=in_order, collated_alone=False))
     rows = np.unique(np.linspace(0, len(examples) - 1, 4 * _CHECKED).astype(int))
     first, second = ([labels_in(augmented.item(row, draw)) for row in rows] for draw in (0, 1))
     theirs = [labels_in(examples.item(row)) for row in rows]
-    if first == second and (wrong := [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]):
+    wrong = [row for row, a, b in zip(rows, first, theirs, strict=True) if a != b]
+    if first == second and wrong:
         index = places[augmented.indices[wrong[0]]]
         raise SetupError(
             f"`unaugmented_dataset` has another label than the training set at index {index}. "

@@ -1,8 +1,7 @@
 """The user's held-out data: for the gap of their own model, and as the outside against which a study is checked."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -12,24 +11,17 @@ from pytorch_lightning.utilities.data import extract_batch_size
 
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import validation_loaders
-from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES
-from gencallbacks._record.comparable import other_randomness
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
-from gencallbacks._record.loader_examples import examples_of, overlap
-from gencallbacks._record.pool_arrays import outside_arrays
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.learner import local_loaders
-from gencallbacks._train.loaders import is_indexed, read_any_loader
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.values import digest
+from gencallbacks._errors import SetupError, log
+from gencallbacks._examples.examples import Batch, Examples
+from gencallbacks._examples.from_loader import examples_of
+from gencallbacks._loaders.spec import Indexed, is_indexed, read_any_loader
+from gencallbacks._loaders.stand_ins import local_loaders
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.values import digest
 
 NO_HELDOUT = "there is no validation loader. Give the Trainer one, or pass `test_loader`."
 TRAINED_ON = "some of your held-out examples are training examples. Pass a `test_loader` without them."
 _IDENTIFYING = 128
-_FEWEST_AUDITED = 1000
 
 
 @dataclass(frozen=True)
@@ -45,8 +37,8 @@ class HeldoutSource:
     """
 
     against: str
-    loader: Any
-    validation: Any
+    loader: object
+    validation: object
     batches: int | None
     note: str
 
@@ -76,13 +68,13 @@ class HeldoutSource:
         )
 
     @property
-    def dataset(self) -> Any:
+    def dataset(self) -> Indexed | None:
         """The loader's dataset, if it can be indexed."""
         dataset = getattr(self.loader, "dataset", None)
         return dataset if is_indexed(dataset) else None
 
     @property
-    def loaders(self) -> tuple[Any, Any]:
+    def loaders(self) -> tuple[object, object]:
         """The user's objects in it."""
         return self.loader, self.validation
 
@@ -101,7 +93,8 @@ class Heldout:
         self.examples: Examples | None = None
         self._sample: Examples | None = None
         try:
-            if len((spec := read_any_loader(self.loader)).indices):
+            spec = read_any_loader(self.loader)
+            if len(spec.indices):
                 every = examples_of(spec)[0]
                 self.examples, self._sample = some_of(every, limit), some_of(every, _IDENTIFYING)
             else:
@@ -119,77 +112,6 @@ class Heldout:
             return self.examples
         # A stream is read whole, since its start need not be like the rest.
         return (Batch(data, extract_batch_size(data)) for data in islice(local_loaders(self.loader), self._batches))
-
-
-class Outside:
-    """Some of the held-out examples, on which every run is scored too.
-
-    They are read at their first use, since that runs the user's code and so must happen in isolation.
-    """
-
-    def __init__(self, source: HeldoutSource) -> None:
-        self.source = source
-
-    def compare_with(self, train: Examples) -> None:
-        """Give the examples up unless they are new, and prepared as these are."""
-        examples = self._found[0]
-        if examples is None:
-            return
-        reason = TRAINED_ON if overlap(train, examples) else other_randomness(train, examples, train.is_random())
-        if reason:
-            vars(self)["_found"] = None, reason
-
-    @cached_property
-    def _found(self) -> tuple[Examples | None, str]:
-        """The examples and their digest, or None and the reason."""
-        try:
-            heldout = Heldout(self.source, OUTSIDE_EXAMPLES)
-            if heldout.examples is not None:
-                return heldout.examples, heldout.examples.digest()
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            log.warning("The held-out data cannot be read.", exc_info=True)
-            return None, f"your held-out data cannot be read ({describe(error)})."
-        return None, NO_HELDOUT if heldout.loader is None else f"your {heldout.against} data cannot be indexed."
-
-    @cached_property
-    def _most_audited(self) -> Examples | None:
-        return None if self._found[0] is None else Heldout(self.source, AUDITED_EXAMPLES).examples
-
-    def audited(self, pairs: int) -> Examples | None:
-        """Those against which the audit sets the first so many pairs of the pool. None if there are none."""
-        if self._most_audited is None:
-            return None
-        return replace(some_of(self._most_audited, audited_beside(pairs)), shuffled=True)
-
-    def describe(self) -> tuple[str, str]:
-        """The examples' digest and the reason that there are none. One of the two is empty."""
-        examples, text = self._found
-        return ("", text) if examples is None else (text, "")
-
-    def __len__(self) -> int:
-        return len(self._found[0] or ())
-
-    def forget_batches(self) -> None:
-        if (examples := self._found[0]) is not None:
-            examples.forget_batches()
-
-    def losses(self, host: EvalModule, scorer: Scorer) -> dict[str, np.ndarray]:
-        """The model's `outside_arrays`. Nothing if there are no examples, or they cannot be scored."""
-        examples, digest = self._found
-        if examples is None:
-            return {}
-        try:
-            return outside_arrays(scorer.score(host, examples, scorer.with_predictions(len(examples))), digest)
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            log.debug("The held-out data cannot be scored.", exc_info=True)
-            return {}
-
-
-def audited_beside(pairs: int) -> int:
-    """The most held-out examples that get witnesses beside so many pairs of a pool."""
-    return min(max(2 * pairs, _FEWEST_AUDITED), AUDITED_EXAMPLES)
 
 
 def some_of(examples: Examples, limit: int | None) -> Examples:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from gencallbacks._train.loaders import is_indexed, unwrap_subsets
+from gencallbacks._loaders.spec import Indexed, is_indexed, unwrap_subsets
 
 # The kinds of plain attributes that may be taken too. A whole number may be a strength, or the size of the data.
 FLAGS = (bool, str, float, type(None))
@@ -15,7 +15,7 @@ ALL_SETTINGS = (*FLAGS, int)
 _DATA = (np.ndarray, list, tuple, dict, str)
 
 
-class Borrowed:
+class WithHeldoutTransforms:
     """A dataset that is built on its first use, in the process that uses it. Neither of the two is changed.
 
     Args:
@@ -24,32 +24,32 @@ class Borrowed:
         switches: The kinds of its plain attributes to take too, such as `train=False`.
     """
 
-    def __init__(self, train: Any, heldout: Any, switches: tuple[type, ...]) -> None:
+    def __init__(self, train: Indexed, heldout: Indexed, switches: tuple[type, ...]) -> None:
         self.original, self._heldout, self._switches = train, heldout, switches
 
     @cached_property
-    def dataset(self) -> Any:
+    def dataset(self) -> Indexed:
         """Raises `LookupError` if the two have nothing in common."""
         return _like(self.original, self._heldout, self._switches)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self.dataset[index]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("_heldout", "dataset") or (name.startswith("__") and name != "__getitems__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Borrowed, (self.original, self._heldout, self._switches)
+    def __reduce__(self) -> tuple[object, ...]:
+        return WithHeldoutTransforms, (self.original, self._heldout, self._switches)
 
 
-def _like(train: Any, heldout: object, switches: tuple[type, ...]) -> Any:
+def _like(train: Any, heldout: Any, switches: tuple[type, ...]) -> Any:
     """A shallow copy of `train` that prepares its examples as `heldout` does."""
-    heldout = unwrap_subsets(heldout, np.zeros(0, dtype=int), lambda _: False)[0]
+    heldout = unwrap_subsets(heldout, np.zeros(0, dtype=int))[0]
     if isinstance(heldout, ConcatDataset):
         return _like(train, heldout.datasets[0], switches)
     if type(train) is Subset:
@@ -77,7 +77,7 @@ def _like(train: Any, heldout: object, switches: tuple[type, ...]) -> Any:
     return borrowed
 
 
-def _inner_like(train: object, heldout: object, switches: tuple[type, ...]) -> Any:
+def _inner_like(train: Indexed, heldout: Indexed, switches: tuple[type, ...]) -> Indexed:
     """The same for what both wrap, which may be a table or a list that needs no change."""
     try:
         return _like(train, heldout, switches) if isinstance(train, Dataset) else train

@@ -1,7 +1,6 @@
 """Some examples of any loader, for scoring alone. Unlike a study, that needs no way to resample them."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -9,10 +8,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import SetupError
-from gencallbacks._record.examples import Examples
-from gencallbacks._train.learner import local_loaders
-from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
-from gencallbacks._train.values import leaves
+from gencallbacks._examples.examples import Examples
+from gencallbacks._loaders.stand_ins import local_loaders
+from gencallbacks._loaders.training_data import FALLBACK_BATCH_SIZE
+from gencallbacks._state.values import leaves
 
 _STREAM_BYTES = 2**30
 
@@ -42,7 +41,7 @@ def rows_in(batch: object) -> int:
     return next(filter(None, map(rows_in, parts)), 0)
 
 
-def _batches(loader: Any) -> Iterator[Any]:
+def _batches(loader: Iterable[object]) -> Iterator[object]:
     """A loader's batches. Those of several loaders come together, as Lightning hands them to a training step."""
     if isinstance(loader, dict):
         return (dict(zip(loader, parts, strict=True)) for parts in zip(*map(_batches, loader.values()), strict=False))
@@ -51,7 +50,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     return iter(loader)
 
 
-def _rows(batch: object) -> list[Any]:
+def _rows(batch: object) -> list[object]:
     size = rows_in(batch)
     if not size or any(leaf.ndim and len(leaf) != size for leaf in leaves(batch)):
         raise SetupError("your training data has no index, and its batches do not have one row per example")

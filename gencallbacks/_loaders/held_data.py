@@ -12,10 +12,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, default_collate
 
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train.fetching import Fetcher, unchanged
-from gencallbacks._train.loaders import LoaderSpec, TransparentSubset
-from gencallbacks._train.memory import free_bytes
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._loaders.fetching import ParallelFetcher, unchanged
+from gencallbacks._loaders.spec import LoaderSpec, TransparentSubset
+from gencallbacks._state.memory import free_bytes
+from gencallbacks._state.randomness import Randomness
 
 _TRIED = 8
 # Of the free memory.
@@ -31,13 +31,13 @@ class _Random(EngineNotSupported):
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldTensors:
     """Collated examples. `rows` gives the row that holds each position of the loader's data."""
 
     data: Any
     rows: np.ndarray
 
-    def placed(self, device: torch.device) -> "Held":
+    def placed(self, device: torch.device) -> "HeldTensors":
         """The same on the device, if it fits there."""
         if sum(tensor.nbytes for tensor in tensors_in(self.data)) > _SHARE * free_bytes(device):
             return self
@@ -47,7 +47,7 @@ class Held:
     def device(self) -> torch.device:
         return tensors_in(self.data)[0].device
 
-    def batch(self, rows: torch.Tensor) -> Any:
+    def batch(self, rows: torch.Tensor) -> object:
         """The examples in these rows, with the shape of `rows` in front."""
 
         def pick(whole: torch.Tensor) -> torch.Tensor:
@@ -60,7 +60,10 @@ class Held:
 class _HeldSubset(TransparentSubset):
     """Some of a loader's examples, which gives a whole batch of them by one lookup."""
 
-    def __init__(self, spec: LoaderSpec, positions: np.ndarray, held: Held) -> None:
+    _held: HeldTensors
+    _rows: np.ndarray
+
+    def __init__(self, spec: LoaderSpec, positions: np.ndarray, held: HeldTensors) -> None:
         super().__init__(spec.dataset, spec.indices[positions].tolist())
         vars(self).update(_held=held, _rows=held.rows[positions])
 
@@ -68,7 +71,7 @@ class _HeldSubset(TransparentSubset):
         return self._held.batch(torch.from_numpy(self._rows[indices]))
 
 
-def held_loader(spec: LoaderSpec, held: Held, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
+def held_loader(spec: LoaderSpec, held: HeldTensors, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
     """A loader that gives the batches of `loader_on` without reading the dataset."""
     spec = replace(spec, options={"collate_fn": unchanged})
     return spec.loader(_HeldSubset(spec, positions, held), positions, draws, seed)
@@ -84,14 +87,14 @@ class PoolReader:
     """
 
     def __init__(self, spec: LoaderSpec, positions: np.ndarray, hold: bool) -> None:
-        self._spec, self._positions, self.fetcher = spec, positions, Fetcher(spec.dataset, spec.options)
+        self._spec, self._positions, self.fetcher = spec, positions, ParallelFetcher(spec.dataset, spec.options)
         self._randomness = Randomness(spec.dataset, spec.options)
-        self._fixed: Held | None = None
+        self._fixed: HeldTensors | None = None
         self.random = self.can_hold = False
         if hold and spec.options["collate_fn"] is default_collate:
             self._try_some(positions[:_TRIED])
 
-    def fixed(self, device: torch.device) -> Held | None:
+    def fixed(self, device: torch.device) -> HeldTensors | None:
         """The whole pool, which is read once. None if it is random or cannot be held."""
         if self._fixed is None and self.can_hold and not self.random:
             try:
@@ -105,7 +108,7 @@ class PoolReader:
                 self.can_hold = False
         return self._fixed
 
-    def batch(self, key: tuple[np.ndarray, int | None]) -> Any:
+    def batch(self, key: tuple[np.ndarray, int | None]) -> object:
         """The loader's batch of the examples at some positions, under a seed of its own unless that is None."""
         positions, seed = key
         if seed is None:
@@ -130,7 +133,7 @@ class PoolReader:
     def _chunks(self, positions: np.ndarray) -> list[np.ndarray]:
         return np.array_split(positions, math.ceil(len(positions) / max(self._spec.batch_size, 64)))
 
-    def _joined(self, positions: np.ndarray, parts: Iterator[object]) -> Held:
+    def _joined(self, positions: np.ndarray, parts: Iterator[object]) -> HeldTensors:
         """Take the next parts, until they hold these positions."""
         whole, done = None, 0
         while done < len(positions):
@@ -144,16 +147,16 @@ class PoolReader:
             done += len(source)
         rows = np.zeros(len(self._spec.indices), dtype=np.int64)
         rows[positions] = np.arange(len(positions))
-        return Held(whole, rows)
+        return HeldTensors(whole, rows)
 
-    def _unchanging(self, positions: np.ndarray) -> Any:
+    def _unchanging(self, positions: np.ndarray) -> object:
         with self._randomness.watched() as drew:
             items = self._spec.fetch(positions)
         if drew():
             raise _Random("the dataset is random")
         return self._stacked(items)
 
-    def _stacked(self, items: list[Any]) -> Any:
+    def _stacked(self, items: list[object]) -> object:
         try:
             return default_collate(items)
         except (RuntimeError, TypeError, KeyError) as error:

@@ -1,7 +1,7 @@
 """Any sampler or batch sampler. A copy runs the user's own, and passes over the examples that it does not train on."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from lightning_fabric.utilities.data import sized_len
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from gencallbacks._compat.private import wrapped_sampler
 from gencallbacks._errors import SetupError
-from gencallbacks._train.attributes import reachable
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._state.attributes import reachable
+from gencallbacks._state.randomness import Randomness
 
 if TYPE_CHECKING:
-    from gencallbacks._train.loaders import LoaderSpec
+    from gencallbacks._loaders.spec import LoaderSpec
 
 # A sampler that draws with replacement needs several passes to show all that it can draw.
 _MOST_PASSES, _MOST_DRAWS = 200, 2 * 10**7
@@ -26,10 +26,10 @@ _TRIED_BATCHES = 16
 
 
 @dataclass(frozen=True)
-class OwnOrder:
+class OwnSampler:
     """The sampler of a loader, or its batch sampler if that is the user's own."""
 
-    users: DataLoader[Any]
+    users: DataLoader[object]
 
     @property
     def gives_batches(self) -> bool:
@@ -40,7 +40,8 @@ class OwnOrder:
         sampler, size = self._fresh(), len(self.users.dataset)  # type: ignore[arg-type]
         seen = np.zeros(size, dtype=bool)
         sizes: list[int] = []
-        with (randomness := Randomness(sampler)).preserved():
+        randomness = Randomness(sampler)
+        with randomness.preserved():
             randomness.seed(0)
             for epoch in range(min(max(epochs, 1), _MOST_PASSES, 1 + _MOST_DRAWS // max(size, 1))):
                 _set_epoch(sampler, epoch)
@@ -56,7 +57,9 @@ class OwnOrder:
         ranks = getattr(self._wrapper, "num_replicas", 1) if wrapped_sampler(self._wrapper) is not None else 1
         return np.flatnonzero(seen), sum(sizes), self.users.batch_sampler.batch_size * ranks  # type: ignore[union-attr]
 
-    def loader(self, spec: "LoaderSpec", dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader[Any]:
+    def loader(
+        self, spec: "LoaderSpec", dataset: Dataset[object], positions: np.ndarray, draws: int, seed: int
+    ) -> DataLoader[object]:
         """See `LoaderSpec.loader`."""
         sampler, places = self._fresh(), {int(index): place for place, index in enumerate(spec.indices[positions])}
         Randomness(sampler, include_global=False).seed(seed)
@@ -69,25 +72,26 @@ class OwnOrder:
         return DataLoader(dataset, batch_sampler=drawn, **options)
 
     @property
-    def _wrapper(self) -> Any:
+    def _wrapper(self) -> object:
         return self.users.batch_sampler if self.gives_batches else self.users.batch_sampler.sampler  # type: ignore[union-attr]
 
-    def _fresh(self) -> Any:
+    def _fresh(self) -> object:
         """A copy of the sampler, which shares only the data with it."""
         inner = wrapped_sampler(self._wrapper)
         shared = (each for each in reachable(self.users.dataset) if not isinstance(each, tuple))
         return copy.deepcopy(self._wrapper if inner is None else inner, {id(each): each for each in shared})
 
-    def _one_pass(self, sampler: Any) -> list[list[Any]]:
+    def _one_pass(self, sampler: Any) -> list[list[int]]:
         """Its batches in one epoch, or its indices as one batch. An endless one draws as many as the dataset has."""
         size = sized_len(sampler) or len(self.users.dataset)  # type: ignore[arg-type]
-        drawn = [each.tolist() if isinstance(each, torch.Tensor) else each for each in islice(sampler, size)]
+        drawn: list[Any] = [each.tolist() if isinstance(each, torch.Tensor) else each for each in islice(sampler, size)]
         return list(map(list, drawn)) if self.gives_batches else [drawn]
 
     def _can_refill(self, spec: "LoaderSpec") -> bool:
         """Whether examples of neighbouring batches can share one. Those that are grouped by their shape cannot."""
         sampler = self._fresh()
-        with (randomness := Randomness(sampler, spec.dataset)).preserved(), suppress(Exception):
+        randomness = Randomness(sampler, spec.dataset)
+        with randomness.preserved(), suppress(Exception):
             randomness.seed(0)
             firsts = [batch[0] for batch in self._one_pass(sampler)[:_TRIED_BATCHES]]
             spec.batch(np.searchsorted(spec.indices, firsts))
@@ -98,21 +102,24 @@ class OwnOrder:
 class _Restricted:
     """Gives `length` items in each epoch, in as many passes as that takes. It has the attributes of the user's."""
 
-    def __init__(self, inner: Any, length: int, one_pass: Any) -> None:
+    _length: int
+    _one_pass: Callable[[], Sequence[object]]
+
+    def __init__(self, inner: object, length: int, one_pass: Callable[[], Sequence[object]]) -> None:
         vars(self).update(_inner=inner, _length=length, _one_pass=one_pass)
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        items: list[Any] = []
+        items: list[object] = []
         for _ in range(_MOST_PASSES):
             items += self._one_pass()
             if len(items) >= self._length:
                 break
         yield from items[: self._length]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if "_inner" not in vars(self):
             raise AttributeError(name)
         return getattr(self._inner, name)
@@ -121,10 +128,11 @@ class _Restricted:
         setattr(self._inner, name, value)
 
 
-def _set_epoch(sampler: Any, epoch: int) -> None:
+def _set_epoch(sampler: object, epoch: int) -> None:
     for each in (sampler, getattr(sampler, "sampler", sampler)):
-        if callable(getattr(each, "set_epoch", None)):
-            each.set_epoch(epoch)
+        set_epoch = getattr(each, "set_epoch", None)
+        if callable(set_epoch):
+            set_epoch(epoch)
 
 
 def _indices(batches: list[list[int]], places: dict[int, int]) -> list[int]:

@@ -2,25 +2,25 @@
 
 import math
 import zlib
-from typing import Any
 
 import numpy as np
 
 from gencallbacks._errors import SetupError
-from gencallbacks._train.loaders import LoaderSpec, loader_on, read_any_loader
-from gencallbacks._train.same_examples import ExampleFinder
+from gencallbacks._loaders.same_examples import ExampleFinder
+from gencallbacks._loaders.spec import LoaderSpec, loader_on, read_any_loader
 
 
-class Reloading:
+class ReloadedLoaders:
     """Finds the examples of the `last` loader in those of any epoch."""
 
     def __init__(self, last: LoaderSpec) -> None:
         self._finder = ExampleFinder(last)
 
-    def loader(self, users: object, positions: np.ndarray, seed: int, equal_steps: bool) -> Any:
+    def loader(self, users: object, positions: np.ndarray, seed: int, equal_steps: bool) -> object:
         """A copy's loader in place of the user's. `positions` are its examples among the last loader's."""
         spec, share = read_any_loader(users), len(positions) / len(self._finder.known.indices)
-        if (keys := self._finder.keys(spec, needs_labels=False)) is None:
+        keys = self._finder.keys(spec, needs_labels=False)
+        if keys is None:
             raise SetupError(
                 "Your Trainer reloads its data, and the examples of an earlier epoch cannot be found among those of "
                 "the last. Build each epoch's data as a `Subset` of one dataset. If each has new ones, use `runs=0`."

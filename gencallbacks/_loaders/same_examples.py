@@ -1,13 +1,12 @@
 """Finds the examples of one loader in another, which may have a dataset object of its own for the same rows."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from gencallbacks._train.loaders import LoaderSpec, sources
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.values import digest, labels_in
+from gencallbacks._loaders.spec import LoaderSpec, sources
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.values import digest, labels_in
 
 _COMPARED = 32
 
@@ -18,7 +17,7 @@ class ExampleFinder:
     def __init__(self, known: LoaderSpec) -> None:
         self.known = known
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"known": self.known}
 
     def keys(self, spec: LoaderSpec, *, needs_labels: bool) -> tuple[np.ndarray, np.ndarray] | None:
@@ -38,7 +37,8 @@ class ExampleFinder:
                 return spec.indices, known.indices
             if np.isin(_digests(spec, rows), self._known_digests).any():
                 return _digests(spec, np.arange(len(spec.indices))), self._known_digests
-            if aligned and (labels := _labels(spec, rows)) == _labels(known, rows):
+            labels = _labels(spec, rows)
+            if aligned and labels == _labels(known, rows):
                 return (spec.indices, known.indices) if len(set(labels)) > 1 or not needs_labels else None
         return None
 

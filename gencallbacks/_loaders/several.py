@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._errors import SetupError
-from gencallbacks._train.loaders import LoaderSpec, loader_on, read_any_loader
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.same_examples import ExampleFinder
-from gencallbacks._train.values import leaves
+from gencallbacks._loaders.same_examples import ExampleFinder
+from gencallbacks._loaders.spec import Indexed, LoaderSpec, loader_on, read_any_loader
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.values import leaves
 
 
 @dataclass(frozen=True)
-class Several:
+class SeveralLoaders:
     """The user's loaders.
 
     Attributes:
@@ -25,13 +24,13 @@ class Several:
         studied: The one whose examples the study is about.
     """
 
-    tree: Any
+    tree: object
     mode: str
-    studied: DataLoader[Any]
-    _fixed: dict[int, Any] = field(default_factory=dict, compare=False)
+    studied: DataLoader[object]
+    _fixed: dict[int, object] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, tree: object, mode: str, heldout: object) -> "Several | None":
+    def of(cls, tree: object, mode: str, heldout: Indexed | None) -> "SeveralLoaders | None":
         """None for a single loader. The first whose examples have the form of the `heldout` dataset's is studied."""
         loaders = _loaders_in(tree)
         if isinstance(tree, DataLoader) or not loaders:
@@ -42,18 +41,20 @@ class Several:
     @property
     def name(self) -> str:
         """How the report names the studied loader."""
-        if isinstance(self.tree, dict) and (keys := [key for key, each in self.tree.items() if each is self.studied]):
-            return repr(keys[0])
+        if isinstance(self.tree, dict):
+            for key, loader in self.tree.items():
+                if loader is self.studied:
+                    return repr(key)
         return f"number {1 + _loaders_in(self.tree).index(self.studied)}"
 
-    def with_batch(self, batch: object, feed: Callable[[Any], object]) -> Any:
+    def with_batch(self, batch: object, feed: Callable[[object], object]) -> object:
         """What a training step gets: this batch in the studied loader's place, and in the others' always the same."""
         return feed(self._mapped(lambda loader: batch if loader is self.studied else self._fixed_batch(loader)))
 
-    def with_loader(self, loader: object, finder: ExampleFinder, positions: np.ndarray, seed: int) -> Any:
+    def with_loader(self, loader: object, finder: ExampleFinder, positions: np.ndarray, seed: int) -> object:
         """The loaders of a copy, which has the examples at these positions. The others lose those that it has not."""
 
-        def of_copy(users: DataLoader[Any]) -> Any:
+        def of_copy(users: DataLoader[object]) -> object:
             if users is self.studied:
                 return loader
             try:
@@ -66,22 +67,23 @@ class Several:
 
         return self._mapped(of_copy)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_fixed": {}}
 
-    def _mapped(self, function: Callable[[DataLoader[Any]], object]) -> Any:
+    def _mapped(self, function: Callable[[DataLoader[object]], object]) -> object:
         return apply_to_collection(self.tree, DataLoader, function)
 
-    def _fixed_batch(self, loader: DataLoader[Any]) -> Any:
+    def _fixed_batch(self, loader: DataLoader[object]) -> object:
         if id(loader) not in self._fixed:
-            with (randomness := Randomness(loader.dataset)).preserved():
+            randomness = Randomness(loader.dataset)
+            with randomness.preserved():
                 randomness.seed(0)
                 spec: LoaderSpec = read_any_loader(loader)
                 self._fixed[id(loader)] = spec.batch(np.arange(2) % len(spec.indices))
         return self._fixed[id(loader)]
 
 
-def _loaders_in(tree: object) -> list[DataLoader[Any]]:
+def _loaders_in(tree: object) -> list[DataLoader[object]]:
     """The loaders in nested lists and dicts. It is empty if those hold anything else, such as ready-made batches."""
     if isinstance(tree, DataLoader):
         return [tree]
@@ -90,7 +92,7 @@ def _loaders_in(tree: object) -> list[DataLoader[Any]]:
     return [loader for each in found for loader in each] if all(found) else []
 
 
-def _form(dataset: Any) -> list[int] | None:
+def _form(dataset: Dataset[object] | Indexed) -> list[int] | None:
     """The number of dimensions of each part of a dataset's first example."""
     try:
         return [leaf.ndim for leaf in leaves(dataset[0])]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -25,8 +26,11 @@ from torch.utils.data import (
 from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._compat.private import wrapped_sampler
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation.network import fetching
-from gencallbacks._train.own_order import OwnOrder
+from gencallbacks._loaders.own_sampler import OwnSampler
+from gencallbacks._workers.network import fetching
+
+if TYPE_CHECKING:
+    from gencallbacks._loaders.several import SeveralLoaders
 
 _OPTIONS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
@@ -34,6 +38,14 @@ _OPTIONS = (
 )  # fmt: skip
 # Lightning's only shares the dataset out among the ranks, as torch's do. Any other may hide a sampler, and is refused.
 _UNREPEATED = classes("overrides.distributed.UnrepeatedDistributedSampler")
+
+
+class Indexed(Protocol):
+    """A dataset that has a length and gives its examples by index. It need not derive from `Dataset`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +64,7 @@ class LoaderSpec:
         among: The loaders beside this one, if the training has several.
     """
 
-    dataset: Any
+    dataset: Indexed
     indices: np.ndarray
     batch_size: int
     drop_last: bool = False
@@ -61,9 +73,9 @@ class LoaderSpec:
     weights: np.ndarray | None = None
     draws: int
     options: dict[str, Any]
-    own_order: OwnOrder | None = None
+    own_sampler: OwnSampler | None = None
     mean_batch: float | None = None
-    among: Any = None
+    among: "SeveralLoaders | None" = None
 
     def batches(self, draws: int) -> int:
         """The number of batches in an epoch of `draws` examples."""
@@ -71,10 +83,10 @@ class LoaderSpec:
             return math.ceil(round(draws / self.mean_batch, 6))
         return draws // self.batch_size if self.drop_last else math.ceil(draws / self.batch_size)
 
-    def loader(self, dataset: Any, positions: np.ndarray, draws: int, seed: int) -> DataLoader:
+    def loader(self, dataset: Dataset[object], positions: np.ndarray, draws: int, seed: int) -> DataLoader:
         """A loader over `dataset`, which holds `indices[positions]`. Its order depends on the seed alone."""
-        if self.own_order is not None:
-            return self.own_order.loader(self, dataset, positions, draws, seed)
+        if self.own_sampler is not None:
+            return self.own_sampler.loader(self, dataset, positions, draws, seed)
         return DataLoader(
             dataset,
             batch_size=self.batch_size,
@@ -84,12 +96,12 @@ class LoaderSpec:
             **self.options,
         )
 
-    def fetch(self, positions: np.ndarray) -> Any:
+    def fetch(self, positions: np.ndarray) -> list[object]:
         """What the loader hands to its `collate_fn` for the examples at these positions."""
         return fetch(self.dataset, self.indices[positions].tolist())
 
     @fetching
-    def batch(self, positions: np.ndarray) -> Any:
+    def batch(self, positions: np.ndarray) -> object:
         return self.options["collate_fn"](self.fetch(positions))
 
     def without_workers(self) -> "LoaderSpec":
@@ -142,19 +154,19 @@ class _EpochSampler(Sampler[int]):
         return torch.randperm(self.size, generator=generator) if self.in_order is None else self.in_order
 
 
-def is_indexed(dataset: object) -> bool:
+def is_indexed(dataset: object) -> TypeGuard[Indexed]:
     """Whether a dataset has a length and gives its examples by index."""
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
 @fetching
-def fetch(dataset: Any, indices: list[int]) -> Any:
+def fetch(dataset: Indexed, indices: list[int]) -> list[object]:
     """What a DataLoader hands to its `collate_fn` for these examples."""
     together = getattr(dataset, "__getitems__", None)
     return together(indices) if together else [dataset[index] for index in indices]
 
 
-def collate_of(loader: object) -> Callable[[list[Any]], Any]:
+def collate_of(loader: object) -> Callable[[list[object]], object]:
     """The function with which a loader turns examples into a batch. The default one, if it does no batching."""
     return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else default_collate
 
@@ -173,7 +185,7 @@ def read_loader(loader: object) -> LoaderSpec:
     if type(batches) is not BatchSampler:
         cause = "`batch_size=None`" if batches is None else f"the batch sampler {type(batches).__name__}"
         raise SetupError(f"it has {cause}")
-    size = len(loader.dataset)  # type: ignore[arg-type]
+    size = len(loader.dataset)
     spec = LoaderSpec(
         dataset=loader.dataset,
         indices=np.arange(size),
@@ -193,7 +205,7 @@ def read_any_loader(loader: Any, epochs: int = 1) -> LoaderSpec:
         plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         if not (plain and is_indexed(loader.dataset) and loader.batch_sampler is not None):
             raise
-    order = OwnOrder(loader)
+    order = OwnSampler(loader)
     indices, draws, batch_size = order.explore(epochs)
     options = {name: getattr(loader, name) for name in _OPTIONS}
     drop_last = not order.gives_batches and loader.batch_sampler.drop_last
@@ -205,7 +217,7 @@ def read_any_loader(loader: Any, epochs: int = 1) -> LoaderSpec:
         drop_last=drop_last,
         draws=draws,
         options=options,
-        own_order=order,
+        own_sampler=order,
     )
 
 
@@ -241,17 +253,23 @@ def _as_indices(listed: object) -> np.ndarray:
     return torch.as_tensor(listed, dtype=torch.int64, device="cpu").numpy()
 
 
-def unwrap_subsets(dataset: object, indices: np.ndarray, until: Callable[[Any], bool]) -> tuple[Any, np.ndarray]:
-    """The same examples as indices into what a Subset wraps, down to the first dataset for which `until` holds."""
+def subset_of(dataset: Indexed, indices: np.ndarray) -> Subset[object]:
+    return Subset(cast("Dataset[object]", dataset), indices.tolist())
+
+
+def unwrap_subsets(
+    dataset: Indexed, indices: np.ndarray, until: Callable[[Indexed], bool] = lambda _: False
+) -> tuple[Indexed, np.ndarray]:
+    """The same examples as indices into what Subsets wrap, down to the first dataset for which `until` holds."""
     while not until(dataset) and isinstance(dataset, Subset):
         indices = _as_indices(dataset.indices)[indices]
-        dataset = dataset.dataset
+        dataset = cast(Indexed, dataset.dataset)
     return dataset, indices
 
 
-def sources(dataset: object, indices: np.ndarray) -> np.ndarray:
+def sources(dataset: Indexed, indices: np.ndarray) -> np.ndarray:
     """A number for each example, which stands for the innermost dataset and its index there."""
-    dataset, indices = unwrap_subsets(dataset, indices, lambda _: False)
+    dataset, indices = unwrap_subsets(dataset, indices)
     if not isinstance(dataset, ConcatDataset):
         return (np.asarray(indices, dtype=np.uint64) << np.uint64(32)) + np.uint64(id(dataset) // 16 % 2**32)
     found = np.zeros(len(indices), dtype=np.uint64)
@@ -259,14 +277,17 @@ def sources(dataset: object, indices: np.ndarray) -> np.ndarray:
         dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
     ):
         inside = (start <= indices) & (indices < end)
-        found[inside] = sources(part, indices[inside] - start)
+        found[inside] = sources(cast(Indexed, part), indices[inside] - start)
     return found
 
 
-class TransparentSubset(Subset[Any]):
+class TransparentSubset(Subset[object]):
     """A Subset that also has its dataset's attributes. Those with one entry per example are cut down to match."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __init__(self, dataset: Indexed, indices: Sequence[int]) -> None:
+        super().__init__(cast("Dataset[object]", dataset), indices)
+
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or "dataset" not in vars(self):
             raise AttributeError(name)
         value, size = getattr(self.dataset, name), len(self.dataset)  # type: ignore[arg-type]

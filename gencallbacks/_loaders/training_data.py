@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Trainer
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import combining_mode
 from gencallbacks._errors import SetupError
 from gencallbacks._groups import check_length
-from gencallbacks._train.loaders import (
+from gencallbacks._loaders.reloading import ReloadedLoaders
+from gencallbacks._loaders.same_examples import ExampleFinder
+from gencallbacks._loaders.several import SeveralLoaders
+from gencallbacks._loaders.spec import (
+    Indexed,
     LoaderSpec,
     TransparentSubset,
     collate_of,
     is_indexed,
     loader_on,
     read_any_loader,
+    subset_of,
     unwrap_subsets,
 )
-from gencallbacks._train.reloading import Reloading
-from gencallbacks._train.same_examples import ExampleFinder
-from gencallbacks._train.several import Several
 
 FALLBACK_BATCH_SIZE = 32
 # For a fit whose length is not known.
@@ -56,13 +58,13 @@ class TrainingSource:
         loader, batches = trainer.train_dataloader, trainer.num_training_batches
         return cls(loader, batches, epochs or _MANY_EPOCHS, trainer.world_size, combining_mode(trainer))
 
-    def read(self, heldout: object = None) -> LoaderSpec:
+    def read(self, heldout: Indexed | None = None) -> LoaderSpec:
         """The loader's description. Of several, that of the one whose examples are like the `heldout` dataset's.
 
         Raises `SetupError` with the cause, to which callers add a remedy.
         """
         tree = self.loader.iterables if is_a(self.loader, "utilities.CombinedLoader") else self.loader
-        several = Several.of(tree, self.mode, heldout)
+        several = SeveralLoaders.of(tree, self.mode, heldout)
         loader = self.loader if several is None else several.studied
         spec = replace(read_any_loader(loader, self.epochs), among=several)
         if self.batches is None or self.batches >= (sized_len(loader) or math.inf):
@@ -71,7 +73,9 @@ class TrainingSource:
         seen = min(int(self.batches * spec.batch_size), spec.draws) if math.isfinite(self.batches) else spec.draws
         return replace(spec, draws=seen, indices=spec.indices if spec.shuffle else spec.indices[:seen])
 
-    def to_resample(self, heldout: object, factory: Callable[[Any], object] | None, fallback: object) -> LoaderSpec:
+    def to_resample(
+        self, heldout: Indexed | None, factory: Callable[[Dataset[object]], object] | None, fallback: Indexed | None
+    ) -> LoaderSpec:
         """The same for a study. Raises `SetupError` if the data cannot be resampled.
 
         With a `factory` any loader will do, since only its examples and their collation are needed. `fallback` gives
@@ -81,7 +85,7 @@ class TrainingSource:
             spec = self.read(heldout)
         except SetupError as cause:
             return self._by_factory(factory, fallback, cause)
-        if factory is not None and (spec.among is not None or spec.own_order is not None):
+        if factory is not None and (spec.among is not None or spec.own_sampler is not None):
             return self._by_factory(factory, fallback, SetupError("`loader_factory` stands for several loaders"))
         loader = self.loader if spec.among is None else spec.among.studied
         if self.ranks > 1 and spec.batch_size == getattr(loader.batch_sampler, "batch_size", spec.batch_size):
@@ -92,7 +96,7 @@ class TrainingSource:
             )
         return spec
 
-    def to_score(self, heldout: object, fallback: object) -> LoaderSpec:
+    def to_score(self, heldout: Indexed | None, fallback: Indexed | None) -> LoaderSpec:
         """The same for scoring alone: however the loader draws its examples, only their collation matters."""
         try:
             return self.read(heldout)
@@ -105,7 +109,9 @@ class TrainingSource:
                 lambda data: DataLoader(data, FALLBACK_BATCH_SIZE, collate_fn=collate), fallback, cause
             )
 
-    def _by_factory(self, factory: Callable[[Any], object] | None, fallback: Any, cause: SetupError) -> LoaderSpec:
+    def _by_factory(
+        self, factory: Callable[[Dataset[object]], object] | None, fallback: Indexed | None, cause: SetupError
+    ) -> LoaderSpec:
         dataset = getattr(self.loader, "dataset", None)
         dataset = dataset if is_indexed(dataset) else fallback
         if factory is None or dataset is None:
@@ -114,7 +120,7 @@ class TrainingSource:
                 f"The training loader cannot be resampled: {cause}. Pass `loader_factory`, a function that turns "
                 f"a dataset into your kind of loader{also}."
             ) from None
-        made = factory(Subset(dataset, range(len(dataset))))
+        made = factory(subset_of(dataset, np.arange(len(dataset))))
         return LoaderSpec(
             dataset=dataset,
             indices=np.arange(len(dataset)),
@@ -141,8 +147,8 @@ class TrainingData:
     users: LoaderSpec
     size: int
     equal_steps: bool = False
-    factory: Callable[[Any], Any] | None = None
-    reloading: Reloading | None = None
+    factory: Callable[[Dataset[object]], object] | None = None
+    reloading: ReloadedLoaders | None = None
     needs_two: bool = False
     most_draws: int | None = None
 
@@ -179,13 +185,13 @@ class TrainingData:
     @property
     def is_plain(self) -> bool:
         """Whether a copy's batches follow from `spec.sampler` alone."""
-        return self.batches is not None and self.users.own_order is None
+        return self.batches is not None and self.users.own_sampler is None
 
     def of_size(self, size: int) -> "TrainingData":
         """The same for a copy with this many examples, where groups make that differ from run to run."""
         return replace(self, size=size)
 
-    def loader(self, positions: np.ndarray, seed: int, users: object) -> Any:
+    def loader(self, positions: np.ndarray, seed: int, users: object) -> object:
         """The training loader of a copy, over the examples at these positions. `users` is the one that it replaces."""
         spec = self.spec
         if self.factory is not None:

@@ -6,10 +6,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gencallbacks._errors import log
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.heldout import audited_beside
-from gencallbacks._record.scorers import Scorer
+from gencallbacks._examples.examples import Examples
+from gencallbacks._measure.outside import audited_beside
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
 from gencallbacks._store.records import Manifest
 
 # In forward passes: a training step, and the witnesses of one example.
@@ -29,7 +29,7 @@ class Budget(NamedTuple):
     lean: bool = False
 
 
-def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples) -> float:
+def operations_per_example(evaluator: EvalModule, scorer: Scorer, examples: Examples) -> float:
     """The arithmetic in one example's forward pass, padded as in a training's batch.
 
     Where torch cannot count it, each weight counts as used once.
@@ -39,12 +39,12 @@ def operations_per_example(host: EvalModule, scorer: Scorer, examples: Examples)
         batch = examples.batch(range(max(examples.step_size, 2)))
     try:
         with counter:
-            scorer.scores_of(host, batch)
+            scorer.scores_of(evaluator, batch)
     except Exception:
         log.debug("The operations in a forward pass cannot be counted.", exc_info=True)
     return max(
         counter.get_total_flops() / max(batch.size, 2),
-        2 * sum(weight.numel() for weight in host.module.parameters()),
+        2 * sum(weight.numel() for weight in evaluator.module.parameters()),
         1,
     )
 

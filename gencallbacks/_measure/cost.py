@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from gencallbacks._record.budget import WITNESSES, witnessed_checkpoints, witnessed_examples
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.gradients import examples_for
-from gencallbacks._record.scorers import Scorer
+from gencallbacks._examples.examples import Examples
+from gencallbacks._measure.budget import WITNESSES, witnessed_checkpoints, witnessed_examples
+from gencallbacks._measure.gradients import examples_for
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
 from gencallbacks._store.records import Manifest
 
 # In forward passes on two examples: one example's gradient, and what whitening adds to each batch in each layer.
@@ -32,7 +32,7 @@ class MeasuringTime:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speeds:
+class MeasuringSpeeds:
     """What the parts of measuring take on this machine, in seconds, and how large the model and the pool are.
 
     Attributes:
@@ -53,10 +53,13 @@ class Speeds:
     weights: int
 
     @classmethod
-    def of(cls, host: EvalModule, scorer: Scorer, pool: Examples, layers: int, weights: int) -> "Speeds":
-        few, batch = scorer.alone(pool, 0), next(scorer.batches(host, pool))
-        call, whole = _timed(lambda: scorer.scores_of(host, few)), _timed(lambda: scorer.scores_of(host, batch))
-        matrix = torch.ones(256, 256, dtype=torch.float32, device=host.device)
+    def of(cls, evaluator: EvalModule, scorer: Scorer, pool: Examples, layers: int, weights: int) -> "MeasuringSpeeds":
+        few, batch = scorer.alone(pool, 0), next(scorer.batches(evaluator, pool))
+        call, whole = (
+            _timed(lambda: scorer.scores_of(evaluator, few)),
+            _timed(lambda: scorer.scores_of(evaluator, batch)),
+        )
+        matrix = torch.ones(256, 256, dtype=torch.float32, device=evaluator.device)
         workers = pool.fetcher.workers if pool.fetcher is not None else 0
         return cls(
             call=call,

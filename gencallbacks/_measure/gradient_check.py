@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from gencallbacks._record.layers import LayerSpec
-from gencallbacks._train.weights import Weights, is_continuous, load_state, tensors
+from gencallbacks._measure.layers import LayerSpec
+from gencallbacks._state.weights import Weights, is_continuous, load_state, tensors
 
 # As shares of each tensor's typical size, to both sides.
 _STEPS = (1e-2, -1e-2, 1e-3, -1e-3)

@@ -1,20 +1,16 @@
 """Splits a module's weights into layers, the units for which a study reports its per-layer numbers."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
-from torch.overrides import TorchFunctionMode
 
 from gencallbacks._compat.private import COMPILED
-from gencallbacks._errors import SetupError, plain
-from gencallbacks._train.trunk_chain import paused
-from gencallbacks._train.weights import is_continuous, sizes_of, tensors, uncompiled_name
+from gencallbacks._errors import SetupError
+from gencallbacks._state.weights import is_continuous, sizes_of, tensors, uncompiled_name
+from gencallbacks._validation import plain
 
 Patterns = Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -39,15 +35,15 @@ def checked_patterns(layers: object) -> Patterns:
     """The `layers` argument as None, a list of patterns, or a dict of such lists. Else raises `SetupError`."""
     if layers is None:
         return None
-    layers = plain([layers] if isinstance(layers, str) else layers)
-    groups = list(layers.values()) if isinstance(layers, Mapping) else [layers]
+    given = plain([layers] if isinstance(layers, str) else layers)
+    groups = list(given.values()) if isinstance(given, Mapping) else [given]
     listed = [[group] if isinstance(group, str) else group for group in groups]
     if not listed or not all(isinstance(g, Sequence) and g and all(isinstance(p, str) for p in g) for g in listed):
         raise SetupError(
             '`layers` must be a list of name patterns such as ["encoder.*", "head"], or a dict from a name to its '
-            f"patterns, not {layers!r}."
+            f"patterns, not {given!r}."
         )
-    return dict(zip(layers, map(list, listed), strict=True)) if isinstance(layers, Mapping) else list(layers)
+    return dict(zip(given, map(list, listed), strict=True)) if isinstance(given, Mapping) else list(given)
 
 
 def find_layers(
@@ -98,7 +94,8 @@ def find_layers(
             merged.append((name, sorted(paths, key=lambda path: first_use([path]))))
     layers = [LayerSpec(name, inside(weights, paths)) for name, paths in merged]
     claimed = [name for layer in layers for name in layer.weights]
-    if twice := [name for name in set(claimed) if claimed.count(name) > 1]:
+    twice = [name for name in set(claimed) if claimed.count(name) > 1]
+    if twice:
         raise SetupError(f"`layers` puts {min(twice)} in two layers. Make the patterns exclude each other.")
     return layers
 
@@ -107,48 +104,6 @@ def sizes_of_layers(module: nn.Module, layers: Sequence[LayerSpec]) -> dict[str,
     """The number of weights in each layer."""
     sizes = sizes_of(module)
     return {layer.name: sum(sizes[name] for name in layer.weights) for layer in layers}
-
-
-def order_of_use(module: nn.Module, forward: Callable[[], object]) -> list[str]:
-    """The names of the tensors that a forward pass uses, in that order."""
-    with torch.no_grad(), FirstUse(module) as mode:
-        forward()
-    return list(mode.used)
-
-
-class FirstUse(TorchFunctionMode):
-    """A context that notes which of a module's tensors torch functions get.
-
-    Attributes:
-        used: Their names, in the order of first use.
-        trained: Those through which a gradient can flow.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self._names = {id(tensor): name for name, tensor in tensors(module).items()}
-        self.used: dict[str, None] = {}
-        self.trained: set[str] = set()
-        self._really_computed = ExitStack()
-
-    def __enter__(self) -> "FirstUse":
-        self._really_computed.enter_context(paused())
-        return super().__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._really_computed.close()
-        super().__exit__(*error)
-
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # Asking for a parameter's dtype or shape is no use of it.
-        if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
-            for argument in (*args, *(kwargs or {}).values()):
-                for part in argument if isinstance(argument, list | tuple) else [argument]:
-                    if (name := self._names.get(id(part))) is not None:
-                        self.used[name] = None
-                        self.trained.update([name] if part.requires_grad and torch.is_grad_enabled() else [])
-        return result
 
 
 def _blocks(modules: dict[str, nn.Module], weights: Sequence[str]) -> dict[str, list[str]]:
@@ -191,7 +146,9 @@ def _is_norm(module: nn.Module | None) -> bool:
     return module is not None and "Norm" in type(module).__name__ and not _weighted_children(module)
 
 
-def _matches(patterns: Any, paths: Sequence[str], weights: Sequence[str]) -> dict[str, list[str]]:
+def _matches(
+    patterns: Sequence[str] | Mapping[str, Sequence[str]], paths: Sequence[str], weights: Sequence[str]
+) -> dict[str, list[str]]:
     """The paths in each layer that the user's patterns choose.
 
     In a list, each outermost match of a pattern is a layer. In a dict, all matches of an entry form one.

@@ -8,21 +8,21 @@ import numpy as np
 from gencallbacks._errors import describe, log
 from gencallbacks._estimators.norms import log_spectral_product
 from gencallbacks._estimators.sketch import sketch
+from gencallbacks._examples.examples import Examples
 from gencallbacks._groups import by_pair
+from gencallbacks._measure.gradient_check import WrongGradient
+from gencallbacks._measure.gradients import Projector, checked_gradient_norms, examples_for, gradient_norms
+from gencallbacks._measure.layers import LayerSpec
+from gencallbacks._measure.users_measure import measure_module
+from gencallbacks._measure.witnessing import with_batches_for_gradients, witness_arrays
 from gencallbacks._plan import MIN_RUNS, TWINS_FOR_PREDICTIONS, Job, Plan
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.gradient_check import WrongGradient
-from gencallbacks._record.gradients import Projector, checked_gradient_norms, examples_for, gradient_norms
-from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.pool_arrays import BY_PAIR, pairs_with_probabilities, prediction_arrays
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.users_measure import measure_module
-from gencallbacks._record.witnessing import with_batches_for_gradients, witness_arrays
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import load_state, real_array
 from gencallbacks._store.arrays import Arrays, under
+from gencallbacks._store.pool_arrays import BY_PAIR, pairs_with_probabilities, prediction_arrays
 from gencallbacks._store.records import END, Manifest
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import load_state, real_array
 from gencallbacks._witness.autograd import NoGradient
 
 _EXACT_SIZE = 2**16
@@ -31,7 +31,7 @@ _REASON_LENGTH = 300
 
 
 @dataclass
-class Context:
+class MeasurementContext:
     """What the measurements of all runs share. It lives as long as its process, so its caches do too.
 
     Attributes:
@@ -57,7 +57,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Model:
+class MeasuredModel:
     """A job's weights at a checkpoint's `epoch`, or with None when its training ended, and how to measure them.
 
     Attributes:
@@ -87,8 +87,8 @@ class Measurement:
         title: What it measures, for the note on such a failure.
     """
 
-    measure: Callable[[Model, EvalModule, Context], Arrays]
-    applies: Callable[[Model, Context], bool]
+    measure: Callable[[MeasuredModel, EvalModule, MeasurementContext], Arrays]
+    applies: Callable[[MeasuredModel, MeasurementContext], bool]
     gives: str = ""
     title: str = "an optional figure"
 
@@ -100,21 +100,21 @@ class Measurement:
 
 
 def measure_all(
-    models: Sequence[Model], host: EvalModule, context: Context
+    models: Sequence[MeasuredModel], evaluator: EvalModule, context: MeasurementContext
 ) -> tuple[dict[int | None, dict[str, np.ndarray]], list[list[str]]]:
     """One job's arrays by epoch, and its `Record.failures`. A measurement that fails costs only its own arrays.
 
-    The models are loaded into the host in turn, so the device never holds two.
+    The models are loaded into the evaluator in turn, so the device never holds two.
     """
     found: dict[int | None, dict[str, np.ndarray]] = {}
     failures: dict[str, str] = {}
     for model in models:
-        load_state(host.module, model.weights)
+        load_state(evaluator.module, model.weights)
         for measurement in MEASUREMENTS:
             if measurement.gives in failures or not measurement.applies(model, context):
                 continue
             try:
-                found.setdefault(model.epoch, {}).update(measurement.measure(model, host, context))
+                found.setdefault(model.epoch, {}).update(measurement.measure(model, evaluator, context))
             except NoGradient:
                 log.debug("The score has no gradient, so there are no %s.", measurement.gives)
             except Exception as error:
@@ -131,7 +131,7 @@ def stored_size(parameters: int) -> int:
     return parameters if parameters <= _EXACT_SIZE else _SKETCH_WIDTH
 
 
-def _weights(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _weights(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "weights/<layer>": the layer's flat parameters, or for a large layer a sketch that keeps distances."""
     found = {}
     for layer in model.layers:
@@ -140,22 +140,22 @@ def _weights(model: Model, host: EvalModule, context: Context) -> Arrays:
     return found
 
 
-def _scores(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _scores(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives a checkpoint's "score" and "loss", [pairs, 2], and its predictions. The final ones are taken earlier."""
-    scores = model.scorer.score(host, context.curve, model.scorer.with_predictions(len(context.pool)))
+    scores = model.scorer.score(evaluator, context.curve, model.scorer.with_predictions(len(context.pool)))
     means = {name: by_pair(scores[name], scores["labelled"], context.curve.sizes) for name in BY_PAIR if name in scores}
     return {**means, **prediction_arrays(scores)}
 
 
-def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _witnesses(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "witnesses/<layer>", [3, pairs, 2], and under "audited/<digest>/" what the audit needs of held-out data."""
     if not context.witnessed:
         sets = [context.pool.first(2 * context.manifest.witnessed_pairs), *filter(None, [context.audited])]
-        context.witnessed = with_batches_for_gradients(host, model.scorer, sets)
+        context.witnessed = with_batches_for_gradients(evaluator, model.scorer, sets)
     sets = context.witnessed if model.scores_outside else context.witnessed[:1]
     if model.epoch is not None:
         sets = [sets[0].first(2 * context.manifest.curve_pairs)]
-    pool, *outside = witness_arrays(host, model.scorer, model.layers, context.start, sets)
+    pool, *outside = witness_arrays(evaluator, model.scorer, model.layers, context.start, sets)
     found = {
         f"witnesses/{layer}": by_pair(values.T, pool["labelled"], sets[0].sizes)
         for layer, values in under(pool, "witnesses/").items()
@@ -167,99 +167,99 @@ def _witnesses(model: Model, host: EvalModule, context: Context) -> Arrays:
     return found
 
 
-def _probabilities(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _probabilities(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "probabilities", [rows, classes]: a classifier's predictions on the pool's first rows."""
     pool = context.pool
     first = pool.first(2 * pairs_with_probabilities(context.plan.n, len(pool), model.scorer.classes))
-    return model.scorer.score(host, first, ["probabilities"])
+    return model.scorer.score(evaluator, first, ["probabilities"])
 
 
-def _users_own(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _users_own(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "measured/<name>" for each result of the user's `measure`."""
     assert context.measure is not None
-    return measure_module(context.measure, host, context.pool, context.plan, model.job)
+    return measure_module(context.measure, evaluator, context.pool, context.plan, model.job)
 
 
-def _projections(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _projections(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "projection", the weights' change times some examples' gradients at the start, and "projection_norm",
     those gradients' lengths. Both are [layers, pairs, 2]."""
     if context.projector is None or context.projector.layers != model.layers:
         examples = context.pool.one_per_group().take(slice(examples_for(model.parameters, context.manifest.lean)))
         context.projector = Projector(model.layers, examples, context.start)
-    found = np.reshape(context.projector.project(host, model.scorer, model.weights), (2, len(model.layers), -1, 2))
+    found = np.reshape(context.projector.project(evaluator, model.scorer, model.weights), (2, len(model.layers), -1, 2))
     return {"projection_norm": found[0], "projection": found[1]} if np.isfinite(found).all() else {}
 
 
-def _gradient_norms(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _gradient_norms(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "gradient_norm", [layers, examples], at the trained weights. Each of the first runs has other examples."""
     pool, count = context.pool.one_per_group(), examples_for(model.parameters, context.manifest.lean) // MIN_RUNS
     examples = pool.take(np.unique((np.arange(count) + count * (model.job.run - 1)) % len(pool)))
-    norms = checked_gradient_norms(host, model.scorer, model.layers, examples, model.weights)
+    norms = checked_gradient_norms(evaluator, model.scorer, model.layers, examples, model.weights)
     return {"gradient_norm": norms} if np.isfinite(norms).all() else {}
 
 
-def _dropped_gradient(twin: Model, host: EvalModule, context: Context) -> Arrays:
+def _dropped_gradient(twin: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "dropped_norm", [1]: at a twin, the gradient norm of the example that its run trained on and it did not."""
     pair = context.plan.flipped(twin.job)
     dropped = context.pool.take(np.array([2 * pair + 1 - int(context.plan.coins(twin.job)[pair])]))
-    return {"dropped_norm": np.linalg.norm(gradient_norms(host, twin.scorer, twin.layers, dropped), axis=0)}
+    return {"dropped_norm": np.linalg.norm(gradient_norms(evaluator, twin.scorer, twin.layers, dropped), axis=0)}
 
 
-def _spectral_norms(model: Model, host: EvalModule, context: Context) -> Arrays:
+def _spectral_norms(model: MeasuredModel, evaluator: EvalModule, context: MeasurementContext) -> Arrays:
     """Gives "spectral", [1]: the sum of log10 of the weight matrices' spectral norms."""
     names = [name for layer in model.layers for name in layer.weights]
     return {"spectral": log_spectral_product([real_array(model.weights[name]) for name in names])}
 
 
-def _is_run_with_layers(model: Model, context: Context) -> bool:
+def _is_run_with_layers(model: MeasuredModel, context: MeasurementContext) -> bool:
     """Whether it is a run, as opposed to a twin or repeat, and has a layer."""
     return model.job.kind == "run" and bool(model.layers)
 
 
-def _is_witnessed(model: Model, context: Context) -> bool:
+def _is_witnessed(model: MeasuredModel, context: MeasurementContext) -> bool:
     return _is_run_with_layers(model, context) and (model.epoch is None or not context.manifest.lean)
 
 
-def _is_projected(model: Model, context: Context) -> bool:
+def _is_projected(model: MeasuredModel, context: MeasurementContext) -> bool:
     """The model of `END` is only there for its witnesses."""
     return _is_witnessed(model, context) and model.epoch != END and _affords_gradients(model, context)
 
 
-def _affords_gradients(model: Model, context: Context) -> bool:
+def _affords_gradients(model: MeasuredModel, context: MeasurementContext) -> bool:
     return examples_for(model.parameters, context.manifest.lean) > 0
 
 
-def _has_gradient_norms(model: Model, context: Context) -> bool:
+def _has_gradient_norms(model: MeasuredModel, context: MeasurementContext) -> bool:
     return _is_among_first_runs(model, context) and _affords_gradients(model, context)
 
 
-def _is_checkpoint(model: Model, context: Context) -> bool:
+def _is_checkpoint(model: MeasuredModel, context: MeasurementContext) -> bool:
     return model.job.kind == "run" and model.epoch not in (None, END)
 
 
-def _is_among_first_runs(model: Model, context: Context) -> bool:
+def _is_among_first_runs(model: MeasuredModel, context: MeasurementContext) -> bool:
     return _is_run_with_layers(model, context) and model.epoch is None and model.job.run <= MIN_RUNS
 
 
-def _is_twin_of_one_example(model: Model, context: Context) -> bool:
+def _is_twin_of_one_example(model: MeasuredModel, context: MeasurementContext) -> bool:
     """With groups a twin exchanges many examples, and one gradient does not describe them."""
     return model.job.kind == "twin" and model.epoch is None and context.pool.sizes is None and bool(model.layers)
 
 
-def _keeps_weights(model: Model, context: Context) -> bool:
+def _keeps_weights(model: MeasuredModel, context: MeasurementContext) -> bool:
     """At checkpoints, weights are kept only for the distance between a twin and its run."""
     compared = model.job.kind == "twin" or model.job.run <= context.manifest.twins
     return model.epoch is None or (compared and model.epoch != END)
 
 
-def _keeps_probabilities(model: Model, context: Context) -> bool:
+def _keeps_probabilities(model: MeasuredModel, context: MeasurementContext) -> bool:
     kinds = ("run", "twin") if context.plan.twins >= TWINS_FOR_PREDICTIONS else ("run",)
     return (
         model.scorer.classification and model.epoch is None and model.job.kind in kinds and not model.has_probabilities
     )
 
 
-def _is_measured_by_the_user(model: Model, context: Context) -> bool:
+def _is_measured_by_the_user(model: MeasuredModel, context: MeasurementContext) -> bool:
     return context.measure is not None and model.job.kind == "run" and model.epoch is None
 
 

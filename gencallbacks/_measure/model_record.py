@@ -1,27 +1,26 @@
 """What is measured on the user's own model: its scores and its witnesses on training and held-out data."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from gencallbacks._errors import describe, log
-from gencallbacks._record.comparable import PADDED, other_classes, other_randomness
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.evaluated import load_evaluated
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import NO_HELDOUT, TRAINED_ON, Heldout, Outside
-from gencallbacks._record.layers import Patterns
-from gencallbacks._record.own_witnesses import Sample, with_witnesses
-from gencallbacks._record.pool_arrays import prediction_arrays
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.witnessing import outputs_of
+from gencallbacks._examples.comparable import PADDED, other_classes, other_randomness
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.heldout import NO_HELDOUT, TRAINED_ON, Heldout
+from gencallbacks._measure.layers import Patterns
+from gencallbacks._measure.model_witnesses import WitnessSample, with_witnesses
+from gencallbacks._measure.outside import OutsideExamples
+from gencallbacks._measure.unvisited import UnvisitedBatches
+from gencallbacks._measure.witnessing import outputs_of
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.evaluated_weights import load_evaluated
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import load_fitting, load_state
 from gencallbacks._store.arrays import Arrays
+from gencallbacks._store.pool_arrays import prediction_arrays
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import load_fitting, load_state
 
 _GROUPED = "it needs independent held-out examples, and yours come in groups."
 
@@ -49,12 +48,12 @@ class OwnData:
     as_trained: bool = True
     groups: np.ndarray | None = None
     overlaps: bool = False
-    outside: Outside | None = None
+    outside: OutsideExamples | None = None
     indexed: bool = True
 
 
-def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
-    """The losses and scores of the weights that the host holds, or a note that says why there are none."""
+def record_scores(evaluator: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecord:
+    """The losses and scores of the weights that the evaluator holds, or a note that says why there are none."""
     heldout, sizes = data.heldout, np.ones(1) if data.groups is None else np.bincount(data.groups)
     record = ModelRecord(
         n=data.n,
@@ -70,9 +69,9 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
     found, paired, fitted = {}, {}, None
     for key, side, examples in (("train", "training", lambda: data.train), ("heldout", heldout.against, heldout.data)):
         try:
-            fitted = fitted or scorer.fitted(host, data.train)
+            fitted = fitted or scorer.fitted(evaluator, data.train)
             rows = len(data.train if key == "train" else heldout.examples or data.train)
-            scores = fitted.score(host, examples(), fitted.with_predictions(rows))
+            scores = fitted.score(evaluator, examples(), fitted.with_predictions(rows))
         except Exception as error:
             raise_if_out_of_memory(error)
             log.warning("The %s data cannot be scored.", side, exc_info=True)
@@ -81,7 +80,8 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
             return replace(record, note=f"no example of the {side} data has a label.")
         if not np.isfinite(scores["loss"]).all():
             return replace(record, note="your model gives NaN or infinite losses.")
-        if key == "train" and (share := float(scores["labelled"].mean())) < 1:
+        share = float(scores["labelled"].mean())
+        if key == "train" and share < 1:
             note = f"{1 - share:.0%} of your training examples have no label that counts, and are left out."
             record = replace(record, labelled=share, notes=[*record.notes, note])
         kept = {"loss": scores["loss"], "score": scores["score"], **prediction_arrays(scores)}
@@ -100,42 +100,42 @@ def record_scores(host: EvalModule, scorer: Scorer, data: OwnData) -> ModelRecor
 
 
 def record_model(
-    host: EvalModule,
+    evaluator: EvalModule,
     scorer: Scorer,
     data: OwnData,
     patterns: Patterns,
-    checkpoint: Mapping[str, Any] | None,
-    halfway: Halfway,
+    checkpoint: Arrays | None,
+    halfway: UnvisitedBatches,
     start: Arrays,
-    sample: Sample,
+    sample: WitnessSample,
     midway: tuple[int, Arrays] | None = None,
 ) -> ModelRecord:
-    """All that the report on the user's model needs. This overwrites the host's weights.
+    """All that the report on the user's model needs. This overwrites the evaluator's weights.
 
-    The host holds the last weights. If the user ships other ones, those are the `checkpoint`. `start` has the initial
-    ones, as far as they are known, and `midway` those after an earlier epoch, with its number.
+    The evaluator holds the last weights. If the user ships other ones, those are the `checkpoint`. `start` has the
+    initial ones, as far as they are known, and `midway` those after an earlier epoch, with its number.
     """
-    evaluated = load_evaluated(host, scorer, data.train)
-    record = record_scores(host, scorer, data)
+    evaluated = load_evaluated(evaluator, scorer, data.train)
+    record = record_scores(evaluator, scorer, data)
     if data.outside is not None and record.last_losses is not None and not data.overlaps:
-        record = replace(record, on_outside=data.outside.losses(host, scorer.fitted(host, data.train)))
+        record = replace(record, on_outside=data.outside.losses(evaluator, scorer.fitted(evaluator, data.train)))
     if checkpoint is not None:
-        load_state(host.module, checkpoint)
+        load_state(evaluator.module, checkpoint)
         # An average that lives outside of the module is that of the last epoch, and is not in what is shipped.
-        evaluated = load_evaluated(host, scorer, data.train, swaps=False)
-        shipped = record_scores(host, scorer, data)
+        evaluated = load_evaluated(evaluator, scorer, data.train, swaps=False)
+        shipped = record_scores(evaluator, scorer, data)
         record = replace(record, earlier=True, shipped=shipped.shipped, paired=shipped.paired)
-    record = replace(record, notes=[*record.notes, *evaluated.notes, *scorer.notes(host, data.train)])
+    record = replace(record, notes=[*record.notes, *evaluated.notes, *scorer.notes(evaluator, data.train)])
     sides = data.train, data.heldout.examples
-    record = with_witnesses(record, host, scorer, sides, patterns, evaluated, start, sample)
+    record = with_witnesses(record, evaluator, scorer, sides, patterns, evaluated, start, sample)
     if record.why_no_witnesses:
         record = without_padded_outputs(record, scorer)
     if midway is not None and data.outside is not None and record.on_outside and not evaluated.in_place:
-        load_fitting(host.module, midway[1])
-        load_evaluated(host, scorer, data.train, swaps=False)
-        losses = data.outside.losses(host, scorer.fitted(host, data.train))
+        load_fitting(evaluator.module, midway[1])
+        load_evaluated(evaluator, scorer, data.train, swaps=False)
+        losses = data.outside.losses(evaluator, scorer.fitted(evaluator, data.train))
         record = replace(record, midway_epoch=midway[0], midway_on_outside=losses)
-    return _with_halfway(record, host, scorer, data, halfway)
+    return _with_halfway(record, evaluator, scorer, data, halfway)
 
 
 def without_padded_outputs(record: ModelRecord, scorer: Scorer) -> ModelRecord:
@@ -144,7 +144,7 @@ def without_padded_outputs(record: ModelRecord, scorer: Scorer) -> ModelRecord:
 
 
 def _with_halfway(
-    record: ModelRecord, host: EvalModule, scorer: Scorer, data: OwnData, halfway: Halfway
+    record: ModelRecord, evaluator: EvalModule, scorer: Scorer, data: OwnData, halfway: UnvisitedBatches
 ) -> ModelRecord:
     obstacles = {
         "there is no held-out data that can be indexed.": data.heldout.examples is None,
@@ -153,10 +153,11 @@ def _with_halfway(
         "your training batches are augmented, and the held-out ones are not.": not data.as_trained,
         "the scores depend on each batch's padding.": scorer.padded,
     }
-    if (reason := next((reason for reason, applies in obstacles.items() if applies), "")) or not data.heldout.examples:
+    reason = next((reason for reason, applies in obstacles.items() if applies), "")
+    if reason or not data.heldout.examples:
         return replace(record, why_no_halfway=reason)
     try:
-        return replace(record, halfway=halfway.scores(host, scorer, data.heldout.examples), why_no_halfway="")
+        return replace(record, halfway=halfway.scores(evaluator, scorer, data.heldout.examples), why_no_halfway="")
     except Exception as error:
         raise_if_out_of_memory(error)
         log.debug("The training batches cannot be scored as they came.", exc_info=True)

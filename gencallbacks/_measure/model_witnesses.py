@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gencallbacks._errors import describe, log
-from gencallbacks._record.budget import operations_per_example, own_examples_in_budget
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.evaluated import Evaluated, doubles
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.heldout import some_of
-from gencallbacks._record.layers import LayerSpec, Patterns, find_layers, order_of_use
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.witnessing import NO_GRADIENT, with_batches_for_gradients, witness_arrays
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.heldout import some_of
+from gencallbacks._measure.budget import operations_per_example, own_examples_in_budget
+from gencallbacks._measure.layers import LayerSpec, Patterns, find_layers
+from gencallbacks._measure.witnessing import NO_GRADIENT, with_batches_for_gradients, witness_arrays
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.evaluated_weights import EvaluatedWeights, doubles
+from gencallbacks._scoring.first_use import order_of_use
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import changed, uncompiled_name
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import ModelRecord
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import changed, uncompiled_name
 from gencallbacks._witness.autograd import NoGradient
 
 _LIMITED = (
@@ -30,7 +31,7 @@ _LIMITED = (
 
 
 @dataclass(frozen=True)
-class Sample:
+class WitnessSample:
     """Which examples get witnesses.
 
     Attributes:
@@ -46,18 +47,18 @@ class Sample:
 
 def with_witnesses(
     record: ModelRecord,
-    host: EvalModule,
+    evaluator: EvalModule,
     scorer: Scorer,
     sides: tuple[Examples, Examples | None],
     patterns: Patterns,
-    evaluated: Evaluated,
+    evaluated: EvaluatedWeights,
     start: Arrays,
-    sample: Sample,
+    sample: WitnessSample,
 ) -> ModelRecord:
     """The record with its layers and their witnesses on the training and held-out `sides`, or with why it has none."""
     train, heldout = sides
     try:
-        layers = _layers(host, scorer, train, patterns, evaluated, start)
+        layers = _layers(evaluator, scorer, train, patterns, evaluated, start)
         record = replace(record, layers=[layer.name for layer in layers])
         if not record.paired or record.dependent or record.incomparable:
             return record
@@ -66,7 +67,7 @@ def with_witnesses(
         if not layers:
             return replace(record, why_no_witnesses="the model has no layer that training changes.")
         labelled = _labelled(train, record, "train"), _labelled(heldout, record, "heldout")
-        return _witnessed(record, host, scorer.fitted(host, train), layers, start, labelled, sample)
+        return _witnessed(record, evaluator, scorer.fitted(evaluator, train), layers, start, labelled, sample)
     except NoGradient:
         return replace(record, why_no_witnesses=NO_GRADIENT)
     except Exception as error:
@@ -82,10 +83,15 @@ def _labelled(examples: Examples, record: ModelRecord, side: str) -> Examples:
 
 
 def _layers(
-    host: EvalModule, scorer: Scorer, examples: Examples, patterns: Patterns, evaluated: Evaluated, start: Arrays
+    evaluator: EvalModule,
+    scorer: Scorer,
+    examples: Examples,
+    patterns: Patterns,
+    evaluated: EvaluatedWeights,
+    start: Arrays,
 ) -> list[LayerSpec]:
-    module = host.module
-    order = order_of_use(module, lambda: scorer.read(host, scorer.alone(examples, 0)))
+    module = evaluator.module
+    order = order_of_use(module, lambda: scorer.read(evaluator, scorer.alone(examples, 0)))
     named, moved = {uncompiled_name(name): weight for name, weight in module.named_parameters()}, changed(start, module)
     # A model that was loaded for inference may be frozen as a whole.
     if not start and not any(weight.requires_grad for weight in named.values()):
@@ -95,17 +101,17 @@ def _layers(
 
 def _witnessed(
     record: ModelRecord,
-    host: EvalModule,
+    evaluator: EvalModule,
     scorer: Scorer,
     layers: Sequence[LayerSpec],
     start: Arrays,
     sides: tuple[Examples, Examples],
-    sample: Sample,
+    sample: WitnessSample,
 ) -> ModelRecord:
     def arrays(sets: Sequence[Examples]) -> dict[str, np.ndarray]:
         # An example's batch can affect its witnesses, so it must not tell which side the example is on.
-        batched = with_batches_for_gradients(host, scorer, [replace(each, shuffled=True) for each in sets])
-        found = witness_arrays(host, scorer, layers, start, batched, write_only=True)
+        batched = with_batches_for_gradients(evaluator, scorer, [replace(each, shuffled=True) for each in sets])
+        found = witness_arrays(evaluator, scorer, layers, start, batched, write_only=True)
         for each in batched:
             each.forget_batches()
         if "train/index" in record.paired:
@@ -116,8 +122,8 @@ def _witnessed(
     sizes = [min(len(side), sample.most) for side in sides]
     pairs, audited = min(sizes), sizes
     if sample.trained is not None:
-        operations = operations_per_example(host, scorer, sides[0])
-        pairs, audited = _affordable(sizes, own_examples_in_budget(sample.trained, operations, host.device))
+        operations = operations_per_example(evaluator, scorer, sides[0])
+        pairs, audited = _affordable(sizes, own_examples_in_budget(sample.trained, operations, evaluator.device))
         if audited[0] < sizes[0]:
             record = replace(record, notes=[*record.notes, _LIMITED.format(count=audited[0])])
     all_labelled = all(record.paired[f"{side}/labelled"].all() for side in ("train", "heldout"))

@@ -1,18 +1,17 @@
 """The hooks that take snapshots of a training's weights."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.namespaces import Callback
-from gencallbacks._record.trajectory import Trajectory
-from gencallbacks._train.weights import as_one_member, is_continuous, uncompiled_name
+from gencallbacks._measure.trajectory import Tracked, Trajectory
+from gencallbacks._state.weights import as_one_member, is_continuous, uncompiled_name
 
 
-class Tracking(Callback):
+class TrajectoryCallback(Callback):
     """A callback that records a training's `Trajectory`, with a snapshot at the start and at the ends of epochs.
 
     It follows each parameter on its own, since a study knows its layers only when the training has ended. At the
@@ -40,9 +39,8 @@ class Tracking(Callback):
         if self._trajectory is not None:
             self._trajectory.end()
 
-    def _recorded(self) -> dict[str, Any]:
-        """The fields that the trajectory adds to a run's record. Empty if nothing was trained."""
-        return {} if self._trajectory is None else self._trajectory.recorded()
+    def _recorded(self) -> Tracked:
+        return Tracked() if self._trajectory is None else self._trajectory.recorded()
 
     def _start(self, trainer: Trainer, module: LightningModule, waited: bool = False) -> None:
         """Take the first snapshot. With lazy layers, only once it has `waited` for a forward pass."""

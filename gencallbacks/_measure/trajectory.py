@@ -1,12 +1,42 @@
 """How far groups of weights move during a training, and the weights themselves at some epochs."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from gencallbacks._train.weights import as_array, as_real, on_disk, widened
+from gencallbacks._state.weights import as_array, as_real, on_disk, widened
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """What was followed of one training. It is empty if nothing was.
+
+    Attributes:
+        epochs: The number of finished epochs at each snapshot.
+        norms: For each group, [snapshots, 3]; see `Trajectory`.
+        snapshots: The weights at the checkpoints, by "<epoch>/<name>".
+    """
+
+    epochs: list[int] = field(default_factory=list)
+    norms: dict[str, np.ndarray] = field(default_factory=dict)
+    snapshots: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def with_shadows(self, shadows: Mapping[str, str]) -> "Tracked":
+        """The same, with the path of each trained tensor's shadow under that tensor's name."""
+        norms, kept = dict(self.norms), dict(self.snapshots)
+        for trained, shadow in shadows.items():
+            norms.pop(trained, None)
+            if shadow in norms:
+                norms[trained] = norms[shadow]
+            for epoch in self.epochs:
+                if kept.pop(f"{epoch}/{trained}", None) is not None and f"{epoch}/{shadow}" in kept:
+                    kept[f"{epoch}/{trained}"] = kept[f"{epoch}/{shadow}"]
+                elif f"{epoch}/{trained}" in self.snapshots:
+                    # The shadow had not begun to move, so this checkpoint does not have it.
+                    kept = {key: array for key, array in kept.items() if not key.startswith(f"{epoch}/")}
+        return Tracked(self.epochs, norms, kept)
 
 
 class Trajectory:
@@ -76,10 +106,6 @@ class Trajectory:
         """Free the two copies of the weights that only a further snapshot would need."""
         self._start, self.latest = {}, {}
 
-    def recorded(self, member: int = 0) -> dict[str, Any]:
-        """The `trajectory`, `epochs` and `snapshots` of one member's record."""
-        return {
-            "trajectory": {name: np.array(rows, dtype=np.float32)[:, member] for name, rows in self.norms.items()},
-            "epochs": self.epochs,
-            "snapshots": {key: array[member, ...] for key, array in self._kept.items()},
-        }
+    def recorded(self, member: int = 0) -> Tracked:
+        norms = {name: np.array(rows, dtype=np.float32)[:, member] for name, rows in self.norms.items()}
+        return Tracked(self.epochs, norms, {key: array[member, ...] for key, array in self._kept.items()})

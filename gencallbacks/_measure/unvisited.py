@@ -2,31 +2,32 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import move_data_to_device
+from torch.utils.data import BatchSampler, DataLoader
 
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._compat.private import datamodule_of
 from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._record.eval_module import BATCH_HOOKS, EvalModule
-from gencallbacks._record.examples import Batch, Examples
-from gencallbacks._record.heldout import some_of
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.values import leaves
-from gencallbacks._train.weights import State, load_state, state_on_disk
+from gencallbacks._examples.examples import Batch, Examples
+from gencallbacks._examples.heldout import some_of
+from gencallbacks._loaders.spec import read_loader
+from gencallbacks._scoring.eval_module import BATCH_HOOKS, EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.values import leaves
+from gencallbacks._state.weights import State, load_state, state_on_disk
 
 _EXAMPLES = 1000
 _BYTES = 2**28
 
 
 @dataclass
-class Halfway:
+class UnvisitedBatches:
     """Watches the user's training. A shuffled epoch visits each example once, so what comes next is new to the model.
 
     Attributes:
@@ -41,9 +42,9 @@ class Halfway:
     _batches: list[Batch] = field(default_factory=list)
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Halfway":
+    def of(cls, trainer: Trainer) -> "UnvisitedBatches":
         """For a training that is starting."""
-        loader: Any = trainer.train_dataloader
+        loader = trainer.train_dataloader
         try:
             spec = read_loader(loader)
         except SetupError:
@@ -57,12 +58,13 @@ class Halfway:
             or spec.draws > len(spec.indices),
             "your batch hooks change the data.": any(overrides(each, hook) for each in owners for hook in BATCH_HOOKS),
         }
-        if reason := next((reason for reason, applies in obstacles.items() if applies), ""):
+        reason = next((reason for reason, applies in obstacles.items() if applies), "")
+        if reason:
             return cls(reason)
         # The last batch may be smaller than the others, or be filled up with examples that were visited.
         whole = min(int(trainer.num_training_batches), spec.draws // spec.batch_size)
         steps = whole if trainer.max_steps < 0 else min(whole, trainer.max_steps * trainer.accumulate_grad_batches)
-        size = loader.batch_sampler.batch_size
+        size = cast(BatchSampler, cast(DataLoader, loader).batch_sampler).batch_size
         return cls(_batches_wanted=range(max(steps // 2, 1), steps)[: -(-_EXAMPLES // size)], _batch_size=size)
 
     def batch_starts(self, trainer: Trainer, batch: object, index: int) -> None:
@@ -82,12 +84,12 @@ class Halfway:
             log.debug("A training batch cannot be kept.", exc_info=True)
             self.why_not, self._batches_wanted = f"your batches cannot be copied ({describe(error)}).", range(0)
 
-    def scores(self, host: EvalModule, scorer: Scorer, heldout: Examples) -> dict[str, np.ndarray]:
-        """The scores of the "unvisited" and of some "heldout" examples. This overwrites the host's weights."""
-        load_state(host.module, self._weights)
+    def scores(self, evaluator: EvalModule, scorer: Scorer, heldout: Examples) -> dict[str, np.ndarray]:
+        """The scores of the "unvisited" and of some "heldout" examples. This overwrites the evaluator's weights."""
+        load_state(evaluator.module, self._weights)
         sides = {
-            "unvisited": scorer.score(host, self._batches),
-            "heldout": scorer.score(host, some_of(heldout, _EXAMPLES)),
+            "unvisited": scorer.score(evaluator, self._batches),
+            "heldout": scorer.score(evaluator, some_of(heldout, _EXAMPLES)),
         }
         return {name: scores["score"][scores["labelled"]] for name, scores in sides.items()}
 

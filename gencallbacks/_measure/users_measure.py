@@ -4,29 +4,29 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
 
 from gencallbacks._errors import SetupError
+from gencallbacks._examples.examples import Examples
+from gencallbacks._loaders.spec import subset_of
 from gencallbacks._plan import Job, Plan
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.holders import Holders, copy_to_score
-from gencallbacks._train.weights import as_array, lay_out_convolutions
+from gencallbacks._scoring.averagers import WeightAveragers, copy_to_score
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._state.weights import as_array, lay_out_convolutions
 from gencallbacks._user_functions import call_with, checked_name, name_of
 
 _MOST_NUMBERS = 2**23
 
 
 def measure_module(
-    measure: Callable[..., object], host: EvalModule, pool: Examples, plan: Plan, job: Job
+    measure: Callable[..., object], evaluator: EvalModule, pool: Examples, plan: Plan, job: Job
 ) -> dict[str, np.ndarray]:
-    """The results for the host's weights, which are those of this job. The function may change its module."""
-    module = copy_to_score(host.module, Holders())[0]
+    """The results for the evaluator's weights, which are those of this job. The function may change its module."""
+    module = copy_to_score(evaluator.module, WeightAveragers())[0]
     lay_out_convolutions(module, torch.contiguous_format)
     trained = np.isin(plan.pool_positions(), plan.subset(job))
-    host.seed(plan.seed_of(job))
+    evaluator.seed(plan.seed_of(job))
     with torch.enable_grad():
-        return measured_arrays(measure, module, Subset(pool.dataset, pool.indices[trained].tolist()))
+        return measured_arrays(measure, module, subset_of(pool.dataset, pool.indices[trained]))
 
 
 def measured_arrays(measure: Callable[..., object], model: object, data: object) -> dict[str, np.ndarray]:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from gencallbacks._compat.private import base_of
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples, in_order
-from gencallbacks._record.layers import LayerSpec
-from gencallbacks._record.scorers import Scorer
+from gencallbacks._examples.examples import Batch, Examples, in_order
+from gencallbacks._measure.layers import LayerSpec
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.weights import as_array
 from gencallbacks._store.arrays import Arrays
-from gencallbacks._train.weights import as_array
 from gencallbacks._witness.witnesses import Forward, witnesses
 
 NO_GRADIENT = "an example's loss has no gradient by the weights."
@@ -28,7 +28,7 @@ def outputs_of(scores: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {"outputs": np.stack([scores["loss"], smooth], axis=1), "labelled": scores["labelled"]}
 
 
-def with_batches_for_gradients(host: EvalModule, scorer: Scorer, sets: Sequence[Examples]) -> list[Examples]:
+def with_batches_for_gradients(evaluator: EvalModule, scorer: Scorer, sets: Sequence[Examples]) -> list[Examples]:
     """The same sets, all in batches of one size. Scoring keeps no graph, so its own may be too large for that."""
     first, saved = sets[0], []
 
@@ -38,7 +38,7 @@ def with_batches_for_gradients(host: EvalModule, scorer: Scorer, sets: Sequence[
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
-        scorer.read(host, scorer.alone(first, 0))
+        scorer.read(evaluator, scorer.alone(first, 0))
     size = min(max(2 * _SMALL_BYTES // max(sum(saved), 1), first.step_size, 2), first.batch_size)
 
     def resized(examples: Examples) -> Examples:
@@ -50,7 +50,7 @@ def with_batches_for_gradients(host: EvalModule, scorer: Scorer, sets: Sequence[
 
 
 def witness_arrays(
-    host: EvalModule,
+    evaluator: EvalModule,
     scorer: Scorer,
     layers: Sequence[LayerSpec],
     start: Arrays,
@@ -66,7 +66,7 @@ def witness_arrays(
     seen: dict[int, tuple[int, Sequence[int] | None, dict[str, np.ndarray]]] = {}
 
     def forward(number: int, place: int, batch: Batch) -> torch.Tensor:
-        scores = scorer.read(host, batch)
+        scores = scorer.read(evaluator, batch)
         smooth = scores.log_odds
         if number not in seen:
             values = {"loss": scores.loss, "score": smooth, "labelled": scores.labelled}
@@ -77,7 +77,7 @@ def witness_arrays(
         numbers = count()
         for place, examples in enumerate(sets):
             before = 0
-            for batch in scorer.batches(host, examples):
+            for batch in scorer.batches(evaluator, examples):
                 # A batch may list its one example twice.
                 after = before + len(set(range(batch.size) if batch.rows is None else batch.rows))
                 span = before / len(examples), after / len(examples)
@@ -85,7 +85,7 @@ def witness_arrays(
                 before = after
 
     weights = {layer.name: layer.weights for layer in layers}
-    by_layer = witnesses(host.module, start, weights, batches, sum(map(len, sets)), write_only=write_only)
+    by_layer = witnesses(evaluator.module, start, weights, batches, sum(map(len, sets)), write_only=write_only)
     places, rows, outputs = zip(*(seen[number] for number in sorted(seen)), strict=True)
     ends = np.cumsum([len(each["labelled"]) for each in outputs])[:-1]
     parts = {name: [each[name] for each in outputs] for name in ("outputs", "labelled")}

@@ -3,18 +3,22 @@
 import hashlib
 import json
 import os
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any, get_args, get_origin
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors.numpy import load, save
 
-from gencallbacks._errors import SetupError, local_path
-from gencallbacks._loss_as_metric import with_loss_as_metric
-from gencallbacks._released_reports import from_format_1
-from gencallbacks._report import FILE, FORMAT, ROWS_FILE, Example, Exposed, ModelReport, Report
-from gencallbacks._rows import Rows
+from gencallbacks._errors import SetupError
+from gencallbacks._report.format_1 import from_format_1
+from gencallbacks._report.loss_as_metric import with_loss_as_metric
+from gencallbacks._report.parts import Example, Exposed
+from gencallbacks._report.report import FILE, FORMAT, ROWS_FILE, Report
+from gencallbacks._report.rows import Rows
+from gencallbacks._texts import packed, unpacked
+from gencallbacks._validation import local_path
 
 _ROWS_ARE_MISSING = (
     f"{ROWS_FILE} is missing or belongs to another report, so no single example is listed. "
@@ -40,29 +44,32 @@ def report_files(report: Report) -> dict[str, bytes | None]:
 def load_report(out: str | os.PathLike[str]) -> Report:
     """Read a study's report from the disk. It needs neither the model nor the data.
 
-    Args:
-        out: The study's folder, or the path of a `report.json`.
+        Args:
+            out: The study's folder, or the path of a `report.json`.
 
-    Returns:
-        The report, also if an earlier version wrote it.
+        Returns:
+            The report, also if an earlier version wrote it.
 
-    Raises:
-        FileNotFoundError: If there is no report at `out`.
-        ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
+        Raises:
+            FileNotFoundError: If there is no report at `out`.
+            ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
 
-    Example:
-        >>> import tempfile
-        >>> import numpy as np
-        >>> from gencallbacks import load_report, measure_learner
-        >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
-        >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
-        ... # doctest: +ELLIPSIS
-        <BLANKLINE>
-        Generalization: 4 runs ...
-        >>> report = load_report(folder.name)
-        >>> report.n, report.runs, report.gap.status
-        (20, 4, 'ok')
-        >>> folder.cleanup()
+        Example:
+            >>> import tempfile
+            >>> from functools import cache
+
+    import numpy as np
+    from pydantic import TypeAdapter
+            >>> from gencallbacks import load_report, measure_learner
+            >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
+            >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
+            ... # doctest: +ELLIPSIS
+            <BLANKLINE>
+            Generalization: 4 runs ...
+            >>> report = load_report(folder.name)
+            >>> report.n, report.runs, report.gap.status
+            (20, 4, 'ok')
+            >>> folder.cleanup()
     """
     path = local_path("out", out, "Copy the study to a local folder, and name that.")
     return read_report(path if path.is_file() else path / FILE)
@@ -74,7 +81,7 @@ def read_report(path: Path) -> Report:
     try:
         content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
-            report = _build(Report, content if content["format"] == FORMAT else from_format_1(content))
+            report = _from_json(content if content["format"] == FORMAT else from_format_1(content))
             report = replace(report if "metric" in content else with_loss_as_metric(report), path=_folder_of(path))
             return _with_stored_rows(report, path.with_name(ROWS_FILE), content.get("rows_digest"))
     except FileNotFoundError:
@@ -107,13 +114,15 @@ def _with_rows(report: Report, examples: Rows[Example], exposed: list[Exposed]) 
     return replace(report, examples=examples, model=model)
 
 
-def _encoded(table: str, rows: Rows[Any]) -> dict[str, np.ndarray]:
-    """The columns as "<table>/<field>". One of texts holds places in the JSON list "texts/<table>/<field>"."""
+def _encoded(table: str, rows: Rows[Example] | Rows[Exposed]) -> dict[str, np.ndarray]:
+    """The columns as "<table>/<field>". One of texts holds places in the `packed` list "texts/<table>/<field>"."""
+    if not rows:
+        return {}
     arrays = {}
-    for name, column in rows.columns.items() if rows else ():
+    for name, column in rows.columns.items():
         if column.dtype == object:
             places = {text: place for place, text in enumerate(dict.fromkeys(column))}
-            arrays[f"texts/{table}/{name}"] = np.frombuffer(json.dumps(list(places)).encode(), dtype=np.uint8)
+            arrays[f"texts/{table}/{name}"] = packed(list(places))
             column = np.fromiter(map(places.get, column), np.int32, len(column))
         arrays[f"{table}/{name}"] = np.ascontiguousarray(column)
     return arrays
@@ -124,21 +133,15 @@ def _decoded(table: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     for key, column in arrays.items():
         if key.startswith(f"{table}/"):
             if f"texts/{key}" in arrays:
-                column = np.array(json.loads(arrays[f"texts/{key}"].tobytes()), dtype=object)[column]
+                column = np.array(unpacked(arrays[f"texts/{key}"]), dtype=object)[column]
             columns[key.partition("/")[2]] = column
     return columns
 
 
-def _build(kind: Any, content: Any) -> Any:
-    """JSON content as an instance of the type `kind`. Keys that a later version added are ignored."""
-    if kind == Rows[Example]:
-        return Rows(Example, {name: [row.get(name) for row in content] for name in Example.__dataclass_fields__})
-    if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{f.name: _build(f.type, content[f.name]) for f in fields(kind) if f.name in content})
-    if kind == ModelReport | None:
-        return content and _build(ModelReport, content)
-    if get_origin(kind) is list:
-        return [_build(get_args(kind)[0], item) for item in content]
-    if get_origin(kind) is dict:
-        return {key: _build(get_args(kind)[1], item) for key, item in content.items()}
-    return content
+def _from_json(content: dict[str, object]) -> Report:
+    """Keys that a later version added are ignored. Only a report of format 1 lists its examples."""
+    examples = _adapter(list[Example]).validate_python(content.pop("examples", []))
+    return _adapter(Report).validate_python({**content, "examples": Rows.of(Example, examples)})
+
+
+_adapter = cache(TypeAdapter)

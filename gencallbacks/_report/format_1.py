@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+Json = dict[str, Any]
+
 EARLIER_METHOD = (
     "A release before 0.2.0 stored the information, eta and the contraction formula here. Its method was another one: "
     "eta measured which inputs stay near each other, and a layer's information was that of the layer alone. Do not "
@@ -14,7 +16,7 @@ _FIGURES = (
 )
 
 
-def from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+def from_format_1(content: Json) -> Json:
     """The report, with `earlier_method` on each figure that meant something else then, and a note on that."""
     content = content if "finished" in content else _with_derived_keys(content)
     marked = [figure for figure in _figures_of_the_earlier_method(content) if figure["value"] is not None]
@@ -23,7 +25,7 @@ def from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     return {**content, "notes": [*content["notes"], EARLIER_METHOD]} if marked else content
 
 
-def _figures_of_the_earlier_method(content: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _figures_of_the_earlier_method(content: Json) -> Iterator[Json]:
     model, curve = content.get("model") or {}, content.get("curve", [])
     for owner in (content, model, *curve):
         for part in (owner, owner.get("contraction", {}), owner.get("bounds", {}), *owner.get("layers", [])):
@@ -31,7 +33,7 @@ def _figures_of_the_earlier_method(content: dict[str, Any]) -> Iterator[dict[str
         yield from owner.get("layer_information", [])
 
 
-def _with_derived_keys(content: dict[str, Any]) -> dict[str, Any]:
+def _with_derived_keys(content: Json) -> Json:
     """A report of commit 24d979a, with the keys that it lacks and that `Report` and the displays need.
 
     They are derived from that release's bounds and wording, which are fixed. So nothing here grows with a new bound.
@@ -48,7 +50,7 @@ def _with_derived_keys(content: dict[str, Any]) -> dict[str, Any]:
     return {**content, "classification": content["loss"] == "0-1 error", "finished": not unfinished}
 
 
-def _add_reasons(content: Any) -> None:
+def _add_reasons(content: object) -> None:
     """Give every unavailable quantity in such a report the `reason` that its note holds."""
     if isinstance(content, dict) and content.get("status") == "unavailable":
         content["reason"] = content["note"].partition("Missing: ")[2] or None

@@ -6,9 +6,12 @@ from dataclasses import is_dataclass
 import pandas as pd
 
 from gencallbacks._errors import SetupError
-from gencallbacks._report import Example, Exposed, Quantity, Report, quantities
-from gencallbacks._rows import Rows
-from gencallbacks._shown_examples import suspects
+from gencallbacks._report.parts import Example, Exposed
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.rows import Rows
+from gencallbacks._report.selections import quantities
+from gencallbacks._report.shown_examples import suspects
 
 _OF_A_FIGURE = ["value", "low", "high", "status", "unit", "note"]
 _OF_A_BOUND = ["value", "low", "high", "status", "gap", "loss", "role", "restates_gap", "note"]

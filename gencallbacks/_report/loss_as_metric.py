@@ -2,7 +2,9 @@
 
 from dataclasses import fields, replace
 
-from gencallbacks._report import Metric, ModelReport, Quantity, Report
+from gencallbacks._report.parts import ModelReport
+from gencallbacks._report.quantity import Metric, Quantity
+from gencallbacks._report.report import Report
 
 
 def with_loss_as_metric(report: Report) -> Report:

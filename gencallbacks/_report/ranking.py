@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import Metric, Quantity
+from gencallbacks._report.quantity import Metric, Quantity
 
 # Whose losses are ranked: the runs' on the pool's examples that they held out, or on the user's held-out data; the
 # user's own models' on that data; or those that the reports give, where the runs are not there.

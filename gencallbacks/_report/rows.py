@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 _AT_ONCE = 10_000
-_DTYPES: dict[Any, type] = {int: np.int64, float: np.float64, float | None: np.float64}
+_DTYPES: dict[object, type] = {int: np.int64, float: np.float64, float | None: np.float64}
 
 
 class Rows(Sequence[T]):
@@ -19,7 +19,7 @@ class Rows(Sequence[T]):
         columns: An array for each field. None is NaN among numbers, and texts are Python objects.
     """
 
-    def __init__(self, kind: type[T], columns: Mapping[str, Any]) -> None:
+    def __init__(self, kind: type[T], columns: Mapping[str, np.ndarray | Sequence[object]]) -> None:
         self.kind = kind
         types = {each.name: _DTYPES.get(each.type, object) for each in fields(kind)}  # type: ignore[arg-type]
         size = max(map(len, columns.values()), default=0)

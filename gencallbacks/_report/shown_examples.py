@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from gencallbacks._report import Example, Report
-from gencallbacks._rows import Rows
+from gencallbacks._report.parts import Example
+from gencallbacks._report.report import Report
+from gencallbacks._report.rows import Rows
 
 _LIST_LENGTH = 24
 

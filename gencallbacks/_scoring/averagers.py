@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -11,14 +11,15 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback, is_a
 from gencallbacks._compat.private import callbacks_of
 from gencallbacks._errors import log
-from gencallbacks._train.attributes import walk
+from gencallbacks._state.attributes import walk
 from gencallbacks._train.copying import copy_module, remove_wandb_hooks, without_finalizer
+from gencallbacks._train.hooks import is_ours
 
 _DEPTH = 4
 
 
 @dataclass(frozen=True)
-class Holders:
+class WeightAveragers:
     """What may give one module other weights when its validation starts. They belong to it alone, and may be changed.
 
     Attributes:
@@ -27,11 +28,11 @@ class Holders:
     """
 
     HOOKS: ClassVar = ("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start")
-    callbacks: Sequence[Any] = ()
-    optimizers: Mapping[int, Any] = field(default_factory=dict)
+    callbacks: Sequence[object] = ()
+    optimizers: Mapping[int, object] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Holders":
+    def of(cls, trainer: Trainer) -> "WeightAveragers":
         """A Trainer's own objects. Those of the user's Trainer must be copied before they are used."""
         plain = set(dir(torch.optim.Optimizer))
         optimizers = {
@@ -42,31 +43,33 @@ class Holders:
         return cls([each for each in callbacks_of(trainer) if _has_hook(each) and _holds_tensors(each)], optimizers)
 
 
-def copy_to_score(module: LightningModule, theirs: Holders) -> tuple[LightningModule, Holders]:
+def copy_to_score(module: LightningModule, theirs: WeightAveragers) -> tuple[LightningModule, WeightAveragers]:
     """A deep copy of the user's module, with copies of what holds weights for it."""
     # Copying an optimiser itself would lose all attributes but torch's own.
-    parts: list[Any] = [*(SimpleNamespace(**vars(each)) for each in theirs.optimizers.values()), *theirs.callbacks]
+    parts: list[object] = [*(SimpleNamespace(**vars(each)) for each in theirs.optimizers.values()), *theirs.callbacks]
     try:
         copied, parts = copy_module(module, parts)
     except Exception:
         if not parts:
             raise
         log.warning("A callback or optimiser cannot be copied, so the module is scored without it.", exc_info=True)
-        copied, parts, theirs = copy_module(module)[0], [], Holders()
+        copied, parts, theirs = copy_module(module)[0], [], WeightAveragers()
     optimizers = {place: object.__new__(type(optimizer)) for place, optimizer in theirs.optimizers.items()}
     for optimizer, attributes in zip(optimizers.values(), parts, strict=False):
         vars(optimizer).update(vars(attributes))
-    return without_finalizer(remove_wandb_hooks(copied)), Holders(parts[len(optimizers) :], optimizers)
+    return without_finalizer(remove_wandb_hooks(copied)), WeightAveragers(parts[len(optimizers) :], optimizers)
 
 
 def _has_hook(callback: object) -> bool:
     bases = [kind for kind in type(callback).__mro__ if kind not in Callback.__mro__]
     shows = is_a(callback, "callbacks.ProgressBar")
-    return not shows and any(hook in vars(kind) for kind in bases for hook in Holders.HOOKS)
+    return not (shows or is_ours(callback)) and any(
+        hook in vars(kind) for kind in bases for hook in WeightAveragers.HOOKS
+    )
 
 
 def _holds_tensors(callback: object) -> bool:
-    def parts(thing: object) -> Iterable[Any]:
+    def parts(thing: object) -> Iterable[object]:
         if isinstance(thing, dict | list | tuple):
             return thing.values() if isinstance(thing, dict) else thing
         return () if is_a(thing, "Trainer", "LightningModule") else getattr(thing, "__dict__", {}).values()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from gencallbacks._train.calm import DROPOUTS
+from gencallbacks._train.without_randomness import DROPOUTS
 
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
@@ -26,7 +26,7 @@ _signature = cache(inspect.signature)
 class Call:
     """One captured call of a loss function, or of a mean or sum down to one number."""
 
-    function: Callable[..., Any]
+    function: Callable[..., torch.Tensor]
     arguments: dict[str, Any]
     result: torch.Tensor
 
@@ -49,15 +49,16 @@ class Call:
         totals = values.reshape(size, -1).sum(dim=1)
         if self.is_sum or self.arguments.get("reduction") == "batchmean":
             return totals
-        if (weights := self.label_weights(size)) is not None:
+        weights = self.label_weights(size)
+        if weights is not None:
             return totals / torch.where(weights > 0, weights, 1)
         return totals / (values.numel() // size)
 
     def label_weights(self, size: int) -> torch.Tensor | None:
         """The total weight of each example's class labels, which is 0 if all are ignored. None if there are none."""
-        if self.function not in MULTI_CLASS or (target := self.arguments["target"]).is_floating_point():
+        if self.function not in MULTI_CLASS or self.arguments["target"].is_floating_point():
             return None
-        target, weight = target.reshape(size, -1), self.arguments.get("weight")
+        target, weight = self.arguments["target"].reshape(size, -1), self.arguments.get("weight")
         labelled = target != self.arguments.get("ignore_index", -100)
         return (labelled if weight is None else weight[(target * labelled).long()] * labelled).sum(dim=1)
 
@@ -108,7 +109,9 @@ class LossCapture(TorchFunctionMode):
         self.difference: tuple[torch.Tensor, torch.Tensor] | None = None
         self._stop_after = stop_after
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func in DROPOUTS:
             return args[0] if args else kwargs["input"]
@@ -132,5 +135,5 @@ class LossCapture(TorchFunctionMode):
         return result
 
 
-def _have_one_shape(args: tuple[Any, ...]) -> bool:
+def _have_one_shape(args: tuple[torch.Tensor, ...]) -> bool:
     return len(args) == 2 and all(map(torch.is_tensor, args)) and args[0].ndim > 0 and args[0].shape == args[1].shape

@@ -7,30 +7,30 @@ import torch
 from torch import nn
 
 from gencallbacks._errors import log
-from gencallbacks._record.alignment import close
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.weights import lay_out_convolutions
+from gencallbacks._examples.alignment import close
+from gencallbacks._examples.examples import Examples
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.weights import lay_out_convolutions
 
 # That layout reorders a trained kernel in each step, which costs more than it gains if the outputs are so much smaller.
 _MOST_WEIGHTS_PER_OUTPUT = 8
 
 
-def takes_channels_last(host: EvalModule, scorer: Scorer, examples: Examples) -> bool:
+def takes_channels_last(evaluator: EvalModule, scorer: Scorer, examples: Examples) -> bool:
     """Whether the module gains from that layout, and gives the same scores in it. It keeps the layout if so."""
-    kernels = [part.weight for part in host.module.modules() if isinstance(part, nn.Conv2d)]
+    kernels = [part.weight for part in evaluator.module.modules() if isinstance(part, nn.Conv2d)]
     if not kernels or not all(isinstance(kernel, nn.Parameter) for kernel in kernels):
         return False
-    batch, own = next(scorer.batches(host, examples.sample.take(slice(8)))), [kernel.data for kernel in kernels]
-    with _trained_outputs(host.module) as outputs:
-        before = scorer.scores_of(host, batch)
+    batch, own = next(scorer.batches(evaluator, examples.sample.take(slice(8)))), [kernel.data for kernel in kernels]
+    with _trained_outputs(evaluator.module) as outputs:
+        before = scorer.scores_of(evaluator, batch)
     trained = sum(kernel.numel() for kernel in kernels if kernel.requires_grad)
     if trained > _MOST_WEIGHTS_PER_OUTPUT * sum(outputs) * examples.step_size / batch.size > 0:
         return False
-    lay_out_convolutions(host.module, torch.channels_last)
+    lay_out_convolutions(evaluator.module, torch.channels_last)
     try:
-        if close(before, scorer.scores_of(host, batch), host.tolerance).all():
+        if close(before, scorer.scores_of(evaluator, batch), evaluator.tolerance).all():
             return True
     except Exception:
         log.debug("The module does not take the channels-last layout.", exc_info=True)

@@ -4,24 +4,23 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import combinations, islice
-from typing import Any
 
 import numpy as np
 import torch
 
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import SetupError, describe, log
-from gencallbacks._record.capture import BINARY, MULTI_CLASS, LossCapture
-from gencallbacks._record.compared import Compared
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.evaluated import load_evaluated
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.reductions import read_reductions
-from gencallbacks._record.scorers import Classifier, GivenLoss, OneByOne, Scorer
-from gencallbacks._record.selftest import RandomLoss, agree, self_test
-from gencallbacks._record.steps import LOSS_FN, Step
-from gencallbacks._train.memory import failure_ignored, raise_if_out_of_memory
-from gencallbacks._train.weights import load_state, state_of
+from gencallbacks._examples.examples import Examples
+from gencallbacks._scoring.capture import BINARY, MULTI_CLASS, LossCapture
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.evaluated_weights import load_evaluated
+from gencallbacks._scoring.predictions import PredictionSource
+from gencallbacks._scoring.reductions import read_reductions
+from gencallbacks._scoring.scorers import Classifier, GivenLoss, OneByOne, Scorer
+from gencallbacks._scoring.selftest import RandomLoss, agree, self_test
+from gencallbacks._scoring.steps import LOSS_FN, Step
+from gencallbacks._state.memory import failure_ignored, raise_if_out_of_memory
+from gencallbacks._state.weights import load_state, state_of
 
 _COMPARED = 16
 _ROWS = (3, 2, 4, 5, 0)
@@ -36,7 +35,10 @@ _TRAIN_MODE = "it gives its loss only in train mode, as a detector does, and exa
 
 
 def choose_scorer(
-    host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], object] | None, validates_on_these: bool = False
+    evaluator: EvalModule,
+    examples: Examples,
+    loss_fn: Callable[[object, object], object] | None,
+    validates_on_these: bool = False,
 ) -> Scorer:
     """The first scorer that can read this module's loss and passes `self_test`.
 
@@ -45,24 +47,28 @@ def choose_scorer(
     A validation step may have the plain loss where the training step mixes, noises or attacks its batch. But if the
     fit `validates_on_these` examples too, as a forecaster does, it scores another part of each, and so comes last.
     """
-    scorer = _from_steps(host, examples, validates_on_these) if loss_fn is None else _given(host, examples, loss_fn)
-    before = state_of(host.module)
+    scorer = (
+        _from_steps(evaluator, examples, validates_on_these)
+        if loss_fn is None
+        else _given(evaluator, examples, loss_fn)
+    )
+    before = state_of(evaluator.module)
     with failure_ignored(), torch.enable_grad():
         batch = scorer.alone(examples.sample, 0)
-        scores = scorer.read(host, batch)
+        scores = scorer.read(evaluator, batch)
         if scores.logits is not None:
             scorer = replace(scorer, classes=scores.logits.shape[1])
         elif scores.capture is not None:
-            scorer = replace(scorer, compared=Compared.find(scores.capture, scorer.step_size(batch)))
-    load_state(host.module, before)
+            scorer = replace(scorer, compared=PredictionSource.find(scores.capture, scorer.step_size(batch)))
+    load_state(evaluator.module, before)
     return scorer
 
 
-def _from_steps(host: EvalModule, examples: Examples, validates_on_these: bool) -> Scorer:
-    module, batch = host.module, examples.sample.batch(_ROWS)
-    steps = [Step.of(host, "training_step", batch, examples.among)]
+def _from_steps(evaluator: EvalModule, examples: Examples, validates_on_these: bool) -> Scorer:
+    module, batch = evaluator.module, examples.sample.batch(_ROWS)
+    steps = [Step.of(evaluator, "training_step", batch, examples.among)]
     if overrides(module, "validation_step"):
-        steps.append(Step.of(host, "validation_step", batch))
+        steps.append(Step.of(evaluator, "validation_step", batch))
     ways = [*((_classifier, s) for s in steps), *((way, s) for s in steps for way in (read_reductions, _one_by_one))]
     tries = [(way, step, may_draw) for may_draw in (False, True) for way, step in ways if step.draws or not may_draw]
     tries.sort(key=lambda each: (validates_on_these and each[1] is not steps[0], each[2], _is_not_plain(each[1])))
@@ -71,11 +77,12 @@ def _from_steps(host: EvalModule, examples: Examples, validates_on_these: bool) 
     before = state_of(module)
     for way, step, may_draw in tries:
         try:
-            if step.name not in unsound and (scorer := way(host, step, examples)) is not None:
+            scorer = None if step.name in unsound else way(evaluator, step, examples)
+            if scorer is not None:
                 load_state(module, before)
-                scorer = self_test(scorer, host, examples, may_draw or not step.draws)
+                scorer = self_test(scorer, evaluator, examples, may_draw or not step.draws)
                 if isinstance(scorer, Classifier) and not validates_on_these:
-                    return _as_validated(scorer, steps[-1], host, examples)
+                    return _as_validated(scorer, steps[-1], evaluator, examples)
                 return scorer
         except RandomLoss:
             log.debug("%s draws random numbers.", step)
@@ -89,7 +96,7 @@ def _from_steps(host: EvalModule, examples: Examples, validates_on_these: bool) 
         finally:
             load_state(module, before)
     failed = [step for step in steps if step.name in failures]
-    reasons = "; ".join(f"in {step}, {_reason(host, step, examples, failures[step.name])}" for step in failed)
+    reasons = "; ".join(f"in {step}, {_reason(evaluator, step, examples, failures[step.name])}" for step in failed)
     load_state(module, before)
     raise SetupError(
         f"No loss per example can be read from {type(module).__name__}: {reasons}. Pass {LOSS_FN} and "
@@ -102,43 +109,44 @@ def _is_not_plain(step: Step) -> bool:
     return step.differentiates or step.among is not None
 
 
-def _given(host: EvalModule, examples: Examples, loss_fn: Callable[[Any, Any], object]) -> Scorer:
+def _given(evaluator: EvalModule, examples: Examples, loss_fn: Callable[[object, object], object]) -> Scorer:
     try:
-        data = host.feed(examples.sample.batch(_ROWS).data)
-        with torch.enable_grad(), host.randomness.watched() as drew, LossCapture() as capture:
-            loss_fn(host.module, data)
-        return self_test(GivenLoss(loss_fn, capture.differentiates, drew()), host, examples)
+        data = evaluator.feed(examples.sample.batch(_ROWS).data)
+        with torch.enable_grad(), evaluator.randomness.watched() as drew, LossCapture() as capture:
+            loss_fn(evaluator.module, data)
+        return self_test(GivenLoss(loss_fn, capture.differentiates, drew()), evaluator, examples)
     except Exception as error:
         raise SetupError(f"`loss_fn` cannot be used: {describe(error)}") from error
 
 
-def _reason(host: EvalModule, step: Step, examples: Examples, error: Exception) -> str:
+def _reason(evaluator: EvalModule, step: Step, examples: Examples, error: Exception) -> str:
     """Why a step cannot be scored: the error, unless it merely follows from eval mode."""
 
     def gives_a_loss() -> bool:
         with suppress(Exception), torch.no_grad():
-            return step.run(host, examples.sample.batch(_ROWS), LossCapture()) is not None
+            return step.run(evaluator, examples.sample.batch(_ROWS), LossCapture()) is not None
         return False
 
     if gives_a_loss():
         return describe(error)
     with ExitStack() as undo:
-        undo.callback(host.module.eval)
-        host.module.train()
+        undo.callback(evaluator.module.eval)
+        evaluator.module.train()
         return _TRAIN_MODE if gives_a_loss() else describe(error)
 
 
-def _classifier(host: EvalModule, step: Step, examples: Examples) -> Scorer | None:
+def _classifier(evaluator: EvalModule, step: Step, examples: Examples) -> Scorer | None:
     """A `Classifier`, if the step's classification losses all use the same label for each example."""
     batch = examples.sample.batch(range(min(max(len(examples), 2), examples.batch_size, 16)))
     capture, loss = LossCapture(), None
     # The scorer leaves the step at the loss, so a failure after that does not matter.
     with failure_ignored(), torch.enable_grad():
-        loss = step.run(host, batch, capture)
+        loss = step.run(evaluator, batch, capture)
     labels = {}
     for index, call in enumerate(capture.calls):
         if call.function in MULTI_CLASS + BINARY:
-            if (found := call.logits_and_labels(batch.size)) is not None:
+            found = call.logits_and_labels(batch.size)
+            if found is not None:
                 labels[index] = found[1]
             elif call.function in BINARY or not call.arguments["target"].is_floating_point():
                 return None
@@ -149,22 +157,23 @@ def _classifier(host: EvalModule, step: Step, examples: Examples) -> Scorer | No
     return Classifier(step, main, heads=len(labels))
 
 
-def _as_validated(scorer: Classifier, validation: Step, host: EvalModule, examples: Examples) -> Scorer:
+def _as_validated(scorer: Classifier, validation: Step, evaluator: EvalModule, examples: Examples) -> Scorer:
     """The validation step's classifier, if the training step adjusts its logits by a margin or a prior."""
     if validation == scorer.step or validation.differentiates:
         return scorer
     try:
         # With the same weights in both steps, only the logits' own treatment can differ.
-        if load_evaluated(host, scorer, examples, swaps=False).in_place:
+        if load_evaluated(evaluator, scorer, examples, swaps=False).in_place:
             return scorer
-        if not isinstance(other := _classifier(host, validation, examples), Classifier):
+        other = _classifier(evaluator, validation, examples)
+        if not isinstance(other, Classifier):
             return scorer
         batch = examples.sample.batch(range(_COMPARED))
-        ours, theirs = (each.scores_of(host, batch).astype(np.float64) for each in (scorer, other))
+        ours, theirs = (each.scores_of(evaluator, batch).astype(np.float64) for each in (scorer, other))
         # A temperature changes no prediction.
-        if agree(ours * (np.abs(theirs).sum() or 1), theirs * (np.abs(ours).sum() or 1), host):
+        if agree(ours * (np.abs(theirs).sum() or 1), theirs * (np.abs(ours).sum() or 1), evaluator):
             return scorer
-        return self_test(other, host, examples, may_draw=False)
+        return self_test(other, evaluator, examples, may_draw=False)
     except Exception as error:
         raise_if_out_of_memory(error)
         log.debug("%s cannot be compared with the training step.", validation, exc_info=True)
@@ -179,10 +188,10 @@ def _weight(loss: torch.Tensor | None, part: torch.Tensor) -> float:
     return 0.0 if slope is None else round(float(slope.sum()), 6)
 
 
-def _one_by_one(host: EvalModule, step: Step, examples: Examples) -> Scorer:
+def _one_by_one(evaluator: EvalModule, step: Step, examples: Examples) -> Scorer:
     """`OneByOne`, if the loss of a batch behaves like a mean or a sum of its examples' own losses."""
 
-    scorer = self_test(OneByOne(step), host, examples)
+    scorer = self_test(OneByOne(step), evaluator, examples)
     draws = range(_DRAWS if scorer.random else 1)
     errors = [0.0]
 
@@ -190,12 +199,12 @@ def _one_by_one(host: EvalModule, step: Step, examples: Examples) -> Scorer:
         """Its mean over the draws."""
         batch = examples.sample.batch(rows)
         with torch.no_grad():
-            values = [float(step.value(host, replace(batch, draw=draw))) for draw in draws]
+            values = [float(step.value(evaluator, replace(batch, draw=draw))) for draw in draws]
         errors.append(float(np.std(values) / np.sqrt(len(values))))
         return float(np.mean(values))
 
     def same(first: np.ndarray, second: np.ndarray) -> bool:
-        return agree(first, second, host) or bool((np.abs(first - second) < _ERRORS * max(errors)).all())
+        return agree(first, second, evaluator) or bool((np.abs(first - second) < _ERRORS * max(errors)).all())
 
     # Dice leaves out an example whose mask is empty, and says nothing of the others by that.
     counted = list(islice((row for row in (*_ROWS, *range(6, _SEARCHED)) if loss(row, row) != 0), len(_ROWS)))

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -15,12 +15,12 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
 from gencallbacks._compat.namespaces import classes, namespace_of, overrides
 from gencallbacks._compat.private import attached_trainer, datamodule_of, move_except
-from gencallbacks._isolation.process_state import apply_torch_settings, torch_settings
-from gencallbacks._record.holders import Holders
+from gencallbacks._loaders.stand_ins import datamodule_with_loaders
 from gencallbacks._replaced import replaced
-from gencallbacks._train.learner import datamodule_with_loaders
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.stubs import do_nothing, returning
+from gencallbacks._scoring.averagers import WeightAveragers
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.stubs import do_nothing, returning
+from gencallbacks._workers.process_state import apply_torch_settings, torch_settings
 
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MUTED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
@@ -38,9 +38,13 @@ class EvalModule:
     """
 
     def __init__(
-        self, module: LightningModule, datamodule: LightningDataModule | None, device: torch.device, holders: Holders
+        self,
+        module: LightningModule,
+        datamodule: LightningDataModule | None,
+        device: torch.device,
+        averagers: WeightAveragers,
     ) -> None:
-        self.module, self.device, self.holders = module, device, holders
+        self.module, self.device, self.averagers = module, device, averagers
         # Accelerators pick other kernels, and may use fewer bits, for other batch sizes.
         self.tolerance = 1e-3 if device.type == "cpu" else 1e-2
         self._hooks = [getattr(datamodule if overrides(datamodule, hook) else module, hook) for hook in BATCH_HOOKS]
@@ -58,7 +62,7 @@ class EvalModule:
         if seed is not None:
             self.randomness.seed(seed)
 
-    def feed(self, data: Any) -> Any:
+    def feed(self, data: Any) -> object:
         """A batch as Lightning would hand it to a step. It is copied first, since steps may change it in place."""
         flat = type(data) is list and all(type(part) is torch.Tensor for part in data)
         data = [part.clone() for part in data] if flat else copy.deepcopy(data)
@@ -69,8 +73,8 @@ class EvalModule:
 
     @contextmanager
     def with_own_optimizers(self) -> Iterator[None]:
-        """Let the module reach the optimisers among its `holders`, in place of their stand-ins."""
-        trainer, own = self.module.trainer, self.holders.optimizers
+        """Let the module reach the optimisers among its `averagers`, in place of their stand-ins."""
+        trainer, own = self.module.trainer, self.averagers.optimizers
         wrapper = namespace_of(type(self.module)).core.optimizer.LightningOptimizer
         raw = [own.get(place, stand_in) for place, stand_in in enumerate(trainer.optimizers)]
         wrapped = [wrapper(each) if place in own else each for place, each in enumerate(raw)]
@@ -84,7 +88,7 @@ class EvalModule:
 
 @contextmanager
 def evaluating(
-    module: LightningModule, trainer: Any, holders: Holders | None = None, on_cpu: Collection[str] = ()
+    module: LightningModule, trainer: Any, averagers: WeightAveragers | None = None, on_cpu: Collection[str] = ()
 ) -> Iterator[EvalModule]:
     """Make a module ready to be scored, for the length of the block.
 
@@ -117,10 +121,12 @@ def evaluating(
         if dtypes in ({torch.float16}, {torch.bfloat16}):
             undo.callback(module.to, dtypes.pop())
             module.float()
-        host = EvalModule(module, eval_trainer.datamodule, trainer.strategy.root_device, holders or Holders())
+        evaluator = EvalModule(
+            module, eval_trainer.datamodule, trainer.strategy.root_device, averagers or WeightAveragers()
+        )
         optimizers = eval_trainer.optimizers
         schedulers = [config.scheduler for config in eval_trainer.lr_scheduler_configs]
-        stubs: dict[str, Callable[..., Any]] = {
+        stubs: dict[str, Callable[..., object]] = {
             **dict.fromkeys(_MUTED, do_nothing),
             "manual_backward": lambda loss, *args, **kwargs: loss.backward(),
             "optimizers": returning(optimizers[0] if len(optimizers) == 1 else optimizers),
@@ -131,7 +137,7 @@ def evaluating(
         for name, stub in stubs.items():
             undo.enter_context(replaced(module, name, stub))
         module.eval()
-        yield host
+        yield evaluator
 
 
 class _EvalTrainer:
@@ -163,30 +169,31 @@ class _EvalTrainer:
         )
         self.logger = classes("loggers.logger.DummyLogger")[0]()
         self.loggers = [self.logger]
-        self.datamodule = None if (real := datamodule_of(trainer)) is None else datamodule_with_loaders(real)
+        real = datamodule_of(trainer)
+        self.datamodule = None if real is None else datamodule_with_loaders(real)
         if self.datamodule is not None:
-            self.datamodule.trainer = self
+            self.datamodule.trainer = cast(Trainer, self)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_real"), name)
 
 
 class _NoOpOptimizer:
     """A read-only view of an optimiser or scheduler. Attributes come as copies, and only `get_*` methods work."""
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: object) -> None:
         self._real = real
 
-    def step(self, closure: object = None, *args: object, **kwargs: object) -> Any:
+    def step(self, closure: object = None, *args: object, **kwargs: object) -> object:
         return closure() if callable(closure) else None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         real = object.__getattribute__(self, "_real")
         # Lightning's wrapper has the optimiser under this name.
         return self if name == "optimizer" and not hasattr(real, name) else _detached(name, getattr(real, name))
 
 
-def _detached(name: str, value: Any) -> Any:
+def _detached(name: str, value: Any) -> object:
     """An attribute of an optimiser or scheduler, in a form through which the original cannot be changed."""
     if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         return _NoOpOptimizer(value)
@@ -197,5 +204,5 @@ def _detached(name: str, value: Any) -> Any:
     return defaultdict(dict) if name == "state" else copy.deepcopy(value)
 
 
-def _unchanged(data: object, *args: object, **kwargs: object) -> Any:
+def _unchanged(data: object, *args: object, **kwargs: object) -> object:
     return data

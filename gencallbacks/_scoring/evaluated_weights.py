@@ -8,20 +8,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
 
 import torch
 
 from gencallbacks._compat.namespaces import overrides
 from gencallbacks._errors import log
-from gencallbacks._record.capture import LossCapture
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
-from gencallbacks._record.layers import FirstUse
-from gencallbacks._record.scorers import GivenLoss, Scorer
-from gencallbacks._record.steps import Step
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.weights import load_state, tensors
+from gencallbacks._examples.examples import Batch, Examples
+from gencallbacks._scoring.capture import LossCapture
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.first_use import FirstUse
+from gencallbacks._scoring.scorers import GivenLoss, Scorer
+from gencallbacks._scoring.steps import Step
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import load_state, tensors
 
 _Weights = dict[str, torch.Tensor]
 _IN_PLACE = (
@@ -31,7 +30,7 @@ _IN_PLACE = (
 
 
 @dataclass(frozen=True)
-class Evaluated:
+class EvaluatedWeights:
     """How the evaluated weights differ from the trained ones.
 
     Attributes:
@@ -44,60 +43,45 @@ class Evaluated:
     in_place: bool = False
     notes: Sequence[str] = ()
 
-    def tracked(self, tracked: dict[str, Any]) -> dict[str, Any]:
-        """A training's `Trajectory.recorded`, for the evaluated weights."""
-        if self.in_place or not tracked:
-            return {}
-        paths, kept = dict(tracked["trajectory"]), dict(tracked["snapshots"])
-        for trained, shadow in self.shadows.items():
-            paths.pop(trained, None)
-            paths.update({trained: paths[shadow]} if shadow in paths else {})
-            for epoch in tracked["epochs"]:
-                if kept.pop(f"{epoch}/{trained}", None) is not None and f"{epoch}/{shadow}" in kept:
-                    kept[f"{epoch}/{trained}"] = kept[f"{epoch}/{shadow}"]
-                elif f"{epoch}/{trained}" in tracked["snapshots"]:
-                    # The shadow had not begun to move, so this checkpoint does not have it.
-                    kept = {key: array for key, array in kept.items() if not key.startswith(f"{epoch}/")}
-        return {**tracked, "trajectory": paths, "snapshots": kept}
 
-
-def load_evaluated(host: EvalModule, scorer: Scorer, examples: Examples, swaps: bool = True) -> Evaluated:
+def load_evaluated(evaluator: EvalModule, scorer: Scorer, examples: Examples, swaps: bool = True) -> EvaluatedWeights:
     """Put the evaluated weights under the trained ones' names. Call it once on a trained module that may be changed.
 
     Without `swaps`, no hook is called, and weights that the step puts in place are noticed but not kept.
     """
-    module, batch = host.module, examples.sample.batch((0, 1))
+    module, batch = evaluator.module, examples.sample.batch((0, 1))
     before = {name: tensor.detach().clone() for name, tensor in tensors(module).items()}
-    training = _trace(host, lambda: Step("training_step", "first", True).run(host, batch, LossCapture()))
+    training = _trace(evaluator, lambda: Step("training_step", "first", True).run(evaluator, batch, LossCapture()))
     load_state(module, before)
-    with host.with_own_optimizers():
+    with evaluator.with_own_optimizers():
         if swaps:
-            _start_validation(host, batch)
-        swapped = _differing(host, before)
-        with _at_first_forward(host, lambda: swapped.update(_differing(host, before))):
-            evaluations = [_trace(host, run).used for run in _evaluations(host, batch)]
+            _start_validation(evaluator, batch)
+        swapped = _differing(evaluator, before)
+        with _at_first_forward(evaluator, lambda: swapped.update(_differing(evaluator, before))):
+            evaluations = [_trace(evaluator, run).used for run in _evaluations(evaluator, batch)]
     load_state(module, {**before, **swapped} if swaps else before)
     in_place = any(
         isinstance(tensor, torch.nn.Parameter) and name in swapped for name, tensor in tensors(module).items()
     )
     notes = [_IN_PLACE] if in_place and swaps else []
     for used in evaluations:
-        if shadows := _shadows(before, training, used):
+        shadows = _shadows(before, training, used)
+        if shadows:
             owner = f"`{next(iter(shadows.values())).partition('.')[0]}`"
             if isinstance(scorer, GivenLoss):
                 notes.append(f"You evaluate with the weights in {owner}. What is measured is what `loss_fn` runs.")
             else:
                 load_state(module, {trained: tensors(module)[shadow].detach() for trained, shadow in shadows.items()})
                 notes.append(f"You evaluate with the weights in {owner}, so those are measured, not the trained ones.")
-            return Evaluated({} if isinstance(scorer, GivenLoss) else shadows, in_place, notes)
+            return EvaluatedWeights({} if isinstance(scorer, GivenLoss) else shadows, in_place, notes)
     first = next(filter(None, evaluations), {})
     if training.trained and first.keys() - training.used.keys() and training.trained.isdisjoint(first):
         other = next(name for name in first if name not in training.used)
         notes.append(f"You evaluate with other weights than you train, such as {other}. The trained ones are measured.")
-    return Evaluated({}, in_place, notes)
+    return EvaluatedWeights({}, in_place, notes)
 
 
-def doubles(module: torch.nn.Module, evaluated: Evaluated, used: Collection[str]) -> set[str]:
+def doubles(module: torch.nn.Module, evaluated: EvaluatedWeights, used: Collection[str]) -> set[str]:
     """The tensors that only repeat others, and so are no layers of their own. `used` are those that scoring reads."""
     live, shadows = tensors(module), evaluated.shadows
     shapes = {live[name].shape for name in used}
@@ -106,9 +90,9 @@ def doubles(module: torch.nn.Module, evaluated: Evaluated, used: Collection[str]
     return paired | {name for name in idle if live[name].shape in shapes}
 
 
-def _trace(host: EvalModule, run: Callable[[], object]) -> FirstUse:
+def _trace(evaluator: EvalModule, run: Callable[[], object]) -> FirstUse:
     """The tensors that some code uses, as far as it gets. It may well fail on a training batch."""
-    mode = FirstUse(host.module)
+    mode = FirstUse(evaluator.module)
     try:
         with torch.no_grad(), mode:
             run()
@@ -118,24 +102,24 @@ def _trace(host: EvalModule, run: Callable[[], object]) -> FirstUse:
     return mode
 
 
-def _evaluations(host: EvalModule, batch: Batch) -> Iterator[Callable[[], Any]]:
+def _evaluations(evaluator: EvalModule, batch: Batch) -> Iterator[Callable[[], object]]:
     """The ways in which the module is evaluated, the most telling first."""
 
-    def forward() -> Any:
-        data = host.feed(batch.data)
-        return host.module(data[0] if isinstance(data, list | tuple) else data)
+    def forward() -> object:
+        data = evaluator.feed(batch.data)
+        return evaluator.module(data[0] if isinstance(data, list | tuple) else data)
 
-    if overrides(host.module, "validation_step"):
-        yield lambda: Step("validation_step").run(host, batch, LossCapture())
-    if overrides(host.module, "forward"):
+    if overrides(evaluator.module, "validation_step"):
+        yield lambda: Step("validation_step").run(evaluator, batch, LossCapture())
+    if overrides(evaluator.module, "forward"):
         yield forward
 
 
-def _start_validation(host: EvalModule, batch: Batch) -> None:
+def _start_validation(evaluator: EvalModule, batch: Batch) -> None:
     """Call the hooks that Lightning calls before a validation step."""
-    module = host.module
-    for hook in ("on_validation_model_eval", *host.holders.HOOKS):
-        callbacks = [(each, (module.trainer, module)) for each in host.holders.callbacks if hasattr(each, hook)]
+    module = evaluator.module
+    for hook in ("on_validation_model_eval", *evaluator.averagers.HOOKS):
+        callbacks = [(each, (module.trainer, module)) for each in evaluator.averagers.callbacks if hasattr(each, hook)]
         for owner, arguments in [*callbacks, (module, ())]:
             try:
                 with torch.no_grad():
@@ -146,7 +130,7 @@ def _start_validation(host: EvalModule, batch: Batch) -> None:
 
 
 @contextmanager
-def _at_first_forward(host: EvalModule, action: Callable[[], None]) -> Iterator[None]:
+def _at_first_forward(evaluator: EvalModule, action: Callable[[], None]) -> Iterator[None]:
     """Call `action` before the first layer with weights runs: a step may swap them in, and out again when it ends."""
     with ExitStack() as hooks:
         waiting = [action]
@@ -155,15 +139,15 @@ def _at_first_forward(host: EvalModule, action: Callable[[], None]) -> Iterator[
             while waiting:
                 waiting.pop()()
 
-        for part in host.module.modules():
+        for part in evaluator.module.modules():
             if any(True for _ in part.parameters(recurse=False)):
                 hooks.enter_context(part.register_forward_pre_hook(once))
         yield
 
 
-def _differing(host: EvalModule, before: _Weights) -> _Weights:
+def _differing(evaluator: EvalModule, before: _Weights) -> _Weights:
     """Copies of the tensors that are no longer as they were."""
-    live = {name: tensor for name, tensor in tensors(host.module).items() if name in before}
+    live = {name: tensor for name, tensor in tensors(evaluator.module).items() if name in before}
     moved = [name for name, tensor in live.items() if not torch.equal(tensor, before[name])]
     return {name: live[name].detach().clone() for name in moved if not before[name].isnan().any()}
 

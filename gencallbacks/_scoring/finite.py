@@ -6,20 +6,20 @@ import time
 import numpy as np
 
 from gencallbacks._errors import SetupError
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.values import leaves
+from gencallbacks._examples.examples import Examples
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.values import leaves
 
 # A NaN that is not met in this time before training is named when the first run has been trained.
 SECONDS_TO_FIND_NAN = 30
 
 
-def check_finite(host: EvalModule, scorer: Scorer, pool: Examples, seconds: float = math.inf) -> None:
-    """Raise `SetupError` for the first such example that is met in that time. The host holds the initial weights."""
+def check_finite(evaluator: EvalModule, scorer: Scorer, pool: Examples, seconds: float = math.inf) -> None:
+    """Raise `SetupError` for the first such example that is met in that time. The weights are the initial ones."""
     deadline, suspect, any_finite = time.monotonic() + seconds, None, False
-    for batch in scorer.batches(host, pool):
-        finite = np.isfinite(scorer.scores_of(host, batch))
+    for batch in scorer.batches(evaluator, pool):
+        finite = np.isfinite(scorer.scores_of(evaluator, batch))
         any_finite |= bool(finite.any())
         if suspect is None and not finite.all():
             suspect = int(np.array(batch.rows)[~finite][0])

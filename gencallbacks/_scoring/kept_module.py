@@ -3,23 +3,23 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._errors import log
-from gencallbacks._isolation.isolation import CannotIsolate, Isolation, Snapshot
-from gencallbacks._isolation.serve import opened
-from gencallbacks._isolation.worker import warm_up
-from gencallbacks._record.eval_module import EvalModule, evaluating
-from gencallbacks._record.holders import Holders, copy_to_score
-from gencallbacks._record.trainer_view import TrainerView
-from gencallbacks._train.attributes import DataAttributes
+from gencallbacks._scoring.averagers import WeightAveragers, copy_to_score
+from gencallbacks._scoring.eval_module import EvalModule, evaluating
+from gencallbacks._scoring.trainer_view import TrainerView
+from gencallbacks._state.attributes import DataAttributes
+from gencallbacks._state.memory import is_out_of_room
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.weights import State, load_state, state_on_disk
 from gencallbacks._train.copying import remove_wandb_hooks
-from gencallbacks._train.memory import is_out_of_room
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.weights import State, load_state, state_on_disk
+from gencallbacks._workers.isolation import CannotIsolate, Isolation, Snapshot
+from gencallbacks._workers.serve import opened
+from gencallbacks._workers.worker import start_workers
 
 T = TypeVar("T")
 
@@ -35,14 +35,16 @@ class KeptModule:
         is_whole: Whether all of it could be pickled.
     """
 
-    def __init__(self, module: LightningModule, view: TrainerView, data: Snapshot | None, holders: Holders) -> None:
-        self._users: tuple[LightningModule, TrainerView, Holders] | None = module, view, holders
+    def __init__(
+        self, module: LightningModule, view: TrainerView, data: Snapshot | None, averagers: WeightAveragers
+    ) -> None:
+        self._users: tuple[LightningModule, TrainerView, WeightAveragers] | None = module, view, averagers
         # A plain optimiser's moments are twice as large as the weights, and no step reads them.
-        moments = {id(each.state): {} for each in view.optimizers if each not in holders.optimizers.values()}  # type: ignore[var-annotated]
+        moments = {id(each.state): {} for each in view.optimizers if each not in averagers.optimizers.values()}  # type: ignore[var-annotated]
         self._parcel = None if data is None else data.parcel(self._users, moments)
         self.is_whole = self._parcel is not None and self._parcel.is_whole
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_users": None}
 
     @property
@@ -62,20 +64,20 @@ class KeptModule:
         with ExitStack() as stack:
             if self._users is None:
                 assert self._parcel is not None
-                module, view, holders = opened(self._parcel)
+                module, view, averagers = opened(self._parcel)
                 if stand_in is not None and not self.is_whole:
-                    module, holders = stand_in(), Holders()
+                    module, averagers = stand_in(), WeightAveragers()
                 remove_wandb_hooks(module)
             else:
-                module, view, holders = self._users
+                module, view, averagers = self._users
                 try:
-                    module, holders = copy_to_score(module, holders)
+                    module, averagers = copy_to_score(module, averagers)
                 except Exception:
                     log.debug("The module cannot be copied, so it is scored itself.", exc_info=True)
-                    holders = Holders()
+                    averagers = WeightAveragers()
                     stack.enter_context(_put_back(module))
             load_state(module, weights or {})
-            yield stack.enter_context(evaluating(module, view, holders, view.on_cpu))
+            yield stack.enter_context(evaluating(module, view, averagers, view.on_cpu))
 
 
 @contextmanager
@@ -108,7 +110,7 @@ class ScoringPlace:
         owners: The user's module and data, whose random state and attributes are put back after work in this process.
     """
 
-    def __init__(self, local: Isolation | None, owners: Sequence[Any]) -> None:
+    def __init__(self, local: Isolation | None, owners: Sequence[object]) -> None:
         self._local, self._owners = local, owners
 
     @classmethod
@@ -126,13 +128,13 @@ class ScoringPlace:
 
     def keep(self, module: LightningModule, view: TrainerView, trainer: Trainer | None) -> KeptModule:
         """The module as it is now. `trainer` is the one that has trained it, if any."""
-        holders = Holders() if trainer is None else Holders.of(trainer)
+        averagers = WeightAveragers() if trainer is None else WeightAveragers.of(trainer)
         if self._local is not None:
             try:
-                return KeptModule(module, view, self._local.data, holders)
+                return KeptModule(module, view, self._local.data, averagers)
             except CannotIsolate:
                 self._go_on_here()
-        return KeptModule(module, view, None, holders)
+        return KeptModule(module, view, None, averagers)
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         """The result of `function(*args)`."""
@@ -161,7 +163,7 @@ class ScoringPlace:
             device = self._local.device
             if torch.cuda.mem_get_info(device)[0] < 2 * torch.cuda.memory_reserved(device):
                 self.close()
-                warm_up()
+                start_workers()
 
     def close(self) -> None:
         """Give the worker back. A later call takes one again."""

@@ -1,15 +1,15 @@
 """What a loss computes, by which `compare` knows whether two studies' losses mean the same."""
 
 from collections import Counter
-from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from gencallbacks._compat.private import constants_of
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._train.memory import failure_ignored
+from gencallbacks._examples.examples import Examples
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.memory import failure_ignored
 
 # These only move values around.
 _ARRANGING = (
@@ -18,7 +18,7 @@ _ARRANGING = (
 )
 
 
-def loss_form(host: EvalModule, scorer: Scorer, examples: Examples) -> str:
+def loss_form(evaluator: EvalModule, scorer: Scorer, examples: Examples) -> str:
     """The operations between the last weights and an example's loss, as autograd has recorded them.
 
     It is empty for a classifier, whose loss is always the 0-1 error, and if there is no gradient.
@@ -26,7 +26,7 @@ def loss_form(host: EvalModule, scorer: Scorer, examples: Examples) -> str:
     if scorer.classification:
         return ""
     with failure_ignored(), torch.enable_grad():
-        waiting, seen = [scorer.read(host, scorer.alone(examples.sample, 0)).loss.grad_fn], set()
+        waiting, seen = [scorer.read(evaluator, scorer.alone(examples.sample, 0)).loss.grad_fn], set()
         found: Counter[str] = Counter()
         while waiting:
             node = waiting.pop()
@@ -40,10 +40,10 @@ def loss_form(host: EvalModule, scorer: Scorer, examples: Examples) -> str:
     return ""
 
 
-def _inputs(node: Any) -> list[Any]:
+def _inputs(node: Node) -> list[Node]:
     return [each for each, _ in node.next_functions if each is not None]
 
 
-def _is_weight(node: Any) -> bool:
+def _is_weight(node: Node) -> bool:
     """Whether a node is a weight, perhaps transposed or reshaped."""
     return hasattr(node, "variable") or (node.name().startswith(_ARRANGING) and all(map(_is_weight, _inputs(node))))

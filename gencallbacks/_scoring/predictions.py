@@ -6,14 +6,14 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-from gencallbacks._record.capture import MULTI_CLASS, LossCapture
+from gencallbacks._scoring.capture import MULTI_CLASS, LossCapture
 
 # An example with more numbers is an image or a sequence, whose predictions would be as large as the data.
 MOST_OUTPUTS = 64
 
 
 @dataclass(frozen=True)
-class Compared:
+class PredictionSource:
     """Where a step that is no classifier's compares its predictions with their targets.
 
     Attributes:
@@ -27,13 +27,14 @@ class Compared:
     width: int
 
     @classmethod
-    def find(cls, capture: LossCapture, size: int) -> "Compared | None":
+    def find(cls, capture: LossCapture, size: int) -> "PredictionSource | None":
         """From a step on so many examples, with gradients. None if it compares nothing, or several things."""
         found = []
         for index, call in enumerate(capture.calls):
             if "target" not in call.arguments or call.function is F.kl_div:
                 continue
-            if (classified := call.logits_and_labels(size)) is not None:
+            classified = call.logits_and_labels(size)
+            if classified is not None:
                 found.append(cls(index, "classes", classified[0].shape[1]))
             elif call.function not in MULTI_CLASS:
                 found += cls._of_numbers(index, call.arguments["input"], call.arguments["target"], size)
@@ -45,7 +46,9 @@ class Compared:
         return found[-1] if found[-1].kind == "classes" or 0 < found[-1].width <= MOST_OUTPUTS else None
 
     @classmethod
-    def _of_numbers(cls, index: int | None, first: torch.Tensor, second: torch.Tensor, size: int) -> list["Compared"]:
+    def _of_numbers(
+        cls, index: int | None, first: torch.Tensor, second: torch.Tensor, size: int
+    ) -> list["PredictionSource"]:
         """The prediction is the side with a gradient. Without any, only a loss function tells which it is."""
         if first.requires_grad == second.requires_grad and (first.requires_grad or index is None):
             return []
@@ -67,8 +70,9 @@ class Compared:
         if self.index is None:
             pair = capture.difference
             return (pair[1], pair[0]) if pair is not None and self.kind == "reversed" else pair
-        if self.index >= len(capture.calls) or "target" not in (call := capture.calls[self.index]).arguments:
+        if self.index >= len(capture.calls) or "target" not in capture.calls[self.index].arguments:
             return None
+        call = capture.calls[self.index]
         if self.kind == "classes":
             return call.logits_and_labels(size)
         output = call.arguments["input"]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from gencallbacks._record.capture import Call, LossCapture
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples
-from gencallbacks._record.scorers import SUMMED, Scorer, Scores, against_the_step
-from gencallbacks._record.steps import Step
+from gencallbacks._examples.examples import Batch, Examples
+from gencallbacks._scoring.capture import Call, LossCapture
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.scorers import SUMMED, Scorer, Scores, against_the_step
+from gencallbacks._scoring.steps import Step
 
 # Two batches of different sizes, by which a sum is told from a mean.
 _SMALL, _LARGE = (0, 1, 2), (3, 2, 4, 5, 0)
@@ -40,11 +40,12 @@ class Reductions(Scorer):
     penalty: float = 0.0
     summed: bool = False
 
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
-        capture = self.step.captured(host, batch, self.terms[-1][0] + 1)
+    def read(self, evaluator: EvalModule, batch: Batch) -> Scores:
+        capture = self.step.captured(evaluator, batch, self.terms[-1][0] + 1)
         calls, parts, labels = capture.calls, [], []
         for index, coefficient in self.terms:
-            if (values := calls[index].per_example(batch.size)) is None:
+            values = calls[index].per_example(batch.size)
+            if values is None:
                 raise self.step.varies()
             parts.append(coefficient * values)
             weights = calls[index].label_weights(batch.size)
@@ -53,15 +54,15 @@ class Reductions(Scorer):
         loss = torch.stack(parts).sum(dim=0) + self.constant * labelled
         return Scores(-loss, loss, labelled, capture=capture)
 
-    def fitted(self, host: EvalModule, examples: Examples) -> "Reductions":
-        found = read_reductions(host, self.step, examples)
+    def fitted(self, evaluator: EvalModule, examples: Examples) -> "Reductions":
+        found = read_reductions(evaluator, self.step, examples)
         return self if found is None else replace(found, padded=self.padded, random=self.random, compared=self.compared)
 
-    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
-        own = self.fitted(host, examples)
+    def notes(self, evaluator: EvalModule, examples: Examples) -> list[str]:
+        own = self.fitted(evaluator, examples)
         notes = [note for note, applies in ((SUMMED, own.summed), (_PENALTY, own.penalty)) if applies]
-        compared = against_the_step(own, self.step, host, examples, own.summed, own.penalty)
-        return [*super().notes(host, examples), *notes, *compared]
+        compared = against_the_step(own, self.step, evaluator, examples, own.summed, own.penalty)
+        return [*super().notes(evaluator, examples), *notes, *compared]
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ class _Reading:
     calls: list[Call]
 
     @classmethod
-    def of(cls, host: EvalModule, step: Step, batch: Batch) -> "_Reading":
+    def of(cls, evaluator: EvalModule, step: Step, batch: Batch) -> "_Reading":
         with torch.enable_grad():
-            loss = step.run(host, batch, capture := LossCapture())
+            capture = LossCapture()
+            loss = step.run(evaluator, batch, capture)
         if loss is None or not loss.requires_grad:
             return cls(math.nan, {}, [])
         calls = {i: call for i, call in enumerate(capture.calls) if call.result.ndim == 0 and call.result.requires_grad}
@@ -98,12 +100,12 @@ class _Reading:
         return _ROUNDING * max(map(abs, [self.loss, *self.parts(indices)]))
 
 
-def read_reductions(host: EvalModule, step: Step, examples: Examples) -> Reductions | None:
+def read_reductions(evaluator: EvalModule, step: Step, examples: Examples) -> Reductions | None:
     """The step as `Reductions`, or None if it is none. Its weights are read on two batches, which must agree."""
     # A few examples may have no label among them, and so no loss.
     for first in range(0, 6 * _TRIES, 6):
         batches = [examples.sample.batch(first + row for row in rows) for rows in (_SMALL, _LARGE)]
-        small, large = (_Reading.of(host, step, batch) for batch in batches)
+        small, large = (_Reading.of(evaluator, step, batch) for batch in batches)
         if not small.slopes or math.isfinite(small.loss + large.loss):
             break
     shared = [i for i in small.slopes if i in large.slopes and not _is_penalty(small.calls[i], large.calls[i])]
@@ -126,7 +128,7 @@ def read_reductions(host: EvalModule, step: Step, examples: Examples) -> Reducti
             return None
     if not means and not sums:
         return None
-    constant, penalty = _constant_and_penalty(host, step, batches[0], small, shared)
+    constant, penalty = _constant_and_penalty(evaluator, step, batches[0], small, shared)
     size = examples.step_size
     if not means:
         return Reductions(step, tuple(sums.items()), constant / size, penalty, summed=True)
@@ -140,15 +142,16 @@ def _is_penalty(first: Call, second: Call) -> bool:
 
 
 def _constant_and_penalty(
-    host: EvalModule, step: Step, batch: Batch, reading: _Reading, terms: Sequence[int]
+    evaluator: EvalModule, step: Step, batch: Batch, reading: _Reading, terms: Sequence[int]
 ) -> tuple[float, float]:
     """Split what the loss has beside its terms. The constant is the part that stays when the weights vanish."""
     rest, rounding = reading.rest(terms), reading.rounding(terms)
     if abs(rest) <= rounding:
         return 0.0, 0.0
-    with _shrunk(host.module):
-        bare = _Reading.of(host, step, batch)
-    if not (bare.calls and math.isfinite(constant := bare.rest(terms))):
+    with _shrunk(evaluator.module):
+        bare = _Reading.of(evaluator, step, batch)
+    constant = bare.rest(terms) if bare.calls else math.nan
+    if not math.isfinite(constant):
         return 0.0, rest
     rounding += bare.rounding(terms)
     if abs(constant - rest) <= rounding:

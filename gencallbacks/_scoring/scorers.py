@@ -8,22 +8,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 
 from gencallbacks._errors import SetupError, log
-from gencallbacks._record.alignment import aligned
-from gencallbacks._record.capture import LossCapture
-from gencallbacks._record.compared import Compared
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch, Examples, in_order
-from gencallbacks._record.pool_arrays import MOST_PREDICTED
-from gencallbacks._record.steps import LOSS_FN, Step
-from gencallbacks._train.memory import failure_ignored, give_back, is_out_of_memory
-from gencallbacks._train.weights import as_array
+from gencallbacks._examples.alignment import aligned
+from gencallbacks._examples.examples import Batch, Examples, in_order
+from gencallbacks._scoring.capture import LossCapture
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.predictions import PredictionSource
+from gencallbacks._scoring.steps import LOSS_FN, Step
+from gencallbacks._state.memory import failure_ignored, free_device_memory, is_out_of_memory
+from gencallbacks._state.weights import as_array
+from gencallbacks._store.pool_arrays import MOST_PREDICTED
 
 # A class that is masked out has a logit of minus infinity, which is no divergence.
 _MOST_MARGIN = 1e30
@@ -99,13 +99,13 @@ class Scorer(ABC):
 
     padded: bool = field(default=False, kw_only=True)
     random: bool = field(default=False, kw_only=True)
-    compared: Compared | None = field(default=None, kw_only=True)
+    compared: PredictionSource | None = field(default=None, kw_only=True)
     classes: int = field(default=0, kw_only=True)
     loss_name: ClassVar[str] = "training loss"
     classification: ClassVar[bool] = False
 
     @abstractmethod
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
+    def read(self, evaluator: EvalModule, batch: Batch) -> Scores:
         """The scores of one batch."""
 
     @property
@@ -125,34 +125,34 @@ class Scorer(ABC):
         """The number of examples that the step gets for this batch."""
         return batch.size
 
-    def fitted(self, host: EvalModule, examples: Examples) -> "Scorer":
-        """The scorer for the model that the host holds now, whose step may weigh its terms in another way."""
+    def fitted(self, evaluator: EvalModule, examples: Examples) -> "Scorer":
+        """The scorer for the model that the evaluator holds now, whose step may weigh its terms in another way."""
         return self
 
-    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
+    def notes(self, evaluator: EvalModule, examples: Examples) -> list[str]:
         """What the report must say about how this model's loss is read."""
         return [note for note, applies in ((_PADDED, self.padded), (_RANDOM, self.random)) if applies]
 
-    def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
+    def batches(self, evaluator: EvalModule, examples: Examples) -> Iterator[Batch]:
         """The examples, in batches for which `read` gives each score in its example's place."""
         size = examples.step_size if self.padded else examples.batch_size
-        layout = aligned(examples, size, lambda batch: self.scores_of(host, batch), host.tolerance)
-        return examples.batches(layout, host.keeps_batches_on)
+        layout = aligned(examples, size, lambda batch: self.scores_of(evaluator, batch), evaluator.tolerance)
+        return examples.batches(layout, evaluator.keeps_batches_on)
 
     def alone(self, examples: Examples, row: int) -> Batch:
         """A batch whose first score is this example's. It holds it twice, since `.squeeze()` breaks a batch of 1."""
         return examples.batch([row, row])
 
-    def scores_of(self, host: EvalModule, batch: Batch) -> np.ndarray:
+    def scores_of(self, evaluator: EvalModule, batch: Batch) -> np.ndarray:
         with torch.no_grad():
-            return as_array(self.read(host, batch).score)
+            return as_array(self.read(evaluator, batch).score)
 
     def score(
-        self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str] = ()
+        self, evaluator: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
         """These attributes of each example's `Scores`. By default its `numbers`."""
         try:
-            return self._score(host, examples, names)
+            return self._score(evaluator, examples, names)
         except Exception as error:
             if not (is_out_of_memory(error) and isinstance(examples, Examples)):
                 raise
@@ -160,18 +160,18 @@ class Scorer(ABC):
                 raise
         log.warning("Scoring ran out of memory, so it takes batches as small as the training's.")
         examples.forget_batches()
-        give_back(host.device)
-        return self._score(host, replace(examples, batch_size=examples.step_size), names)
+        free_device_memory(evaluator.device)
+        return self._score(evaluator, replace(examples, batch_size=examples.step_size), names)
 
     def _score(
-        self, host: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str]
+        self, evaluator: EvalModule, examples: Examples | Iterable[Batch], names: Sequence[str]
     ) -> dict[str, np.ndarray]:
         names = names or self.numbers
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         rows = []
         with torch.no_grad():
-            for batch in self.batches(host, examples) if isinstance(examples, Examples) else examples:
-                scores = self.read(host, batch)
+            for batch in self.batches(evaluator, examples) if isinstance(examples, Examples) else examples:
+                scores = self.read(evaluator, batch)
                 rows.append(batch.rows)
                 compared = self._compared(scores, batch) if "predictions" in names else {}
                 for name in names:
@@ -189,16 +189,16 @@ class Scorer(ABC):
 class GivenLoss(Scorer):
     """Scores with the user's `loss_fn`, which gets a graph if it `differentiates`, and a seed if it `draws`."""
 
-    loss_fn: Callable[[LightningModule, Any], Any]
+    loss_fn: Callable[[LightningModule, object], object]
     differentiates: bool = False
     draws: bool = False
     loss_name = "loss_fn"
 
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
-        data = host.feed(batch.data)
-        host.seed(batch.seed if self.draws else None)
+    def read(self, evaluator: EvalModule, batch: Batch) -> Scores:
+        data = evaluator.feed(batch.data)
+        evaluator.seed(batch.seed if self.draws else None)
         with torch.enable_grad() if self.differentiates else nullcontext(), LossCapture() as capture:
-            loss = torch.as_tensor(self.loss_fn(host.module, data))
+            loss = torch.as_tensor(self.loss_fn(evaluator.module, data))
         if loss.numel() != batch.size:
             raise SetupError(
                 f"`loss_fn` returned the shape {tuple(loss.shape)} for {batch.size} examples. It must return one "
@@ -221,26 +221,27 @@ class Classifier(Scorer):
     loss_name = "0-1 error"
     classification = True
 
-    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
+    def notes(self, evaluator: EvalModule, examples: Examples) -> list[str]:
         note = f"{self.step} classifies {self.heads} times. The error is that of the last loss of the largest weight."
-        notes = [*super().notes(host, examples), *([note] if self.heads > 1 else [])]
-        return [*notes, _ADJUSTED] if self._differs_from_forward(host, examples) else notes
+        notes = [*super().notes(evaluator, examples), *([note] if self.heads > 1 else [])]
+        return [*notes, _ADJUSTED] if self._differs_from_forward(evaluator, examples) else notes
 
-    def _differs_from_forward(self, host: EvalModule, examples: Examples) -> bool:
+    def _differs_from_forward(self, evaluator: EvalModule, examples: Examples) -> bool:
         """Whether `forward` gives logits of the same shape as the training step's, but other predictions."""
         batch = examples.sample.batch(range(min(examples.batch_size, 64)))
-        if self.step.name != "training_step" or not isinstance(data := host.feed(batch.data), list | tuple):
+        data = evaluator.feed(batch.data) if self.step.name == "training_step" else None
+        if not isinstance(data, list | tuple):
             return False
         with failure_ignored(), torch.no_grad():
             with LossCapture():
-                theirs = host.module(data[0])
-            ours = self.read(host, batch)
+                theirs = evaluator.module(data[0])
+            ours = self.read(evaluator, batch)
             same_shape = ours.logits is not None and theirs.shape == ours.logits.shape
             return same_shape and float((theirs.argmax(dim=1) != ours.predicted).float().mean()) > 0.05
         return False
 
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
-        found = self.step.captured(host, batch, self.index + 1).calls[self.index].logits_and_labels(batch.size)
+    def read(self, evaluator: EvalModule, batch: Batch) -> Scores:
+        found = self.step.captured(evaluator, batch, self.index + 1).calls[self.index].logits_and_labels(batch.size)
         if found is None:
             raise SetupError(f"Some examples have no class label, or {self.step} varies by batch. Pass {LOSS_FN}.")
         logits, label = found
@@ -262,22 +263,24 @@ class OneByOne(Scorer):
     step: Step
     summed: bool = False
 
-    def read(self, host: EvalModule, batch: Batch) -> Scores:
+    def read(self, evaluator: EvalModule, batch: Batch) -> Scores:
         if batch.size != 1:
             raise SetupError(
                 f"This module's loss must be read example by example, which needs an indexed dataset. Pass {LOSS_FN}."
             )
         capture = LossCapture()
-        return Scores.of_loss(self.step.value(host, batch, capture).reshape(1) / (2 if self.summed else 1), capture)
+        return Scores.of_loss(
+            self.step.value(evaluator, batch, capture).reshape(1) / (2 if self.summed else 1), capture
+        )
 
     def step_size(self, batch: Batch) -> int:
         return 2
 
-    def notes(self, host: EvalModule, examples: Examples) -> list[str]:
-        compared = [_RANDOM] if self.random else against_the_step(self, self.step, host, examples, self.summed)
+    def notes(self, evaluator: EvalModule, examples: Examples) -> list[str]:
+        compared = [_RANDOM] if self.random else against_the_step(self, self.step, evaluator, examples, self.summed)
         return [*([SUMMED] if self.summed else []), *compared]
 
-    def batches(self, host: EvalModule, examples: Examples) -> Iterator[Batch]:
+    def batches(self, evaluator: EvalModule, examples: Examples) -> Iterator[Batch]:
         return (self.alone(examples, row) for row in range(len(examples)))
 
     def alone(self, examples: Examples, row: int) -> Batch:
@@ -285,16 +288,16 @@ class OneByOne(Scorer):
 
 
 def against_the_step(
-    scorer: Scorer, step: Step, host: EvalModule, examples: Examples, summed: bool, penalty: float = 0
+    scorer: Scorer, step: Step, evaluator: EvalModule, examples: Examples, summed: bool, penalty: float = 0
 ) -> list[str]:
     """A note, unless the losses of one training batch have the step's loss, less the penalty, as their mean or sum."""
     sample, rows = examples.sample, range(max(examples.step_size, 2))
     batch = sample.batch(rows)
     with torch.no_grad():
         parts = [scorer.alone(sample, row) for row in rows] if isinstance(scorer, OneByOne) else [batch]
-        scores, theirs = scorer.score(host, parts), float(step.value(host, batch))
+        scores, theirs = scorer.score(evaluator, parts), float(step.value(evaluator, batch))
     losses = scores["loss"] * batch.size if summed else scores["loss"]
     # Whether an example without a label counts in the step's mean depends on how that is written.
     means = np.array([losses.sum() / count for count in (batch.size, max(scores["labelled"].sum(), 1))])
-    allowed = host.tolerance * float(np.abs(losses).mean()) + 1e-5 * abs(theirs)
+    allowed = evaluator.tolerance * float(np.abs(losses).mean()) + 1e-5 * abs(theirs)
     return [_POOLED] if (np.abs(means + penalty - theirs) > allowed).all() else []

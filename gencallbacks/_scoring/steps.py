@@ -4,18 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from gencallbacks._errors import SetupError, log
-from gencallbacks._record.capture import LossCapture, StopStep
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Batch
+from gencallbacks._examples.examples import Batch
+from gencallbacks._loaders.several import SeveralLoaders
 from gencallbacks._replaced import replaced
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.several import Several
-from gencallbacks._train.weights import changed, load_state, state_of
+from gencallbacks._scoring.capture import LossCapture, StopStep
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import changed, load_state, state_of
 
 LOSS_FN = "`loss_fn(module, batch)`, a function that returns one loss per example"
 
@@ -37,23 +37,25 @@ class Step:
     loss: Literal["returned", "sum", "first", "logged"] = "returned"
     differentiates: bool = False
     draws: bool = False
-    among: Several | None = None
+    among: SeveralLoaders | None = None
 
     @classmethod
-    def of(cls, host: EvalModule, name: str, batch: Batch, among: Several | None = None) -> "Step":
+    def of(cls, evaluator: EvalModule, name: str, batch: Batch, among: SeveralLoaders | None = None) -> "Step":
         """The step as it behaves on this batch. The module is left as it was."""
-        before, capture, returned, failed = state_of(host.module), LossCapture(), None, False
-        with host.randomness.watched() as drew:
+        before, capture, returned, failed = state_of(evaluator.module), LossCapture(), None, False
+        with evaluator.randomness.watched() as drew:
             try:
                 with torch.enable_grad():
-                    returned = cls(name, among=among).run(host, batch, capture)
+                    returned = cls(name, among=among).run(evaluator, batch, capture)
             except Exception as error:
                 raise_if_out_of_memory(error)
                 log.debug("`%s` fails when it is scored.", name, exc_info=True)
                 failed = True
         step = cls(name, "returned", capture.differentiates, drew(), among)
-        trains = not {name for name, _ in host.module.named_parameters()}.isdisjoint(changed(before, host.module))
-        load_state(host.module, before)
+        trains = not {name for name, _ in evaluator.module.named_parameters()}.isdisjoint(
+            changed(before, evaluator.module)
+        )
+        load_state(evaluator.module, before)
         losses = [loss.detach() for loss in capture.backward]
         # What follows the first backward pass is then an update, such as SAM's second pass, and no part of the loss.
         if losses and (failed or trains or any(torch.equal(losses[0], later) for later in losses[1:])):
@@ -66,15 +68,15 @@ class Step:
     def __str__(self) -> str:
         return f"`{self.name}`"
 
-    def run(self, host: EvalModule, batch: Batch, capture: LossCapture) -> torch.Tensor | None:
+    def run(self, evaluator: EvalModule, batch: Batch, capture: LossCapture) -> torch.Tensor | None:
         """Run it under a capture. Returns its loss, or None if it gave none."""
-        method = getattr(host.module, self.name)
-        data = host.feed(batch.data) if self.among is None else self.among.with_batch(batch.data, host.feed)
-        host.seed(batch.seed if self.draws else None)
+        method = getattr(evaluator.module, self.name)
+        data = evaluator.feed(batch.data) if self.among is None else self.among.with_batch(batch.data, evaluator.feed)
+        evaluator.seed(batch.seed if self.draws else None)
         if self.loss == "logged":
-            return _first_logged(host, lambda: method(*_arguments(method, data)), capture)
+            return _first_logged(evaluator, lambda: method(*_arguments(method, data)), capture)
         capture.until_backward = self.loss == "first"
-        output: Any = None
+        output: object = None
         with suppress(StopStep), torch.enable_grad() if self.differentiates else nullcontext(), capture:
             output = method(*_arguments(method, data))
         output = output.get("loss") if isinstance(output, Mapping) else output
@@ -82,15 +84,17 @@ class Step:
             output = torch.stack([loss.reshape(()) for loss in capture.backward]).sum()
         return output.reshape(()) if isinstance(output, torch.Tensor) and output.numel() == 1 else None
 
-    def value(self, host: EvalModule, batch: Batch, capture: LossCapture | None = None) -> torch.Tensor:
+    def value(self, evaluator: EvalModule, batch: Batch, capture: LossCapture | None = None) -> torch.Tensor:
         """Its loss on a batch. Raises `SetupError` if it gives none."""
-        if (loss := self.run(host, batch, capture or LossCapture())) is None:
+        loss = self.run(evaluator, batch, capture or LossCapture())
+        if loss is None:
             raise SetupError("it returns no loss")
         return loss
 
-    def captured(self, host: EvalModule, batch: Batch, count: int) -> LossCapture:
+    def captured(self, evaluator: EvalModule, batch: Batch, count: int) -> LossCapture:
         """The capture of its first `count` calls. It is not run beyond them."""
-        self.run(host, batch, capture := LossCapture(stop_after=count))
+        capture = LossCapture(stop_after=count)
+        self.run(evaluator, batch, capture)
         if len(capture.calls) < count:
             raise self.varies()
         return capture
@@ -99,13 +103,13 @@ class Step:
         return SetupError(f"{self} computes its loss in another way for some batches. Pass {LOSS_FN}.")
 
 
-def _first_logged(host: EvalModule, run: Callable[[], object], capture: LossCapture) -> torch.Tensor | None:
+def _first_logged(evaluator: EvalModule, run: Callable[[], object], capture: LossCapture) -> torch.Tensor | None:
     """The first number with a gradient that a step logs, as a validation step does that returns nothing."""
-    logged: list[Any] = []
+    logged: list[object] = []
     with (
         suppress(StopStep),
-        replaced(host.module, "log", lambda name, value, *_, **__: logged.append(value)),
-        replaced(host.module, "log_dict", lambda dictionary, *_, **__: logged.extend(dictionary.values())),
+        replaced(evaluator.module, "log", lambda name, value, *_, **__: logged.append(value)),
+        replaced(evaluator.module, "log_dict", lambda dictionary, *_, **__: logged.extend(dictionary.values())),
         torch.enable_grad(),
         capture,
     ):
@@ -114,7 +118,7 @@ def _first_logged(host: EvalModule, run: Callable[[], object], capture: LossCapt
     return next((loss.reshape(()) if torch.is_grad_enabled() else loss.detach().reshape(()) for loss in losses), None)
 
 
-def _arguments(method: Callable[..., object], data: object) -> list[Any]:
+def _arguments(method: Callable[..., object], data: object) -> list[object]:
     """What Lightning would pass to a step for the first batch of its first loader."""
     parameters = inspect.signature(method).parameters
     if "dataloader_iter" in parameters:

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -28,7 +27,7 @@ class TrainerView:
     ) -> None:
         self._namespace = namespace_of(type(module))
         self.strategy, self.on_cpu = SimpleNamespace(root_device=device), on_cpu
-        self.optimizers: list[Any] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.datamodule = None if trainer is None else datamodule_of(trainer)
         self.train_dataloader = self.val_dataloaders = None
         if trainer is None:
@@ -45,7 +44,7 @@ class TrainerView:
             environment = local_environment(self._namespace)
             return self._namespace.Trainer(accelerator="cpu", devices=1, barebones=True, plugins=[environment])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._idle, name)

@@ -3,7 +3,10 @@
 All of it reads a report that is `judged`.
 """
 
-from gencallbacks._report import CurvePoint, Quantity, Report, failed_checks
+from gencallbacks._report.parts import CurvePoint
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import failed_checks
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.text import format_of_metric, with_interval
 
@@ -52,7 +55,8 @@ def on_epochs(report: Report) -> str | None:
     what, end = f"the runs' held-out {report.metric.title}", report.curve[-1]
     own = Quantity() if report.model is None else report.model.metric.gain_from_epochs
     own_since = f"since epoch {report.model and report.model.since_epoch}"
-    if (best := epoch_before_it_got_worse(report)) is not None:
+    best = epoch_before_it_got_worse(report)
+    if best is not None:
         change = f"{what} went {_from_to(best, end)}"
         if own.is_clearly_positive:
             return f"On half of your data, {change}. But your own model has improved {own_since}."

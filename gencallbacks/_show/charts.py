@@ -3,9 +3,10 @@
 import html
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._show.palette import GREY, point_colour, series_colour
 from gencallbacks._show.panel import Panel, Point, short
 from gencallbacks._show.placement import (
@@ -88,7 +89,8 @@ def _rows(panel: Panel) -> tuple[list[Spec], Spec]:
         if shared:
             trace["marker"]["color"] = bars["color"] = series_colour(panel, name)
         traces.append({**trace, "name": _text(name), "showlegend": shared, "error_x": bars})
-    if ends := panel.value_range:
+    ends = panel.value_range
+    if ends:
         beyond = [point for point in panel.points if point.quantity.status == "vacuous"]
         trace = _markers(panel, beyond, [0.97 * ends[1]] * len(beyond), heights(beyond))
         trace["marker"]["symbol"] = "triangle-right"
@@ -111,7 +113,8 @@ def _curves(panel: Panel) -> tuple[list[Spec], Spec]:
     nulls = [] if panel.log else [point for point in panel.points if point.quantity.null is not None]
     traces.append(_nulls([places[point.x] for point in nulls], [point.quantity.null for point in nulls]))
     axis: Spec = {"title": {"text": _text(panel.x_title)}, "type": "log" if panel.log_x else "linear"}
-    if ticks := x_ticks(panel):
+    ticks = x_ticks(panel)
+    if ticks:
         axis.update(tickvals=list(ticks), ticktext=list(map(_text, ticks.values())))
     layout: Spec = {"xaxis": axis, "yaxis": _value_axis(panel), "shapes": []}
     if panel.mark is not None:
@@ -196,7 +199,7 @@ def _height(rows: int, each: float = 1.0) -> int:
     return 70 + round(max(rows, 2) * each * (24 if rows <= 20 else 16))
 
 
-def _markers(panel: Panel, points: list[Point], xs: list[Any], ys: list[Any]) -> Spec:
+def _markers(panel: Panel, points: list[Point], xs: Sequence[object], ys: Sequence[object]) -> Spec:
     symbols = [_symbol(point.quantity) for point in points]
     colours = [point_colour(panel, point) for point in points]
     hover = {"hovertext": [_hover(panel, point) for point in points], "hoverinfo": "text", "showlegend": False}
@@ -217,7 +220,7 @@ def _margins(panel: Panel, points: list[Point]) -> Spec:
     return {"array": above, "arrayminus": below}
 
 
-def _nulls(xs: list[Any], ys: list[Any]) -> Spec:
+def _nulls(xs: Sequence[object], ys: Sequence[object]) -> Spec:
     """Crosses at the values that noise alone gives."""
     marker = {"symbol": "x-thin", "size": 7, "line": {"width": 1.3, "color": "#555"}}
     return {"x": xs, "y": ys, "mode": "markers", "marker": marker, "hoverinfo": "skip", "showlegend": False}

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.table import Table
 
-from gencallbacks._ranking import Ranking
-from gencallbacks._report import ON_CURVE, Quantity, Report, bound_keys, quantities, rare_outcomes
+from gencallbacks._report.quantity import ON_CURVE, Quantity, rare_outcomes
+from gencallbacks._report.ranking import Ranking
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import bound_keys, quantities
 from gencallbacks._show import earlier
 from gencallbacks._show.differences import differences
 from gencallbacks._show.markup import chart_section, document, section, table, tag
@@ -213,6 +215,7 @@ def _cautions(reports: Mapping[str, Report]) -> list[str]:
         cautions.append(f"{earlier.TITLE} have rows of their own. {earlier.CAUTION}")
     if any(_is_measured(reports, key) for key in _AUDITS):
         cautions.append(f"The privacy rows are the shares of training examples that an attack finds. {NO_ALL_CLEAR}")
-    if sizes := [report.runs for report in reports.values() if report.gap.value is not None]:
+    sizes = [report.runs for report in reports.values() if report.gap.value is not None]
+    if sizes:
         cautions.append(rare_outcomes(min(sizes)))
     return cautions

@@ -1,6 +1,7 @@
 """Whether a model underfits or fails to carry over what it has fitted, and what to try then."""
 
-from gencallbacks._report import Metric, Report
+from gencallbacks._report.quantity import Metric
+from gencallbacks._report.report import Report
 from gencallbacks._show.advice import epoch_before_it_got_worse
 from gencallbacks._show.text import format_of_metric
 

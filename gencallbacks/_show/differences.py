@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import combinations
 
-from gencallbacks._report import Report
+from gencallbacks._report.report import Report
 
 _DIGEST = re.compile(r"(model-)?[0-9a-f]{12,16}(-\d+)?")
 MISSING = "-"
@@ -60,7 +60,8 @@ def telling_apart(differing: Mapping[str, list[str]]) -> dict[str, list[str]]:
     telling: dict[str, list[str]] = {}
     kinds = 1
     for key, values in differing.items():
-        if (more := len(set(zip(*telling.values(), values, strict=True)))) > kinds:
+        more = len(set(zip(*telling.values(), values, strict=True)))
+        if more > kinds:
             telling[key], kinds = values, more
     return telling
 

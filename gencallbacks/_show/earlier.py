@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from gencallbacks._report import CurvePoint, Layer, ModelLayer, Quantity, Report, quantities
+from gencallbacks._report.parts import CurvePoint, Layer, ModelLayer
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import quantities
 
 KEY = "earlier_method"
 TITLE = "Figures of the earlier method"

@@ -114,11 +114,13 @@ def _curves(axes: "Axes", panel: Panel) -> None:
     for name in panel.series:
         _curve(axes, panel, name)
     marked = (p for drawn in map(panel.drawable, panel.series.values()) for p in drawn if has_marker(p, drawn))
-    if statuses := sorted({point.quantity.status for point in marked} - {"ok"}):
+    statuses = sorted({point.quantity.status for point in marked} - {"ok"})
+    if statuses:
         axes.plot([], [], "o", color=GREY, mfc="white", ms=4, label=" or ".join(statuses))
     if panel.log_x:
         axes.set_xscale("log")
-    if ticks := x_ticks(panel):
+    ticks = x_ticks(panel)
+    if ticks:
         axes.set_xticks(list(ticks), list(map(printable, ticks.values())))
         axes.set_xticks([], minor=True)
     if panel.mark is not None:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from gencallbacks._report import Report, failed_checks
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import failed_checks
 from gencallbacks._show import earlier, privacy, theory
 from gencallbacks._show.verdict import findings, next_steps, notes
 

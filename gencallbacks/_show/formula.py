@@ -1,6 +1,6 @@
 """The contraction bound as MathML, which browsers typeset without a script or a download."""
 
-from gencallbacks._report import Bound
+from gencallbacks._report.quantity import Bound
 from gencallbacks._show.markup import Html, tag
 from gencallbacks._show.text import Format, number
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from gencallbacks._report import SUSPECTS_FILE, Example, Report
+from gencallbacks._report.parts import Example
+from gencallbacks._report.report import SUSPECTS_FILE, Report
+from gencallbacks._report.shown_examples import shown_examples, suspect_rows
 from gencallbacks._show.markup import Html, section, table, tag
 from gencallbacks._show.text import format_of_loss
-from gencallbacks._shown_examples import shown_examples, suspect_rows
 
 _OFTEN_WRONG = 0.25
 _ROWS = 10

@@ -3,9 +3,10 @@
 from collections import Counter
 from heapq import nlargest
 
-from gencallbacks._report import SUSPECTS_FILE, ClassReport, Report
+from gencallbacks._report.parts import ClassReport
+from gencallbacks._report.report import SUSPECTS_FILE, Report
+from gencallbacks._report.shown_examples import suspect_rows
 from gencallbacks._show.panel import Panel, Point
-from gencallbacks._shown_examples import suspect_rows
 from gencallbacks._terminal import printable
 
 _NAMED = 3
@@ -35,7 +36,8 @@ def worst_classes(report: Report) -> str | None:
     named = [f'"{printable(names[each.index])}" ({each.heldout_loss.value:.1%})' for each in _worst(worse, _NAMED)]
     named += [f"{len(worse) - _NAMED} more"] if len(worse) > _NAMED else []
     listed = f"class {named[0]}" if len(named) == 1 else f"classes {', '.join(named[:-1])} and {named[-1]}"
-    overall = "that of all examples" if (error := _overall(report)) is None else f"their overall {error:.1%}"
+    error = _overall(report)
+    overall = "that of all examples" if error is None else f"their overall {error:.1%}"
     return f"The runs' held-out error is clearly above {overall} in {listed}."
 
 

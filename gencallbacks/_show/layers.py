@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from gencallbacks._report import Layer, ModelLayer, ModelReport, Quantity, Report
+from gencallbacks._report.parts import Layer, ModelLayer, ModelReport
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
 from gencallbacks._show.panel import Panel, Point, limit_if_noise
 
 Layers = Sequence[Layer | ModelLayer]

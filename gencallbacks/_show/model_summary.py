@@ -1,13 +1,8 @@
 """The report on the user's own model, in the words and rows that the displays share."""
 
-from gencallbacks._report import ModelReport, Quantity
+from gencallbacks._report.parts import ModelReport
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._show.text import listed
-
-_WEIGHTS = {"checkpoint": "kept checkpoint", "last": "last weights", "given": "given weights"}
-
-
-def which_weights(model: ModelReport) -> str:
-    return _WEIGHTS[model.weights]
 
 
 def figures(model: ModelReport) -> list[tuple[str, Quantity, str]]:

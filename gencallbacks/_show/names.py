@@ -1,6 +1,6 @@
 """What the page calls each figure, in place of its key."""
 
-from gencallbacks._report import Metric, Quantity
+from gencallbacks._report.quantity import Metric, Quantity
 
 _BOUNDS = {
     "contraction": "contraction bound",

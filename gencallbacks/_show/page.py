@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from gencallbacks._report import DOUBTS, FILE, PAGE_FILE, Bound, Quantity, Report, quantities, rare_outcomes
+from gencallbacks._report.quantity import DOUBTS, Bound, Quantity, rare_outcomes
+from gencallbacks._report.report import FILE, PAGE_FILE, Report
+from gencallbacks._report.selections import quantities
 from gencallbacks._show import earlier, theory
 from gencallbacks._show.first_screen import FAILED, FINDINGS, NOTE, Paragraph, paragraphs
 from gencallbacks._show.formula import typeset
@@ -114,7 +116,8 @@ def _doubts(report: Report) -> Html:
     items = []
     for name, doubt in DOUBTS.items():
         doubted = [title_of(key, quantity) for key, quantity in quantities(report) if quantity.status == name]
-        if layers := sum(layer.information.status == name for layer in report.layers):
+        layers = sum(layer.information.status == name for layer in report.layers)
+        if layers:
             doubted.append(f"the information after {layers} of {len(report.layers)} layers")
         if doubted:
             items.append(tag("li", status(name), f" {doubt.legend}: {'; '.join(doubted)}."))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from gencallbacks._report import Bound, Quantity
+from gencallbacks._report.quantity import Bound, Quantity
 from gencallbacks._show.text import Format, interval, number, percent, value_or_limit
 
 _LABEL_LENGTH = 26

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gencallbacks._report import ON_CURVE, Bound, ModelReport, Quantity, Report, bound_keys
+from gencallbacks._report.parts import ModelReport
+from gencallbacks._report.quantity import ON_CURVE, Bound, Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import bound_keys
 from gencallbacks._show import privacy
 from gencallbacks._show.advice import data_panel, epoch_panel
 from gencallbacks._show.earlier import without_earlier

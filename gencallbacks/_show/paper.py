@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gencallbacks._report import Quantity, Report, Status
+from gencallbacks._report.quantity import Quantity, Status
+from gencallbacks._report.report import Report
 from gencallbacks._show.differences import short_keys
 from gencallbacks._show.figures import save_figures
 from gencallbacks._show.names import title_of

@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from gencallbacks._report import EXPOSED_FILE, OUTPUTS, Exposure, ModelReport, Privacy, Quantity, Report
+from gencallbacks._report.parts import OUTPUTS, ModelReport, Privacy
+from gencallbacks._report.quantity import Exposure, Quantity
+from gencallbacks._report.report import EXPOSED_FILE, Report
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.text import percent
 
@@ -13,7 +15,8 @@ _FALSE_POSITIVES = 0.01
 
 def sentence(report: Report) -> str | None:
     """How many of its training examples the user's model gives away, and to whom. None without an audit."""
-    if report.model is None or not (attacks := _attacks(report.model.privacy)):
+    attacks = None if report.model is None else _attacks(report.model.privacy)
+    if report.model is None or not attacks:
         return None
     exposed = report.model.privacy.exposed
     found = {source: rate.value for source, rate in attacks.items() if rate.value is not None and not rate.is_noise}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gencallbacks._ranking import Place, Ranking
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.ranking import Place, Ranking
 from gencallbacks._show.text import format_of_metric, listed, number, percent
 
 _WHOSE = {
@@ -23,7 +23,8 @@ def verdict(ranking: Ranking) -> str:
     what = f"{'highest' if ranking.metric.higher_is_better else 'lowest'} {_what(ranking)}"
     if ranking.basis == "report":
         return f"No pick: {first.name} has the {what}, but {others[0].behind.reason}"
-    if unclear := [place for place in others if place.behind.is_noise]:
+    unclear = [place for place in others if place.behind.is_noise]
+    if unclear:
         return f"Too close to call: {first.name} has the {what}, but {_why_unclear(unclear, others)}."
     by = "" if ranking.metric.is_loss else f" in {ranking.metric.title}"
     lead = f"ahead of {others[0].name}{by} by {_amount(ranking, others[0].behind)}"

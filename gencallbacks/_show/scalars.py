@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
 from gencallbacks._compat.loggers import key_prefix
-from gencallbacks._report import CurvePoint, Quantity, Report, quantities
+from gencallbacks._report.parts import CurvePoint
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import quantities
 from gencallbacks._show.earlier import marked
 from gencallbacks._show.figures import pixels
 from gencallbacks._show.sharing import shared_panels, shared_report
@@ -36,7 +39,8 @@ def log_scalars(whole: Report, logger: "Logger", step: int, *, share_examples: b
     """Log what may be shared of a report at `step`, the last of the user's training, so their axis does not move."""
     report = shared_report(whole, share_examples)
     tensorboard = is_logger(logger, "TensorBoardLogger")
-    if scalars := headline(report):
+    scalars = headline(report)
+    if scalars:
         logger.log_metrics(scalars, step)
     for point in report.curve:
         if tensorboard:

@@ -7,21 +7,10 @@ from dataclasses import is_dataclass, replace
 from numbers import Real
 from typing import Any
 
-from gencallbacks._report import (
-    FIXED_REASONS,
-    Bound,
-    Check,
-    ClassReport,
-    CurvePoint,
-    Layer,
-    Metric,
-    ModelGap,
-    ModelLayer,
-    ModelReport,
-    Quantity,
-    Report,
-)
-from gencallbacks._rows import Rows
+from gencallbacks._report.parts import Check, ClassReport, CurvePoint, Layer, ModelLayer, ModelReport
+from gencallbacks._report.quantity import FIXED_REASONS, Bound, Metric, ModelGap, Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.rows import Rows
 from gencallbacks._show.panel import Panel
 from gencallbacks._show.panels import panels
 

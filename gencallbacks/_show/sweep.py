@@ -6,8 +6,9 @@ from typing import Any
 
 from rich.console import Console
 
-from gencallbacks._ranking import Ranking
-from gencallbacks._report import Report, bound_keys
+from gencallbacks._report.ranking import Ranking
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import bound_keys
 from gencallbacks._show.differences import short_keys
 from gencallbacks._show.paper import axis_for, paper_panels, save_paper_figures, slices
 from gencallbacks._show.ranking import caption, cells, columns, notes, verdict
@@ -34,7 +35,8 @@ def show_sweep(out: Path, ranking: Ranking, points: Mapping[str, Row], taus: Seq
     failed = [name for name, point in points.items() if point["failed_checks"]]
     if failed:
         console.print(line(f"A check failed at {len(failed)} of {len(points)} points; see their reports.", "bold red"))
-    if ranked := len(points) > 1:
+    ranked = len(points) > 1
+    if ranked:
         console.print(line(verdict(ranking), "bold"), end="\n\n")
     else:
         figures.insert(0, "heldout_loss")
@@ -44,8 +46,9 @@ def show_sweep(out: Path, ranking: Ranking, points: Mapping[str, Row], taus: Seq
         grid.add_row(*map(line, [place.name, *(cells(place, ranking) if ranked else []), *means]))
     reading = [*([caption(ranking)] if ranking.ranked else []), "+- is the standard deviation between pools."]
     console.print(grid, line(" ".join(reading), "dim"), sep="\n")
-    for note in notes(ranking) if ranked else ():
-        console.print(line(f"Note: {note}", "yellow"))
+    if ranked:
+        for note in notes(ranking):
+            console.print(line(f"Note: {note}", "yellow"))
     telling = [row for row in taus if row["tau"] is not None and row["restates_gap"] != "yes"]
     if telling:
         grid = plain_table("figure", "Kendall's tau with the gap", "p", "points", "restates the gap")

@@ -4,14 +4,17 @@ import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
-from gencallbacks._report import EXAMPLE_COLUMNS, Example, Exposed, Report
-from gencallbacks._rows import Rows
-from gencallbacks._shown_examples import suspects
+from gencallbacks._report.parts import Example, Exposed
+from gencallbacks._report.report import EXAMPLE_COLUMNS, Report
+from gencallbacks._report.rows import Rows
+from gencallbacks._report.shown_examples import suspects
 
 _SUSPECT_COLUMNS = ("index", "source_index", "label", "suggested_label", "heldout_score")
 _EXPOSED_COLUMNS = ("index", "source_index", "level", "false_positive_rate")
+
+T = TypeVar("T")
 
 
 def as_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str] = ()) -> bytes:
@@ -46,7 +49,8 @@ def _rows_csv(rows: Rows[Example] | Rows[Exposed], names: Sequence[str]) -> byte
 
 
 def _written(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
-    with io.TextIOWrapper(file := io.BytesIO(), "utf-8", "backslashreplace", newline="") as text:
+    file = io.BytesIO()
+    with io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text:
         writer = csv.writer(text)
         writer.writerow(header)
         writer.writerows(rows)
@@ -54,7 +58,7 @@ def _written(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
         return file.getvalue()
 
 
-def cell(value: object) -> Any:
+def cell(value: T) -> T | str:
     """A value as it goes into a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe first.
 
     >>> cell("=1+1"), cell("cat"), cell(-1.5)

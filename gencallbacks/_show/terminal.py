@@ -9,8 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gencallbacks._report import PAGE_FILE, Layer, ModelReport, Quantity, Report, failed_checks
-from gencallbacks._show import earlier, own_model, privacy, theory
+from gencallbacks._report.parts import Layer, ModelReport
+from gencallbacks._report.quantity import Bound, Quantity
+from gencallbacks._report.report import PAGE_FILE, Report
+from gencallbacks._report.selections import failed_checks
+from gencallbacks._show import earlier, model_summary, privacy, theory
 from gencallbacks._show.first_screen import BOUND, FAILED, FINDINGS, NOTE, Paragraph, paragraphs
 from gencallbacks._show.layers import Layers, falls, has_curve
 from gencallbacks._show.panels import other_loss
@@ -68,9 +71,10 @@ def show_details(report: Report) -> None:
     console, of_earlier_method = _console(), earlier.figures(report)
     _print_paragraphs(console, report, _on_one_screen(report, console.width)[1])
     report = earlier.without_earlier(report)
-    if rows := [row for row in _rows(report) if row[1].value is not None]:
+    rows = [row for row in _rows(report) if row[1].value is not None]
+    if rows:
         console.print(_figures(report, rows))
-    _print(console, [theory.ingredients(report), *_measurements(report)])
+    _print(console, [*_missing_bounds(report), theory.ingredients(report), *_measurements(report)])
     if report.layers:
         console.print(_layers("layer", report.information, report.layers, _of_the_weights(report.layers)))
     _print(console, [theory.on_information(report), theory.when_the_gap_began(report)])
@@ -128,13 +132,14 @@ def _with(left_out: list[Paragraph]) -> str:
     notes = sum(each.topic == NOTE for each in left_out)
     topics = [each.topic.lower() for each in left_out if each.topic != NOTE]
     topics += [f"{notes} more note{'s' if notes > 1 else ''}"] if notes else []
-    return f", with {listed(topics)}" if topics else ""
+    return f", which also covers {listed(topics)}" if topics else ""
 
 
 def _show_own_details(console: Console, model: ModelReport) -> None:
     if has_curve(model.layers):
         console.print(_layers("your model's layer", model.information, model.layers, {}))
-    if rates := privacy.rates(model.privacy):
+    rates = privacy.rates(model.privacy)
+    if rates:
         # Not in a table with statuses, whose "ok" would read as an all-clear.
         console.print(line("The share of training examples that the audit finds, by false-positive rate:"))
         for name, rate in rates.items():
@@ -191,10 +196,24 @@ def _figures(report: Report, rows: Iterable[_Row]) -> Table:
 def _rows(report: Report) -> list[_Row]:
     """The gaps and the bounds, of the runs and then of the user's model."""
     rows: list[_Row] = [("observed gap", report.gap, "")]
-    rows += [(key, bound, other_loss(bound, report)) for key, bound in report.bounds.items()]
+    rows += [(key, bound, _remark(bound, report)) for key, bound in report.bounds.items()]
     rows.append(("your model's gap", report.model_gap if report.model is None else report.model.gap, ""))
-    own = own_model.figures(report.model) if report.model else []
+    own = model_summary.figures(report.model) if report.model else []
     return rows + [(f"your model's {name}", quantity, remark) for name, quantity, remark in own]
+
+
+def _remark(bound: Bound, report: Report) -> str:
+    is_under = bound.status == "ok" and (bound.value or 0) < (bound.gap or 0)
+    return other_loss(bound, report) or ("under the gap, within its uncertainty" if is_under else "")
+
+
+def _missing_bounds(report: Report) -> list[str]:
+    """Why a study that has a gap lacks some bounds. Those with the same reason share a line."""
+    by_reason: dict[str | None, list[str]] = {}
+    for key, bound in report.bounds.items():
+        if bound.value is None and not bound.earlier_method and report.gap.value is not None:
+            by_reason.setdefault(bound.reason, []).append(key)
+    return [f"There is no {' and no '.join(keys)}: {reason}" for reason, keys in by_reason.items()]
 
 
 def _transport(report: Report) -> list[str]:
@@ -216,7 +235,8 @@ def _measurements(report: Report) -> list[str]:
     informations.update(outputs=report.information_in_outputs, loss=report.information_in_loss)
     found = [_information(where, each) for where, each in informations.items() if each.value is not None]
     found += _transport(report)
-    if (critical := report.contraction.critical_eta.value) is not None:
+    critical = report.contraction.critical_eta.value
+    if critical is not None:
         found.append(f"the formula would meet the gap at eta = {number(critical)}")
     predictors = [f"{key} {value_or_limit(each)}" for key, each in report.predictors.items() if each.value is not None]
     return [*found, *([f"predictors: {', '.join(predictors)}"] if predictors else [])]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from gencallbacks._report import Metric, Quantity, Report
+from gencallbacks._report.quantity import Certificate, Metric, Quantity
+from gencallbacks._report.report import Report
 
 Format = Callable[[float | None], str]
 
@@ -45,9 +46,16 @@ def format_of_loss(report: Report) -> Format:
 
 def format_of(quantity: Quantity, report: Report) -> Format:
     """That of any figure of a report."""
+    if isinstance(quantity, Certificate) and report.classification:
+        return _percent_rounded_up
     if quantity.unit == "share":
         return percent
     return format_of_loss(report) if quantity.unit == "loss" else number
+
+
+def _percent_rounded_up(limit: float | None) -> str:
+    """An upper limit must still hold as it is printed."""
+    return percent(None if limit is None else math.ceil(1000 * limit) / 1000)
 
 
 def interval(quantity: Quantity, show: Format = number) -> str:

@@ -1,6 +1,9 @@
 """The paper's formula and what goes into it, in the lines and sentences that the terminal and the page share."""
 
-from gencallbacks._report import DOUBTS, Bracket, ModelReport, Quantity, Report, bound_keys, failed_checks
+from gencallbacks._report.parts import Bracket, ModelReport
+from gencallbacks._report.quantity import DOUBTS, Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import bound_keys, failed_checks
 from gencallbacks._show.earlier import without_earlier
 from gencallbacks._show.layers import has_curve, steepest
 from gencallbacks._show.text import Format, format_of_loss, interval, number, value_or_limit, with_interval
@@ -77,8 +80,10 @@ def on_the_bound(report: Report) -> str:
     whose = "your model's" if isinstance(subject, ModelReport) else "the runs'"
     loss = "error" if report.classification else "loss"
     found = f"The observed gap in {whose} {loss} is {with_interval(gap, show)}"
-    if bound.earlier_method or failed_checks(report):
+    if bound.earlier_method:
         return f"{found}."
+    if failed_checks(report):
+        return f"{found}. A check failed, so no bound is set beside it."
     if bound.value is None:
         return f"{found}. There is no contraction bound: {bound.reason}"
     found += f", and the contraction bound {with_interval(bound, show)}"
@@ -127,7 +132,8 @@ def on_information(report: Report) -> str:
         total += f", and the outputs show {number(in_outputs.value)}."
     else:
         total += ", of which none is detectable in the outputs."
-    if (layer := steepest(information, subject.layers)) is None:
+    layer = steepest(information, subject.layers)
+    if layer is None:
         return f"{total} No single layer clearly lowers it."
     return f"{total} It falls most at {layer}, which need not be the layer whose weights hold it."
 

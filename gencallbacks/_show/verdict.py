@@ -1,12 +1,13 @@
 """What a report means for the user's next decision, in plain sentences that all displays share."""
 
-from math import ceil
-
-from gencallbacks._loss_as_metric import with_loss_as_metric
-from gencallbacks._report import Check, Metric, Report, failed_checks
-from gencallbacks._show import advice, labels, own_model, privacy
+from gencallbacks._report.loss_as_metric import with_loss_as_metric
+from gencallbacks._report.parts import Check
+from gencallbacks._report.quantity import Metric
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import failed_checks
+from gencallbacks._show import advice, labels, model_summary, privacy
 from gencallbacks._show.diagnosis import diagnosis
-from gencallbacks._show.text import format_of_metric, number, percent, with_interval
+from gencallbacks._show.text import format_of, format_of_metric, number, percent, with_interval
 
 _RULED_OUT = {"outside": "duplicated or related training examples", "shift": "held-out data of another kind"}
 
@@ -28,14 +29,15 @@ def findings(report: Report) -> list[str]:
     """The failed checks, and then how the user's model does, or else the runs, and what that means."""
     report, failed = judged(report), failed_checks(report)
     own = report.model.metric if report.model is not None and report.model.metric.value is not None else None
-    sentences = [] if own is None else [on_own_model(report)]
-    if report.metric.value is not None and (failed or own is None):
-        sentences.append(_on_the_runs(report, "its held-out examples" if failed else "unseen examples"))
-    sentences += filter(None, [_on_the_error(report)])
+    on_the_runs = _on_the_runs(report, "its held-out examples" if failed else "unseen examples")
+    sentences = [on_the_runs if own is None else on_own_model(report), _on_the_error(report)]
     # After a failed check the gap against the user's held-out data is in doubt too, so none is weighed.
-    if sentences and not failed:
+    if any(sentences) and not failed:
         sentences.append(diagnosis(report, own or report.metric))
-    return [*failed, *filter(None, [*sentences, _certificate(report)])]
+    sentences.append(_certificate(report))
+    if failed and own is not None:
+        sentences.append(on_the_runs)
+    return [*failed, *filter(None, sentences)]
 
 
 def next_steps(report: Report) -> dict[str, str]:
@@ -76,7 +78,7 @@ def notes(report: Report) -> list[str]:
         found.append(f"{whose} clipped to ({low}, {high}), which changed {report.clipped:.1%} of them.")
     if report.model is None and report.model_gap.value is None and report.model_gap.n is not None:
         found.append(f"Your own model has no gap: {report.model_gap.reason}")
-    return found + ([] if report.model is None else own_model.missing(report.model))
+    return found + ([] if report.model is None else model_summary.missing(report.model))
 
 
 def on_own_model(report: Report) -> str:
@@ -90,6 +92,8 @@ def on_own_model(report: Report) -> str:
 
 
 def _on_the_runs(report: Report, unseen: str) -> str:
+    if report.metric.value is None:
+        return ""
     clips = report.clipped and report.loss_range_is_fixed and report.metric.is_loss
     # Even a few clipped losses can hold most of the mean.
     clipped = f", after {report.clipped:.1%} of the losses were clipped to `loss_range`" if clips else ""
@@ -123,11 +127,9 @@ def _certificate(report: Report) -> str:
     model = report.model
     if model is None or model.certificate.value is None or model.metric.value is None or not model.metric.is_loss:
         return ""
-    if report.classification:
-        limit = f"its error on such data is at most {percent(ceil(1000 * model.certificate.value) / 1000)}"
-    else:
-        limit = f"its clipped loss on such data is at most {number(model.certificate.value)}"
-    return f"With {1 - model.certificate.delta:.0%} confidence, {limit}."
+    loss = "error" if report.classification else "clipped loss"
+    limit = format_of(model.certificate, report)(model.certificate.value)
+    return f"With {1 - model.certificate.delta:.0%} confidence, its {loss} on such data is at most {limit}."
 
 
 def _metrics_that_should_be_there(report: Report) -> dict[str, Metric]:
@@ -138,8 +140,8 @@ def _metrics_that_should_be_there(report: Report) -> dict[str, Metric]:
 
 
 def _passed(report: Report) -> str | None:
-    """What the checks ruled out. After a failure that would read as a contradiction."""
-    passed = [_RULED_OUT[check.name] for check in report.checks if check.passed]
+    """What the checks of the data ruled out. After a failure that would read as a contradiction."""
+    passed = [_RULED_OUT[check.name] for check in report.checks if check.passed and check.name in _RULED_OUT]
     return f"No sign of {' or of '.join(passed)}." if passed and not failed_checks(report) else None
 
 

@@ -7,21 +7,16 @@ import re
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, get_args
 
 from PIL import Image
 
 from gencallbacks._compat.loggers import key_prefix
-from gencallbacks._report import (
-    EXAMPLE_COLUMNS,
-    EXAMPLES_FILE,
-    PAGE_FILE,
-    SUSPECTS_FILE,
-    Report,
-    Status,
-    quantities,
-)
-from gencallbacks._report_file import report_files
+from gencallbacks._report.file import report_files
+from gencallbacks._report.quantity import Status
+from gencallbacks._report.report import EXAMPLE_COLUMNS, EXAMPLES_FILE, PAGE_FILE, SUSPECTS_FILE, Report
+from gencallbacks._report.selections import quantities
+from gencallbacks._report.shown_examples import shown_examples
 from gencallbacks._show import earlier
 from gencallbacks._show.charts import titled_chart
 from gencallbacks._show.page import page
@@ -30,7 +25,6 @@ from gencallbacks._show.scalars import PREFIX, at_epoch, headline
 from gencallbacks._show.sharing import shared_panels, shared_report
 from gencallbacks._show.tables import examples_csv, suspects_csv
 from gencallbacks._show.verdict import verdict
-from gencallbacks._shown_examples import shown_examples
 
 if TYPE_CHECKING:
     import wandb
@@ -45,10 +39,12 @@ _OTHER_KEYS = re.compile(r"(charts|checks)/.*|(figures|layers|curve|examples|ear
 _NOT_IN_ARTIFACT_NAME = re.compile(r"[^\w.-]", re.ASCII)
 _ARTIFACT_NAME_LENGTH = 128
 
+T = TypeVar("T")
+
 
 class _Table(NamedTuple):
     columns: Sequence[str]
-    rows: list[list[Any]]
+    rows: Sequence[Sequence[object]]
 
 
 def log_report(whole: Report, run: "wandb.Run", *, prefix: str = "", share_examples: bool = False) -> None:
@@ -58,7 +54,7 @@ def log_report(whole: Report, run: "wandb.Run", *, prefix: str = "", share_examp
     """
     report, found = shared_report(whole, share_examples), shared_panels(whole, share_examples)
     tables = {**_tables(report), **{f"charts/{panel.key}_table": _numbers(panel) for panel in found}}
-    media: dict[str, Any] = {PREFIX + key: each for key, each in _pictures(report).items()}
+    media: dict[str, object] = {PREFIX + key: each for key, each in _pictures(report).items()}
     media.update({f"{PREFIX}charts/{panel.key}": _chart(panel) for panel in found})
     media = _prefixed(prefix, media) | _wandb_tables(run, _prefixed(prefix + PREFIX, tables))
     scalars, axis = _prefixed(prefix, headline(report)), prefix + _RUNS
@@ -102,11 +98,11 @@ def log_tables(
     _log(run, {**figures, **_wandb_tables(run, found)})
 
 
-def _prefixed(prefix: str, values: Mapping[str, object]) -> dict[str, Any]:
+def _prefixed(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
     return {prefix + key: value for key, value in values.items()}
 
 
-def _log(run: "wandb.Run", values: dict[str, Any]) -> None:
+def _log(run: "wandb.Run", values: dict[str, object]) -> None:
     """Add to the row of the run's present step. Committing it would move the step, and W&B drops what comes too late.
 
     The row is written with the user's next step or at the run's end, so the summary gets the values now.

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from gencallbacks._errors import SetupError, describe
-from gencallbacks._report import ON_CURVE, Report, bound_keys
+from gencallbacks._report.quantity import ON_CURVE
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import bound_keys
+from gencallbacks._report.shown_examples import shown_examples
 from gencallbacks._show.progress import say
 from gencallbacks._show.scalars import PREFIX
 from gencallbacks._show.sharing import shared_panels
 from gencallbacks._show.wandb import log_report
-from gencallbacks._shown_examples import shown_examples
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -25,7 +27,8 @@ _CURVES = ("information", "information_in_outputs", "information_in_loss", "eta"
 
 def mode_without_prompt() -> Any:
     """The `mode` for `wandb.init` with which it never asks for a login: None if the user is logged in and online."""
-    if (mode := os.environ.get("WANDB_MODE")) in OFFLINE_MODES:
+    mode = os.environ.get("WANDB_MODE")
+    if mode in OFFLINE_MODES:
         return mode
     if _can_log_in():
         return None
@@ -101,13 +104,13 @@ def workspace(report: Report, entity: str, project: str, *, share_examples: bool
     return layout.Workspace(name="Generalization", entity=entity, project=project, sections=built)
 
 
-def _nested(settings: Mapping[str, object]) -> dict[str, Any]:
+def _nested(settings: Mapping[str, object]) -> dict[str, dict[str, object]]:
     """The settings in a dict for each section, since W&B reads a period in a key as a step into one.
 
     >>> _nested({"model.lr": 0.1, "data.split.test": 8})
     {'model': {'lr': 0.1}, 'data': {'split_test': 8}}
     """
-    sections: dict[str, dict[str, Any]] = {}
+    sections: dict[str, dict[str, object]] = {}
     for key, value in settings.items():
         section, _, name = key.partition(".")
         sections.setdefault(section, {})[name.replace(".", "_")] = value

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from gencallbacks._compat.namespaces import classes
-from gencallbacks._isolation.users_code import is_users_file
+from gencallbacks._workers.users_code import is_users_file
 
 FRAMEWORKS = {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
 _DEPTH = 8
@@ -28,23 +28,24 @@ _TRANSFORM_PACKAGES = {"torchvision", "albumentations", "kornia", "timm"}
 
 
 def walk(
-    things: Iterable[object], parts: Callable[[Any], Iterable[object]], seen: set[int], depth: float
-) -> Iterator[Any]:
+    things: Iterable[object], parts: Callable[[object], Iterable[object]], seen: set[int], depth: float
+) -> Iterator[object]:
     """The things and, depth first, their parts down to `depth` levels. Each comes once: its id is added to `seen`."""
-    for thing in things if depth >= 0 else ():
-        if id(thing) not in seen:
-            seen.add(id(thing))
-            yield thing
-            yield from walk(parts(thing), parts, seen, depth - 1)
+    if depth >= 0:
+        for thing in things:
+            if id(thing) not in seen:
+                seen.add(id(thing))
+                yield thing
+                yield from walk(parts(thing), parts, seen, depth - 1)
 
 
-def reachable(*owners: object, without: tuple[type, ...] = ()) -> Iterator[Any]:
+def reachable(*owners: object, without: tuple[type, ...] = ()) -> Iterator[object]:
     """The owners and what they hold, in a fixed order. Long collections are data, so only their start is read."""
     opaque = (*_OPAQUE, *without)
     return walk([owners], lambda thing: [p for p in _parts(thing) if not isinstance(p, opaque)], set(), _DEPTH)
 
 
-def filled_cells(function: FunctionType) -> dict[int, Any]:
+def filled_cells(function: FunctionType) -> dict[int, object]:
     """What a function closes over, by the position of the cell."""
     contents = {}
     for index, cell in enumerate(function.__closure__ or ()):
@@ -60,7 +61,7 @@ def homes_of(kind: type) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] not in foreign]
 
 
-def _parts(thing: object) -> list[Any]:
+def _parts(thing: object) -> list[object]:
     """What an object holds directly: a closure's values, a method's owner, a container's items, or its attributes."""
     if isinstance(thing, FunctionType):
         return list(filled_cells(thing).values())
@@ -80,7 +81,7 @@ class DataAttributes:
     transforms, lists and small arrays, such as labels that a hook corrects.
     """
 
-    def __init__(self, *owners: Any, thorough: bool = False) -> None:
+    def __init__(self, *owners: object, thorough: bool = False) -> None:
         self._owners = owners
         holders = [thing for thing in reachable(*owners) if isinstance(getattr(thing, "__dict__", None), dict)]
         # A dataset need not derive from `Dataset`: it is enough that it is an owner, or that something loads from it.
@@ -94,11 +95,11 @@ class DataAttributes:
         self._whole = [(holder, dict(vars(holder))) for holder in restored if forks]
         self._bound = [(holder, _transforms_and_arrays(holder)) for holder in restored if thorough]
         parts = [part for _, values in self._bound for value in values.values() for part in _as_tuple(value)]
-        self._contents = [(part, _copy_of(part)) for part in parts if _is_small(part)]
+        self._contents: list[tuple[Any, Any]] = [(part, _copy_of(part)) for part in parts if _is_small(part)]
         small = [each for _, values in self._whole for each in values.values() if type(each) in (list, dict, set)]
         self._small = [(each, each.copy()) for each in small if len(each) <= _WIDTH]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A worker takes its own snapshot, of its own copy of the data."""
         return partial(DataAttributes, thorough=True), self._owners
 
@@ -144,7 +145,7 @@ class DataAttributes:
                     del now[name]
 
 
-def _open_files(attributes: dict[str, Any]) -> list[int]:
+def _open_files(attributes: dict[str, object]) -> list[int]:
     """The ids of the files and connections among them: context managers that can be closed."""
     return [
         id(each)
@@ -153,13 +154,13 @@ def _open_files(attributes: dict[str, Any]) -> list[int]:
     ]
 
 
-def _transforms_and_arrays(holder: object) -> dict[str, Any]:
+def _transforms_and_arrays(holder: object) -> dict[str, object]:
     kinds = (list, tuple, np.ndarray, torch.Tensor)
     named = vars(holder).items()
     return {name: v for name, v in named if isinstance(v, kinds) or callable(v) or (v is None and "transform" in name)}
 
 
-def _as_tuple(value: object) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[object, ...]:
     return value[:_WIDTH] if isinstance(value, tuple) else (value,)
 
 
@@ -181,7 +182,7 @@ def _copy_of(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value.copy()
 
 
-def _plain_attributes(holder: object) -> dict[str, Any]:
+def _plain_attributes(holder: object) -> dict[str, object]:
     return {name: value for name, value in vars(holder).items() if isinstance(value, _PLAIN)}
 
 
@@ -199,7 +200,7 @@ def _is_data(thing: object, data_packages: set[str]) -> bool:
     return bool(packages & data_packages or (packages and callable(thing)) or own)
 
 
-def _is_resource(thing: object, data: list[Any]) -> bool:
+def _is_resource(thing: object, data: list[object]) -> bool:
     """Whether an object is a file, lock, pool or logger. Its counters mirror the real thing, and are never restored.
 
     The first three are known by being context managers. A dataset may be one too.

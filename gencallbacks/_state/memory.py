@@ -10,8 +10,8 @@ import psutil
 import torch
 from pytorch_lightning.utilities.memory import is_oom_error
 
-from gencallbacks._heap import return_freed_memory
-from gencallbacks._isolation.worker import WorkerDied
+from gencallbacks._workers.heap import return_freed_memory
+from gencallbacks._workers.worker import WorkerDied
 
 _LARGE_BYTES = 2**22
 
@@ -62,7 +62,7 @@ def failure_ignored() -> Iterator[None]:
         raise_if_out_of_memory(error)
 
 
-def give_back(device: torch.device) -> None:
+def free_device_memory(device: torch.device) -> None:
     """Free the copies that are no longer used, which refer to their Trainers in cycles, and the device's cache."""
     gc.collect()
     if device.type == "cuda":

@@ -4,7 +4,7 @@ import os
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencallbacks._train.attributes import homes_of, reachable
+from gencallbacks._state.attributes import homes_of, reachable
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # `seed_everything` sets them.
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 RandomState = dict[str, Any]
 # By name: what sets a generator's seed apart from the others', and the generator.
-_Generators = dict[str, tuple[int, Any]]
+_Generators = dict[str, tuple[int, object]]
 _GLOBAL: _Generators = {"torch": (0, torch.default_generator), "numpy": (1, np.random), "python": (2, random)}
 
 
@@ -29,7 +29,7 @@ class Randomness:
     Owners are modules, datasets, loaders and the like.
     """
 
-    def __init__(self, *owners: Any, include_global: bool = True) -> None:
+    def __init__(self, *owners: object, include_global: bool = True) -> None:
         self._include_global = include_global
         self._own = _generators_in(owners)
 
@@ -78,7 +78,7 @@ class Randomness:
     def _all(self) -> _Generators:
         if not self._include_global:
             return self._own
-        devices: list[Any] = list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
+        devices: list[object] = list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
         if torch.backends.mps.is_available():
             devices.append(torch.mps)
         # All devices get the same seed, since a twin may train on another GPU than its run.
@@ -86,7 +86,7 @@ class Randomness:
         return {**_GLOBAL, **self._own, **on_devices}
 
 
-def _generators_in(owners: Any) -> _Generators:
+def _generators_in(owners: Sequence[object]) -> _Generators:
     """The generators that the owners hold, and those among the globals of their classes and functions."""
     found = list(reachable(*owners))
     held = [thing for thing in found if isinstance(thing, _GENERATORS)]
@@ -124,6 +124,6 @@ def _seed(generator: object, seed: int) -> None:
         _method(generator, "manual_seed", "seed")(seed)
 
 
-def _method(generator: object, *names: str) -> Any:
+def _method(generator: object, *names: str) -> Callable[..., object]:
     """The first of these methods that the generator has. torch, NumPy and `random` each name them differently."""
     return next(getattr(generator, name) for name in names if hasattr(generator, name))

@@ -1,7 +1,6 @@
 """Functions that take the place of a method of a copy."""
 
 from collections.abc import Callable
-from typing import Any
 
 
 def do_nothing(*args: object, **kwargs: object) -> None:
@@ -9,6 +8,6 @@ def do_nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
-def returning(value: object) -> Callable[..., Any]:
+def returning(value: object) -> Callable[..., object]:
     """A function that returns this value, whatever it is given."""
     return lambda *args, **kwargs: value

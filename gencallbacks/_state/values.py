@@ -3,15 +3,14 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from gencallbacks._train.weights import as_array
+from gencallbacks._state.weights import as_array
 
 
-def shapes(thing: object) -> tuple[Any, ...]:
+def shapes(thing: object) -> tuple[tuple[tuple[int, ...], int], ...]:
     """The shapes of the values in an example or batch. A text's length counts as its shape."""
     return tuple((leaf.shape, leaf.itemsize) for leaf in leaves(thing))
 
@@ -52,6 +51,6 @@ def digest(things: Iterable[object]) -> str:
     return hasher.hexdigest()[:16]
 
 
-def labels_in(item: object) -> list[Any]:
+def labels_in(item: object) -> list[object]:
     """The single values of an example: its class or target, as opposed to its input."""
     return [leaf.item() for leaf in leaves(item) if leaf.size == 1]

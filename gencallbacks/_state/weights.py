@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation.parcel import check_disk
+from gencallbacks._workers.parcel import check_disk
 
 State = dict[str, np.ndarray]
 Weights = Mapping[str, torch.Tensor]

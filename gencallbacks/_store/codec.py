@@ -17,7 +17,7 @@ T = TypeVar("T")
 _COMPLEX = "complex"
 
 
-def encode(record: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def encode(record: Any) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     """The header and the arrays of a dataclass from `records.py`."""
     values = {each.name: getattr(record, each.name) for each in fields(record)}
     if isinstance(record, Record):
@@ -27,7 +27,8 @@ def encode(record: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     for name, group in values.items():
         arrays.update({f"{name}/{key}": group[key] for key in group} if isinstance(group, Mapping) else {})
     header = {name: value for name, value in values.items() if not isinstance(value, np.ndarray | Mapping)}
-    if pairs := {name: np.stack([a.real, a.imag], axis=-1) for name, a in arrays.items() if np.iscomplexobj(a)}:
+    pairs = {name: np.stack([a.real, a.imag], axis=-1) for name, a in arrays.items() if np.iscomplexobj(a)}
+    if pairs:
         header[_COMPLEX] = sorted(pairs)
     return header, {**arrays, **pairs}
 
@@ -48,7 +49,7 @@ def decode(kind: type[T], header: Mapping[str, Any], arrays: Arrays) -> T:
     return kind(**values)
 
 
-def without_unsound_arrays(header: Mapping[str, object], arrays: Arrays) -> tuple[Mapping[str, Any], list[str]]:
+def without_unsound_arrays(header: Mapping[str, object], arrays: Arrays) -> tuple[Mapping[str, object], list[str]]:
     """A file's header and the names of its arrays, less what an earlier version measured wrongly.
 
     It stored a layer's complex weights as they were, and measured only their real parts.

@@ -1,11 +1,11 @@
-"""The arrays in which a run's scores on the pool and on the outside are stored. docs/store.md lists them."""
+"""The arrays in which a run's scores on the pool and on the outside are stored. docs/reference/store.md lists them."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gencallbacks._groups import by_pair, sums
-from gencallbacks._store.texts import packed
+from gencallbacks._texts import packed
 
 BY_PAIR = ("score", "loss", "log_odds")
 _PREDICTED_PAIRS = 2000
@@ -32,7 +32,8 @@ def pool_columns(
 ) -> dict[str, np.ndarray]:
     """What describes the pool: the `indices` of its rows, and the labels among some model's scores."""
     found = _rows({**indices, **({"labels": scores["label"]} if "label" in scores else {})}, sizes)
-    if "labelled" in scores and not (labelled := scores["labelled"]).all():
+    labelled = scores.get("labelled")
+    if labelled is not None and not labelled.all():
         found["labelled"] = (labelled if sizes is None else sums(labelled, sizes) > 0).reshape(-1, 2)
         found.update(_rows({"labelled": labelled}, sizes))
     return found if sizes is None else {**found, "sizes": sizes.reshape(-1, 2)}

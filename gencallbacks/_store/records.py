@@ -1,4 +1,4 @@
-"""What the store holds. docs/store.md describes the format; a new field needs a default."""
+"""What the store holds. docs/reference/store.md describes the format; a new field needs a default."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -72,7 +72,7 @@ class Request:
     outside_repeats_rows: bool = False
     # The names of the trainings that the learning curve needs.
     other_sizes: list[str] = field(default_factory=list)
-    # What the loss computes; see `_record/loss_form.py`.
+    # What the loss computes; see `_scoring/loss_form.py`.
     loss_form: str = ""
     # What the user's fit had and copies lack, and the kinds of difference from that fit which were found harmless.
     left_out: str = ""
@@ -105,7 +105,7 @@ class Record:
         outside_layers: The names of its buffers, and of trained weights that are in no layer.
         notes: What its training showed that limits the study. Only the first run looks.
         final: The measurements of the trained model, by name: "score" and "loss" [n, 2], "trajectory/<layer>", and
-            whatever `_record/measurements.py` adds, such as "weights/<layer>" and "witnesses/<layer>".
+            whatever `_measure/measurements.py` adds, such as "weights/<layer>" and "witnesses/<layer>".
         by_epoch: The measurements at the checkpoints, on the curve's pairs.
         epochs: The epochs that the trajectories' rows belong to.
         failures: For each measurement that failed, the name of its main array and the reason, as a sentence.
@@ -146,7 +146,7 @@ class Pool:
     Attributes:
         signature: That of the plan which drew them.
         columns: Their "pool" indices in the training data, their "source" indices in what the user's Subsets wrap, and
-            their "labels", each [n, 2]; see `_record/pool_arrays.py`.
+            their "labels", each [n, 2]; see `_store/pool_arrays.py`.
         digest: Of all of their batches.
         classes: The names of the classes.
         drops_constants: Whether the first release read the runs' losses, which left out their constants.

@@ -10,14 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from filelock import FileLock, Timeout
 
-from gencallbacks._errors import SetupError, local_path, warn, whole_number
-from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, PAGE_FILE, ROWS_FILE, SUSPECTS_FILE
+from gencallbacks._errors import SetupError, warn
+from gencallbacks._report.report import EXAMPLES_FILE, EXPOSED_FILE, FILE, PAGE_FILE, ROWS_FILE, SUSPECTS_FILE
 from gencallbacks._store import format_1
-from gencallbacks._store.checks import check_fields, check_plan
 from gencallbacks._store.codec import decode
 from gencallbacks._store.files import Damaged, read_record, write_json, write_record
 from gencallbacks._store.identity import Fingerprint, study_name
@@ -32,6 +31,8 @@ from gencallbacks._store.records import (
     Request,
     SharedStart,
 )
+from gencallbacks._store.validation import check_fields, check_plan
+from gencallbacks._validation import local_path, whole_number
 
 T = TypeVar("T")
 JsonFile = TypeVar("JsonFile", Manifest, Request)
@@ -57,9 +58,9 @@ class Store:
         self.path = local_path("out", out).absolute()
         self.problems: dict[str, str] = {}
         # The lazy records that have passed their checksum, each with the state that its file had then.
-        self._checked: dict[tuple[str, type], tuple[tuple[int, ...], Any]] = {}
+        self._checked: dict[tuple[str, type], tuple[tuple[int, ...], object]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_checked": {}}
 
     def exists(self) -> bool:
@@ -132,7 +133,8 @@ class Store:
         names = STUDY_FILES if (self.path / OWNER_FILE).exists() else (*STUDY_FILES, WEIGHTS_FILE)
         taken = [name for name in names if (self.path / name).exists()]
         if self.exists():
-            if differing := self.differences(fingerprint):
+            differing = self.differences(fingerprint)
+            if differing:
                 raise SetupError(
                     f"{self.path} holds another study, which differs in its {', '.join(differing)}. Nothing was "
                     "changed. Choose another `out`, or leave `out` unset to get one folder per study. To resume "
@@ -144,7 +146,8 @@ class Store:
         elif taken and not self.has_only_a_model():
             raise SetupError(f"{self.path} has no manifest.json, but holds {', '.join(taken)}. Choose another `out`.")
         needed_bytes -= sum(file.stat().st_size for file in self.path.glob("runs/*.safetensors"))
-        if needed_bytes > (free := shutil.disk_usage(nearest).free):
+        free = shutil.disk_usage(nearest).free
+        if needed_bytes > free:
             raise SetupError(
                 f"The study needs about {needed_bytes / 1e6:,.1f} MB in {self.path}, and {free / 1e6:,.1f} MB are "
                 "free. Free some space, put `out` on another disk, or lower `runs` or `n`."
@@ -215,7 +218,8 @@ class Store:
 
     def pool_digest(self) -> str | None:
         """The digest of the examples that stored runs were measured on. If the pool is lost, the runs still have it."""
-        if (pool := self.read_pool()) is not None:
+        pool = self.read_pool()
+        if pool is not None:
             return pool.digest
         records = (self.read(name, None) for name in self._run_names())
         return next((record.pool_digest for record in records if record is not None), None)
@@ -234,7 +238,8 @@ class Store:
 
     def read_all(self) -> tuple[Pool | None, list[Record]]:
         """The pool, and every sound record that was measured on it."""
-        if (pool := self.read_pool()) is None:
+        pool = self.read_pool()
+        if pool is None:
             return None, []
         names = self._run_names()
         if self.has_earlier_format():
@@ -273,7 +278,8 @@ class Store:
     def read_start(self) -> SharedStart | None:
         if not self._file("start").exists():
             return None
-        if (weights := self._read("start", SharedStart)) is None:
+        weights = self._read("start", SharedStart)
+        if weights is None:
             raise SetupError(f"The initial weights in {self._file('start')} are damaged. Restore it, or change `out`.")
         return weights
 
@@ -306,9 +312,10 @@ class Store:
         """A record with its large arrays on the disk. Its file is checked again only if it has changed."""
         status = self._file(name).stat()
         state = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if (known := self._checked.get((name, kind))) is None or known[0] != state:
+        known = self._checked.get((name, kind))
+        if known is None or known[0] != state:
             known = self._checked[name, kind] = state, read_record(self._file(name), kind, self._name, lazy=True)
-        return known[1]
+        return cast(T, known[1])
 
     def _note_problem(self, name: str, reason: str) -> None:
         if f"{name}.safetensors" not in self.problems:
@@ -322,9 +329,11 @@ class Store:
             hint = f"Name one of the studies in it: {', '.join(inside)}" if inside else "Name a study's `out` folder."
             raise SetupError(f"{self.path} is not a study: it has no manifest.json. {hint}")
         try:
-            content: dict[str, Any] = json.loads(path.read_bytes())
-            if (found := whole_number("format", content.pop("format"), 1)) <= FORMAT:
-                check_fields(stored := decode(kind, content, {}))
+            content: dict[str, object] = json.loads(path.read_bytes())
+            found = whole_number("format", content.pop("format"), 1)
+            if found <= FORMAT:
+                stored = decode(kind, content, {})
+                check_fields(stored)
                 return stored
         except SetupError as error:
             raise SetupError(f"{path} is damaged: {error} {remedy}") from error

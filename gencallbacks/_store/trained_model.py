@@ -31,9 +31,10 @@ def store_for_model(store: Store, model: str, course: Course, may_move: bool) ->
             return store
         if may_move and (owners or is_stale):
             return _beside(store, model, serves)
+        weights = store.path / WEIGHTS_FILE
         if is_stale:
             store = set_aside(store, "Your fit took another course than the one that began the study")
-        elif owners and (weights := store.path / WEIGHTS_FILE).exists():
+        elif owners and weights.exists():
             weights.replace(weights.with_stem(f"{weights.stem}-{owners[0]}"))
         write_atomically(store.path / OWNER_FILE, model.encode())
     return store
@@ -41,7 +42,8 @@ def store_for_model(store: Store, model: str, course: Course, may_move: bool) ->
 
 def add_owner(store: Store, model: str) -> None:
     """Note another digest of the folder's model, whose weights the user's last hooks have changed."""
-    if model not in (owners := _owners(store.path)):
+    owners = _owners(store.path)
+    if model not in owners:
         write_atomically(store.path / OWNER_FILE, " ".join([*owners, model]).encode())
 
 
@@ -54,7 +56,8 @@ def set_aside(store: Store, why: str) -> Store:
             if not held.enter_context(store.claim(lock.name, 0)):
                 raise SetupError(f"{why} in {store.path}, on which another process is at work. Choose another `out`.")
         folders = (store.path / f"{_EARLIER}{number}" for number in count(1))
-        (earlier := next(folder for folder in folders if not folder.exists())).mkdir()
+        earlier = next(folder for folder in folders if not folder.exists())
+        earlier.mkdir()
         # Without its manifest, what is left after a kill is refused and not mixed with new runs.
         for file in files:
             file.rename(earlier / file.name)
@@ -73,7 +76,8 @@ def _beside(store: Store, model: str, serves: Callable[[Path], bool]) -> Store:
     own = next((each for each in folders if model in _owners(each)), store.path.with_name(f"{store.path.name}-{model}"))
     for folder in filter(serves, folders):
         _take_runs(folder, own)
-    add_owner(beside := Store(own), model)
+    beside = Store(own)
+    add_owner(beside, model)
     return beside
 
 
@@ -84,5 +88,6 @@ def _take_runs(source: Path, target: Path) -> None:
         return
     for pattern in ("manifest.json", "request.json", "pool.safetensors", "runs/*.safetensors"):
         for file in source.glob(pattern):
-            if not (copy := target / file.relative_to(source)).exists():
+            copy = target / file.relative_to(source)
+            if not copy.exists():
                 write_atomically(copy, file.read_bytes())

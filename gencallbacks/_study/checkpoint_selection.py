@@ -1,25 +1,28 @@
 """Which weights the user ships, and how far their validation data had a say in them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import fsspec
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, Timer
 
-from gencallbacks._compat.namespaces import is_a
+from gencallbacks._compat.namespaces import callbacks_of_kind
 from gencallbacks._compat.private import batches_done, callbacks_of
 from gencallbacks._errors import describe, log
-from gencallbacks._record.heldout import HeldoutSource
-from gencallbacks._train.loaders import unwrap_subsets
+from gencallbacks._examples.heldout import HeldoutSource
+from gencallbacks._loaders.spec import is_indexed, unwrap_subsets
+from gencallbacks._state.weights import State, on_disk, tensors, uncompiled_name
 from gencallbacks._train.settings import is_plateau
-from gencallbacks._train.watch import ValidationWatch
-from gencallbacks._train.weights import State, on_disk, tensors, uncompiled_name
+from gencallbacks._train.validation_watch import ValidationWatch
+
+_Monitor = TypeVar("_Monitor", EarlyStopping, ModelCheckpoint)
 
 
 @dataclass(frozen=True)
-class Shipped:
+class SelectedWeights:
     """The weights that the user will go on with.
 
     Attributes:
@@ -33,18 +36,18 @@ class Shipped:
     note: str = ""
 
 
-def shipped_weights(trainer: Trainer, module: LightningModule, last: State) -> Shipped:
+def selected_weights(trainer: Trainer, module: LightningModule, last: State) -> SelectedWeights:
     """The checkpoint that the first monitoring `ModelCheckpoint` has kept. `last` has the final weights."""
-    keeper = next((each for each in _monitoring(trainer, "callbacks.ModelCheckpoint") if each.best_model_path), None)
+    keeper = next((each for each in _monitoring(trainer, ModelCheckpoint) if each.best_model_path), None)
     if keeper is None:
-        return Shipped()
+        return SelectedWeights()
     try:
         # The user's own training wrote it, and it holds their hyperparameters as objects.
         with fsspec.open(keeper.best_model_path) as file:
             saved = torch.load(file, map_location="cpu", weights_only=False)
     except Exception as error:
         log.warning("The kept checkpoint cannot be read.", exc_info=True)
-        return Shipped(
+        return SelectedWeights(
             note=f"Your kept checkpoint cannot be read ({describe(error)}), so the last weights are measured."
         )
     live = tensors(module)
@@ -52,13 +55,16 @@ def shipped_weights(trainer: Trainer, module: LightningModule, last: State) -> S
     known = {uncompiled_name(name) for name in module.state_dict()}
     # A checkpoint may leave out what is frozen, or hold more. If it does both, the module has been rebuilt since.
     renamed = state.keys() - known and known - state.keys()
-    if renamed or not (state := {name: value for name, value in state.items() if name in live}):
-        return Shipped(note="Your kept checkpoint names its weights in another way, so the last ones are measured.")
+    state = {name: value for name, value in state.items() if name in live}
+    if renamed or not state:
+        return SelectedWeights(
+            note="Your kept checkpoint names its weights in another way, so the last ones are measured."
+        )
     kept = on_disk({name: value.to(live[name].dtype) for name, value in state.items()})
     if all(np.array_equal(array, last.get(name)) for name, array in kept.items()):  # type: ignore[arg-type]
-        return Shipped("checkpoint")
+        return SelectedWeights("checkpoint")
     epoch = f"epoch {saved['epoch'] + 1} of {max(trainer.current_epoch, saved['epoch'] + 1)}"
-    return Shipped(
+    return SelectedWeights(
         "checkpoint", kept, f"Your model is the checkpoint that was kept for `{keeper.monitor}`, from {epoch}."
     )
 
@@ -73,10 +79,8 @@ def steering(trainer: Trainer, heldout: HeldoutSource, watch: ValidationWatch, r
         return "your own code, which changes a weight, a learning rate or an attribute after validating", 0
     if watch.validations and trainer.should_stop and not stopped_early(trainer) and not ran_out_of_time(trainer):
         return "your own code, which stopped the fit", 0
-    stops, keeps = (
-        any(_is_validation(each.monitor) for each in _monitoring(trainer, f"callbacks.{kind}"))
-        for kind in ("EarlyStopping", "ModelCheckpoint")
-    )
+    stops = any(_is_validation(each.monitor) for each in _monitoring(trainer, EarlyStopping))
+    keeps = any(_is_validation(each.monitor) for each in _monitoring(trainer, ModelCheckpoint))
     # Before a resumption, validation may have come after every batch.
     count = batches_done(trainer) if resumed else max(watch.validations, 1)
     # Early stopping has no fixed number of candidates. Giving the k-th the share 1 / (k (k + 1)) covers any number.
@@ -84,16 +88,16 @@ def steering(trainer: Trainer, heldout: HeldoutSource, watch: ValidationWatch, r
 
 
 def stopped_early(trainer: Trainer) -> bool:
-    return any(each.stopped_epoch for each in callbacks_of(trainer) if is_a(each, "callbacks.EarlyStopping"))
+    return any(each.stopped_epoch for each in callbacks_of_kind(callbacks_of(trainer), EarlyStopping))
 
 
 def ran_out_of_time(trainer: Trainer) -> bool:
-    timers = [each for each in callbacks_of(trainer) if is_a(each, "callbacks.Timer")]
+    timers = callbacks_of_kind(callbacks_of(trainer), Timer)
     return any(left is not None and left <= 0 for left in (timer.time_remaining() for timer in timers))
 
 
-def _monitoring(trainer: Trainer, kind: str) -> list[Any]:
-    return [each for each in callbacks_of(trainer) if is_a(each, kind) and each.monitor is not None]
+def _monitoring(trainer: Trainer, kind: type[_Monitor]) -> list[_Monitor]:
+    return [each for each in callbacks_of_kind(callbacks_of(trainer), kind) if each.monitor is not None]
 
 
 def _is_validation(metric: str | None) -> bool:
@@ -114,9 +118,9 @@ def _overlaps_validation(heldout: HeldoutSource) -> bool:
     return False
 
 
-def _source(loader: Any) -> tuple[Any, np.ndarray | None]:
+def _source(loader: object) -> tuple[object, np.ndarray | None]:
     """What a loader's Subsets wrap, and its indices there if it has any."""
     dataset = getattr(loader, "dataset", loader)
-    if not hasattr(dataset, "indices"):
+    if not (is_indexed(dataset) and hasattr(dataset, "indices")):
         return dataset, None
-    return unwrap_subsets(dataset, np.arange(len(dataset)), lambda _: False)
+    return unwrap_subsets(dataset, np.arange(len(dataset)))

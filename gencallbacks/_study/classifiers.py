@@ -1,15 +1,24 @@
 """Reads scores and probabilities from a classifier that follows scikit-learn's conventions."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sized
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 _NO_CLASS = -1e30
 
 
-def class_numbers(classes: np.ndarray, labels: Any) -> np.ndarray:
+class Estimator(Protocol):
+    """A fitted model in scikit-learn's style. Only a classifier has `classes_`."""
+
+    classes_: np.ndarray
+
+    def predict(self, X: object, /) -> ArrayLike: ...
+
+
+def class_numbers(classes: np.ndarray, labels: ArrayLike) -> np.ndarray:
     """The place of each label among the classes, which need not be sorted.
 
     >>> class_numbers(np.array(["b", "c", "a"]), ["a", "b"])
@@ -19,13 +28,13 @@ def class_numbers(classes: np.ndarray, labels: Any) -> np.ndarray:
     return order[np.searchsorted(classes, np.ravel(labels), sorter=order)]
 
 
-def classified(model: Any, data: Sequence[object], classes: np.ndarray) -> dict[str, np.ndarray]:
+def classified(model: Estimator, X: object, y: ArrayLike, classes: np.ndarray) -> dict[str, np.ndarray]:
     """Each example's error, classes, score (its own class's margin over the best other) and lead (the best one's)."""
-    X, y = data
     labels, predicted = class_numbers(classes, y), class_numbers(classes, model.predict(X))
     values = np.eye(len(classes))[predicted]
     for method in ("decision_function", "predict_proba"):
-        if (raw := _by_class(model, method, X, classes, predicted)) is not None:
+        raw = _by_class(model, method, X, classes, predicted)
+        if raw is not None:
             # A class that this run never saw gets the lowest value that it gave.
             values = np.where(np.isnan(raw), min(np.nanmin(raw), 0), raw)
             break
@@ -36,7 +45,7 @@ def classified(model: Any, data: Sequence[object], classes: np.ndarray) -> dict[
     return {"score": score, "loss": loss, "predicted": predicted, "label": labels, "lead": lead}
 
 
-def probabilities(model: Any, X: Any, classes: np.ndarray) -> np.ndarray:
+def probabilities(model: Estimator, X: Sized, classes: np.ndarray) -> np.ndarray:
     """[examples, classes]: the model's own, or the softmax of its decision function, or else 1 for its prediction.
 
     In float32 the confident ones would round to 1, and tie.
@@ -46,13 +55,16 @@ def probabilities(model: Any, X: Any, classes: np.ndarray) -> np.ndarray:
         found[:, class_numbers(classes, model.classes_)] = model.predict_proba(X)
         return found
     predicted = class_numbers(classes, model.predict(X))
-    if (raw := _by_class(model, "decision_function", X, classes, predicted)) is not None:
+    raw = _by_class(model, "decision_function", X, classes, predicted)
+    if raw is not None:
         return softmax(np.nan_to_num(raw, nan=-np.inf), axis=1)
     found[np.arange(len(found)), predicted] = 1
     return found
 
 
-def _by_class(model: Any, method: str, X: object, classes: np.ndarray, predicted: np.ndarray) -> np.ndarray | None:
+def _by_class(
+    model: Estimator, method: str, X: object, classes: np.ndarray, predicted: np.ndarray
+) -> np.ndarray | None:
     """What a method gives for each class, with NaN for those that the model never saw. None if it gives no such."""
     if not hasattr(model, method) or not len(getattr(model, "classes_", [])):
         return None

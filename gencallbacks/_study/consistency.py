@@ -13,13 +13,13 @@ from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import COMPILED
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation.network import fetching
+from gencallbacks._loaders.spec import Indexed, is_indexed, read_loader, unwrap_subsets
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.values import digest as digest_of_values
+from gencallbacks._state.weights import tensors, uncompiled_name
 from gencallbacks._store.records import SharedStart
 from gencallbacks._study.fingerprint import digest, optimiser_settings
-from gencallbacks._train.loaders import is_indexed, read_loader, unwrap_subsets
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.values import digest as digest_of_values
-from gencallbacks._train.weights import tensors, uncompiled_name
+from gencallbacks._workers.network import fetching
 
 _COMPARED = 64
 
@@ -44,7 +44,7 @@ def code_of(module: LightningModule) -> str:
     return digest(type(getattr(module, COMPILED, module)), changeable_globals=False)
 
 
-def _as_mapping(thing: Any) -> Mapping[Any, Any] | None:
+def _as_mapping(thing: Any) -> Mapping[object, object] | None:
     """A mapping or a `wandb.config` as a mapping, and None for anything else."""
     if type(thing).__module__.startswith("wandb") and type(thing).__name__ == "Config":
         return dict(thing)
@@ -92,9 +92,9 @@ def differing_setting(first: SharedStart, settings: list[list[Any]], runs: int, 
     return ""
 
 
-def check_loader(loader: object, whole: object, expected: np.ndarray, name: str) -> None:
+def check_loader(loader: object, whole: Indexed, expected: np.ndarray, name: str) -> None:
     """Refuse a run that trains on anything but its subset of the whole, which would give plausible, wrong figures."""
-    dataset: Any = getattr(loader, "dataset", None)
+    dataset = getattr(loader, "dataset", None)
     if not is_indexed(dataset):
         return
     indices = np.arange(len(dataset))
@@ -117,7 +117,7 @@ def check_loader(loader: object, whole: object, expected: np.ndarray, name: str)
 
 
 @fetching
-def _seeded(dataset: Any, index: int) -> str:
+def _seeded(dataset: Indexed, index: int) -> str:
     """The digest of one example, with a fixed draw of its augmentation."""
     randomness = Randomness(dataset)
     with randomness.preserved():

@@ -10,18 +10,19 @@ from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.faults import reason_for, warn_if_unexplained
 from gencallbacks._engines.workload import Workload
 from gencallbacks._errors import EngineNotSupported, SetupError, log
-from gencallbacks._isolation.worker import OutOfTime, warm_up
 from gencallbacks._plan import MIN_RUNS, Job, is_essential
 from gencallbacks._show.progress import Count, Expected, duration, progress, say
 from gencallbacks._study.forecast import Forecast, Pace
 from gencallbacks._study.options import Options
-from gencallbacks._study.pipeline import Records
-from gencallbacks._study.preflight import Prepared
-from gencallbacks._study.scheduler import PATIENCE, Scheduler
+from gencallbacks._study.preflight import PreparedStudy
+from gencallbacks._study.scheduler import TimeLimit, missing_jobs, run_jobs
+from gencallbacks._workers.worker import OutOfTime, start_workers
 
 # A study's time is not quite in proportion to n, so the n that is advised leaves some of `max_time` over.
 _MARGIN = 0.7
 _LEAST_N = 10
+# Runs are given up at this multiple of it: a copy may hang, and a cluster may never start one.
+_PATIENCE = 2
 # However short `max_time` is, the trials get so long, by which the report says what a study would take.
 _LEAST_SECONDS = 15
 _APART = (
@@ -55,11 +56,10 @@ class CopyTraining:
         began: When the study began, by `time.perf_counter`.
     """
 
-    def __init__(self, study: Prepared, lightning: Engine, pace: Pace, began: float) -> None:
+    def __init__(self, study: PreparedStudy, lightning: Engine, pace: Pace, began: float) -> None:
         self._study, self._lightning, self._began = study, lightning, began
         self._is_timed = bool(pace.step)
         self._options, self._store, self._trainer = study.spec.options, study.spec.store, study.copies.learner.parent
-        self._scheduler = Scheduler(self._store, study.spec.plan, self._options.max_time)
         found, manifest = study.found, lightning.runner.manifest
         self._workload = Workload(
             steps=pace.batches * study.copies.data.ratio,
@@ -73,22 +73,23 @@ class CopyTraining:
         self._forecast = Forecast(study, manifest, self._workload, pace)
         self._chooser = Chooser(lightning, self._options.workers, self._workload)
 
-    def warm_up(self) -> None:
+    def start_workers(self) -> None:
         """Start the workers that the runs will probably have, so that they load torch while other work goes on."""
         if self._options.engine in ("auto", "workers") and self._trainer.world_size == 1:
-            warm_up(max(min(self._chooser.processes(), len(self._scheduler.missing())), 1))
+            start_workers(max(min(self._chooser.processes(), len(self.missing())), 1))
 
-    def is_needed(self) -> bool:
-        return bool(self._scheduler.missing())
+    def missing(self) -> list[Job]:
+        return missing_jobs(self._store, self._study.spec.plan.jobs())
 
-    def records(self) -> Records:
-        """Yield the missing records, as far as they fit into `max_time`."""
+    def train(self) -> None:
+        """Train and store the missing copies, as far as they fit into `max_time`."""
         limit = self._options.max_time
-        if not (jobs := self._scheduler.missing()):
+        jobs = self.missing()
+        if not jobs:
             return
-        self._lightning.local.deadline = time.monotonic() + max(PATIENCE * (limit or math.inf), _LEAST_SECONDS)
+        self._lightning.local.deadline = time.monotonic() + max(_PATIENCE * (limit or math.inf), _LEAST_SECONDS)
         try:
-            yield from self._within_the_limit(jobs)
+            self._within_the_limit(jobs)
         except OutOfTime:
             assert limit is not None
             log.warning("A copy was ended.", exc_info=True)
@@ -98,9 +99,10 @@ class CopyTraining:
                     "If a hook waits for something that only your own fit does, skip it in copies."
                 )
 
-    def _within_the_limit(self, jobs: list[Job]) -> Records:
+    def _within_the_limit(self, jobs: list[Job]) -> None:
         limit, leader = self._options.max_time, self._trainer.is_global_zero
-        with closing(engine := self._choose()):
+        engine = self._choose()
+        with closing(engine):
             needed, whole = (self._forecast.runs(each, engine) for each in (list(filter(is_essential, jobs)), jobs))
             choices = (
                 f"Your choices: raise `max_time` (all of it needs about {duration(whole)}; None lifts the limit), "
@@ -116,16 +118,17 @@ class CopyTraining:
                 engine = replace(engine, backend=replace(engine.backend, members=MIN_RUNS))
             if leader:
                 self._announce(jobs, whole, engine)
-            expected = Expected(whole, self._forecast.analysis(), max(engine.slots, 1), engine.members)
+            expected = Expected(whole, self._forecast.analysis(), engine.slots, engine.members)
             with progress(len(jobs), leader, expected) as count:
-                yield from self._with_fallback(engine, count)
-        if leader and limit is not None and self._scheduler.out_of_time:
+                self._with_fallback(engine, count, TimeLimit(limit))
+        if leader and limit is not None and self.missing():
             self._store.add_note(f"The study stopped at `max_time`, {duration(limit)}. {choices}")
 
     def _smaller_study(self, engine: Engine) -> str:
         """The advice to lower n, with an n whose whole study would fit into `max_time`."""
         plan, limit = self._study.spec.plan, self._options.max_time
-        if limit is None or self._workload.equal_steps or not (seconds := self._forecast.runs(plan.jobs(), engine)):
+        seconds = self._forecast.runs(plan.jobs(), engine)
+        if limit is None or self._workload.equal_steps or not seconds:
             return "lower `n`"
         n = int(plan.n * min(_MARGIN * limit / seconds, _MARGIN))
         return f"start a smaller study (`n={n}` would fit)" if n >= _LEAST_N else "lower `n`"
@@ -141,27 +144,26 @@ class CopyTraining:
         except EngineNotSupported as reason:
             return replace(lightning, note=f"Not `{options.engine}`: {reason}.")
 
-    def _with_fallback(self, engine: Engine, count: Count) -> Records:
+    def _with_fallback(self, engine: Engine, count: Count, limit: TimeLimit) -> None:
         """Run the jobs on an engine, and if a fast one fails, the rest as plain fits."""
-        if self._trainer.is_global_zero and engine.name != (before := self._store.read_request()).engine:
-            apart = f" {_APART}" if before.engine and self._twins_are_apart() else ""
+        before = self._store.read_request().engine if self._trainer.is_global_zero else engine.name
+        if engine.name != before:
+            apart = f" {_APART}" if before and self._twins_are_apart() else ""
             self._store.update_request(engine=engine.name, engine_note=engine.note + apart)
         try:
-            yield from self._scheduler.run(engine, count)
+            run_jobs(self._store, self._study.spec.plan.jobs(), engine, count, limit)
         except Exception as error:
             if engine.name == self._lightning.name or isinstance(error, SetupError | OutOfTime):
                 raise
             engine.close()
-            say(
-                note
-                := f"`{engine.name}` failed after its trial ({reason_for(engine.name, error)}), so plain fits go on."
-            )
-            yield from self._with_fallback(replace(self._lightning, note=note), count)
+            note = f"`{engine.name}` failed after its trial ({reason_for(engine.name, error)}), so plain fits go on."
+            say(note)
+            self._with_fallback(replace(self._lightning, note=note), count, limit)
             warn_if_unexplained(engine.name, error)
 
     def _twins_are_apart(self) -> bool:
         """Whether a twin is still to be trained whose run is stored."""
-        missing = self._scheduler.missing()
+        missing = self.missing()
         return any(job.kind in ("twin", "rerun") and Job("run", job.run) not in missing for job in missing)
 
     def _announce(self, jobs: list[Job], seconds: float, engine: Engine) -> None:
@@ -176,6 +178,6 @@ class CopyTraining:
         if limit is not None and seconds > limit:
             cost += f" (it stops at `max_time`, {duration(limit)})"
         say(f"{count}: {cost}, {spec.disk_bytes() / 1e6:,.1f} MB in {spec.store.path}")
-        width = min(max(engine.slots, 1) * engine.members, trainings)
+        width = min(engine.slots * engine.members, trainings)
         say(f"Each takes as many {'steps' if self._workload.equal_steps else 'epochs'} as your fit.")
         say(f"Engine: {engine.name}{f', {width} at a time' if width > 1 else ''}. {engine.note}".strip())

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 
 from gencallbacks._analyse.faithfulness import LEFT_OUT, differences_in
 from gencallbacks._course import Course
+from gencallbacks._errors import warn
 from gencallbacks._store.store import Store
-from gencallbacks._study.replay import Replayed
+from gencallbacks._study.replay import ReplayResult
 
 # Repeats the user's fit for at most so many steps.
-Replaying = Callable[[int | None], Replayed]
+Replaying = Callable[[int | None], ReplayResult]
 _SAME_LOSS = 0.01
 
 
@@ -35,3 +36,20 @@ def check_course(store: Store, replay: Replaying | None, by_data: Collection[str
         if not replayed.differing:
             excused.add(LEFT_OUT)
     store.update_request(excused=sorted({*store.read_request().excused, *(excused & found.keys())}))
+
+
+def report_replay(store: Store, replayed: ReplayResult | None) -> None:
+    """Store the outcome of the replay that the user has asked for. None if none could be made."""
+    if replayed is None:
+        store.add_note("No replay was made: it needs one device and a fit that was not resumed.")
+        return
+    store.update_request(replay=not replayed.differing)
+    if not replayed.differing:
+        store.add_note("The replay matched your training bit for bit.")
+        return
+    verdict = (
+        f"The replay differs from your training, first in {replayed.differing[0]}. Look for operations that are not "
+        "deterministic, or a library that your script has changed."
+    )
+    store.add_note(verdict)
+    warn(verdict)

@@ -35,7 +35,8 @@ class ErrorLog(logging.Handler):
         finally:
             log.removeHandler(self)
             _active.reset(before)
-            if self._waiting and (path := folder()) is not None:
+            path = folder() if self._waiting else None
+            if path is not None:
                 # The failure may well be a full disk.
                 with suppress(OSError):
                     path.mkdir(parents=True, exist_ok=True)

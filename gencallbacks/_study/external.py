@@ -4,28 +4,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.private import datamodule_of
-from gencallbacks._errors import SetupError, checked_eta, warn
-from gencallbacks._isolation.worker import warm_up
+from gencallbacks._errors import SetupError, warn
+from gencallbacks._examples.descriptions import check_descriptions, descriptions_of
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.from_loader import examples_of, sample_digests
+from gencallbacks._examples.heldout import NO_HELDOUT, HeldoutSource
+from gencallbacks._loaders.spec import Indexed, LoaderSpec, collate_of
+from gencallbacks._loaders.training_data import FALLBACK_BATCH_SIZE
+from gencallbacks._measure.layers import sizes_of_layers
+from gencallbacks._measure.outside import OutsideExamples
+from gencallbacks._measure.recorder import Recorder
+from gencallbacks._measure.trajectory import Tracked
 from gencallbacks._plan import FIRST_RUN, Job, Plan
-from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.descriptions import check_descriptions, descriptions_of
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
-from gencallbacks._record.heldout import NO_HELDOUT, HeldoutSource, Outside
-from gencallbacks._record.kept import KeptModule, ScoringPlace
-from gencallbacks._record.layers import sizes_of_layers
-from gencallbacks._record.loader_examples import examples_of, sample_digests
-from gencallbacks._record.loss_form import loss_form
-from gencallbacks._record.recorder import Recorder
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.trainer_view import TrainerView
+from gencallbacks._scoring.choose import choose_scorer
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.finite import SECONDS_TO_FIND_NAN, check_finite
+from gencallbacks._scoring.kept_module import KeptModule, ScoringPlace
+from gencallbacks._scoring.loss_form import loss_form
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._scoring.trainer_view import TrainerView
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.weights import changed, left_on_cpu, state_of, uncompiled_name
 from gencallbacks._store.arrays import Arrays
 from gencallbacks._store.records import Manifest, Pictures, Pool, Record, SharedStart
 from gencallbacks._store.store import Store
@@ -41,15 +45,13 @@ from gencallbacks._study.fingerprint import digest, of_measure
 from gencallbacks._study.options import Options
 from gencallbacks._study.own_model import check_metric_of
 from gencallbacks._study.pictures import store_pictures
-from gencallbacks._study.pipeline import Records, plan_study, store_records
+from gencallbacks._study.pipeline import plan_study
 from gencallbacks._study.preflight import check_measure
-from gencallbacks._study.readable import Scalar, plan_settings, readable_settings
+from gencallbacks._study.readable_settings import Scalar, plan_settings, readable_settings
 from gencallbacks._study.spec import StudySpec
-from gencallbacks._train.loaders import LoaderSpec, collate_of
-from gencallbacks._train.randomness import Randomness
 from gencallbacks._train.settings import TrainerSettings, check_strategy
-from gencallbacks._train.training_data import FALLBACK_BATCH_SIZE
-from gencallbacks._train.weights import changed, left_on_cpu, state_of, uncompiled_name
+from gencallbacks._validation import checked_eta
+from gencallbacks._workers.worker import start_workers
 
 
 @dataclass
@@ -59,7 +61,7 @@ class ExternalStudy:
     options: Options
     store: Store
     plan: Plan
-    dataset: Any
+    dataset: Indexed
     notes: list[str]
 
     def identity(self) -> dict[str, str]:
@@ -118,7 +120,7 @@ class ExternalRun:
         self._settings: dict[str, Scalar] = {}
         self._scorer: Scorer | None = None
         self._on_cpu: list[str] = []
-        warm_up()
+        start_workers()
 
     def fit_starts(self) -> None:
         """Read the learner's settings, and seed the run before its loader draws anything."""
@@ -133,40 +135,43 @@ class ExternalRun:
         """Join the study, whose runs must all begin with the same weights. The first to get here stores its own."""
         store, resumed = self._join_study(), self._trainer.ckpt_path is not None
         with store.claim("start"):
-            if (start := store.read_start()) is None:
+            start = store.read_start()
+            if start is None:
                 if resumed:
                     raise SetupError("A resumed fit has lost its initial weights, so it cannot begin a study.")
-                store.write_start(start := SharedStart(state_of(self._module), self._number, self._attributes))
+                start = SharedStart(state_of(self._module), self._number, self._attributes)
+                store.write_start(start)
         check_settings(start, self._attributes, self._number)
-        if not resumed and (differing := changed(start.state, self._module)):
+        differing = [] if resumed else changed(start.state, self._module)
+        if differing:
             raise SetupError(
                 f"This run begins with other weights than the study's first, such as {differing[0]}. All runs need the "
                 "same: call `seed_everything` with one fixed seed before you build the model. The recorder then gives "
                 "each run a seed of its own. For other pretrained weights, use another `out`."
             )
 
-    def record(self, tracked: dict[str, Any]) -> None:
+    def record(self, tracked: Tracked) -> None:
         """Store this run, and the pool if no other run has. `tracked` is the run's trajectory."""
         store = self._study.store if self._scorer else self._join_study()
         with self._measuring() as (place, measurer, kept):
-            store_records(store, self._records(place, measurer, kept, tracked))
+            self._store_records(place, measurer, kept, tracked)
             store_pictures(store, partial(place.call, measurer.pictures) if place.call(measurer.has_pictures) else None)
 
-    def _records(
-        self, place: ScoringPlace, measurer: "_Measurer", kept: KeptModule, tracked: dict[str, Any]
-    ) -> Records:
-        """Yield the pool and the record of the module as it is, unless they are stored."""
+    def _store_records(self, place: ScoringPlace, measurer: "_Measurer", kept: KeptModule, tracked: Tracked) -> None:
+        """Store the pool and the record of the module as it is, unless they are there."""
         store, start = self._study.store, self._study.start()
         with store.claim("pool"):
-            if (pool := store.read_pool()) is None:
-                yield (pool := place.call(measurer.describe_pool, kept, start, store.pool_digest()))
+            pool = store.read_pool()
+            if pool is None:
+                pool = place.call(measurer.describe_pool, kept, start, store.pool_digest())
+                store.write(pool)
         with store.claim(self._job.name):
             if not self._study.is_done(self._job):
                 record = place.call(measurer.record, kept, self._job, tracked, start, store.manifest, pool.digest)
                 moved = [
                     name for name, value in comparable_attributes(self._module) if [name, value] not in self._attributes
                 ]
-                yield replace(record, changed_settings=moved)
+                store.write(replace(record, changed_settings=moved))
 
     @contextmanager
     def _measuring(self) -> Iterator[tuple[ScoringPlace, "_Measurer", KeptModule]]:
@@ -178,7 +183,7 @@ class ExternalRun:
             trainer.strategy.root_device,
         )
         batch_size = getattr(loader, "batch_size", None) or FALLBACK_BATCH_SIZE
-        measurer = _Measurer(study, loader, batch_size, Outside(heldout), self._scorer)
+        measurer = _Measurer(study, loader, batch_size, OutsideExamples(heldout), self._scorer)
         data = study.dataset, loader, datamodule_of(trainer), *heldout.loaders, *study.options.users_objects
         self._on_cpu = self._on_cpu or left_on_cpu(module, device)
         with ScoringPlace.of(module, device, data, measurer) as place:
@@ -191,7 +196,7 @@ class ExternalRun:
         with self._measuring() as (place, measurer, kept):
             scorer, form, notes, digests, layer_sizes = place.call(measurer.inspect, kept, self._job)
             outside = place.call(measurer.describe_outside)
-        warm_up()
+        start_workers()
         checked_eta(options.eta, list(layer_sizes))
         if scorer.classification and options.loss_range not in (None, (0.0, 1.0)):
             warn("A classifier is measured by its 0-1 error, so `loss_range` is not used.")
@@ -221,23 +226,26 @@ class _Measurer:
     """Measures the module of one run. Its methods run the user's code, so call them through a `ScoringPlace`."""
 
     study: ExternalStudy
-    loader: Any
+    loader: object
     batch_size: int
-    outside: Outside
+    outside: OutsideExamples
     scorer: Scorer | None = None
     _recorder: Recorder | None = None
 
     def inspect(self, kept: KeptModule, job: Job) -> tuple[Scorer, str, list[str], list[str], dict[str, int]]:
         """Check the run's data. Gives the scorer, the loss's form, notes, the pool's digests and the layers' sizes."""
         check_loader(self.loader, self.study.dataset, self.study.plan.subset(job), job.name)
-        with self._evaluating(kept) as (host, recorder):
-            check_finite(host, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
+        with self._evaluating(kept) as (evaluator, recorder):
+            check_finite(evaluator, recorder.scorer, recorder.pool, SECONDS_TO_FIND_NAN * (job == FIRST_RUN))
             scorer, pool = recorder.scorer, recorder.pool
-            check_metric_of(self.study.options, host, scorer, pool)
-            check_measure(self.study.options, host, pool, self.study.plan)
+            check_metric_of(self.study.options, evaluator, scorer, pool)
+            check_measure(self.study.options, evaluator, pool, self.study.plan)
             self.has_pictures()
-            sizes, notes = sizes_of_layers(host.module, recorder.layers_of(host, [])), scorer.notes(host, pool)
-            return scorer, loss_form(host, scorer, pool), [*self._pool[1], *notes], sample_digests(pool), sizes
+            sizes, notes = (
+                sizes_of_layers(evaluator.module, recorder.layers_of(evaluator, [])),
+                scorer.notes(evaluator, pool),
+            )
+            return scorer, loss_form(evaluator, scorer, pool), [*self._pool[1], *notes], sample_digests(pool), sizes
 
     def describe_outside(self) -> tuple[str, str]:
         _ = self._pool
@@ -245,17 +253,17 @@ class _Measurer:
         return digest, "the runs' Trainers have no validation loader." if reason == NO_HELDOUT else reason
 
     def describe_pool(self, kept: KeptModule, start: Arrays, stored_digest: str | None) -> Pool:
-        with self._evaluating(kept) as (host, recorder):
+        with self._evaluating(kept) as (evaluator, recorder):
             if stored_digest is not None:
                 recorder.check_pool(stored_digest)
-            return recorder.describe_pool(host, start)
+            return recorder.describe_pool(evaluator, start)
 
     def record(
-        self, kept: KeptModule, job: Job, tracked: dict[str, Any], start: Arrays, manifest: Manifest, pool_digest: str
+        self, kept: KeptModule, job: Job, tracked: Tracked, start: Arrays, manifest: Manifest, pool_digest: str
     ) -> Record:
-        with self._evaluating(kept) as (host, recorder):
+        with self._evaluating(kept) as (evaluator, recorder):
             recorder.check_pool(pool_digest)
-            return recorder.record(job, host, tracked, start, manifest)
+            return recorder.record(job, evaluator, tracked, start, manifest)
 
     def has_pictures(self) -> bool:
         return check_descriptions(self._pool[0], self.study.options.describe)
@@ -281,9 +289,9 @@ class _Measurer:
     @contextmanager
     def _evaluating(self, kept: KeptModule) -> Iterator[tuple[EvalModule, Recorder]]:
         plan, options = self.study.plan, self.study.options
-        with kept.evaluating() as host:
-            self.scorer = self.scorer or choose_scorer(host, self._pool[0], options.loss_fn)
+        with kept.evaluating() as evaluator:
+            self.scorer = self.scorer or choose_scorer(evaluator, self._pool[0], options.loss_fn)
             self._recorder = self._recorder or Recorder(
                 plan, self.scorer, self._pool[0], options.layers, self.outside, measure=options.measure
             )
-            yield host, self._recorder
+            yield evaluator, self._recorder

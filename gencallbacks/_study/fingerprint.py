@@ -21,10 +21,10 @@ from torchmetrics import Metric
 
 from gencallbacks._compat.namespaces import classes
 from gencallbacks._compat.private import BOOKKEEPING, COMPILED, state_of_uncompiled
-from gencallbacks._isolation.parcel import dump
-from gencallbacks._isolation.pickler import Definitions, Globals, Pickler
-from gencallbacks._train.attributes import filled_cells
-from gencallbacks._train.weights import as_array
+from gencallbacks._state.attributes import filled_cells
+from gencallbacks._state.weights import as_array
+from gencallbacks._workers.parcel import dump
+from gencallbacks._workers.pickler import Definitions, Globals, Pickler
 
 # Only their class counts. Data has a digest of its own, copies seed their generators, and the rest counts or logs.
 _BY_CLASS = (
@@ -51,7 +51,7 @@ def of_measure(measure: object, changeable_globals: bool = True) -> dict[str, st
     return {} if measure is None else {"measure": digest(measure, changeable_globals=changeable_globals)}
 
 
-def optimiser_settings(trainer: Trainer) -> list[Any]:
+def optimiser_settings(trainer: Trainer) -> list[object]:
     """The optimisers' and schedules' settings. Read them before a checkpoint or a schedule has changed them."""
     groups = [
         (type(optimizer), [{**group, "params": len(group["params"])} for group in optimizer.param_groups])
@@ -74,7 +74,7 @@ class _Hasher(Pickler):
         self._changeable_globals = changeable_globals
         self._weights: dict[int, torch.Tensor] = {}
 
-    def persistent_id(self, thing: Any) -> Any:
+    def persistent_id(self, thing: Any) -> object:
         """Describes what pickle would tie to this process: which texts are one object, and the order of a set."""
         kind = type(thing)
         if kind is str:
@@ -83,7 +83,7 @@ class _Hasher(Pickler):
             return sorted(repr(each) if _is_plain(each) else digest(each) for each in thing)
         return None
 
-    def reducer_override(self, thing: Any) -> Any:
+    def reducer_override(self, thing: Any) -> object:
         kind = type(thing)
         # A time with microseconds is when the script started, and no setting.
         if issubclass(kind, _BY_CLASS) or (kind is datetime and thing.microsecond):
@@ -98,19 +98,19 @@ class _Hasher(Pickler):
             return _described(thing.module.__name__)
         return super().reducer_override(thing)
 
-    def _tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _tensor(self, tensor: torch.Tensor) -> tuple[object, ...]:
         if is_lazy(tensor) or tensor.is_meta or id(tensor) in self._weights:
             return (tensor.requires_grad,)
         values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj()
         return tensor.requires_grad, str(tensor.dtype), as_array(values)
 
-    def _network(self, module: nn.Module) -> tuple[Any, ...]:
+    def _network(self, module: nn.Module) -> tuple[object, ...]:
         module = dict(module.named_children()).get(COMPILED, module)
         if isinstance(module, classes("LightningModule")):
             self._weights.update({id(each): each for each in (*module.parameters(), *module.buffers())})
         if isinstance(module, torch.jit.ScriptModule):
             return module.original_name, [*module.children(), *module.parameters(recurse=False)]
-        state = {
+        state: dict[str, Any] = {
             name: value
             for name, value in (state_of_uncompiled(module) or vars(module)).items()
             if name not in BOOKKEEPING
@@ -121,16 +121,20 @@ class _Hasher(Pickler):
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         return type(module), sorted(state.items()), own
 
-    def _code(self, code: CodeType) -> Any:
+    def _code(self, code: CodeType) -> object:
         super()._code(code)
         return _described(code.co_code, code.co_consts, code.co_names, code.co_argcount)
 
-    def _module(self, module: ModuleType) -> Any:
+    def _definitions(self) -> tuple[object, ...]:
+        return _described(super()._definitions()[1])
+
+    def _module(self, module: ModuleType) -> object:
         super()._module(module)
         return _described(module.__name__)
 
-    def _definition(self, thing: Any) -> Any:
-        if (found := super()._definition(thing)) is NotImplemented or len(found) < 3:
+    def _definition(self, thing: Any) -> object:
+        found = super()._definition(thing)
+        if found is NotImplemented or len(found) < 3:
             return found
         attributes, slots = found[2]
         if isinstance(thing, type):
@@ -144,7 +148,7 @@ class _Hasher(Pickler):
         return _described(code.replace(co_consts=constants), thing.__defaults__, thing.__kwdefaults__, sorted(used))
 
 
-def _described(*parts: object) -> tuple[Any, ...]:
+def _described(*parts: object) -> tuple[object, ...]:
     """As the state of an empty object, so that the parts may refer to what they describe."""
     return object, (), parts
 

@@ -26,6 +26,7 @@ def after_the_fit(trainer: Trainer, action: Callable[[], object]) -> ExitStack:
             action()
 
     hooks.enter_context(replaced(owner, name, last_call))
-    if (datamodule := datamodule_of(trainer)) is not None:
+    datamodule = datamodule_of(trainer)
+    if datamodule is not None:
         hooks.enter_context(replaced(datamodule, "teardown", partial(postponed.callback, datamodule.teardown)))
     return everything

@@ -10,7 +10,7 @@ from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.workload import Workload
 from gencallbacks._plan import Job
 from gencallbacks._store.records import Manifest
-from gencallbacks._study.preflight import Prepared
+from gencallbacks._study.preflight import PreparedStudy
 
 # In nominal seconds: what a stack's step costs whatever its width.
 _STACK_STEP = 1.5e-3
@@ -30,7 +30,7 @@ class Pace:
 class Forecast:
     """Scales the user's own pace to a study's engine."""
 
-    def __init__(self, study: Prepared, manifest: Manifest, workload: Workload, pace: Pace) -> None:
+    def __init__(self, study: PreparedStudy, manifest: Manifest, workload: Workload, pace: Pace) -> None:
         self._study, self._manifest, self._workload, self._pace = study, manifest, workload, pace
         self._ranks = study.copies.learner.parent.world_size
 

@@ -3,9 +3,8 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 # A signal often arrives twice, from the scheduler and through a child. Only a later one is a new request.
 _ECHO_SECONDS = 2
@@ -27,7 +26,7 @@ class Interrupts:
         is_requeued: Whether that signal has come. The job then goes on elsewhere, and has no time to lose.
     """
 
-    def __init__(self, requeue: Mapping[int, Any]) -> None:
+    def __init__(self, requeue: Mapping[int, Callable[..., None]]) -> None:
         self._requeue = {number: each for number, each in requeue.items() if signal.getsignal(number) == signal.SIG_DFL}
         self.is_requeued = False
 
@@ -35,8 +34,9 @@ class Interrupts:
     def requeuing(self) -> Iterator[None]:
         """Let Lightning's handler requeue the job during the block, as it would have during the fit."""
         with ExitStack() as stack:
-            for number, handler in self._requeue.items() if _in_main_thread() else ():
-                stack.callback(signal.signal, number, signal.signal(number, handler))
+            if _in_main_thread():
+                for number, handler in self._requeue.items():
+                    stack.callback(signal.signal, number, signal.signal(number, handler))
             yield
 
     @contextmanager
@@ -45,7 +45,7 @@ class Interrupts:
 
         The handler that the signal would have had, such as Lightning's that requeues the job, is called afterwards.
         """
-        handlers: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        handlers: dict[int, object] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         handlers.update(self._requeue)
         received: dict[int, float] = {}
 
@@ -59,14 +59,17 @@ class Interrupts:
 
         try:
             with ExitStack() as stack:
-                for number in handlers if _in_main_thread() else ():
-                    if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):
-                        stack.callback(signal.signal, number, before)
-                        signal.signal(number, interrupt)
+                if _in_main_thread():
+                    for number in handlers:
+                        before = signal.getsignal(number)
+                        if before not in (signal.SIG_IGN, None):
+                            stack.callback(signal.signal, number, before)
+                            signal.signal(number, interrupt)
                 yield
             if received:
                 raise KeyboardInterrupt
         finally:
             for number in received:
-                if callable(handler := handlers[number]) and handler is not signal.default_int_handler:
+                handler = handlers[number]
+                if callable(handler) and handler is not signal.default_int_handler:
                     handler(number, None)

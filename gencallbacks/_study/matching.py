@@ -11,7 +11,7 @@ from gencallbacks._course import Course
 from gencallbacks._plan import FIRST_RUN
 from gencallbacks._train.copies import Copies
 from gencallbacks._train.course import FIRST_STEPS, CourseLog
-from gencallbacks._train.learner import StopAfter
+from gencallbacks._train.stopping import StopAfter
 
 _COMPARED_STEPS = 7
 _FEWEST_STEPS = 4
@@ -19,7 +19,7 @@ _FEWEST_STEPS = 4
 _STILL_TO_FALL = 0.1
 
 
-class Observed(NamedTuple):
+class ObservedSteps(NamedTuple):
     """What a `CourseLog` has seen, as plain numbers. Under DDP every rank must decide by those of rank 0."""
 
     course: Course
@@ -28,14 +28,16 @@ class Observed(NamedTuple):
     has_schedule_in_steps: bool
 
     @classmethod
-    def of(cls, log: CourseLog, trainer: Trainer) -> "Observed":
+    def of(cls, log: CourseLog, trainer: Trainer) -> "ObservedSteps":
         course = log.course()
         # Such a schedule may happen to change the rate only between epochs.
         declared = any(config.interval == "step" for config in trainer.lr_scheduler_configs) and len(set(log.rates)) > 1
         return cls(course, log.rates, log.losses(), declared or course.rate_changes_within_epochs)
 
 
-def why_as_many_steps(fit: Observed, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]) -> str:
+def why_as_many_steps(
+    fit: ObservedSteps, steps: int, is_whole: bool, rates_of_a_copy: Callable[[], list[float]]
+) -> str:
     """The reason that half of the steps would make another learner. Empty if there is none.
 
     Args:

@@ -1,7 +1,7 @@
 """The arguments of `GeneralizationCallback`, `Study` and `measure_learner`, checked."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pytorch_lightning import LightningModule
+from torch.utils.data import Dataset
 
 from gencallbacks._analyse.bounds import BOUNDS
 from gencallbacks._engines.choose import ENGINES
-from gencallbacks._errors import (
-    SetupError,
+from gencallbacks._errors import SetupError
+from gencallbacks._groups import checked_groups
+from gencallbacks._loaders.spec import Indexed
+from gencallbacks._measure.layers import Patterns, checked_patterns
+from gencallbacks._metric_names import checked_metric_name
+from gencallbacks._plan import Design
+from gencallbacks._user_functions import checked_name, name_of
+from gencallbacks._validation import (
     checked_constant,
     checked_eta,
     checked_loss_range,
@@ -22,11 +30,6 @@ from gencallbacks._errors import (
     plain,
     whole_number,
 )
-from gencallbacks._groups import checked_groups
-from gencallbacks._metric_names import checked_metric_name
-from gencallbacks._plan import Design
-from gencallbacks._record.layers import Patterns, checked_patterns
-from gencallbacks._user_functions import checked_name, name_of
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
@@ -39,14 +42,14 @@ class Options(Design):
     out: Path | None = None
     max_time: float | None = None
     defer: bool = False
-    loss_fn: Callable[[Any, Any], Any] | None = None
+    loss_fn: Callable[[object, object], object] | None = None
     loss_range: tuple[float, float] | None = None
-    unaugmented_dataset: Any = None
-    test_loader: Any = None
+    unaugmented_dataset: Indexed | None = None
+    test_loader: object = None
     eta: float | tuple[float, ...] | None = None
     layers: Patterns = None
-    model_factory: Callable[[], Any] | None = None
-    loader_factory: Callable[[Any], Any] | None = None
+    model_factory: Callable[[], LightningModule] | None = None
+    loader_factory: Callable[[Dataset[object]], object] | None = None
     match: str = "auto"
     copy_callbacks: tuple[str, ...] = ()
     replay: bool = False
@@ -67,7 +70,7 @@ class Options(Design):
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         """Those of an entry point's arguments that are options, each brought into its one form."""
-        forms: dict[str, Callable[[Any], Any]] = {
+        forms: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("checkpoints", "defer", "replay", "strict", "validate", "match", "engine"), plain),
             **dict.fromkeys(("learning_curve", "share_examples", "verbose"), plain),
             "metric": _checked_metric,
@@ -87,7 +90,7 @@ class Options(Design):
         return cls(**{name: forms[name](value) if name in forms else value for name, value in given.items()})
 
     @property
-    def users_objects(self) -> tuple[Any, ...]:
+    def users_objects(self) -> tuple[object, ...]:
         """Those that hold the user's data or code."""
         functions = self.loss_fn, self.loader_factory, self.model_factory, self.measure, self.describe
         return self.unaugmented_dataset, self.test_loader, *functions
@@ -142,7 +145,7 @@ def _checked_bounds(given: object) -> dict[str, Callable[..., object]]:
 
 def _callback_names(given: object) -> tuple[str, ...]:
     given = () if given is None else plain(given)
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    names = tuple(given) if isinstance(given, Collection) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) for name in names):
         raise SetupError(
             f'`copy_callbacks` takes the class names of callbacks, such as ["MyAveraging"], not {given!r}.'
@@ -155,7 +158,7 @@ def check_callable(name: str, value: object) -> None:
         raise SetupError(f"`{name}` must be a function, not {value!r}.")
 
 
-def checked_loader(name: str, loader: Any) -> Any:
+def checked_loader(name: str, loader: Any) -> object:
     """The argument `name`, with several loaders in a plain list or dict. Raises `SetupError` for a dataset."""
     parts = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, Sequence) else ()
     if parts and all(hasattr(part, "dataset") for part in parts):
@@ -168,7 +171,7 @@ def checked_loader(name: str, loader: Any) -> Any:
     return loader
 
 
-def seconds_of(max_time: Any) -> float | None:
+def seconds_of(max_time: object) -> float | None:
     """Parse a duration.
 
     >>> seconds_of("1h30m"), seconds_of("00:02:00:00"), seconds_of(90)

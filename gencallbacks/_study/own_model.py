@@ -8,34 +8,35 @@ from pathlib import Path
 from pytorch_lightning import LightningModule
 
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError
+from gencallbacks._examples.descriptions import check_descriptions, texts_by_index
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.from_loader import examples_of, is_as_loaded, overlap
+from gencallbacks._examples.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
+from gencallbacks._examples.streams import first_of_stream
+from gencallbacks._loaders.spec import LoaderSpec
+from gencallbacks._loaders.training_data import TrainingSource, groups_of
+from gencallbacks._measure.layers import find_layers
+from gencallbacks._measure.model_record import OwnData, record_model
+from gencallbacks._measure.model_witnesses import WitnessSample
+from gencallbacks._measure.unvisited import UnvisitedBatches
 from gencallbacks._plan import PROBE_PAIRS
-from gencallbacks._record.any_loader import first_of_stream
-from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.descriptions import check_descriptions, texts_by_index
-from gencallbacks._record.eval_module import EvalModule
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import NO_HELDOUT, Heldout, HeldoutSource, some_of
-from gencallbacks._record.kept import KeptModule
-from gencallbacks._record.layers import find_layers
-from gencallbacks._record.loader_examples import examples_of, is_as_loaded, overlap
-from gencallbacks._record.loss_form import loss_form
-from gencallbacks._record.own_model import OwnData, record_model
-from gencallbacks._record.own_witnesses import Sample
-from gencallbacks._record.scorers import Scorer
-from gencallbacks._record.task import WHY_NO_PREDICTIONS, sample_predictions
+from gencallbacks._scoring.choose import choose_scorer
+from gencallbacks._scoring.eval_module import EvalModule
+from gencallbacks._scoring.kept_module import KeptModule
+from gencallbacks._scoring.loss_form import loss_form
+from gencallbacks._scoring.sample_predictions import WHY_NO_PREDICTIONS, sample_predictions
+from gencallbacks._scoring.scorers import Scorer
+from gencallbacks._state.weights import State, is_continuous
 from gencallbacks._store.identity import model_folder
 from gencallbacks._store.records import ModelRecord, Request
 from gencallbacks._store.store import Store
+from gencallbacks._study.checkpoint_selection import SelectedWeights
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import Scalar
-from gencallbacks._study.shipping import Shipped
+from gencallbacks._study.readable_settings import Scalar
 from gencallbacks._study.spec import check_loss_range
 from gencallbacks._study.users_metric import check_metric
-from gencallbacks._train.loaders import LoaderSpec
-from gencallbacks._train.training_data import TrainingSource, groups_of
-from gencallbacks._train.weights import State, is_continuous
+from gencallbacks._validation import local_path
 
 # The most examples that are scored on each side where there is no study, whose cost would dwarf theirs.
 SCORED = 5000
@@ -50,10 +51,10 @@ def model_store(options: Options, root: str | Path, weights: State) -> Store:
     return Store(root / "generalization" / model_folder(weights))
 
 
-def check_metric_of(options: Options, host: EvalModule, scorer: Scorer, examples: Examples) -> None:
+def check_metric_of(options: Options, evaluator: EvalModule, scorer: Scorer, examples: Examples) -> None:
     """Raise `SetupError` unless the user's metric can be computed from this module's predictions."""
     if options.metric is not None:
-        check_metric(options.metric, sample_predictions(host, scorer, examples), WHY_NO_PREDICTIONS)
+        check_metric(options.metric, sample_predictions(evaluator, scorer, examples), WHY_NO_PREDICTIONS)
 
 
 @dataclass(kw_only=True)
@@ -77,27 +78,29 @@ class OwnModel:
     kept: KeptModule
     source: TrainingSource
     heldout: HeldoutSource
-    halfway: Halfway = field(default_factory=Halfway)
+    halfway: UnvisitedBatches = field(default_factory=UnvisitedBatches)
     seen: int = 0
     start: State = field(default_factory=dict)
     trained: int | None = None
     weights: State = field(default_factory=dict)
     midway: tuple[int, State] | None = None
-    shipped: Shipped = field(default_factory=lambda: Shipped("given"))
+    shipped: SelectedWeights = field(default_factory=lambda: SelectedWeights("given"))
     steering: tuple[str, int] = ("", 1)
 
     def check(self) -> None:
         """Raise `SetupError` for whatever would keep a model that is about to train from being measured."""
-        if (heldout := Heldout(self.heldout, SCORED)).loader is None:
+        heldout = Heldout(self.heldout, SCORED)
+        if heldout.loader is None:
             raise SetupError(f"With `runs=0` your model is compared with held-out data, and {NO_HELDOUT}")
         # A pass over a stream could use it up.
-        data = None if (spec := self._spec()) is None else self._data(spec, SCORED)[0]
+        spec = self._spec()
+        data = None if spec is None else self._data(spec, SCORED)[0]
         examples, overlaps = (heldout.examples, False) if data is None else (data.train, data.overlaps)
-        with self._evaluating() as host:
-            find_layers(host.module, self.options.layers)
+        with self._evaluating() as evaluator:
+            find_layers(evaluator.module, self.options.layers)
             if examples is not None:
-                scorer = choose_scorer(host, examples, self.options.loss_fn, overlaps)
-                self._check_options(host, scorer, examples)
+                scorer = choose_scorer(evaluator, examples, self.options.loss_fn, overlaps)
+                self._check_options(evaluator, scorer, examples)
 
     def record(self, runner: JobRunner, stand_in: Callable[[], LightningModule] | None) -> ModelRecord:
         """The record for a study, which has found the scorer and the data. All examples are scored."""
@@ -107,18 +110,23 @@ class OwnModel:
         audited = None if heldout is None else (recorder.pool.take(slice(2 * manifest.witnessed_pairs)), heldout)
         data = replace(self._data(spec, None)[0], outside=recorder.outside)
         # In the user's own process, the module that is scored may be theirs.
-        with self._evaluating(stand_in) as host, runner.sped_up(host) if self.kept.is_in_a_worker else nullcontext():
-            return self._record(host, recorder.scorer, data, Sample(most, audited=audited))
+        with (
+            self._evaluating(stand_in) as evaluator,
+            runner.sped_up(evaluator) if self.kept.is_in_a_worker else nullcontext(),
+        ):
+            return self._record(evaluator, recorder.scorer, data, WitnessSample(most, audited=audited))
 
     def record_alone(self, settings: dict[str, Scalar]) -> tuple[ModelRecord, Request]:
         """The record of a model without a study, and what its analysis needs."""
         most = self.options.probe_pairs
         data, notes = self._data(self._spec(), max(SCORED, most))
-        with self._evaluating() as host:
-            scorer = choose_scorer(host, data.train, self.options.loss_fn, data.overlaps)
-            form = loss_form(host, scorer, data.train)
-            self._check_options(host, scorer, data.train)
-            record = self._record(host, scorer, data, Sample(most, self.trained if most == PROBE_PAIRS else None))
+        with self._evaluating() as evaluator:
+            scorer = choose_scorer(evaluator, data.train, self.options.loss_fn, data.overlaps)
+            form = loss_form(evaluator, scorer, data.train)
+            self._check_options(evaluator, scorer, data.train)
+            record = self._record(
+                evaluator, scorer, data, WitnessSample(most, self.trained if most == PROBE_PAIRS else None)
+            )
         request = Request(
             runs=0,
             loss=scorer.loss_name,
@@ -131,29 +139,32 @@ class OwnModel:
         )
         return record, request
 
-    def _check_options(self, host: EvalModule, scorer: Scorer, examples: Examples) -> None:
+    def _check_options(self, evaluator: EvalModule, scorer: Scorer, examples: Examples) -> None:
         check_loss_range(self.options, scorer.classification)
-        check_metric_of(self.options, host, scorer, examples)
+        check_metric_of(self.options, evaluator, scorer, examples)
         check_descriptions(examples, self.options.describe)
 
     @contextmanager
     def _evaluating(self, stand_in: Callable[[], LightningModule] | None = None) -> Iterator[EvalModule]:
         """A copy of the module with the trained weights, ready to be scored."""
-        with self.kept.evaluating(stand_in, self.weights) as host:
+        with self.kept.evaluating(stand_in, self.weights) as evaluator:
             # The weights of a loss's terms are read by autograd, also from a model that was frozen for inference.
-            if self.source.batches is None and not any(weight.requires_grad for weight in host.module.parameters()):
-                for weight in filter(is_continuous, host.module.parameters()):
+            if self.source.batches is None and not any(
+                weight.requires_grad for weight in evaluator.module.parameters()
+            ):
+                for weight in filter(is_continuous, evaluator.module.parameters()):
                     weight.requires_grad_()
-            yield host
+            yield evaluator
 
-    def _record(self, host: EvalModule, scorer: Scorer, data: OwnData, sample: Sample) -> ModelRecord:
+    def _record(self, evaluator: EvalModule, scorer: Scorer, data: OwnData, sample: WitnessSample) -> ModelRecord:
         shipped, (steered, candidates) = self.shipped, self.steering
         record = record_model(
-            host, scorer, data, self.options.layers, shipped.state, self.halfway, self.start, sample, self.midway
+            evaluator, scorer, data, self.options.layers, shipped.state, self.halfway, self.start, sample, self.midway
         )
         notes = [*record.notes, *filter(None, [shipped.note])]
         record = replace(record, heldout_digest=data.heldout.digest() if record.last_losses else "")
-        if (audited := (record.audited or record.paired).get("train/index")) is not None:
+        audited = (record.audited or record.paired).get("train/index")
+        if audited is not None:
             record = replace(record, described=texts_by_index(data.train, self.options.describe, audited))
         return replace(record, weights=shipped.weights, steering=steered, candidates=candidates, notes=notes)
 

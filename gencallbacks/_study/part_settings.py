@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -17,7 +16,7 @@ _SKIPPED = ("training", "inplace", "in_features", "in_channels", "num_features")
 _CLASS_WEIGHTS = ("weight", "pos_weight")
 
 
-def settings_of_parts(module: nn.Module) -> dict[str, Any]:
+def settings_of_parts(module: nn.Module) -> dict[str, object]:
     """The settings by the names that the module's code uses, as in "self.criterion.label_smoothing".
 
     Layers of one class share an entry, so a deep network has no more entries than a shallow one.
@@ -40,12 +39,13 @@ def settings_of_parts(module: nn.Module) -> dict[str, Any]:
     return {f"self.{name}": value for name, value in found.items()}
 
 
-def _described(part: nn.Module) -> Iterator[tuple[str, Any]]:
+def _described(part: nn.Module) -> Iterator[tuple[str, object]]:
     yield from _attributes(part)
     weights = [weight for weight in part.parameters() if not is_lazy(weight)]
     if weights:
         yield "parameters", sum(weight.numel() for weight in weights)
-    if frozen := sum(weight.numel() for weight in weights if not weight.requires_grad):
+    frozen = sum(weight.numel() for weight in weights if not weight.requires_grad)
+    if frozen:
         yield "frozen", frozen
     kinds: dict[str, list[nn.Module]] = {}
     for layer in part.modules():
@@ -54,13 +54,13 @@ def _described(part: nn.Module) -> Iterator[tuple[str, Any]]:
     if kinds:
         yield "layers", ", ".join(f"{len(layers)} {kind}" for kind, layers in kinds.items())
     for kind, layers in kinds.items():
-        values: dict[str, list[Any]] = {}
+        values: dict[str, list[object]] = {}
         for key, value in (item for layer in layers for item in _attributes(layer)):
             values.setdefault(key, []).append(value)
         yield from ((f"{kind}.{key}", _in_short(each)) for key, each in values.items())
 
 
-def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+def _attributes(layer: nn.Module) -> Iterator[tuple[str, object]]:
     """A layer's numbers and functions. Texts count only in torch's own classes, since yours may be private."""
     of_torch = type(layer).__module__.startswith("torch.nn.")
     for name, value in vars(layer).items():
@@ -69,12 +69,13 @@ def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
         if readable and name not in _SKIPPED and not name.startswith("_"):
             yield name, value
     yield from _functions(layer)
-    for name, tensor in layer.named_buffers(recurse=False) if type(layer).__name__.endswith("Loss") else ():
-        if name in _CLASS_WEIGHTS and not tensor.is_meta:
-            yield name, [float(f"{value:.4g}") for value in tensor.flatten()[:20].tolist()]
+    if type(layer).__name__.endswith("Loss"):
+        for name, tensor in layer.named_buffers(recurse=False):
+            if name in _CLASS_WEIGHTS and not tensor.is_meta:
+                yield name, [float(f"{value:.4g}") for value in tensor.flatten()[:20].tolist()]
 
 
-def _functions(owner: nn.Module) -> Iterator[tuple[str, Any]]:
+def _functions(owner: nn.Module) -> Iterator[tuple[str, object]]:
     """The names of the functions among the attributes, with the numbers that a `partial` gives them."""
     for name, value in vars(owner).items():
         function, given = (value.func, value.keywords) if type(value) is partial else (value, {})
@@ -84,7 +85,7 @@ def _functions(owner: nn.Module) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{key}", each) for key, each in given.items() if isinstance(each, int | float))
 
 
-def _in_short(values: list[Any]) -> Any:
+def _in_short(values: list[object]) -> object:
     """One value if all are equal, and else a text in which repeats are counted.
 
     >>> _in_short([0.1, 0.1]), _in_short([64, 64, 64, 10])

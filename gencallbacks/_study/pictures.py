@@ -14,7 +14,8 @@ def store_pictures(store: Store, fetch: Callable[[list[int], list[int]], Picture
     Without it, those of an earlier `describe` are removed.
     """
     if fetch is None:
-        if (stored := store.read_pictures()).images or stored.described:
+        stored = store.read_pictures()
+        if stored.images or stored.described:
             store.write_pictures(Pictures())
         return
     shown, listed = rows_to_describe(Runs.read(store))

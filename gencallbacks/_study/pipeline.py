@@ -1,37 +1,32 @@
 """The steps of a study, from its plan to its report. docs/architecture.md draws them."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pytorch_lightning.loggers import Logger
 
 from gencallbacks._errors import SetupError
-from gencallbacks._report import Report
+from gencallbacks._report.report import Report
 from gencallbacks._show.terminal import show_own_model
-from gencallbacks._store.records import ModelRecord, Pool, Record, Request
+from gencallbacks._store.records import ModelRecord, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
 from gencallbacks._study.publish import save_report, show_report
 from gencallbacks._study.spec import StudySpec
 from gencallbacks._study.users_functions import analyse_with
 
-Records = Generator[Record | Pool, None, None]
 
-
-def run_study(
-    spec: StudySpec, train_and_record: Callable[[], Records], loggers: Sequence[Logger] = (), step: int = 0
-) -> Report:
+def run_study(spec: StudySpec, train: Callable[[], None], loggers: Sequence[Logger] = (), step: int = 0) -> Report:
     """Plan, train, record, store, analyse, report, show.
 
     Args:
         spec: The study.
-        train_and_record: Trains whatever the store lacks, and yields each training's record as it is finished.
+        train: Trains, records and stores whatever the store lacks, by `run_jobs`.
         loggers: The user's loggers, which get the report at `step`.
     """
     store = plan_study(spec)
-    records = train_and_record()
-    store_records(store, records)
+    train()
     return report_on_stored(store, spec.options, loggers, step)
 
 
@@ -70,10 +65,3 @@ def plan_study(spec: StudySpec) -> Store:
         request = replace(request, engine=earlier.engine, engine_note=earlier.engine_note, excused=earlier.excused)
     spec.store.write_request(request)
     return spec.store
-
-
-def store_records(store: Store, records: Records) -> None:
-    """Write each record as it comes. Whatever ends this also stops the training behind it."""
-    with closing(records):
-        for record in records:
-            store.write(record)

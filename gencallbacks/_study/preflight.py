@@ -7,41 +7,43 @@ import torch
 
 from gencallbacks._compat.namespaces import is_a
 from gencallbacks._compat.private import BatchNorm
-from gencallbacks._errors import SetupError, checked_eta, describe
-from gencallbacks._isolation import network
-from gencallbacks._isolation.isolation import Isolation, Snapshot
-from gencallbacks._isolation.worker import WorkerDied
+from gencallbacks._errors import SetupError, describe
+from gencallbacks._examples.descriptions import check_descriptions
+from gencallbacks._examples.examples import Examples
+from gencallbacks._examples.from_loader import as_loaded, examples_of, overlap, sample_digests, with_repeats_together
+from gencallbacks._examples.heldout import Heldout, HeldoutSource
+from gencallbacks._loaders.reloading import ReloadedLoaders
+from gencallbacks._loaders.training_data import TrainingData, TrainingSource, groups_of
+from gencallbacks._measure.budget import operations_per_example
+from gencallbacks._measure.cost import MeasuringSpeeds
+from gencallbacks._measure.layers import sizes_of_layers
+from gencallbacks._measure.outside import OutsideExamples
+from gencallbacks._measure.recorder import Recorder
+from gencallbacks._measure.users_measure import measure_module
 from gencallbacks._plan import FIRST_RUN, Plan
-from gencallbacks._record.budget import operations_per_example
-from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.cost import Speeds
-from gencallbacks._record.descriptions import check_descriptions
-from gencallbacks._record.eval_module import BATCH_HOOKS, EvalModule, evaluating
-from gencallbacks._record.examples import Examples
-from gencallbacks._record.finite import SECONDS_TO_FIND_NAN, check_finite
-from gencallbacks._record.heldout import Heldout, HeldoutSource, Outside
-from gencallbacks._record.layers import sizes_of_layers
-from gencallbacks._record.layout import takes_channels_last
-from gencallbacks._record.loader_examples import as_loaded, examples_of, overlap, sample_digests, with_repeats_together
-from gencallbacks._record.loss_form import loss_form
-from gencallbacks._record.recorder import Recorder
-from gencallbacks._record.trunk import find_trunk
-from gencallbacks._record.users_measure import measure_module
+from gencallbacks._scoring.channels_last import takes_channels_last
+from gencallbacks._scoring.choose import choose_scorer
+from gencallbacks._scoring.eval_module import BATCH_HOOKS, EvalModule, evaluating
+from gencallbacks._scoring.find_trunk import find_trunk
+from gencallbacks._scoring.finite import SECONDS_TO_FIND_NAN, check_finite
+from gencallbacks._scoring.loss_form import loss_form
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.weights import State, changed, is_finite, load_state
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import Fingerprint
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
 from gencallbacks._study.own_model import check_metric_of
-from gencallbacks._study.readable import Scalar, plan_settings, sampler_setting
+from gencallbacks._study.readable_settings import Scalar, plan_settings, sampler_setting
 from gencallbacks._study.spec import StudySpec, store_for
 from gencallbacks._study.strategies import strategy_notes, strategy_parts
 from gencallbacks._train.copies import Copies, try_a_copy
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.reloading import Reloading
-from gencallbacks._train.training_data import TrainingData, TrainingSource, groups_of
-from gencallbacks._train.trunk import FrozenTrunk
-from gencallbacks._train.weights import State, changed, is_finite, load_state
+from gencallbacks._trunk.frozen import FrozenTrunk
+from gencallbacks._validation import checked_eta
+from gencallbacks._workers import network
+from gencallbacks._workers.isolation import Isolation, Snapshot
+from gencallbacks._workers.worker import WorkerDied
 
 _WITHHELD = {
     "network": "Your code sends something to a server. What copies send is dropped, and they get an empty answer.",
@@ -50,7 +52,7 @@ _WITHHELD = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class PreflightFindings:
     """What reading the data, training a copy for one step, and scoring it have shown.
 
     Attributes:
@@ -63,7 +65,7 @@ class Findings:
         speeds: How fast the parts of measuring are.
         setup_seconds: The time that it takes to make a copy and its Trainer.
         outside_examples: How many examples each run is scored on besides the pool.
-        outside: See `Outside.describe`.
+        outside: See `OutsideExamples.describe`.
         has_descriptions: Whether the examples have pictures or texts.
     """
 
@@ -79,7 +81,7 @@ class Findings:
     augmented: bool
     data_digests: tuple[list[str], str, str]
     operations: float
-    speeds: Speeds
+    speeds: MeasuringSpeeds
     setup_seconds: float
     outside_examples: int
     notes: list[str]
@@ -88,7 +90,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Planned:
+class CapturedFit:
     """The learner and its data, before any of the user's code has been tried.
 
     Attributes:
@@ -102,23 +104,23 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedStudy:
     """A study that is known to work."""
 
     spec: StudySpec
     copies: Copies
-    found: Findings
+    found: PreflightFindings
 
 
-def plan_copies(options: Options, learner: Learner, snapshot: Snapshot) -> Planned:
+def capture_fit(options: Options, learner: Learner, snapshot: Snapshot) -> CapturedFit:
     """Take the snapshot of the data, as the training starts."""
     source, heldout = TrainingSource.of(learner.parent), HeldoutSource.of(learner.parent, options.test_loader)
     learner.training_starts(source, heldout.validation)
     snapshot.take(source.loader, learner.datamodule, *learner.linked, *heldout.loaders, *options.users_objects)
-    return Planned(learner, source, heldout, snapshot)
+    return CapturedFit(learner, source, heldout, snapshot)
 
 
-def with_last_loaders(planned: Planned, options: Options) -> Planned:
+def with_last_loaders(planned: CapturedFit, options: Options) -> CapturedFit:
     """The same with the loaders on which the fit has ended."""
     trainer = planned.learner.parent
     source, heldout = TrainingSource.of(trainer), HeldoutSource.of(trainer, options.test_loader)
@@ -129,8 +131,8 @@ def with_last_loaders(planned: Planned, options: Options) -> Planned:
 
 
 def prepare(
-    options: Options, planned: Planned, identity: Fingerprint, settings: Mapping[str, Scalar], deadline: float
-) -> Prepared:
+    options: Options, planned: CapturedFit, identity: Fingerprint, settings: Mapping[str, Scalar], deadline: float
+) -> PreparedStudy:
     """Try a copy and describe the study, or raise `SetupError`.
 
     Args:
@@ -147,17 +149,18 @@ def prepare(
                 raise
             raise SetupError(
                 f"A copy crashed in its first steps: {error}. Compiled code that may not write its file can do that. "
-                "docs/safety.md shows how to skip it in copies. `Study` needs no copies."
+                "docs/reference/safety.md shows how to skip it in copies. `Study` needs no copies."
             ) from error
         prepared = _described(options, planned.learner, found, identity, settings)
-        if prepared.spec.store.exists() and (stored := prepared.spec.store.pool_digest()) is not None:
+        stored = prepared.spec.store.pool_digest() if prepared.spec.store.exists() else None
+        if stored is not None:
             local.call(found.recorder.check_pool, stored)
     return prepared
 
 
 def _described(
-    options: Options, learner: Learner, found: Findings, identity: Fingerprint, settings: Mapping[str, Scalar]
-) -> Prepared:
+    options: Options, learner: Learner, found: PreflightFindings, identity: Fingerprint, settings: Mapping[str, Scalar]
+) -> PreparedStudy:
     plan, loader, trainer = found.plan, found.data.users, learner.parent
     learner.start.update(found.lazy)
     learner.left_out = list(found.left_out)
@@ -188,7 +191,7 @@ def _described(
         outside=found.outside,
     )
     spec.check()
-    return Prepared(spec, Copies(learner=learner, plan=plan, data=found.data, trunk=found.trunk), found)
+    return PreparedStudy(spec, Copies(learner=learner, plan=plan, data=found.data, trunk=found.trunk), found)
 
 
 def read_data(
@@ -205,41 +208,45 @@ def read_data(
         size=len(plan.pool_positions()) // 2,
         equal_steps=options.match == "steps",
         factory=factory,
-        reloading=None if source.loader is learner.source.loader else Reloading(loader),
+        reloading=None if source.loader is learner.source.loader else ReloadedLoaders(loader),
         needs_two=loader.batch_size > 1 and any(isinstance(part, BatchNorm) for part in learner.template.modules()),
     )
     return Copies(learner=learner, plan=plan, data=data), examples, [*notes, *repeats]
 
 
-def _try_and_score(options: Options, learner: Learner, source: TrainingSource, heldout: HeldoutSource) -> Findings:
+def _try_and_score(
+    options: Options, learner: Learner, source: TrainingSource, heldout: HeldoutSource
+) -> PreflightFindings:
     """Read the data, train a copy for a step, and find its loss per example and its layers."""
     copies, examples, notes = read_data(options, learner, source, heldout)
-    plan, outside, known = copies.plan, Outside(heldout), set(learner.start)
+    plan, outside, known = copies.plan, OutsideExamples(heldout), set(learner.start)
     pool = examples.pool_of(plan)
     outside.compare_with(examples)
     validation = Heldout(heldout.of_validation(), 1024).examples if learner.validates else None
     tried = try_a_copy(copies)
     # An accelerator's kernels may add in any order, which one step need not show.
     deterministic = tried.repeats and (learner.device.type == "cpu" or torch.get_deterministic_debug_mode() == 2)
-    with evaluating(tried.fit.module, tried.fit.trainer, on_cpu=learner.on_cpu) as host:
-        moved = changed(learner.start, host.module)
-        load_state(host.module, {} if is_finite(host.module) else learner.start)
-        scorer = choose_scorer(host, pool, options.loss_fn, validation is not None and overlap(examples, validation))
-        layout, audits = takes_channels_last(host, scorer, pool), pool.sizes is None
+    with evaluating(tried.fit.module, tried.fit.trainer, on_cpu=learner.on_cpu) as evaluator:
+        moved = changed(learner.start, evaluator.module)
+        load_state(evaluator.module, {} if is_finite(evaluator.module) else learner.start)
+        scorer = choose_scorer(
+            evaluator, pool, options.loss_fn, validation is not None and overlap(examples, validation)
+        )
+        layout, audits = takes_channels_last(evaluator, scorer, pool), pool.sizes is None
         recorder = Recorder(plan, scorer, pool, options.layers, outside, layout, audits, options.measure)
-        layers = recorder.layers_of(host, moved)
-        layer_sizes = sizes_of_layers(host.module, layers)
-        trunk = find_trunk(host, scorer, pool, moved, learner.start)
-        with trunk.reused(host.module, learner.start, training=False):
-            speeds = Speeds.of(host, scorer, pool, len(layers), sum(layer_sizes.values()))
-        operations, form = operations_per_example(host, scorer, pool), loss_form(host, scorer, pool)
-        notes += scorer.notes(host, pool)
-        check_metric_of(options, host, scorer, pool)
-        check_measure(options, host, pool, plan)
-        load_state(host.module, learner.start)
-        check_finite(host, scorer, pool, SECONDS_TO_FIND_NAN)
+        layers = recorder.layers_of(evaluator, moved)
+        layer_sizes = sizes_of_layers(evaluator.module, layers)
+        trunk = find_trunk(evaluator, scorer, pool, moved, learner.start)
+        with trunk.reused(evaluator.module, learner.start, training=False):
+            speeds = MeasuringSpeeds.of(evaluator, scorer, pool, len(layers), sum(layer_sizes.values()))
+        operations, form = operations_per_example(evaluator, scorer, pool), loss_form(evaluator, scorer, pool)
+        notes += scorer.notes(evaluator, pool)
+        check_metric_of(options, evaluator, scorer, pool)
+        check_measure(options, evaluator, pool, plan)
+        load_state(evaluator.module, learner.start)
+        check_finite(evaluator, scorer, pool, SECONDS_TO_FIND_NAN)
     augmented = replace(as_loaded(copies.data.users), indices=pool.indices[:32])
-    return Findings(
+    return PreflightFindings(
         plan=replace(plan, rerun=not deterministic),
         data=copies.data,
         lazy={name: array for name, array in learner.start.items() if name not in known},
@@ -263,12 +270,12 @@ def _try_and_score(options: Options, learner: Learner, source: TrainingSource, h
     )
 
 
-def check_measure(options: Options, host: EvalModule, pool: Examples, plan: Plan) -> None:
+def check_measure(options: Options, evaluator: EvalModule, pool: Examples, plan: Plan) -> None:
     """Raise `SetupError` if the user's `measure` fails, as it then would after every run."""
     if options.measure is None:
         return
     try:
-        measure_module(options.measure, host, pool, plan, FIRST_RUN)
+        measure_module(options.measure, evaluator, pool, plan, FIRST_RUN)
     except Exception as error:
         raise_if_out_of_memory(error)
         raise SetupError(f"`measure` cannot be used: {describe(error)}") from error

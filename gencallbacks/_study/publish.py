@@ -10,8 +10,8 @@ from gencallbacks._analyse.analysis import Assumptions
 from gencallbacks._analyse.released import report_on
 from gencallbacks._compat.loggers import key_prefix
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._report import EXAMPLES_FILE, EXPOSED_FILE, FILE, FORMAT, PAGE_FILE, SUSPECTS_FILE, Report
-from gencallbacks._report_file import read_report, report_files
+from gencallbacks._report.file import read_report, report_files
+from gencallbacks._report.report import EXAMPLES_FILE, EXPOSED_FILE, FILE, FORMAT, PAGE_FILE, SUSPECTS_FILE, Report
 from gencallbacks._show.page import page
 from gencallbacks._show.scalars import is_logger, log_scalars
 from gencallbacks._show.tables import examples_csv, exposed_csv, suspects_csv

@@ -5,20 +5,19 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import BatchSampler
 
 from gencallbacks._compat.hyperparameters import logged_hyperparameters
 from gencallbacks._compat.private import datamodule_of
-from gencallbacks._errors import as_utf8, plain
 from gencallbacks._plan import Plan
 from gencallbacks._store.records import LOGGED
-from gencallbacks._study.parts import settings_of_parts
+from gencallbacks._study.part_settings import settings_of_parts
 from gencallbacks._train.settings import TrainerSettings
+from gencallbacks._validation import as_utf8, plain
 
 Scalar = bool | int | float | str
 # Settings that Lightning does not log never leave the machine. A text with such a name is not even stored.
@@ -28,7 +27,9 @@ _LIGHTNINGS = ("training", "prepare_data_per_node", "allow_zero_length_dataloade
 
 def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Scalar]:
     """The Trainer's, module's, datamodule's and optimiser's settings. Read them before a schedule changes any."""
-    settings: dict[str, Any] = {f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()}
+    settings: dict[str, object] = {
+        f"trainer.{name}": value for name, value in asdict(TrainerSettings.of(trainer)).items()
+    }
     del settings["trainer.num_sanity_val_steps"]
     for section, owner in (("model", module), ("data", datamodule_of(trainer))):
         settings.update({} if owner is None else settings_of(section, owner))
@@ -42,7 +43,7 @@ def readable_settings(trainer: Trainer, module: LightningModule) -> dict[str, Sc
     return scalar_values({**settings, "scheduler": ", ".join(schedules) or "none"})
 
 
-def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
+def settings_of(section: str, owner: LightningModule | LightningDataModule) -> dict[str, Scalar]:
     """The class, hyperparameters and numeric attributes of a module or datamodule, and a module's parts.
 
     The hyperparameters that Lightning logs are there once more, under `LOGGED`.
@@ -51,13 +52,15 @@ def settings_of(section: str, owner: Any) -> dict[str, Scalar]:
     own = {name: value for name, value in owner.hparams.items() if not _is_secret(name, value)}
     named = _under(section, {**numbers, **own}) | _under(LOGGED + section, logged_hyperparameters(owner))
     # The hyperparameters of this package's models say all.
-    has_parts = isinstance(owner, nn.Module) and type(owner).__module__ != "gencallbacks.models"
-    return scalar_values({section: type(owner).__name__, **named, **(settings_of_parts(owner) if has_parts else {})})
+    is_ours = type(owner).__module__ == "gencallbacks.models"
+    parts = settings_of_parts(owner) if isinstance(owner, nn.Module) and not is_ours else {}
+    return scalar_values({section: type(owner).__name__, **named, **parts})
 
 
-def scalar_values(settings: dict[str, Any]) -> dict[str, Scalar]:
+def scalar_values(settings: Mapping[str, object]) -> dict[str, Scalar]:
     """Those settings that are numbers or short texts."""
-    return {name: scalar for name, value in settings.items() if (scalar := _scalar(value)) is not None}
+    scalars = {name: _scalar(value) for name, value in settings.items()}
+    return {name: scalar for name, scalar in scalars.items() if scalar is not None}
 
 
 def sampler_setting(loader: object) -> dict[str, Scalar]:
@@ -76,7 +79,7 @@ def _is_secret(name: object, value: object) -> bool:
     return isinstance(value, str) and bool(_SECRET.search(str(name)))
 
 
-def _under(section: str, values: Mapping[Any, object]) -> dict[str, Any]:
+def _under(section: str, values: Mapping[str, object]) -> dict[str, object]:
     return {f"{section}.{name}": value for name, value in values.items() if str(name)[:1] != "_"}
 
 

@@ -1,9 +1,8 @@
 """The replay: a copy that is given the user's own data and random state must end with the user's own weights."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass
 from itertools import count, islice
-from typing import Any
 
 import torch
 from lightning_fabric.utilities import move_data_to_device
@@ -12,16 +11,18 @@ from pytorch_lightning import LightningModule, Trainer
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._compat.private import batches_done
 from gencallbacks._course import Course
+from gencallbacks._engines.bare_trainer import LoopOptions
+from gencallbacks._engines.loop import Loop
+from gencallbacks._loaders.stand_ins import local_loaders
+from gencallbacks._state.randomness import Randomness, RandomState
+from gencallbacks._state.weights import State, changed
 from gencallbacks._train.course import CourseLog
-from gencallbacks._train.learner import Learner, StopAfter, local_loaders
-from gencallbacks._train.loop import Loop
-from gencallbacks._train.randomness import Randomness, RandomState
-from gencallbacks._train.trainee import Style
-from gencallbacks._train.weights import State, changed
+from gencallbacks._train.learner import Learner
+from gencallbacks._train.stopping import StopAfter
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayResult:
     """The course that a replay took, and the weights in which it differs from the user's fit."""
 
     course: Course
@@ -56,30 +57,31 @@ class Replay(Callback):
         if self._follows_validations and not trainer.sanity_checking:
             self._later[batches_done(trainer)] = Randomness().state()
 
-    def run(self, learner: Learner, final: State, steps: int | None, bare: bool) -> Replayed:
+    def run(self, learner: Learner, final: State, steps: int | None, bare: bool) -> ReplayResult:
         """Repeat the fit in a worker, for at most so many steps: as a Lightning fit, or in the `bare` loop."""
         log = CourseLog()
         callbacks: list[Callback] = [StopAfter(steps)]
         if bare and self._follows_validations:
             feed = _AsInTheFit(learner, self._later)
-            callbacks = [Loop(feed=feed, style=Style(fused=False), steps=steps, course_log=log)]
+            callbacks = [Loop(feed=feed, style=LoopOptions(fused=False), steps=steps, course_log=log)]
 
         def prepare(module: LightningModule | None) -> None:
             """For the callbacks that come before the study's, such as a learning-rate finder."""
             Randomness().restore(self._at_setup)
 
-        def rewound(users: object) -> Any:
+        def rewound(users: object) -> object:
             if users is learner.source.loader:
                 Randomness(users, include_global=False).restore(self._of_data)
                 # Lightning has already drawn from the loader's generator by `on_train_start`.
-                if isinstance(generator := getattr(users, "generator", None), torch.Generator):
+                generator = getattr(users, "generator", None)
+                if isinstance(generator, torch.Generator):
                     generator.manual_seed(generator.initial_seed())
             return local_loaders(users)
 
         fit = learner.fit(
             rewound, asdict(learner.settings), prepare, *callbacks, start=self._start, in_our_place=[self, log]
         )
-        return Replayed(log.course(), changed(final, fit.module))
+        return ReplayResult(log.course(), changed(final, fit.module))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         Randomness(pl_module).restore(self._at_fit_start)
@@ -92,10 +94,10 @@ class _AsInTheFit:
         self._loader, self._device, self._states = local_loaders(learner.source.loader), learner.device, states
         self.batches = int(learner.source.batches or 0)
 
-    def epochs(self, epochs: int | None) -> Iterator[Iterator[Any]]:
+    def epochs(self, epochs: int | None) -> Generator[Iterator[object], None, None]:
         return (self._epoch(epoch) for epoch in islice(count(), epochs))
 
-    def _epoch(self, epoch: int) -> Iterator[Any]:
+    def _epoch(self, epoch: int) -> Iterator[object]:
         done, batches = epoch * self.batches, iter(self._loader)
         # Lightning opens the first epoch before the training starts.
         if not epoch:

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gencallbacks._course import Course
-from gencallbacks._errors import SetupError, local_path
+from gencallbacks._errors import SetupError
+from gencallbacks._measure.budget import Budget
+from gencallbacks._measure.measurements import stored_size
 from gencallbacks._plan import AUDITED_EXAMPLES, OUTSIDE_EXAMPLES, TWINS_FOR_PREDICTIONS, Plan
-from gencallbacks._record.budget import Budget
-from gencallbacks._record.measurements import stored_size
 from gencallbacks._store.identity import Fingerprint, study_folder
 from gencallbacks._store.records import Manifest, Request
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import Scalar
+from gencallbacks._study.readable_settings import Scalar
+from gencallbacks._validation import local_path
 
 _HEADER_BYTES = 8192
 _PAGE_BYTES = 5_500_000

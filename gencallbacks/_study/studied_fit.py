@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -18,46 +18,45 @@ from gencallbacks._engines.backends import BARE_BACKENDS
 from gencallbacks._engines.engine import Engine
 from gencallbacks._engines.jobs import JobRunner
 from gencallbacks._engines.workers import usable_cores
-from gencallbacks._errors import SetupError, log, warn
-from gencallbacks._isolation.isolation import Isolation, Snapshot
-from gencallbacks._isolation.worker import OutOfTime, cool_down
+from gencallbacks._errors import SetupError, log
+from gencallbacks._examples.descriptions import descriptions_of
+from gencallbacks._measure.budget import Budget, budget_note, budget_of
 from gencallbacks._plan import PROBE_PAIRS
-from gencallbacks._record.budget import Budget, budget_note, budget_of
-from gencallbacks._record.descriptions import descriptions_of
-from gencallbacks._record.holders import Holders
-from gencallbacks._record.kept import KeptModule, ScoringPlace
+from gencallbacks._scoring.averagers import WeightAveragers
+from gencallbacks._scoring.kept_module import KeptModule, ScoringPlace
+from gencallbacks._state.memory import is_out_of_room
+from gencallbacks._state.weights import changed, on_disk, tensors
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.files import replacing
 from gencallbacks._store.records import Manifest, ModelRecord
 from gencallbacks._store.store import WEIGHTS_FILE, Store
 from gencallbacks._store.trained_model import add_owner, store_for_model
 from gencallbacks._study import fingerprint
+from gencallbacks._study.checkpoint_selection import ran_out_of_time, selected_weights, stopped_early
 from gencallbacks._study.copy_training import CopyTraining, check_engine
-from gencallbacks._study.course_check import check_course
-from gencallbacks._study.forecast import Pace
-from gencallbacks._study.matching import Observed, first_rates, why_as_many_steps
-from gencallbacks._study.model_fit import ModelFit
+from gencallbacks._study.course_check import check_course, report_replay
+from gencallbacks._study.matching import first_rates, why_as_many_steps
+from gencallbacks._study.observer import FitObserver
 from gencallbacks._study.options import Options
 from gencallbacks._study.pictures import store_pictures
-from gencallbacks._study.pipeline import Records, report_before_the_runs, report_on_stored, run_study, store_records
-from gencallbacks._study.preflight import Planned, Prepared, plan_copies, prepare, with_last_loaders
-from gencallbacks._study.replay import Replay, Replayed
-from gencallbacks._study.shipping import ran_out_of_time, shipped_weights, stopped_early
+from gencallbacks._study.pipeline import report_before_the_runs, report_on_stored, run_study
+from gencallbacks._study.preflight import CapturedFit, PreparedStudy, capture_fit, prepare, with_last_loaders
+from gencallbacks._study.replay import ReplayResult
 from gencallbacks._study.spec import StudySpec
+from gencallbacks._study.watched_fit import WatchedFit
 from gencallbacks._train.copies import Copies, try_a_copy
-from gencallbacks._train.course import CourseLog
-from gencallbacks._train.hooks import callbacks_for_copies, is_lightnings, own_hooks
+from gencallbacks._train.hooks import callbacks_for_copies, runs_users_code
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.memory import is_out_of_room
-from gencallbacks._train.trunk import FrozenTrunk
-from gencallbacks._train.weights import State, changed, on_disk, state_on_disk, tensors
+from gencallbacks._trunk.frozen import FrozenTrunk
+from gencallbacks._workers.isolation import Isolation, Snapshot
+from gencallbacks._workers.worker import OutOfTime, stop_spare_workers
 
 # However short `max_time` is, a check or a scoring gets the first. The user's training waits at most the second.
 _LEAST_SECONDS, _SECONDS_BEFORE_TRAINING = 30, 300
 _RESUMED = "Your fit resumed from a checkpoint. Copies start from the weights that the module had before that."
 
 
-class UserFit(ModelFit):
+class StudiedFit(WatchedFit):
     """One fit whose learner is studied too.
 
     Attributes:
@@ -78,68 +77,45 @@ class UserFit(ModelFit):
                 "measurement": fingerprint.digest(options.loss_fn, options.layers),
                 **fingerprint.of_measure(options.measure),
             }
-        self._log = CourseLog()
-        self._observed = Observed.of(self._log, trainer)
-        self._earlier: list[tuple[int, State]] = []
-        self._replay = Replay(options.replay) if trainer.world_size == 1 else None
+        self._observer = FitObserver(trainer, module, options.replay)
         self._own_record: ModelRecord | None = None
-        self._began, self._batches_before, self._pace, self._study_began = 0.0, 0, Pace(), 0.0
-        self._validation_began = self._validation_seconds = 0.0
-        self._planned: Planned | None = None
+        self._captured: CapturedFit | None = None
         self._has_folder, self._trains_copies, self._is_under_way = False, trainer.is_global_zero, False
-        self.study: Prepared | None = None
+        self.study: PreparedStudy | None = None
 
     def fit_starts(self) -> None:
         """Read the initial weights and the optimiser's settings, before a checkpoint or a schedule changes them."""
         super().fit_starts()
-        self._replay = None if self._resumed else self._replay
         if self._has_checkpoint and self.trainer.world_size > 1:
             self.start = self.trainer.strategy.broadcast(self.start)
         if not self.given_up:
             self._learner.start = self.start
             self._identity["optimiser"] = fingerprint.digest(fingerprint.optimiser_settings(self.trainer))
-            if self._replay is not None:
-                self._replay.fit_starts(self.module, self.start)
+        self._observer.fit_starts(self.start, self._resumed)
 
     def training_starts(self) -> None:
         """Check the study, and start timing the user's training."""
-        if self._replay is not None:
-            self._replay.training_starts(self.trainer)
+        self._observer.training_starts()
         super().training_starts()
         self._join_rank_0()
-        self._began, self._batches_before = time.perf_counter(), batches_done(self.trainer)
+        self._observer.start_the_clock()
 
     def batch_starts(self, batch: object, index: int) -> None:
         super().batch_starts(batch, index)
-        self._log.on_train_batch_start(self.trainer)
+        self._observer.batch_starts()
 
     def batch_ends(self, outputs: object) -> None:
-        self._log.on_train_batch_end(self.trainer, self.module, outputs)
+        self._observer.batch_ends(outputs)
 
     def epoch_ends(self) -> None:
-        """Keep the weights after the last two epochs whose number is a power of 2, to see what the later ones bring."""
-        self._log.end_epoch(self.module)
-        epoch, last = self.trainer.current_epoch + 1, self.trainer.max_epochs
-        is_of_use = last in (None, -1) or last / 8 < epoch < last or self.trainer.early_stopping_callbacks  # type: ignore[operator]
-        if (
-            epoch.bit_count() == 1
-            and is_of_use
-            and self.options.checkpoints
-            and self.trainer.is_global_zero
-            and not self.given_up
-        ):
-            with suppress(OSError, MemoryError):
-                self._earlier = [*self._earlier[-1:], (epoch, state_on_disk(self.module))]
+        self._observer.epoch_ends(bool(self.options.checkpoints) and self.trainer.is_global_zero and not self.given_up)
 
     def validation_starts(self) -> None:
         super().validation_starts()
-        self._validation_began = time.perf_counter()
+        self._observer.validation_starts()
 
     def validation_ends(self) -> None:
-        if not self.trainer.sanity_checking:
-            self._validation_seconds += time.perf_counter() - self._validation_began
-        if self._replay is not None:
-            self._replay.validation_ends(self.trainer)
+        self._observer.validation_ends()
 
     def _join_rank_0(self) -> None:
         """Take its folder. A rank with another learner, as when a module holds its rank, then trains no copies."""
@@ -157,9 +133,8 @@ class UserFit(ModelFit):
         """Keep the trained model. Returns whether there is a study to start, or a stored one to go on with."""
         self._watch.training_goes_on()
         self._learner.validation_acts = self._watch.acted
-        self._observed = self.trainer.strategy.broadcast(Observed.of(self._log, self.trainer))
-        self._planned = with_last_loaders(self._plan(), self.options)
-        self._pace = self._measured_pace()
+        self._observer.fit_ends()
+        self._captured = with_last_loaders(self._capture(), self.options)
         if not self.trained_now:
             self.ensure_prepared()
             self._join_rank_0()
@@ -167,11 +142,9 @@ class UserFit(ModelFit):
         # Without the check, the folder is not known yet.
         if wanted and not self.options.defer and self.study is not None:
             self.save_weights()
-        kept = KeptModule(self.module, self._view(), self._data, Holders.of(self.trainer))
-        self.own = self._trained(kept, self._plan().heldout)
-        self.own.midway = max(
-            (each for each in self._earlier if each[0] <= 0.6 * self.trainer.current_epoch), default=None
-        )
+        kept = KeptModule(self.module, self._view(), self._data, WeightAveragers.of(self.trainer))
+        self.own = self._trained(kept, self._capture().heldout)
+        self.own.midway = self._observer.midway()
         return wanted
 
     def save_weights(self) -> None:
@@ -183,7 +156,8 @@ class UserFit(ModelFit):
             self.saved_weights is not None and self.own is not None and not changed(self.own.weights, self.module)
         )
         if self.trainer.is_global_zero and not is_saved:
-            with replacing(path := self.ensure_prepared().spec.store.path / WEIGHTS_FILE) as file:
+            path = self.ensure_prepared().spec.store.path / WEIGHTS_FILE
+            with replacing(path) as file:
                 torch.save(self.module.state_dict(), file)
             self.saved_weights = path
             add_owner(Store(path.parent), self._digest_of_weights())
@@ -192,19 +166,19 @@ class UserFit(ModelFit):
         """Run the study. Under DDP every rank trains its share of the copies, and rank 0 does the rest."""
         if not self._trains_copies:
             return
-        self._study_began = time.perf_counter()
+        began = time.perf_counter()
         spec, trainer = self.ensure_prepared().spec, self.trainer
         notes = [*self._notes, *spec.notes, *([_RESUMED] if self._has_checkpoint else [])]
         spec = replace(spec, notes=notes, epochs=int(trainer.current_epoch), stop_after=self._stopped_from_outside())
         self._free_the_device()
         self._drop_a_trunk_that_moved()
-        spec = self._with_steps(replace(spec, course=self._course, validate_every=self._validated_every()))
+        spec = self._with_steps(replace(spec, course=self._observer.course, validate_every=self._validated_every()))
         spec = replace(spec, budget=self._budget(spec.manifest()))
         if trainer.is_global_zero:
-            run_study(spec, self._train_and_record, trainer.loggers, trainer.global_step)
+            run_study(spec, partial(self._train, began), trainer.loggers, trainer.global_step)
         else:
             spec.store.create(spec.manifest(), spec.fingerprint)
-            store_records(spec.store, self._train_and_record())
+            self._train(began)
 
     def report_so_far(self) -> None:
         """Report on the runs that are stored, if the study was cut short between the user's model and its end."""
@@ -217,15 +191,15 @@ class UserFit(ModelFit):
         except Exception:
             log.warning("The examples could not be described.", exc_info=True)
         finally:
-            cool_down()
+            stop_spare_workers()
         report_on_stored(self.study.spec.store, self.options, self.trainer.loggers, self.trainer.global_step)
 
-    def ensure_prepared(self, most_seconds: float = math.inf) -> Prepared:
+    def ensure_prepared(self, most_seconds: float = math.inf) -> PreparedStudy:
         """The study. The first call checks it, by trying a copy, and may raise `SetupError`."""
         if self.study is None:
             deadline = min(self._deadline(), time.monotonic() + most_seconds)
             self._free_the_device()
-            study = prepare(self.options, self._plan(), self._identity, self._settings, deadline)
+            study = prepare(self.options, self._capture(), self._identity, self._settings, deadline)
             with self._lightning_engine(study, study.spec.manifest()) as lightning:
                 lightning.local.deadline = deadline
                 check_engine(self.options, lightning)
@@ -238,39 +212,30 @@ class UserFit(ModelFit):
 
     def foreseen_course(self, steps: int | None) -> Course | None:
         """The course that the fit is about to take in at most so many steps. None if it cannot be replayed."""
-        if self._replay is None:
+        replay = self._observer.replay
+        if replay is None:
             return None
-        self._replay.training_starts(self.trainer)
+        self._observer.training_starts()
         with self.worker() as local:
-            return local.call(self._replay.run, self._learner, {}, steps, False).course
+            return local.call(replay.run, self._learner, {}, steps, False).course
 
-    @property
-    def _course(self) -> Course:
-        """That of the whole fit. It is empty if the fit was not seen from its start."""
-        return Course() if self._resumed else self._observed.course
-
-    def _plan(self) -> Planned:
-        """The plan and the data, which the first call reads."""
-        if self._planned is None:
-            self._planned = plan_copies(self.options, self._learner, self._data)
-        return self._planned
+    def _capture(self) -> CapturedFit:
+        """The learner and its data, which the first call reads."""
+        if self._captured is None:
+            self._captured = capture_fit(self.options, self._learner, self._data)
+        return self._captured
 
     def _deadline(self) -> float:
         """When to give up on a worker that begins to check or to score now."""
         return time.monotonic() + max(2 * (self.options.max_time or math.inf), _LEAST_SECONDS)
 
-    def _measured_pace(self) -> Pace:
-        batches = batches_done(self.trainer)
-        if not self.trained_now:
-            return Pace(batches)
-        now, validating = max(batches - self._batches_before, 1), self._validation_seconds
-        return Pace(batches, (time.perf_counter() - self._began - validating) / now, validating * batches / now)
-
     def _take_folder(self) -> None:
         """Settle the folder, now that the trained model is known. Under DDP all ranks have the same parameters."""
         study = self.ensure_prepared()
         if not self._has_folder:
-            store = store_for_model(study.spec.store, self._digest_of_weights(), self._course, self.options.out is None)
+            store = store_for_model(
+                study.spec.store, self._digest_of_weights(), self._observer.course, self.options.out is None
+            )
             self.study = replace(study, spec=replace(study.spec, store=store))
             self.folder, self._has_folder = store.path, True
 
@@ -282,8 +247,7 @@ class UserFit(ModelFit):
         """The batches from one validation by time to the next, so that copies do not depend on the machine's speed."""
         if not validates_by_time(self.trainer):
             return None
-        batches = batches_done(self.trainer) - self._batches_before
-        return self._watch.validations and max(batches // self._watch.validations, 1)
+        return self._watch.validations and max(self._observer.batches_seen // self._watch.validations, 1)
 
     def _with_steps(self, spec: StudySpec) -> StudySpec:
         """Settle how many steps copies take, and when they validate. A stored study stays as it began."""
@@ -293,7 +257,8 @@ class UserFit(ModelFit):
             self._learner.settings = self._learner.settings.validating_every(every)
         why, equal_steps = "", self.options.match == "steps"
         if self.options.match == "auto" and study.copies.data.ratio < 1 and (stored is None or stored.equal_steps):
-            why = why_as_many_steps(self._observed, batches_done(self.trainer), not self._resumed, self._first_rates)
+            steps = batches_done(self.trainer)
+            why = why_as_many_steps(self._observer.steps, steps, not self._resumed, self._first_rates)
         equal_steps = equal_steps or bool(why) if stored is None else stored.equal_steps
         self.study = replace(
             study, copies=replace(study.copies, data=replace(study.copies.data, equal_steps=equal_steps))
@@ -327,7 +292,7 @@ class UserFit(ModelFit):
         return min(self.options.workers or usable_cores(), 2) if may_share else 1
 
     def _check(self) -> None:
-        self._plan()
+        self._capture()
         if self._learner.settings.reload_dataloaders_every_n_epochs:
             # The pool is drawn from the data of the last epoch.
             return
@@ -338,24 +303,24 @@ class UserFit(ModelFit):
                 raise
             log.warning("A copy cannot be tried beside the user's fit, so that waits until it ends.", exc_info=True)
 
-    def _train_and_record(self) -> Records:
-        """Yield the records of the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
+    def _train(self, began: float) -> None:
+        """Train and store the missing copies. Rank 0 also stores the user's own losses, notes and pictures."""
         study = self.ensure_prepared()
         store, leader = study.spec.store, self.trainer.is_global_zero
         with ExitStack() as at_the_end, self._lightning_engine(study, store.manifest) as lightning:
-            at_the_end.callback(cool_down)
-            local, training = lightning.local, CopyTraining(study, lightning, self._pace, self._study_began)
-            training.warm_up()
+            at_the_end.callback(stop_spare_workers)
+            local, training = lightning.local, CopyTraining(study, lightning, self._observer.pace, began)
+            training.start_workers()
             local.deadline = self._deadline()
             if leader and self._own_record is None:
                 self._own_record = self._score_own_model(lightning)
             if self._own_record is not None:
                 store.write_model(self._own_record)
                 self._is_under_way = True
-                if training.is_needed():
+                if training.missing():
                     report_before_the_runs(store, self.options)
                 self._add_notes(study.spec.store)
-            yield from training.records()
+            training.train()
             if leader:
                 local.deadline = self._deadline()
                 self._check_the_copies(study, lightning)
@@ -369,7 +334,7 @@ class UserFit(ModelFit):
         store_pictures(study.spec.store, fetch if study.found.has_descriptions else None)
 
     @contextmanager
-    def _lightning_engine(self, study: Prepared, manifest: Manifest) -> Iterator[Engine]:
+    def _lightning_engine(self, study: PreparedStudy, manifest: Manifest) -> Iterator[Engine]:
         """The engine of plain Lightning fits, whose worker on the user's device every other engine uses too."""
         recorder = study.found.recorder
         runner = JobRunner(study.copies, recorder, manifest)
@@ -379,7 +344,7 @@ class UserFit(ModelFit):
     def _stopped_from_outside(self) -> int | None:
         """The batches after which the fit was stopped, if that was by nothing that would stop a copy too."""
         trainer = self.trainer
-        has_own_code = own_hooks(self.module, self._learner.datamodule) or not all(map(is_lightnings, self._copied))
+        has_own_code = runs_users_code(self.module, self._learner.datamodule, self._copied)
         is_theirs_too = stopped_early(trainer) or (has_own_code and not self._learner.left_out)
         stopped = trainer.should_stop and (ran_out_of_time(trainer) or not is_theirs_too)
         return batches_done(trainer) if stopped else None
@@ -388,24 +353,25 @@ class UserFit(ModelFit):
         """Tell the report if witnesses are cut, or copies stopped early."""
         if store.manifest.budget_pairs is not None:
             store.add_note(budget_note(store.manifest))
-        if (batches := store.manifest.stop_after) is not None:
+        batches = store.manifest.stop_after
+        if batches is not None:
             store.add_note(f"The fit that began this study was stopped after {batches} batches, and so are copies.")
 
-    def _check_the_copies(self, study: Prepared, lightning: Engine) -> None:
+    def _check_the_copies(self, study: PreparedStudy, lightning: Engine) -> None:
         """Compare their course with the user's. A replay settles a doubt, and is also made if the user asks for one."""
         assert self.own is not None
-        store, learner, replay, final = study.spec.store, self._learner, self._replay, self.own.weights
+        store, learner, replay, final = study.spec.store, self._learner, self._observer.replay, self.own.weights
         is_bare = store.read_request().engine.endswith(tuple(kind.name for kind in BARE_BACKENDS))
 
         @cache
-        def replayed(steps: int | None) -> Replayed:
+        def replayed(steps: int | None) -> ReplayResult:
             assert replay is not None
             return lightning.local.call(replay.run, learner, final, steps or self._stopped_from_outside(), is_bare)
 
         try:
             check_course(store, None if replay is None else replayed, self._depending_on_data(store.manifest))
             if self.options.replay:
-                _report_replay(store, None if replay is None else replayed(None))
+                report_replay(store, None if replay is None else replayed(None))
         except OutOfTime:
             log.warning("The replay did not end in time.", exc_info=True)
 
@@ -420,26 +386,10 @@ class UserFit(ModelFit):
     def _score_own_model(self, lightning: Engine) -> ModelRecord:
         assert self.own is not None
         own, runner = self.own, lightning.runner
-        own.shipped = shipped_weights(self.trainer, self.module, own.weights)
+        own.shipped = selected_weights(self.trainer, self.module, own.weights)
         stand_in = None if self.options.model_factory is None else partial(_trained_for_a_step, runner.copies)
         place = ScoringPlace(lightning.local, [self.module, *self._data.objects])
         return place.call(own.record, runner, stand_in)
-
-
-def _report_replay(store: Store, replayed: Replayed | None) -> None:
-    if replayed is None:
-        store.add_note("No replay was made: it needs one device and a fit that was not resumed.")
-        return
-    store.update_request(replay=not replayed.differing)
-    if not replayed.differing:
-        store.add_note("The replay matched your training bit for bit.")
-        return
-    verdict = (
-        f"The replay differs from your training, first in {replayed.differing[0]}. Look for operations that are not "
-        "deterministic, or a library that your script has changed."
-    )
-    store.add_note(verdict)
-    warn(verdict)
 
 
 def _trained_for_a_step(copies: Copies) -> LightningModule:

@@ -3,30 +3,30 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule
 
 from gencallbacks._compat.namespaces import namespace_of, overrides
 from gencallbacks._compat.private import attached_trainer
-from gencallbacks._errors import SetupError, whole_number
-from gencallbacks._isolation.worker import warm_up
+from gencallbacks._errors import SetupError
+from gencallbacks._examples.heldout import HeldoutSource
+from gencallbacks._loaders.training_data import TrainingSource
+from gencallbacks._measure.unvisited import UnvisitedBatches
 from gencallbacks._plan import PROBE_PAIRS
-from gencallbacks._record.eval_module import BATCH_HOOKS
-from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import HeldoutSource
-from gencallbacks._record.kept import ScoringPlace
-from gencallbacks._record.trainer_view import TrainerView
-from gencallbacks._report import Report
+from gencallbacks._report.report import Report
+from gencallbacks._scoring.eval_module import BATCH_HOOKS
+from gencallbacks._scoring.kept_module import ScoringPlace
+from gencallbacks._scoring.trainer_view import TrainerView
+from gencallbacks._state.weights import State, as_array, changed, left_on_cpu, state_on_disk, tensors, uncompiled_name
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.options import Options, checked_loader
 from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
-from gencallbacks._study.readable import settings_of
+from gencallbacks._study.readable_settings import settings_of
 from gencallbacks._terminal import verbosity
-from gencallbacks._train.training_data import TrainingSource
-from gencallbacks._train.weights import State, as_array, changed, left_on_cpu, state_on_disk, tensors, uncompiled_name
+from gencallbacks._validation import whole_number
+from gencallbacks._workers.worker import start_workers
 
 _NO_START = (
     "Your model's initial weights are not known, so its information and its audit see less than they could. Pass "
@@ -36,21 +36,21 @@ _NO_START = (
 
 def measure_model(
     module: LightningModule,
-    train_loader: Any,
-    heldout_loader: Any,
+    train_loader: object,
+    heldout_loader: object,
     *,
     chosen_among: int = 1,
     datamodule: LightningDataModule | None = None,
-    loss_fn: Callable[..., Any] | None = None,
+    loss_fn: Callable[..., object] | None = None,
     loss_range: tuple[float, float] | None = None,
-    unaugmented_dataset: Any = None,
+    unaugmented_dataset: object = None,
     layers: list[str] | dict[str, list[str]] | None = None,
-    groups: Any = None,
+    groups: object = None,
     out: str | os.PathLike[str] | None = None,
     initial_weights: Mapping[str, torch.Tensor] | None = None,
     probe_pairs: int = PROBE_PAIRS,
-    metric: Callable[..., Any] | str | None = None,
-    describe: Callable[..., Any] | None = None,
+    metric: Callable[..., object] | str | None = None,
+    describe: Callable[..., object] | None = None,
     verbose: bool = True,
 ) -> Report:
     """Report on a trained model, with no retraining: its gap, information, eta, bounds, certificate and audit.
@@ -102,10 +102,11 @@ def measure_model(
             raise SetupError(f"`{name}` must give batches, and None does not. Pass a DataLoader.")
     design = {"runs": 0, "n": None, "twins": 0, "repeats": 0, "seed": 0}
     options = Options.of({**locals(), **design, "test_loader": heldout_loader})
-    halfway = Halfway("your model was trained before it was measured.")
+    halfway = UnvisitedBatches("your model was trained before it was measured.")
     start, weights = {} if initial_weights is None else _start_of(module, initial_weights), state_on_disk(module)
-    (store := model_store(options, ".", weights)).check_for_model()
-    warm_up()
+    store = model_store(options, ".", weights)
+    store.check_for_model()
+    start_workers()
     device = _device_of(module)
     view = TrainerView(attached_trainer(module), module, device, left_on_cpu(module, device))
     hooked = view.datamodule = view.datamodule if datamodule is None else datamodule

@@ -12,13 +12,15 @@ from gencallbacks._analyse.grids import Grids
 from gencallbacks._analyse.predicted import any_predictions
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._analyse.study_runs import as_arrays
-from gencallbacks._errors import first_line, is_number, log, plain
-from gencallbacks._report import Quantity, Report
+from gencallbacks._errors import first_line, log
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._state.randomness import Randomness
 from gencallbacks._store.records import FunctionResults
 from gencallbacks._store.store import Store
 from gencallbacks._study.options import Options
 from gencallbacks._study.users_metric import metric_function
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._validation import is_number, plain
 
 
 def analyse_with(store: Store, options: Options) -> Report:
@@ -45,23 +47,23 @@ def analyse_with(store: Store, options: Options) -> Report:
 def _bounds(functions: Mapping[str, Callable[..., object]], runs: Runs) -> list[list]:
     """The rows of `FunctionResults.bounds`. A function that fails costs only its own bound."""
     rows = []
-    for name, function in functions.items() if runs.enough else ():
-        try:
-            rows.append([name, *_numbers(function(as_arrays(runs))), ""])
-        except Exception as error:
-            log.warning("Your bound %s failed.", name, exc_info=True)
-            rows.append([name, None, None, None, f"your function failed ({first_line(error)}); see errors.log."])
+    if runs.enough:
+        for name, function in functions.items():
+            try:
+                rows.append([name, *_numbers(function(as_arrays(runs))), ""])
+            except Exception as error:
+                log.warning("Your bound %s failed.", name, exc_info=True)
+                rows.append([name, None, None, None, f"your function failed ({first_line(error)}); see errors.log."])
     return rows
 
 
 def _numbers(result: object) -> list[float | None]:
     """A bound's value and the ends of its interval."""
-    given = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
+    given: Any = [result.value, result.low, result.high] if isinstance(result, Quantity) else plain(result)
     is_triple = isinstance(given, list | tuple) and len(given) == 3
-    numbers: Any = given if is_triple else (given, None, None)
-    value, low, high = numbers
+    value, low, high = given if is_triple else (given, None, None)
     if is_number(value) and low is None and high is None:
         return [float(value), None, None]
-    if not all(map(is_number, (value, low, high))) or not low <= value <= high:
+    if not (is_number(value) and is_number(low) and is_number(high) and low <= value <= high):
         raise ValueError(f"it must return a finite number, or (value, low, high), not {str(given)[:60]}")
     return [float(value), float(low), float(high)]

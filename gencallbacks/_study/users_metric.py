@@ -65,7 +65,9 @@ def check_metric(metric: UsersMetric, sample: Predictions | None, why_none: str)
         raise SetupError(f"`metric` needs each example's prediction and target, and {why_none}")
     if not isinstance(metric, str):
         metric_function(metric, sample)
-    elif reason := METRICS[metric].why_not(sample):
+        return
+    reason = METRICS[metric].why_not(sample)
+    if reason:
         raise SetupError(f"`metric` cannot be used: {reason}")
 
 

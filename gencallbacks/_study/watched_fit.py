@@ -4,36 +4,35 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
 from gencallbacks._compat.private import batches_done, datamodule_of, requeue_handlers
 from gencallbacks._errors import first_line, log, warn
-from gencallbacks._heap import return_freed_memory
-from gencallbacks._isolation.worker import cool_down, warm_up
-from gencallbacks._record.any_loader import rows_in
-from gencallbacks._record.halfway import Halfway
-from gencallbacks._record.heldout import HeldoutSource
-from gencallbacks._record.kept import KeptModule, ScoringPlace
-from gencallbacks._record.trainer_view import TrainerView
+from gencallbacks._examples.heldout import HeldoutSource
+from gencallbacks._examples.streams import rows_in
+from gencallbacks._loaders.training_data import TrainingSource
+from gencallbacks._measure.unvisited import UnvisitedBatches
+from gencallbacks._scoring.kept_module import KeptModule, ScoringPlace
+from gencallbacks._scoring.trainer_view import TrainerView
+from gencallbacks._state.memory import free_device_memory, is_out_of_room
+from gencallbacks._state.weights import State, changed, left_on_cpu, on_disk, state_on_disk, tensors
 from gencallbacks._store.store import Store
+from gencallbacks._study.checkpoint_selection import selected_weights, steering
 from gencallbacks._study.error_log import ErrorLog
 from gencallbacks._study.interrupts import Interrupts
 from gencallbacks._study.options import Options
 from gencallbacks._study.own_model import OwnModel, model_store
 from gencallbacks._study.pipeline import report_on_model
 from gencallbacks._study.ranks import Ranks
-from gencallbacks._study.readable import Scalar, readable_settings
-from gencallbacks._study.shipping import shipped_weights, steering
-from gencallbacks._train.memory import give_back, is_out_of_room
+from gencallbacks._study.readable_settings import Scalar, readable_settings
 from gencallbacks._train.settings import check_strategy
-from gencallbacks._train.training_data import TrainingSource
-from gencallbacks._train.watch import ValidationWatch
-from gencallbacks._train.weights import State, changed, left_on_cpu, on_disk, state_on_disk, tensors
+from gencallbacks._train.validation_watch import ValidationWatch
+from gencallbacks._workers.heap import return_freed_memory
+from gencallbacks._workers.worker import start_workers, stop_spare_workers
 
 
-class ModelFit:
+class WatchedFit:
     """One fit with `GeneralizationCallback(runs=0)`. It is made in `setup`, and its methods follow the hooks in order.
 
     Attributes:
@@ -58,14 +57,14 @@ class ModelFit:
         self.trained_now = self.given_up = False
         self.saved_weights: Path | None = None
         self.interrupts, self.errors, self.pending, self.ranks = Interrupts({}), ErrorLog(), ExitStack(), Ranks(trainer)
-        self._device, self._halfway = trainer.strategy.root_device, Halfway()
+        self._device, self._halfway = trainer.strategy.root_device, UnvisitedBatches()
         self._settings: dict[str, Scalar] = {}
         self._on_cpu: list[str] = []
         self._batch_size, self._seen = 0, 0
         self._has_checkpoint, self._resumed = False, trainer.global_step > 0
         self._watch = ValidationWatch(trainer, module)
         with self._giving_up_without_room():
-            warm_up(self._warm_workers())
+            start_workers(self._warm_workers())
             self.start = state_on_disk(module)
 
     def checkpoint_loads(self, checkpoint: Mapping[str, object]) -> None:
@@ -90,9 +89,9 @@ class ModelFit:
                 self._check()
         if not self.given_up:
             # The worker of the check has ended if it held a GPU.
-            warm_up(self._warm_workers())
+            start_workers(self._warm_workers())
         self.given_up = not self.ranks.all_agree(not self.given_up)
-        self.trained_now, self._halfway = True, Halfway.of(self.trainer)
+        self.trained_now, self._halfway = True, UnvisitedBatches.of(self.trainer)
 
     def batch_starts(self, batch: object, index: int) -> None:
         """Keep what the shift check needs, and count the examples of a loader that has no length."""
@@ -129,7 +128,8 @@ class ModelFit:
         kept, live = self.own.weights, tensors(self.module)
         if self.saved_weights is not None:
             self.save_weights()
-        if moved := changed(kept, self.module):
+        moved = changed(kept, self.module)
+        if moved:
             self._hooks_have_changed_weights()
         kept.update(on_disk({n: live[n] for n in moved if kept[n].shape == live[n].shape}))
 
@@ -148,7 +148,7 @@ class ModelFit:
         assert self.folder is not None
         if self.trainer.is_global_zero:
             self._free_the_device()
-            self.own.shipped = shipped_weights(self.trainer, self.module, self.own.weights)
+            self.own.shipped = selected_weights(self.trainer, self.module, self.own.weights)
             with self._place:
                 record, request = self._place.call(self.own.record_alone, self._settings)
             logged = self.trainer.loggers, self.trainer.global_step
@@ -165,7 +165,7 @@ class ModelFit:
         """A worker cannot use the memory that this process has freed but keeps, on a GPU or in main memory."""
         return_freed_memory()
         if self._device.type != "cpu":
-            give_back(self._device)
+            free_device_memory(self._device)
 
     def _check(self) -> None:
         model_store(self.options, self.trainer.default_root_dir, {}).check_for_model()
@@ -176,7 +176,7 @@ class ModelFit:
     def _new_place(self, heldout: HeldoutSource) -> ScoringPlace:
         return ScoringPlace.of(self.module, self._device, self._users_objects(heldout))
 
-    def _users_objects(self, heldout: HeldoutSource) -> tuple[Any, ...]:
+    def _users_objects(self, heldout: HeldoutSource) -> tuple[object, ...]:
         return self.trainer.train_dataloader, datamodule_of(self.trainer), *heldout.loaders, *self.options.users_objects
 
     def _view(self) -> TrainerView:
@@ -203,5 +203,5 @@ class ModelFit:
             log.warning("There is no room for what a report needs.", exc_info=True)
             traceback.clear_frames(error.__traceback__)
             self.given_up = True
-            cool_down()
+            stop_spare_workers()
             warn(f"There is no room for what a report needs ({first_line(error)}). Your training goes on without one.")

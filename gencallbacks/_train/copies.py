@@ -17,21 +17,22 @@ from torch.utils.data import DataLoader
 from gencallbacks._compat.namespaces import Callback, classes
 from gencallbacks._compat.private import stop_now
 from gencallbacks._errors import SetupError, describe, log, warn
-from gencallbacks._isolation.reductions import NotSent
-from gencallbacks._isolation.users_code import is_users_file
+from gencallbacks._loaders.held_data import PoolReader, held_loader
+from gencallbacks._loaders.spec import read_loader
+from gencallbacks._loaders.training_data import TrainingData
 from gencallbacks._plan import FIRST_RUN, Job, Plan
+from gencallbacks._state.memory import raise_if_out_of_memory
+from gencallbacks._state.randomness import Randomness
+from gencallbacks._state.weights import State, as_array, tensors
 from gencallbacks._store.arrays import checksum
-from gencallbacks._train.calm import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
 from gencallbacks._train.course import CourseLog
-from gencallbacks._train.held_data import PoolReader, held_loader
 from gencallbacks._train.hooks import is_lightnings
-from gencallbacks._train.learner import Fit, Learner, StopAfter
-from gencallbacks._train.loaders import read_loader
-from gencallbacks._train.memory import raise_if_out_of_memory
-from gencallbacks._train.randomness import Randomness
-from gencallbacks._train.training_data import TrainingData
-from gencallbacks._train.trunk import FrozenTrunk
-from gencallbacks._train.weights import State, as_array, tensors
+from gencallbacks._train.learner import Fit, Learner
+from gencallbacks._train.stopping import StopAfter
+from gencallbacks._train.without_randomness import ValidationDrawsNothing, turn_dropout_off, with_fixed_draws
+from gencallbacks._trunk.frozen import FrozenTrunk
+from gencallbacks._workers.reductions import NotSent
+from gencallbacks._workers.users_code import is_users_file
 
 _Length = Literal["step", "epoch", "training"]
 
@@ -40,14 +41,14 @@ _Length = Literal["step", "epoch", "training"]
 class Copies:
     """Everything that it takes to train the copy for a job: the learner, the plan and the data.
 
-    `trunk` is the module's frozen part, if it has one. `is_calm` is set by `calmed`.
+    `trunk` is the module's frozen part, if it has one. `is_deterministic` is set by `without_randomness`.
     """
 
     learner: Learner
     plan: Plan
     data: TrainingData
     trunk: FrozenTrunk = field(default_factory=FrozenTrunk)
-    is_calm: bool = False
+    is_deterministic: bool = False
     # A dict, so that what `dataclasses.replace` makes from this object shares what has been fetched.
     _fetched: dict[str, PoolReader] = field(default_factory=dict)
 
@@ -66,23 +67,24 @@ class Copies:
         An `idle_loader` only tells the Trainer how long an epoch is, and so starts no workers. With `held`, examples
         that are the same on every fetch are read only once in this process.
         """
-        seed, data = self.seed_of(job), self.data.of_size(len(subset := self.plan.subset(job)))
+        seed, subset = self.seed_of(job), self.plan.subset(job)
+        data = self.data.of_size(len(subset))
         data = replace(data, users=data.users.without_workers()) if idle_loader else data
 
         def prepare(module: LightningModule | None) -> None:
             self.randomness(module).seed(seed)
-            if self.is_calm and module is not None:
+            if self.is_deterministic and module is not None:
                 turn_dropout_off(module)
 
         arguments = {**self.learner.settings.scaled(data.ratio, data.batches), **overrides}
         if data.users.among is not None:
             # The other loaders are whole, and may be what decides the length of an epoch.
             arguments["limit_train_batches"] = math.ceil(data.ratio * (self.learner.source.batches or 1))
-        callbacks += (ValidationDrawsNothing(),) if self.is_calm else ()
+        callbacks += (ValidationDrawsNothing(),) if self.is_deterministic else ()
         order = self.plan.seed_of(job)
         pool = self.pool_reader().fixed(self.learner.device) if held else None
 
-        def make_loader(users: object) -> Any:
+        def make_loader(users: object) -> object:
             if pool is None:
                 return data.loader(subset, order, users)
             return held_loader(data.spec, pool, subset, data.draws, order)
@@ -102,7 +104,7 @@ class Copies:
             return None
         everything = np.arange(len(spec.indices))
         if "validation" not in self._fetched:
-            self._fetched["validation"] = PoolReader(spec, everything, hold=not self.is_calm)
+            self._fetched["validation"] = PoolReader(spec, everything, hold=not self.is_deterministic)
         held = self._fetched["validation"].fixed(self.learner.device)
         if held is None:
             return None
@@ -113,24 +115,26 @@ class Copies:
 
     def seed_of(self, job: Job) -> int:
         """The seed of the random numbers that the job's step draws."""
-        return self.plan.shared_seed if self.is_calm else self.plan.seed_of(job)
+        return self.plan.shared_seed if self.is_deterministic else self.plan.seed_of(job)
 
     def randomness(self, module: LightningModule | None) -> Randomness:
         """The generators that a copy may draw from."""
         return Randomness(self.data.spec.dataset, self.data.spec.options, self.learner.datamodule, module)
 
-    def calmed(self) -> "Copies":
+    def without_randomness(self) -> "Copies":
         """These copies without dropout, fresh augmentation or mixed precision, and with one stream for all steps."""
         learner, settings = copy.copy(self.learner), self.learner.settings
         precision = "32-true" if settings.precision.endswith("mixed") else settings.precision
         learner.settings, learner.own_precision = replace(settings, precision=precision), False
         data = replace(self.data, users=with_fixed_draws(self.data.users).without_workers())
-        return Copies(learner=learner, plan=self.plan, data=data, trunk=self.trunk, is_calm=True)
+        return Copies(learner=learner, plan=self.plan, data=data, trunk=self.trunk, is_deterministic=True)
 
     def pool_reader(self) -> PoolReader:
         """What reads the pool's training examples. There is one in each process."""
         if "pool" not in self._fetched:
-            self._fetched["pool"] = PoolReader(self.data.spec, self.plan.pool_positions(), hold=not self.is_calm)
+            self._fetched["pool"] = PoolReader(
+                self.data.spec, self.plan.pool_positions(), hold=not self.is_deterministic
+            )
         return self._fetched["pool"]
 
     def forget(self) -> None:
@@ -138,12 +142,12 @@ class Copies:
         self.trunk.outputs.clear()
         self._fetched.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_fetched": {}}
 
 
 @dataclass(frozen=True)
-class Tried:
+class TriedCopy:
     """A copy that has been trained for one step.
 
     Attributes:
@@ -156,7 +160,7 @@ class Tried:
     seconds: float
 
 
-def try_a_copy(copies: Copies) -> Tried:
+def try_a_copy(copies: Copies) -> TriedCopy:
     """Train a copy for one step, twice.
 
     That also adds the weights of lazy layers to `learner.start`, and callbacks that fail to `learner.left_out`.
@@ -187,7 +191,7 @@ def try_a_copy(copies: Copies) -> Tried:
     dry_run.fit.forget_training()
     began, again = time.perf_counter(), _attempt(copies, "step")
     seconds = max(again.stepped_at - began, 0)
-    return Tried(dry_run.fit, again.digest == dry_run.digest, seconds)
+    return TriedCopy(dry_run.fit, again.digest == dry_run.digest, seconds)
 
 
 def _shortest_attempt(copies: Copies) -> "_DryRun":
@@ -222,7 +226,7 @@ def _remedy(failure: BaseException | None) -> str:
     where = f"That was in `{own[-1].name}`, line {own[-1].lineno} of {Path(own[-1].filename).name}. " if own else ""
     return (
         f"{where}A copy has half of your data, and may not reach a server, run a program or change your files by "
-        "compiled code. docs/safety.md shows how to skip such code in copies."
+        "compiled code. docs/reference/safety.md shows how to skip such code in copies."
     )
 
 

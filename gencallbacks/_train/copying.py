@@ -6,22 +6,24 @@ import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from gencallbacks._compat.namespaces import Callback, classes
+from gencallbacks._compat.namespaces import classes
 from gencallbacks._compat.private import COMPILED, compiled_attributes, forward_hooks, mark_uncompiled
-from gencallbacks._train.attributes import filled_cells, walk
+from gencallbacks._state.attributes import filled_cells, walk
+
+T = TypeVar("T")
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED = (Dataset, DataLoader, *_LOCKS, *classes("Trainer"), *classes("LightningDataModule"))
 
 
-def copy_module(module: LightningModule, callbacks: Sequence[Callback] = ()) -> tuple[LightningModule, list[Callback]]:
+def copy_module(module: LightningModule, callbacks: Sequence[T] = ()) -> tuple[LightningModule, list[T]]:
     """Deep copies of a module and of callbacks that may refer to it.
 
     Unlike with `copy.deepcopy`, closures refer to the copy, loggers become dummies, `torch.compile` is undone, and
@@ -65,7 +67,8 @@ def copy_module(module: LightningModule, callbacks: Sequence[Callback] = ()) -> 
 
 def without_finalizer(module: LightningModule) -> LightningModule:
     """Disable the `__del__` of a copy. It could remove files that the original uses."""
-    if hasattr(kind := type(module), "__del__"):
+    kind = type(module)
+    if hasattr(kind, "__del__"):
         module.__class__ = type(kind.__name__, (kind,), {"__del__": lambda self: None, "__module__": kind.__module__})
     return module
 
@@ -79,7 +82,7 @@ def remove_wandb_hooks(module: LightningModule) -> LightningModule:
     return module
 
 
-def _parts(thing: object) -> Iterable[Any]:
+def _parts(thing: object) -> Iterable[object]:
     """What a submodule, a bound method or a plain container holds."""
     if isinstance(thing, nn.Module | dict):
         return (thing if isinstance(thing, dict) else vars(thing)).values()
@@ -88,7 +91,7 @@ def _parts(thing: object) -> Iterable[Any]:
     return thing if isinstance(thing, list | tuple) else ()
 
 
-def _copy_of(held: object, memo: dict[int, Any]) -> Any:
+def _copy_of(held: object, memo: dict[int, object]) -> Any:
     """The copy's version of something that a function holds. LightningCLI keeps its optimiser in a partial."""
     if isinstance(held, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         return copy.deepcopy(held, memo)
@@ -112,6 +115,7 @@ def _with_new_cells(function: FunctionType) -> FunctionType:
 def _uncompile_children(module: nn.Module) -> None:
     """Replace each submodule that `torch.compile` has wrapped by the module inside."""
     for name, child in list(module.named_children()):
-        if isinstance(original := getattr(child, COMPILED, None), nn.Module):
+        original = getattr(child, COMPILED, None)
+        if isinstance(original, nn.Module):
             setattr(module, name, original)
         _uncompile_children(getattr(module, name))

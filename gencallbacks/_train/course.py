@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -11,6 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from gencallbacks._compat.namespaces import Callback
 from gencallbacks._course import Course
+
+_Number = float | torch.Tensor
 
 _MOST_EPOCHS = 256
 # The losses and learning rates of so many first steps are kept one by one.
@@ -26,12 +27,12 @@ class CourseLog(Callback):
 
     def __init__(self) -> None:
         self.rates: list[float] = []
-        self._losses: list[Any] = []
-        self._rows: list[list[Any]] = []
-        self._last: list[Any] = []
+        self._losses: list[_Number] = []
+        self._rows: list[list[_Number]] = []
+        self._last: list[_Number] = []
         self._epochs, self._steps, self._every, self._on_cpu = 0, 0, 1, True
         self._rate = 0.0
-        self._sum: Any = 0.0
+        self._sum: _Number = 0.0
         self._in_epoch, self._lowest, self._highest = 0, math.inf, -math.inf
 
     def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
@@ -48,14 +49,14 @@ class CourseLog(Callback):
 
     def step(self, rate: float, loss: object) -> None:
         """Note a step. Its loss may be None."""
-        loss = loss.detach().float().sum() if isinstance(loss, torch.Tensor) else 0.0
-        if isinstance(loss, torch.Tensor) and loss.device.type == "cpu":
+        value = loss.detach().float().sum() if isinstance(loss, torch.Tensor) else 0.0
+        if isinstance(value, torch.Tensor) and value.device.type == "cpu":
             # Small tensors that outlive their step break up the heap, which slows every later step.
-            loss = loss.item()
+            value = value.item()
         if self._steps < FIRST_STEPS:
             self.rates.append(rate)
-            self._losses.append(loss)
-        self._steps, self._in_epoch, self._sum = self._steps + 1, self._in_epoch + 1, self._sum + loss
+            self._losses.append(value)
+        self._steps, self._in_epoch, self._sum = self._steps + 1, self._in_epoch + 1, self._sum + value
         self._lowest, self._highest = min(self._lowest, rate), max(self._highest, rate)
 
     def end_epoch(self, module: nn.Module) -> None:
@@ -80,7 +81,7 @@ class CourseLog(Callback):
         return _finite(self._losses)
 
 
-def mean_rate(optimizers: Iterable[Any]) -> float:
+def mean_rate(optimizers: Iterable[torch.optim.Optimizer]) -> float:
     """The mean learning rate of the optimisers' groups."""
     rates = [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
     return sum(rates) / max(len(rates), 1)
@@ -90,7 +91,7 @@ def trained_weights(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight.requires_grad and not is_lazy(weight))
 
 
-def _finite(values: Iterable[Any]) -> list[float]:
+def _finite(values: Iterable[_Number]) -> list[float]:
     return (
         torch.tensor([float(value) for value in values], dtype=torch.float64, device="cpu").nan_to_num(0, 0, 0).tolist()
     )

@@ -40,6 +40,11 @@ def own_hooks(module: LightningModule, datamodule: object) -> list[str]:
     ]
 
 
+def runs_users_code(module: LightningModule, datamodule: object, callbacks: Sequence[Callback]) -> bool:
+    """Whether a fit with these runs code of the user's beside the steps: a hook, or a callback."""
+    return bool(own_hooks(module, datamodule)) or not all(map(is_lightnings, callbacks))
+
+
 def callbacks_for_copies(trainer: Trainer, module: LightningModule, wanted: Sequence[str]) -> list[Callback]:
     """The Trainer's callbacks that copies get. `wanted` names some that they get in any case.
 
@@ -47,13 +52,14 @@ def callbacks_for_copies(trainer: Trainer, module: LightningModule, wanted: Sequ
     """
     everything = callbacks_of(trainer)
     names = [type(callback).__name__ for callback in everything]
-    if unknown := [name for name in wanted if name not in names]:
+    unknown = [name for name in wanted if name not in names]
+    if unknown:
         raise SetupError(f"`copy_callbacks` names {unknown[0]}, but the Trainer's callbacks are {', '.join(names)}.")
-    if ours := [type(each).__name__ for each in everything if _is_ours(each) and type(each).__name__ in wanted]:
+    ours = [type(each).__name__ for each in everything if is_ours(each) and type(each).__name__ in wanted]
+    if ours:
         raise SetupError(f"{ours[0]} measures your own fit, and has no use in a copy. Take it out of `copy_callbacks`.")
     copied = [each for each in everything if type(each).__name__ in wanted or not _only_reports(each)]
-    hooked = own_hooks(module, datamodule_of(trainer)) or overrides(module, "teardown")
-    if hooked or wanted or not all(map(is_lightnings, copied)):
+    if wanted or overrides(module, "teardown") or runs_users_code(module, datamodule_of(trainer), copied):
         return copied
     return [each for each in copied if not is_a(each, "callbacks.Checkpoint")]
 
@@ -64,11 +70,11 @@ def is_lightnings(callback: object) -> bool:
     return package in ("lightning", "pytorch_lightning") and not is_a(callback, "callbacks.LambdaCallback")
 
 
-def _is_ours(callback: object) -> bool:
+def is_ours(callback: object) -> bool:
     return any(base.__module__.startswith("gencallbacks._callbacks") for base in type(callback).__mro__)
 
 
 def _only_reports(callback: object) -> bool:
     is_monitor = is_a(callback, *_MONITORS) and is_lightnings(callback)
     package = type(callback).__module__.partition(".")[0]
-    return is_monitor or package in _REPORTING_PACKAGES or _is_ours(callback) or is_a(callback, *_LEFT_OUT)
+    return is_monitor or package in _REPORTING_PACKAGES or is_ours(callback) or is_a(callback, *_LEFT_OUT)

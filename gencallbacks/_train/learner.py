@@ -1,6 +1,5 @@
 """The user's learning algorithm, captured so that it can be run again on other examples."""
 
-import copy
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,31 +11,35 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
-from torch.utils.data import DataLoader, Subset
+from pytorch_lightning.callbacks import ModelCheckpoint
 
-from gencallbacks._compat.namespaces import Callback, is_a, local_environment, namespace_of, overrides
+from gencallbacks._compat.namespaces import (
+    Callback,
+    callbacks_of_kind,
+    is_a,
+    local_environment,
+    namespace_of,
+    overrides,
+)
 from gencallbacks._compat.private import (
-    batches_done,
     callbacks_of,
     datamodule_of,
-    forget_workers,
-    stop_now,
     uses_inference_mode,
 )
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation.isolation import Snapshot
-from gencallbacks._isolation.serve import one_copy, opened
+from gencallbacks._loaders.stand_ins import datamodule_with_loaders, local_loaders
+from gencallbacks._loaders.training_data import TrainingSource
 from gencallbacks._replaced import replaced
-from gencallbacks._train.attributes import DataAttributes, reachable
+from gencallbacks._state.attributes import DataAttributes, reachable
+from gencallbacks._state.memory import free_if_large
+from gencallbacks._state.stubs import do_nothing, returning
+from gencallbacks._state.weights import State, left_on_cpu, load_state
 from gencallbacks._train.copying import remove_wandb_hooks
-from gencallbacks._train.hooks import is_lightnings, own_hooks
-from gencallbacks._train.loaders import read_loader
+from gencallbacks._train.hooks import is_ours, runs_users_code
 from gencallbacks._train.loggers import silent_loggers
-from gencallbacks._train.memory import free_if_large
 from gencallbacks._train.settings import TrainerSettings, is_plateau
-from gencallbacks._train.stubs import do_nothing, returning
-from gencallbacks._train.training_data import TrainingSource
-from gencallbacks._train.weights import State, left_on_cpu, load_state
+from gencallbacks._workers.isolation import Snapshot
+from gencallbacks._workers.serve import one_copy, opened
 
 
 @dataclass(frozen=True)
@@ -94,9 +97,7 @@ class Learner:
         self.parent = trainer
         self._parcel = data.parcel((module, list(callbacks), factory, trainer.precision_plugin))
         self._loggers, self._inference_mode = list(map(type, trainer.loggers)), uses_inference_mode(trainer)
-        before_ours = takewhile(
-            lambda each: not type(each).__module__.startswith("gencallbacks"), callbacks_of(trainer)
-        )
+        before_ours = takewhile(lambda each: not is_ours(each), callbacks_of(trainer))
         self._our_place = sum(any(each is copied for copied in callbacks) for each in before_ours)
         self.device, self.datamodule = trainer.strategy.root_device, datamodule_of(trainer)
         self.namespace = namespace_of(type(module))
@@ -109,7 +110,7 @@ class Learner:
         self.on_cpu: list[str] = []
         self.validation: Any = None
         # Where the data holds a global that the module uses too, such as a config that a curriculum changes.
-        self._links: list[tuple[Any, str, tuple[str, str]]] = []
+        self._links: list[tuple[object, str, tuple[str, str]]] = []
 
     def training_starts(self, source: TrainingSource, validation: object) -> None:
         """Read what `setup` cannot know yet: the training data, and the validation loaders."""
@@ -125,7 +126,7 @@ class Learner:
         self.on_cpu = left_on_cpu(self.parent.lightning_module, self.device)
 
     @property
-    def linked(self) -> list[Any]:
+    def linked(self) -> list[object]:
         """The parts of the data that hold one of the module's globals. The snapshot must list them."""
         return [holder for holder, _, _ in self._links]
 
@@ -140,7 +141,7 @@ class Learner:
         return self._untrained[1]
 
     @property
-    def precision_plugin(self) -> Any:
+    def precision_plugin(self) -> object:
         """An untouched copy of the Trainer's, to look at."""
         return self._untrained[2]
 
@@ -153,14 +154,14 @@ class Learner:
     @property
     def has_own_hooks(self) -> bool:
         """Whether a copy's fit runs code of the user's beside the steps: a hook, or a callback."""
-        return bool(own_hooks(self.template, self.datamodule)) or not all(map(is_lightnings, self.callbacks))
+        return runs_users_code(self.template, self.datamodule, self.callbacks)
 
     @cached_property
-    def _untrained(self) -> tuple[LightningModule, list[Callback], Any]:
+    def _untrained(self) -> tuple[LightningModule, list[Callback], object]:
         with one_copy():
             return self._new_copy()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "parent": None}
 
     def __copy__(self) -> "Learner":
@@ -176,8 +177,8 @@ class Learner:
 
     def fit(
         self,
-        make_loader: Callable[[Any], object],
-        arguments: dict[str, Any],
+        make_loader: Callable[[object], object],
+        arguments: dict[str, object],
         prepare: Callable[[LightningModule | None], None],
         *extra: Callback,
         start: State | None = None,
@@ -230,16 +231,16 @@ class Learner:
         module: LightningModule,
         callbacks: Sequence[Callback],
         loader: object,
-        make_loader: Callable[[Any], object],
+        make_loader: Callable[[object], object],
         validation: object,
     ) -> None:
         """Fit on the copy's data, which also takes the place of the user's wherever their code could look for it."""
         validation = local_loaders(validation) if self.validates else None
-        owner: Any = module if self.datamodule is None else self.datamodule
+        owner = module if self.datamodule is None else self.datamodule
         reloads = bool(self.settings.reload_dataloaders_every_n_epochs) and overrides(owner, "train_dataloader")
         users, ask_user = self.source.loader, owner.train_dataloader
 
-        def train_dataloader() -> Any:
+        def train_dataloader() -> object:
             current = make_loader(ask_user()) if reloads and trainer.current_epoch else loader
             combines = self.source.mode != "max_size_cycle" and isinstance(current, list | tuple | dict)
             return self.namespace.utilities.CombinedLoader(current, self.source.mode) if combines else current
@@ -253,9 +254,9 @@ class Learner:
             with replaced(module, "train_dataloader", train_dataloader):
                 trainer.fit(module, val_dataloaders=validation)
             return
-        proxy.train_dataloader = train_dataloader
+        vars(proxy).update(train_dataloader=train_dataloader)
         if reloads and validation is not None:
-            proxy.val_dataloader = lambda: (
+            vars(proxy)["val_dataloader"] = lambda: (
                 local_loaders(owner.val_dataloader()) if trainer.current_epoch else validation
             )
         # A `collate_fn` is a method of the original, and so is what builds a loader anew.
@@ -263,7 +264,7 @@ class Learner:
         with replaced(self.datamodule, "trainer", _TrainerOf(proxy)):
             trainer.fit(module, datamodule=proxy)
 
-    def _new_copy(self) -> tuple[LightningModule, list[Callback], Any]:
+    def _new_copy(self) -> tuple[LightningModule, list[Callback], object]:
         module, callbacks, factory, plugin = opened(self._parcel)
         for holder, attribute, (home, name) in self._links:
             vars(holder)[attribute] = vars(sys.modules[home])[name]
@@ -278,8 +279,10 @@ class Learner:
             vars(callback).update({name: built for name, value in vars(callback).items() if value is module})
         return built, callbacks, plugin
 
-    def _new_trainer(self, arguments: dict[str, Any], callbacks: list[Any], plugin: object, folder: str) -> Trainer:
-        checkpointers = [callback for callback in callbacks if is_a(callback, "callbacks.ModelCheckpoint")]
+    def _new_trainer(
+        self, arguments: dict[str, object], callbacks: list[Callback], plugin: object, folder: str
+    ) -> Trainer:
+        checkpointers = callbacks_of_kind(callbacks, ModelCheckpoint)
         for checkpointer in checkpointers:
             # A hook may read from a folder that it knows. What a copy writes there stays in its own view.
             if checkpointer.dirpath is None or "://" in str(checkpointer.dirpath):
@@ -318,7 +321,7 @@ class _TrainerOf:
     def __init__(self, datamodule: LightningDataModule) -> None:
         self._datamodule = datamodule
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._datamodule.trainer, name)
@@ -343,46 +346,3 @@ class _LoadInitialState(Callback):
             )
         load_state(pl_module, self._state)
         self._prepare(pl_module)
-
-
-class StopAfter(Callback):
-    """Ends a training after some steps, without changing the length that its schedules were built for.
-
-    With None it ends nothing. `on_step` is called after each step.
-    """
-
-    def __init__(self, steps: int | None, on_step: Callable[[], None] = do_nothing) -> None:
-        self._steps, self._on_step = steps, on_step
-
-    def on_train_batch_end(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
-        self._on_step()
-        if self._steps is not None and batches_done(trainer) >= self._steps:
-            stop_now(trainer)
-
-
-def datamodule_with_loaders(datamodule: LightningDataModule, train: object = None, validation: object = None) -> Any:
-    """A shallow copy of a datamodule that keeps its hooks, but hands out these loaders.
-
-    Its `setup` does nothing, since a second `random_split` would give another split.
-    """
-    proxy: Any = copy.copy(datamodule)
-    vars(proxy).update(dict.fromkeys(("prepare_data", "setup", "teardown"), do_nothing))
-    validation = [] if validation is None else validation
-    vars(proxy).update(train_dataloader=returning(train), val_dataloader=returning(validation))
-    return proxy
-
-
-def local_loaders(loaders: object) -> Any:
-    """Copies of loaders for use in one process: over all of their data, not one rank's share, with new workers."""
-    if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
-        return [local_loaders(loader) for loader in loaders]
-    if isinstance(loaders, dict):
-        return {name: local_loaders(loader) for name, loader in loaders.items()}
-    if not isinstance(loaders, DataLoader):
-        return loaders
-    if not isinstance(loaders.sampler, torch.utils.data.DistributedSampler):
-        own = copy.copy(loaders)
-        forget_workers(own)
-        return own
-    spec = read_loader(loaders)
-    return DataLoader(Subset(spec.dataset, spec.indices.tolist()), batch_size=loaders.batch_size, **spec.options)

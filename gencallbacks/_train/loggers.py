@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from gencallbacks._isolation import trackers
+from gencallbacks._workers import trackers
 
 
-def silent_loggers(namespace: ModuleType, kinds: Sequence[type], folder: str) -> list[Any]:
+def silent_loggers(namespace: ModuleType, kinds: Sequence[type], folder: str) -> list[object]:
     """A `DummyLogger` for each of the user's, or one if they have none. `isinstance` takes each for the user's too."""
     # These are read-only properties of a logger, so it takes a subclass to set them.
     properties = {"save_dir": folder, "log_dir": folder, "root_dir": folder, "experiment": trackers.run}

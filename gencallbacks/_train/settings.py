@@ -53,7 +53,7 @@ class TrainerSettings:
             return replace(self, limit_val_batches=0)
         return replace(self, val_check_interval=batches, check_val_every_n_epoch=None)
 
-    def scaled(self, ratio: float, batches: int | None) -> dict[str, Any]:
+    def scaled(self, ratio: float, batches: int | None) -> dict[str, object]:
         """The arguments for a copy's Trainer, whose epochs have `ratio` times as many steps as the user's.
 
         `batches` is the length of those epochs, or None if the loader comes from `loader_factory`.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sized
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torchmetrics import Metric
 
 from gencallbacks._compat.namespaces import classes
 from gencallbacks._compat.private import BOOKKEEPING, datamodule_of
-from gencallbacks._train.attributes import homes_of, reachable
+from gencallbacks._state.attributes import homes_of, reachable
 from gencallbacks._train.course import mean_rate, trained_weights
 
 _PLAIN = (bool, int, float, str, np.generic)
@@ -70,16 +69,17 @@ class ValidationWatch:
         return repr([mean_rate(trainer.optimizers), *values])
 
 
-def _summaries(holder: object) -> Iterator[Any]:
+def _summaries(holder: object) -> Iterator[object]:
     """What an object holds directly, in short."""
     if isinstance(holder, list | tuple | dict):
         yield len(holder)
         yield from map(_summary, islice(holder.values() if isinstance(holder, dict) else holder, _FIRST_ITEMS))
-    elif isinstance(attributes := getattr(holder, "__dict__", None), dict):
+    elif isinstance(getattr(holder, "__dict__", None), dict):
+        attributes = vars(holder)
         yield from (_summary(v) for name, v in attributes.items() if name not in BOOKKEEPING and name != "training")
 
 
-def _summary(value: object) -> Any:
+def _summary(value: object) -> object:
     if isinstance(value, torch.Tensor):
         is_dense = not is_lazy(value) and not value.is_meta and value.layout == torch.strided and not value.is_quantized
         return (value.requires_grad, value.detach().sum().item()) if is_dense else None

@@ -1,9 +1,8 @@
 """Copies with their randomness turned off, in which an engine that draws in another way can be compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any
 
 import torch.nn.functional as F
 from pytorch_lightning import LightningModule
@@ -12,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from gencallbacks._compat.namespaces import Callback
-from gencallbacks._train.loaders import LoaderSpec, fetch
-from gencallbacks._train.randomness import Randomness, RandomState
+from gencallbacks._loaders.spec import Indexed, LoaderSpec, fetch
+from gencallbacks._state.randomness import Randomness, RandomState
 
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
 
@@ -32,12 +31,14 @@ def turn_dropout_off(module: LightningModule) -> None:
         if isinstance(part, nn.MultiheadAttention | nn.RNNBase):
             part.dropout = 0.0
 
-    @wraps(step := module.training_step)
-    def without_dropout(*args: object, **kwargs: object) -> Any:
+    step = module.training_step
+
+    @wraps(step)
+    def without_dropout(*args: object, **kwargs: object) -> object:
         with _NoDropout():
             return step(*args, **kwargs)
 
-    module.training_step = without_dropout  # type: ignore[method-assign]
+    module.training_step = without_dropout  # type: ignore[assignment, method-assign]
 
 
 class ValidationDrawsNothing(Callback):
@@ -55,30 +56,36 @@ class ValidationDrawsNothing(Callback):
     on_sanity_check_start = on_train_batch_end
 
 
-def _seeded(randomness: Randomness, seed: int, function: Callable[..., object], *args: object) -> Any:
+def _seeded(randomness: Randomness, seed: int, function: Callable[..., object], *args: object) -> object:
     with randomness.preserved():
         randomness.seed(seed)
         return function(*args)
 
 
 class _FixedDraws:
-    def __init__(self, dataset: Any, randomness: Randomness) -> None:
+    def __init__(self, dataset: Indexed, randomness: Randomness) -> None:
         self._dataset, self._randomness = dataset, randomness
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return _seeded(self._randomness, index, lambda: fetch(self._dataset, [index])[0])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
 
 class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in DROPOUTS:
             return args[0] if args else kwargs["input"]

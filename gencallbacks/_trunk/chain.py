@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
-from gencallbacks._compat.private import flatten, unflatten, version_of
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._compat.private import TreeSpec, flatten, unflatten, version_of
+from gencallbacks._state.randomness import Randomness
 
 Tensors = Sequence[torch.Tensor]
 PLAIN = (bool, int, float, str, type(None))
@@ -34,7 +33,7 @@ class Link:
 
     name: str
     module: nn.Module
-    forward: Callable[..., Any]
+    forward: Callable[..., object]
     weights: int
 
 
@@ -58,8 +57,8 @@ class Chain:
     """
 
     links: tuple[Link, ...]
-    leaves: list[Any]
-    structure: Any
+    leaves: list[object]
+    structure: TreeSpec
     settings: str
     autocast: torch.dtype | None
 
@@ -71,7 +70,7 @@ class Chain:
         """Copies of these rows of the inputs."""
         return [each[list(rows)] for each in self.inputs]
 
-    def run(self, inputs: Tensors) -> Any:
+    def run(self, inputs: Tensors) -> object:
         """What the links really give for these tensors."""
         args, kwargs = unflatten(with_tensors(self.leaves, inputs), self.structure)
         casting = torch.autocast(inputs[0].device.type, self.autocast, enabled=self.autocast is not None)
@@ -116,7 +115,7 @@ class Chain:
         pairs = [(first.float(), second.float()) for first, second in zip(found, expected, strict=True)]
         return all(bool((first - second).norm() <= tolerance * second.norm()) for first, second in pairs)
 
-    def _attributes(self) -> list[Any]:
+    def _attributes(self) -> list[object]:
         """What the links hold. It differs after a call that has left something behind."""
         values = [value for link in self.links for part in link.module.modules() for value in vars(part).values()]
         for container in [value for value in values if type(value) in (list, dict)]:
@@ -143,7 +142,7 @@ def tensors_among(leaves: Sequence[object]) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
 
-def with_tensors(leaves: Sequence[object], others: Tensors) -> list[Any]:
+def with_tensors(leaves: Sequence[object], others: Tensors) -> list[object]:
     """The leaves, with the others in the places of their tensors."""
     left = iter(others)
     return [next(left) if torch.is_tensor(leaf) else leaf for leaf in leaves]

@@ -5,23 +5,23 @@ another form a `Chain`. When anything else touches the result, the chain's outpu
 leaves the trunk is kept, however the user's code calls its parts.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import nn
 
-from gencallbacks._compat.private import COMPILED, flatten, has_forward_hook, unflatten, version_of
+from gencallbacks._compat.private import COMPILED, TreeSpec, flatten, has_forward_hook, unflatten, version_of
 from gencallbacks._errors import EngineNotSupported
 from gencallbacks._replaced import replaced
-from gencallbacks._train.memory import failure_ignored
-from gencallbacks._train.trunk_chain import PLAIN, Chain, Link, are_rows, is_paused, tensors_among, with_tensors
-from gencallbacks._train.trunk_outputs import Outputs, distinct_rows
-from gencallbacks._train.weights import changed, tensors
+from gencallbacks._state.memory import failure_ignored
+from gencallbacks._state.weights import changed, tensors
+from gencallbacks._trunk.chain import PLAIN, Chain, Link, are_rows, is_paused, tensors_among, with_tensors
+from gencallbacks._trunk.outputs import Outputs, distinct_rows
 
 # With fewer weights, computing is as fast as looking up.
 _FEWEST_WEIGHTS = 50_000
@@ -48,7 +48,7 @@ class FrozenTrunk:
     def __bool__(self) -> bool:
         return bool(self.names)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "outputs": {}}
 
     @property
@@ -64,13 +64,16 @@ class FrozenTrunk:
         """
         lookup = _Lookup(self, training)
         with ExitStack() as undo:
-            for name, part in module.named_modules() if self.names else ():
-                own = {key: f"{name}.{key}" for key in tensors(part)}
-                is_frozen = self.names.issuperset(own.values()) if own else type(part).__module__ in _WITHOUT_WEIGHTS
-                is_compiled = COMPILED in name or isinstance(part, torch.jit.ScriptModule)
-                if is_frozen and not is_compiled and "forward" not in vars(part):
-                    initial = {key: start[whole] for key, whole in own.items()}
-                    undo.enter_context(replaced(part, "forward", _Part(name, part, initial, lookup)))
+            if self.names:
+                for name, part in module.named_modules():
+                    own = {key: f"{name}.{key}" for key in tensors(part)}
+                    is_frozen = (
+                        self.names.issuperset(own.values()) if own else type(part).__module__ in _WITHOUT_WEIGHTS
+                    )
+                    is_compiled = COMPILED in name or isinstance(part, torch.jit.ScriptModule)
+                    if is_frozen and not is_compiled and "forward" not in vars(part):
+                        initial = {key: start[whole] for key, whole in own.items()}
+                        undo.enter_context(replaced(part, "forward", _Part(name, part, initial, lookup)))
             yield
 
 
@@ -85,11 +88,11 @@ class _Part:
         # For `inspect.signature`, by which libraries choose the arguments that they pass.
         self.__wrapped__ = module.forward
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the module, such as an average of its weights, computes for itself."""
         return partial, (type(self._module).forward, self._module)
 
-    def __call__(self, *args: Any, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if is_paused.get() or self._lookup.trunk.has_effects or not self._is_frozen():
             return self._link.forward(*_resolved(args), **_resolved(kwargs))
         if len(args) == 1 and not kwargs and _is_waiting(args[0]):
@@ -101,7 +104,7 @@ class _Part:
         leaves = with_tensors(leaves, [each.clone() for each in tensors_among(leaves)])
         return self._lookup.result(Chain((self._link,), leaves, structure, self._settings(), _autocast(leaves)))
 
-    def _continued(self, given: "_Deferred") -> Any:
+    def _continued(self, given: "_Deferred") -> object:
         before = given.chain
         chain = replace(before, links=(*before.links, self._link), settings=before.settings + self._settings())
         result = self._lookup.result(chain)
@@ -137,7 +140,13 @@ class _Deferred(torch.Tensor):
     compute: Callable[[Chain], torch.Tensor]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: object = (), kwargs: object = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         return func(*_resolved(args), **_resolved(kwargs or {}))
 
 
@@ -145,8 +154,8 @@ class _Deferred(torch.Tensor):
 class _Checked:
     """A chain's result as one module gives it: its leaves and structure, and how often it was looked up."""
 
-    leaves: list[Any]
-    structure: Any
+    leaves: list[object]
+    structure: TreeSpec
     calls: int = 0
 
 
@@ -232,12 +241,12 @@ def _multiplied_weights(module: nn.Module) -> int:
     return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
 
 
-def _autocast(leaves: list[Any]) -> torch.dtype | None:
+def _autocast(leaves: list[object]) -> torch.dtype | None:
     kind = tensors_among(leaves)[0].device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _is_waiting(thing: object) -> bool:
+def _is_waiting(thing: object) -> TypeGuard[_Deferred]:
     """Whether it is a result that nothing has needed yet, from calls in the same autocast as now."""
     return (
         isinstance(thing, _Deferred) and thing.value is None and thing.chain.autocast == _autocast(thing.chain.leaves)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import torch
 
-from gencallbacks._train.memory import free_bytes
-from gencallbacks._train.trunk_chain import Tensors
+from gencallbacks._state.memory import free_bytes
+from gencallbacks._trunk.chain import Tensors
 
 _MOST_BYTES, _SHARE_OF_FREE_MEMORY = 2**31, 1 / 4
 # Kernels round differently for other sizes of a batch. With one size, no output depends on who asked for it first.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from gencallbacks._train.weights import is_continuous
+from gencallbacks._state.weights import is_continuous
 
 
 class NoGradient(Exception):

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from gencallbacks._train.weights import as_real
+from gencallbacks._state.weights import as_real
 from gencallbacks._witness.moments import GRADIENT_DAMPING, INPUT_DAMPING, Moment, whitened_change
 
 # As a share of the weights' length.
 _STEP = 1e-3
 
 
-class Untapped:
+class UntappedWeight:
     """One such weight. A matrix is whitened from both sides, and anything else number by number."""
 
     def __init__(self, weight: torch.Tensor) -> None:

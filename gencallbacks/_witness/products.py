@@ -81,3 +81,35 @@ class Convolution(Dense):
         else:
             totals = [2 * margin for margin in self.padding]
         return [margin for total in reversed(totals) for margin in (total // 2, total - total // 2)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposedConvolution(Dense):
+    """A transposed convolution without groups. Its weight is given as [outputs, inputs, *kernel]."""
+
+    function: Callable[..., torch.Tensor]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    output_padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def apply(self, given: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        settings = (self.stride, self.padding, self.output_padding, 1, self.dilation)
+        return self.function(given.float(), weight.transpose(0, 1), bias, *settings)
+
+    def channels_last(self, output: torch.Tensor) -> torch.Tensor:
+        return output.movedim(1, -1)
+
+    def inputs(self, given: torch.Tensor, positions: Positions) -> torch.Tensor:
+        examples, *places = positions
+        offsets = torch.ones(self.kernel, device=given.device).nonzero().T
+        sources, reached = [], torch.ones((), dtype=torch.bool, device=given.device)
+        for axis, place in enumerate(places):
+            # Input i reaches the output at i * stride - padding + offset * dilation.
+            spread = place[:, None] + self.padding[axis] - offsets[axis] * self.dilation[axis]
+            source = (spread // self.stride[axis]).clamp(0, given.shape[2 + axis] - 1)
+            reached = reached & (source * self.stride[axis] == spread)
+            sources.append(source)
+        patches = given.movedim(1, -1)[(examples[:, None], *sources)].float() * reached[..., None]
+        return patches.mT.flatten(1)[:, None]

@@ -29,7 +29,7 @@ _ROWS_PER_COORDINATE, _INDEPENDENT_POSITIONS = 8, 16
 _TABLE_DAMPING = 0.003
 
 
-class Whitened(ABC):
+class WhitenedSite(ABC):
     """One site. `observe` all batches, `finish`, and then ask for the `witnesses` of each batch."""
 
     def __init__(self, site: Site, layout: Layout, groups: int, outputs: int) -> None:
@@ -40,7 +40,7 @@ class Whitened(ABC):
         self._direction: tuple[torch.Tensor, torch.Tensor | None]
 
     @staticmethod
-    def of(site: Site, layout: Layout) -> "Whitened":
+    def of(site: Site, layout: Layout) -> "WhitenedSite":
         return _WhitenedDense(site, layout, site.product) if isinstance(site.product, Dense) else _Table(site, layout)
 
     def observe(
@@ -105,7 +105,7 @@ class Whitened(ABC):
         return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
-class _WhitenedDense(Whitened):
+class _WhitenedDense(WhitenedSite):
     """A linear map or a convolution. Each group of a convolution has its own moments."""
 
     def __init__(self, site: Site, layout: Layout, product: Dense) -> None:
@@ -140,7 +140,7 @@ class _WhitenedDense(Whitened):
         return rows if self.site.bias is None else F.pad(rows, (0, 1), value=1.0)
 
 
-class _Table(Whitened):
+class _Table(WhitenedSite):
     """An embedding. Its inputs are one-hot, so A is diagonal: the tokens' frequencies, counted at every position."""
 
     def __init__(self, site: Site, layout: Layout) -> None:

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
-from gencallbacks._train.memory import free_if_large
-from gencallbacks._train.weights import as_array, is_continuous, tensors
+from gencallbacks._state.memory import free_if_large
+from gencallbacks._state.weights import as_array, is_continuous, tensors
 from gencallbacks._witness.autograd import NoGradient, differentiable, without_cudnn_for_recurrence
-from gencallbacks._witness.fallback import Untapped, derivative, is_matrix
+from gencallbacks._witness.fallback import UntappedWeight, derivative, is_matrix
 from gencallbacks._witness.layouts import find_layouts
 from gencallbacks._witness.taps import Site, Taps
-from gencallbacks._witness.whitened import Whitened
+from gencallbacks._witness.whitened import WhitenedSite
 
 # The second moments of a layer with many positions are taken from a sample of about so many.
 _POSITIONS = 2**14
@@ -92,13 +92,13 @@ class _Passes:
             # Gradient checkpointing repeats the forward pass outside of the taps, and must find the same operations.
             self._taps = Taps(weights, opens_attention=False)
             layouts = find_layouts(self._taps, partial(self._tapped_scores, largest))
-        self._sites = {site: Whitened.of(site, layout) for site, layout in layouts.items() if layout is not None}
+        self._sites = {site: WhitenedSite.of(site, layout) for site, layout in layouts.items() if layout is not None}
         tapped = {site.weight.name for site in self._sites}
         matrices = {name for name, weight in weights.items() if name not in tapped and is_matrix(weight)}
         # Each layer that falls back costs two more passes, which a norm or a bias beside a matrix is not worth.
         covered = {layer_of[name] for name in tapped | matrices}
         self._untapped = {
-            name: Untapped(weight)
+            name: UntappedWeight(weight)
             for name, weight in weights.items()
             if name in matrices or layer_of[name] not in covered
         }

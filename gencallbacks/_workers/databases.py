@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partialmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from gencallbacks._isolation import files
+from gencallbacks._workers import files
 
 
-def connect(real: Callable[..., Any], /, database: Any, *args: object, **kwargs: object) -> Any:
+def connect(real: Callable[..., "_Connection"], /, database: str, *args: object, **kwargs: object) -> object:
     """The substitute for `sqlite3.connect`."""
     path, mode = os.fsdecode(database), None
     if kwargs.get("uri") and path.startswith("file:"):
@@ -41,8 +41,8 @@ def _read_only(path: str) -> str:
 
 
 class _Cursor(sqlite3.Cursor):
-    def _run(self, name: str, statement: str, *values: Any) -> Any:
-        connection: Any = self.connection
+    def _run(self, name: str, statement: str, *values: Any) -> object:
+        connection = cast("_Connection", self.connection)
         values = (list(values[0]),) if name == "executemany" else values
         try:
             return getattr(super(), name)(statement, *values)
@@ -60,7 +60,7 @@ class _Cursor(sqlite3.Cursor):
 
 
 class _Connection(sqlite3.Connection):
-    reopening: tuple[str, Any, dict[str, Any]] | None = None
+    reopening: tuple[str, Any, Any] | None = None
 
     def move_to_a_copy(self) -> None:
         assert self.reopening is not None
@@ -79,7 +79,7 @@ class _Connection(sqlite3.Connection):
     def cursor(self, factory: Any = _Cursor) -> Any:
         return super().cursor(factory)
 
-    def _run(self, name: str, *args: object) -> Any:
+    def _run(self, name: str, *args: object) -> object:
         return getattr(self.cursor(), name)(*args)
 
     execute = partialmethod(_run, "execute")  # type: ignore[assignment]

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeGuard
 
 from gencallbacks._compat.private import SAVE_OPENER
-from gencallbacks._isolation.listing import Listing
-from gencallbacks._isolation.overlay import Overlay
-from gencallbacks._isolation.patching import install
+from gencallbacks._workers.listing import Listing
+from gencallbacks._workers.overlay import Overlay
+from gencallbacks._workers.patching import install
 
 Translation = Callable[[Overlay, str], str]
 _READ, _RELINK, _REPLACE, _CHANGE = Overlay.to_read, Overlay.to_relink, Overlay.to_replace, Overlay.to_change
@@ -106,10 +106,10 @@ def _refuse_change(event: str, arguments: tuple[Any, ...]) -> None:
                 raise PermissionError(errno.EACCES, "gencallbacks does not let a copy change this file", path)
 
 
-def _paths(**translations: Translation | None) -> Callable[..., Any]:
+def _paths(**translations: Translation | None) -> Callable[..., object]:
     """A substitute that translates the function's first arguments, which are named here in their order."""
 
-    def substitute(real: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    def substitute(real: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         # A path that is relative to an open directory is left to `_refuse_change`.
         relative = any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items())
         if relative or getattr(_thread, "real", False):
@@ -120,22 +120,23 @@ def _paths(**translations: Translation | None) -> Callable[..., Any]:
                 place: Any = positional if position < len(args) else kwargs
                 key = position if position < len(args) else name
                 if translate and (place is positional or name in kwargs) and is_path(place[key]):
-                    translated = translate(view, path := os.fsdecode(place[key]))
+                    path = os.fsdecode(place[key])
+                    translated = translate(view, path)
                     place[key] = place[key] if translated == path else translated
             return real(*positional, **kwargs)
 
     return substitute
 
 
-def is_path(value: object) -> bool:
+def is_path(value: object) -> TypeGuard[str | bytes | os.PathLike[str]]:
     return isinstance(value, str | bytes | os.PathLike) and os.fsdecode(value) not in ("", ":memory:")
 
 
-def _list(real: Callable[..., object], /, path: object = None) -> Any:
+def _list(real: Callable[..., object], /, path: object = None) -> object:
     return _paths(path=_READ)(real, "." if path is None else path)
 
 
-def _scan(real: Callable[..., object], /, path: Any = None) -> Any:
+def _scan(real: Callable[..., object], /, path: str | None = None) -> object:
     folder = "." if path is None else path
     if getattr(_thread, "real", False):
         return real(folder)
@@ -144,11 +145,11 @@ def _scan(real: Callable[..., object], /, path: Any = None) -> Any:
     return Listing(folder) if mirrored else _list(real, folder)
 
 
-def _stat(real: Callable[..., object], /, path: object, **kwargs: object) -> Any:
+def _stat(real: Callable[..., object], /, path: object, **kwargs: object) -> object:
     return _paths(path=_READ if kwargs.get("follow_symlinks", True) else Overlay.to_inspect)(real, path, **kwargs)
 
 
-def _make_directory(real: Callable[..., object], /, path: Any, *args: object, **kwargs: object) -> None:
+def _make_directory(real: Callable[..., object], /, path: str, *args: object, **kwargs: object) -> None:
     """Let a copy make, once, a directory that exists: the user's own fit has made it, with the same hook."""
     first = os.path.abspath(path) not in view.made
     view.made.add(os.path.abspath(path))
@@ -156,8 +157,9 @@ def _make_directory(real: Callable[..., object], /, path: Any, *args: object, **
         _paths(path=Overlay.to_create)(real, path, *args, **kwargs)
 
 
-def _open(real: Callable[..., object], /, file: object, mode: str = "r", *args: object, **kwargs: Any) -> Any:
-    if (opener := kwargs.get("opener")) is not None and not getattr(_thread, "real", False):
+def _open(real: Callable[..., object], /, file: object, mode: str = "r", *args: object, **kwargs: object) -> object:
+    opener = kwargs.get("opener")
+    if callable(opener) and not getattr(_thread, "real", False):
         # The opener calls `os.open`, which does the translation.
         with real_files():
             return real(file, mode, *args, **{**kwargs, "opener": real_files(False)(opener)})
@@ -165,7 +167,9 @@ def _open(real: Callable[..., object], /, file: object, mode: str = "r", *args: 
     return _paths(file=translate)(real, file, mode, *args, **kwargs)
 
 
-def _open_descriptor(real: Callable[..., object], /, path: object, flags: int, *args: object, **kwargs: object) -> Any:
+def _open_descriptor(
+    real: Callable[..., object], /, path: object, flags: int, *args: object, **kwargs: object
+) -> object:
     return _paths(path=_CHANGE if flags & _WRITE_FLAGS else _READ)(real, path, flags, *args, **kwargs)
 
 
@@ -181,12 +185,12 @@ def _map(
     real: Callable[..., object],
     /,
     kind: type,
-    filename: Any,
+    filename: object,
     dtype: object = "uint8",
     mode: str = "r+",
     *args: object,
     **kw: object,
-) -> Any:
+) -> object:
     """A map is writable by default. If the user's training has not changed its file, writes stay in memory."""
     with real_files():
         if mode in ("r+", "readwrite") and is_path(filename) and view.is_only_read(os.fsdecode(filename)):

@@ -3,7 +3,7 @@
 import math
 import pickle
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,11 +13,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from gencallbacks._compat.namespaces import classes, is_a
 from gencallbacks._errors import SetupError
-from gencallbacks._isolation.parcel import Parcel
-from gencallbacks._isolation.process_state import ProcessState
-from gencallbacks._isolation.reductions import NotSent
-from gencallbacks._isolation.serve import DeviceClosed, begin_study
-from gencallbacks._isolation.worker import Worker
+from gencallbacks._workers.parcel import Parcel
+from gencallbacks._workers.process_state import ProcessState
+from gencallbacks._workers.reductions import NotSent
+from gencallbacks._workers.serve import DeviceClosed, begin_study
+from gencallbacks._workers.worker import Worker
 
 T = TypeVar("T")
 _DATA = (Dataset, DataLoader, *classes("LightningDataModule"))
@@ -34,7 +34,7 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
-        self.objects: list[Any] = []
+        self.objects: list[object] = []
         self.began = time.time()
         self._taken: tuple[ProcessState, list[Parcel]] | None = None
 
@@ -73,9 +73,9 @@ def _refusing() -> Iterator[None]:
         ) from error
 
 
-def _with_parts(thing: Any) -> Iterator[Any]:
+def _with_parts(thing: Any) -> Iterator[object]:
     """An object and the parts of it that the package keeps references to."""
-    parts: Any = ()
+    parts: Iterable[object] = ()
     if isinstance(thing, DataLoader):
         parts = thing.dataset, thing.collate_fn, thing.worker_init_fn
     elif isinstance(thing, Subset):
@@ -113,7 +113,7 @@ class Isolation:
         deadline: When a call is given up with `OutOfTime`, by `time.monotonic`. Starting a worker postpones it.
     """
 
-    def __init__(self, data: Snapshot, device: torch.device, *shared: Any) -> None:
+    def __init__(self, data: Snapshot, device: torch.device, *shared: object) -> None:
         self.data, self.device, self.shared, self.deadline = data, device, [*data.objects, *shared], math.inf
         self._worker: Worker | None = None
 
@@ -140,7 +140,8 @@ class Isolation:
             raise CannotIsolate(
                 f"Copies run in another process, and your code uses {error}. Open a connection or handle when it is "
                 "first used, and leave it out in `__getstate__`. For an attribute of the module, `model_factory` will "
-                "do too. Or skip that code in copies, as docs/safety.md shows. `Study` and `runs=0` need no copies."
+                "do too. Or skip that code in copies, as docs/reference/safety.md shows. `Study` and `runs=0` need "
+                "no copies."
             ) from error
         except DeviceClosed as error:
             raise CannotIsolate(

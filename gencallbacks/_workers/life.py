@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from importlib import import_module
+from multiprocessing.connection import Connection
 
 import psutil
 
@@ -15,7 +16,7 @@ import psutil
 STEERING_SIGNALS = [each for each in signal.Signals if each.name[3:] in ("HUP", "INT", "TERM", "USR1", "USR2")]
 
 
-def live(connection: object, parent: int, scratch: str) -> None:
+def live(connection: Connection, parent: int, scratch: str) -> None:
     """A worker's whole life."""
     for number in STEERING_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -32,7 +33,7 @@ def live(connection: object, parent: int, scratch: str) -> None:
     # Imports make millions of objects and no garbage. `serve` turns the collector on again.
     gc.disable()
     try:
-        import_module("gencallbacks._isolation.serve").serve(connection, scratch)
+        import_module("gencallbacks._workers.serve").serve(connection, scratch)
     except (EOFError, ConnectionError):
         kill(os.getpid())
     finally:

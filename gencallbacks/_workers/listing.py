@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 
 class Entry:
     """An `os.DirEntry` that answers through the redirected functions."""
 
-    def __init__(self, folder: Any, name: str) -> None:
+    def __init__(self, folder: str, name: str) -> None:
         self.name, self.path = name, os.path.join(folder, name)
 
     def __fspath__(self) -> str:
@@ -33,7 +32,7 @@ class Entry:
 class Listing(Iterator[Entry]):
     """The entries of a folder, as an iterator that can be used in a `with` block."""
 
-    def __init__(self, folder: Any) -> None:
+    def __init__(self, folder: str) -> None:
         self._entries = iter([Entry(folder, name) for name in os.listdir(folder)])
 
     def __next__(self) -> Entry:

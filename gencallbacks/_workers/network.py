@@ -16,16 +16,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import wraps
 from traceback import walk_stack
-from typing import Any, ParamSpec, TypeVar
+from types import FrameType
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from gencallbacks._compat.private import FETCHING
-from gencallbacks._isolation import files, landlock
-from gencallbacks._isolation.patching import install
+from gencallbacks._workers import files, landlock
+from gencallbacks._workers.patching import install
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Address = tuple[str, int] | str | bytes
+
 _MARK = "_gencallbacks_reads"
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 # These start compilers, or ask the system about itself.
@@ -33,7 +36,7 @@ _MAY_START_PROGRAMS = ("ctypes", "cupy", "joblib", "numba", "platform", "torch",
 _NO_CONTENT = b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n"
 _ACCEPTED = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}"
 _reader: ThreadPoolExecutor | None = None
-_fetches: list[Any] = []
+_fetches: list[object] = []
 _own_ports: set[int] = set()
 _sink: tuple[str, int]
 # What the hooks have tried in vain: "network" or "program".
@@ -109,7 +112,7 @@ def to_nowhere(kind: int) -> socket.socket:
     return connection
 
 
-def _callers() -> Iterator[Any]:
+def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in walk_stack(sys._getframe(1)))
 
 
@@ -125,7 +128,7 @@ def _listen(real: Callable[..., object], server: socket.socket, *args: object) -
         _own_ports.add(server.getsockname()[1])
 
 
-def _is_own(address: Any) -> bool:
+def _is_own(address: _Address) -> bool:
     """Whether an address is that of a server in this worker."""
     if isinstance(address, tuple):
         return address[0] in ("127.0.0.1", "::1", "::ffff:127.0.0.1") and address[1] in _own_ports
@@ -141,7 +144,7 @@ def _stays_inside(connection: socket.socket) -> bool:
     return False
 
 
-def _connect(real: Callable[..., object], connection: socket.socket, address: object) -> Any:
+def _connect(real: Callable[..., object], connection: socket.socket, address: _Address) -> object:
     if _is_own(address) or connection.type == socket.SOCK_DGRAM:
         return real(connection, address)
     if is_fetching():
@@ -152,7 +155,9 @@ def _connect(real: Callable[..., object], connection: socket.socket, address: ob
     return real(connection, _sink if connection.family == socket.AF_INET else (f"::ffff:{_sink[0]}", _sink[1]))
 
 
-def _send(real: Callable[..., object], connection: socket.socket, data: Any, *args: object, **kwargs: object) -> Any:
+def _send(
+    real: Callable[..., object], connection: socket.socket, data: bytes, *args: object, **kwargs: object
+) -> object:
     """A hook may find a connection open, if it shares a client with the dataset."""
     is_datagram = connection.type == socket.SOCK_DGRAM
     if is_fetching() or (_stays_inside(connection) and not is_datagram):
@@ -168,7 +173,7 @@ def _send(real: Callable[..., object], connection: socket.socket, data: Any, *ar
 
 def _wrap_socket(
     real: Callable[..., object], context: object, sock: socket.socket, *args: object, **kwargs: object
-) -> Any:
+) -> object:
     return sock if _stays_inside(sock) else real(context, sock, *args, **kwargs)
 
 
@@ -190,7 +195,7 @@ class _Sink(socketserver.BaseRequestHandler):
                 pass
 
 
-def _start_program(real: Callable[..., Any], popen: object, args: object, *more: object, **options: object) -> None:
+def _start_program(real: Callable[..., None], popen: object, args: object, *more: object, **options: object) -> None:
     """A hook's program would act on the real files and servers, so an empty one runs in its place.
 
     If the hook wants its output, none is made up: it runs where the kernel confines it, and is refused elsewhere.

@@ -49,13 +49,15 @@ class Overlay:
 
     def to_read(self, path: str) -> str:
         """The file that holds what the copy expects at this path."""
-        if not self._mirrored or self._root_of(real := self._real(path)) is None:
+        real = self._if_touched(path)
+        if real is None:
             return path
         return os.path.realpath(self._mirror_of(real))
 
     def to_inspect(self, path: str) -> str:
         """As `to_read`, but a link that the user or the copy has made is not followed."""
-        if not self._mirrored or self._root_of(real := self._real(path)) is None:
+        real = self._if_touched(path)
+        if real is None:
             return path
         entry = os.path.join(os.path.realpath(self._mirror_of(real.parent)), real.name)
         target = os.readlink(entry) if os.path.islink(entry) else ""
@@ -67,7 +69,8 @@ class Overlay:
 
     def to_create(self, path: str) -> str:
         """The place of a new directory or link. If the name is taken, the system refuses it without any mirror."""
-        return taken if os.path.exists(taken := self.to_read(path)) else self.to_relink(path)
+        taken = self.to_read(path)
+        return taken if os.path.exists(taken) else self.to_relink(path)
 
     def to_relink(self, path: str) -> str:
         """The entry to remove or rename. It may be a link to the real file, so it must not be written."""
@@ -108,6 +111,13 @@ class Overlay:
         if whole.is_relative_to(self.folder):
             return Path(whole.anchor, whole.relative_to(self.folder))
         return Path(os.path.realpath(whole.parent), whole.name)
+
+    def _if_touched(self, path: str) -> Path | None:
+        """The same, or None for a path that lies in no mirrored directory."""
+        if not self._mirrored:
+            return None
+        real = self._real(path)
+        return None if self._root_of(real) is None else real
 
     def _mirror_of(self, real: Path) -> Path:
         return self.folder / real.relative_to(real.anchor)

@@ -16,14 +16,14 @@ from typing import Any
 import cloudpickle
 from joblib.externals.loky.backend import resource_tracker
 
-from gencallbacks._isolation.pickler import Definitions, Pickler
+from gencallbacks._workers.pickler import Definitions, Pickler
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 2**20
 # cloudpickle's list of what goes by value is one for the whole process.
 _one_at_a_time = threading.RLock()
 # In a worker: the objects that parcels refer to by their place, and where a cluster's node has put each file.
-held: list[Any] = []
+held: list[object] = []
 moved: dict[str, str] = {}
 
 
@@ -43,7 +43,11 @@ class Parcel:
     """
 
     def __init__(
-        self, thing: Any, shared: list[Any], adds: tuple[type, ...] = (), instead: Mapping[int, Any] | None = None
+        self,
+        thing: object,
+        shared: list[object],
+        adds: tuple[type, ...] = (),
+        instead: Mapping[int, object] | None = None,
     ) -> None:
         descriptor, self.path = tempfile.mkstemp(prefix="gencallbacks-")
         remove_with(self, self.path, "file")
@@ -55,7 +59,8 @@ class Parcel:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 self._spans.append((file.tell(), file.write(buffer.raw())))
 
-            pickler = _Pickler(pickled := io.BytesIO(), write, shared, adds, instead or {})
+            pickled = io.BytesIO()
+            pickler = _Pickler(pickled, write, shared, adds, instead or {})
             dump(pickler, (thing, Definitions()))
             write(pickle.PickleBuffer(pickled.getbuffer()))
         self._inner, self.is_whole = pickler.parcels, pickler.is_whole
@@ -65,7 +70,7 @@ class Parcel:
     def parts(self) -> "list[Parcel]":
         return [self, *(part for inner in self._inner for part in inner.parts)]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_inner": (), "globals": {}}
 
     def open(self) -> Any:
@@ -87,7 +92,8 @@ def dump(pickler: Pickler, thing: object) -> None:
 
 def check_disk(size: int) -> None:
     """Raise `OSError` unless so many bytes leave the temporary folder at least as much room as they take."""
-    if size > _SMALL_BYTES and 2 * size > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+    folder = tempfile.gettempdir()
+    if size > _SMALL_BYTES and 2 * size > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, f"{folder} has no room for {size / 1e6:,.0f} MB. Set TMPDIR to a larger disk")
 
 
@@ -105,11 +111,13 @@ def remove_with(owner: object, path: str, kind: str, first: Callable[[], None] =
 
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: Any, shared: Sequence[Any], buffers: Sequence[memoryview] = ()) -> None:
+    def __init__(
+        self, pickled: bytes | memoryview, shared: Sequence[object], buffers: Sequence[memoryview] = ()
+    ) -> None:
         super().__init__(io.BytesIO(pickled), buffers=buffers)
         self._shared = shared
 
-    def persistent_load(self, place: int) -> Any:
+    def persistent_load(self, place: int) -> object:
         return self._shared[place]
 
 
@@ -118,7 +126,7 @@ class _Pickler(Pickler):
 
     parcels: tuple[Parcel, ...] = ()
 
-    def reducer_override(self, thing: object) -> Any:
+    def reducer_override(self, thing: object) -> object:
         if type(thing) is Parcel:
             self.parcels += (thing,)
         return super().reducer_override(thing)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from functools import update_wrapper
 from pkgutil import resolve_name
 from types import MethodType, ModuleType
-from typing import Any
 
 # `substitute(real, *args, **kwargs)` answers for a function, which is named as "module:Class.function".
-Substitutes = Mapping[str, Callable[..., Any]]
+Substitutes = Mapping[str, Callable[..., object]]
 
 
 def install(substitutes: Substitutes) -> None:
@@ -22,7 +21,8 @@ def install(substitutes: Substitutes) -> None:
         inside, _, name = dotted.rpartition(".")
         owner = resolve_name(f"{module}:{inside}")
         # Some exist only on some systems.
-        if hasattr(owner, name) and not isinstance(real := getattr(owner, name), _Replaced):
+        real = getattr(owner, name, None)
+        if real is not None and not isinstance(real, _Replaced):
             replacement = _Replaced(real, substitute, is_method=inspect.isclass(owner))
             setattr(owner, name, replacement)
             if isinstance(owner, ModuleType):
@@ -41,14 +41,14 @@ def install(substitutes: Substitutes) -> None:
 class _Replaced:
     """Unlike a Python function, it does not become a method when a class keeps it, and nor do the real ones."""
 
-    def __init__(self, real: Any, substitute: Callable[..., Any], is_method: bool) -> None:
+    def __init__(self, real: Callable[..., object], substitute: Callable[..., object], is_method: bool) -> None:
         update_wrapper(self, real, updated=())
         self._real, self._substitute, self._is_method = real, substitute, is_method
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._substitute(self._real, *args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return MethodType(self, instance) if self._is_method and instance is not None else self
 
     def __reduce__(self) -> str:

@@ -5,7 +5,7 @@ import marshal
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import cloudpickle
 
 from gencallbacks._errors import first_line
-from gencallbacks._isolation import users_code
-from gencallbacks._isolation.reductions import Missing, reduction, same, set_all
+from gencallbacks._workers import users_code
+from gencallbacks._workers.reductions import Missing, reduction, same, set_all
 
 _PLAIN = (bool, int, float, str, NoneType)
 _DEFINITIONS = (type, FunctionType, ModuleType)
@@ -37,7 +37,7 @@ class Globals:
     def __init__(self, module: ModuleType) -> None:
         self.module = module
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return users_code.globals_of, users_code.location(self.module)
 
 
@@ -51,12 +51,12 @@ class Pickler(cloudpickle.Pickler):
     """
 
     def __init__(
-        self, file: Any, write: Any, shared: list[Any], adds: tuple[type, ...], instead: Mapping[int, Any]
+        self, file: object, write: object, shared: list[object], adds: tuple[type, ...], instead: Mapping[int, object]
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL, write)
         self._shared, self._places, self._adds, self._instead = shared, places_of(shared), adds, instead
         self.modules, self.is_whole = users_code.users_modules(), True
-        self.globals: dict[int, tuple[Any, Name]] = {}
+        self.globals: dict[int, tuple[object, Name]] = {}
         self.globals_ref.update({id(vars(module)): Globals(module) for module in self.modules.values()})
         self._names: dict[int, list[Name]] = defaultdict(list)
         for name, module in self.modules.items():
@@ -70,7 +70,7 @@ class Pickler(cloudpickle.Pickler):
         self._wanted: set[Name] = set()
         self._sent: set[Name] = set()
 
-    def persistent_id(self, thing: object) -> Any:
+    def persistent_id(self, thing: object) -> object:
         if self._adds and issubclass(type(thing), self._adds) and id(thing) not in self._places:
             self._places[id(thing)] = len(self._shared)
             self._shared.append(thing)
@@ -81,7 +81,7 @@ class Pickler(cloudpickle.Pickler):
             self.globals[id(thing)] = thing, self._names[id(thing)][0]
         return place
 
-    def reducer_override(self, thing: Any) -> Any:
+    def reducer_override(self, thing: Any) -> object:
         kind = type(thing)
         if id(thing) in self._instead:
             return same, (self._instead[id(thing)],)
@@ -104,7 +104,7 @@ class Pickler(cloudpickle.Pickler):
             return Missing, (f"a {kind.__name__}, which cannot be pickled ({first_line(error)})",)
         return found if isinstance(found, tuple) else NotImplemented
 
-    def _code(self, code: CodeType) -> Any:
+    def _code(self, code: CodeType) -> object:
         self._words.update(_words_in(code))
         # cloudpickle would drop the file's name, which tracebacks, TorchScript and Triton need.
         return marshal.loads, (marshal.dumps(code),)
@@ -127,14 +127,14 @@ class Pickler(cloudpickle.Pickler):
         make, (code, _, *arguments), (attributes, slots), *rest = found
         return make, (code, LibraryGlobals(library), *arguments), (attributes, {**slots, "__globals__": {}}), *rest
 
-    def _module(self, module: ModuleType) -> Any:
+    def _module(self, module: ModuleType) -> object:
         name = module.__name__
         if self.modules.get(name) is not module:
             return (resolve_name, (name,)) if type(module) is not ModuleType else NotImplemented
         self._reached.add(name)
         return users_code.empty_module, users_code.location(module)
 
-    def _definitions(self) -> tuple[Any, ...]:
+    def _definitions(self) -> tuple[object, ...]:
         """Of a module that the code holds or imports, send what the code names, and all plain values."""
         held = self._reached | {name for name in self.modules if name.rpartition(".")[2] in self._words}
         self._want(held, lambda key, value: key in self._words or type(value) in _PLAIN)
@@ -147,14 +147,14 @@ class Pickler(cloudpickle.Pickler):
         definitions = [(Globals(self.modules[name]), key, vars(self.modules[name])[key]) for name, key in new]
         return _define, (definitions, Definitions() if new else None)
 
-    def _want(self, modules: set[str], is_wanted: Any) -> None:
+    def _want(self, modules: set[str], is_wanted: Callable[[str, object], bool]) -> None:
         for name in modules:
             keys = [key for key, value in list(vars(self.modules[name]).items()) if is_wanted(key, value)]
             self._wanted.update((name, key) for key in keys if key.isidentifier() and not key.startswith("__"))
 
 
 class LibraryGlobals(Globals):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return vars, (self.module,)
 
 
@@ -168,8 +168,9 @@ def _own_reduction(thing: object) -> Any:
     live = vars(thing) if kind.__dictoffset__ else {}
     before = dict(live)
     found = thing.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    if not isinstance(found, tuple) or len(found) < 3 or not isinstance(state := found[2], dict):
+    if not isinstance(found, tuple) or len(found) < 3 or not isinstance(found[2], dict):
         return found
+    state = found[2]
     parts = [*found, None, None, None][:6]
     if state is live:
         # `state = self.__dict__` followed by `del state[...]` would take that from the user's own object.
@@ -194,6 +195,6 @@ def _words_in(code: CodeType) -> Iterator[str]:
             yield from _words_in(constant)
 
 
-def _define(definitions: list[tuple[dict[str, Any], str, Any]], more: None) -> None:
+def _define(definitions: list[tuple[dict[str, object], str, object]], more: None) -> None:
     for names, key, value in definitions:
         names[key] = value

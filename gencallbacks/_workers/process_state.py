@@ -8,14 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import Any
 
 import torch
 from PIL import Image, ImageFile, PngImagePlugin
 from torch.serialization import add_safe_globals, get_safe_globals
 
-from gencallbacks._isolation import trackers
-from gencallbacks._isolation.files import real_files
+from gencallbacks._workers import trackers
+from gencallbacks._workers.files import real_files
 
 # What has an `fp32_precision` since torch 2.9. A parent comes before the parts that inherit its value.
 _FP32_PRECISIONS = (
@@ -31,7 +30,7 @@ _PILLOW = {
     "pixels": (Image, "MAX_IMAGE_PIXELS"),
     "text": (PngImagePlugin, "MAX_TEXT_CHUNK"),
 }
-Setting = tuple[Callable[[], Any], Callable[[Any], None]]
+Setting = tuple[Callable[[], object], Callable[..., None]]
 
 
 def _attribute(path: str) -> Setting:
@@ -62,7 +61,7 @@ _TORCH_SETTINGS: dict[str, Setting] = {
 }
 
 
-def torch_settings() -> dict[str, Any]:
+def torch_settings() -> dict[str, object]:
     """The values of torch's global settings that shape a training."""
     found = {}
     for name, (read, _) in _TORCH_SETTINGS.items():
@@ -72,7 +71,7 @@ def torch_settings() -> dict[str, Any]:
     return found
 
 
-def apply_torch_settings(settings: dict[str, Any]) -> None:
+def apply_torch_settings(settings: dict[str, object]) -> None:
     now = torch_settings()
     for name, value in settings.items():
         if now.get(name) != value:
@@ -89,10 +88,14 @@ class ProcessState:
     path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
     start_method: str | None = field(default_factory=partial(multiprocessing.get_start_method, allow_none=True))
-    pillow: dict[str, Any] = field(default_factory=lambda: {name: getattr(*place) for name, place in _PILLOW.items()})
-    safe_globals: list[Any] = field(default_factory=get_safe_globals)
-    torch: dict[str, Any] = field(default_factory=torch_settings)
-    trackers: dict[str, dict[str, Any]] = field(default_factory=trackers.describe_users)
+    pillow: dict[str, object] = field(
+        default_factory=lambda: {name: getattr(*place) for name, place in _PILLOW.items()}
+    )
+    safe_globals: list[Callable[..., object] | tuple[Callable[..., object], str]] = field(
+        default_factory=get_safe_globals
+    )
+    torch: dict[str, object] = field(default_factory=torch_settings)
+    trackers: dict[str, dict[str, object]] = field(default_factory=trackers.describe_users)
 
     def apply(self, variables: dict[str, str]) -> None:
         """Bring a worker into this state, but for these environment variables."""

@@ -14,6 +14,7 @@ import sqlite3
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, singledispatch
@@ -28,10 +29,10 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from gencallbacks._compat.namespaces import classes, plain_attributes
 from gencallbacks._compat.private import COMPILED, LRU_CACHE, resolved_interpolation, state_of_uncompiled, threads_of
-from gencallbacks._isolation import network, trackers
+from gencallbacks._workers import network, trackers
 
 # What `__reduce__` returns, or None to leave the object to pickle.
-Reduction = tuple[Any, ...] | None
+Reduction = tuple[object, ...] | None
 # A larger storage stays mapped from its file, so that workers share it and it is read only if it is used.
 _MAPPED_BYTES = 2**20
 _SCRATCH_MAP_BYTES = 2**26
@@ -64,12 +65,13 @@ def reduction(thing: Any) -> Reduction:
     kind = type(thing)
     if kind.__module__.startswith("h5py") and kind.__name__ in ("File", "Group", "Dataset") and thing:
         return _open_hdf5, (os.path.abspath(thing.file.filename), None if kind.__name__ == "File" else thing.name)
-    if (state := resolved_interpolation(thing)) is not None:
+    state = resolved_interpolation(thing)
+    if state is not None:
         return object.__new__, (kind,), state
     return trackers.reduction(kind)
 
 
-def _register(kinds: Any, function: Any) -> None:
+def _register(kinds: type | tuple[type, ...], function: Callable[..., Reduction]) -> None:
     for kind in kinds if isinstance(kinds, tuple) else [kinds]:
         reduction.register(kind, function)
 
@@ -108,7 +110,7 @@ def _datamodule(data: Any) -> Reduction:
     return None
 
 
-def _global_generators() -> list[Any]:
+def _global_generators() -> list[object]:
     return [random.random.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
 
 
@@ -121,7 +123,7 @@ def _generator(generator: object) -> Reduction:
     return (_global_generator, (places[0],)) if places else None
 
 
-def _global_generator(place: int) -> Any:
+def _global_generator(place: int) -> object:
     return _global_generators()[place]
 
 
@@ -184,7 +186,9 @@ def _tensor(tensor: torch.Tensor) -> Reduction:
 
 @reduction.register
 def _storage(storage: torch.UntypedStorage) -> Reduction:
-    if storage.device.type == "cpu" and not storage.resizable() and (place := _place_in_a_file(storage)):
+    may_be_mapped = storage.device.type == "cpu" and not storage.resizable()
+    place = _place_in_a_file(storage) if may_be_mapped else None
+    if place:
         return _map_storage, (*place, storage.nbytes())
     content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return _load_storage, (PickleBuffer(content.cpu().numpy().data), storage.device)
@@ -207,7 +211,8 @@ def _place_in_a_file(storage: torch.UntypedStorage) -> tuple[str, int] | None:
 @reduction.register
 def _module(module: nn.Module) -> Reduction:
     """Copies are not compiled."""
-    if isinstance(original := dict(module.named_children()).get(COMPILED), nn.Module):
+    original = dict(module.named_children()).get(COMPILED)
+    if isinstance(original, nn.Module):
         return same, (original,)
     if _base_in_transformers(module) is not None:
         return object.__new__, (type(module),), module.__getstate__(), None, None, _set_up_pretrained
@@ -219,7 +224,7 @@ def _base_in_transformers(module: nn.Module) -> Any:
     return next((base for base in type(module).__mro__ if base.__name__ == "PreTrainedModel"), None)
 
 
-def _set_up_pretrained(module: Any, state: dict[str, Any]) -> None:
+def _set_up_pretrained(module: nn.Module, state: dict[str, object]) -> None:
     """Transformers learns which hidden states a class can give when one is built, which unpickling does not do."""
     module.__setstate__(state)
     with suppress(Exception):
@@ -233,55 +238,57 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Reduction:
     return object.__new__, (type(optimizer),), state, None, None, set_all
 
 
-def set_all(thing: object, attributes: dict[str, Any]) -> None:
+def set_all(thing: object, attributes: dict[str, object]) -> None:
     vars(thing).update(attributes)
 
 
-def same(thing: object) -> Any:
+def same(thing: object) -> object:
     return thing
 
 
-def _call(owner: object, name: str) -> Any:
+def _call(owner: object, name: str) -> object:
     return getattr(owner, name)()
 
 
-def _cached(function: object, parameters: dict[str, Any]) -> Any:
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return lru_cache(**parameters)(function)
 
 
-def _ctype(content: Any) -> tuple[Any, Any]:
+def _ctype(content: Any) -> tuple[object, object]:
     return (content._type_, content[:]) if hasattr(content, "__len__") else (type(content), content.value)
 
 
-def _shared_value(content: tuple[Any, Any]) -> Any:
+def _shared_value(content: tuple[Any, Any]) -> object:
     return (multiprocessing.Array if isinstance(content[1], list | bytes) else multiprocessing.Value)(*content)
 
 
-def _socket(kind: int) -> Any:
+def _socket(kind: int) -> object:
     """What a hook sends through it is dropped. A dataset needs answers, and a connection cannot be taken over."""
     if network.is_fetching():
         return Missing("an open connection of your data")
     return network.to_nowhere(kind)
 
 
-def _load_script(saved: bytes) -> Any:
+def _load_script(saved: bytes) -> object:
     return torch.jit.load(io.BytesIO(saved))
 
 
-def _reopen(path: str, mode: str, encoding: str | None, position: int) -> Any:
+def _reopen(path: str, mode: str, encoding: str | None, position: int) -> object:
     file = open(path, mode, encoding=encoding)  # noqa: SIM115 (it stays open, as the user's does)
     file.seek(position)
     return file
 
 
-def _connect(path: str, rows: str, row_factory: Any, isolation_level: Any) -> sqlite3.Connection:
+def _connect(
+    path: str, rows: str, row_factory: Callable[..., object] | None, isolation_level: Any
+) -> sqlite3.Connection:
     connection = sqlite3.connect(path, isolation_level=isolation_level, check_same_thread=False)
     connection.executescript(rows)
     connection.row_factory = row_factory
     return connection
 
 
-def _open_hdf5(path: str, name: str | None) -> Any:
+def _open_hdf5(path: str, name: str | None) -> object:
     """Without a lock, since the user's process has the file open."""
     import h5py
 
@@ -289,7 +296,12 @@ def _open_hdf5(path: str, name: str | None) -> Any:
     return file if name is None else file[name]
 
 
-def _view(storage: torch.UntypedStorage, dtype: torch.dtype, place: Any, needs_grad: bool) -> torch.Tensor:
+def _view(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    place: tuple[int, tuple[int, ...], tuple[int, ...]],
+    needs_grad: bool,
+) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place).requires_grad_(needs_grad)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,13 +26,13 @@ from threadpoolctl import threadpool_limits
 
 from gencallbacks._compat.private import set_socket_folder
 from gencallbacks._errors import GeneralizationWarning, describe, log
-from gencallbacks._heap import return_freed_memory, reuse_freed_memory
-from gencallbacks._isolation import databases, files, landlock, network, parcel, patching, users_code
-from gencallbacks._isolation.life import STEERING_SIGNALS
-from gencallbacks._isolation.overlay import Overlay
-from gencallbacks._isolation.pickler import places_of
-from gencallbacks._isolation.process_state import ProcessState, apply_torch_settings
-from gencallbacks._isolation.reductions import NotSent
+from gencallbacks._workers import databases, files, landlock, network, parcel, patching, users_code
+from gencallbacks._workers.heap import return_freed_memory, reuse_freed_memory
+from gencallbacks._workers.life import STEERING_SIGNALS
+from gencallbacks._workers.overlay import Overlay
+from gencallbacks._workers.pickler import places_of
+from gencallbacks._workers.process_state import ProcessState, apply_torch_settings
+from gencallbacks._workers.reductions import NotSent
 
 # Compilers load what they cache by compiled code, which does not see the view.
 _CACHES = ("CUDA_CACHE_PATH", "NUMBA_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -41,9 +42,9 @@ _study = ExitStack()
 _sending = threading.Lock()
 
 
-def serve(connection: Any, scratch: str) -> None:
+def serve(connection: Connection, scratch: str) -> None:
     """Answer each task with its items, and then with "done" or "error". It ends only when the connection does."""
-    import_module("gencallbacks._study.user_fit")
+    import_module("gencallbacks._study.studied_fit")
     gc.freeze()
     gc.enable()
     _install_sandbox(Path(scratch))
@@ -93,7 +94,7 @@ def begin_study(state: ProcessState, began: float, device: torch.device, *parcel
         parcel.held.extend(opened(each, network.fetching))
 
 
-def opened(sent: parcel.Parcel, how: Callable[[Any], Any] = lambda function: function) -> Any:
+def opened(sent: parcel.Parcel, how: Callable[..., Callable[[], object]] = lambda function: function) -> Any:
     """A parcel's contents. Raises `NotSent` if they cannot be rebuilt."""
     try:
         return how(sent.open)()
@@ -177,21 +178,21 @@ def _redirect_files(view: Overlay) -> None:
 
 
 class _View:
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _redirect_files, (files.view,)
 
 
-def _prepare(real: Callable[..., Any], *args: object) -> dict[str, Any]:
+def _prepare(real: Callable[..., dict[str, object]], *args: object) -> dict[str, object]:
     """A loader's worker that is not forked unpickles this first, and so gets the same view."""
     return {**real(*args), "view": _View()}
 
 
-def _set_handler(worker: int, real: Callable[..., object], number: int, handler: object) -> Any:
+def _set_handler(worker: int, real: Callable[..., object], number: int, handler: object) -> object:
     """Lightning would end a copy on a signal that is meant for the job. A loader's workers keep their own handlers."""
     return signal.getsignal(number) if number in STEERING_SIGNALS and os.getpid() == worker else real(number, handler)
 
 
-def _send(connection: Any, *message: object) -> None:
+def _send(connection: Connection, *message: object) -> None:
     """By plain pickle, in which a class of the user's is a name. In their process that is their own class again."""
     places = places_of(parcel.held)
 
@@ -199,7 +200,8 @@ def _send(connection: Any, *message: object) -> None:
         def persistent_id(self, thing: object) -> int | None:
             return places.get(id(thing))
 
-    Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+    file = io.BytesIO()
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
     with _sending:
         connection.send_bytes(file.getbuffer())
 

@@ -32,12 +32,12 @@ class Sink:
         return Sink()
 
 
-class _Values(dict[str, Any]):
+class _Values(dict[str, object]):
     """A run's config or summary: a dict whose keys are attributes too."""
 
     __setattr__ = dict.__setitem__
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(name)
         return self[name]
@@ -45,7 +45,7 @@ class _Values(dict[str, Any]):
     def update(self, values: Any = (), **_: object) -> None:  # type: ignore[override]
         super().update(vars(values) if hasattr(values, "__dict__") and not hasattr(values, "keys") else values)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return dict(self)
 
 
@@ -61,16 +61,17 @@ run: Any = Sink()
 vars(run).update(config=_Values(), summary=_Summary())
 
 
-def describe_users() -> dict[str, dict[str, Any]]:
+def describe_users() -> dict[str, dict[str, object]]:
     """The trackers that this process has imported, each with what a copy may read of its run."""
-    found: dict[str, dict[str, Any]] = {name: {} for name in _ON_THE_RUN if name in sys.modules}
-    if (active := getattr(sys.modules.get("wandb"), "run", None)) is not None:
+    found: dict[str, dict[str, object]] = {name: {} for name in _ON_THE_RUN if name in sys.modules}
+    active = getattr(sys.modules.get("wandb"), "run", None)
+    if active is not None:
         found["wandb"] = {name: getattr(active, name, None) for name in _READABLE}
         found["wandb"]["config"] = active.config.as_dict()
     return found
 
 
-def stand_in(users: dict[str, dict[str, Any]]) -> None:
+def stand_in(users: dict[str, dict[str, object]]) -> None:
     """In a worker, replace these trackers, and begin the stand-in's run anew."""
     described = dict(users.get("wandb", {}))
     run.summary.clear()
@@ -84,7 +85,7 @@ def stand_in(users: dict[str, dict[str, Any]]) -> None:
             names.update(run=run, config=run.config, summary=run.summary, init=lambda *_, **__: run)
 
 
-def reduction(kind: type) -> tuple[Any, ...] | None:
+def reduction(kind: type) -> tuple[object, ...] | None:
     """How an object of this class is pickled if it is a tracker's, and else None."""
     package = kind.__module__.partition(".")[0]
     if package == "wandb" and kind.__name__ in ("Run", "Config", "SummaryDict"):
@@ -94,5 +95,5 @@ def reduction(kind: type) -> tuple[Any, ...] | None:
     return None
 
 
-def _of_the_run(name: str | None) -> Any:
+def _of_the_run(name: str | None) -> object:
     return run if name is None else getattr(run, name)

@@ -11,9 +11,11 @@ from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
-from typing import Any
 
 _INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "<frozen")
+# A module's name, the attributes that say where its file is, and the same of its package.
+Location = tuple[str, Mapping[str, object], "Location | None"]
+
 _made: set[str] = set()
 
 
@@ -25,37 +27,39 @@ def is_users_file(path: str | None) -> bool:
 
 def users_modules() -> dict[str, ModuleType]:
     """The script, and the modules that were loaded from the user's own source files."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and (name == "__main__" or _is_users_source(vars(module).get("__file__"))):
-            found[name] = module
-    return {name: each for name, each in found.items() if name == each.__name__ and not _is_ours(name)}
+    modules = {name: module for name, module in sys.modules.copy().items() if type(module) is ModuleType}
+    return {
+        name: module
+        for name, module in modules.items()
+        if _is_users_module(name, module.__dict__.get("__file__")) and name == module.__name__
+    }
 
 
-def _is_ours(name: str) -> bool:
-    return name.partition(".")[0] == "gencallbacks"
+@cache
+def _is_users_module(name: str, path: str | None) -> bool:
+    is_source = is_users_file(path) and str(path).endswith(".py")
+    return name == "__main__" or (is_source and name.partition(".")[0] != "gencallbacks")
 
 
-def _is_users_source(path: str | None) -> bool:
-    return is_users_file(path) and str(path).endswith(".py")
-
-
-def location(module: ModuleType) -> tuple[Any, ...]:
+def location(module: ModuleType) -> Location:
     """The arguments with which `empty_module` makes this module's counterpart."""
     parent = sys.modules.get(module.__name__.rpartition(".")[0])
-    names: dict[str, Any] = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
+    names: dict[str, object] = {
+        name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)
+    }
     if "__path__" in vars(module):
         names["__path__"] = list(module.__path__)
     return module.__name__, names, None if parent is None else location(parent)
 
 
-def empty_module(name: str, names: Mapping[str, Any], parent: tuple[Any, ...] | None) -> ModuleType:
+def empty_module(name: str, names: Mapping[str, object], parent: Location | None) -> ModuleType:
     """The worker's module of this name. Asking it for something that was not sent runs its file after all."""
     if name in _made or (name in sys.modules and name != "__main__"):
         return sys.modules[name]
     _made.add(name)
     module = ModuleType(name)
-    if name != "__main__" and (spec := spec_from_file_location(name, names.get("__file__") or "")):
+    spec = spec_from_file_location(name, str(names.get("__file__") or ""))
+    if name != "__main__" and spec:
         module = module_from_spec(spec)
         vars(module)["__getattr__"] = partial(_from_the_file, module)
     vars(module).update(names)
@@ -65,11 +69,11 @@ def empty_module(name: str, names: Mapping[str, Any], parent: tuple[Any, ...] | 
     return module
 
 
-def globals_of(*location: Any) -> dict[str, Any]:
-    return vars(empty_module(*location))
+def globals_of(name: str, names: Mapping[str, object], parent: Location | None) -> dict[str, object]:
+    return vars(empty_module(name, names, parent))
 
 
-def _from_the_file(module: ModuleType, name: str) -> Any:
+def _from_the_file(module: ModuleType, name: str) -> object:
     if name.startswith("__") and name != "__all__":
         raise AttributeError(name)
     del vars(module)["__getattr__"]

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing import Pipe
+from subprocess import Popen
 from typing import Any
 
 import psutil
@@ -17,9 +18,9 @@ from joblib.externals.loky.backend.process import LokyProcess
 
 from gencallbacks._compat.private import launch
 from gencallbacks._errors import log
-from gencallbacks._isolation import life
-from gencallbacks._isolation.parcel import Parcel, Unpickler, remove_with
 from gencallbacks._terminal import unrecorded
+from gencallbacks._workers import life
+from gencallbacks._workers.parcel import Parcel, Unpickler, remove_with
 
 _KEPT_WARM = 1
 # What a worker takes once it has imported torch and Lightning.
@@ -117,7 +118,9 @@ class Worker:
         except ConnectionError:
             log.debug("A worker has ended. Waiting for its answer will tell how.")
 
-    def _answers(self, shared: Sequence[object], callbacks: Mapping[str, Any], deadline: float) -> Iterator[Any]:
+    def _answers(
+        self, shared: Sequence[object], callbacks: Mapping[str, Callable[..., object]], deadline: float
+    ) -> Iterator[object]:
         failure = None
         try:
             while self._busy:
@@ -136,7 +139,7 @@ class Worker:
                 else:
                     self.holds_gpu, self._busy = content[0], False
             if self._process.poll() is not None:
-                raise WorkerDied(self._process.poll())
+                raise WorkerDied(self._process.wait())
         finally:
             if self._busy:
                 self.end()
@@ -157,13 +160,13 @@ class Worker:
         raise WorkerDied(self._process.wait() or 0)
 
 
-def _kill(process: Any) -> None:
+def _kill(process: Popen[bytes]) -> None:
     if process.poll() is None or os.name == "posix":
         life.kill(process.pid)
     process.wait()
 
 
-def warm_up(count: int = 1) -> None:
+def start_workers(count: int = 1) -> None:
     """Have so many idle workers, as far as memory is plentiful. New ones load torch while the user's script goes on."""
     global _wanted
     _wanted = min(count, max(psutil.virtual_memory().available // (8 * _IDLE_BYTES), 1))
@@ -171,7 +174,7 @@ def warm_up(count: int = 1) -> None:
         _idle.insert(0, Worker())
 
 
-def cool_down() -> None:
+def stop_spare_workers() -> None:
     """End the idle workers that only the last study wanted."""
     global _wanted
     _wanted = 0

@@ -1,0 +1,1 @@
+"""What `gencallbacks.data` and `gencallbacks.models` need beside torch: folders of images, and pretrained networks."""

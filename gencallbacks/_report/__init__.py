@@ -1,0 +1,1 @@
+"""The report: its dataclasses, its files and its tables."""

@@ -1,0 +1,1 @@
+"""From a module to one score and one loss per example."""
