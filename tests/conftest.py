@@ -29,8 +29,9 @@ os.environ.update(
 def pytest_collection_finish():
     # The libraries' millions of objects would slow every garbage collection down.
     gc.freeze()
+    import_module("tests.support.processes").start_workers_preloaded()
     # Tests with several workers then start theirs only once.
-    import_module("gencallbacks._isolation.worker")._KEPT_WARM = 3
+    import_module("gencallbacks._workers.worker")._KEPT_WARM = 3
     # Each Trainer would search all installed packages for callbacks again.
     for name in ("lightning.fabric.utilities.registry", "lightning_fabric.utilities.registry"):
         if hasattr(registry := sys.modules.get(name), "entry_points"):
@@ -75,7 +76,7 @@ def engine_faults():
 @pytest.fixture
 def in_workers(monkeypatch):
     """Gives a function like `monkeypatch.setattr`, which acts in the workers of this test's studies."""
-    from gencallbacks._isolation import isolation
+    from gencallbacks._workers import isolation
     from tests.support.workers import begin_patched
 
     patches = []

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.training import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -29,5 +29,7 @@ def test_every_link_leads_to_a_file_and_to_a_heading_in_it(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+def test_the_readme_or_the_reference_lists_every_page():
+    indexes = [ROOT / "README.md", ROOT / "docs/reference/README.md"]
+    listed = {index.parent / link for index in indexes for link in re.findall(r"\| \[.*?\]\((.*?)\)", prose(index))}
+    assert set(PAGES[2:]) <= listed

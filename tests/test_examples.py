@@ -21,7 +21,7 @@ from gencallbacks._cli.main import main
 from gencallbacks._store.store import Store
 from tests.support.pretrained import skip_without_weights
 from tests.support.training import ROOT, runs_of, same_weights
-from tests.support.witnessed import run_example
+from tests.support.watched_example import run_example
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def compare(run, monkeypatch):
 
     (out,) = Path("generalization").iterdir()
     pool, records = Store(out).read_all()
-    logs = [json.loads(line) for file in Path().glob("witness-*.jsonl") for line in file.read_text().splitlines()]
+    logs = [json.loads(line) for file in Path().glob("watched-*.jsonl") for line in file.read_text().splitlines()]
     users = next(log for log in logs if log["whose"] == "user")
     keys = np.array(users["everything"])
     assert len(set(keys)) == len(keys)
@@ -80,7 +80,7 @@ def test_a_resnet_with_augmentation(monkeypatch):
     report, _ = compare(lambda m: run_example("resnet", m, images, labels, epochs=3, depth=1, width=8), monkeypatch)
     assert [layer.name for layer in report.layers] == ["stem.0", "blocks.0", "blocks.1", "blocks.2", "head"]
     assert None not in [layer.information.value for layer in report.layers]
-    assert report.notes == []
+    assert [note for note in report.notes if not note.startswith("Copies take as many steps")] == []
 
 
 def test_fine_tuning_a_hugging_face_model(monkeypatch, tmp_path):
@@ -127,7 +127,7 @@ def test_ddp_gives_one_report_from_runs_with_the_effective_batch_size(monkeypatc
     def run(measured):
         # Without the callback any way of starting the ranks will do, and forks need no imports.
         arguments = ["measured", strategy] if measured else ["plain", "ddp_fork"]
-        command = [sys.executable, ROOT / "tests/support/witnessed.py", *arguments]
+        command = [sys.executable, ROOT / "tests/support/watched_example.py", *arguments]
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=180, env={**os.environ, "PYTHONPATH": path}

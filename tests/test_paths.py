@@ -7,7 +7,7 @@ import pytest
 
 from gencallbacks import GeneralizationCallback, SetupError, Study, load_report, measure_learner
 from gencallbacks._cli.main import main
-from gencallbacks._errors import local_path
+from gencallbacks._validation import local_path
 from gencallbacks.data import Images
 from tests.support.training import ROOT, blobs, fit, measure, seeded, small
 

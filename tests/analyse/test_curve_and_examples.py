@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from experiments.learners import Blind, Planted, channel_capacity, indices, planted_loss
 from gencallbacks import Study
 from gencallbacks._plan import Plan
-from gencallbacks._shown_examples import shown_examples
+from gencallbacks._report.shown_examples import shown_examples
 from tests.support.training import Net, around, blobs, fit, loader, measure, runs_of, seeded
 
 

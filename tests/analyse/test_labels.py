@@ -11,7 +11,7 @@ from experiments import mislabelled
 from gencallbacks import load_report
 from gencallbacks._analyse.labels import wrong_labels
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._report import quantities
+from gencallbacks._report.selections import quantities
 from gencallbacks._store.store import Store
 from gencallbacks._study.publish import publish
 from tests.support.labels import clusters, flipped, study, suspect_rows

@@ -25,7 +25,7 @@ def report():
 
 @pytest.fixture
 def store(tmp_path, report, monkeypatch):
-    monkeypatch.setattr("gencallbacks._rows._AT_ONCE", 50)
+    monkeypatch.setattr("gencallbacks._report.rows._AT_ONCE", 50)
     save_report(store := Store(shutil.copytree(FORMAT_1, tmp_path / "study")), report)
     return store
 

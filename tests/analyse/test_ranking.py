@@ -13,7 +13,7 @@ from gencallbacks._analyse.candidate import Candidate, read_candidate
 from gencallbacks._analyse.ranking import rank
 from gencallbacks._estimators.difference import Losses, difference
 from gencallbacks._plan import Plan
-from gencallbacks._report import Check
+from gencallbacks._report.parts import Check
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store
 from tests.support.stores import FORMAT_1, errors, simulated

@@ -14,7 +14,7 @@ from gencallbacks._analyse.quantities import over_runs
 from gencallbacks._analyse.status import with_status
 from gencallbacks._analyse.sweep import correlations, points, row_of
 from gencallbacks._estimators.intervals import Estimate
-from gencallbacks._report import quantities
+from gencallbacks._report.selections import quantities
 from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
 from gencallbacks._show.terminal import show, show_details

@@ -215,7 +215,7 @@ def test_sections_are_printed_in_the_order_that_names_a_sweeps_folders(capsys):
         ("a: [1", [], ["not valid YAML", "flow sequence"]),
         (TOY.replace("seed_everything: ", "seed_everything:\xa0"), [], ["line 2 has a no-break space"]),
         (f"```yaml\n{TOY}```\n", [], ["line 1: '```yaml'"]),
-        (MNIST, ["--data.size=x"], ['"size": Expected one of int, null, not x.']),
+        (MNIST, ["--data.size=x"], ['"size": Expected one of ', "int, ", "null, ", "not x."]),
         (TOY, ["--generalization.loss_range=[1]"], ['loss_range": Expected a tuple with 2 elements. `']),
         (
             TOY,
@@ -262,7 +262,7 @@ def test_a_value_that_lightning_refuses_in_the_fit_gets_one_line(capsys):
 def test_an_error_in_the_users_class_is_named_and_its_traceback_is_on_request(capsys, monkeypatch, source, request):
     module = f"fails_in_{request.node.callspec.id}"
     Path(f"{module}.py").write_text(source)
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     (line,) = refusal(capsys, TOY, f"--model={module}.Net").splitlines()
     assert "no_such" in line
     assert module in line

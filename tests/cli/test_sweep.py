@@ -15,8 +15,8 @@ from gencallbacks import GeneralizationCallback, load_report
 from gencallbacks._cli import run as command
 from gencallbacks._cli.main import main
 from gencallbacks._cli.sweep import Sweep
+from gencallbacks._examples import from_loader
 from gencallbacks._plan import Plan
-from gencallbacks._record import loader_examples
 from tests.support.pretrained import skip_without_weights
 from tests.support.reports import QUICK_TOY
 from tests.support.training import ROOT, blobs, files_of
@@ -102,7 +102,7 @@ sweep: {grid: {seed_everything: [0]}}
 @pytest.fixture
 def sweep(monkeypatch, capsys):
     """Runs a sweep of one point on these data and code. Gives its row, the epochs trained so far, and what it said."""
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("config.yaml").write_text(CONFIG)
 
@@ -140,7 +140,7 @@ def changed_late():
     ids=["data", "beyond the sample", "code", "a setting in a file"],
 )
 def test_a_point_that_has_changed_starts_anew_and_the_earlier_study_is_kept(change, part, sweep, monkeypatch):
-    monkeypatch.setattr(loader_examples, "HASHED", 4)
+    monkeypatch.setattr(from_loader, "HASHED", 4)
     first, *_ = sweep()
     before = files_of(f"sweep/studies/{first['study']}")
     second, epochs, said = sweep(**change)

@@ -9,9 +9,9 @@ import torch
 
 from gencallbacks._engines import jobs, workload
 from gencallbacks._engines.backends import LoopBackend
+from gencallbacks._measure import measurements
 from gencallbacks._plan import Job
-from gencallbacks._record import measurements
-from gencallbacks._record.scorers import Classifier
+from gencallbacks._scoring.scorers import Classifier
 from gencallbacks._store.store import Store
 from gencallbacks._study import scheduler
 from tests.support.engines import assert_same_study, trained

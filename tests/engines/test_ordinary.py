@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics.classification import MulticlassAccuracy
 
 from gencallbacks._engines import choose
+from gencallbacks._engines.bare_trainer import BareTrainer
+from gencallbacks._loaders import held_data
 from gencallbacks._store.store import Store
-from gencallbacks._train import held_data
-from gencallbacks._train.trainee import Trainee
 from tests.support.engines import assert_same_study, trained
 from tests.support.recipes import Changed, Jittered, Logging, jittered
 from tests.support.reporting import heard, is_copy, tell
@@ -93,7 +93,7 @@ def test_each_copy_scales_its_fp16_loss_as_a_plain_fit_does(monkeypatch, in_work
 @pytest.mark.parametrize("engine", FAST)
 def test_a_pool_that_does_not_fit_is_streamed(engine, in_workers):
     in_workers(held_data, "free_bytes", lambda device: 100)
-    in_workers(held_data.Held, "batch", None)
+    in_workers(held_data.HeldTensors, "batch", None)
     assert_same_study(study("lightning"), study(engine))
 
 
@@ -132,8 +132,8 @@ def test_no_stack_takes_a_random_step_since_its_runs_would_share_the_draws():
 
 
 def test_each_member_of_a_stack_gets_an_augmentation_of_its_own(in_workers):
-    step, zeros = Trainee.step, TensorDataset(torch.zeros(72, 8), torch.arange(72) % 3)
-    in_workers(Trainee, "step", lambda self, batch, index: tell(batch[0]) or step(self, batch, index))
+    step, zeros = BareTrainer.step, TensorDataset(torch.zeros(72, 8), torch.arange(72) % 3)
+    in_workers(BareTrainer, "step", lambda self, batch, index: tell(batch[0]) or step(self, batch, index))
     with heard() as steps:
         study("stacked", train=lambda: DataLoader(Jittered(zeros), 12, shuffle=True))
     drawn = torch.cat([x[:4].flatten(0, 1) for x in steps[-9:]])
@@ -202,7 +202,7 @@ def test_rounding_that_adam_and_batch_norm_magnify_rules_no_engine_out(lr):
 
 
 def test_a_wrong_engine_is_caught_though_it_draws_otherwise(in_workers):
-    in_workers(Trainee, "_advance", lambda self, interval: None)
+    in_workers(BareTrainer, "_advance", lambda self, interval: None)
     with pytest.raises(ValueError, match="its trial differs from a plain fit in net"):
         study("stacked", lambda: Changed(dropout=0.2), jittered, precision="bf16-mixed")
 
@@ -215,7 +215,7 @@ def test_a_fault_of_ours_is_logged_with_its_traceback_and_warned_of(
         self.counters.current_epoch += 1
         return {}["our fault"] if self.counters.current_epoch > 2 * after_trial else None
 
-    in_workers(Trainee, "end_epoch", broken)
+    in_workers(BareTrainer, "end_epoch", broken)
     monkeypatch.setattr(choose, "_SECONDS_FOR_TRIALS", 0)
     with pytest.warns(UserWarning, match="failed unexpectedly .KeyError: 'our fault'"):
         found = measure(train=DataLoader(blobs(72), 8), trainer={"max_epochs": 4}, out="study")

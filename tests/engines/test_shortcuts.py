@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 from gencallbacks import SetupError
 from gencallbacks._engines import choose
 from gencallbacks._study import preflight
-from gencallbacks._train.trunk import FrozenTrunk
+from gencallbacks._trunk.frozen import FrozenTrunk
 from tests.support.engines import assert_same_study, trained
 from tests.support.reporting import heard, is_copy, tell
 from tests.support.training import Net, blobs, loader, seeded

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomS
 from torchmetrics.classification import MulticlassAccuracy
 
 from gencallbacks._engines import choose
+from gencallbacks._engines.stack import Stack
+from gencallbacks._loaders import held_data
 from gencallbacks._store.store import Store
-from gencallbacks._train import held_data
-from gencallbacks._train.stack import Stack
 from tests.support.engines import assert_same_study, trained
 from tests.support.training import Net, blobs, loader, measure, runs_of, seeded
 
@@ -149,7 +149,7 @@ class Rare(Dataset):
 
 @pytest.mark.slow
 def test_an_augmentation_that_a_few_fetches_do_not_show_is_not_held(in_workers):
-    in_workers(held_data.Held, "batch", None)
+    in_workers(held_data.HeldTensors, "batch", None)
     assert study("stacked", train=lambda: DataLoader(Rare(), 16, shuffle=True)).engine == "stacked"
 
 

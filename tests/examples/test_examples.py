@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-from gencallbacks._record.loader_examples import examples_of
-from gencallbacks._train.loaders import read_loader
+from gencallbacks._examples.from_loader import examples_of
+from gencallbacks._loaders.spec import read_loader
 from tests.support.training import blobs, loader, measure, runs_of, seeded
 
 

@@ -6,7 +6,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets import ImageFolder
 
-from gencallbacks._record.file_paths import file_paths
+from gencallbacks._examples.file_paths import file_paths
 
 
 @pytest.fixture

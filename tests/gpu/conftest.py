@@ -19,7 +19,7 @@ def simulator(gpu):
 @pytest.fixture
 def simulator_in_workers(simulator, monkeypatch):
     """Gives a dict of the settings that the simulated GPU has in this test's workers. Each process has its own."""
-    from gencallbacks._isolation import isolation
+    from gencallbacks._workers import isolation
     from tests.support.workers import begin_on_simulator
 
     settings = {}

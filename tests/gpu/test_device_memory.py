@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import GapMonitor, SetupError
-from gencallbacks._isolation import serve
-from gencallbacks._isolation.worker import Worker
+from gencallbacks._workers import serve
+from gencallbacks._workers.worker import Worker
 from tests.support.reporting import heard, is_copy, tell
 from tests.support.training import Net, around, fit, loader, measure, seeded, small
 
@@ -45,7 +45,13 @@ def test_the_users_process_needs_no_more_than_without_the_callbacks(gpu, simulat
 def test_no_worker_that_has_opened_the_gpu_lives_while_the_user_trains(gpu):
     class Watching(Net):
         def on_train_batch_start(self, *args):
-            tell((is_copy(self.trainer), psutil.Process().pid, [each.pid for each in psutil.Process().children()]))
+            tell(
+                (
+                    is_copy(self.trainer),
+                    psutil.Process().pid,
+                    [each.pid for each in psutil.Process().children(recursive=True)],
+                )
+            )
 
     with heard() as told:
         measure(seeded(Watching), trainer=on(gpu))

@@ -1,4 +1,4 @@
-"""The promise of docs/safety.md holds on a GPU as on the CPU."""
+"""The promise of docs/reference/safety.md holds on a GPU as on the CPU."""
 
 import pytest
 

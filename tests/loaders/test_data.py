@@ -21,8 +21,8 @@ from torch.utils.data import (
 
 from gencallbacks import load_report
 from gencallbacks._store.store import Store
+from tests.support.in_copies import in_copies
 from tests.support.training import Net, blobs, error_rate, loader, measure, seeded, seen_by_copies
-from tests.train.unit import in_copies
 
 
 def numbered(size=64):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from gencallbacks._record import examples
-from gencallbacks._record.loader_examples import as_loaded
-from gencallbacks._train.loaders import read_loader
+from gencallbacks._examples import examples
+from gencallbacks._examples.from_loader import as_loaded
+from gencallbacks._loaders.spec import read_loader
 from tests.support.reporting import is_copy
 from tests.support.training import Net, blobs, measure, seeded
 

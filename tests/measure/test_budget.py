@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gencallbacks._record import budget
+from gencallbacks._measure import budget
 from gencallbacks._store.records import Manifest
 from gencallbacks._store.store import Store
 from tests.support.training import loader, measure, runs_of

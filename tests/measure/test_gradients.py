@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models import resnet18
 
-from gencallbacks._record.gradient_check import WrongGradient, check_slopes, random_direction
-from gencallbacks._record.layers import find_layers
-from gencallbacks._train.weights import state_of
+from gencallbacks._measure.gradient_check import WrongGradient, check_slopes, random_direction
+from gencallbacks._measure.layers import find_layers
+from gencallbacks._state.weights import state_of
 from tests.support.training import around, measure, seeded
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-from gencallbacks._record import gradients, measurements
-from gencallbacks._record.layers import find_layers, order_of_use
+from gencallbacks._measure import gradients, measurements
+from gencallbacks._measure.layers import find_layers
+from gencallbacks._scoring.first_use import order_of_use
 from tests.support.training import Net, around, loader, measure, runs_of, seeded
 
 

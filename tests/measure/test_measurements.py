@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gencallbacks._record import measurements, scorers
+from gencallbacks._measure import measurements
+from gencallbacks._scoring import scorers
 from tests.support.training import measure
 
 FIGURES = {

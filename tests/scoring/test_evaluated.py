@@ -171,13 +171,13 @@ def test_a_launchers_runs_are_measured_with_their_average_too():
 
 
 def test_a_shadow_is_found_in_a_step_for_several_validation_loaders():
-    class Several(Shadow):
+    class SeveralLoaders(Shadow):
         forward = L.LightningModule.forward
 
         def validation_step(self, batch, batch_idx, dataloader_idx):
             self.log("val_loss", self.loss(self.ema, batch))
 
-    module = seeded(Several)
+    module = seeded(SeveralLoaders)
     report = measure(module, loader(), [loader(seed=1), loader(seed=2)], runs=0).report
     assert report.model.gap.train_loss == pytest.approx(module.loss(module.ema, blobs().tensors).item(), rel=1e-4)
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from gencallbacks._record.reductions import Reductions
-from gencallbacks._record.scorers import OneByOne
+from gencallbacks._scoring.reductions import Reductions
+from gencallbacks._scoring.scorers import OneByOne
 from tests.support.scoring import WithLoss, X, Y, margins, scored
 from tests.support.training import Net, loader, measure, seeded
 

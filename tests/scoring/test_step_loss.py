@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gencallbacks import SetupError
-from gencallbacks._record.reductions import Reductions
+from gencallbacks._scoring.reductions import Reductions
 from tests.support.scoring import WithLoss, X, Y, margins, scored
 from tests.support.training import Net, around, blobs, loader, measure, seeded
 

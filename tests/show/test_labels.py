@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from gencallbacks import load_report
-from gencallbacks._report import ClassReport, LabelCount, Quantity
+from gencallbacks._report.parts import ClassReport
+from gencallbacks._report.quantity import LabelCount, Quantity
 from gencallbacks._show.labels import class_panel, sentence, worst_classes
 from tests.support.stores import FORMAT_1
 

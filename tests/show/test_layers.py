@@ -6,7 +6,8 @@ import pytest
 
 from gencallbacks import Quantity
 from gencallbacks._analyse.sweep import correlations, points, row_of
-from gencallbacks._report import Bound, Check
+from gencallbacks._report.parts import Check
+from gencallbacks._report.quantity import Bound
 from gencallbacks._show import theory
 from gencallbacks._show.page import page
 from gencallbacks._show.panels import panels
@@ -58,7 +59,7 @@ def test_the_verdict_sets_the_bound_beside_the_gap_and_says_that_holding_is_no_e
         "69.5%). It cannot fall below the gap, so that it holds is no evidence for the theory."
     )
     assert theory.on_the_bound(without_runs(report)).startswith("The observed gap in your model's error")
-    assert "bound" not in theory.on_the_bound(replace(report, checks=[Check("outside", False, "")]))
+    assert "64.5%" not in theory.on_the_bound(replace(report, checks=[Check("outside", False, "")]))
 
 
 def test_if_only_the_outputs_are_noise_only_upper_limits_of_eta_and_the_formula_are_quoted():

@@ -110,7 +110,7 @@ def test_texts_that_hold_markup_stay_text_on_the_page_and_in_a_notebook(opened, 
     for file in (report.path / "report.html", "cell.html"):
         tab, problems = opened(file, width)
         assert text in tab.inner_text("body")
-        assert (tab.locator("img, a").count(), tab.title() == "x", problems) == (0, False, [])
+        assert (tab.locator("img, a:not(.modebar-btn)").count(), tab.title() == "x", problems) == (0, False, [])
     assert opened(report.path / "report.html", width)[0].evaluate("document.documentElement.scrollWidth") <= width
 
 

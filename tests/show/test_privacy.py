@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from gencallbacks import Quantity
-from gencallbacks._report import Bound, Check, Exposure, Privacy
+from gencallbacks._report.parts import Check, Privacy
+from gencallbacks._report.quantity import Bound, Exposure
 from gencallbacks._show.page import page
 from gencallbacks._show.privacy import level_panel, rate_panel, sentence
 from gencallbacks._show.tables import exposed_csv

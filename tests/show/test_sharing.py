@@ -3,11 +3,8 @@
 import base64
 import io
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from functools import cache
 from inspect import signature
 from pathlib import Path
@@ -21,7 +18,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gencallbacks import load_report
 from gencallbacks._cli.main import main
 from tests.show.planted import CLASSES, ERROR, FILES, FOLDER, LOGGED, PRINTED, SETTINGS, UNREAD
-from tests.support.training import ROOT, Net, loader, measure
+from tests.support.processes import Script
+from tests.support.training import Net, loader, measure
 
 pytestmark = pytest.mark.slow
 OF_EXAMPLES = [CLASSES[2], FILES, ERROR, "heldout_prediction"]
@@ -31,10 +29,7 @@ PRIVATE = [*UNREAD, *SETTINGS, *CLASSES, *OF_EXAMPLES, FOLDER]
 def python(*arguments, cwd):
     """Runs Python with all of W&B's folders in `sent`, and gives what it printed."""
     folders = {f"WANDB_{name}DIR": str(cwd / "sent") for name in ("", "CACHE_", "DATA_", "CONFIG_")}
-    environment = {**os.environ, **folders, "PYTHONPATH": str(ROOT), "COLUMNS": "1000"}
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
+    return Script(*arguments, cwd=cwd, COLUMNS="1000", **folders).printed()
 
 
 @pytest.fixture(scope="module")

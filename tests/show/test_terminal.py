@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from gencallbacks import load_report
-from gencallbacks._report import Check
+from gencallbacks._report.parts import Check
+from gencallbacks._show.page import page
 from gencallbacks._show.terminal import show, show_details
 from gencallbacks._show.text import number
 from tests.support.reports import by_hand
@@ -82,6 +83,26 @@ def test_the_details_have_the_transport_costs(capsys):
     printed = capsys.readouterr().out
     assert "transport cost of the predictions: 41.0% to 47.0%; soft error's gap: 44.0%" in printed
     assert all(text in printed for text in ("transport cost of the weights", "soft error, gap 44.0%"))
+
+
+def test_the_details_say_why_a_bound_is_missing_or_under_the_gap(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    report = by_hand()
+    missing = replace(report.bounds["contraction"], value=None, status="unavailable", reason="it needs twins.")
+    under = replace(report.bounds["contraction"], value=0.17, gap=0.18, status="ok", loss=report.loss)
+    show_details(replace(report, bounds={"contraction": under, "one": missing, "other": missing}))
+    printed = capsys.readouterr().out
+    assert "There is no one and no other: it needs twins." in printed
+    assert "under the gap" in printed
+
+
+def test_the_certificate_is_rounded_up_wherever_it_is_printed(capsys):
+    report = by_hand()
+    report = replace(report, model=replace(report.model, certificate=replace(report.model.certificate, value=0.18523)))
+    show(report, Path())
+    show_details(report)
+    assert capsys.readouterr().out.count("18.6%") == 2
+    assert page(report).count("18.6%") == 2
 
 
 def test_names_stay_text(capsys):

@@ -6,7 +6,7 @@ from sklearn.linear_model import LinearRegression
 
 from gencallbacks import Quantity, load_report, measure_learner
 from gencallbacks._analyse.analysis import analyse
-from gencallbacks._report import Check, SizePoint
+from gencallbacks._report.parts import Check, SizePoint
 from gencallbacks._show.advice import data_panel, epoch_panel
 from gencallbacks._show.verdict import findings, judged, next_steps, verdict
 from tests.support.reports import by_hand
@@ -102,6 +102,11 @@ def test_a_failed_check_comes_first_and_a_leak_is_no_reason_to_train_longer():
     assert findings(report)[0] == "It leaks."
     assert "gap" not in " ".join(findings(report))
     assert "Epochs" not in next_steps(report)
+
+
+def test_after_a_failed_check_the_certificate_follows_the_model_that_it_is_about():
+    _, own, certificate, runs = findings(replace(by_hand(), checks=[Check("outside", False, "It leaks.")]))
+    assert (own[:10], certificate[:19], runs[:10]) == ("Your model", "With 95% confidence", "Trained on")
 
 
 @pytest.mark.parametrize(

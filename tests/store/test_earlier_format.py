@@ -8,9 +8,9 @@ import pytest
 
 from gencallbacks import GeneralizationCallback, SetupError, Study, load_report, measure_learner, measure_model
 from gencallbacks._cli.main import main
+from gencallbacks._state.weights import state_of
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.identity import study_name
-from gencallbacks._train.weights import state_of
 from tests.support.reports import QUICK_TOY
 from tests.support.stores import RELEASED
 from tests.support.training import blobs, files_of, fit, loader, measure, seeded, small, strict_json

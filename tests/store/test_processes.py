@@ -1,7 +1,5 @@
 """Real processes that are killed, or that share a study."""
 
-import multiprocessing
-import os
 import random
 import time
 from pathlib import Path
@@ -9,28 +7,21 @@ from pathlib import Path
 import pytest
 
 from gencallbacks import load_report
-from tests.support.training import ROOT, measure_in
+from tests.support.processes import Script
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def start():
-    """Starts the script in a new process. They fork from one server, which imports torch only once."""
-    # The server takes no notice of `sys.path`, and without its preload every start would import torch again.
-    patch = pytest.MonkeyPatch()
-    patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.training", "torch._dynamo"])
+SCRIPT = """
+from tests.support.training import loader, measure, seeded
+measure(seeded(), loader(128), loader(seed=1), runs=20, twins=2, trainer={"max_epochs": 3})
+"""
 
-    def started(folder):
-        Path(folder).mkdir(exist_ok=True)
-        process = context.Process(target=measure_in, args=(Path(folder).absolute(),))
-        process.start()
-        return process
 
-    yield started
-    patch.undo()
+def start(folder):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "train.py").write_text(SCRIPT)
+    return Script("train.py", cwd=folder)
 
 
 def stored(folder):
@@ -42,10 +33,10 @@ def report_in(folder):
     return load_report(out)
 
 
-def test_a_study_killed_at_five_random_moments_equals_an_unbroken_one(start):
+def test_a_study_killed_at_five_random_moments_equals_an_unbroken_one():
     rng, finished, cut_short = random.Random(0), {}, 0
     for _ in range(5):
-        process, goal = start("killed"), len(finished) + rng.randint(0, 4)
+        process, goal = start("killed").process, len(finished) + rng.randint(0, 4)
         while len(stored("killed")) < goal and process.is_alive():
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.1))
@@ -57,16 +48,13 @@ def test_a_study_killed_at_five_random_moments_equals_an_unbroken_one(start):
     assert finished
     assert cut_short >= 4
     for folder in ("killed", "unbroken"):
-        (process := start(folder)).join()
-        assert process.exitcode == 0
+        start(folder).printed()
     assert finished.items() <= stored("killed").items()
     assert report_in("killed") == report_in("unbroken")
 
 
-def test_two_processes_share_one_study(start):
-    processes = [start("shared"), start("shared"), start("alone")]
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0, 0, 0]
+def test_two_processes_share_one_study():
+    for script in [start("shared"), start("shared"), start("alone")]:
+        script.printed()
     assert report_in("shared") == report_in("alone")
     assert len(stored("shared")) == 22

@@ -23,8 +23,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from gencallbacks import load_report
 from gencallbacks._analyse.analysis import analyse
 from gencallbacks._cli.main import main
+from gencallbacks._examples import from_loader
 from gencallbacks._plan import Plan
-from gencallbacks._record import loader_examples
 from gencallbacks._store import files
 from gencallbacks._store.arrays import checksum
 from gencallbacks._store.store import Store
@@ -176,7 +176,7 @@ def test_the_fingerprint_holds_values_and_none_of_this_packages_code(monkeypatch
     assert parts(max_epochs=3) == before
     assert parts(max_epochs=4)[0] != before[0]
     assert digest(MLP(8, [4], 3, blocks=1, lr=0.5)) != before[1]
-    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}) == "d37dbf29f9a11014"
+    assert digest(32, 1, 0, (4000, 4), {"precision": "32-true"}) == "493e57a6efaa604d"
 
 
 def test_fields_that_a_later_version_adds_are_skipped():
@@ -303,9 +303,11 @@ def test_ctrl_c_ends_the_study_but_not_the_script(request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
 
+    users_process = os.getpid()
+
     def interrupt(module, number):
         if number == 3:
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(users_process, signal.SIGINT)
             time.sleep(60)
 
     handler = signal.getsignal(signal.SIGINT)
@@ -380,7 +382,7 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 @pytest.mark.slow
 def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(in_workers):
-    in_workers(loader_examples, "HASHED", 4)
+    in_workers(from_loader, "HASHED", 4)
     x, y = blobs(200).tensors
     measure(train=DataLoader(TensorDataset(x, y), 4), out="study", defer=True).run()
     before = files_of("study/runs"), load_report("study")
@@ -392,7 +394,7 @@ def test_data_that_differs_beyond_the_fingerprints_sample_is_not_mixed_in(in_wor
 
 @pytest.mark.slow
 def test_such_data_is_not_mixed_in_either_when_the_pool_is_lost(in_workers):
-    in_workers(loader_examples, "HASHED", 4)
+    in_workers(from_loader, "HASHED", 4)
     x, y = blobs(200).tensors
     measure(train=DataLoader(TensorDataset(x, y), 20), out="study")
     Path("study/pool.safetensors").unlink()

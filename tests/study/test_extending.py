@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Subset
 
 from gencallbacks import GeneralizationCallback, SetupError, load_report, load_runs, measure_learner
 from gencallbacks._cli.main import main
-from gencallbacks._record.class_names import class_names
+from gencallbacks._examples.class_names import class_names
 from gencallbacks._show.sharing import shared_report
 from gencallbacks._store.store import Store
 from tests.support.reporting import is_copy
@@ -183,9 +183,9 @@ def test_a_datasets_names_of_classes_are_not_used_for_other_labels(classes, rela
 
 
 def test_without_describe_the_texts_leave_the_study():
-    for describe, count in ((lambda example: "a secret", True), (None, False)):
+    for describe, count in ((lambda example: "her diagnosis", True), (None, False)):
         files = [each for each in measure(describe=describe, out="study").out.rglob("*") if each.is_file()]
-        assert any(b"a secret" in each.read_bytes() for each in files) == count
+        assert any(b"her diagnosis" in each.read_bytes() for each in files) == count
 
 
 def test_texts_and_names_of_classes_stand_for_the_examples_and_stay_at_home(study):

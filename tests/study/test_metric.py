@@ -181,7 +181,10 @@ def test_two_functions_of_one_name_are_not_ranked_against_each_other():
 
 def test_a_macro_and_a_weighted_average_are_two_metrics():
     scores = [partial(metrics.f1_score, average=each) for each in ("macro", "weighted")]
-    assert compare([learner(LogisticRegression(C=1 + i / 1000), metric=f) for i, f in enumerate(scores)]).winner is None
+    macro, weighted = (learner(LogisticRegression(C=1 + i / 1000), metric=f) for i, f in enumerate(scores))
+    assert macro.metric.high < weighted.metric.low
+    result = compare([macro, weighted])
+    assert (result.winner, result.metric) == (None, "error")
 
 
 def test_a_step_that_rescales_its_targets_does_not_win_by_that():
@@ -240,9 +243,11 @@ def test_a_function_of_logits_is_refused(function):
         learner(metric=function)
 
 
-@pytest.mark.parametrize("metric", ["recall", torchmetrics.CalibrationError("binary")])
-def test_a_metric_that_a_constant_guess_wins_is_no_sign_of_underfitting(metric):
+@pytest.mark.parametrize(("metric", "best"), [("recall", 1), (torchmetrics.CalibrationError("binary"), 0)])
+def test_a_metric_that_a_constant_guess_wins_is_no_sign_of_underfitting(metric, best):
     report = learner(data=table(2000, 0.3), metric=metric)
+    assert abs(report.metric.value - best) > 0.02
+    assert report.metric.constant == pytest.approx(best, abs=1e-3)
     assert not any(words in diagnosis(report, report.metric) for words in ("underfits", "constant"))
 
 

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +10,8 @@ from omegaconf import OmegaConf
 from gencallbacks import GeneralizationCallback, SetupError, data, models
 from gencallbacks._study.fingerprint import digest
 from gencallbacks._study.options import Options
-from gencallbacks._study.readable import scalar_values
-from tests.support.training import loader, measure
+from gencallbacks._study.readable_settings import scalar_values
+from tests.support.training import fit, loader, measure, seeded, small
 
 LISTS = {"checkpoints": [1, 3], "eta": [0.5, 0.25], "loss_range": [0, 2], "copy_callbacks": ["A"], "layers": ["a", "b"]}
 
@@ -84,3 +86,16 @@ def test_hyperparameters_are_readable_whatever_they_come_in():
 def test_a_value_that_cannot_work_is_refused_by_its_name(kind, name, value):
     with pytest.raises(SetupError, match=f"`{name}"):
         kind(**{name: value})
+
+
+def test_each_argument_is_an_attribute_that_is_read_when_the_fit_starts():
+    callback = small(twins=0)
+    arguments = inspect.signature(GeneralizationCallback).parameters
+    assert all(hasattr(callback, name) for name in arguments)
+    assert (callback.runs, callback.max_time) == (4, "1h")
+    callback.runs = 5
+    fit(seeded(), [callback])
+    assert callback.report.runs == 5
+    callback.runs = 1
+    with pytest.raises(ValueError, match="`runs` must be"):
+        fit(seeded(), [callback])

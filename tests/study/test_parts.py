@@ -9,7 +9,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from gencallbacks import models
 from gencallbacks._study.fingerprint import digest
-from gencallbacks._study.readable import settings_of
+from gencallbacks._study.readable_settings import settings_of
 from tests.support.training import Net
 
 

@@ -28,7 +28,7 @@ from lightning.pytorch.loggers import WandbLogger
 from torch.utils.data import DataLoader, Dataset
 
 from gencallbacks import GapMonitor
-from gencallbacks._isolation import landlock
+from gencallbacks._workers import landlock
 from tests.support.servers import servers
 from tests.support.training import Net, blobs, fit, loader, same_weights, seeded, small
 

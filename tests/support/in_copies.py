@@ -2,14 +2,14 @@
 
 import lightning.pytorch as L
 
-from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._plan import Job
+from gencallbacks._state.weights import state_of
 from gencallbacks._study.options import Options
-from gencallbacks._study.preflight import plan_copies, read_data
+from gencallbacks._study.preflight import capture_fit, read_data
 from gencallbacks._train.copies import try_a_copy
 from gencallbacks._train.hooks import callbacks_for_copies
 from gencallbacks._train.learner import Learner
-from gencallbacks._train.weights import state_of
+from gencallbacks._workers.isolation import Isolation, Snapshot
 from tests.support.training import fit, seeded
 
 RUNS = (Job("run", 1), Job("run", 2))
@@ -27,7 +27,7 @@ class _Capture(L.Callback):
         self.learner.start = state_of(module)
 
     def on_train_start(self, trainer, module):
-        self.planned = plan_copies(self.options, self.learner, self.data)
+        self.planned = capture_fit(self.options, self.learner, self.data)
 
 
 def in_copies(

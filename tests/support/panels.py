@@ -1,6 +1,6 @@
 """Panels of each shape that the chart libraries must draw."""
 
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._show.panel import Panel, Point
 
 

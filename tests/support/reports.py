@@ -8,17 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from gencallbacks import load_report
-from gencallbacks._report import (
-    Bound,
-    Contraction,
-    Exposed,
-    Exposure,
-    Layer,
-    ModelLayer,
-    PredictionCost,
-    Privacy,
-    Quantity,
-)
+from gencallbacks._report.parts import Contraction, Exposed, Layer, ModelLayer, PredictionCost, Privacy
+from gencallbacks._report.quantity import Bound, Exposure, Quantity
 from gencallbacks._show.earlier import without_earlier
 from gencallbacks.data import ThresholdData
 from tests.support.stores import RELEASED

@@ -4,9 +4,9 @@ import lightning.pytorch as L
 import numpy as np
 from torch.utils.data import TensorDataset, default_collate
 
-from gencallbacks._record.choose import choose_scorer
-from gencallbacks._record.eval_module import evaluating
-from gencallbacks._record.examples import Examples
+from gencallbacks._examples.examples import Examples
+from gencallbacks._scoring.choose import choose_scorer
+from gencallbacks._scoring.eval_module import evaluating
 from tests.support.training import QUIET, Net, blobs
 
 X, Y = blobs(20).tensors

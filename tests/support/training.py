@@ -1,7 +1,6 @@
 """A small classifier, its data, and short ways to fit and measure it."""
 
 import json
-import os
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -93,12 +92,6 @@ def measure(module=None, train=None, val=None, *, others=(), trainer=None, datam
         **(trainer or {}),
     )
     return callback
-
-
-def measure_in(folder):
-    """A whole seeded script, for a process of its own."""
-    os.chdir(folder)
-    measure(seeded(), loader(128), loader(seed=1), runs=20, twins=2, trainer={"max_epochs": 3})
 
 
 def runs_of(out):

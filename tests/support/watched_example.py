@@ -24,7 +24,7 @@ KEYS = {
 }
 
 
-class Witness(Callback):
+class Watcher(Callback):
     """Writes down what one training saw."""
 
     def __init__(self, name):
@@ -59,7 +59,7 @@ class _Recorder(logging.Handler):
 
     def emit(self, record):
         if (line := told_in(record)) is not None:
-            with Path(f"witness-{os.getpid()}.jsonl").open("a") as file:
+            with Path(f"watched-{os.getpid()}.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
 
 
@@ -75,13 +75,13 @@ def run_example(name, measured, *args, **kwargs):
     def callback(**options):
         if measured:
             made[0] = GeneralizationCallback(
-                **{**options, "runs": 4, "twins": 1}, copy_callbacks=["Witness"], strict=True
+                **{**options, "runs": 4, "twins": 1}, copy_callbacks=["Watcher"], strict=True
             )
         return made[0]
 
     def trainer(callbacks, **options):
         namespace.Trainer = trainer_class
-        callbacks = [Witness(name), *filter(None, callbacks)]
+        callbacks = [Watcher(name), *filter(None, callbacks)]
         return trainer_class(callbacks=callbacks, enable_progress_bar=False, enable_model_summary=False, **options)
 
     example.GeneralizationCallback, namespace.Trainer = callback, trainer

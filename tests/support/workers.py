@@ -2,9 +2,9 @@
 
 import torch
 
-from gencallbacks._isolation import serve
-from gencallbacks._isolation.isolation import Isolation, Snapshot
 from gencallbacks._replaced import replaced
+from gencallbacks._workers import serve
+from gencallbacks._workers.isolation import Isolation, Snapshot
 
 
 def begin_patched(patches, *args):

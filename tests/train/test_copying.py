@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from gencallbacks._plan import Job
-from gencallbacks._train.weights import state_of
+from gencallbacks._state.weights import state_of
+from tests.support.in_copies import RUNS, in_copies
 from tests.support.training import (
     QUIET,
     Blobs,
@@ -26,7 +27,6 @@ from tests.support.training import (
     seeded,
     small,
 )
-from tests.train.unit import RUNS, in_copies
 
 ESCAPED = {}
 RNG = np.random.default_rng()
@@ -105,7 +105,8 @@ def compiled_part():
     return model
 
 
-COMPILED = [pytest.param(build, marks=pytest.mark.slow) for build in (compiled, compiled_part)]
+COMPILES_LOGGING = pytest.mark.skipif(torch.__version__ < "2.6", reason="torch 2.5 cannot compile `self.log`")
+COMPILED = [pytest.param(compiled, marks=COMPILES_LOGGING), compiled_part]
 
 
 @pytest.mark.slow
@@ -252,24 +253,24 @@ def test_copies_get_their_own_version_of_lightning_clis_optimiser():
 
 
 def test_each_copy_gets_its_own_version_of_an_optimiser_in_a_global():
-    class Outside(Net):
+    class OutsideExamples(Net):
         def configure_optimizers(self):
             return ESCAPED["optimizer"]
 
-    model = seeded(Outside)
+    model = seeded(OutsideExamples)
     ESCAPED["optimizer"] = torch.optim.Adam(model.parameters(), model.lr)
     assert measure(model).report.gap == measure().report.gap
 
 
 def test_a_factory_whose_modules_would_not_train_is_refused():
-    class Outside(Net):
+    class OutsideExamples(Net):
         def configure_optimizers(self):
             return ESCAPED["optimizer"]
 
-    model = Outside()
+    model = OutsideExamples()
     ESCAPED["optimizer"] = torch.optim.Adam(model.parameters())
     with pytest.raises(ValueError, match="optimiser holds none of the copy's parameters"):
-        measure(model, model_factory=Outside)
+        measure(model, model_factory=OutsideExamples)
     assert not ESCAPED["optimizer"].state
 
 

@@ -8,11 +8,11 @@ import lightning.pytorch as L
 import pytest
 from torch.utils.data import DataLoader
 
-from gencallbacks._train.attributes import DataAttributes
+from gencallbacks._state.attributes import DataAttributes
+from gencallbacks._state.randomness import Randomness
 from gencallbacks._train.hooks import callbacks_for_copies
-from gencallbacks._train.randomness import Randomness
+from tests.support.in_copies import in_copies
 from tests.support.training import QUIET, loader, same_weights, seeded
-from tests.train.unit import in_copies
 
 SOURCE = """
 import logging

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
 
+from tests.support.in_copies import in_copies
 from tests.support.training import QUIET, Net, loader, measure, seeded, seen_by_copies
-from tests.train.unit import in_copies
 
 
 class Manual(Net):

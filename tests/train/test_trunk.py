@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from gencallbacks._errors import EngineNotSupported
-from gencallbacks._train import trunk as trunks
-from gencallbacks._train.trunk import FrozenTrunk
-from gencallbacks._train.weights import state_of
+from gencallbacks._state.weights import state_of
+from gencallbacks._trunk import frozen as trunks
+from gencallbacks._trunk.frozen import FrozenTrunk
 
 X = torch.randn(48, 8, generator=torch.Generator().manual_seed(1))
 ROWS = []

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from gencallbacks._train.weights import changed, load_state, state_of, state_on_disk, tensors
+from gencallbacks._state.weights import changed, load_state, state_of, state_on_disk, tensors
 from tests.support.training import same_weights
 
 

@@ -11,7 +11,7 @@ from scipy.stats import mannwhitneyu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gencallbacks._train.weights import state_of
+from gencallbacks._state.weights import state_of
 from gencallbacks._witness import moments, whitened, witnesses
 from gencallbacks._witness.autograd import NoGradient
 from gencallbacks._witness.witnesses import Forward
@@ -59,7 +59,7 @@ def all_positions(monkeypatch):
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    monkeypatch.setattr(witnesses, "Untapped", lambda weight: pytest.fail("a weight was not tapped"))
+    monkeypatch.setattr(witnesses, "UntappedWeight", lambda weight: pytest.fail("a weight was not tapped"))
 
 
 @pytest.mark.usefixtures("unscaled", "no_fallback")
@@ -123,6 +123,29 @@ def test_a_grouped_convolution_is_the_sum_of_its_groups(groups):
         return torch.cat([part(each) for part, each in zip(self.parts, images.chunk(groups, 1), strict=True)], 1)
 
     assert_alike(found(Using(forward, parts=parts), x), found(grouped, x))
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stride": 2, "padding": 1, "output_padding": 1}, {"dilation": 2, "bias": False}, {"stride": 2, "padding": 3}],
+    ids=str,
+)
+def test_a_transposed_convolution_is_a_linear_layer_on_its_patches(axes, options):
+    kind, x = getattr(nn, f"ConvTranspose{axes}d"), torch.randn(40, 2, *(5, 4, 4)[:axes])
+    layer, size = kind(2, 3, (3, 2, 2)[:axes], **options), 2 * (3, 6, 12)[axes - 1]
+    # With the identity as its weight, the same layer gives each position's patch.
+    spread = kind(2, size, layer.kernel_size, **{**options, "bias": False}).requires_grad_(False)
+    spread.weight.copy_(torch.eye(size).reshape(size, 2, *layer.kernel_size).transpose(0, 1))
+    linear = nn.Linear(size, 3, layer.bias is not None)
+    linear.load_state_dict({**layer.state_dict(), "weight": layer.weight.transpose(0, 1).flatten(1)})
+    assert_alike(found(linear, spread(x).flatten(2).mT), found(layer, x))
+
+
+def test_a_transposed_convolution_in_groups_keeps_the_fallback():
+    witnessed = found(nn.ConvTranspose2d(4, 4, 2, groups=2), torch.randn(40, 4, 3, 3))
+    assert witnessed.any(axis=0).tolist() == [True, False, False]
 
 
 @pytest.mark.usefixtures("unscaled", "no_fallback")

@@ -28,7 +28,7 @@ from safetensors.torch import load_file, save_file
 from torch import save
 
 from gencallbacks import GapMonitor, SetupError, WeightTracker
-from gencallbacks._isolation import landlock
+from gencallbacks._workers import landlock
 from tests.support.training import Net, fit, is_copy, loader, measure, same_weights, seeded, small
 from tests.support.workers import in_a_worker
 

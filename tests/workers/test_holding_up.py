@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from gencallbacks import SetupError, load_report
-from gencallbacks._isolation import parcel
-from gencallbacks._study import copy_training, user_fit
+from gencallbacks._study import copy_training, studied_fit
+from gencallbacks._workers import parcel
 from tests.support.training import ROOT, Net, around, fit, is_copy, loader, measure, same_weights, seeded
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,7 @@ def endless():
 
 
 def test_max_time_ends_a_copy_that_hangs_and_keeps_the_runs_before_it(monkeypatch):
-    monkeypatch.setattr(copy_training, "PATIENCE", 0)
+    monkeypatch.setattr(copy_training, "_PATIENCE", 0)
     monkeypatch.setattr(copy_training, "_LEAST_SECONDS", 8)
     report = measure(Troubled(endless, "study/runs/run-004.safetensors"), runs=8, out="study").report
     assert report.runs == 4
@@ -49,7 +49,7 @@ def test_max_time_ends_a_copy_that_hangs_and_keeps_the_runs_before_it(monkeypatc
 
 
 def test_a_trial_that_hangs_does_not_keep_the_user_from_training(monkeypatch):
-    monkeypatch.setattr(user_fit, "_SECONDS_BEFORE_TRAINING", 1)
+    monkeypatch.setattr(studied_fit, "_SECONDS_BEFORE_TRAINING", 1)
 
     class Waiting(Troubled):
         def on_train_end(self):
@@ -165,7 +165,7 @@ for method in ("fork", "forkserver"):
         measure(train=data, out=method, twins=0, trainer={"max_epochs": 1})
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 350 * 2**20,) * 2)
-    import gencallbacks._isolation.worker as worker
+    import gencallbacks._workers.worker as worker
     resource.prlimit(worker._idle[0]._process.pid, resource.RLIMIT_DATA, (1, 1))
     wide = nn.Sequential(nn.Linear(8, 3400), nn.Linear(3400, 3400), nn.Linear(3400, 3))
     measure(model := Net(net=wide), loader(32), strict=False, trainer={"max_epochs": 1})

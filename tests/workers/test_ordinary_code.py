@@ -17,7 +17,7 @@ from PIL import Image, ImageFile
 from torch.optim import AdamW  # noqa: F401 (it is looked up by its name)
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from gencallbacks._train.randomness import Randomness
+from gencallbacks._state.randomness import Randomness
 from tests.support.reporting import heard, tell
 from tests.support.training import Net, blobs, is_copy, measure, seeded, seen_by_copies
 from tests.support.workers import in_a_worker

@@ -2,14 +2,13 @@
 
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from gencallbacks import load_report
-from tests.support.training import ROOT
+from tests.support.processes import Script
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="SLURM")]
 
@@ -53,20 +52,21 @@ def two_tasks(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     job = {"NTASKS": "2", "NTASKS_PER_NODE": "2", "JOB_NAME": "job", "JOB_ID": "7", "NODEID": "0"}
-    shared = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT), "MASTER_PORT": str(port)}
+    shared = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "MASTER_PORT": str(port)}
     tasks = []
     for rank in "01":
         slurm = {f"SLURM_{name}": value for name, value in {**job, "PROCID": rank, "LOCALID": rank}.items()}
-        tasks.append(subprocess.Popen([sys.executable, "script.py", *arguments], env={**os.environ, **shared, **slurm}))
-    return [task.wait(400) for task in tasks]
+        tasks.append(Script("script.py", *arguments, **shared, **slurm))
+    for task in tasks:
+        task.printed()
 
 
 def test_a_rank_whose_copy_fails_waits_for_the_report_beyond_the_timeout_of_collectives():
-    assert two_tasks() == [0, 0]
+    two_tasks()
     assert [Path(f"went on {rank}").read_text() for rank in "01"] == ["4", "4"]
 
 
 def test_slurms_signal_requeues_the_job_while_a_rank_with_another_learner_waits():
-    assert two_tasks("requeue") == [0, 0]
+    two_tasks("requeue")
     assert Path("requeued").exists()
     assert load_report("study").runs == 4

@@ -80,7 +80,9 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
 def test_a_file_that_is_only_read_is_never_copied(reader, files, plain_gap):
     def written():
-        return sum(each.io_counters().write_chars for each in (psutil.Process(), *psutil.Process().children()))
+        return sum(
+            each.io_counters().write_chars for each in (psutil.Process(), *psutil.Process().children(recursive=True))
+        )
 
     read = reader()
     before = written()

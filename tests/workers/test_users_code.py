@@ -65,7 +65,7 @@ def package(monkeypatch):
     Path("mine").mkdir()
     for name, source in PACKAGE.items():
         Path("mine", name).write_text(source)
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     yield __import__("mine.model")
     for name in [name for name in sys.modules if name.partition(".")[0] == "mine"]:
         del sys.modules[name]
