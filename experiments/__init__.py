@@ -1,1 +1,1 @@
-"""The experiments and benchmarks behind docs/results.md and docs/speed.md."""
+"""The experiments and benchmarks behind docs/results.md and docs/reference/speed.md."""

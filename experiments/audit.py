@@ -14,7 +14,10 @@ from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators import roc
 from gencallbacks._estimators.calibration import among_runs
 from gencallbacks._estimators.cascade import cascade
-from gencallbacks._report import Privacy, Quantity, Report, quantities
+from gencallbacks._report.parts import Privacy
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
+from gencallbacks._report.selections import quantities
 from gencallbacks._store.store import Store
 
 CELLS = [{"config": config, "seed": seed} for config in ("mnist", "cifar10") for seed in range(3)]

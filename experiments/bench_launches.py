@@ -17,7 +17,7 @@ from experiments.timing import quietly, seconds_to_fit
 from gencallbacks import GeneralizationCallback
 from gencallbacks._engines.backends import Backend, LightningBackend, LoopBackend, StackBackend, TrainRequest
 from gencallbacks._engines.jobs import JobRunner
-from gencallbacks._train.stubs import do_nothing
+from gencallbacks._state.stubs import do_nothing
 from gencallbacks.models import MLP
 
 _RUNS, _BATCH, _FEW, _MANY = 8, 8, 4, 12

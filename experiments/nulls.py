@@ -26,11 +26,11 @@ from experiments.tables import Row, markdown, report_on, where
 from gencallbacks import measure_model
 from gencallbacks._analyse.chain import Chain, information_in_gap
 from gencallbacks._analyse.inputs import Assumptions, Inputs
-from gencallbacks._analyse.own_information import _exposure
-from gencallbacks._analyse.own_model import model_report
+from gencallbacks._analyse.model_information import _exposure
+from gencallbacks._analyse.model_report import model_report
 from gencallbacks._analyse.runs import Runs
 from gencallbacks._estimators.membership import levels
-from gencallbacks._report import Quantity
+from gencallbacks._report.quantity import Quantity
 from gencallbacks._store.arrays import under
 from gencallbacks._store.records import ModelRecord
 from gencallbacks._store.store import Store

@@ -7,9 +7,9 @@ from scipy.special import rel_entr
 
 from experiments.learners import channel_capacity
 from experiments.tables import Row, markdown, where
-from gencallbacks._analyse.own_model import DELTA, model_report
+from gencallbacks._analyse.model_report import DELTA, model_report
 from gencallbacks._analyse.runs import Runs
-from gencallbacks._report import ModelReport
+from gencallbacks._report.parts import ModelReport
 from gencallbacks._store.records import ModelRecord, Request
 
 N, HELDOUT, MODELS, CHECKPOINTS = 2000, 1000, 100, 20

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gencallbacks import load_report
-from gencallbacks._report import Quantity, Report
+from gencallbacks._report.quantity import Quantity
+from gencallbacks._report.report import Report
 from gencallbacks._show.panel import Panel, Point
 from gencallbacks._show.tables import as_csv
 
