@@ -106,7 +106,8 @@ class _Step(nn.Module):
 class _Members(TorchFunctionMode):
     """Makes dropout draw each member's mask from that member's own generator, and their `item()` `Unread`.
 
-    The masks are then the same for a twin and its run, and on the CPU they are those of a plain fit.
+    The masks are then the same for a twin and its run, and on the CPU they are those of a plain fit. It also gives
+    BatchNorm under mixed precision the types that it has in a plain fit.
     """
 
     def __init__(self, generators: list[torch.Generator]) -> None:
@@ -115,7 +116,7 @@ class _Members(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., object],
+        func: Callable[..., Any],
         types: object,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
@@ -127,6 +128,10 @@ class _Members(TorchFunctionMode):
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+        if func is F.batch_norm and args[1] is not None and args[0].dtype != args[1].dtype:
+            # Under vmap, CUDA takes no half-precision input beside float32 statistics. A plain fit, too, normalises in
+            # the statistics' precision and rounds once.
+            return func(args[0].to(args[1].dtype), *args[1:], **kwargs).to(args[0].dtype)
         if func in (torch.Tensor.item, torch.Tensor.tolist):
             # It fails for a tensor that differs between members.
             with suppress(RuntimeError):

@@ -110,6 +110,21 @@ def test_a_stack_trains_as_plain_fits_do(case):
     assert_same_study(study("lightning", **case), stacked)
 
 
+def test_batch_norm_under_mixed_precision_gives_a_member_what_it_gives_a_plain_fit():
+    module, x, types = Net(net=nn.BatchNorm1d(8)), torch.randn(2, 16, 8).bfloat16(), []
+
+    def step(batch, batch_idx):
+        types.append((normalised := module(batch)).dtype)
+        return normalised.float().abs().mean()
+
+    stack = Stack(module, torch.optim.SGD(module.parameters(), 0.1), step, seeds=[0, 1])
+    with torch.autocast("cpu", torch.bfloat16):
+        together, first = stack.loss(x, 0), step(x[0], 0)
+        assert torch.allclose(stack.weights()["net.running_var"][0], module.net.running_var)
+        assert together.item() == pytest.approx((first + step(x[1], 0)).item(), rel=1e-3)
+    assert types == [torch.bfloat16] * 3
+
+
 def test_a_twin_shares_its_runs_dropout_masks():
     """All examples are equal, so a twin differs from its run only if its masks or its order do."""
     same = DataLoader(TensorDataset(torch.ones(64, 8), torch.zeros(64, dtype=torch.long)), 16, shuffle=True)
