@@ -41,8 +41,9 @@ def two_nodes() -> Iterator[Callable[[], None]]:
             # Even without dashboard and usage statistics, this process would ask cloud metadata addresses where it is.
             with patch("ray._private.node.Node.start_api_server"):
                 cluster.add_node(**node, include_dashboard=False, _system_config=checks)
-            second = cluster.add_node(**node)
+            # Before the second node, which has the same address: Ray might attach this process to the one that dies.
             ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+            second = cluster.add_node(**node)
 
             def kill() -> None:
                 raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
