@@ -129,8 +129,8 @@ class _Members(TorchFunctionMode):
             mask = _Mask.apply(args[0].detach(), partial(self._draw, 1 - kwargs["p"]))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
         if func is F.batch_norm and args[1] is not None and args[0].dtype != args[1].dtype:
-            # Under vmap, CUDA takes no half-precision input beside float32 statistics. A plain fit, too, normalises in
-            # the statistics' precision and rounds once.
+            # Under vmap, torch may refuse a half-precision input beside float32 statistics. A plain fit, too,
+            # normalises in the statistics' precision and rounds once.
             return func(args[0].to(args[1].dtype), *args[1:], **kwargs).to(args[0].dtype)
         if func in (torch.Tensor.item, torch.Tensor.tolist):
             # It fails for a tensor that differs between members.

@@ -44,32 +44,29 @@ def report_files(report: Report) -> dict[str, bytes | None]:
 def load_report(out: str | os.PathLike[str]) -> Report:
     """Read a study's report from the disk. It needs neither the model nor the data.
 
-        Args:
-            out: The study's folder, or the path of a `report.json`.
+    Args:
+        out: The study's folder, or the path of a `report.json`.
 
-        Returns:
-            The report, also if an earlier version wrote it.
+    Returns:
+        The report, also if an earlier version wrote it.
 
-        Raises:
-            FileNotFoundError: If there is no report at `out`.
-            ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
+    Raises:
+        FileNotFoundError: If there is no report at `out`.
+        ValueError: If the file is damaged, is no report, or has a newer format than this version reads.
 
-        Example:
-            >>> import tempfile
-            >>> from functools import cache
-
-    import numpy as np
-    from pydantic import TypeAdapter
-            >>> from gencallbacks import load_report, measure_learner
-            >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
-            >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
-            ... # doctest: +ELLIPSIS
-            <BLANKLINE>
-            Generalization: 4 runs ...
-            >>> report = load_report(folder.name)
-            >>> report.n, report.runs, report.gap.status
-            (20, 4, 'ok')
-            >>> folder.cleanup()
+    Example:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> from gencallbacks import load_report, measure_learner
+        >>> points, folder = np.random.default_rng(0).normal(size=40), tempfile.TemporaryDirectory()
+        >>> _ = measure_learner(np.mean, points, loss=lambda mean, x: (x - mean) ** 2, runs=4, out=folder.name)
+        ... # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Generalization: 4 runs ...
+        >>> report = load_report(folder.name)
+        >>> report.n, report.runs, report.gap.status
+        (20, 4, 'ok')
+        >>> folder.cleanup()
     """
     path = local_path("out", out, "Copy the study to a local folder, and name that.")
     return read_report(path if path.is_file() else path / FILE)

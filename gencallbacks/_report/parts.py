@@ -1,7 +1,6 @@
 """The parts of a report: layers, checkpoints, examples, classes, the user's own model and the checks."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from gencallbacks._report.quantity import (
     NOT_MEASURED,
@@ -13,9 +12,6 @@ from gencallbacks._report.quantity import (
     ModelGap,
     Quantity,
 )
-
-if TYPE_CHECKING:
-    pass
 
 # The level of an example that shows in the model's outputs.
 OUTPUTS = "outputs"

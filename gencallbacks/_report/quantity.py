@@ -1,10 +1,7 @@
 """A measured number with its interval and its status, and the kinds of such numbers."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
-
-if TYPE_CHECKING:
-    pass
+from typing import Literal, NamedTuple
 
 _NOT_COUNTED = "an earlier version wrote this report."
 _RETIRED = "only the earlier method measured it. See the changelog for what takes its place."

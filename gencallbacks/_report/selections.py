@@ -1,7 +1,6 @@
 """What the displays and loggers pick out of a report."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from gencallbacks._report.parts import Check
 from gencallbacks._report.quantity import (
@@ -9,9 +8,6 @@ from gencallbacks._report.quantity import (
     Role,
 )
 from gencallbacks._report.report import Report
-
-if TYPE_CHECKING:
-    pass
 
 _INFORMATIONS = ("information", "information_in_outputs")
 
